@@ -1,0 +1,1 @@
+"""Triton kernels for snugfit, each beside a plain PyTorch twin."""

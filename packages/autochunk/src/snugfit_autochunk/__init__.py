@@ -1,0 +1,1 @@
+"""Rewrite a torch.fx graph as loops that fit a memory budget."""

@@ -1,0 +1,1 @@
+"""Shapes, liveness, peak memory, FLOPs and axis rules of a torch.fx graph."""

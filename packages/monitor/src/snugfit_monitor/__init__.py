@@ -1,0 +1,1 @@
+"""Measure PyTorch's peak memory on CUDA and CPU against a budget."""
