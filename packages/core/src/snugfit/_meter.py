@@ -1,0 +1,29 @@
+"""The types that cross the `snugfit_meter` hook."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What a meter measured between `start` and `stop`. None is unknown, and `notes` says why."""
+
+    peak_bytes: int
+    """The peak of live bytes that the block allocated on the device, without `workspace_bytes`."""
+    workspace_bytes: int = 0
+    """One-time library workspace that the block caused and that stays allocated."""
+    reserved_bytes: int | None = None
+    """The peak of what the process's caching allocator held from the driver."""
+    nvml_bytes: int | None = None
+    """The highest sample of what NVML reports for this process on the device."""
+    resident_bytes: int | None = None
+    """The highest sample of this process's resident host memory, where the device is the CPU."""
+    notes: tuple[str, ...] = ()
+
+
+class Meter(Protocol):
+    """Measures one block on one device. It is started once, then stopped once. Meters may overlap."""
+
+    def start(self) -> None: ...
+
+    def stop(self) -> Reading: ...
