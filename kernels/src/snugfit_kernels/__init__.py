@@ -1,1 +1,6 @@
-"""Triton kernels for snugfit, each beside a plain PyTorch twin."""
+"""Fused kernels for snugfit, each beside the plain PyTorch twin that defines its meaning."""
+
+from ._attention import attention, attention_workspace
+from ._twin import attention_twin
+
+__all__ = ["attention", "attention_twin", "attention_workspace"]

@@ -1,0 +1,42 @@
+"""Everything that rests on torch's internals: sdpa's backends, called by name, and what they allocate.
+
+`scaled_dot_product_attention` falls back to a quadratic backend without a word; a named backend cannot.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ._problem import HALF_DTYPES, Sizes
+
+# The tiles of ATen's FlashAttentionKernel.cpp: (from this many queries on, queries in a tile), and keys.
+_CPU_QUERY_TILES = ((768, 256), (192, 64), (0, 32))
+_CPU_KEY_TILE = 512
+
+
+def cpu_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """sdpa's flash kernel for the CPU, on 4-D operands of one batch shape whose last stride is 1."""
+    operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    result: Tensor = operator(query, key, value, attn_mask=mask, scale=scale)[0]
+    return result
+
+
+def cpu_flash_workspace(block: Sizes, keys: int, head_size: int, dtype: torch.dtype, threads: int) -> int:
+    """The bytes that `cpu_flash` allocates beyond its result, for queries of shape (*block, head_size)."""
+    rows = min(block[-1], next(tile for start, tile in _CPU_QUERY_TILES if block[-1] >= start))
+    columns = min(keys, _CPU_KEY_TILE)
+    logsumexp, accumulators = math.prod(block), threads * rows * (columns + 2 + head_size)
+    if dtype not in HALF_DTYPES:
+        return (logsumexp + accumulators) * dtype.itemsize
+    halves = threads * rows * (columns + 1)
+    if _packs_operands():  # copies of all keys and values, padded to even sizes, and each thread's staging
+        halves += (2 * math.prod(block[:-1]) * (keys + 1) + threads * (rows + columns)) * (head_size + 1)
+    return (logsumexp + accumulators) * 4 + halves * dtype.itemsize
+
+
+@functools.cache
+def _packs_operands() -> bool:
+    """Whether the kernel may repack half-precision operands, which it does for AMX's matrix units."""
+    return bool(torch.cpu._is_amx_tile_supported())
