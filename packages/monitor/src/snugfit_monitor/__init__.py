@@ -1,1 +1,3 @@
-"""Measure PyTorch's peak memory on CUDA and CPU against a budget."""
+"""The meters behind `snugfit.watch`: the CUDA allocator and NVML, and the CPU allocator."""
+
+__all__: list[str] = []

@@ -1,0 +1,34 @@
+"""This process's resident memory, as Linux reports it."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from snugfit_monitor._sampler import UnknownError
+
+_STATUS = Path("/proc/self/status")
+
+
+def resident_reader() -> Callable[[], int]:
+    """A function that gives the resident bytes, or the process's record if that was set since this call.
+
+    The record catches a spike that falls between two samples.
+    """
+    old_record_bytes = _status().get("VmHWM", 0)
+
+    def read() -> int:
+        status = _status()
+        if not status.get("VmRSS"):
+            raise UnknownError(f"Resident memory is read from {_STATUS}, which this system does not provide.")
+        record_bytes = status.get("VmHWM", 0)
+        return record_bytes if record_bytes > old_record_bytes else status["VmRSS"]
+
+    return read
+
+
+def _status() -> dict[str, int]:
+    try:
+        text = _STATUS.read_text("ascii", "replace")
+    except OSError:
+        return {}
+    return {name: int(kib) * 1024 for name, kib in re.findall(r"(VmRSS|VmHWM):\s*(\d+) kB", text)}
