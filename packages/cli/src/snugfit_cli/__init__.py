@@ -1,1 +1,3 @@
-"""The snugfit command."""
+"""The `snugfit` command."""
+
+__all__: list[str] = []

@@ -1,1 +1,1 @@
-"""The hooks that this package answers."""
+"""The command's entry in the plugin registry. It calls hooks and answers none."""
