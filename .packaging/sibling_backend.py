@@ -1,8 +1,8 @@
 """Hatchling, except that pip finds a package's siblings in the same checkout.
 
 No snugfit package is on an index. pip resolves dependencies from `prepare_metadata_for_build_wheel`, so
-that hook alone names siblings by file URL; the wheel keeps plain pins and never records a path. The paths
-are those of `[tool.uv.sources]`, which uv reads by itself.
+only the prepared metadata names siblings by file URL; the wheel keeps plain pins and never records a path.
+The paths are those of `[tool.uv.sources]`, which uv reads by itself.
 
 The source is `.packaging/sibling_backend.py`. Each package that has siblings links to it, because a
 backend must lie inside the project that it builds.
@@ -30,22 +30,32 @@ __all__ = [
     "get_requires_for_build_editable",
     "get_requires_for_build_sdist",
     "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
     "prepare_metadata_for_build_wheel",
 ]
 
 
-def prepare_metadata_for_build_wheel(
-    metadata_directory: str, config_settings: dict[str, object] | None = None
-) -> str:
+def prepare_metadata_for_build_wheel(directory: str, config_settings: object = None) -> str:
+    return _prepare_metadata(directory, sibling_urls=True)
+
+
+def prepare_metadata_for_build_editable(directory: str, config_settings: object = None) -> str:
+    # pip finds a conflict between a sibling's URL and the same sibling installed as editable, so packages
+    # keep their pins. The root, where the backend's source is, is installed with no others named.
+    return _prepare_metadata(directory, sibling_urls=Path(".packaging").is_dir())
+
+
+def _prepare_metadata(directory: str, *, sibling_urls: bool) -> str:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        zipfile.ZipFile(Path(scratch, build_wheel(scratch, config_settings))) as wheel,
+        zipfile.ZipFile(Path(scratch, build_wheel(scratch))) as wheel,
     ):
         members = [name for name in wheel.namelist() if ".dist-info/" in name]
-        wheel.extractall(metadata_directory, members)
+        wheel.extractall(directory, members)
     dist_info = members[0].partition("/")[0]
-    metadata = Path(metadata_directory, dist_info, "METADATA")
-    metadata.write_text(_with_sibling_urls(metadata.read_text("utf-8")), "utf-8")
+    if sibling_urls:
+        metadata = Path(directory, dist_info, "METADATA")
+        metadata.write_text(_with_sibling_urls(metadata.read_text("utf-8")), "utf-8")
     return dist_info
 
 
