@@ -8,7 +8,7 @@ from torch import Tensor
 from ._problem import check_operands, output_strides, signature_of
 from ._routing import choose_route
 
-# Library.define costs a few microseconds a call less than torch.library.custom_op, which adds Python layers.
+# Not torch.library.custom_op, which wraps every call in more layers of Python.
 _LIBRARY = torch.library.Library("snugfit", "FRAGMENT")
 _LIBRARY.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor[] biases, Tensor? keep,"

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ Signature = tuple[Layout, Layout, Layout, tuple[Layout, ...], Layout | None]
 
 MAX_RANK = 6
 MAX_BIASES = 2
+SCALAR_BYTES = 16  # a Python number passed to a CPU operator becomes a float64 tensor, which is then cast
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 
@@ -28,6 +29,12 @@ class Operand(NamedTuple):
 
     def view(self, tensor: Tensor) -> Tensor:
         return tensor.as_strided(self.sizes, self.strides)
+
+    def is_row_major(self) -> bool:
+        """Whether BLAS can read the matrices as they lie."""
+        *outer, row, column = self.strides
+        width = self.sizes[-1]
+        return column == 1 and row >= width and all(stride == 0 or stride >= width for stride in outer)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Problem:
     def dtype(self) -> torch.dtype:
         return self.query.dtype
 
-    @property
+    @functools.cached_property
     def score_dtype(self) -> torch.dtype:
         """The dtype that the twin's scores are promoted to."""
         return functools.reduce(torch.promote_types, (bias.dtype for bias in self.biases), self.dtype)
@@ -60,6 +67,14 @@ class Problem:
     @property
     def score_count(self) -> int:
         return math.prod(self.batch) * self.query_length * self.key_length
+
+    def query_is_ordered_as_output(self) -> bool:
+        """Whether a dense 4-D tensor, with its axes in memory as the query has them, is the output."""
+        if len(self.batch) > 2 or not self.query.is_row_major():
+            return False
+        axes = zip(self.output.strides, self.query.strides, self.output.sizes, strict=True)
+        strides = [0] + [stride for _, stride, size in sorted(axes) if size > 1]
+        return strides == sorted(set(strides))
 
     def new_output(self, query: Tensor) -> Tensor:
         return query.new_empty_strided(self.output_shape, self.output_strides)
@@ -152,7 +167,7 @@ def output_strides(shape: Sizes) -> Sizes:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
-        step = step * torch.sym_max(shape[axis], 1)
+        step = step * cast(int, torch.sym_max(shape[axis], 1))
     return tuple(strides)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._blocks import iterate_blocks, shrink_block, take
-from ._problem import Problem, Sizes, allocated_bytes, round_fill
+from ._problem import SCALAR_BYTES, Problem, Sizes, allocated_bytes, round_fill
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class BlockwiseRoute:
             return sum(allocated_bytes(count, dtype, device_type) for count in _buffer_counts(problem, block))
 
         block = shrink_block((*problem.batch, problem.query_length), cost, limit_bytes)
-        return cls(problem, block, dtype, cost(block))
+        return cls(problem, block, dtype, cost(block) + SCALAR_BYTES)
 
     def run(
         self,

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from ._blocks import Block, count_in_block, iterate_blocks, shrink_block, take
-from ._problem import HALF_DTYPES, Operand, Problem, Sizes, round_fill
+from ._problem import HALF_DTYPES, SCALAR_BYTES, Problem, Sizes, round_fill
 from ._torch_private import cpu_flash, cpu_flash_workspace
 
 # The kernel can only add a mask. Adding a fill equals writing it where the sum rounds to the fill itself:
 # below these, for scores of up to 1e22 in size.
 _SWALLOWING_FILL = {torch.float32: -1e30, torch.float64: -1e39}
-_SCALAR_BYTES = 16  # the few 0-dimensional tensors that wrap Python numbers
 
 
 @dataclass(frozen=True)
@@ -35,18 +34,20 @@ class CpuFlashRoute:
 
     @classmethod
     def plan(cls, problem: Problem, limit_bytes: int, threads: int) -> "CpuFlashRoute":
-        def kernel_bytes(block: Sizes) -> int:
-            return cpu_flash_workspace(block, problem.key_length, problem.head_size, problem.dtype, threads)
+        whole = (1,) * (len(problem.batch) - 2) + (*problem.batch[-2:], problem.query_length)
+        # The kernel lays its result out as the query.
+        direct = problem.query_is_ordered_as_output() and _staged_bytes(problem, whole) <= limit_bytes
 
-        def block_bytes(block: Sizes) -> int:
-            result_bytes = math.prod(block) * problem.value_size * problem.dtype.itemsize
+        def held_bytes(block: Sizes) -> int:
+            result_bytes = 0 if direct else math.prod(block) * problem.value_size * problem.dtype.itemsize
             return _staged_bytes(problem, block) + result_bytes
 
-        whole = (1,) * (len(problem.batch) - 2) + (*problem.batch[-2:], problem.query_length)
-        if _result_is_output(problem) and (staged := _staged_bytes(problem, whole)) <= limit_bytes:
-            return cls(problem, None, staged + kernel_bytes(whole))
-        block = shrink_block(whole, block_bytes, limit_bytes)
-        return cls(problem, block, block_bytes(block) + kernel_bytes(block))
+        block = shrink_block(whole, held_bytes, limit_bytes)
+        kernel_bytes = cpu_flash_workspace(
+            block, problem.key_length, problem.head_size, problem.dtype, threads
+        )
+        passing_bytes = max(kernel_bytes, _mask_scratch_bytes(problem, block))
+        return cls(problem, None if direct else block, held_bytes(block) + passing_bytes + SCALAR_BYTES)
 
     def run(
         self,
@@ -91,7 +92,7 @@ class CpuFlashRoute:
         leading = (0,) * (len(self.problem.batch) - 2)
         operands = self.problem.query, self.problem.key, self.problem.value
         query, key, value = (
-            (tensor if _is_row_major(operand) else _dense_copy(tensor))[leading].expand(*batch, -1, -1)
+            (tensor if operand.is_row_major() else _dense_copy(tensor))[leading].expand(*batch, -1, -1)
             for tensor, operand in zip((query, key, value), operands, strict=True)
         )
         if mask is None:
@@ -109,22 +110,6 @@ def _dense_copy(tensor: Tensor) -> Tensor:
 def _wide_dtype(problem: Problem) -> torch.dtype:
     """The dtype that the kernel accumulates in."""
     return torch.float32 if problem.dtype in HALF_DTYPES else problem.dtype
-
-
-def _is_row_major(operand: Operand) -> bool:
-    """Whether BLAS can read the operand's matrices as they lie."""
-    *outer, row, column = operand.strides
-    width = operand.sizes[-1]
-    return column == 1 and row >= width and all(stride == 0 or stride >= width for stride in outer)
-
-
-def _result_is_output(problem: Problem) -> bool:
-    """The kernel orders its result's axes in memory as the query's: is that the output's order?"""
-    if len(problem.batch) > 2 or not _is_row_major(problem.query):
-        return False
-    pairs = zip(problem.output.sizes, problem.output.strides, problem.query.strides, strict=True)
-    strides = [0] + [query for _, query in sorted((out, query) for size, out, query in pairs if size > 1)]
-    return strides == sorted(set(strides))
 
 
 def _mask_sizes(problem: Problem) -> Sizes:
@@ -160,14 +145,19 @@ def _staged_bytes(problem: Problem, block: Sizes) -> int:
     """The copies and masks that `_build_mask` and `_attend` make for one block."""
     total = 0
     for operand, axes in ((problem.query, block), (problem.key, block[:-1]), (problem.value, block[:-1])):
-        if not _is_row_major(operand):
+        if not operand.is_row_major():
             total += count_in_block(operand, axes) * operand.dtype.itemsize
-    if not problem.biases and problem.keep is None:
-        return total
-    sizes, wide = _mask_sizes(problem), _wide_dtype(problem)
-    rows = math.prod(map(min, sizes, block))
-    total += rows * (wide.itemsize + 1) + _SCALAR_BYTES  # each row's maximum, and whether it is -inf
     if _needs_building(problem):
-        casts = sum(count_in_block(bias, block) for bias in problem.biases[1:] if bias.dtype != wide)
-        total += (rows * sizes[-1] + casts) * wide.itemsize
+        total += _mask_rows(problem, block) * _mask_sizes(problem)[-1] * _wide_dtype(problem).itemsize
     return total
+
+
+def _mask_scratch_bytes(problem: Problem, block: Sizes) -> int:
+    """What a block's mask needs before and after the kernel: a cast, then each row's maximum and a flag."""
+    wide = _wide_dtype(problem)
+    cast = sum(count_in_block(bias, block) for bias in problem.biases[1:] if bias.dtype != wide)
+    return max(cast * wide.itemsize, _mask_rows(problem, block) * (wide.itemsize + 1))
+
+
+def _mask_rows(problem: Problem, block: Sizes) -> int:
+    return math.prod(map(min, _mask_sizes(problem), block))

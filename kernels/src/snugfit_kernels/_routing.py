@@ -9,6 +9,8 @@ from torch import Tensor
 from ._problem import Problem, Route, Signature, describe
 from ._route_blockwise import BlockwiseRoute
 from ._route_cpu_flash import CpuFlashRoute
+from ._route_cudnn import CudnnRoute
+from ._route_triton import TritonRoute, triton_is_usable
 
 # Temporaries of one block: about a core's L2 cache for each thread, and on a GPU enough to hide launches.
 _CPU_BLOCK_BYTES_PER_THREAD = 2**20
@@ -36,4 +38,7 @@ def choose_route(signature: Signature, device_type: str, fill: float, threads: i
         if CpuFlashRoute.supports(problem, fill):
             return CpuFlashRoute.plan(problem, limit_bytes, threads)
         return BlockwiseRoute.plan(problem, device_type, limit_bytes)
+    if device_type == "cuda" and TritonRoute.supports(problem) and triton_is_usable():
+        route = TritonRoute.plan(problem)
+        return CudnnRoute(problem, route) if CudnnRoute.wins(problem) else route
     return BlockwiseRoute.plan(problem, device_type, _DEVICE_BLOCK_BYTES)

@@ -15,6 +15,20 @@ from ._problem import HALF_DTYPES, Sizes
 _CPU_QUERY_TILES = ((768, 256), (192, 64), (0, 32))
 _CPU_KEY_TILE = 512
 
+# Measured on an H200: 272 bytes in three allocations, whatever the shape. The rest is a margin.
+CUDNN_WORKSPACE_BYTES = 4096
+
+
+def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
+    """sdpa's cuDNN backend on 4-D operands, or None if it is switched off or does not take them."""
+    operands = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, False, False)
+    aligned = all(tensor.data_ptr() % 16 == 0 for tensor in (query, key, value))
+    if not aligned or not torch.backends.cuda.can_use_cudnn_attention(operands):
+        return None
+    operator = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+    result: Tensor = operator(query, key, value, None, False, scale=scale)[0]
+    return result
+
 
 def cpu_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """sdpa's flash kernel for the CPU, on 4-D operands of one batch shape whose last stride is 1."""
