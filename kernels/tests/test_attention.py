@@ -165,3 +165,9 @@ def test_large_unmasked_calls_with_and_without_cudnn(maker, shape, backend):
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     assert peak <= result.nbytes + attention_workspace(*call[:5], "cuda")
     assert_as_accurate_as_eager(result, call)
+
+
+def test_rounding_does_not_build_up_over_many_keys(backend):
+    run, m = backend[0], backend[1](torch.float32)
+    call = m.call((3, 16), 10_007, value=m(10_007, 16) + 3)
+    assert_as_accurate_as_eager(run(*call), call)

@@ -1,8 +1,10 @@
 """attention as a torch operator: layout, compilers, modes and bad input."""
 
+import doctest
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,3 +96,8 @@ torch.testing.assert_close(attention(*call), attention_twin(*call))
 assert attention_workspace(*call[:5], "cuda") > 0  # blocks of scores, where the kernel needs nothing
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_readme_example_runs():
+    failed, attempted = doctest.testfile(str(Path(__file__).parents[1] / "README.md"), module_relative=False)
+    assert attempted and not failed

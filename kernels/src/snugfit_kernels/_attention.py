@@ -55,7 +55,7 @@ def attention_workspace(
     """
     signature, threads = signature_of(query, key, value, biases, keep), torch.get_num_threads()
     # A route depends on the fill only through whether it swallows the scores: -inf does, and 0 does not.
-    fills = (-torch.inf, 0.0) if fill is None else (fill,)
+    fills = (-torch.inf, 0.0) if fill is None and keep is not None else (fill or 0.0,)
     return max(choose_route(signature, device_type, each, threads).workspace_bytes for each in fills)
 
 

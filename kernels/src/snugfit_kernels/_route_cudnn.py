@@ -9,9 +9,9 @@ from ._problem import HALF_DTYPES, Problem, Route
 from ._torch_private import CUDNN_WORKSPACE_BYTES, cudnn_attention
 
 # On an H200 in bfloat16 with no mask, cuDNN took 0.122 ms to our 0.139 ms for heads of 64, 0.21 to 0.31 for
-# 128, but 0.69 to 0.39 for 32. With a bias it was slower for every head size, as were sdpa's other backends.
+# 128, but 0.69 to 0.39 for 32. With a bias it was slower for every head size; sdpa's others lost too.
 _HEAD_SIZES = range(64, 129, 8)
-# The size of the smallest of those calls. Below it, the saving does not repay cuDNN's set-up for each shape.
+# The size of the smallest of those calls. cuDNN takes 55 ms (H100) to set up each new shape: too much below.
 _MIN_FLOPS = 5e10
 
 

@@ -28,6 +28,7 @@ _FASTEST = {
     (4, 32, True): Tile(128, 32, 4, 2),  # 256 × 4 × 1024 × 32, two biases: 2.41 ms, 2.69 ms
     (4, 64, True): Tile(128, 32, 8, 3),  # 16 × 12 × 1024 × 64: 0.88 ms, 1.09 ms
     (4, 128, True): Tile(128, 64, 8, 2),  # 4 × 16 × 2048 × 128: 3.32 ms, 4.86 ms
+    (4, 128, False): Tile(128, 64, 8, 2),  # the same, on an H100 and of these two only: 3.13 ms, 4.83 ms
 }
 _MULTIPROCESSORS = 132  # of an H100 or H200
 

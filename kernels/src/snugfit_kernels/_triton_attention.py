@@ -93,6 +93,18 @@ def _evens_first(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _accumulate(
+    running: tl.tensor, lost: tl.tensor, decay: tl.tensor, term: tl.tensor, COMPENSATED: tl.constexpr
+) -> tl.tuple:
+    """`running * decay + term`. Kahan's compensation carries what rounding `lost` into the next sum."""
+    running *= decay
+    if COMPENSATED:
+        term += lost * decay
+        lost = term - ((running + term) - running)
+    return running + term, lost
+
+
+@triton.jit
 def _attend_tile(
     state: tl.tuple,
     q: tl.tensor,
@@ -115,9 +127,10 @@ def _attend_tile(
     VALUE: tl.constexpr,
     BY_KEY: tl.constexpr,
     HALF_SCORES: tl.constexpr,
+    COMPENSATED: tl.constexpr,
 ) -> tl.tuple:
     """Fold one tile of keys into each row's highest score, sum of weights and weighted sum of values."""
-    highest, total, mixed = state
+    highest, total, total_lost, mixed, mixed_lost = state
     # Loaded after the product, an unaligned mask makes Triton do the softmax twice, in two layouts.
     if first is not None:
         first = _load_mask(first, first_strides, rows, keys, inside, BY_KEY & 1)
@@ -147,12 +160,12 @@ def _attend_tile(
     v = _load_rows(value, value_strides, keys, inside, VALUE, mixed.shape[1])
     if q.dtype == tl.float32:
         # In this order of keys, each thread already holds the weights that a tf32 product wants from it.
-        mixed = mixed * decay[:, None] + _dot_tf32x3(
-            _evens_first(weights), tl.trans(_evens_first(tl.trans(v)))
-        )
+        term = _dot_tf32x3(_evens_first(weights), tl.trans(_evens_first(tl.trans(v))))
+        mixed, mixed_lost = _accumulate(mixed, mixed_lost, decay[:, None], term, COMPENSATED)
     else:
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None])
-    return raised, total * decay + tl.sum(weights, 1), mixed
+    total, total_lost = _accumulate(total, total_lost, decay, tl.sum(weights, 1), COMPENSATED)
+    return raised, total, total_lost, mixed, mixed_lost
 
 
 @triton.jit(do_not_specialize=["query_length", "query_tiles"])
@@ -183,6 +196,7 @@ def attention_kernel(
     VALUE_PADDED: tl.constexpr,
     BY_KEY: tl.constexpr,  # a bit each for first, second and keep: all queries share one row of it
     HALF_SCORES: tl.constexpr,
+    COMPENSATED: tl.constexpr,
     LONG_OFFSETS: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -204,22 +218,24 @@ def attention_kernel(
     q = _load_rows(query, query_strides, rows, None, HEAD, HEAD_PADDED)
     # From a finite start, keys of -inf weigh 0, and a row of nothing else ends as 0 / 0, as in softmax.
     highest = tl.full([TILE_QUERIES], _LOWEST, tl.float32)
-    state = highest, tl.zeros([TILE_QUERIES], tl.float32), tl.zeros([TILE_QUERIES, VALUE_PADDED], tl.float32)
+    total, mixed = tl.zeros([TILE_QUERIES], tl.float32), tl.zeros([TILE_QUERIES, VALUE_PADDED], tl.float32)
+    state = highest, total, total, mixed, mixed
 
     # The last tile of keys goes first, so that the loop over the full ones checks no bounds.
     keys, last = tl.arange(0, TILE_KEYS).to(OFFSET), (key_length - 1) // TILE_KEYS * TILE_KEYS
     state = _attend_tile(
         state, q, rows, last + keys, last + keys < key_length, key, value, first, second, keep, key_strides,
         value_strides, first_strides, second_strides, keep_strides, fill, scale, HEAD, VALUE, BY_KEY,
-        HALF_SCORES,
+        HALF_SCORES, COMPENSATED,
     )  # fmt: skip
     for start in range(0, last, TILE_KEYS):
         state = _attend_tile(
             state, q, rows, start + keys, None, key, value, first, second, keep, key_strides, value_strides,
             first_strides, second_strides, keep_strides, fill, scale, HEAD, VALUE, BY_KEY, HALF_SCORES,
+            COMPENSATED,
         )  # fmt: skip
 
-    _, total, mixed = state
+    total, mixed = state[1], state[3]
     columns = tl.arange(0, VALUE_PADDED)[None, :]
     output = _matrix(output, output_strides, index, inner_batch)
     output += targets[:, None] * output_strides[len(output_strides) - 2] + columns
