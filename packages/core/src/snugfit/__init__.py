@@ -1,6 +1,27 @@
 """Fit an unmodified PyTorch model into a memory budget."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from snugfit import plugin
 from snugfit._errors import BudgetError, SnugfitError
 from snugfit._watch import watch
 
-__all__ = ["BudgetError", "SnugfitError", "watch"]
+if TYPE_CHECKING:
+    from snugfit._estimate import estimate
+    from snugfit._fit.api import fit
+
+__all__ = ["BudgetError", "SnugfitError", "estimate", "fit", "plugin", "watch"]
+
+# These import torch, which takes seconds.
+_LAZY = {"estimate": "snugfit._estimate", "fit": "snugfit._fit.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

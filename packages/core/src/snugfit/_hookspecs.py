@@ -9,12 +9,59 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    import torch
+    from collections.abc import Sequence
 
+    import torch
+    from torch import fx
+
+    from snugfit._call.call import Call
+    from snugfit._call.capture import Capture
+    from snugfit._graph.axes import Axis
+    from snugfit._graph.facts import FittedGraph, GraphFacts
+    from snugfit._graph.values import OpCall
     from snugfit._meter import Meter
     from snugfit._sources import ModelSource
 
 hookspec = pluggy.HookspecMarker("snugfit")
+
+
+@hookspec(firstresult=True)
+def snugfit_capture(call: Call) -> Capture | None:
+    """`call` as a graph, with no activations allocated and the model left as it was."""
+
+
+@hookspec(firstresult=True)
+def snugfit_analyse(graph: fx.Graph, device: torch.device) -> GraphFacts | None:
+    """Facts about a graph whose placeholders have `meta["tensor_meta"]`, counting bytes on `device`."""
+
+
+@hookspec(firstresult=True)
+def snugfit_axis_rules(call: OpCall) -> Sequence[Axis] | None:
+    """The axes along which `call` divides; None for an operator that this plugin does not know."""
+
+
+@hookspec
+def snugfit_rewrite(graph: fx.Graph, facts: GraphFacts) -> bool | None:
+    """Puts fused kernels into `graph`, in place, and says whether it did. Results must stay the same.
+
+    Every plugin is asked in turn, each with fresh facts. None is asked under `fuse=False`.
+    """
+
+
+@hookspec(firstresult=True)
+def snugfit_fit_graph(
+    graph: fx.Graph,
+    device: torch.device,
+    budget_bytes: int | None,
+    fuse: bool,
+    compile: bool,
+    similar: FittedGraph | None,
+) -> FittedGraph | None:
+    """The fastest form of `graph` within the budget, or a `BudgetError`. `graph` is left as it is.
+
+    With no budget: the fastest within 2% of the smallest peak. `similar` is the answer for the same
+    operators at nearby sizes.
+    """
 
 
 @hookspec(firstresult=True)

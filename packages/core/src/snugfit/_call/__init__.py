@@ -1,0 +1,1 @@
+"""A call of the user's model, taken apart into tensors and structure."""

@@ -1,0 +1,128 @@
+"""One call: its tensors, and a key for all else in it that could change what the model does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from snugfit._call import objects
+from snugfit._graph.values import TensorMetadata
+
+# An integer this small is taken for a flag or a mode; a larger one may be a length that grows.
+_LARGEST_FLAG = 8
+
+
+class Call:
+    """`function(*args, **kwargs)`, not yet made.
+
+    `tensors` lists each tensor in the arguments once, however deeply nested. Two calls with equal `key`
+    differ only in the values of those tensors.
+    """
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, tuple(args), dict(kwargs)
+        self.tensors: list[torch.Tensor] = []
+        self._paths: list[Any] = []
+        self._containers: list[Any] = []
+        self._foreign: list[Any] = []
+        self._sizes: list[int] = []
+        self._shape: list[Hashable] = [_ambient()]
+        self._seen: dict[int, int] = {}
+        for name, value in (*enumerate(self.args), *self.kwargs.items()):
+            self._shape.append(name)
+            self._visit(value, name)
+        self._family = tuple(self._shape)
+        strides = tuple(t.stride() if t.layout is torch.strided and not t.is_nested else () for t in self.tensors)
+        self.key: Hashable = (self._family, tuple(self._sizes), strides)
+
+    def _visit(self, value: Any, path: Any) -> None:
+        kind = type(value)
+        if kind is int and value > _LARGEST_FLAG:
+            self._shape.append(int)
+            self._sizes.append(value)
+        elif isinstance(value, objects.SCALARS):
+            self._shape.append((kind, value if kind is str else repr(value)))
+        elif id(value) in self._seen and kind is not tuple:
+            self._shape.append(("again", self._seen[id(value)]))
+        else:
+            self._seen[id(value)] = len(self._shape)
+            if isinstance(value, torch.Tensor):
+                self._visit_tensor(value, path)
+            elif isinstance(value, torch.nn.Module) or objects.base_of(kind) is None:
+                # A capture keeps these alive and watches them, so their ids stay their own.
+                self._foreign.append(value)
+                self._shape.append(("object", id(value)))
+            else:
+                contents = objects.read(value)
+                self._containers.append(value)
+                self._shape.append((kind, contents.keys, contents.attributes, len(contents.values)))
+                for item in contents.values:
+                    self._visit(item, path)
+
+    def _visit_tensor(self, tensor: torch.Tensor, path: Any) -> None:
+        shape = () if tensor.is_nested else tensor.shape
+        self.tensors.append(tensor)
+        self._paths.append(path)
+        self._sizes.extend(shape)
+        # Lengths 0 and 1 take other paths through both models and operators.
+        traits = (tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad)
+        self._shape.append((type(tensor), *traits, tuple([min(size, 2) for size in shape])))
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+def with_leaves(
+    call: Call, tensor_for: Callable[[torch.Tensor], Any], size_for: Callable[[int], int] = lambda size: size
+) -> Call:
+    """The same call on a copy of its containers, with other tensors and lengths, asked for in order."""
+    copies: dict[int, Any] = {id(value): value for value in call._foreign}
+
+    def copy(value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, objects.SCALARS):
+            return size_for(value) if kind is int and value > _LARGEST_FLAG else value
+        if id(value) in copies and kind is not tuple:
+            return copies[id(value)]
+        if isinstance(value, torch.Tensor):
+            copies[id(value)] = tensor_for(value)
+        elif objects.is_immutable(kind):
+            contents = objects.read(value)
+            contents = contents._replace(values=[copy(item) for item in contents.values])
+            copies[id(value)] = objects.create(kind, contents.values[: len(value)])
+            objects.write(copies[id(value)], contents)
+        else:
+            contents, made = objects.read(value), objects.create(kind)
+            copies[id(value)] = made
+            objects.write(made, contents._replace(values=[copy(item) for item in contents.values]))
+        return copies[id(value)]
+
+    args = [copy(value) for value in call.args]
+    return Call(call.function, args, {name: copy(value) for name, value in call.kwargs.items()})
+
+
+def metadata_of(tensors: Sequence[torch.Tensor]) -> list[TensorMetadata]:
+    return [TensorMetadata.of(tensor) for tensor in tensors]
+
+
+def _ambient() -> Hashable:
+    """The settings of torch that change which operators run, or what they allocate."""
+    backends = torch.backends
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        torch.cuda.is_initialized() and torch.cuda.current_device(),
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        backends.cuda.flash_sdp_enabled(),
+        backends.cuda.mem_efficient_sdp_enabled(),
+        backends.cuda.cudnn_sdp_enabled(),
+        backends.cudnn.enabled,
+        backends.mkldnn.enabled,
+    )

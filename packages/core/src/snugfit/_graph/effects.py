@@ -1,0 +1,58 @@
+"""What an operator does besides returning a result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from snugfit._graph.values import named_arguments
+
+aten = torch.ops.aten
+
+# These update their running statistics when the flag is set, which their schemas do not say.
+_UPDATES_STATISTICS = {
+    aten.batch_norm.default: "training",
+    aten.native_batch_norm.default: "training",
+    aten.instance_norm.default: "use_input_stats",
+}
+# Tagged as random, but they draw only when this argument is not zero.
+_DRAWS_IF = {aten.scaled_dot_product_attention.default: "dropout_p", aten.dropout.default: "train"}
+
+
+def is_operator(target: object) -> bool:
+    return hasattr(target, "_schema")
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that the call writes into."""
+    names = _written_names(op)
+    if not names and op not in _UPDATES_STATISTICS:
+        return []
+    named = named_arguments(op, args, kwargs)
+    if not names and named[_UPDATES_STATISTICS[op]]:
+        names = ("running_mean", "running_var")
+    return [named[name] for name in names if named[name] is not None]
+
+
+def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if op in _DRAWS_IF:
+        return bool(named_arguments(op, args, kwargs)[_DRAWS_IF[op]])
+    return _is_seeded(op)
+
+
+def is_foreign(op: Any) -> bool:
+    """An operator from another library: its workspace and side effects are not known."""
+    return op.namespace not in ("aten", "prims", "snugfit")
+
+
+@cache
+def _is_seeded(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+@cache
+def _written_names(op: Any) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write)

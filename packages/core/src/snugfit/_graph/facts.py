@@ -1,0 +1,102 @@
+"""What analysis knows about a graph, and what fitting makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.values import OpCall
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """The price of one call. A node whose target is no operator may carry its own in `meta["cost"]`."""
+
+    flops: int = 0
+    temporary_bytes: int = 0
+    """What the kernel holds at its peak, beyond its inputs and outputs."""
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class NodeFacts:
+    value: Any
+    """A `TensorMetadata`, a tuple of them, or the Python value of a node that is no tensor."""
+    call: OpCall | None
+    storage: fx.Node
+    """The node that allocated this value's memory: itself, unless the value is a view."""
+    allocated_bytes: int
+    writes: tuple[fx.Node, ...]
+    """The storages that the node writes into."""
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    """Bytes are those that the graph allocates on `device`, as that device's allocator counts them."""
+
+    device: torch.device
+    nodes: Mapping[fx.Node, NodeFacts]
+    timeline: Sequence[int]
+    """The peak while each node runs, in graph order."""
+    at_peak: Sequence[fx.Node]
+    """The node that runs at the peak, then the other storages alive at that moment, largest first."""
+    unknown: Sequence[fx.Node]
+    """The nodes whose temporaries are not known."""
+    price: Callable[[OpCall], Cost]
+    """The cost of a call that is not in the graph."""
+    rounded: Callable[[int], int]
+    """The most that the allocator may count for a request of so many bytes."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.timeline, default=0)
+
+    @property
+    def flops(self) -> int:
+        return sum(facts.cost.flops for facts in self.nodes.values())
+
+    @property
+    def seconds(self) -> float:
+        return sum(facts.cost.seconds for facts in self.nodes.values())
+
+
+@dataclass(frozen=True)
+class LoopSummary:
+    """One loop of a plan, for its table."""
+
+    module: str
+    extent: int
+    chunk: int
+    peak_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class FittedGraph:
+    """A graph with the inputs, outputs and results of the one given, and a lower peak."""
+
+    module: fx.GraphModule
+    peak_bytes: int
+    seconds: float
+    loops: Sequence[LoopSummary] = ()
+    structure: object = None
+    """Whatever lets the provider fit a similar graph with no search. It must hold no tensor."""
+
+
+def place_of(node: fx.Node) -> str:
+    """Where in the user's model a node comes from."""
+    module, source = node.meta.get("module"), node.meta.get("source")
+    return f"in {module or 'the top level'}" + (f" ({source})" if source else "")
+
+
+def describe_tensor(node: fx.Node, facts: NodeFacts) -> str:
+    shape = getattr(facts.value, "shape", None)
+    if shape is None:
+        return node.name
+    dtype = str(facts.value.dtype).removeprefix("torch.")
+    return f"{node.name} {dtype}[{', '.join(map(str, shape))}]"

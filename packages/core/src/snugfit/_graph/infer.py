@@ -1,0 +1,113 @@
+"""What an operator returns, found by running it on the meta device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from snugfit._graph.layouts import OUTPUT_LAYOUTS
+from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
+
+META, CPU = torch.device("meta"), torch.device("cpu")
+
+
+class MixedDevices(RuntimeError):
+    """An operator was given tensors from several devices."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inferred:
+    """`output` is the result with metadata for tensors. The other fields have an entry for each of them."""
+
+    output: Any
+    aliases: tuple[int | None, ...]
+    """The input whose storage the tensor shares, or None for a new storage."""
+    storage_bytes: tuple[int, ...]
+    returns_input: bool
+    """The result is the first input itself, as from `x.to(x.dtype)`."""
+
+
+def infer(call: OpCall) -> Inferred:
+    return _infer(call, torch.get_default_dtype())
+
+
+@lru_cache(maxsize=1 << 16)
+def _infer(call: OpCall, default_dtype: torch.dtype) -> Inferred:
+    device = output_device(call)
+    with plain_dispatch():
+        args, kwargs = meta_arguments(call)
+        inputs = list(instances((args, kwargs), torch.Tensor))
+        result = call.op(*args, **kwargs)
+        owners = {storage_id(tensor): at for at, tensor in reversed(list(enumerate(inputs)))}
+        tensors = list(instances(result, torch.Tensor))
+        if any(tensor.layout is not torch.strided for tensor in tensors):
+            raise NotImplementedError(f"{call.op} returns a tensor that is not strided")
+        found = [owners.get(storage_id(tensor)) for tensor in tensors]
+        # On the meta device, a move to another device looks like no move.
+        aliases = tuple(None if at is None or call.inputs[at].device != device else at for at in found)
+        output = substitute(result, torch.Tensor, lambda t: TensorMetadata.of(t)._replace(device=device))
+        sizes = tuple(tensor.untyped_storage().nbytes() for tensor in tensors)
+    if call.op in OUTPUT_LAYOUTS:
+        output = OUTPUT_LAYOUTS[call.op](call, output)
+    return Inferred(output, aliases, sizes, bool(inputs) and result is inputs[0] and aliases == (0,))
+
+
+@contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Operators run as written: no autograd, autocast or default device."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        yield
+
+
+def meta_arguments(call: OpCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def convert(value: TensorMetadata | torch.device | torch.Generator) -> object:
+        if isinstance(value, TensorMetadata):
+            return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=META)
+        return META if isinstance(value, torch.device) else None
+
+    kinds = (TensorMetadata, torch.device, torch.Generator)
+    args, kwargs = substitute((call.args, call.kwargs), kinds, convert)
+    if any(argument.name == "device" and argument.kwarg_only for argument in call.op._schema.arguments):
+        kwargs.update(device=META)
+    kwargs.pop("pin_memory", None)
+    return args, kwargs
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def output_device(call: OpCall) -> torch.device:
+    for asked in instances((call.args, call.kwargs), torch.device):
+        return concrete_device(asked)
+    if not call.inputs:
+        return CPU
+    if call.op in _FOLLOWS_FIRST_INPUT:
+        return call.inputs[0].device
+    # A scalar on the CPU mixes with any device.
+    devices = {tensor.device for tensor in call.inputs if tensor.shape or tensor.device != CPU}
+    if len(devices) > 1:
+        raise MixedDevices(f"{call.op} got tensors on {' and '.join(sorted(map(str, devices)))}")
+    return devices.pop() if devices else CPU
+
+
+def concrete_device(device: torch.device) -> torch.device:
+    """`device` as a tensor would report it: "cuda" gains its index, and "cpu:0" loses it."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return CPU if device.type == "cpu" else device
+
+
+_aten = torch.ops.aten
+_FOLLOWS_FIRST_INPUT = {
+    _aten.copy_.default,
+    _aten.copy.default,
+    _aten.index.Tensor,
+    _aten.index_put.default,
+    _aten.index_put_.default,
+}

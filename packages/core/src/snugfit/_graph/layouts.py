@@ -1,0 +1,113 @@
+"""Where a real kernel lays its output out differently from the meta device, and which kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from snugfit._graph.values import (
+    OpCall,
+    TensorMetadata,
+    dense_strides,
+    has_strides,
+    is_contiguous,
+    memory_order,
+)
+
+aten = torch.ops.aten
+HALF = (torch.float16, torch.bfloat16)
+
+
+def attention_backend(call: OpCall) -> Literal["flash", "efficient", "math"]:
+    """The kernel behind `scaled_dot_product_attention`. Where in doubt it is "math", which needs most."""
+    named, cuda = call.named(), torch.backends.cuda
+    query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
+    operands = (query, key, value)
+    if any(t.ndim != 4 or t.stride[-1] != 1 or t.shape[0] != query.shape[0] or not t.numel for t in operands):
+        return "math"
+    grouped = query.shape[1] != key.shape[1]
+    if key.shape[1] != value.shape[1] or (grouped and not named["enable_gqa"]):
+        return "math"
+    flash = cuda.flash_sdp_enabled() and query.shape[-1] == value.shape[-1]
+    if query.device.type != "cuda":
+        usable = flash and not named["dropout_p"] and (mask is None or mask.ndim in (2, 4))
+        return "flash" if usable else "math"
+    square = not named["is_causal"] or query.shape[2] == key.shape[2]
+    if flash and query.dtype in HALF and mask is None and query.shape[-1] <= 256 and square:
+        return "flash"
+    aligned = all(t.shape[-1] * t.dtype.itemsize % 16 == 0 for t in operands)
+    plain_mask = mask is None or mask.stride[-1] == 1 or mask.shape[-1] == 1
+    usable = aligned and plain_mask and not grouped and query.dtype != torch.float64
+    return "efficient" if usable and cuda.mem_efficient_sdp_enabled() else "math"
+
+
+def is_channels_last(tensor: TensorMetadata) -> bool:
+    """Whether channels are innermost, gaps or not, as in a slice of a channels-last tensor."""
+    if tensor.ndim not in (4, 5) or is_contiguous(tensor):
+        return False
+    steps = [tensor.stride[dim] for dim in _channels_last(tensor.ndim) if tensor.shape[dim] > 1]
+    return steps == sorted(steps, reverse=True) and 0 not in steps
+
+
+def is_dense_channels_last(tensor: TensorMetadata) -> bool:
+    return tensor.ndim in (4, 5) and has_strides(tensor, _laid_out(tensor, channels_last=True).stride)
+
+
+def _channels_last(ndim: int) -> list[int]:
+    return [0, *range(2, ndim), 1]
+
+
+def _laid_out(output: TensorMetadata, *, channels_last: bool) -> TensorMetadata:
+    order = _channels_last(output.ndim) if channels_last else None
+    return output._replace(stride=dense_strides(output.shape, order))
+
+
+def _attention(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+    backend = attention_backend(call)
+    if backend == "math":
+        return output
+    order = memory_order(call.inputs[0]) if backend == "flash" else [0, 2, 1, 3]
+    return output._replace(stride=dense_strides(output.shape, order))
+
+
+def _convolution(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+    image, weight = call.inputs[:2]
+    either = image.ndim == weight.ndim and (is_channels_last(image) or is_channels_last(weight))
+    unsupported = output.dtype == torch.float64 and (output.device.type == "cuda" or output.ndim == 5)
+    return _laid_out(output, channels_last=either and not unsupported)
+
+
+def _follows_input(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+    return _laid_out(output, channels_last=is_channels_last(call.inputs[0]))
+
+
+def _group_norm(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+    return _laid_out(output, channels_last=output.device.type == "cpu" and is_channels_last(call.inputs[0]))
+
+
+def _contiguous(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+    return _laid_out(output, channels_last=False)
+
+
+CONVOLUTIONS = (
+    aten.conv1d.default,
+    aten.conv1d.padding,
+    aten.conv2d.default,
+    aten.conv2d.padding,
+    aten.conv3d.default,
+    aten.conv3d.padding,
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+    aten.convolution.default,
+)
+
+OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, TensorMetadata], TensorMetadata]] = {
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.group_norm.default: _group_norm,
+    aten.layer_norm.default: _contiguous,
+    aten.batch_norm.default: _follows_input,
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
+}

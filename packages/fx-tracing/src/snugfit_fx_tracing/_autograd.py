@@ -1,0 +1,206 @@
+"""Keeps what operators alone do not say about gradients: grad mode, custom `Function`s and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.hooks import BackwardHook
+
+from snugfit._call.patches import ThreadPatch
+from snugfit._graph.values import instances, substitute
+from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._recorder import Recorder, metadata_of
+from snugfit_fx_tracing._traced import Storage, Traced
+
+_INPUT_HOOKS = ThreadPatch(BackwardHook, "setup_input_hook")
+_OUTPUT_HOOKS = ThreadPatch(BackwardHook, "setup_output_hook")
+
+
+@contextmanager
+def recording_autograd(recorder: Recorder) -> Iterator[None]:
+    hooks = _ModuleHooks(recorder)
+    with (
+        ExitStack() as undo,
+        private.FUNCTION_CONTEXTS.handled_by(partial(_begin_function, recorder, undo)),
+        _INPUT_HOOKS.handled_by(partial(hooks.attach, hook_module_inputs)),
+        _OUTPUT_HOOKS.handled_by(partial(hooks.attach, hook_module_outputs)),
+    ):
+        yield
+
+
+@contextmanager
+def real_autograd() -> Iterator[None]:
+    with private.FUNCTION_CONTEXTS.handled_by(None), _INPUT_HOOKS.handled_by(None), _OUTPUT_HOOKS.handled_by(None):
+        yield
+
+
+def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """fx calls a node's target by its name, and cannot spell a class or a closure among its arguments."""
+
+    def target(*args: Any) -> Any:
+        return function(*args)
+
+    target.__name__ = target.__qualname__ = name
+    return target
+
+
+def _statement(recorder: Recorder, target: Any, args: tuple[Any, ...]) -> fx.Node:
+    with private.without_torch_function():
+        node = recorder.add_node(target, args, {}, target.__name__)
+    node.meta.update(requires_grad=True, unrepeatable=True)
+    return node
+
+
+def _begin_function(recorder: Recorder, undo: ExitStack, original: Any, context: Any) -> None:
+    """With no gradient at stake a `Function` is its forward. Otherwise it is one node, with that inside."""
+    if not torch.is_grad_enabled():
+        return
+    cls, once = private.function_of(context), undo.enter_context(ExitStack())
+
+    def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        once.close()
+        given = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
+        if not any(tensor.requires_grad for tensor in instances(given, torch.Tensor)):
+            return original(*args, **kwargs)
+        return _record_function(recorder, cls, partial(original, *args, **kwargs), given, kwargs)
+
+    once.enter_context(ThreadPatch(cls, "forward", static=True).handled_by(forward))
+
+
+def _record_function(
+    recorder: Recorder, cls: Any, forward: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    tensors = list(instances(args, torch.Tensor))
+    before = {recorder.node_of(tensor) for tensor in tensors}
+    last, graph = next(iter(reversed(recorder.graph.nodes))), recorder.graph
+    result = forward()
+    if recorder.graph is not graph:
+        raise NotImplementedError(f"{cls.__name__}, a custom autograd Function, needs its tensors' values")
+    outputs = list(instances(result, torch.Tensor))
+    inner = [node for node in graph.nodes if node > last and node.op != "placeholder"]
+    body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
+
+    def call(*given: Any) -> tuple[torch.Tensor, ...]:
+        supply = iter(given)
+        filled = substitute(frozen, type(...), lambda _: next(supply))
+        return tuple(instances(cls.apply(*filled, **kwargs), torch.Tensor))
+
+    frozen = substitute(args, torch.Tensor, lambda _: ...)
+    node = _statement(recorder, named(call, cls.__name__), tuple(tensors))
+    node.meta.update(body=body, grad_enabled=True, tensor_meta=tuple(map(metadata_of, outputs)))
+    for erased in reversed(inner):
+        graph.erase_node(erased)
+    count = iter(range(len(outputs)))
+
+    def output(tensor: torch.Tensor) -> Traced:
+        metadata, (source, memory) = metadata_of(tensor), recorder.locate(tensor)
+        item = recorder.item_of(node, next(count), metadata)
+        shared = source in before or memory.owner not in inner
+        memory = memory if shared else Storage(item, external=False)
+        return recorder.wrap(item, metadata, memory, requires_grad=False)  # `apply` sets that.
+
+    return substitute(result, torch.Tensor, output)
+
+
+def _extract(nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
+    body, copies = fx.Graph(), {}
+    inside = set(nodes)
+    for source in dict.fromkeys([*(each for node in nodes for each in node.all_input_nodes), *outputs]):
+        if source not in inside:
+            copies[source] = body.placeholder(source.name)
+            copies[source].meta.update(tensor_meta=source.meta["tensor_meta"], outer=source.name)
+    for node in nodes:
+        copies[node] = body.node_copy(node, copies.__getitem__)
+    body.output(tuple(copies[node] for node in outputs))
+    return body
+
+
+def hook_module_inputs(hook: BackwardHook, *tensors: Any) -> Any:
+    return hook.setup_input_hook(tensors)
+
+
+def hook_module_outputs(hook: BackwardHook, *tensors: Any) -> Any:
+    return hook.setup_output_hook(tensors)
+
+
+class _ModuleHooks:
+    """A module's full backward hooks: one node makes their state for a call, and two attach it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._made: dict[BackwardHook, fx.Node] = {}
+
+    def attach(self, target: Any, original: Any, hook: BackwardHook, values: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return values
+        recorder, items = self._recorder, values if isinstance(values, tuple) else (values,)
+        if hook not in self._made:
+            make = partial(BackwardHook, hook.module, hook.user_hooks, hook.user_pre_hooks)
+            self._made[hook] = _statement(recorder, named(make, "backward_hooks"), ())
+        tensors = tuple(item if isinstance(item, torch.Tensor) else None for item in items)
+        node = _statement(recorder, target, (self._made[hook], *tensors))
+        node.meta.update(tensor_meta=substitute(tensors, torch.Tensor, metadata_of), passes_through=1)
+        results = list(items)
+        for at, tensor in enumerate(tensors):
+            if tensor is not None:
+                metadata, memory = metadata_of(tensor), recorder.locate(tensor)[1]
+                item = recorder.item_of(node, at, metadata)
+                results[at] = recorder.wrap(item, metadata, memory, tensor.requires_grad)
+        if not isinstance(values, tuple):
+            return results[0]
+        return tuple(results) if type(values) is tuple else type(values)(*results)
+
+
+def record_tensor_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> Any:
+    if not tensor.requires_grad:
+        raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+    _statement(recorder, named(lambda real: real.register_hook(hook), "register_hook"), (tensor,))
+    return _Unremovable()
+
+
+class _Unremovable:
+    def remove(self) -> None:
+        raise NotImplementedError("a tensor hook that was registered during a traced call cannot be removed")
+
+
+def record_retain_grad(recorder: Recorder, tensor: torch.Tensor) -> None:
+    _statement(recorder, named(torch.Tensor.retain_grad, "retain_grad"), (tensor,))
+
+
+def record_requires_grad(recorder: Recorder, tensor: Traced, flag: bool) -> None:
+    if flag != tensor.requires_grad:
+        _statement(recorder, named(torch.Tensor.requires_grad_, "requires_grad"), (tensor, flag))
+        tensor.requires_grad = flag
+
+
+def is_differentiable(graph: fx.Graph) -> bool:
+    return any(node.meta.get("requires_grad") for node in graph.nodes if node.op == "call_function")
+
+
+def spell_out_grad_mode(graph: fx.Graph) -> None:
+    """Adds the nodes that switch gradients off and on as the model did, where any gradient is at stake."""
+    if not is_differentiable(graph):
+        return
+    saved = None
+    for node in list(graph.nodes):
+        enabled = node.meta.get("grad_enabled", True)
+        if node.op == "placeholder" or enabled == (saved is None):
+            continue
+        with graph.inserting_before(node):
+            if saved is None:
+                saved = graph.call_function(switch_grad_mode, (False,))
+            else:
+                graph.call_function(switch_grad_mode, (saved,))
+                saved = None
+
+
+def switch_grad_mode(enabled: bool) -> bool:
+    """Returns the mode that it replaces."""
+    previous = torch.is_grad_enabled()
+    torch.set_grad_enabled(enabled)
+    return previous

@@ -1,0 +1,251 @@
+"""Captures a call: its graph, the guards that say when that graph holds, and its Python side effects."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit import SnugfitError
+from snugfit._call.call import with_leaves
+from snugfit._call.capture import RunPart
+from snugfit._graph.infer import CPU
+from snugfit._graph.values import dense_strides, memory_order
+from snugfit.plugin import Call, Gap, TensorMetadata
+from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._autograd import spell_out_grad_mode
+from snugfit_fx_tracing._effects import Effects, Undo
+from snugfit_fx_tracing._in_parts import run_in_parts
+from snugfit_fx_tracing._questions import lengthened, pattern_of, question_about, same_answer
+from snugfit_fx_tracing._reach import Reach, reach_from
+from snugfit_fx_tracing._recorder import Recorder, is_ordinary
+from snugfit_fx_tracing._session import run_recorded
+from snugfit_fx_tracing._state import StateGuard
+from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
+from snugfit_fx_tracing._traced import NeedsValues, Traced
+
+
+class RecordedCall:
+    """Implements `snugfit.plugin.Capture`. It keeps none of the call's or the model's tensors.
+
+    `hidden` gives values, for guards, to those of the call's tensors that are on the meta device.
+    """
+
+    def __init__(self, call: Call, hidden: Mapping[int, torch.Tensor] | None = None, device: Any = None) -> None:
+        self._kept = (call.function, *call._foreign)
+        reach = reach_from([*self._kept, *private.global_hook_tables()], call._containers)
+        self._guard = StateGuard(reach)
+        self.gap: Gap | None = None
+        self.error: Exception | None = None
+        self._spent = False
+        tensors = [*call.tensors, *self._guard.tensors()]
+        self._device = device or next((t.device for t in tensors if not t.is_meta and t.ndim), CPU)
+        recorder = Recorder(lambda value: reach.names.get(id(value)))
+        outputs = self._trace(call, reach, recorder, hidden or {})
+        self._settle_escapes(recorder, call)
+        self._note_inputs(recorder, tensors)
+        recorder.graph.output(tuple(outputs))
+        spell_out_grad_mode(recorder.graph)
+        self.graph, self.constant_bytes = recorder.graph, recorder.constant_bytes
+        self._module: fx.GraphModule | None = None
+        self.guard_bytes = max((question.peak_bytes for question, _ in recorder.guards), default=0)
+
+    @property
+    def module(self) -> fx.GraphModule:
+        if self._module is None:
+            self._module = fx.GraphModule(torch.nn.Module(), self.graph, "Captured")
+        return self._module
+
+    def _trace(self, call: Call, reach: Reach, recorder: Recorder, hidden: Mapping[int, Any]) -> list[fx.Node]:
+        self._single_use = reach.unwatchable
+        if self._guard.has_lazy_weights:
+            self.gap = Gap("a lazy module has no weights yet", "in the model", resumable=False)
+            return []
+        given = self._with_placeholders(call, recorder, hidden)
+        undo = Undo(reach, given._containers)
+        result = None
+        try:
+            with undo.undone():
+                substituted = _stand_in_for_meta_weights(reach, recorder, self._device)
+                result = run_recorded(recorder, given)
+        except NeedsValues as stop:
+            self.gap = Gap(stop.reason, recorder.stopped_at or "", resumable=True)
+            undo.changes.clear()
+            return []
+        except SnugfitError:
+            raise
+        except Exception as error:
+            reason = f"tracing failed with {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            self.gap = Gap(reason, recorder.stopped_at or "in the top level", resumable=False)
+            self.error = error.with_traceback(None)
+            undo.changes.clear()
+            return []
+        undo.changes = [change for change in undo.changes if id(change[1]) not in substituted]
+        outputs: dict[int, tuple[int, fx.Node]] = {}
+
+        def output_index(tensor: torch.Tensor) -> int:
+            return outputs.setdefault(id(tensor), (len(outputs), recorder.node_of(tensor)))[0]
+
+        writer = TemplateWriter(output_index, given._containers, reach.names)
+        self._result, self._effects = writer.describe(result), Effects(undo, writer)
+        self._single_use |= writer.shares_new_objects or undo.random_after is not None
+        if undo.changed_an_array:
+            self.gap = Gap("the call changes a NumPy array", "in the model", resumable=True)
+        return [node for _, node in outputs.values()]
+
+    def _with_placeholders(self, call: Call, recorder: Recorder, hidden: Mapping[int, Any]) -> Call:
+        """The call's own tensors are the first placeholders, in order, whether they are used or not."""
+        names, stand_ins = _parameter_names(call.function), {}
+        for tensor, path in zip(call.tensors, call._paths, strict=True):
+            name = path if isinstance(path, str) else names[path] if path < len(names) else "argument"
+            if tensor.is_meta or private.is_fake(tensor):
+                device = self._device if tensor.is_meta else tensor.device
+                stand_ins[id(tensor)] = recorder.stand_in(tensor, device, name)
+                node = recorder.node_of(stand_ins[id(tensor)])
+                if id(tensor) in hidden:
+                    recorder.values[node] = hidden[id(tensor)]
+            elif is_ordinary(tensor):
+                node = recorder.input(tensor, name)
+            else:
+                continue
+            node.meta["state"] = None
+        return with_leaves(call, lambda tensor: stand_ins.get(id(tensor), tensor)) if stand_ins else call
+
+    def _settle_escapes(self, recorder: Recorder, call: Call) -> None:
+        """Traced tensors that are still alive were stored where the snapshot does not see."""
+        if recorder.alive:
+            gc.collect()
+        arguments = set(map(id, call.tensors))
+        escaped = list(recorder.alive.values())
+        recorder.alive.clear()
+        for traced in escaped:
+            # A table that a library caches, such as a causal mask, is simply computed.
+            question = question_about(lambda value: value, (traced.node,), limited=False)
+            known = question and all(leaf in recorder.values for leaf in question.leaves)
+            if question and known and not any(id(recorder.inputs[n]) in arguments for n in question.leaves):
+                private.become(traced, question.ask(recorder.values))
+                self._single_use = True
+            elif self.gap is None:
+                place = f"in {traced.node.meta.get('module') or 'the top level'}" if traced.node else ""
+                self.gap = Gap("a tensor is stored where snugfit cannot follow it", place, resumable=True)
+
+    def _note_inputs(self, recorder: Recorder, tensors: Sequence[torch.Tensor]) -> None:
+        places = {id(tensor): at for at, tensor in reversed(list(enumerate(tensors)))}
+        self._constants = [tensor for tensor in recorder.inputs.values() if id(tensor) not in places]
+        places.update(zip(map(id, self._constants), count(len(tensors))))
+        self._places = [places[id(tensor)] for tensor in recorder.inputs.values()]
+        self._placeholders = list(recorder.inputs)
+        self._strides = [tensor.stride() for tensor in recorder.inputs.values()]
+        self._sharing = _sharing(tensors)
+        self.guards = recorder.guards
+        arguments = {n: t for n, t in recorder.values.items() if n.meta["state"] is None}
+        read = {leaf for question, _ in self.guards for leaf in question.leaves if leaf in arguments}
+        self._patterns = {leaf: pattern_of(arguments[leaf]) for leaf in read}
+        recorder.inputs.clear()
+        recorder.values.clear()
+
+    def placeholders(self, call: Call) -> list[tuple[fx.Node, int, torch.Tensor]]:
+        """Each placeholder with its tensor, and that tensor's index among the call's and the model's."""
+        tensors = [*call.tensors, *self._guard.tensors(), *self._constants]
+        return [(node, at, tensors[at]) for node, at in zip(self._placeholders, self._places, strict=True)]
+
+    def is_current(self) -> bool:
+        return not self._spent and self._guard.check() is not None
+
+    def _inputs(self, call: Call) -> list[torch.Tensor] | None:
+        state = None if self._spent else self._guard.check()
+        if state is None or _sharing(tensors := [*call.tensors, *state]) != self._sharing:
+            return None
+        return list(map([*tensors, *self._constants].__getitem__, self._places))
+
+    def bind(self, call: Call) -> list[torch.Tensor] | None:
+        inputs = self._inputs(call)
+        if inputs is None or list(map(torch.Tensor.stride, inputs)) != self._strides:
+            return None
+        values = dict(zip(self._placeholders, inputs, strict=True)) if self.guards else {}
+        if not all(same_answer(question.ask(values), answer) for question, answer in self.guards):
+            return None
+        self._spent = self._single_use
+        return inputs
+
+    def finish(self, call: Call, outputs: Sequence[torch.Tensor]) -> Any:
+        reader = TemplateReader(outputs, call._containers)
+        self._effects.apply(reader)
+        return reader.fill(self._result)
+
+    def resembles(self, call: Call) -> bool:
+        inputs = None if self._single_use else self._inputs(call)
+        if inputs is None:
+            return False
+        values = dict(zip(self._placeholders, inputs, strict=True)) if self.guards else {}
+        for question, answer in self.guards:
+            resized = [n for n in question.leaves if values[n].shape != n.meta["tensor_meta"].shape]
+            # A question has the traced lengths written into it, so it cannot be put to other lengths.
+            if not resized and same_answer(question.ask(values), answer):
+                continue
+            read = [leaf for leaf in question.leaves if leaf in self._patterns]
+            if not resized or not all(self._has_pattern(leaf, values[leaf]) for leaf in read):
+                return False
+        return True
+
+    def _has_pattern(self, leaf: fx.Node, value: torch.Tensor) -> bool:
+        return self._patterns[leaf] is not None and pattern_of(value) == self._patterns[leaf]
+
+    def at_sizes(self, call: Call, sizes: Sequence[int]) -> RecordedCall | None:
+        if self._single_use or self.gap is not None:
+            return None
+        supply, hidden = iter(sizes), {}
+        read = {id(call.tensors[self._places[self._placeholders.index(leaf)]]) for leaf in self._patterns}
+
+        def resize(tensor: torch.Tensor) -> torch.Tensor:
+            shape = [next(supply) for _ in tensor.shape]
+            if shape == list(tensor.shape):
+                return tensor
+            strides = dense_strides(shape, memory_order(TensorMetadata.of(tensor)))
+            meta = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
+            if id(tensor) in read and pattern_of(tensor) is not None:
+                hidden[id(meta)] = lengthened(tensor, shape).to(tensor.device)
+            return meta.requires_grad_(tensor.requires_grad)
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                other = RecordedCall(with_leaves(call, resize, lambda _: next(supply)), hidden, self._device)
+            except SnugfitError:
+                return None
+        return other if other.gap is None else None
+
+    def run_in_parts(self, call: Call, run: RunPart) -> Any:
+        return run_in_parts(call, run)
+
+
+def _sharing(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Which of the tensors are one and the same, as tied weights are."""
+    ids = list(map(id, tensors))
+    return list(map(dict(zip(ids, count())).__getitem__, ids))
+
+
+def _parameter_names(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _stand_in_for_meta_weights(reach: Reach, recorder: Recorder, device: torch.device) -> set[int]:
+    """Lets a model with no weights be traced as if it were on `device`. Returns the stand-ins' ids."""
+    made: dict[int, Traced] = {}
+    for table in reach.dicts:
+        for key, value in list(dict.items(table)):
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                if id(value) not in made:
+                    made[id(value)] = recorder.stand_in(value, device, reach.names[id(value)])
+                table[key] = made[id(value)]
+    return set(map(id, made.values()))

@@ -1,0 +1,90 @@
+"""Undoes what tracing did to Python objects, and does it again, with real tensors, on every call."""
+
+from __future__ import annotations
+
+import builtins
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from snugfit._call import objects
+from snugfit._call.patches import ThreadPatch
+from snugfit_fx_tracing._reach import Binding, Reach
+from snugfit_fx_tracing._state import Change, Snapshot
+from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
+
+_PRINT = ThreadPatch(builtins, "print")
+
+
+class Undo:
+    """After `undone()` ends, the model and the arguments are as they were, and the changes are listed."""
+
+    def __init__(self, reach: Reach, arguments: Sequence[Any]) -> None:
+        self._snapshot = Snapshot(reach)
+        self._arguments = [(value, objects.read(value)) for value in arguments]
+        self.changes: list[Change] = []
+        self.printed: list[tuple[str, dict[str, Any]]] = []
+        self.random_after: tuple[Any, Any] | None = None
+
+    @property
+    def changed_an_array(self) -> bool:
+        return self._snapshot.changed_an_array
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        before = _random_state()
+        try:
+            with _PRINT.handled_by(self._print):
+                yield
+        finally:
+            self.restore()
+            after = _random_state()
+            if after[0] != before[0] or not all(map(np.array_equal, after[1], before[1])):
+                self.random_after = after
+                _set_random_state(before)
+
+    def restore(self) -> None:
+        self.changes = self._snapshot.undo()
+        for value, before in self._arguments:
+            after = objects.read(value)
+            same = after[:2] == before[:2] and len(after.values) == len(before.values)
+            if not (same and all(map(is_, after.values, before.values))):
+                self.changes.append((value, after))
+                objects.write(value, before)
+
+    def _print(self, original: Any, *values: Any, sep: str | None = " ", **options: Any) -> None:
+        self.printed.append(((" " if sep is None else sep).join(map(str, values)), options))
+
+
+class Effects:
+    def __init__(self, undo: Undo, writer: TemplateWriter) -> None:
+        self._printed, self._random = undo.printed, undo.random_after
+        self._assignments = [(at, writer.describe(new)) for at, new in undo.changes if isinstance(at, Binding)]
+        self._refills = [
+            (writer.describe(at), writer.describe_contents(new))
+            for at, new in undo.changes
+            if not isinstance(at, Binding)
+        ]
+
+    def apply(self, reader: TemplateReader) -> None:
+        for binding, value in self._assignments:
+            binding.set(reader.fill(value))
+        for container, contents in self._refills:
+            objects.write(reader.fill(container), reader.fill_contents(contents))
+        for text, options in self._printed:
+            print(text, **options)
+        if self._random is not None:
+            _set_random_state(self._random)
+
+
+def _random_state() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
+
+
+def _set_random_state(state: tuple[Any, Any]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])

@@ -1,0 +1,97 @@
+"""Runs a call that cannot be captured whole: record, and compute what is pending whenever data is needed."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit import SnugfitError
+from snugfit._call.capture import RunPart
+from snugfit._call.patches import MODULE_CALLS
+from snugfit._graph.effects import written_arguments
+from snugfit._graph.infer import storage_id
+from snugfit._graph.values import instances, substitute
+from snugfit.plugin import Call
+from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
+from snugfit_fx_tracing._reach import reach_from
+from snugfit_fx_tracing._recorder import Recorder, is_ordinary
+from snugfit_fx_tracing._session import run_recorded
+from snugfit_fx_tracing._traced import Traced, value_of
+
+
+class _PartRecorder(Recorder):
+    def __init__(self, name_of: Callable[[object], str | None], run: RunPart) -> None:
+        super().__init__(name_of)
+        self._run = run
+        self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+    def interrupt(self, reason: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.flush()
+        with self.outside():
+            real_args, real_kwargs = substitute((tuple(args), kwargs), Traced, value_of)
+            result = function(*real_args, **real_kwargs)
+            self._hold(result, list(instances((real_args, real_kwargs), torch.Tensor)))
+            written = written_arguments(function, args, kwargs) if hasattr(function, "_schema") else []
+            for target in instances([*written, *args[:1]], Traced):
+                self._follow(target)
+        # An in-place operator must give back the very object that it was given.
+        given = {id(each.computed): each for each in instances(written, Traced)}
+        return substitute(result, torch.Tensor, lambda tensor: given.get(id(tensor), tensor)) if given else result
+
+    def _follow(self, traced: Traced) -> None:
+        """After an operator may have changed the shape of the real tensor behind `traced`."""
+        real = value_of(traced)
+        if real.shape != traced.shape:
+            metadata = traced.metadata._replace(shape=tuple(real.shape), stride=real.stride())
+            private.take_shape(traced, private.without_data(Traced, metadata, False))
+
+    def flush(self) -> None:
+        """Computes every tensor that Python still holds."""
+        graph, inputs = self.graph, list(self.inputs.values())
+        if len(graph.nodes) == len(inputs):
+            self.start_graph()
+            return
+        pending = [traced for traced in self.alive.values() if traced.computed is None]
+        graph.output(tuple(traced.node for traced in pending))
+        spell_out_grad_mode(graph)
+        self.start_graph()
+        with self.outside(), MODULE_CALLS.handled_by(None), real_autograd():
+            module = fx.GraphModule(torch.nn.Module(), graph, "Part")
+            outputs = self._run(module, inputs, sum(self._held.values()))
+            self._hold(outputs, inputs)
+        for traced, output in zip(pending, outputs, strict=True):
+            traced.computed, traced.node, traced.memory = output, None, None
+
+    def _hold(self, results: Any, inputs: Sequence[torch.Tensor]) -> None:
+        old = {storage_id(tensor) for tensor in inputs if is_ordinary(tensor)}
+        for tensor in instances(results, torch.Tensor):
+            if is_ordinary(tensor) and storage_id(tensor) not in old:
+                self._held[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+
+
+def run_in_parts(call: Call, run: RunPart) -> Any:
+    names = reach_from([call.function, *call._foreign], ()).names
+    recorder = _PartRecorder(lambda value: names.get(id(value)), run)
+    try:
+        result = run_recorded(recorder, call)
+        recorder.flush()
+    except Exception as error:
+        if private.NO_STORAGE not in str(error):
+            raise
+        raise SnugfitError(
+            f"A compiled extension {recorder.stopped_at or ''} reads tensors without going through torch's "
+            "dispatcher, after a part of the call had run. Register it with torch.library.custom_op, "
+            "or fit the modules before and after it separately."
+        ) from error
+    finally:
+        survivors = list(recorder.alive.values())
+        recorder.alive.clear()
+        for traced in survivors:
+            if traced.computed is not None:
+                private.become(traced, traced.computed)
+    return result

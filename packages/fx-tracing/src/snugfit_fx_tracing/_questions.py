@@ -1,0 +1,99 @@
+"""Answers `bool(tensor)` and `.item()` by computing the few operators behind them.
+
+The model's Python then takes a branch, so each answer is kept as a guard on later calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.infer import plain_dispatch
+from snugfit._graph.values import instances, substitute
+from snugfit.plugin import TensorMetadata
+
+# Enough for the checks that models make on masks and positions; far too little for a layer's activations.
+_MOST_NODES, _FLAT_BYTES, _BYTES_PER_INTEGER_BYTE = 200, 1 << 20, 16
+_ALLOCATION_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Question:
+    """`function(*args)`, where `args` holds nodes, all of which `steps` computes from `leaves`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    leaves: Sequence[fx.Node]
+    steps: Sequence[fx.Node]
+
+    def ask(self, inputs: Mapping[fx.Node, torch.Tensor]) -> Any:
+        values: dict[fx.Node, Any] = {leaf: inputs[leaf] for leaf in self.leaves}
+        with plain_dispatch():
+            for node in self.steps:
+                args, kwargs = substitute((node.args, node.kwargs), fx.Node, values.__getitem__)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            return self.function(*substitute(self.args, fx.Node, values.__getitem__))
+
+    @property
+    def peak_bytes(self) -> int:
+        """Every step's result, and every input as int64, which summing a mask makes of it."""
+        made = (m.nbytes for node in self.steps if node.meta.get("allocates") for m in _metadata(node))
+        widest = max((m.numel * 8 for node in (*self.leaves, *self.steps) for m in _metadata(node)), default=0)
+        return sum(size + _ALLOCATION_BYTES for size in made) + (widest if self.steps else 0)
+
+    def is_cheap(self) -> bool:
+        integers = sum(m.numel * 8 for n in self.leaves for m in _metadata(n) if not m.dtype.is_floating_point)
+        return self.peak_bytes <= _FLAT_BYTES + _BYTES_PER_INTEGER_BYTE * integers
+
+
+def question_about(function: Callable[..., Any], args: Sequence[Any], limited: bool = True) -> Question | None:
+    """None where computing the answer early would change something, or take too many steps."""
+    found: set[fx.Node] = set()
+    waiting = list(instances(args, fx.Node))
+    while waiting:
+        node = waiting.pop()
+        if node in found:
+            continue
+        found.add(node)
+        writes = node.meta.get("storage_writes", ())
+        if node.meta.get("unrepeatable") or (writes and node.op == "placeholder"):
+            return None
+        if limited and len(found) > _MOST_NODES:
+            return None
+        waiting += [*node.all_input_nodes, *writes]
+    nodes = sorted(found)
+    leaves = [node for node in nodes if node.op == "placeholder"]
+    return Question(function, tuple(args), leaves, [node for node in nodes if node.op != "placeholder"])
+
+
+def same_answer(a: Any, b: Any) -> bool:
+    return repr(a) == repr(b)
+
+
+def pattern_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """What a mask or a row of positions looks like, whatever its length: its runs, or those of its steps."""
+    if tensor.is_floating_point() or tensor.is_complex() or not tensor.ndim or not tensor.numel():
+        return None
+    rows = tensor.detach().cpu().numpy().astype("int64").reshape(-1, tensor.shape[-1])
+    is_mask = bool(((rows == 0) | (rows == 1)).all())
+    runs = rows if is_mask else rows[:, 1:] - rows[:, :-1]
+    return is_mask, *sorted({(*row[:1].tolist(), *row[1:][row[1:] != row[:-1]].tolist()) for row in runs})
+
+
+def lengthened(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """`tensor` at a larger shape, with the same pattern. It is on the CPU, and no larger than a mask."""
+    pattern, result = pattern_of(tensor), tensor.cpu()
+    for dim, size in enumerate(shape):
+        result = result.index_select(dim, torch.arange(size).clamp(max=tensor.shape[dim] - 1))
+    if pattern is not None and not pattern[0] and tensor.shape[-1] > 1:
+        step = result[..., tensor.shape[-1] - 1, None] - result[..., tensor.shape[-1] - 2, None]
+        result = result + (step * (torch.arange(shape[-1]) - tensor.shape[-1] + 1).clamp(min=0)).to(result.dtype)
+    return result
+
+
+def _metadata(node: fx.Node) -> list[TensorMetadata]:
+    return list(instances(node.meta.get("tensor_meta"), TensorMetadata))

@@ -1,0 +1,133 @@
+"""Every use of torch's private interfaces in this package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from snugfit._call.patches import ThreadPatch
+from snugfit.plugin import TensorMetadata
+
+T = TypeVar("T", bound=torch.Tensor)
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+NO_STORAGE = "this tensor has no data while snugfit traces the model"
+
+FUNCTION_CONTEXTS = ThreadPatch(BackwardCFunction, "__init__")
+"""`Function.apply` is C++ and often bound at import, so it cannot be patched. It starts by making a context."""
+
+
+def function_of(context: Any) -> Any:
+    return context._forward_cls
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init__(self, handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operator imports dynamo, which takes a second.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+    def decompose(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs a composite operator's own code, so that autocast and this mode see what it calls."""
+        with _C._RestorePythonTLSSnapshot(), self:
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    """Composite operators such as `linear` reach a dispatch mode whole, and grad mode still reads true."""
+    return _C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return]
+
+
+def autocasts_inside(op: Any) -> bool:
+    """Inside a dispatch mode: whether autocast passed `op` by, but would act on the operators it calls."""
+    if not _has_kernel(op, "CompositeImplicitAutograd"):
+        return False
+    with _C._RestorePythonTLSSnapshot():
+        keys = [key for device, key in _AUTOCAST_KEYS.items() if torch.is_autocast_enabled(device)]
+    return bool(keys) and not any(_has_kernel(op, key) for key in keys)
+
+
+@cache
+def _has_kernel(op: Any, key: str) -> bool:
+    name = op.name()
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def way_out() -> Callable[[], AbstractContextManager[None]]:
+    """A context that later, from deep inside the modes, runs operators as they would run here and now."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+    @contextmanager
+    def outside() -> Iterator[None]:
+        with _disable_current_modes(), _C._ForceDispatchKeyGuard(included, excluded):
+            with _C.DisableTorchFunction(), _C._DisableAutocast():
+                yield
+
+    return outside
+
+
+def without_torch_function() -> AbstractContextManager[None]:
+    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def without_data(cls: type[T], metadata: TensorMetadata, requires_grad: bool) -> T:
+    shape, strides, dtype, device = metadata
+    tensor: T = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        cls, shape, strides=strides, dtype=dtype, device=device, requires_grad=requires_grad
+    )
+    # Code that goes round the dispatcher gets an error, not a null pointer.
+    _C._set_storage_access_error_msg(tensor, NO_STORAGE)
+    return tensor
+
+
+def become(traced: torch.Tensor, real: torch.Tensor) -> None:
+    """Turns the object `traced` into an ordinary tensor with the data of `real`, wherever it is held."""
+    alias = real.view_as(real) if real.requires_grad else real.detach()
+    traced.__dict__.clear()
+    traced.__class__, alias.__class__ = alias.__class__, traced.__class__
+    _C._swap_tensor_impl(traced, alias)
+
+
+def global_hook_tables() -> list[dict[Any, Any]]:
+    tables = vars(torch.nn.modules.module)
+    return [table for name, table in tables.items() if name.startswith("_global_") and isinstance(table, dict)]
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """A subclass that changes what operators do, such as a quantised weight. A fake tensor does not."""
+    cls = type(tensor)
+    if cls is torch.Tensor or cls is torch.nn.Parameter or is_fake(tensor):
+        return False
+    function = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
+    plain = function in (NO_TORCH_FUNCTION, torch.Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]
+    return not plain or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def set_generated_body(graph: torch.fx.Graph, rewrite: Callable[[list[str]], list[str]]) -> None:
+    graph.on_generate_code(lambda _: rewrite)
+
+
+def take_shape(tensor: torch.Tensor, view: torch.Tensor) -> None:
+    """Gives a data-less tensor the shape and strides of another."""
+    with _C._DisableTorchDispatch():
+        tensor.data = view
