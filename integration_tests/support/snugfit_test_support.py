@@ -41,3 +41,14 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def device(request: pytest.FixtureRequest) -> str:
     """Runs a test on "cpu" and, with --gpu, on "cuda"."""
     return request.param
+
+
+@pytest.fixture
+def plugin():
+    """Registers an object as a third party's plugin until the test ends."""
+    from snugfit._registry import manager
+
+    registered = []
+    yield lambda instance: registered.append(manager().register(instance))
+    for name in registered:
+        manager().unregister(name=name)

@@ -1,1 +1,17 @@
-"""Shapes, liveness, peak memory, FLOPs and axis rules of a torch.fx graph."""
+"""Facts about a graph: shapes, storages, liveness, peak bytes, FLOPs, time and axis rules."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from snugfit_meta_prop._meta_info_prop import MetaInfoProp
+
+__all__ = ["MetaInfoProp"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loading the plugin should not import torch.
+    if name == "MetaInfoProp":
+        from snugfit_meta_prop._meta_info_prop import MetaInfoProp
+
+        return MetaInfoProp
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

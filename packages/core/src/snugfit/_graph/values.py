@@ -149,3 +149,17 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         argument.name: args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value)
         for at, argument in enumerate(op._schema.arguments)
     }
+
+
+def positional(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `named_arguments`, with defaults left out where they can be."""
+
+    def is_default(argument: Any) -> bool:
+        value, default = named[argument.name], argument.default_value
+        return argument.has_default_value() and type(value) is type(default) and value == default
+
+    leading = [argument for argument in op._schema.arguments if not argument.kwarg_only]
+    while leading and is_default(leading[-1]):
+        leading.pop()
+    options = [argument for argument in op._schema.arguments if argument.kwarg_only and not is_default(argument)]
+    return [named[each.name] for each in leading], {each.name: named[each.name] for each in options}

@@ -1,0 +1,103 @@
+"""Propagates metadata through a graph, and gives each node its storage and cost."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.effects import is_foreign, is_operator, written_arguments
+from snugfit._graph.infer import infer
+from snugfit._graph.values import instances, substitute
+from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
+from snugfit_meta_prop._cost import pricer, rounded
+from snugfit_meta_prop._liveness import timeline_of
+
+_INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
+_FREE = Cost()
+
+
+def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
+    propagation = _Propagation(device)
+    for node in graph.nodes:
+        propagation.facts[node] = propagation.visit(node)
+    timeline, at_peak = timeline_of(graph, propagation.facts)
+    return GraphFacts(
+        device, propagation.facts, timeline, at_peak, propagation.unknown, propagation.price, partial(rounded, device)
+    )
+
+
+class _Propagation:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.price = device, pricer()
+        self.facts: dict[fx.Node, NodeFacts] = {}
+        self.unknown: list[fx.Node] = []
+        self._items: dict[fx.Node, list[tuple[fx.Node | None, int]]] = {}
+        """For a node with several results: the storage that each shares, or the bytes that it takes."""
+
+    def visit(self, node: fx.Node) -> NodeFacts:
+        if node.op == "call_function" and is_operator(node.target):
+            return self._operator(node)
+        if node.target is operator.getitem and node.args[0] in self._items:
+            source, index = node.args
+            shared, size = self._items[source][index]  # type: ignore[index]
+            return NodeFacts(self.facts[source].value[index], None, shared or node, size, (), _FREE)  # type: ignore[index]
+        if node.target in _INTEGER_FUNCTIONS:
+            return NodeFacts(node.target(*self._values(node.args)), None, node, 0, (), _FREE)  # type: ignore[operator]
+        if "body" in node.meta:
+            return self._function(node)
+        value = node.meta.get("tensor_meta")
+        if "passes_through" in node.meta:
+            given: Any = node.args[node.meta["passes_through"] :]
+            self._items[node] = [(each and self.facts[each].storage, 0) for each in given]
+        writes = tuple(self.facts[node.args[at]].storage for at in node.meta.get("writes", ()))
+        return NodeFacts(value, None, node, 0, writes, node.meta.get("cost", _FREE))
+
+    def _values(self, arguments: Any) -> Any:
+        return substitute(arguments, fx.Node, lambda each: self.facts[each].value)
+
+    def _bytes(self, tensor: TensorMetadata, size: int) -> int:
+        return rounded(self.device, size) if tensor.device == self.device else 0
+
+    def _operator(self, node: fx.Node) -> NodeFacts:
+        call = OpCall(node.target, *self._values((node.args, node.kwargs)))
+        found, cost = infer(call), self.price(call)
+        outputs = list(instances(found.output, TensorMetadata))
+        if all(tensor.device != self.device for tensor in (*outputs, *call.inputs)):
+            cost = replace(cost, temporary_bytes=0)
+        if is_foreign(node.target):
+            self.unknown.append(node)
+        written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
+        writes = tuple(self.facts[each].storage for each in written)
+        tensors = [n for n in instances((node.args, node.kwargs), fx.Node) if _is_tensor(self.facts[n].value)]
+        storages = [
+            (None, self._bytes(output, size)) if alias is None else (self.facts[tensors[alias]].storage, 0)
+            for output, alias, size in zip(outputs, found.aliases, found.storage_bytes, strict=True)
+        ]
+        if _is_tensor(found.output):
+            return NodeFacts(found.output, call, storages[0][0] or node, storages[0][1], writes, cost)
+        if outputs:
+            supply = iter(storages)
+            self._items[node] = [next(supply) if _is_tensor(each) else (None, 0) for each in found.output]
+            # Each result belongs to the `getitem` that follows; until then it counts as a temporary.
+            cost = replace(cost, temporary_bytes=cost.temporary_bytes + sum(size for _, size in storages))
+        return NodeFacts(found.output, call, node, 0, writes, cost)
+
+    def _function(self, node: fx.Node) -> NodeFacts:
+        """A custom autograd `Function`, whose forward is `meta["body"]`."""
+        body = node.meta["body"]
+        inner = analyse(body, self.device)
+        outer = {each.name: self.facts[each].storage for each in node.all_input_nodes}
+        results = [inner.nodes[inner.nodes[each].storage] for each in body.output_node().args[0]]
+        self._items[node] = [(outer.get(each.storage.meta.get("outer")), each.allocated_bytes) for each in results]
+        self.unknown += [node] * bool(inner.unknown)
+        cost = Cost(inner.flops, inner.peak_bytes, inner.seconds)
+        return NodeFacts(node.meta["tensor_meta"], None, node, 0, (), cost)
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, TensorMetadata)

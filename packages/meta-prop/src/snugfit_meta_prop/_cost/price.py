@@ -1,0 +1,91 @@
+"""Prices a call from the tables, or as the sum of the operators that it is made of."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from snugfit._graph.infer import META, infer, meta_arguments, output_device, plain_dispatch, storage_id
+from snugfit._graph.values import instances, substitute
+from snugfit.plugin import Cost, OpCall, TensorMetadata
+from snugfit_meta_prop import _torch_private as private
+from snugfit_meta_prop._cost.allocator import rounded
+from snugfit_meta_prop._cost.flops import flops_of
+from snugfit_meta_prop._cost.seconds import seconds_of, view_seconds
+from snugfit_meta_prop._cost.temporaries import own_temporaries, usual_temporaries
+
+# A Python number becomes a tensor, then one of the right dtype, in the CPU allocator.
+_CPU_SCALAR_BYTES = 64
+
+
+def pricer() -> Callable[[OpCall], Cost]:
+    """Prices under torch's present settings."""
+    backends = torch.backends
+    settings = (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        backends.cuda.flash_sdp_enabled(),
+        backends.cuda.mem_efficient_sdp_enabled(),
+        backends.mkldnn.enabled,
+        private.uses_tf32("matmul"),
+        private.uses_tf32("convolution"),
+    )
+    return partial(_price, settings)
+
+
+@lru_cache(maxsize=1 << 16)
+def _price(settings: Hashable, call: OpCall) -> Cost:
+    found, device = infer(call), output_device(call)
+    outputs = list(instances(found.output, TensorMetadata))
+    if outputs and None not in found.aliases and not call.op._schema.is_mutable:
+        return Cost(seconds=view_seconds(device))
+    sizes = own_temporaries(call, outputs)
+    if sizes is None and private.is_composite(call.op):
+        return _Decomposition(settings, device).price(call)
+    if sizes is None:
+        sizes = usual_temporaries(call, outputs)
+    flops = flops_of(call, outputs)
+    temporary = sum(rounded(device, size) for size in sizes) + _CPU_SCALAR_BYTES * (device.type == "cpu")
+    return Cost(flops, temporary, seconds_of(call, outputs, device, flops, sum(sizes)))
+
+
+class _Decomposition:
+    """Runs a composite operator on the meta device, and follows the storages that it makes and frees."""
+
+    def __init__(self, settings: Hashable, device: torch.device) -> None:
+        self._settings, self._device = settings, device
+        self._live: dict[int, int] = {}
+        self._peak, self._flops, self._seconds = 0, 0, 0.0
+
+    def price(self, call: OpCall) -> Cost:
+        with plain_dispatch():
+            result = private.run_decomposed(call.op, *meta_arguments(call), self._step)
+            returned = {storage_id(tensor) for tensor in instances(result, torch.Tensor)}
+        kept = sum(self._live.get(storage, 0) for storage in returned)
+        return Cost(self._flops, max(self._peak - kept, 0), self._seconds)
+
+    def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def described(value: torch.Tensor | torch.device) -> Any:
+            if isinstance(value, torch.device):
+                return self._device if value == META else value
+            return TensorMetadata.of(value)._replace(device=described(value.device))
+
+        result = op(*args, **kwargs)
+        if next(instances(result, torch.Tensor), None) is None:
+            return result
+        given = {storage_id(tensor) for tensor in instances((args, kwargs), torch.Tensor)}
+        for tensor in instances(result, torch.Tensor):
+            storage, key = tensor.untyped_storage(), storage_id(tensor)
+            if key not in given:
+                self._live[key] = rounded(self._device, storage.nbytes())
+                weakref.finalize(storage, self._live.pop, key, None)
+        kinds = (torch.Tensor, torch.device)
+        cost = _price(self._settings, OpCall(op, *substitute((tuple(args), kwargs), kinds, described)))
+        self._peak = max(self._peak, sum(self._live.values()) + cost.temporary_bytes)
+        self._flops += cost.flops
+        self._seconds += cost.seconds
+        return result

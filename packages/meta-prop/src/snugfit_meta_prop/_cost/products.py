@@ -1,0 +1,134 @@
+"""The temporaries of matrix products and convolutions, which depend on the library behind them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from snugfit._graph.layouts import CONVOLUTIONS, HALF, is_channels_last, is_dense_channels_last
+from snugfit._graph.values import is_contiguous
+from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop import _torch_private as private
+from snugfit_meta_prop._operators import entry
+
+Outputs = Sequence[TensorMetadata]
+TEMPORARIES: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = {}
+
+
+def _blas_reads(matrix: TensorMetadata) -> bool:
+    """BLAS takes rows or columns with no gaps inside, which do not overlap."""
+    if matrix.ndim < 2:
+        return True
+    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride[-2:]
+    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+    return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
+
+
+def _as_matrix(tensor: TensorMetadata) -> TensorMetadata | None:
+    """The tensor with its leading dimensions merged; None if that takes a copy."""
+    leading = [(size, step) for size, step in zip(tensor.shape[:-1], tensor.stride[:-1], strict=True) if size != 1]
+    if any(outer[1] != inner[0] * inner[1] for outer, inner in zip(leading, leading[1:], strict=False)):
+        return None
+    shape, down = (math.prod(tensor.shape[:-1]), tensor.shape[-1]), leading[-1][1] if leading else 1
+    return tensor._replace(shape=shape, stride=(down, tensor.stride[-1]))
+
+
+def _gemm(operands: Sequence[TensorMetadata], output: TensorMetadata) -> list[int]:
+    if output.device.type == "cuda" or output.dtype not in HALF:
+        return [tensor.nbytes for tensor in operands if not _blas_reads(tensor)]
+    # oneDNN wants dense operands, and each thread packs blocks of them and accumulates in float32.
+    sizes = [t.nbytes for t in operands if not is_contiguous(t) and not (t.ndim == 2 and t.stride == (1, t.shape[0]))]
+    depth, columns = operands[0].shape[-1] + 32, (output.shape[-1] if output.ndim else 1) + 64
+    packed = 2 * depth * (min(columns, 512) + 256) + 4 * min(output.numel + 4096, 1 << 18)
+    return [*sizes, torch.get_num_threads() * (packed + 8192)]
+
+
+@entry(TEMPORARIES, "mm bmm addmm baddbmm mv addmv")
+def _product(call: OpCall, outputs: Outputs) -> list[int]:
+    return _gemm(call.inputs[-2:], outputs[0])
+
+
+@entry(TEMPORARIES, "linear.default matmul.default")
+def _linear(call: OpCall, outputs: Outputs) -> list[int] | None:
+    source, weight = call.inputs[:2]
+    if weight.ndim != 2:
+        return None
+    matrix = _as_matrix(source)
+    # With a bias, or a weight that requires a gradient, an input with gaps is copied even if BLAS could read it.
+    if matrix is None or (source.ndim > 2 and not is_contiguous(source)):
+        dense = source._replace(shape=(1, source.shape[-1]), stride=(source.shape[-1], 1))
+        return [source.nbytes, *_gemm([dense, weight], outputs[0])]
+    return _gemm([matrix, weight], outputs[0])
+
+
+@entry(TEMPORARIES, "_grouped_mm.default")
+def _grouped(call: OpCall, outputs: Outputs) -> list[int]:
+    return [4096, *_gemm(call.inputs[:1], outputs[0])]
+
+
+@entry(TEMPORARIES, CONVOLUTIONS)
+def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
+    (image, weight), output, named = call.inputs[:2], outputs[0], call.named()
+    channels_last = is_channels_last(output)
+    as_it_is = is_dense_channels_last(image) if channels_last else is_contiguous(image)
+    sizes = [image.nbytes] * (not as_it_is) + [weight.nbytes] * (channels_last or not is_contiguous(weight))
+    if named["padding"] == "same" and any(size % 2 == 0 for size in weight.shape[2:]):
+        sizes.append(image.nbytes // math.prod(image.shape[2:]) * math.prod(size + 1 for size in image.shape[2:]))
+    if image.ndim < weight.ndim:
+        image, output = (t._replace(shape=(1, *t.shape), stride=(t.numel, *t.stride)) for t in (image, output))
+    transposed = "transpose" in call.op.name() or bool(named.get("transposed"))
+    if image.device.type == "cuda":
+        return sizes + _cudnn(image, weight, output, named["groups"], channels_last)
+    return sizes + _cpu_convolution(image, weight, output, named, transposed)
+
+
+def _padded(tensor: TensorMetadata, multiple: int, dims: Sequence[int] = (1,)) -> int:
+    """Its bytes with the channels rounded up, as in a blocked layout."""
+    shape = [-(-size // multiple) * multiple if dim in dims else size for dim, size in enumerate(tensor.shape)]
+    return math.prod(shape) * tensor.dtype.itemsize
+
+
+def _cudnn(image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, groups: int, last: bool) -> list[int]:
+    """Tensor cores read channels last, so cuDNN's workspace holds all three tensors in that layout."""
+    if groups == image.shape[1] > 1 and not last and image.dtype != torch.float16:
+        return []
+    aligned = image.shape[1] % 8 == 0 and output.shape[1] % 8 == 0
+    staged = 0 if last and aligned else _padded(image, 8) + _padded(output, 8)
+    return [staged + 2 * _padded(weight, 8, (0, 1) if groups == 1 else (0,)) + (1 << 16)]
+
+
+def _cpu_convolution(
+    image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, named: dict[str, Any], transposed: bool
+) -> list[int]:
+    groups, kernel, threads = named["groups"], weight.shape[2:], torch.get_num_threads()
+    columns = math.prod(weight.shape[1:]) * math.prod((image if transposed else output).shape[2:])
+    unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
+    if not _uses_onednn(image, kernel, groups, unit_steps):
+        pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
+        unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
+        # Groups run one by one on contiguous copies, and their results are joined.
+        return unfolded + [image.nbytes, output.nbytes] * (groups > 1) + [output.nbytes] * transposed
+    blocked_weight = _padded(weight, 16, (0, 1) if weight.shape[1] > 1 or groups == 1 else (0,))
+    scratch = threads * (1 << 14) + 4 * _padded(output, 16) // max(output.numel // output.shape[1], 1)
+    if image.dtype in HALF or (groups > 1 and weight.shape[1] > 1) or transposed or not unit_steps:
+        # These kernels repack a part of the image for each thread, at worst as unfolded columns.
+        scratch += threads * min(4 * columns + 4 * output.numel // output.shape[0], 1 << 21)
+    if is_channels_last(output):
+        return [blocked_weight, scratch]
+    # The image is reordered into blocks of channels; so is the result, which is then copied out.
+    blocked_image = _padded(image, 16) if image.shape[1] > 3 or groups > 1 or image.dtype in HALF else image.nbytes
+    return [max(blocked_image + blocked_weight + scratch - output.nbytes, 0), _padded(output, 16)]
+
+
+def _uses_onednn(image: TensorMetadata, kernel: Sequence[int], groups: int, unit_steps: bool) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if image.dtype != torch.float32:
+        return image.dtype in HALF and private.cpu_has_fast(image.dtype)
+    height, width = (1, 1, *kernel)[-2:]
+    shape = image.shape if image.ndim > 3 else (*image.shape, 1)
+    worth_it = groups > 1 or min(height, width) > 3 or shape[0] > 1 or math.prod(shape[:4]) > 20480
+    return worth_it and (not unit_steps or shape[0] >= 16 or height * width > 1 or torch.get_num_threads() > 1)

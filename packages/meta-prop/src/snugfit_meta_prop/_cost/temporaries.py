@@ -1,0 +1,282 @@
+"""What kernels allocate besides their outputs. `tests/test_temporaries.py` holds each entry to a measurement."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from snugfit._graph.infer import meta_arguments, plain_dispatch
+from snugfit._graph.layouts import HALF, attention_backend, is_channels_last, is_dense_channels_last
+from snugfit._graph.values import is_contiguous, is_dense
+from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_kernels import attention_workspace
+from snugfit_meta_prop._cost import products
+from snugfit_meta_prop._operators import FUSED_ATTENTION, REDUCTIONS, entry, is_pointwise, operators
+
+Outputs = Sequence[TensorMetadata]
+_OWN: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = dict(products.TEMPORARIES)
+_CONVERTS_ITSELF = set(operators("_to_copy copy.default copy_.default clone contiguous fill"))
+
+
+def own_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
+    """The sizes of the allocations alive at the kernel's peak; None if the operator has no entry."""
+    return _OWN[call.op](call, outputs) if call.op in _OWN else None
+
+
+def usual_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    if call.op in _CONVERTS_ITSELF:
+        return copies(call.inputs) if len({t.device for t in (*call.inputs, *outputs)}) > 1 else []
+    if is_pointwise(call.op):
+        return _promoted(call, outputs[0]) if outputs[0].device.type == "cpu" else []
+    if call.op in REDUCTIONS:
+        return _reduction(call, outputs)
+    # Most other kernels want contiguous tensors, and write a contiguous result first.
+    return copies([*call.inputs, *outputs])
+
+
+def copies(tensors: Sequence[TensorMetadata]) -> list[int]:
+    return [tensor.nbytes for tensor in tensors if not is_contiguous(tensor)]
+
+
+def _wide(tensor: TensorMetadata) -> int:
+    """The size of an element in the dtype that kernels accumulate in."""
+    return max(tensor.dtype.itemsize, 4)
+
+
+def _promoted(call: OpCall, output: TensorMetadata) -> list[int]:
+    """The CPU converts each input to the common dtype first, where CUDA converts as it reads."""
+    tensors = call.inputs
+    if call.op in _HAS_CONDITION:
+        tensors = tuple(t for at, t in enumerate(tensors) if at != _HAS_CONDITION[call.op])
+    common = output.dtype
+    for tensor in tensors:
+        common = torch.promote_types(common, tensor.dtype) if tensor.shape else common
+    if output.dtype == torch.bool and not common.is_floating_point:
+        numbers = [type(each) for each in call.args if isinstance(each, int | float)]
+        common = torch.float32 if float in numbers else torch.int64 if int in numbers and common == torch.bool else common
+    sizes = [tensor.numel * common.itemsize for tensor in tensors if tensor.dtype != common]
+    return sizes + [output.numel * common.itemsize] * (output.dtype not in (common, torch.bool))
+
+
+_HAS_CONDITION = {
+    **dict.fromkeys(operators("where"), 0),
+    **dict.fromkeys(operators("masked_fill masked_fill_.Scalar masked_fill_.Tensor"), 1),
+}
+_WIDENS_HALF_ON_CPU = set(operators("mean linalg_vector_norm"))
+_KEEPS_DTYPE = set(operators("argmax argmin count_nonzero"))
+
+
+def _reduction(call: OpCall, outputs: Outputs) -> list[int]:
+    source, output = call.inputs[0], outputs[0]
+    cuda = source.device.type == "cuda"
+    converts = source.dtype != output.dtype and call.op not in _KEEPS_DTYPE
+    if cuda and source.dtype in HALF and output.dtype == torch.float32:
+        converts = False
+    sizes = [source.numel * output.dtype.itemsize] * converts
+    if cuda:
+        # Blocks that share an output meet in a staging buffer, of which there is at most one for each thread.
+        shared = source.numel >= 256 * output.numel
+        return sizes + [min(source.numel // 4, 1 << 22), 4 * min(output.numel, 1 << 12)] * shared
+    if source.dtype in HALF and call.op in _WIDENS_HALF_ON_CPU:
+        sizes += [4 * source.numel, 4 * output.numel]
+    elif source.dtype in HALF:
+        sizes += [4 * output.numel]
+    return [*sizes, 16 * torch.get_num_threads(), *copies([source] * (len(outputs) > 1 or output.ndim == 0))]
+
+
+@entry(_OWN, "index.Tensor")
+def _index(call: OpCall, outputs: Outputs) -> list[int]:
+    """Indices become int64, and on CUDA contiguous at their common shape if their strides differ."""
+    source, *indices = call.inputs
+    moved = [8 * t.numel for t in indices if t.dtype != torch.int64 or t.device != source.device]
+    if source.device.type == "cuda" and len(indices) > 1:
+        moved += [8 * math.prod(torch.broadcast_shapes(*(t.shape for t in indices)))] * len(indices)
+    return moved
+
+
+@entry(_OWN, "cat")
+def _concatenation(call: OpCall, outputs: Outputs) -> list[int]:
+    return [t.numel * outputs[0].dtype.itemsize for t in call.inputs if t.dtype != outputs[0].dtype]
+
+
+@entry(_OWN, "gather constant_pad_nd flip repeat select_scatter slice_scatter")
+def _reads_any_strides(call: OpCall, outputs: Outputs) -> list[int]:
+    return []
+
+
+@entry(_OWN, "embedding")
+def _embedding(call: OpCall, outputs: Outputs) -> list[int]:
+    return copies(call.inputs[1:] if call.inputs[0].device.type == "cuda" else call.inputs)
+
+
+@entry(_OWN, "layer_norm.default")
+def _layer_norm(call: OpCall, outputs: Outputs) -> list[int]:
+    source = call.inputs[0]
+    rows = source.numel // max(math.prod(call["normalized_shape"]), 1)
+    return [*copies(call.inputs), *[rows * _wide(source)] * 2]
+
+
+@entry(_OWN, "rms_norm.default")
+def _rms_norm(call: OpCall, outputs: Outputs) -> list[int] | None:
+    fused = call.inputs[0].device.type == "cuda" and len({tensor.dtype for tensor in call.inputs}) == 1
+    return _layer_norm(call, outputs)[:-1] if fused else _eager_rms_norm(call)
+
+
+def _eager_rms_norm(call: OpCall) -> list[int]:
+    source = call.inputs[0]
+    whole, rows = source.numel * _wide(source), source.numel // max(math.prod(call["normalized_shape"]), 1)
+    return [whole] * (3 if source.dtype in HALF else 1) + [rows * _wide(source)] * 3 + copies([source])
+
+
+@entry(_OWN, "group_norm.default batch_norm.default")
+def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
+    source, cpu = call.inputs[0], call.inputs[0].device.type == "cpu"
+    as_it_is = is_contiguous(source) or (is_dense_channels_last(source) and is_channels_last(outputs[0]))
+    per_channel = math.prod(source.shape[:2]) * _wide(source)
+    return [source.nbytes] * (not as_it_is) + [per_channel] * (4 + 2 * cpu * torch.get_num_threads())
+
+
+@entry(_OWN, "softmax.int log_softmax.int")
+def _softmax(call: OpCall, outputs: Outputs) -> list[int]:
+    source, output = call.inputs[0], outputs[0]
+    widens_itself = source.device.type == "cuda" and (source.dtype, output.dtype) == (torch.float16, torch.float32)
+    if source.dtype == output.dtype or widens_itself:
+        return copies([source])
+    return [output.nbytes] * (2 if is_dense(source) and not is_contiguous(source) else 1)
+
+
+@entry(_OWN, "dropout.default")
+def _dropout(call: OpCall, outputs: Outputs) -> list[int]:
+    source = call.inputs[0]
+    return [source.numel if source.device.type == "cuda" and call["p"] < 1 else source.nbytes]
+
+
+@entry(_OWN, "sort.default sort.stable")
+def _sort(call: OpCall, outputs: Outputs) -> list[int]:
+    source = call.inputs[0]
+    length = source.shape[call["dim"]] if source.ndim else 1
+    if source.device.type == "cuda" and (length > 4096 or not is_contiguous(source)):
+        return [source.nbytes] * 4 + [8 * source.numel] * 4 + [1 << 16]
+    radix = source.ndim == 1 and not source.dtype.is_floating_point
+    return [8 * length, *[source.nbytes, 8 * source.numel] * radix]
+
+
+@entry(_OWN, "topk.default")
+def _topk(call: OpCall, outputs: Outputs) -> list[int]:
+    source = call.inputs[0]
+    if source.device.type != "cuda" or not source.ndim:
+        return []
+    # A radix select keeps 256 counters for each block of a row; then the results are sorted.
+    rows = source.numel // max(source.shape[call["dim"]], 1)
+    counters = (rows + source.numel // 1024) * 640 + rows * 1100
+    return [*copies([source]), counters, *[outputs[1].nbytes] * (8 if call["k"] > 4096 else 0)]
+
+
+@entry(_OWN, "cumsum.default cumprod.default")
+def _scan(call: OpCall, outputs: Outputs) -> list[int]:
+    source, output = call.inputs[0], outputs[0]
+    states = [source.numel // 16 + 4096] * (source.device.type == "cuda")
+    return [output.nbytes] * (source.dtype != output.dtype) + [output.nbytes] * (not is_contiguous(source)) + states
+
+
+@entry(_OWN, "logsumexp.default")
+def _logsumexp(call: OpCall, outputs: Outputs) -> list[int]:
+    source, output = call.inputs[0], outputs[0]
+    whole = [source.numel * output.dtype.itemsize] * (1 + (source.dtype != output.dtype))
+    return [*whole, *[output.numel * _wide(output)] * 4, *_reduction(call, outputs)]
+
+
+@entry(_OWN, "max_pool1d max_pool2d max_pool3d")
+def _max_pool(call: OpCall, outputs: Outputs) -> list[int]:
+    per_channel = 16 * call.inputs[0].shape[1] * torch.get_num_threads()
+    return [8 * outputs[0].numel, per_channel, *_image_copies(call, outputs)]
+
+
+@entry(_OWN, "avg_pool2d avg_pool3d _adaptive_avg_pool2d reflection_pad2d replication_pad2d")
+def _image_copies(call: OpCall, outputs: Outputs) -> list[int]:
+    source = call.inputs[0]
+    return [] if is_dense_channels_last(source) and is_channels_last(outputs[0]) else copies([source])
+
+
+@entry(_OWN, "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d")
+@entry(_OWN, "upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact2d")
+def _upsample(call: OpCall, outputs: Outputs) -> list[int]:
+    """The CPU tabulates, along each axis, up to four source indices and their weights."""
+    source, output = call.inputs[0], outputs[0]
+    tables = [64 * sum(output.shape[2:])] * (source.device.type == "cpu")
+    few_channels = is_channels_last(source) and source.shape[1] < 16
+    return [*tables, *([source.nbytes, output.nbytes] if few_channels else _image_copies(call, outputs))]
+
+
+@entry(_OWN, "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+def _elementwise_loss(call: OpCall, outputs: Outputs) -> list[int]:
+    whole = max(tensor.numel for tensor in call.inputs) * _wide(outputs[0])
+    count = (3 if "logits" in call.op.name() else 1) + (outputs[0].dtype in HALF)
+    return [whole] * count + [min(whole // 4, 1 << 22) + 512] * (outputs[0].device.type == "cuda")
+
+
+@entry(_OWN, "_cdist_forward")
+def _distances(call: OpCall, outputs: Outputs) -> list[int]:
+    batch = math.prod(outputs[0].shape[:-2])
+    return [batch * math.prod(tensor.shape[-2:]) * tensor.dtype.itemsize for tensor in call.inputs]
+
+
+@entry(_OWN, "_euclidean_dist")
+def _distances_by_product(call: OpCall, outputs: Outputs) -> list[int]:
+    """Each side is squared, scaled, and joined with two more columns."""
+    padded = [(t.numel + 4 * math.prod(t.shape[:-1])) * t.dtype.itemsize for t in call.inputs]
+    return [*padded, max(padded)]
+
+
+@entry(_OWN, "_safe_softmax")
+def _safe_softmax(call: OpCall, outputs: Outputs) -> list[int]:
+    return [outputs[0].numel, outputs[0].numel // max(outputs[0].shape[call["dim"]], 1), *copies(call.inputs)]
+
+
+@entry(_OWN, [FUSED_ATTENTION])
+def _fused_attention(call: OpCall, outputs: Outputs) -> list[int]:
+    with plain_dispatch():
+        query, key, value, biases, keep, fill, _ = meta_arguments(call)[0]
+        return [attention_workspace(query, key, value, biases, keep, outputs[0].device.type, fill=fill)]
+
+
+@entry(_OWN, "scaled_dot_product_attention.default")
+def _attention(call: OpCall, outputs: Outputs) -> list[int]:
+    named, output = call.named(), outputs[0]
+    query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
+    rows, keys, wide = math.prod(output.shape[:-1]), key.shape[-2], _wide(query)
+    sizes = [mask.numel * query.dtype.itemsize] if mask is not None and mask.dtype == torch.bool else []
+    backend = attention_backend(call)
+    if backend == "math":
+        return sizes + _math_attention(call, output)
+    if output.device.type == "cuda":
+        if mask is not None and any(step % 8 for step in mask.stride[:-1]):
+            sizes.append(mask.numel // max(mask.shape[-1], 1) * (keys + 8) * query.dtype.itemsize)
+        if backend == "efficient":
+            return sizes + [4 * output.numel] * (value.shape[-1] > 128 and output.dtype in HALF) + [1024]
+        padded = [t.nbytes * 2 for t in (query, key, value, output)] * (query.shape[-1] % 8 != 0)
+        # With too few rows to fill the card, flash attention splits the keys and keeps partial results.
+        splits = min(128, keys // 128 + 1, 2 * 132 * 64 * 2 // max(math.prod(output.shape[:2]) * 64, rows))
+        return [*padded, 4 * rows, 1024, *[splits * 4 * (output.numel + rows)] * (splits > 1)]
+    block = min(query.shape[-2], 256 if query.shape[-2] >= 768 else 64 if query.shape[-2] >= 192 else 32)
+    span, threads = min(keys, 512), torch.get_num_threads()
+    sizes += [rows * wide, threads * block * (span + 2 + value.shape[-1]) * wide]
+    if query.dtype in HALF:
+        sizes += [threads * (block + query.shape[-1] + 1) * (span + 1) * 2, key.nbytes, value.nbytes]
+    return sizes + copies([mask] if mask is not None and mask.stride[-1] != 1 else [])
+
+
+def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
+    """In float32 at least: scaled copies of the operands, the scores, their softmax and a mask of -inf."""
+    query, key, value = call.inputs[:3]
+    batch, wide = math.prod(output.shape[:-2]), _wide(query)
+    scores = batch * query.shape[-2] * key.shape[-2]
+    sides = [batch * math.prod(tensor.shape[-2:]) * wide for tensor in (query, key, value)]
+    half, grouped = query.dtype in HALF, bool(call["enable_gqa"]) and key.shape[:-2] != query.shape[:-2]
+    sizes = [scores * wide, scores * wide, scores * (wide + 1 if call["dropout_p"] else 2 if half else 1)]
+    sizes += [sides[0], sides[1], *sides * half, *sides[1:] * grouped, output.numel * wide * half]
+    sizes += [query.shape[-2] * key.shape[-2] * (wide + 1)] * bool(call["is_causal"])
+    return [*sizes, batch * query.shape[-2]]

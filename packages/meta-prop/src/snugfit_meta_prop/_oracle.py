@@ -1,0 +1,82 @@
+"""Checks an axis rule by numbers: split, run, combine, and compare with the whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from snugfit._graph.values import instances, named_arguments, substitute
+from snugfit._registry import manager
+from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
+
+
+def check_axis_rules(op: Any, *args: Any, **kwargs: Any) -> Sequence[Axis]:
+    """Raises AssertionError unless every axis of `op(*args, **kwargs)` divides rightly. Returns the axes.
+
+    Give it random, non-zero float64 data: zeros hide wrong indexing, and float32 hides small errors.
+    """
+    call = OpCall(op, *substitute((args, kwargs), torch.Tensor, TensorMetadata.of))
+    axes: Sequence[Axis] = manager().hook.snugfit_axis_rules(call=call) or ()
+    expected = _tensors(op(*args, **kwargs))
+    for number, axis in enumerate(axes):
+        for chunk in sorted({1, 2, max(axis.size // 2, 1), axis.size - 1}):
+            where = f"axis {number} of {call}, in pieces of {chunk}"
+            torch.testing.assert_close(
+                _in_pieces(op, args, kwargs, axis, chunk, expected),
+                expected,
+                equal_nan=True,
+                msg=lambda message, where=where: f"{where}: {message}",  # type: ignore[misc]
+            )
+    return axes
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    return list(instances(result, torch.Tensor))
+
+
+def _emit(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+def _cut(tensor: torch.Tensor, place: Along, size: int, start: int, stop: int) -> torch.Tensor:
+    """A view of steps `start:stop` with `place.dim` unflattened. The last step takes all that is left."""
+    tensor = tensor.unflatten(place.dim, (place.outer, -1))
+    end = None if stop >= size else stop * place.inner
+    return torch.ops.aten.slice.Tensor(tensor, place.dim + 1, start * place.inner, end)  # type: ignore[no-any-return]
+
+
+def _in_pieces(op: Any, args: Any, kwargs: Any, axis: Axis, chunk: int, like: list[torch.Tensor]) -> list[Any]:
+    outputs = [torch.full_like(tensor, 77) for tensor in like]
+    totals = axis.reduction.state if axis.reduction else ()
+    state = [torch.full(meta.shape, start, dtype=meta.dtype, device=meta.device) for meta, start in totals]
+    before, after = axis.halo or (0, 0)
+    for start in range(0, axis.size, chunk):
+        stop = min(start + chunk, axis.size)
+        slab = Part(max(start - before, 0), min(stop + after, axis.size))
+        result = _piece(op, args, kwargs, axis, slab)
+        if axis.reduction is not None:
+            axis.reduction.merge(_emit, state, result)
+            continue
+        assert axis.output is not None, "an axis needs an output or a reduction"
+        for output, piece in zip(outputs, _tensors(result), strict=True):
+            target = _cut(output, axis.output, axis.size, start, stop)
+            piece = piece.unflatten(axis.output.dim, (axis.output.outer, -1))
+            if axis.halo is not None:
+                offset = (start - slab.start) * axis.output.inner
+                piece = piece.narrow(axis.output.dim + 1, offset, target.shape[axis.output.dim + 1])
+            assert piece.shape == target.shape, f"a piece has shape {piece.shape}, not {target.shape}"
+            target.copy_(piece)
+    return _tensors(axis.reduction.finish(_emit, state)) if axis.reduction else outputs
+
+
+def _piece(op: Any, args: Any, kwargs: Any, axis: Axis, part: Part) -> Any:
+    places = iter(axis.inputs)
+
+    def local(tensor: torch.Tensor) -> torch.Tensor:
+        place = next(places)
+        return tensor if place is None else _cut(tensor, place, axis.size, *part).flatten(place.dim, place.dim + 1)
+
+    args, kwargs = substitute((args, kwargs), torch.Tensor, local)
+    return op(*args, **kwargs) if axis.apply is None else axis.apply(_emit, named_arguments(op, args, kwargs), part)

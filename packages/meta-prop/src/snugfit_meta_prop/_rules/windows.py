@@ -1,0 +1,119 @@
+"""Convolution, pooling, padding and upsampling: each output reads a window of the input.
+
+A piece runs the operator unchanged, padding and all, on a slab with a halo. At the tensor's true borders
+that is right as it stands; at a slab's cut it is wrong only within the halo, which is thrown away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from snugfit._graph.axes import Emit
+from snugfit._graph.layouts import CONVOLUTIONS
+from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
+from snugfit_meta_prop._rules.table import again, first_input, resizing, rule
+
+
+def _steps(elements: int, stride: int) -> int:
+    return max(-(-elements // stride), 0)
+
+
+def _for_dim(values: int | Sequence[int], at: int) -> int:
+    return values if isinstance(values, int) else values[at if len(values) > 1 else 0]
+
+
+def _only_first(call: OpCall, place: Along) -> list[Along | None]:
+    return [place, *[None] * (len(call.inputs) - 1)]
+
+
+@rule(CONVOLUTIONS)
+def _convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    (image, weight, *bias), named = call.inputs, call.named()
+    transposed = "transpose" in call.op.name() or named.get("transposed")
+    channel = output.ndim - weight.ndim + 1
+    yield from first_input(call, output, range(channel))
+    if named["groups"] == 1:
+        inputs = [None, Along(1 if transposed else 0), *[Along(0)] * len(bias)]
+        yield Axis(output.shape[channel], inputs, Along(channel))
+    else:
+        yield _groups(call, output, channel)
+    for at, kernel in enumerate(weight.shape[2:]):
+        dim, stride = channel + 1 + at, _for_dim(named["stride"], at)
+        reach = _for_dim(named["dilation"], at) * (kernel - 1)
+        padding = {"same": reach // 2, "valid": 0}.get(str(named["padding"]))
+        padding = _for_dim(named["padding"], at) if padding is None else padding
+        if padding > reach:
+            continue
+        if transposed:
+            halo = _steps(max(reach - padding, padding), stride), _steps(2 * padding + stride - 1, stride)
+            size = min(image.shape[dim], _steps(output.shape[dim], stride))
+            yield Axis(size, _only_first(call, Along(dim)), Along(dim, inner=stride), halo=halo)
+        else:
+            halo = _steps(padding, stride), _steps(reach - padding - stride + 1, stride)
+            yield Axis(output.shape[dim], _only_first(call, Along(dim, inner=stride)), Along(dim), halo=halo)
+
+
+def _groups(call: OpCall, output: TensorMetadata, channel: int) -> Axis:
+    def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
+        return again(emit, call.op, named, groups=part.stop - part.start)
+
+    groups, (image, *weights) = call["groups"], call.inputs
+    inputs = [Along(channel, inner=image.shape[channel] // groups)]
+    inputs += [Along(0, inner=each.shape[0] // groups) for each in weights]
+    return Axis(groups, inputs, Along(channel, inner=output.shape[channel] // groups), apply)
+
+
+def _spatial_rank(call: OpCall) -> int:
+    """The 2 of `max_pool2d`."""
+    return int(call.op.overloadpacket.__name__[-2])
+
+
+@rule("max_pool1d.default max_pool2d.default max_pool3d.default avg_pool1d.default avg_pool2d.default")
+@rule("avg_pool3d.default")
+def _pool(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    named, first = call.named(), output.ndim - _spatial_rank(call)
+    yield from first_input(call, output, range(first))
+    for at, dim in enumerate(range(first, output.ndim)):
+        stride, padding = _for_dim(named["stride"] or named["kernel_size"], at), _for_dim(named["padding"], at)
+        reach = _for_dim(named.get("dilation", 1), at) * (_for_dim(named["kernel_size"], at) - 1)
+        # Where there is padding or a ragged end, a slab must still hold one whole window.
+        before = _steps(reach + 1, stride) if padding or named["ceil_mode"] else 0
+        halo = before, _steps(reach - stride + 1, stride)
+        yield Axis(output.shape[dim], [Along(dim, inner=stride)], Along(dim), halo=halo)
+
+
+@rule("adaptive_avg_pool1d.default adaptive_avg_pool2d.default adaptive_avg_pool3d.default")
+def _adaptive_pool(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return first_input(call, output, range(output.ndim - _spatial_rank(call)))
+
+
+@rule("pad.default constant_pad_nd.default")
+def _pad(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    widths, mode = call["pad"], call.named().get("mode", "constant")
+    for dim, size in enumerate(output.shape):
+        at = 2 * (output.ndim - 1 - dim)
+        left, right = widths[at : at + 2] or (0, 0)
+        if left == right == 0:
+            yield Axis(size, [Along(dim)], Along(dim))
+        elif mode != "circular" and min(left, right) >= 0 and call.inputs[0].numel:
+            mirrored = max(left, right) * (mode == "reflect")
+            yield Axis(size, [Along(dim)], Along(dim), halo=(left + right + mirrored, mirrored))
+
+
+@rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d upsample_linear1d")
+@rule("upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d")
+def _upsample(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    named, source, name = call.named(), call.inputs[0], call.op.name()
+    yield from first_input(call, output, range(2))
+    reach = 0 if "nearest" in name else 2 if "cubic" in name else 1
+    scales = named.get("scale_factors") or [value for key, value in named.items() if key.startswith("scales")]
+    for at, (size, scaled) in enumerate(zip(source.shape[2:], output.shape[2:], strict=True)):
+        factor, rest = divmod(scaled, size)
+        # Only a power of two has an exact reciprocal, and so the same source pixels from any origin.
+        if rest or factor & (factor - 1) or named.get("align_corners") or (scales and scales[at] not in (None, factor)):
+            continue
+        sizes = named["output_size"]
+        apply = resizing(call.op, "output_size", sizes, at, factor) if sizes else None
+        halo = (reach, reach) if reach else None
+        yield Axis(size, [Along(at + 2)], Along(at + 2, inner=factor), apply, halo=halo)

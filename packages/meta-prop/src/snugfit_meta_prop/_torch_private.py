@@ -1,0 +1,53 @@
+"""Every use of torch's private interfaces in this package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+
+
+@cache
+def is_composite(op: Any) -> bool:
+    """Whether the operator is only a sequence of other operators, on every device."""
+    name = op.name()
+    if not _C._dispatch_has_kernel(name):
+        return False
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(has(name, "CompositeImplicitAutograd") and not has(name, "CPU"))
+
+
+def run_decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any], handle: Callable[..., Any]) -> Any:
+    """Runs a composite operator, with `handle(op, args, kwargs)` in place of each operator that it calls."""
+    with _C._AutoDispatchBelowADInplaceOrView(), _Mode(handle):
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+class _Mode(TorchDispatchMode):
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+
+def uses_tf32(kind: str) -> bool:
+    """`kind` is "matmul" or "convolution". The public flags raise once old and new settings are mixed."""
+    backend = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return bool(backend.fp32_precision == "tf32")
+
+
+def cpu_has_fast(dtype: torch.dtype) -> bool:
+    """Whether oneDNN takes this half-precision dtype on this processor."""
+    supported = torch.ops.mkldnn._is_mkldnn_bf16_supported, torch.ops.mkldnn._is_mkldnn_fp16_supported
+    return bool(torch.backends.mkldnn.is_available() and supported[dtype is torch.float16]())
