@@ -1,1 +1,17 @@
-"""Rewrite a torch.fx graph as loops that fit a memory budget."""
+"""Fits a graph into a memory budget by running parts of it in loops."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
+
+__all__ = ["AutoChunkCodeGen"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loading the plugin should not import torch.
+    if name == "AutoChunkCodeGen":
+        from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
+
+        return AutoChunkCodeGen
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

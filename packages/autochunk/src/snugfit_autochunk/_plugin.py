@@ -1,1 +1,34 @@
 """The hooks that this package answers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from snugfit.plugin import hookimpl
+
+if TYPE_CHECKING:
+    import torch
+    from torch import fx
+
+    from snugfit.plugin import FittedGraph, GraphFacts
+
+
+@hookimpl
+def snugfit_fit_graph(
+    graph: fx.Graph,
+    device: torch.device,
+    budget_bytes: int | None,
+    fuse: bool,
+    compile: bool,
+    similar: FittedGraph | None,
+) -> FittedGraph:
+    from snugfit_autochunk._fit_graph import fit_graph
+
+    return fit_graph(graph, device, budget_bytes, fuse, compile, similar)
+
+
+@hookimpl
+def snugfit_rewrite(graph: fx.Graph, facts: GraphFacts) -> bool:
+    from snugfit_autochunk._passes.attention import fuse_attention
+
+    return fuse_attention(graph, facts)

@@ -38,7 +38,7 @@ class RecordedCall:
     """
 
     def __init__(self, call: Call, hidden: Mapping[int, torch.Tensor] | None = None, device: Any = None) -> None:
-        self._kept = (call.function, *call._foreign)
+        self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
         reach = reach_from([*self._kept, *private.global_hook_tables()], call._containers)
         self._guard = StateGuard(reach)
         self.gap: Gap | None = None
@@ -61,6 +61,10 @@ class RecordedCall:
         if self._module is None:
             self._module = fx.GraphModule(torch.nn.Module(), self.graph, "Captured")
         return self._module
+
+    @property
+    def has_side_effects(self) -> bool:
+        return self.gap is not None or bool(self._effects)
 
     def _trace(self, call: Call, reach: Reach, recorder: Recorder, hidden: Mapping[int, Any]) -> list[fx.Node]:
         self._single_use = reach.unwatchable
@@ -232,6 +236,7 @@ def _sharing(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 def _parameter_names(function: Any) -> list[str]:
+    function = inspect.unwrap(function)
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except (TypeError, ValueError):

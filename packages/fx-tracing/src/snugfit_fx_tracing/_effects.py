@@ -70,6 +70,9 @@ class Effects:
             if not isinstance(at, Binding)
         ]
 
+    def __bool__(self) -> bool:
+        return bool(self._assignments or self._refills or self._printed or self._random)
+
     def apply(self, reader: TemplateReader) -> None:
         for binding, value in self._assignments:
             binding.set(reader.fill(value))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from snugfit import SnugfitError
 from snugfit._call.capture import RunPart
@@ -61,8 +61,7 @@ class _PartRecorder(Recorder):
         spell_out_grad_mode(graph)
         self.start_graph()
         with self.outside(), MODULE_CALLS.handled_by(None), real_autograd():
-            module = fx.GraphModule(torch.nn.Module(), graph, "Part")
-            outputs = self._run(module, inputs, sum(self._held.values()))
+            outputs = self._run(graph, inputs, sum(self._held.values()))
             self._hold(outputs, inputs)
         for traced, output in zip(pending, outputs, strict=True):
             traced.computed, traced.node, traced.memory = output, None, None
@@ -75,7 +74,7 @@ class _PartRecorder(Recorder):
 
 
 def run_in_parts(call: Call, run: RunPart) -> Any:
-    names = reach_from([call.function, *call._foreign], ()).names
+    names = reach_from([inspect.unwrap(call.function), call.function, *call._foreign], ()).names
     recorder = _PartRecorder(lambda value: names.get(id(value)), run)
     try:
         result = run_recorded(recorder, call)

@@ -114,6 +114,7 @@ class Recorder:
             node = self.graph.create_node("placeholder", "tensor", name=name or "constant")
         node.target = node.name
         node.meta.update(tensor_meta=metadata, state=name or node.name, requires_grad=tensor.requires_grad)
+        node.meta["is_parameter"] = isinstance(tensor, torch.nn.Parameter)
         self._last_placeholder, self.inputs[node] = node, tensor
         return node
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from snugfit._call.capture import ACTIVITY
 from snugfit._call.patches import MODULE_CALLS
 from snugfit._graph.values import instances, substitute
 from snugfit.plugin import Call
@@ -97,11 +98,13 @@ def _settings() -> Iterator[None]:
     cached, collecting = torch.is_autocast_cache_enabled(), gc.isenabled()
     torch.set_autocast_cache_enabled(False)
     gc.disable()
+    tracing, ACTIVITY.tracing = ACTIVITY.tracing, True
     try:
         # A TorchScript fuser would hand raw pointers to its own kernels.
         with torch.jit.optimized_execution(False), torch.set_grad_enabled(torch.is_grad_enabled()):
             yield
     finally:
+        ACTIVITY.tracing = tracing
         torch.set_autocast_cache_enabled(cached)
         if collecting:
             gc.enable()

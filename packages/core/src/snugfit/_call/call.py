@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from snugfit._call import objects
-from snugfit._graph.values import TensorMetadata
 
 # An integer this small is taken for a flag or a mode; a larger one may be a length that grows.
 _LARGEST_FLAG = 8
@@ -67,7 +66,8 @@ class Call:
         self._paths.append(path)
         self._sizes.extend(shape)
         # Lengths 0 and 1 take other paths through both models and operators.
-        traits = (tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad)
+        dense = tensor.layout is torch.strided and tensor.is_contiguous()
+        traits = (tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, dense)
         self._shape.append((type(tensor), *traits, tuple([min(size, 2) for size in shape])))
 
     def run(self) -> Any:
@@ -101,10 +101,6 @@ def with_leaves(
 
     args = [copy(value) for value in call.args]
     return Call(call.function, args, {name: copy(value) for name, value in call.kwargs.items()})
-
-
-def metadata_of(tensors: Sequence[torch.Tensor]) -> list[TensorMetadata]:
-    return [TensorMetadata.of(tensor) for tensor in tensors]
 
 
 def _ambient() -> Hashable:

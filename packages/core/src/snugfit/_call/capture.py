@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,8 +12,16 @@ from torch import fx
 
 from snugfit._call.call import Call
 
-RunPart = Callable[[fx.GraphModule, Sequence[torch.Tensor], int], Sequence[torch.Tensor]]
+RunPart = Callable[[fx.Graph, Sequence[torch.Tensor], int], Sequence[torch.Tensor]]
 """`run(graph, inputs, held_bytes)` runs one part of a call, which already holds `held_bytes`."""
+
+
+class _Activity(threading.local):
+    tracing = False
+    """This thread is running a model's Python on tensors with no data."""
+
+
+ACTIVITY = _Activity()
 
 
 @dataclass(frozen=True)
@@ -32,8 +41,12 @@ class Capture(Protocol):
     """A call as a graph, and what it takes to make another call with that graph."""
 
     @property
+    def graph(self) -> fx.Graph:
+        """Takes tensors (the call's, then the model's) and returns a tuple of them. It ends at the gap."""
+
+    @property
     def module(self) -> fx.GraphModule:
-        """Takes tensors (the call's and the model's) and returns a tuple of them. It ends at the gap."""
+        """`graph`, ready to run."""
 
     @property
     def gap(self) -> Gap | None: ...
@@ -45,6 +58,10 @@ class Capture(Protocol):
     @property
     def constant_bytes(self) -> int:
         """What capturing allocated and keeps, such as a `torch.tensor([...])` in the model's code."""
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether the call changes Python objects, such as a cache among its arguments."""
 
     def is_current(self) -> bool:
         """False once the model has changed in a way that could change the graph."""

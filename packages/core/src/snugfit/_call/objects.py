@@ -17,7 +17,13 @@ import torch
 SCALARS = (type(None), numbers.Number, str, bytes, range, slice, torch.dtype, torch.device, torch.Size)
 """Compared by value."""
 
+
+class Sealed:
+    """Snugfit's own bookkeeping, which is no part of a model's state."""
+
+
 _SEALED = (
+    Sealed,
     type,
     enum.Enum,
     types.ModuleType,

@@ -1,0 +1,1 @@
+"""Turns the selected loops into a graph, and the graph into Python."""

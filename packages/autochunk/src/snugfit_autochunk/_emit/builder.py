@@ -1,0 +1,108 @@
+"""Writes a new graph from the operations of an old one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from snugfit._graph.effects import is_operator
+from snugfit._graph.values import substitute
+from snugfit_autochunk._emit.index import Arithmetic, Index
+from snugfit_autochunk._passes.editing import PROVENANCE, label
+from snugfit_autochunk._search.program import Operation, Program
+
+Resolve = Callable[[fx.Node], fx.Node]
+
+
+class Writer:
+    """Adds operators at the end of a graph, named after the node of the model that they stand for."""
+
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.arithmetic = Arithmetic(self.graph)
+        self._inputs: dict[fx.Node, fx.Node] = {}
+        self._last_input: fx.Node | None = None
+
+    @property
+    def sources(self) -> list[fx.Node]:
+        """The nodes of the other graph that the placeholders made by `input` stand for."""
+        return list(self._inputs)
+
+    def placeholder(self, name: str, value: Any) -> fx.Node:
+        after = self._last_input
+        with self.graph.inserting_before(None) if after is None else self.graph.inserting_after(after):
+            node = self._last_input = self.graph.placeholder(name)
+        node.meta["tensor_meta"] = value
+        return node
+
+    def input(self, source: fx.Node, value: Any = None) -> fx.Node:
+        if source not in self._inputs:
+            node = self.placeholder(source.name, source.meta["tensor_meta"] if value is None else value)
+            node.meta["state"] = source.meta.get("state")
+            self._inputs[source] = node
+        return self._inputs[source]
+
+    def add(self, origin: fx.Node, target: Any, args: Any, kwargs: Any, name: str | None = None) -> fx.Node:
+        args, kwargs = substitute((tuple(args), dict(kwargs)), Index, self.arithmetic.node)
+        if name is None:
+            name = origin.name if target is origin.target else label(origin, target.overloadpacket.__name__.strip("_"))
+        node = self.graph.create_node("call_function", target, args, kwargs, name)
+        node.meta.update({key: origin.meta[key] for key in PROVENANCE if key in origin.meta})
+        return node
+
+    def emitter(self, origin: fx.Node) -> Callable[..., Any]:
+        """The `emit` of an axis rule."""
+
+        def emit(op: Any, *args: Any, **kwargs: Any) -> Any:
+            node = self.add(origin, op, args, kwargs)
+            count = len(op._schema.returns)
+            if count < 2:
+                return node
+            return tuple(self.add(origin, operator.getitem, (node, at), {}, f"{node.name}_{at}") for at in range(count))
+
+        return emit
+
+
+class Builder(Writer):
+    """Copies a program step by step. Views are made when they are needed, of the latest copy of their base."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.program = program
+        self.latest: dict[fx.Node, fx.Node] = {}
+        self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
+
+    def current(self, node: fx.Node) -> fx.Node:
+        """What is not in the new graph yet becomes its input, so a part of a program can be built alone."""
+        if node not in self.latest:
+            self.latest[node] = self.input(node, self.program.value(node))
+        return self.latest[node]
+
+    def view(self, node: fx.Node, base: Resolve) -> fx.Node:
+        if not self.program.is_derived(node):
+            return base(node)
+        inputs = {each: self.view(each, base) for each in node.all_input_nodes}
+        key = (node, *inputs.values())
+        if key not in self._views:
+            self._views[key] = self._copy(node, inputs.__getitem__)
+        return self._views[key]
+
+    def run(self, step: Operation, base: Resolve | None = None) -> dict[fx.Node, fx.Node]:
+        """Adds a step whole, and returns its results."""
+        copy = self._copy(step.node, lambda each: self.view(each, base or self.current))
+        return {node: copy if node is step.node else self._copy(node, lambda _: copy) for node in step.results}
+
+    def _copy(self, node: fx.Node, resolve: Resolve) -> fx.Node:
+        copy = self.add(node, node.target, *substitute((node.args, dict(node.kwargs)), fx.Node, resolve))
+        if not is_operator(node.target):
+            copy.meta.update(node.meta)
+        copy.meta["tensor_meta"] = self.program.value(node)
+        return copy
+
+    def finish(self) -> fx.Graph:
+        outputs = self.program.graph.output_node().args[0]
+        self.graph.output(substitute(outputs, fx.Node, lambda node: self.view(node, self.current)))
+        return self.graph

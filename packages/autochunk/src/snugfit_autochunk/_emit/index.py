@@ -1,0 +1,67 @@
+"""Integers that depend on a loop's position."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+
+class Index:
+    """A constant plus multiples of nodes. Being linear, `stop - start` simplifies to a plain number."""
+
+    def __init__(self, terms: Mapping[fx.Node, int], constant: int = 0) -> None:
+        self.terms, self.constant = terms, constant
+
+    def __add__(self, other: Index | int) -> Index | int:
+        other = other if isinstance(other, Index) else Index({}, other)
+        sums = {node: self.terms.get(node, 0) + other.terms.get(node, 0) for node in {**self.terms, **other.terms}}
+        terms = {node: factor for node, factor in sums.items() if factor}
+        return Index(terms, self.constant + other.constant) if terms else self.constant + other.constant
+
+    def __mul__(self, factor: int) -> Index | int:
+        return Index({node: each * factor for node, each in self.terms.items()}, self.constant * factor) + 0
+
+    def __neg__(self) -> Index | int:
+        return self * -1
+
+    def __sub__(self, other: Index | int) -> Index | int:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Index | int:
+        return -self + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class Arithmetic:
+    """Makes the nodes for indices in one graph, each expression once."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._made: dict[tuple[Any, ...], fx.Node] = {}
+
+    def _call(self, function: Any, *args: fx.Node | int, name: str | None = None) -> fx.Node:
+        if (function, *args) not in self._made:
+            node = self._made[function, *args] = self._graph.create_node("call_function", function, args, name=name)
+            node.meta["named"] = name is not None
+        return self._made[function, *args]
+
+    def node(self, index: Index | int) -> fx.Node | int:
+        if isinstance(index, int):
+            return index
+        total: Any = None
+        for node, factor in [*sorted(index.terms.items(), key=lambda term: -term[1]), (None, index.constant)]:
+            signed = factor if total is None else abs(factor)
+            term = signed if node is None else node if signed == 1 else self._call(operator.mul, node, signed)
+            if factor:
+                total = term if total is None else self._call(operator.add if factor > 0 else operator.sub, total, term)
+        return total  # type: ignore[no-any-return]
+
+    def apply(self, function: Any, index: Index | int, number: int, name: str | None = None) -> Index | int:
+        """`min`, `max` or floor division, which are not linear."""
+        if isinstance(index, int):
+            return function(index, number)  # type: ignore[no-any-return]
+        return Index({self._call(function, self.node(index), number, name=name): 1})

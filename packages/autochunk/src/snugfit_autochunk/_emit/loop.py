@@ -1,0 +1,52 @@
+"""The node that stands for a loop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit.plugin import Cost, GraphFacts
+from snugfit_autochunk._hooks import analyse
+
+
+class Loop:
+    """A node's target that runs `body(start, *inputs)` for each start. The body writes into its inputs."""
+
+    __name__ = "loop"
+
+    def __init__(self, body: fx.Graph, extent: int, chunk: int, halo: int, title: str) -> None:
+        self.body, self.extent, self.chunk, self.halo, self.title = body, extent, chunk, halo, title
+
+    @property
+    def starts(self) -> range:
+        return range(0, self.extent, self.chunk)
+
+    def __call__(self, *inputs: Any) -> None:
+        """Generated code has the loop written out; this serves `fx.Interpreter`."""
+        for start in self.starts:
+            fx.Interpreter(torch.nn.Module(), graph=self.body).run(start, *inputs)
+
+    def samples(self) -> Counter[int]:
+        """Starts that between them show every shape of piece, each with the number of trips like it."""
+        starts = self.starts
+        special = {starts[0], starts[-1], *([starts[-2]] if self.halo and len(starts) > 1 else ())}
+        usual = [start for start in (*starts[1:2], *starts[-2:-1]) if start not in special]
+        found = Counter(special)
+        for start in usual[-1:]:
+            found[start] = len(starts) - len(special)
+        return found
+
+    def trips(self, device: torch.device) -> Iterator[tuple[GraphFacts, int]]:
+        position = next(iter(self.body.nodes))
+        for start, count in sorted(self.samples().items(), reverse=True):
+            position.meta["tensor_meta"] = start
+            yield analyse(self.body, device), count
+
+    def cost(self, device: torch.device) -> Cost:
+        trips = list(self.trips(device))
+        flops, seconds = (sum(getattr(facts, name) * count for facts, count in trips) for name in ("flops", "seconds"))
+        return Cost(flops, max(facts.peak_bytes for facts, _ in trips), seconds)

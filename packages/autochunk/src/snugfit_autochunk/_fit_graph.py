@@ -1,0 +1,111 @@
+"""Fits a graph: rewrite, select loops, generate code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from snugfit import BudgetError
+from snugfit._graph.facts import describe_tensor, place_of
+from snugfit._progress import progress
+from snugfit._sizes import format_size
+from snugfit.plugin import FittedGraph, GraphFacts, LoopSummary
+from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
+from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._hooks import analyse
+from snugfit_autochunk._passes import prepared
+from snugfit_autochunk._planner import Planner
+from snugfit_autochunk._search.select import Edge, Structure, structure_of
+
+_NEAR_MINIMUM = 1.02
+
+
+@dataclass(frozen=True)
+class _Built:
+    graph: fx.Graph
+    facts: GraphFacts
+    structure: Structure
+
+
+def fit_graph(
+    source: fx.Graph,
+    device: torch.device,
+    budget: int | None,
+    fuse: bool,
+    compile: bool,
+    similar: FittedGraph | None,
+) -> FittedGraph:
+    with progress("snugfit: planning") as report:
+        graph, facts = prepared(source, device, fuse)
+        built = None
+        if budget is not None and similar is not None and isinstance(similar.structure, dict):
+            built = _within(Planner(graph, facts, similar.structure), budget, device)
+        if built is None:
+            planner = Planner(graph, facts, report=report)
+            built = _smallest(planner, device) if budget is None else _within(planner, budget, device)
+            built = built or _smallest_or_refusal(planner, budget or 0, device)
+    result, after = built.graph, built.facts
+    if compile:
+        from snugfit_autochunk._compile import compiled
+
+        after = compiled(result, after, after.peak_bytes if budget is None else budget)
+    result.set_codegen(AutoChunkCodeGen())
+    module = fx.GraphModule(torch.nn.Module(), result, "Fitted")
+    return FittedGraph(module, after.peak_bytes, after.seconds, list(_summaries(result, after)), built.structure)
+
+
+def _build(planner: Planner, path: list[Edge], budget: float, device: torch.device) -> _Built:
+    graph = planner.build(path, budget)
+    return _Built(graph, analyse(graph, device), structure_of(path))
+
+
+def _within(planner: Planner, budget: int, device: torch.device) -> _Built | None:
+    """The whole graph is analysed once more, so that the budget rests on no assumption of the search."""
+    target = budget
+    while (path := planner.fastest(target)) is not None:
+        built = _build(planner, path, target, device)
+        if built.facts.peak_bytes <= budget:
+            return built
+        target -= max(built.facts.peak_bytes - budget, budget // 100)
+    return None
+
+
+def _at(planner: Planner, budget: float, device: torch.device) -> _Built:
+    path = planner.fastest(budget)
+    assert path is not None, "the minimum was found on a path"
+    return _build(planner, path, budget, device)
+
+
+def _smallest(planner: Planner, device: torch.device) -> _Built:
+    return _at(planner, math.floor(planner.minimum() * _NEAR_MINIMUM), device)
+
+
+def _smallest_or_refusal(planner: Planner, budget: int, device: torch.device) -> _Built:
+    """Estimates err upwards, so the smallest plans may fit a budget that the search says they miss."""
+    candidates = [_smallest(planner, device), _at(planner, planner.minimum(), device)]
+    for built in candidates:
+        if built.facts.peak_bytes <= budget:
+            return built
+    facts = min((built.facts for built in candidates), key=lambda each: each.peak_bytes)
+    raise BudgetError(_reason(facts), minimum_bytes=facts.peak_bytes)
+
+
+def _reason(facts: GraphFacts) -> str:
+    running, *held = facts.at_peak
+    known = facts.nodes[running]
+    what = "one piece of the loop" if isinstance(running.target, Loop) else describe_tensor(running, known)
+    lines = [f"{what}, {format_size(known.allocated_bytes + known.cost.temporary_bytes)}, {place_of(running)}"]
+    for node in held[:3]:
+        size = format_size(facts.nodes[node].allocated_bytes)
+        lines.append(f"{describe_tensor(node, facts.nodes[node])}, {size}, made {place_of(node)}")
+    return "At that plan's peak it holds:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def _summaries(graph: fx.Graph, facts: GraphFacts) -> Iterator[LoopSummary]:
+    for node, peak in zip(graph.nodes, facts.timeline, strict=True):
+        if isinstance(loop := node.target, Loop):
+            yield LoopSummary(loop.title, loop.extent, loop.chunk, peak, facts.nodes[node].cost.seconds)

@@ -1,0 +1,49 @@
+"""Rewrites that keep a graph's results, and make it easier to loop over or faster to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import fx
+
+from snugfit._registry import manager
+from snugfit.plugin import GraphFacts
+from snugfit_autochunk._hooks import analyse
+from snugfit_autochunk._passes.contractions import lower_einsums
+from snugfit_autochunk._passes.copies import Layouts, keep_written_copies, spell_out_copies
+from snugfit_autochunk._passes.functionalise import functionalise
+from snugfit_autochunk._passes.norms import split_group_norms
+from snugfit_autochunk._passes.slices import push_slices_up
+from snugfit_autochunk._passes.tidy import merge_views, prune
+
+
+def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Graph, GraphFacts]:
+    """A rewritten copy of `source`, with its facts."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(source, {}))
+    for node in graph.nodes:
+        node.meta.pop("held_until", None)
+    facts = analyse(graph, device)
+
+    def run(*rewrites: Callable[[fx.Graph, GraphFacts], object]) -> None:
+        """Rewrites that are run together do not depend on each other's changes."""
+        nonlocal facts
+        if any([rewrite(graph, facts) for rewrite in rewrites]) | merge_views(graph) | prune(graph):
+            facts = analyse(graph, device)
+
+    run(functionalise)
+    run(keep_written_copies)
+    layouts = Layouts(graph, facts)
+    run(lower_einsums, split_group_norms)
+    for plugin in reversed(manager().hook.snugfit_rewrite.get_hookimpls()) if fuse else ():
+        run(lambda graph, facts, plugin=plugin: _ask(plugin, graph=graph, facts=facts))  # type: ignore[misc]
+    run(push_slices_up)
+    while layouts.restore(graph, facts):
+        facts = analyse(graph, device)
+    run(spell_out_copies)
+    return graph, facts
+
+
+def _ask(plugin: object, **arguments: object) -> object:
+    return plugin.function(*(arguments[name] for name in plugin.argnames))  # type: ignore[attr-defined]

@@ -1,0 +1,193 @@
+"""Finds attention spelled out as product, scale, biases, mask, softmax, product, and makes it one call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+import snugfit_kernels
+from snugfit._graph.values import TensorMetadata, named_arguments
+from snugfit.plugin import GraphFacts
+from snugfit_autochunk._passes.editing import Editor, aten, value_of
+
+assert snugfit_kernels.attention is not None  # Importing it defines the operator.
+_FUSED = torch.ops.snugfit.attention.default
+_PRODUCTS = (aten.matmul.default, aten.bmm.default)
+_SOFTMAXES = (aten.softmax.int, aten._softmax.default)
+_MOST_BIASES, _MOST_STEPS, _HIGHEST_RANK = 2, 12, 6
+
+
+@dataclass
+class _Scores:
+    """`where(all(keeps), query @ key * scale + sum(bias * its factor), fill)`, as far as it has been read."""
+
+    scale: float = 1.0
+    biases: list[tuple[fx.Node, float]] = field(default_factory=list)
+    keeps: list[tuple[fx.Node, bool]] = field(default_factory=list)
+    """Each mask, and whether it marks the scores that are kept or those that are filled."""
+    fill: float = -math.inf
+    shape: tuple[int, ...] | None = None
+    """The shape that the scores have where biases and masks broadcast against them."""
+
+
+def fuse_attention(graph: fx.Graph, facts: GraphFacts) -> bool:
+    softmaxes = [node for node in graph.nodes if node.target in _SOFTMAXES]
+    writes = [node for node, known in facts.nodes.items() if known.writes]
+    return any([_Match(facts, writes).fuse(node) for node in softmaxes])
+
+
+class _Match:
+    def __init__(self, facts: GraphFacts, writes: list[fx.Node]) -> None:
+        self._facts, self._writes = facts, writes
+
+    def _value(self, node: fx.Node) -> TensorMetadata:
+        return value_of(node, self._facts)  # type: ignore[no-any-return]
+
+    def fuse(self, softmax: fx.Node) -> bool:
+        shape = self._value(softmax).shape
+        if not 2 <= len(shape) <= _HIGHEST_RANK or softmax.args[1] not in (-1, len(shape) - 1) or 0 in shape:
+            return False
+        last, path = self._mixing(softmax), self._path_back(softmax.all_input_nodes[0], _MOST_STEPS)
+        if last is None or path is None or any(path[0] < node < last for node in self._writes):
+            return False
+        scores = _Scores()
+        first, operands = path[0], path[0].args[-2:] if path[0].target in _PRODUCTS else path[0].args[1:3]
+        if first.target is aten.baddbmm.default:
+            named = named_arguments(first.target, first.args, first.kwargs)
+            scores.scale = named["alpha"]
+            if named["beta"]:
+                scores.biases, scores.shape = [(named["self"], named["beta"])], self._value(first).shape
+        for before, node in zip(path, path[1:], strict=False):
+            if not (self._is_neutral(node) or _STEPS[node.target](self, scores, node, before)):
+                return False
+        return self._replace(last, scores, self._value(first).shape, *operands)  # type: ignore[call-arg]
+
+    def _is_neutral(self, node: fx.Node) -> bool:
+        """A cast between floating types, a copy, or a regrouping of the batch dimensions."""
+        if node.target not in (aten._to_copy.default, aten.reshape.default, aten.clone.default):
+            return False
+        before, after = self._value(node.all_input_nodes[0]), self._value(node)
+        same = before.shape[-2:] == after.shape[-2:] and before.device == after.device
+        return same and before.dtype.is_floating_point and after.dtype.is_floating_point
+
+    def _mixing(self, node: fx.Node) -> fx.Node | None:
+        """The product of the weights with the values, if nothing else reads the weights."""
+        while len(node.users) == 1:
+            (user,) = node.users
+            if user.target in _PRODUCTS and user.args[0] is node and user.args[1] is not node:
+                keeps_batch = self._value(user).shape[:-1] == self._value(node).shape[:-1]
+                return user if keeps_batch and self._value(user.args[1]).ndim >= 2 else None  # type: ignore[arg-type]
+            if not self._is_neutral(user):
+                return None
+            node = user
+        return None
+
+    def _path_back(self, node: fx.Node, steps: int) -> list[fx.Node] | None:
+        """From the product of queries and keys to `node`, through tensors that nothing else reads."""
+        if len(node.users) != 1 or not steps:
+            return None
+        if node.target in (*_PRODUCTS, aten.baddbmm.default):
+            return [node] if all(self._value(each).ndim >= 2 for each in node.all_input_nodes[-2:]) else None
+        if self._is_neutral(node) or node.target in _STEPS:
+            for source in node.all_input_nodes:
+                whole = self._value(source).numel == self._value(node).numel and node.args.count(source) == 1
+                if whole and (path := self._path_back(source, steps - 1)):
+                    return [*path, node]
+        return None
+
+    def _number(self, value: Any) -> float | None:
+        if isinstance(value, fx.Node) and value.target is aten.full.default and self._value(value).numel == 1:
+            if all(value not in self._facts.nodes[node].writes for node in self._writes):
+                return float(torch.tensor(value.args[1], dtype=self._value(value).dtype))
+        return float(value) if isinstance(value, int | float) else None
+
+    def _broadcasts(self, scores: _Scores, node: fx.Node) -> bool:
+        scores.shape = scores.shape or self._value(node).shape
+        return scores.shape == self._value(node).shape
+
+    def scaled(self, scores: _Scores, node: fx.Node, before: fx.Node) -> bool:
+        divides = node.target in (aten.div.Tensor, aten.div.Scalar)
+        number = self._number(node.args[1] if node.args[0] is before else None if divides else node.args[0])
+        if not number or number < 0 or math.isinf(number):
+            return False
+        factor = 1 / number if divides else number
+        scores.scale, scores.fill = scores.scale * factor, scores.fill * factor
+        scores.biases = [(bias, weight * factor) for bias, weight in scores.biases]
+        return True
+
+    def biased(self, scores: _Scores, node: fx.Node, before: fx.Node) -> bool:
+        bias = node.args[1] if node.args[0] is before else node.args[0]
+        if node.kwargs or not isinstance(bias, fx.Node) or (scores.keeps and scores.fill != -math.inf):
+            return False
+        scores.biases.append((bias, 1.0))
+        value = self._value(bias)
+        usable = value.dtype.is_floating_point and value.device == self._value(node).device
+        return usable and self._broadcasts(scores, node)
+
+    def masked(self, scores: _Scores, node: fx.Node, before: fx.Node) -> bool:
+        if node.target in (aten.masked_fill.Scalar, aten.masked_fill.Tensor):
+            source, mask, other = node.args
+            kept = False
+        else:
+            mask, kept = node.args[0], node.args[1] is before
+            source, other = node.args[1:] if kept else node.args[:0:-1]
+        fill = self._number(other)
+        if source is not before or fill is None or (scores.keeps and fill != scores.fill):
+            return False
+        scores.keeps.append((mask, kept))  # type: ignore[arg-type]
+        scores.fill = fill
+        return self._value(mask).dtype == torch.bool and self._broadcasts(scores, node)  # type: ignore[arg-type]
+
+    def _replace(self, last: fx.Node, scores: _Scores, shape: tuple[int, ...], query: Any, key: Any) -> bool:
+        edit, value, result = Editor(last, self._facts), last.all_input_nodes[1], self._value(last)
+        batch = (scores.shape or shape)[:-2]
+        dtypes = {self._value(each).dtype for each in (query, key, value, last)}
+        if len(dtypes) > 1 or not result.dtype.is_floating_point or len(batch) + 2 > _HIGHEST_RANK:
+            return False
+
+        def regrouped(node: fx.Node, its_batch: tuple[int, ...]) -> fx.Node:
+            matrix = self._value(node).shape[-2:]
+            if its_batch == batch:
+                return node
+            if self._value(node).shape[:-2] != its_batch:
+                node = edit(aten.expand.default, node, [*its_batch, *matrix])
+            return edit.reshape(node, [*batch, *matrix])
+
+        query, scale = self._without_scale(query, last)
+        operands = [regrouped(query, shape[:-2]), regrouped(edit.transpose(key), shape[:-2])]
+        operands.append(regrouped(value, result.shape[:-2]))
+        biases = [bias if weight == 1 else edit(aten.mul.Tensor, bias, weight) for bias, weight in scores.biases]
+        while len(biases) > _MOST_BIASES:
+            biases.sort(key=lambda bias: self._value(bias).numel)
+            biases[:2] = [edit(aten.add.Tensor, *biases[:2])]
+        keep = None
+        for mask, kept in scores.keeps:
+            mask = mask if kept else edit(aten.logical_not.default, mask)
+            keep = mask if keep is None else edit(aten.logical_and.default, keep, mask)
+        fused = edit(_FUSED, *operands, biases, keep, scores.fill, float(scores.scale * scale))
+        last.replace_all_uses_with(edit.reshape(fused, result.shape))
+        return True
+
+    def _without_scale(self, query: fx.Node, last: fx.Node) -> tuple[fx.Node, float]:
+        """`query * number` is a whole pass over the queries, which the kernel does for nothing."""
+        scaled = _Scores()
+        if query.target in _STEPS and _STEPS[query.target] is _Match.scaled and len(query.users) == 1:
+            source = query.all_input_nodes[0]
+            unchanged = self._value(source)[::2] == self._value(query)[::2]
+            if unchanged and not any(query < node < last for node in self._writes):
+                if self.scaled(scaled, query, source):
+                    return source, scaled.scale
+        return query, 1.0
+
+
+_STEPS: dict[Any, Callable[[_Match, _Scores, fx.Node, fx.Node], bool]] = {
+    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar), _Match.scaled),
+    aten.add.Tensor: _Match.biased,
+    **dict.fromkeys((aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.where.self), _Match.masked),
+    **dict.fromkeys((aten.where.ScalarOther, aten.where.ScalarSelf), _Match.masked),
+}

@@ -1,0 +1,53 @@
+"""Spells a two-operand einsum out as views and one matrix product.
+
+einsum copies its operands into the layout that the product needs, out of sight. Spelled out, a copy of an
+operand that does not change can leave the loop, and attention written with einsum is found like any other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from torch import fx
+
+from snugfit._graph.einsum import einsum_labels
+from snugfit.plugin import GraphFacts
+from snugfit_autochunk._passes.editing import Editor, aten
+
+
+def lower_einsums(graph: fx.Graph, facts: GraphFacts) -> bool:
+    return any([_lower(node, facts) for node in graph.find_nodes(op="call_function", target=aten.einsum.default)])
+
+
+def _lower(node: fx.Node, facts: GraphFacts) -> bool:
+    call = facts.nodes[node].call
+    assert call is not None
+    if len(call.inputs) != 2 or call.inputs[0].dtype != call.inputs[1].dtype:
+        return False
+    (left, right), result = einsum_labels(call["equation"], [tensor.ndim for tensor in call.inputs])
+    sizes = dict(zip(left, call.inputs[0].shape, strict=True))
+    for label, size in zip(right, call.inputs[1].shape, strict=True):
+        if sizes.setdefault(label, size) != size:
+            return False
+    batch = [label for label in result if label in left and label in right]
+    rows = [label for label in result if label not in right]
+    columns = [label for label in result if label not in left]
+    inner = [label for label in left if label in right and label not in result]
+    if not inner or len(left) != len(batch + rows + inner) or len(right) != len(batch + inner + columns):
+        return False
+    if len(set(left)) != len(left) or len(set(right)) != len(right):
+        return False
+    edit = Editor(node, facts)
+
+    def as_matrices(operand: fx.Node, labels: list[Hashable], *groups: list[Hashable]) -> fx.Node:
+        ordered = edit.permute(operand, [labels.index(label) for group in (batch, *groups) for label in group])
+        merged = [math.prod(sizes[label] for label in group) for group in groups]
+        return edit.reshape(ordered, [*(sizes[label] for label in batch), *merged])
+
+    first, second = node.args[1]  # type: ignore[misc]
+    product = edit(aten.matmul.default, as_matrices(first, left, rows, inner), as_matrices(second, right, inner, columns))
+    order = batch + rows + columns
+    unmerged = edit.reshape(product, [sizes[label] for label in order])
+    node.replace_all_uses_with(edit.permute(unmerged, [order.index(label) for label in result]))
+    return True

@@ -1,0 +1,67 @@
+"""Turns `scores += bias` into `scores + bias` where nothing could tell, so that it can be looped over."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.effects import is_random
+from snugfit._graph.infer import infer
+from snugfit._graph.values import is_dense, same_layout
+from snugfit.plugin import GraphFacts, OpCall
+from snugfit_autochunk._passes.editing import aten
+
+
+def sibling(op: Any, name: str) -> Any:
+    """The overload of the operator `name` that takes the same arguments as `op`, or None."""
+    packet = getattr(aten, name, None) if op.namespace == "aten" else None
+
+    def signature(each: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+
+    overloads = (getattr(packet, each) for each in (packet.overloads() if packet else ()))
+    return next((each for each in overloads if signature(each) == signature(op)), None)
+
+
+def functionalise(graph: fx.Graph, facts: GraphFacts) -> bool:
+    storage: dict[fx.Node, fx.Node] = {}
+    sharers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    changed = False
+    for node in graph.nodes:
+        known = facts.nodes[node]
+        if known.writes and _rewrite(node, facts, storage, sharers):
+            changed, storage[node] = True, node
+        elif known.storage is node:
+            storage[node] = node
+        else:
+            # A view follows its base, which an earlier rewrite may have replaced.
+            parents = [*node.all_input_nodes, *(p for n in node.all_input_nodes for p in n.all_input_nodes)]
+            storage[node] = storage[next(n for n in parents if facts.nodes[n].storage is known.storage)]
+        sharers[storage[node]].append(node)
+    return changed
+
+
+def _rewrite(
+    node: fx.Node, facts: GraphFacts, storage: dict[fx.Node, fx.Node], sharers: dict[fx.Node, list[fx.Node]]
+) -> bool:
+    call, target = facts.nodes[node].call, node.args[0] if node.args else None
+    if call is None or not isinstance(target, fx.Node) or len(facts.nodes[node].writes) != 1:
+        return False
+    name, value = call.op.overloadpacket.__name__, facts.nodes[target].value
+    if not name.endswith("_") or storage[target].op == "placeholder" or is_random(call.op, call.args, call.kwargs):
+        return False
+    others = (each for each in sharers[storage[target]] if each is not target)
+    if not is_dense(value) or any(user > node for each in others for user in each.users):
+        return False
+    pure = aten.zeros_like.default if call.op is aten.zero_.default else sibling(call.op, name[:-1])
+    if pure is None or torch.Tag.inplace_view in call.op.tags:
+        return False
+    found = infer(OpCall(pure, call.args, call.kwargs))
+    if found.aliases != (None,) or not same_layout(found.output, value):
+        return False
+    node.target = pure
+    target.replace_all_uses_with(node, lambda user: user > node)
+    return True

@@ -1,0 +1,66 @@
+"""Moves a slice above the work whose result it throws away, as when only the last token's logits are kept."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from snugfit._graph.effects import is_operator
+from snugfit._graph.values import TensorMetadata, named_arguments, substitute
+from snugfit.plugin import Along, GraphFacts, OpCall, Part
+from snugfit_autochunk._hooks import axes_of
+from snugfit_autochunk._passes.editing import Editor, aten, value_of, written_storages
+from snugfit_autochunk._passes.tidy import has_effect
+
+
+def push_slices_up(graph: fx.Graph, facts: GraphFacts) -> bool:
+    written, changed = written_storages(facts), False
+    waiting = [node for node in graph.nodes if node.target in (aten.slice.Tensor, aten.select.int)]
+    while waiting:
+        node = waiting.pop()
+        producer: Any = node.args[0]
+        if producer in facts.nodes and facts.nodes[producer].storage not in written:
+            changed |= _push(node, producer, facts, waiting)
+    return changed
+
+
+def _kept_range(node: fx.Node, source: TensorMetadata) -> tuple[int, int, int] | None:
+    named = named_arguments(node.target, node.args, node.kwargs)
+    dim = named["dim"] % source.ndim
+    if node.target is aten.select.int:
+        return dim, named["index"] % source.shape[dim], named["index"] % source.shape[dim] + 1
+    start, stop, step = slice(named["start"], named["end"], named["step"]).indices(source.shape[dim])
+    return (dim, start, stop) if step == 1 and stop > start else None
+
+
+def _push(node: fx.Node, producer: fx.Node, facts: GraphFacts, waiting: list[fx.Node]) -> bool:
+    if len(producer.users) != 1 or not is_operator(producer.target) or has_effect(producer):
+        return False
+    edit = Editor(producer, facts)
+    source = edit.value(producer)
+    kept = _kept_range(node, source)
+    if kept is None or 2 * (kept[2] - kept[1]) > source.shape[kept[0]]:
+        return False
+    dim, start, stop = kept
+    call = OpCall(producer.target, *substitute((producer.args, producer.kwargs), fx.Node, edit.value))
+    axis = next((a for a in axes_of(call) if a.output == Along(dim) and a.halo is None), None)
+    if axis is None or any(place is not None and place.outer != 1 for place in axis.inputs):
+        return False
+    places = iter(axis.inputs)
+
+    def piece(operand: fx.Node) -> fx.Node:
+        if (place := next(places)) is None:
+            return operand
+        waiting.append(edit(aten.slice.Tensor, operand, place.dim, start * place.inner, stop * place.inner))
+        return waiting[-1]
+
+    args, kwargs = substitute((producer.args, producer.kwargs), fx.Node, piece)
+    if axis.apply is None:
+        result = edit(call.op, *args, **kwargs)
+    else:
+        result = axis.apply(edit, named_arguments(call.op, args, kwargs), Part(start, stop))
+    node.replace_all_uses_with(edit.reshape(result, value_of(node, facts).shape))
+    node.graph.erase_node(node)
+    node.graph.erase_node(producer)
+    return True

@@ -1,0 +1,136 @@
+"""Selects loops on estimates, checks the selected ones exactly, and selects again until all hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from torch import fx
+
+from snugfit.plugin import Cost, GraphFacts
+from snugfit_autochunk._emit.builder import Builder
+from snugfit_autochunk._emit.in_place import overwrite_dead_operands
+from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._emit.regions import build_region
+from snugfit_autochunk._hooks import analyse
+from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search.select import Edge, Selector, Structure
+
+# After this many failed checks, the estimates of a loop's neighbours are taken to be as wrong as its own.
+_PATIENCE = 6
+_MOST_NESTED_CHECKS = 24
+
+
+class Planner:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        facts: GraphFacts,
+        structure: Structure | None = None,
+        report: Callable[[float], None] | None = None,
+        inner: bool = False,
+    ) -> None:
+        self._program, self._device = Program(graph, facts), facts.device
+        self.selector = Selector(self._program, structure, report)
+        self._may_nest = not inner and structure is None
+        self._failures = self._nested_checks = 0
+        self._minimum: float | None = None
+
+    def fastest(self, budget: float) -> list[Edge] | None:
+        """The fastest path that fits. Loops are nested only where nothing else does."""
+        self.selector.allows_nesting = False
+        path = self._checked(budget)
+        if path is None and self._may_nest and self.minimum() <= budget:
+            self.selector.allows_nesting = True
+            path = self._checked(budget)
+        return path
+
+    def minimum(self) -> float:
+        if self._minimum is None:
+            self.selector.allows_nesting = self._may_nest
+            while self._checked(least := self.selector.smallest()) is None:
+                pass
+            self._minimum = least
+        return self._minimum
+
+    def _checked(self, budget: float) -> list[Edge] | None:
+        while (path := self.selector.fastest(budget)) is not None:
+            if all([self._holds(edge, budget) for edge in path if edge.options]):
+                return path
+        return None
+
+    def _holds(self, edge: Edge, budget: float) -> bool:
+        options, live = edge.options, self.selector.schedules[edge.order].live
+        assert options is not None
+        if edge.choice not in options.exact:
+            need = options.exact[edge.choice] = self._exact_peak(edge) + live[edge.start] - live[edge.end]
+            excess = need - options.needs[edge.choice]
+            options.needs[edge.choice] += max(excess, 0)
+            self._failures += live[edge.end] + need > budget
+            if excess > 0 and self._failures > _PATIENCE and not edge.nested:
+                alike = (options.chunks >= edge.chunk) & np.array([use == edge.use for use in options.uses])
+                alike[list(options.exact)] = False
+                options.needs[alike] += excess
+        return self.selector.peak_of(edge) <= budget
+
+    def _exact_peak(self, edge: Edge) -> float:
+        """Of the region built alone, beyond what was alive before it."""
+        self._nested_checks += edge.nested
+        if edge.nested and self._nested_checks > _MOST_NESTED_CHECKS:
+            assert edge.options is not None
+            edge.options.needs[edge.options.nested & ~np.isin(np.arange(len(edge.options.needs)), list(edge.options.exact))] = math.inf
+            return math.inf
+        builder, region = Builder(self._program), self.selector.region(edge)
+        try:
+            build_region(builder, region, edge.chunk, lambda loop: self._finish(loop, 0 if edge.nested else None))
+        except (RuntimeError, ValueError, IndexError):
+            # An operator refuses some piece, as one may that is shorter than its window.
+            return math.inf
+        schedule = region.schedule
+        made = (value for at in range(edge.start, edge.end) for value in schedule.makes[at])
+        kept = [schedule.nodes[value] for value in made if schedule.dies[value] >= edge.end]
+        builder.graph.output(tuple(builder.latest[node] for node in kept))
+        return analyse(builder.graph, self._device).peak_bytes
+
+    def _finish(self, loop: Loop, room: float | None) -> Cost:
+        """With `room`, the body gets loops of its own that fit it, or the smallest that it can have."""
+        facts = next(loop.trips(self._device))[0]
+        if room is not None and _has_one_shape(loop, facts):
+            inner = Planner(loop.body, facts, inner=True)
+            path = inner.fastest(room) or inner.fastest(inner.minimum())
+            assert path is not None
+            loop.body = inner.build(path, room)
+        else:
+            overwrite_dead_operands(loop.body, facts)
+        return loop.cost(self._device)
+
+    def build(self, path: list[Edge], budget: float) -> fx.Graph:
+        builder = Builder(self._program)
+        for node in self._program.graph.find_nodes(op="placeholder"):
+            builder.current(node)
+        for edge in path:
+            if edge.options is None:
+                builder.latest.update(builder.run(self.selector.schedules[edge.order].steps[edge.start]))
+                continue
+            spare = budget - self.selector.peak_of(edge)
+
+            def finish(loop: Loop, edge: Edge = edge, spare: float = spare) -> Cost:
+                if not edge.nested:
+                    return self._finish(loop, None)
+                original = loop.body
+                least = self._finish(loop, 0).temporary_bytes
+                loop.body = original
+                return self._finish(loop, least + spare)
+
+            build_region(builder, self.selector.region(edge), edge.chunk, finish)
+        graph = builder.finish()
+        overwrite_dead_operands(graph, analyse(graph, self._device))
+        return graph
+
+
+def _has_one_shape(loop: Loop, facts: GraphFacts) -> bool:
+    """An inner loop is planned on one trip, so all trips must be alike."""
+    others = [each for each, _ in loop.trips(facts.device)]
+    tensors = [node for node, known in facts.nodes.items() if not isinstance(known.value, int)]
+    return all(each.nodes[node].value == facts.nodes[node].value for each in others for node in tensors)

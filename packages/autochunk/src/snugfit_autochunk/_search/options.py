@@ -1,0 +1,167 @@
+"""Every loop that ends at one cut, at every chunk size, with its estimated memory and time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit_autochunk._search.flow import Flows, Use, allows
+from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces, StepCosts, Vector, chunk_sizes
+from snugfit_autochunk._search.region import Region
+from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
+
+_MOST_USES = 12
+_TRIP_SECONDS = 2e-6
+# A loop of single units gets a loop inside it only if a unit is this large and a quarter of the peak.
+_NESTING_BYTES, _NESTING_GAIN, _NESTING_SLOWDOWN = 1 << 18, 32, 8
+
+
+@dataclass
+class Options:
+    """Parallel arrays, an entry for each option."""
+
+    lengths: NDArray[np.int64]
+    """Its number of steps."""
+    needs: Vector
+    """Its peak, less the bytes alive after it. Raised where an exact check finds more."""
+    seconds: Vector
+    chunks: NDArray[np.int64]
+    nested: NDArray[np.bool_]
+    uses: list[Use]
+    exact: dict[int, float] = field(default_factory=dict)
+    """The needs that have been checked."""
+
+
+def options_ending(
+    schedule: Schedule, flows: Flows, pieces: Pieces, end: int, only: Collection[int] | None = None
+) -> Options | None:
+    """`only` limits the search to those axes of the last step."""
+    axes = schedule.program.axes(schedule.steps[end - 1].node)
+    uses = [Use(number) for number in range(len(axes)) if only is None or number in only]
+    rows = []
+    for use in uses:  # The list grows as coarser loops are found to reach further.
+        region = Region(schedule, flows, end, use)
+        rows += [(use, *row) for row in _Estimate(region, pieces).rows()]
+        for outer, inner in sorted(region.refinements):
+            finer = Use(use.axis, use.outer * outer, use.inner * inner)
+            divides = outer == 1 or region.extent % (outer * inner) == 0
+            if divides and region.extent > outer * inner and allows(axes[use.axis], finer):
+                uses += [finer] * (finer not in uses and len(uses) < _MOST_USES)
+    if not rows:
+        return None
+    counts = [len(row[2]) for row in rows]
+    lengths, nested = (np.repeat([row[at] for row in rows], counts) for at in (1, 5))
+    chunks, needs, seconds = (np.concatenate([row[at] for row in rows]) for at in (2, 3, 4))
+    return Options(lengths, needs, seconds, chunks, nested, [row[0] for row in rows for _ in row[2]])
+
+
+class _Estimate:
+    """Follows a region as it grows. Row `r` of a profile is the moment when step `end - 1 - r` runs."""
+
+    def __init__(self, region: Region, pieces: Pieces) -> None:
+        self._region, self._pieces, self._schedule = region, pieces, region.schedule
+        self._chunks = chunk_sizes(region.extent)
+        self._trips = (np.ceil(region.extent / self._chunks) + region.extent / self._chunks) / 2
+        self._body = np.zeros((LONGEST_LOOP, len(self._chunks)))
+        self._hoisted = np.zeros(LONGEST_LOOP)
+        self._trip_seconds = np.full(len(self._chunks), _TRIP_SECONDS)
+        self._once_seconds, self._kept, self._finishing = 0.0, 0, 0
+        self._readers: dict[int, list[int]] = {}
+        self._sliced: dict[int, tuple[set[int], StepCosts]] = {}
+        self._overwriting: set[int] = set()
+
+    def rows(self) -> Iterator[tuple[int, NDArray[np.int64], Vector, Vector, bool]]:
+        region = self._region
+        while True:
+            if region.start not in region.looped:
+                self._hoist(region.start)
+            elif self._loop(region.start):
+                yield from self._row()
+            else:
+                return
+            if not region.grow():
+                return
+
+    def _row_of(self, at: int) -> int:
+        return self._region.end - 1 - min(at, self._region.end - 1)
+
+    def _hoist(self, at: int) -> None:
+        schedule, region, cost = self._schedule, self._region, self._schedule.steps[at].facts.cost
+        self._once_seconds += cost.seconds
+        self._hoisted[self._row_of(at)] += cost.temporary_bytes
+        for value in schedule.makes[at]:
+            kept = value in region.read_in_loop or schedule.dies[value] >= region.end
+            self._kept += schedule.sizes[value] * kept
+            self._hoisted[0 if kept else self._row_of(schedule.dies[value]) : self._row_of(at) + 1] += schedule.sizes[value]
+
+    def _loop(self, at: int) -> bool:
+        schedule, region, row = self._schedule, self._region, self._row_of(at)
+        looped = region.looped[at]
+        costs = self._costs(at, sliced=True)
+        if costs is None:
+            return False
+        self._body[row] += costs.temporary
+        self._trip_seconds += costs.seconds
+        trails = zip(schedule.reads[at], looped.flow.trails, strict=True)
+        pieces = {value for value, trail in trails if trail and trail.reaches_storage}
+        self._sliced[at] = pieces, costs
+        for value in pieces:
+            self._readers.setdefault(value, []).append(at)
+        place = looped.flow.passage.output
+        if place is None:
+            self._kept += costs.state_bytes
+            self._finishing += costs.state_bytes + sum(schedule.sizes[value] for value in schedule.makes[at])
+            return True
+        for value in schedule.makes[at]:
+            whole = schedule.program.value(schedule.nodes[value])
+            piece = self._pieces.nbytes(whole, place, region.extent, sum(looped.reads_halo))
+            self._body[self._row_of(schedule.dies[value]) : row + 1] += piece
+            if schedule.dies[value] >= region.end:
+                self._trip_seconds += self._pieces.write_seconds(whole, place, region.extent)
+            self._feed(value, piece)
+        return True
+
+    def _costs(self, at: int, sliced: bool) -> StepCosts | None:
+        looped, step = self._region.looped[at], self._schedule.steps[at]
+        return self._pieces.costs(step, looped.flow, self._region.extent, sum(looped.reads_halo), sliced)
+
+    def _feed(self, value: int, piece: Vector) -> None:
+        """`value` is now made in the loop: its readers get a dense piece, which the last may overwrite."""
+        schedule = self._schedule
+        for reader in self._readers.get(value, ()):
+            waiting, before = self._sliced[reader]
+            waiting.discard(value)
+            cropped = self._region.looped[schedule.born[value]].reads_halo != self._region.looped[reader].reads_halo
+            if not waiting and not cropped and (after := self._costs(reader, sliced=False)) is not None:
+                self._body[self._row_of(reader)] += after.temporary - before.temporary
+                self._trip_seconds += after.seconds - before.seconds
+            last = schedule.dies[value] == reader and reader not in self._overwriting and not cropped
+            if last and any(schedule.reads[reader][slot] == value for slot in schedule.steps[reader].overwrites):
+                self._body[self._row_of(reader)] -= piece
+                self._overwriting.add(reader)
+
+    def _row(self) -> Iterator[tuple[int, NDArray[np.int64], Vector, Vector, bool]]:
+        schedule, region = self._schedule, self._region
+        length, hosts = region.end - region.start, region.hosts()
+        fixed = self._kept + sum(schedule.sizes[value] for value in region.results if value not in hosts)
+        body, per_trip = self._body[:length].max(axis=0), self._trip_seconds
+        for value in (value for value, host in hosts.items() if host.lags):
+            whole = schedule.program.value(schedule.nodes[value])
+            place = region.looped[schedule.born[value]].flow.passage.output
+            assert place is not None
+            body = body + self._pieces.nbytes(whole, place, region.extent, 0)
+            per_trip = per_trip + self._pieces.write_seconds(whole, place, region.extent)
+        offset, hoisted = schedule.live[region.start] - schedule.live[region.end], self._hoisted[:length].max()
+        needs = np.maximum(fixed + np.maximum(body, self._finishing), hoisted) + offset
+        seconds = self._once_seconds + self._trips * per_trip
+        # A write may lag by one piece only, so a piece is at least as long as the halo.
+        first = int(np.searchsorted(self._chunks, region.widest_halo))
+        if first < len(self._chunks):
+            yield length, self._chunks[first:], needs[first:], seconds[first:], False
+        if first == 0 == region.widest_halo and self._chunks[0] == 1 and region.extent * 8 <= MOST_TRIPS:
+            if body[0] >= max(_NESTING_BYTES, fixed / 3):
+                need = max(fixed + body[0] / _NESTING_GAIN, hoisted) + offset
+                yield length, self._chunks[:1], np.array([need]), seconds[:1] * _NESTING_SLOWDOWN, True

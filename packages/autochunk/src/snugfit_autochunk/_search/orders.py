@@ -1,0 +1,134 @@
+"""Orders that need less memory than the model's own: work is put off until its result is needed, and a
+cheap tensor, such as a mask or a normalised input, is made again rather than kept."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch import fx
+
+from snugfit_autochunk._search.program import Operation, Program
+
+# A tensor that is this many times smaller than another does not count beside it.
+_SMALL = 8
+_CHEAP_FLOPS_PER_ELEMENT, _MOST_REDONE, _MOST_DEFERRED = 16, 24, 100
+
+
+def orders_of(program: Program) -> list[list[Operation]]:
+    """The model's own order, then lazy ones that take a product's operands left to right and right to left.
+
+    Only the operand that comes last can be made inside the product's loop; the other is needed whole.
+    """
+    lazy, orders = _Laziness(program), [program.operations]
+    for backwards in (False, True):
+        order = _Ordering(lazy, backwards).run()
+        if order not in orders:
+            orders.append(order)
+    return orders
+
+
+class _Laziness:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.maker = {node: step for step in program.operations for node in step.results}
+        self._readers: dict[fx.Node, set[Operation]] = defaultdict(set)
+        self._last_read: dict[fx.Node, int] = {}
+        for at, step in enumerate(program.operations):
+            for operand in step.operands:
+                self._readers[operand.storage].add(step)
+                self._last_read[operand.storage] = at
+        self._results = {operand.storage for operand in program.outputs}
+        self._last_read.update(dict.fromkeys(self._results, len(program.operations)))
+        self._inputs_change = any(storage.op == "placeholder" for storage in program.written)
+        self._largest = max((step.facts.allocated_bytes for step in program.operations), default=0)
+        self._cones: dict[Operation, tuple[int, float]] = {}
+        self.redone: set[Operation] = set()
+        self.weight: dict[Operation, tuple[int, int]] = {}
+        """For each operation that can wait: the bytes and the operations that wait with it."""
+        for step in program.operations:
+            if self._is_movable(step):
+                self._classify(step)
+
+    def _is_movable(self, step: Operation) -> bool:
+        if step.is_barrier or step.has_effect or step.results != (step.node,) or step.node in self._results:
+            return False
+        storages = [step.node, *(operand.storage for operand in step.operands)]
+        changing = any(s in self.program.written or (self._inputs_change and s.op == "placeholder") for s in storages)
+        return not changing
+
+    def _classify(self, step: Operation) -> None:
+        size, readers = step.facts.allocated_bytes, self._readers[step.node]
+        if (cone := self._cone(step)) is not None:
+            self._cones[step] = cone
+        worth_it = cone is not None and size * _SMALL * _SMALL >= self._largest
+        if len(readers) > 1 and worth_it and cone and cone[1] >= self._last_read[step.node]:
+            self.redone.add(step)
+        elif len(readers) > 1 or any(self.program.size(each.storage) >= 2 * size for each in step.operands):
+            return
+        makers = {self.maker.get(each.storage) for each in step.operands}
+        waiting = [self.weight[maker] for maker in makers if maker in self.weight]
+        count = 1 + sum(each[1] for each in waiting)
+        if count <= _MOST_DEFERRED or step in self.redone:
+            self.weight[step] = size + sum(each[0] for each in waiting), count
+
+    def _cone(self, step: Operation) -> tuple[int, float] | None:
+        """The operations that making it again takes, and until when their large inputs live anyway."""
+        size = step.facts.allocated_bytes
+        large = [each.storage for each in step.operands if self.program.size(each.storage) * _SMALL > size]
+        if step.facts.cost.flops > _CHEAP_FLOPS_PER_ELEMENT * step.facts.value.numel:
+            # A product is made twice only if it dwarfs its inputs, as logits do.
+            inputs = (self.program.value(each.node).nbytes for each in step.operands if each.storage in self.maker)
+            if large or sum(inputs) * _SMALL > size or size * 2 < self._largest:
+                return None
+        count, until = 1, float("inf")
+        for storage in set(large):
+            maker = self.maker[storage]
+            if maker in self.weight and maker in self._cones:
+                count, until = count + self._cones[maker][0], min(until, self._cones[maker][1])
+            else:
+                until = min(until, self._last_read[storage])
+        return (count, until) if count <= _MOST_REDONE else None
+
+    def mixes(self, step: Operation) -> bool:
+        """Whether it is a product of activations, so that a loop over one operand needs another whole."""
+        activations = {each.storage for each in step.operands if each.storage in self.maker}
+        size = getattr(step.facts.value, "numel", 0)
+        return len(activations) > 1 and step.facts.cost.flops > 2 * size > 0
+
+    def is_remade_with(self, step: Operation, reader: Operation) -> bool:
+        return step in self._cones and self.program.size(step.node) * _SMALL > reader.facts.allocated_bytes
+
+
+class _Ordering:
+    def __init__(self, lazy: _Laziness, backwards: bool) -> None:
+        self._lazy, self._backwards = lazy, backwards
+        self._order: list[Operation] = []
+        self._made: set[Operation] = set()
+        self._fresh: set[Operation] = set()
+        """The operations to be redone whose latest result may still be used."""
+
+    def run(self) -> list[Operation]:
+        for step in self._lazy.program.operations:
+            if step not in self._lazy.weight:
+                self._place(step)
+                self._fresh.clear()
+        return self._order
+
+    def _place(self, step: Operation) -> None:
+        lazy, again, mixes = self._lazy, step in self._made, self._lazy.mixes(step)
+        makers = [lazy.maker.get(operand.storage) for operand in step.operands]
+        waiting = [maker for maker in dict.fromkeys(makers) if maker is not None and maker in lazy.weight]
+        if not mixes:
+            waiting.sort(key=lambda maker: -lazy.weight[maker][0])
+        for maker in reversed(waiting) if mixes and self._backwards else waiting:
+            if maker in lazy.redone:
+                needed = maker not in self._fresh
+            else:
+                needed = maker not in self._made or (again and lazy.is_remade_with(maker, step))
+            if needed:
+                self._place(maker)
+            if mixes:
+                self._fresh.clear()
+        self._order.append(step)
+        self._made.add(step)
+        self._fresh.add(step)

@@ -1,0 +1,148 @@
+"""A graph as the search sees it: operations that allocate or act, each reading through chains of views."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.effects import is_operator
+from snugfit._graph.values import TensorMetadata, instances, is_dense, same_layout
+from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall
+from snugfit_autochunk._hooks import axes_of
+from snugfit_autochunk._passes.editing import aten, written_storages
+from snugfit_autochunk._passes.functionalise import sibling
+from snugfit_autochunk._passes.tidy import has_effect
+
+_COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
+_ALSO_IN_PLACE = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu", "masked_fill", "tril", "triu"}
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    levels: tuple[fx.Node, ...]
+    """The node that is read, then what it is a view of, and so on down to one that is no simple view."""
+    storage: fx.Node
+
+    @property
+    def node(self) -> fx.Node:
+        return self.levels[0]
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    node: fx.Node
+    facts: NodeFacts
+    operands: tuple[Operand, ...]
+    """One for each tensor argument, in order."""
+    results: tuple[fx.Node, ...]
+    """The node itself, or its `getitem`s."""
+    kind: int
+    """Equal for operations that differ only in which tensors they read."""
+    is_barrier: bool
+    """It writes, or aliases in a way that is not followed: no loop reaches across it."""
+    has_effect: bool
+    overwrites: tuple[int, ...]
+    """The operands that it could overwrite with its result, were they dead."""
+
+
+class Program:
+    def __init__(self, graph: fx.Graph, facts: GraphFacts) -> None:
+        self.graph, self.facts = graph, facts
+        self.written = written_storages(facts)
+        self._ids: dict[Hashable, int] = {}
+        self._axes: dict[tuple[OpCall | None, bool], Sequence[Axis]] = {}
+        self._operands: dict[fx.Node, Operand] = {}
+        self.operations: list[Operation] = []
+        for node in graph.nodes:
+            if node.op == "call_function" and not self.is_derived(node) and node.target is not operator.getitem:
+                self.operations.append(self._operation(node))
+        self.outputs = [self.operand(node) for node in graph.output_node().all_input_nodes]
+
+    def value(self, node: fx.Node) -> Any:
+        return self.facts.nodes[node].value
+
+    def size(self, storage: fx.Node) -> int:
+        return self.facts.nodes[storage].allocated_bytes
+
+    def number(self, key: Hashable) -> int:
+        return self._ids.setdefault(key, len(self._ids))
+
+    def is_derived(self, node: fx.Node) -> bool:
+        """A view of one tensor, or integer arithmetic. It costs nothing, and is made wherever it is needed."""
+        known = self.facts.nodes[node]
+        if node.op != "call_function" or known.call is None:
+            return node.op == "call_function" and isinstance(known.value, int)
+        is_view = known.storage is not node and len(known.call.inputs) == 1
+        return is_view and not known.writes and not has_effect(node)
+
+    def is_owned(self, storage: fx.Node) -> bool:
+        """The graph made this memory, whatever the real strides turn out to be."""
+        maker: Any = storage.args[0].target if storage.target is operator.getitem else storage.target  # type: ignore[union-attr]
+        return is_operator(maker) and maker.namespace in ("aten", "snugfit") and not maker.is_view
+
+    def axes(self, node: fx.Node) -> Sequence[Axis]:
+        call = self.facts.nodes[node].call
+        symbolic = any(isinstance(self.value(each), int) for each in node.all_input_nodes)
+        if (call, symbolic) not in self._axes:
+            # An enclosing loop's index among the arguments would be frozen by a rule that rewrites them.
+            axes = axes_of(call)
+            self._axes[call, symbolic] = [a for a in axes if not symbolic or (a.apply is None and a.halo is None)]
+        return self._axes[call, symbolic]
+
+    def tensors_of(self, node: fx.Node) -> list[fx.Node]:
+        found = instances((node.args, node.kwargs), fx.Node)
+        return [each for each in found if isinstance(self.value(each), TensorMetadata)]
+
+    def operand(self, node: fx.Node) -> Operand:
+        if node not in self._operands:
+            below = self.operand(self.tensors_of(node)[0]).levels if self.is_derived(node) else ()
+            self._operands[node] = Operand((node, *below), self.facts.nodes[node].storage)
+        return self._operands[node]
+
+    def _operation(self, node: fx.Node) -> Operation:
+        known = self.facts.nodes[node]
+        operands = tuple(self.operand(each) for each in self.tensors_of(node))
+        several = isinstance(known.value, list | tuple) and not isinstance(known.value, TensorMetadata)
+        results = tuple(node.users) if several else (node,)
+        aliases = {self.facts.nodes[each].storage for each in results} - set(results)
+        if not known.writes:
+            self.written |= aliases
+        barrier = bool(known.writes or aliases) or known.call is None
+        chains = tuple(tuple(self._call_key(level) for level in each.levels[:-1]) for each in operands)
+        plain = tuple(each.levels[-1] is each.storage for each in operands)
+        items = tuple(each.args[1] for each in results) if several else ()
+        kind = self.number((self._call_key(node), chains, plain, items, barrier))
+        overwrites = tuple(at for at in self._overwritable(node) if self._may_overwrite(node, operands, at))
+        return Operation(node, known, operands, results, kind, barrier, has_effect(node), overwrites)
+
+    def _call_key(self, node: fx.Node) -> Hashable:
+        return self.facts.nodes[node].call or node, len(node.all_input_nodes) > len(set(self.tensors_of(node)))
+
+    def _overwritable(self, node: fx.Node) -> tuple[int, ...]:
+        if not is_operator(node.target) or in_place_form(node.target) is None or not isinstance(node.args[0], fx.Node):
+            return ()
+        swaps = node.target in _COMMUTES and not node.kwargs and len(self.tensors_of(node)) == 2
+        return (0, 1) if swaps else (0,)
+
+    def _may_overwrite(self, node: fx.Node, operands: tuple[Operand, ...], at: int) -> bool:
+        target = operands[at]
+        alone = all(each.storage is not target.storage or each.node is target.node for each in operands)
+        return alone and self.covers(target.node) and same_layout(self.value(target.node), self.value(node))
+
+    def covers(self, view: fx.Node) -> bool:
+        """Whether `view` is all of a storage that the graph owns, each element once."""
+        value, storage = self.value(view), self.facts.nodes[view].storage
+        return self.is_owned(storage) and is_dense(value) and value.nbytes == self.value(storage).nbytes
+
+
+@cache
+def in_place_form(op: Any) -> Any:
+    name = op.overloadpacket.__name__
+    elementwise = torch.Tag.pointwise in op.tags or name in _ALSO_IN_PLACE
+    return sibling(op, f"{name}_") if elementwise and not op._schema.is_mutable else None

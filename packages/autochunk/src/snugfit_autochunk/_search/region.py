@@ -1,0 +1,176 @@
+"""Grows a loop backwards from its last step, deciding for each step whether it is looped or hoisted.
+
+A step is looped if all its readers in the region want it in pieces along one axis. Otherwise it is hoisted:
+computed whole, before the loop. So every start gives a valid loop, and one walk finds them all.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import fx
+
+from snugfit._graph.values import TensorMetadata
+from snugfit.plugin import Along
+from snugfit_autochunk._search.flow import Flow, Flows, Halo, Refinement, Use, added, widest
+from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
+
+Demand = tuple[Along, Halo] | None
+"""A value is wanted in pieces, with a halo; or whole."""
+_LOOKAHEAD = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Looped:
+    flow: Flow
+    halo: Halo
+    """That of its results."""
+
+    @property
+    def reads_halo(self) -> Halo:
+        return added(self.halo, self.flow.passage.halo)
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """A dead input of the loop, whose memory takes one of the loop's results."""
+
+    value: int
+    view: fx.Node
+    lags: bool
+    """The next piece reads back into this one, so each write waits for one more piece."""
+
+
+class Region:
+    """The steps `start:end` of a schedule, as a loop of `extent` units."""
+
+    def __init__(self, schedule: Schedule, flows: Flows, end: int, use: Use) -> None:
+        self.schedule, self._flows, self.end, self.start = schedule, flows, end, end - 1
+        flow = flows.using(schedule.steps[end - 1], use)
+        self.extent = -(-flow.passage.axis.size // (use.outer * use.inner))
+        self.looped: dict[int, Looped] = {}
+        self.results: list[int] = []
+        """The values that are made in pieces and needed whole afterwards, but for reductions."""
+        self.refinements: set[Refinement] = set()
+        self.read_in_loop: dict[int, Demand] = {}
+        self._demands: dict[int, Demand] = {}
+        self._views: dict[tuple[object, ...], dict[int, fx.Node]] = {}
+        self._earliest = end
+        self._loop(end - 1, flow, (0, 0))
+
+    def grow(self) -> bool:
+        """Takes in the step before `start`. False if no loop could gain from starting there or earlier."""
+        at, schedule = self.start - 1, self.schedule
+        if at < max(self._earliest, self.end - LONGEST_LOOP, 0) or schedule.steps[at].is_barrier:
+            return False
+        self.start = at
+        demands = [self._demands[value] for value in schedule.makes[at] if value in self._demands]
+        if not demands:
+            flow, halo = self._as_sibling(at), (0, 0)
+        else:
+            flow, halo = self._on_demand(at, demands)
+        if flow is None:
+            self._demands.update(dict.fromkeys(schedule.reads[at]))
+        else:
+            self._loop(at, flow, halo)
+        return True
+
+    def is_looped(self, value: int) -> bool:
+        return self.schedule.born[value] in self.looped
+
+    def _on_demand(self, at: int, demands: list[Demand]) -> tuple[Flow | None, Halo]:
+        halo = (0, 0)
+        for demand in demands:
+            if demand is None or demands[0] is None or demand[0] != demands[0][0]:
+                return None, halo
+            place, halo = demand[0], widest(halo, demand[1])
+        flow = self._flows.producing(self.schedule.steps[at], place)
+        if isinstance(flow, Flow):
+            return flow, halo
+        self.refinements.update(flow)
+        return None, halo
+
+    def _as_sibling(self, at: int) -> Flow | None:
+        """A step that the loop does not need joins it if it reads the same pieces, as k does beside q."""
+        step = self.schedule.steps[at]
+        for number, axis in enumerate(self.schedule.program.axes(step.node)):
+            if axis.size % self.extent == 0:
+                flow = self._flows.using(step, Use(number, 1, axis.size // self.extent))
+                if self._meets(at, flow, [_LOOKAHEAD]):
+                    return flow
+        return None
+
+    def _meets(self, at: int, flow: Flow, allowance: list[int]) -> bool | None:
+        """True if it leads to pieces that the loop reads, False if it clashes with them, else None."""
+        schedule, verdict = self.schedule, None
+        for value, trail in zip(schedule.reads[at], flow.trails, strict=True):
+            born, place = schedule.born[value], trail.places[-1] if trail and trail.reaches_storage else None
+            found = None
+            if value in self._demands:
+                demand = self._demands[value]
+                found = None if demand is None else demand[0] == place or (False if born >= 0 else None)
+            elif place and born >= max(self.end - LONGEST_LOOP, 0) and allowance[0] > 0:
+                allowance[0] -= 1
+                further = self._flows.producing(schedule.steps[born], place)
+                found = self._meets(born, further, allowance) if isinstance(further, Flow) else None
+            if found is False:
+                return False
+            verdict = verdict or found
+        return verdict
+
+    def _loop(self, at: int, flow: Flow, halo: Halo) -> None:
+        schedule = self.schedule
+        looped = self.looped[at] = Looped(flow, halo)
+        self.refinements.update(flow.refinements)
+        if flow.passage.output is not None:
+            self.results += [value for value in schedule.makes[at] if schedule.dies[value] >= self.end]
+        for value, operand, trail in zip(schedule.reads[at], schedule.steps[at].operands, flow.trails, strict=True):
+            demand: Demand = None
+            if trail is not None and trail.reaches_storage:
+                demand = trail.places[-1], added(looped.reads_halo, trail.halo)
+                self._note_views(value, operand.levels, trail.places)
+                if schedule.born[value] >= 0:
+                    self._earliest = min(self._earliest, schedule.born[value])
+            for table in (self._demands, self.read_in_loop):
+                table[value] = _joined(table[value], demand) if value in table else demand
+
+    def _note_views(self, value: int, levels: tuple[fx.Node, ...], places: tuple[Along, ...]) -> None:
+        schedule = self.schedule
+        if schedule.born[value] >= 0 and schedule.dies[value] < self.end:
+            for view, place in zip(levels, places, strict=True):
+                self._views.setdefault(_layout(schedule.program.value(view), place), {}).setdefault(value, view)
+
+    def hosts(self) -> dict[int, Host]:
+        """For each result that has one: an input that every piece has finished reading when it is written."""
+        program, found, taken = self.schedule.program, {}, set()
+        for result in self.results:
+            place = self.looped[self.schedule.born[result]].flow.passage.output
+            layout = _layout(program.value(self.schedule.nodes[result]), place)
+            for value, view in self._views.get(layout, {}).items():
+                read = self.read_in_loop[value]
+                if read is not None and value not in taken and not self.is_looped(value) and program.covers(view):
+                    found[result] = Host(value, view, lags=read[1][0] > 0)
+                    taken.add(value)
+                    break
+        return found
+
+    @property
+    def widest_halo(self) -> int:
+        return max(sum(read[1]) for read in (*self.read_in_loop.values(), (None, (0, 0))) if read)
+
+
+def _joined(a: Demand, b: Demand) -> Demand:
+    return None if a is None or b is None or a[0] != b[0] else (a[0], widest(a[1], b[1]))
+
+
+def _layout(value: TensorMetadata, place: Along | None) -> tuple[object, ...]:
+    strides = tuple([step for size, step in zip(value.shape, value.stride, strict=True) if size > 1])
+    return value.shape, strides, value.dtype, value.device, place
+
+
+def region_at(schedule: Schedule, flows: Flows, start: int, end: int, use: Use) -> Region:
+    region = Region(schedule, flows, end, use)
+    while region.start > start and region.grow():
+        pass
+    assert region.start == start, "a loop that was found in one layer must exist in its twin"
+    return region

@@ -1,0 +1,99 @@
+"""One order of a program's operations, in which some may run more than once, and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from torch import fx
+
+from snugfit_autochunk._search.program import Operation, Program
+
+LONGEST_LOOP = 64
+"""In operations. A transformer layer has about 40."""
+
+
+class Schedule:
+    """A value is one result of one step, by number. A step reads the latest value of each storage.
+
+    Cut `p` is the moment before step `p`.
+    """
+
+    def __init__(self, program: Program, steps: Sequence[Operation]) -> None:
+        self.program, self.steps = program, steps
+        self.nodes: list[fx.Node] = list(program.graph.find_nodes(op="placeholder"))
+        self.born = [-1] * len(self.nodes)
+        self.dies = [len(steps)] * len(self.nodes)
+        """The last step that reads each value."""
+        latest = {node: value for value, node in enumerate(self.nodes)}
+        self.reads: list[list[int]] = []
+        self.makes: list[list[int]] = []
+        for at, step in enumerate(steps):
+            self.reads.append([latest[operand.storage] for operand in step.operands])
+            for value in self.reads[at]:
+                self.dies[value] = max(self.dies[value], at)
+            own = [node for node in step.results if program.facts.nodes[node].storage is node]
+            self.makes.append(list(range(len(self.nodes), len(self.nodes) + len(own))))
+            latest.update(zip(own, self.makes[at], strict=True))
+            self.nodes += own
+            self.born += [at] * len(own)
+            self.dies += [at] * len(own)
+        for operand in program.outputs:
+            self.dies[latest[operand.storage]] = len(steps)
+        self.sizes = [program.size(node) for node in self.nodes]
+        self._add_up()
+
+    def overwritten(self, at: int) -> int | None:
+        """The operand that step `at` writes its result into, as nothing reads it afterwards."""
+        return next((slot for slot in self.steps[at].overwrites if self.dies[self.reads[at][slot]] == at), None)
+
+    def _add_up(self) -> None:
+        self.live, self.peaks = [0], []
+        for at, step in enumerate(self.steps):
+            made = sum(self.sizes[value] for value in self.makes[at])
+            # The results of an operator with several are among its temporaries already.
+            fresh = 0 if self.overwritten(at) is not None else step.facts.allocated_bytes
+            self.peaks.append(self.live[at] + fresh + step.facts.cost.temporary_bytes)
+            freed = sum(self.sizes[v] for v in {*self.reads[at], *self.makes[at]} if self.dies[v] == at)
+            self.live.append(self.live[at] + made - freed)
+
+    def signatures(self) -> list[int]:
+        """Runs of steps with equal signatures allow the same loops, so repeated layers are searched once."""
+        last_read: dict[int, int] = {}
+        signatures = []
+        for at, step in enumerate(self.steps):
+            operands: list[Hashable] = []
+            for value in self.reads[at]:
+                born, node = self.born[value], self.nodes[value]
+                origin = (min(at - born, LONGEST_LOOP + 1), self.makes[born].index(value)) if born >= 0 else None
+                again = min(at - last_read.get(value, -LONGEST_LOOP - 1), LONGEST_LOOP + 1)
+                slot = self.reads[at - again].index(value) if again <= LONGEST_LOOP else None
+                traits = (self.sizes[value], self.dies[value] == at, born >= 0 and self.program.is_owned(node))
+                operands.append((origin, again, slot, traits))
+                last_read[value] = at
+            lives = tuple(min(self.dies[value] - at, LONGEST_LOOP + 1) for value in self.makes[at])
+            signatures.append(self.program.number((step.kind, tuple(operands), lives)))
+        return signatures
+
+    def states(self) -> list[tuple[int, int, Hashable]]:
+        """For each cut: operations done, repeats since the last new one, and what is done and alive.
+
+        At cuts with equal states a plan may change from one schedule to another.
+        """
+        done: set[Operation] = set()
+        finished, alive, repeats = 0, 0, 0
+        states: list[tuple[int, int, Hashable]] = [(0, 0, None)]
+        for at, step in enumerate(self.steps):
+            repeats = repeats + 1 if step in done else 0
+            if step not in done:
+                done.add(step)
+                finished += _fingerprint(step.node)
+            alive += sum(_fingerprint(self.nodes[value]) for value in self.makes[at])
+            ended = (value for value in {*self.reads[at], *self.makes[at]} if self.dies[value] == at)
+            alive -= sum(_fingerprint(self.nodes[value]) for value in ended)
+            states.append((len(done), repeats, (id(self),) if repeats else (finished, alive)))
+        return states
+
+
+def _fingerprint(node: fx.Node) -> int:
+    """Sums of these tell sets of nodes apart, as string hashes are 64 well-mixed bits."""
+    return hash(node.name)

@@ -1,0 +1,171 @@
+"""Selects the loops: a shortest path through the cuts of the schedules.
+
+    minimise   the sum of the predicted seconds of the edges on a path from the first cut to the last
+    such that  every edge's peak is within the budget
+
+An edge is one plain step, or one loop at one chunk size. The bytes alive at a cut do not depend on how the
+cut was reached, so the edges are independent and dynamic programming gives the optimum. The smallest budget
+is the same program with the largest peak in place of the sum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from snugfit_autochunk._search.flow import Flows, Use
+from snugfit_autochunk._search.options import Options, options_ending
+from snugfit_autochunk._search.orders import orders_of
+from snugfit_autochunk._search.pieces import Pieces
+from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search.region import Region, region_at
+from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
+
+Structure = Mapping[tuple[int, int], frozenset[int]]
+"""For each (order, cut) at which a plan ends a loop: the axes that it loops over."""
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    order: int
+    start: int
+    end: int
+    options: Options | None = None
+    """None for a plain step."""
+    choice: int = 0
+
+    @property
+    def use(self) -> Use:
+        assert self.options is not None
+        return self.options.uses[self.choice]
+
+    @property
+    def chunk(self) -> int:
+        return int(self.options.chunks[self.choice]) if self.options else 0
+
+    @property
+    def nested(self) -> bool:
+        return bool(self.options and self.options.nested[self.choice])
+
+
+class Selector:
+    def __init__(self, program: Program, structure: Structure | None = None, report: Any = None) -> None:
+        self.schedules = [Schedule(program, order) for order in orders_of(program)]
+        self.allows_nesting = False
+        self._flows, self._pieces, self._structure = Flows(program), Pieces(program), structure
+        self._report = report
+        self._signatures = [schedule.signatures() for schedule in self.schedules]
+        self._families: dict[object, Options | None] = {}
+        self._options: dict[tuple[int, int], Options | None] = {}
+        numbers: dict[object, int] = {}
+        states = [schedule.states() for schedule in self.schedules]
+        self._states = [np.array([numbers.setdefault(s, len(numbers)) for s in each]) for each in states]
+        self._count = len(numbers)
+        cuts = ((*state[:2], order, cut) for order, each in enumerate(states) for cut, state in enumerate(each) if cut)
+        self._cuts = [(order, cut) for *_, order, cut in sorted(cuts)]
+        self._last = sorted({int(each[-1]) for each in self._states})
+        self._recent_peaks = [_recent_maxima(schedule.peaks) for schedule in self.schedules]
+
+    def region(self, edge: Edge) -> Region:
+        return region_at(self.schedules[edge.order], self._flows, edge.start, edge.end, edge.use)
+
+    def peak_of(self, edge: Edge) -> float:
+        schedule = self.schedules[edge.order]
+        if edge.options is None:
+            return schedule.peaks[edge.start]
+        return float(schedule.live[edge.end] + edge.options.needs[edge.choice])
+
+    def fastest(self, budget: float) -> list[Edge] | None:
+        """None if nothing fits."""
+        seconds = np.full(self._count, math.inf)
+        seconds[0] = 0.0
+        via: dict[int, Edge] = {}
+        for order, cut, schedule, states in self._visits():
+            best, edge = seconds[states[cut]], None
+            if schedule.peaks[cut - 1] <= budget:
+                plain = seconds[states[cut - 1]] + schedule.steps[cut - 1].facts.cost.seconds
+                if plain < best:
+                    best, edge = plain, Edge(order, cut - 1, cut)
+            if options := self._ending(order, cut, budget, budget):
+                fits = (options.needs <= budget - schedule.live[cut]) & (self.allows_nesting | ~options.nested)
+                totals = np.where(fits, seconds[states[cut - options.lengths]] + options.seconds, math.inf)
+                if totals[choice := int(totals.argmin())] < best:
+                    best, edge = totals[choice], Edge(order, cut - int(options.lengths[choice]), cut, options, choice)
+            if edge is not None:
+                seconds[states[cut]], via[int(states[cut])] = best, edge
+        state = min(self._last, key=seconds.__getitem__)
+        if seconds[state] == math.inf:
+            return None
+        path = []
+        while state:
+            path.append(via[state])
+            state = int(self._states[path[-1].order][path[-1].start])
+        return path[::-1]
+
+    def smallest(self) -> float:
+        """The least budget that some path fits. Cuts with much alive are searched only if they must be."""
+        floor = self.schedules[0].live[-1]
+        ceiling = max(self.schedules[0].peaks, default=0)
+        cap = max(2 * floor, ceiling / 64, 1)
+        while (found := self._smallest_below(floor, cap)) > cap:
+            cap = min(2 * cap, found)
+        return found
+
+    def _smallest_below(self, floor: float, cap: float) -> float:
+        peaks = np.full(self._count, math.inf)
+        peaks[0] = 0.0
+        for order, cut, schedule, states in self._visits():
+            best = min(peaks[states[cut]], max(peaks[states[cut - 1]], schedule.peaks[cut - 1]))
+            if options := self._ending(order, cut, floor, cap):
+                needs = np.where(self.allows_nesting | ~options.nested, options.needs + schedule.live[cut], math.inf)
+                best = min(best, np.maximum(peaks[states[cut - options.lengths]], needs).min())
+            peaks[states[cut]] = best
+        return float(min(peaks[state] for state in self._last))
+
+    def _visits(self) -> Iterator[tuple[int, int, Schedule, Any]]:
+        for done, (order, cut) in enumerate(self._cuts):
+            if self._report is not None:
+                self._report(done / len(self._cuts))
+            yield order, cut, self.schedules[order], self._states[order]
+
+    def _ending(self, order: int, cut: int, above: float, cap: float) -> Options | None:
+        """The loops that end at a cut with at most `cap` alive, if a step before it needs more than `above`."""
+        schedule = self.schedules[order]
+        if schedule.live[cut] > cap or self._recent_peaks[order][cut - 1] <= above:
+            return None
+        if (order, cut) not in self._options:
+            self._options[order, cut] = self._search(order, cut)
+        return self._options[order, cut]
+
+    def _search(self, order: int, cut: int) -> Options | None:
+        schedule, only = self.schedules[order], None
+        if self._structure is not None and (only := self._structure.get((order, cut))) is None:
+            return None
+        # If the next step overwrites this one's result, a loop loses nothing by taking that step in too.
+        slot = schedule.overwritten(cut) if cut < len(schedule.steps) else None
+        if schedule.steps[cut - 1].is_barrier or (slot is not None and _extends(schedule, cut, slot)):
+            return None
+        key = (tuple(self._signatures[order][max(cut - LONGEST_LOOP, 0) : cut]), only)
+        if key not in self._families:
+            self._families[key] = options_ending(schedule, self._flows, self._pieces, cut, only)
+        return self._families[key]
+
+
+def _extends(schedule: Schedule, cut: int, slot: int) -> bool:
+    step, last = schedule.steps[cut], schedule.steps[cut - 1]
+    reduces = last.facts.allocated_bytes * 2 <= max((schedule.sizes[v] for v in schedule.reads[cut - 1]), default=0)
+    return step.operands[slot].node is last.node and not reduces and len(step.operands) == 1
+
+
+def _recent_maxima(peaks: Sequence[int]) -> list[int]:
+    padded = np.array([0] * (LONGEST_LOOP - 1) + [*peaks, 0])
+    maxima: list[int] = np.lib.stride_tricks.sliding_window_view(padded, LONGEST_LOOP).max(axis=1).tolist()
+    return maxima
+
+
+def structure_of(path: Sequence[Edge]) -> Structure:
+    return {(edge.order, edge.end): frozenset([edge.use.axis]) for edge in path if edge.options}

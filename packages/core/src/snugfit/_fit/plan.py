@@ -1,0 +1,55 @@
+"""What `fitted.plan(...)` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from snugfit._fit.traces import Trace, unverified_because
+from snugfit._graph.facts import FittedGraph
+from snugfit._sizes import format_size
+from snugfit._tables import format_seconds, table
+
+_LOOPS_SHOWN = 24
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    peak_bytes: int
+    eager_peak_bytes: int
+    seconds: float
+    """The predicted time of a call."""
+    code: str
+    """The Python that runs."""
+    verified: bool
+    """False if a part of the call could not be traced: the figures then leave that part out."""
+    _report: str = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self._report
+
+
+def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) -> Plan:
+    """With no `fitted` graph the model runs as it is."""
+    peak = trace.peak_bytes if fitted is None else trace.with_overheads(fitted.peak_bytes)
+    seconds = trace.facts.seconds if fitted is None else fitted.seconds
+    rows = [
+        ("", "peak", "predicted time"),
+        ("eager", format_size(trace.peak_bytes), format_seconds(trace.facts.seconds)),
+        ("fitted", format_size(peak), format_seconds(seconds)),
+    ]
+    lines = [f"Plan on {trace.device}, budget {'min' if budget is None else format_size(budget)}", *table(rows, "<>>")]
+    if fitted is None:
+        lines.append("The model runs as it is.")
+    elif fitted.loops:
+        loops = [
+            (loop.module, f"{loop.chunk} of {loop.extent}", format_size(loop.peak_bytes), format_seconds(loop.seconds))
+            for loop in fitted.loops
+        ]
+        lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
+        lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
+    notes = unverified_because(trace.capture.gap, trace.facts)
+    lines += [f"Unverified: {note}." for note in notes]
+    if trace.capture.gap is not None:
+        lines.append("These figures end at that gap. What follows it is fitted as the call runs.")
+    code = "# The model runs as it is.\n" if fitted is None else fitted.module.code
+    return Plan(peak, trace.peak_bytes, seconds, code, not notes, "\n".join(lines))

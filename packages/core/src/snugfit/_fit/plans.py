@@ -1,0 +1,67 @@
+"""Fitted graphs, kept by what their source computes. They hold no tensor, so they outlive a trace."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+from torch import fx
+
+from snugfit._errors import BudgetError
+from snugfit._fit.traces import Analysed, unobserved
+from snugfit._graph.facts import FittedGraph
+from snugfit._graph.values import freeze, substitute
+from snugfit._registry import ask
+
+_MOST_PLANS = 32
+# Loops found for one peak are tried first for peaks within this factor of it.
+_NEARBY = 2.5
+
+
+class Plans:
+    def __init__(self, fuse: bool, compile: bool) -> None:
+        self._options = {"fuse": fuse, "compile": compile}
+        self._lock = threading.RLock()
+        self._made: OrderedDict[Hashable, tuple[int, int, int | None, FittedGraph]] = OrderedDict()
+
+    def get(self, source: Analysed, budget: int | None) -> FittedGraph:
+        """Raises `BudgetError`."""
+        key = (_contents(source), budget)
+        with self._lock:
+            if key not in self._made:
+                fitted = self._fit(source, budget)
+                self._made[key] = source.outline, source.peak_bytes, budget, fitted
+                if len(self._made) > _MOST_PLANS:
+                    self._made.popitem(last=False)
+            self._made.move_to_end(key)
+            return self._made[key][-1]
+
+    def _fit(self, source: Analysed, budget: int | None) -> FittedGraph:
+        similar = None
+        for outline, peak, its_budget, fitted in self._made.values():
+            if outline == source.outline and _near(peak, source.peak_bytes) and _near(its_budget, budget):
+                similar = fitted
+        with unobserved():
+            arguments = {"graph": source.graph, "device": source.device, "budget_bytes": budget, "similar": similar}
+            try:
+                return ask("snugfit_fit_graph", **arguments, **self._options)  # type: ignore[no-any-return]
+            except BudgetError as error:
+                raise error.with_traceback(None) from None
+
+
+def _near(a: int | None, b: int | None) -> bool:
+    return a is not None and b is not None and max(a, b) <= _NEARBY * min(a, b)
+
+
+def _contents(source: Analysed) -> Hashable:
+    position = {node: f"%{at}" for at, node in enumerate(source.graph.nodes)}
+
+    def describe(node: fx.Node) -> Any:
+        if node.op == "placeholder":
+            return node.meta["tensor_meta"]
+        return node.target, freeze(substitute((node.args, node.kwargs), fx.Node, position.__getitem__))
+
+    # The prices stand for torch's settings, such as its number of threads.
+    return tuple(map(describe, source.graph.nodes)), tuple(k.cost.temporary_bytes for k in source.facts.nodes.values())

@@ -1,0 +1,108 @@
+"""Captured calls, and the bounded cache of them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from snugfit._call.call import Call
+from snugfit._call.capture import Capture, Gap
+from snugfit._graph.devices import main_device, retargeted
+from snugfit._graph.effects import is_operator, is_random
+from snugfit._graph.facts import FittedGraph, GraphFacts, place_of
+from snugfit._registry import ask
+
+_MOST_KEYS, _MOST_BRANCHES = 32, 4
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """A dispatch mode of the user's, such as a FLOP counter, should not see planning's meta tensors."""
+    with _disable_current_modes():
+        yield
+
+
+class Analysed:
+    """A graph with what it needs when run as it stands."""
+
+    def __init__(self, graph: fx.Graph, device: torch.device | None = None) -> None:
+        self.graph, self.device = (graph, main_device(graph)) if device is None else retargeted(graph, device)
+        with unobserved():
+            self.facts: GraphFacts = ask("snugfit_analyse", graph=self.graph, device=self.device)
+        self.peak_bytes = self.facts.peak_bytes
+        self.differentiable = any(n.op == "call_function" and n.meta.get("requires_grad") for n in graph.nodes)
+
+    @cached_property
+    def outline(self) -> int:
+        """Equal for graphs of the same operators, whatever their sizes."""
+        return hash(tuple(node.target for node in self.graph.nodes if node.op == "call_function"))
+
+    @cached_property
+    def is_repeatable(self) -> bool:
+        """Running a part of it, then all of it, is the same as running it once."""
+        operators = (node for node in self.graph.nodes if is_operator(node.target))
+        if self.facts.unknown or any(is_random(node.target, node.args, node.kwargs) for node in operators):
+            return False
+        return all(storage.op != "placeholder" for known in self.facts.nodes.values() for storage in known.writes)
+
+
+class Trace(Analysed):
+    def __init__(self, call: Call, device: torch.device | None = None, capture: Capture | None = None) -> None:
+        with unobserved():
+            self.capture: Capture = capture or ask("snugfit_capture", call=call)
+        super().__init__(self.capture.graph, device)
+        self.peak_bytes = self.with_overheads(self.peak_bytes)
+        self.plan: tuple[int | None, FittedGraph] | None = None
+        """The latest plan, and the budget that it was made for."""
+        self.ceiling: int | None = None
+        """A budget that replaces "auto" after the device ran out of memory."""
+        self.seen_peak: int | None = None
+        """For a call with a gap: what it would have needed as it is, when it last ran in parts."""
+
+    def with_overheads(self, graph_peak: int) -> int:
+        return max(graph_peak, self.capture.guard_bytes) + self.capture.constant_bytes
+
+
+def unverified_because(gap: Gap | None, facts: GraphFacts) -> list[str]:
+    reasons = [str(gap)] if gap else []
+    unknown: dict[Any, fx.Node] = {node.target: node for node in reversed(facts.unknown)}
+    return reasons + [f"the workspace of {target} is not known, {place_of(node)}" for target, node in unknown.items()]
+
+
+class TraceCache:
+    """Not safe to change from two threads, or while another reads it."""
+
+    def __init__(self) -> None:
+        self._traces: OrderedDict[Hashable, list[Trace]] = OrderedDict()
+
+    def find(self, call: Call) -> tuple[Trace, list[torch.Tensor]] | None:
+        key = _key(call)
+        for trace in self._traces.get(key, ()):
+            if (inputs := trace.capture.bind(call)) is not None:
+                self._traces.move_to_end(key)
+                return trace, inputs
+        return None
+
+    def add(self, call: Call, trace: Trace) -> None:
+        """Traces of a model that has changed are dropped, as they may hold on to what it let go of."""
+        current = [t for t in self._traces.pop(_key(call), ()) if t is not trace and t.capture.is_current()]
+        self._traces[_key(call)] = [trace, *current][:_MOST_BRANCHES]
+        if len(self._traces) > _MOST_KEYS:
+            self._traces.popitem(last=False)
+
+
+def function_key(function: Any) -> Hashable:
+    """A bound method is a new object each time that it is looked up."""
+    inner = getattr(function, "__dict__", {}).get("__wrapped__", function)
+    return type(function), id(getattr(inner, "__func__", inner)), id(getattr(inner, "__self__", None))
+
+
+def _key(call: Call) -> Hashable:
+    return function_key(call.function), call.key

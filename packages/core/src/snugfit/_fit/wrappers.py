@@ -1,0 +1,178 @@
+"""The objects that `fit` returns. A fitted module is a window onto the original, not a copy."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit._call.call import Call
+from snugfit._call.objects import Sealed
+from snugfit._fit.budgets import Budget
+from snugfit._fit.fitter import Fitter
+from snugfit._fit.outputs import Selecting
+from snugfit._fit.plan import Plan
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Budget
+    outputs: tuple[str, ...] | None
+    fuse: bool | None
+    compile: bool
+
+
+class _Core(Sealed):
+    """What both kinds of wrapper do."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._fitter = Fitter(options.budget, options.fuse, options.compile)
+        self._loops_over_modules: dict[str, bool] = {}
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+        outputs = self.options.outputs
+        return Call(function if outputs is None else Selecting(function, outputs), args, kwargs)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._fitter.is_bypassed:
+            return function(*args, **kwargs)
+        return self._fitter.call(self._call(function, args, kwargs))
+
+    def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Plan:
+        return self._fitter.plan(self._call(function, args, kwargs))
+
+    def method(self, method: types.MethodType, args: Any, kwargs: Any) -> Any:
+        """`decode` is fitted whole. `generate` needs data as it goes, so each module that it calls is fitted."""
+        if self._fitter.is_bypassed:
+            return method(*args, **kwargs)
+        call = Call(method, args, kwargs)
+        if not call.tensors:
+            # It is most likely housekeeping, such as saving, which must not be run twice.
+            return self._fitter.by_modules(call)
+        if method.__name__ not in self._loops_over_modules:
+            self._loops_over_modules[method.__name__] = self._fitter.trace(call).capture.gap is not None
+        return self._fitter.by_modules(call) if self._loops_over_modules[method.__name__] else self._fitter.call(call)
+
+
+class FittedFunction:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__wrapped__, self._core = function, _Core(options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._core.call(self.__wrapped__, args, kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """What a call with these arguments would do. It allocates no activations and changes nothing."""
+        return self._core.plan(self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> Any:
+        return _pickled(self.__wrapped__, self._core.options)
+
+    def __repr__(self) -> str:
+        return f"snugfit.fit({self.__wrapped__!r}, budget={self._core.options.budget.given!r})"
+
+
+_OWN = frozenset({"plan", "__call__", "__reduce__", "__reduce_ex__", "__deepcopy__", "_fitted_core", "_fitted_model"})
+_CONTAINER_METHODS = ("__len__", "__iter__", "__getitem__", "__setitem__", "__delitem__", "__contains__")
+
+
+class FittedModule(torch.nn.Module):
+    """Every attribute is the model's, `__class__` included, so `isinstance` holds as it did."""
+
+    __slots__ = ("_fitted_core", "_fitted_model")
+    _fitted_core: _Core
+    _fitted_model: torch.nn.Module
+
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+        object.__setattr__(self, "__dict__", model.__dict__)
+        object.__setattr__(self, "_fitted_model", model)
+        object.__setattr__(self, "_fitted_core", _Core(options))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._fitted_core.call(self._fitted_model, args, kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """What a call with these arguments would do. It allocates no activations and changes nothing."""
+        return self._fitted_core.plan(self._fitted_model, args, kwargs)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN:
+            return object.__getattribute__(self, name)
+        model, core = self._fitted_model, self._fitted_core
+        value = getattr(model, name)
+        if name == "forward":
+            return functools.wraps(value)(lambda *args, **kwargs: core.call(value, args, kwargs))
+        if not (inspect.ismethod(value) and value.__self__ is model):
+            return value
+        computes = not name.startswith("_") and not hasattr(torch.nn.Module, name)
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = core.method(value, args, kwargs) if computes else value(*args, **kwargs)
+            return self if result is model else result
+
+        return method
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{type(self._fitted_model).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._fitted_model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._fitted_model, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self._fitted_model), "plan"})
+
+    def __repr__(self) -> str:
+        return repr(self._fitted_model)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _pickled(self._fitted_model, self._fitted_core.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return wrap(copy.deepcopy(self._fitted_model, memo), self._fitted_core.options)
+
+
+def _pickled(model: Callable[..., Any], options: Options) -> Any:
+    """A pickle is a call of the public `fit`, so it opens in every later version. Plans are made again."""
+    from snugfit._fit.api import fit
+
+    settings = {"outputs": options.outputs, "fuse": options.fuse, "compile": options.compile}
+    return functools.partial(fit, **settings), (model, options.budget.given)
+
+
+@functools.cache
+def _wrapper_class(methods: tuple[str, ...]) -> type[FittedModule]:
+    """Python looks `len(x)` and `x[0]` up on the class, so a fitted `Sequential` needs one that has them."""
+
+    def forwarding(name: str) -> Callable[..., Any]:
+        return lambda self, *args: getattr(self._fitted_model, name)(*args)
+
+    members = {name: forwarding(name) for name in methods}
+    return type("FittedModule", (FittedModule,), {**members, "__slots__": ()}) if methods else FittedModule
+
+
+def wrap(model: Callable[..., Any], options: Options) -> Any:
+    """Fitting a fitted model again replaces its options."""
+    if issubclass(type(model), FittedModule):
+        model = model._fitted_model  # type: ignore[attr-defined]
+    elif type(model) is FittedFunction:
+        model = model.__wrapped__
+    if not isinstance(model, torch.nn.Module):
+        return FittedFunction(model, options)
+    return _wrapper_class(tuple(name for name in _CONTAINER_METHODS if hasattr(type(model), name)))(model, options)

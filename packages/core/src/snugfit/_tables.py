@@ -1,0 +1,16 @@
+"""Plain-text tables for reports."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """`align` has a "<" or a ">" for each column."""
+    widths = [max(len(row[column]) for row in rows) for column in range(len(align))]
+    cells = (zip(row, align, widths, strict=True) for row in rows)
+    return ["  " + "  ".join(f"{text:{side}{width}}" for text, side, width in row).rstrip() for row in cells]
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
