@@ -52,7 +52,8 @@ def fit_graph(
     if compile:
         from snugfit_autochunk._compile import compiled
 
-        after = compiled(result, after, after.peak_bytes if budget is None else budget)
+        result = compiled(result, after, after.peak_bytes if budget is None else budget)
+        after = analyse(result, device)
     result.set_codegen(AutoChunkCodeGen())
     module = fx.GraphModule(torch.nn.Module(), result, "Fitted")
     return FittedGraph(module, after.peak_bytes, after.seconds, list(_summaries(result, after)), built.structure)

@@ -17,7 +17,7 @@ from snugfit._graph.values import instances, substitute
 from snugfit.plugin import TensorMetadata
 
 # Enough for the checks that models make on masks and positions; far too little for a layer's activations.
-_MOST_NODES, _FLAT_BYTES, _BYTES_PER_INTEGER_BYTE = 200, 1 << 20, 16
+_MOST_NODES, _FLAT_BYTES, _BYTES_PER_POSITION = 200, 1 << 18, 96
 _ALLOCATION_BYTES = 512
 
 
@@ -45,9 +45,8 @@ class Question:
         widest = max((m.numel * 8 for node in (*self.leaves, *self.steps) for m in _metadata(node)), default=0)
         return sum(size + _ALLOCATION_BYTES for size in made) + (widest if self.steps else 0)
 
-    def is_cheap(self) -> bool:
-        integers = sum(m.numel * 8 for n in self.leaves for m in _metadata(n) if not m.dtype.is_floating_point)
-        return self.peak_bytes <= _FLAT_BYTES + _BYTES_PER_INTEGER_BYTE * integers
+    def is_cheap(self, positions: int) -> bool:
+        return self.peak_bytes <= _FLAT_BYTES + _BYTES_PER_POSITION * positions
 
 
 def question_about(function: Callable[..., Any], args: Sequence[Any], limited: bool = True) -> Question | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from torch import fx
 
 from snugfit import SnugfitError
 from snugfit._graph.effects import is_foreign, is_random, written_arguments
+from snugfit._graph.facts import node_name
 from snugfit._graph.infer import Inferred, MixedDevices, infer, storage_id
 from snugfit._graph.values import instances, named_arguments, substitute
 from snugfit.plugin import OpCall, TensorMetadata
@@ -78,10 +80,15 @@ class Recorder:
         """`function(*args)`, which reads the values of tensors."""
         with self.outside():
             question = question_about(function, substitute(tuple(args), torch.Tensor, self.node_of))
-            if question and question.is_cheap() and all(leaf in self.values for leaf in question.leaves):
+            if question and question.is_cheap(self._positions()) and all(leaf in self.values for leaf in question.leaves):
                 self.guards.append((question, question.ask(self.values)))
                 return self.guards[-1][1]
         return self.interrupt("Python code reads the values of a tensor", function, args, {})
+
+    def _positions(self) -> int:
+        """How many tokens, pixels or rows the call's largest input has."""
+        inputs = (node.meta["tensor_meta"] for node in self.inputs if node.meta["state"] is None)
+        return max((math.prod(m.shape[:-1] if m.dtype.is_floating_point else m.shape) for m in inputs), default=0)
 
     def node_of(self, tensor: torch.Tensor) -> fx.Node:
         return self.locate(tensor)[0]
@@ -138,8 +145,7 @@ class Recorder:
                 "If it is a Python loop over a model, fit the model and keep the loop outside."
             )
         args, kwargs = substitute((tuple(args), kwargs), torch.Tensor, self.node_of)
-        leaf = "_".join(self.module_path.split(".")[-2:])
-        node = self.graph.create_node("call_function", target, args, kwargs, f"{leaf}_{name}" if leaf else name)
+        node = self.graph.create_node("call_function", target, args, kwargs, node_name(self.module_path, name))
         node.meta.update(module=self.module_path, source=source_line(), grad_enabled=torch.is_grad_enabled())
         return node
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from snugfit._call.capture import ACTIVITY
 from snugfit._call.patches import MODULE_CALLS
+from snugfit._graph.infer import infer
 from snugfit._graph.values import instances, substitute
-from snugfit.plugin import Call
+from snugfit.plugin import Call, OpCall, TensorMetadata
 from snugfit_fx_tracing import _autograd
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._recorder import Recorder
@@ -110,6 +112,15 @@ def _settings() -> Iterator[None]:
             gc.enable()
 
 
+@cache
+def _warm_up() -> None:
+    """The first meta kernel imports much of torch. Inside a trace, the garbage of those imports would hold on
+    to the model's frames, and so to tensors that eager frees."""
+    value = TensorMetadata((2,), (1,), torch.float32, torch.device("cpu"))
+    infer(OpCall(torch.ops.aten.add.Tensor, (value, value)))
+    infer(OpCall(torch.ops.aten.layer_norm.default, (value, [2])))
+
+
 def _run_traced(call: Call) -> Any:
     """Source lines are looked for no further out than this frame."""
     return call.function(*call.args, **call.kwargs)
@@ -127,6 +138,7 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
         finally:
             recorder.modules.pop()
 
+    _warm_up()
     with _settings(), MODULE_CALLS.handled_by(enter_module), _autograd.recording_autograd(recorder):
         with private.below_autograd(), _Interceptor(recorder), recorder.mode:
             return _run_traced(call)

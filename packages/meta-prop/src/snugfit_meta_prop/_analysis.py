@@ -1,4 +1,8 @@
-"""Propagates metadata through a graph, and gives each node its storage and cost."""
+"""Propagates metadata through a graph, and gives each node its storage and cost.
+
+A node whose target is no operator describes itself in `meta`: `cost`; `writes`, the positions of the arguments
+that it writes into; `describe(inputs)`, its new tensors and its cost, them included; or `body`, a graph.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +16,9 @@ from torch import fx
 
 from snugfit._graph.effects import is_foreign, is_operator, written_arguments
 from snugfit._graph.infer import infer
-from snugfit._graph.values import instances, substitute
+from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
-from snugfit_meta_prop._cost import pricer, rounded
+from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded
 from snugfit_meta_prop._liveness import timeline_of
 
 _INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
@@ -55,7 +59,11 @@ class _Propagation:
             given: Any = node.args[node.meta["passes_through"] :]
             self._items[node] = [(each and self.facts[each].storage, 0) for each in given]
         writes = tuple(self.facts[node.args[at]].storage for at in node.meta.get("writes", ()))
-        return NodeFacts(value, None, node, 0, writes, node.meta.get("cost", _FREE))
+        cost = node.meta.get("cost", _FREE)
+        if "describe" in node.meta:
+            value, cost = node.meta["describe"](self._values(node.args))
+            self._items[node] = [(None, self._bytes(each, span_bytes(each))) for each in value]
+        return NodeFacts(value, None, node, 0, writes, cost)
 
     def _values(self, arguments: Any) -> Any:
         return substitute(arguments, fx.Node, lambda each: self.facts[each].value)
@@ -74,6 +82,8 @@ class _Propagation:
         written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
         writes = tuple(self.facts[each].storage for each in written)
         tensors = [n for n in instances((node.args, node.kwargs), fx.Node) if _is_tensor(self.facts[n].value)]
+        if (repeated := repeated_weight_bytes(call)) and not self.facts[tensors[1]].storage.meta.get("requires_grad"):
+            cost = replace(cost, temporary_bytes=cost.temporary_bytes + repeated)
         storages = [
             (None, self._bytes(output, size)) if alias is None else (self.facts[tensors[alias]].storage, 0)
             for output, alias, size in zip(outputs, found.aliases, found.storage_bytes, strict=True)

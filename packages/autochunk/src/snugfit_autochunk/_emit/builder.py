@@ -41,7 +41,7 @@ class Writer:
     def input(self, source: fx.Node, value: Any = None) -> fx.Node:
         if source not in self._inputs:
             node = self.placeholder(source.name, source.meta["tensor_meta"] if value is None else value)
-            node.meta["state"] = source.meta.get("state")
+            node.meta.update({key: source.meta.get(key) for key in ("state", "requires_grad")})
             self._inputs[source] = node
         return self._inputs[source]
 

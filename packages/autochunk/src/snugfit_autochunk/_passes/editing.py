@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit._graph.facts import node_name
 from snugfit._graph.infer import infer
 from snugfit._graph.values import TensorMetadata, substitute
 from snugfit.plugin import GraphFacts, OpCall
@@ -26,8 +27,7 @@ def written_storages(facts: GraphFacts) -> set[fx.Node]:
 
 
 def label(origin: fx.Node, operation: str) -> str:
-    module = "_".join(origin.meta.get("module", "").split(".")[-2:])
-    return f"{module}_{operation}" if module else operation
+    return node_name(origin.meta.get("module", ""), operation)
 
 
 class Editor:

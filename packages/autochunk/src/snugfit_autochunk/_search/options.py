@@ -55,7 +55,7 @@ def options_ending(
     counts = [len(row[2]) for row in rows]
     lengths, nested = (np.repeat([row[at] for row in rows], counts) for at in (1, 5))
     chunks, needs, seconds = (np.concatenate([row[at] for row in rows]) for at in (2, 3, 4))
-    return Options(lengths, needs, seconds, chunks, nested, [row[0] for row in rows for _ in row[2]])
+    return Options(lengths, np.ceil(needs), seconds, chunks, nested, [row[0] for row in rows for _ in row[2]])
 
 
 class _Estimate:

@@ -94,6 +94,16 @@ def place_of(node: fx.Node) -> str:
     return f"in {module or 'the top level'}" + (f" ({source})" if source else "")
 
 
+def node_name(module_path: str, operation: str) -> str:
+    """The end of the module's path and the operation, as in `attention_q_linear`."""
+    parts = module_path.split(".")
+    kept = 2
+    while kept < len(parts) and parts[-kept].isdigit():
+        kept += 1
+    name = "_".join([*parts[-kept:], operation.strip("_")]).lstrip("_")
+    return f"layer_{name}" if name[0].isdigit() else name
+
+
 def describe_tensor(node: fx.Node, facts: NodeFacts) -> str:
     shape = getattr(facts.value, "shape", None)
     if shape is None:

@@ -2,5 +2,6 @@
 
 from snugfit_meta_prop._cost.allocator import rounded
 from snugfit_meta_prop._cost.price import pricer
+from snugfit_meta_prop._cost.products import repeated_weight_bytes
 
-__all__ = ["pricer", "rounded"]
+__all__ = ["pricer", "repeated_weight_bytes", "rounded"]

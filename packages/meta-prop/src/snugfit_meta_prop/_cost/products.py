@@ -43,6 +43,8 @@ def _gemm(operands: Sequence[TensorMetadata], output: TensorMetadata) -> list[in
     sizes = [t.nbytes for t in operands if not is_contiguous(t) and not (t.ndim == 2 and t.stride == (1, t.shape[0]))]
     depth, columns = operands[0].shape[-1] + 32, (output.shape[-1] if output.ndim else 1) + 64
     packed = 2 * depth * (min(columns, 512) + 256) + 4 * min(output.numel + 4096, 1 << 18)
+    if not private.cpu_has_amx():
+        packed = 2 * depth * 64 + (1 << 17)
     return [*sizes, torch.get_num_threads() * (packed + 8192)]
 
 
@@ -62,6 +64,16 @@ def _linear(call: OpCall, outputs: Outputs) -> list[int] | None:
         dense = source._replace(shape=(1, source.shape[-1]), stride=(source.shape[-1], 1))
         return [source.nbytes, *_gemm([dense, weight], outputs[0])]
     return _gemm([matrix, weight], outputs[0])
+
+
+def repeated_weight_bytes(call: OpCall) -> int:
+    """What a product with a frozen weight takes besides. Only a weight that learns has its input's rows merged;
+    a frozen one is expanded for a batched product, and oneDNN copies that."""
+    if call.op not in (torch.ops.aten.linear.default, torch.ops.aten.matmul.default):
+        return 0
+    source, weight = call.inputs[:2]
+    batched = source.ndim > 2 and weight.ndim == 2 and not is_contiguous(source)
+    return math.prod(source.shape[:-2]) * weight.nbytes * (batched and source.device.type == "cpu" and source.dtype in HALF)
 
 
 @entry(TEMPORARIES, "_grouped_mm.default")
@@ -111,11 +123,17 @@ def _cpu_convolution(
         unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
         # Groups run one by one on contiguous copies, and their results are joined.
         return unfolded + [image.nbytes, output.nbytes] * (groups > 1) + [output.nbytes] * transposed
-    blocked_weight = _padded(weight, 16, (0, 1) if weight.shape[1] > 1 or groups == 1 else (0,))
+    thin = weight.shape[1] == 1 or (groups == 1 and weight.shape[1] <= 3 and max(kernel) <= 7 and image.dtype not in HALF)
+    blocked_weight = _padded(weight, 16, (0,) if thin and not transposed else (0, 1))
     scratch = threads * (1 << 14) + 4 * _padded(output, 16) // max(output.numel // output.shape[1], 1)
-    if image.dtype in HALF or (groups > 1 and weight.shape[1] > 1) or transposed or not unit_steps:
+    one_image = 4 * output.numel // output.shape[0]
+    if (image.dtype in HALF and private.cpu_has_amx()) or (groups > 1 and weight.shape[1] > 1):
         # These kernels repack a part of the image for each thread, at worst as unfolded columns.
-        scratch += threads * min(4 * columns + 4 * output.numel // output.shape[0], 1 << 21)
+        scratch += threads * min(4 * columns + one_image, 1 << 21)
+    if math.prod(kernel) == 1:
+        # A strided one gathers its pixels first; in half precision it may accumulate a whole image in float32.
+        scratch += threads * (4 * columns * (not unit_steps) + one_image * (image.dtype in HALF))
+    scratch += (_padded(output, 16) + threads * (1 << 17)) * transposed
     if is_channels_last(output):
         return [blocked_weight, scratch]
     # The image is reordered into blocks of channels; so is the result, which is then copied out.

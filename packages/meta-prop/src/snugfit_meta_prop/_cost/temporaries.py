@@ -13,6 +13,7 @@ from snugfit._graph.layouts import HALF, attention_backend, is_channels_last, is
 from snugfit._graph.values import is_contiguous, is_dense
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels import attention_workspace
+from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost import products
 from snugfit_meta_prop._operators import FUSED_ATTENTION, REDUCTIONS, entry, is_pointwise, operators
 
@@ -66,6 +67,7 @@ _HAS_CONDITION = {
     **dict.fromkeys(operators("masked_fill masked_fill_.Scalar masked_fill_.Tensor"), 1),
 }
 _WIDENS_HALF_ON_CPU = set(operators("mean linalg_vector_norm"))
+_WANTS_CONTIGUOUS = set(operators("max.default min.default aminmax"))
 _KEEPS_DTYPE = set(operators("argmax argmin count_nonzero"))
 
 
@@ -84,7 +86,7 @@ def _reduction(call: OpCall, outputs: Outputs) -> list[int]:
         sizes += [4 * source.numel, 4 * output.numel]
     elif source.dtype in HALF:
         sizes += [4 * output.numel]
-    return [*sizes, 16 * torch.get_num_threads(), *copies([source] * (len(outputs) > 1 or output.ndim == 0))]
+    return [*sizes, 16 * torch.get_num_threads(), *copies([source] * (call.op in _WANTS_CONTIGUOUS))]
 
 
 @entry(_OWN, "index.Tensor")
@@ -102,7 +104,12 @@ def _concatenation(call: OpCall, outputs: Outputs) -> list[int]:
     return [t.numel * outputs[0].dtype.itemsize for t in call.inputs if t.dtype != outputs[0].dtype]
 
 
-@entry(_OWN, "gather constant_pad_nd flip repeat select_scatter slice_scatter")
+@entry(_OWN, "gather")
+def _gather(call: OpCall, outputs: Outputs) -> list[int]:
+    return [4 * outputs[0].numel] * (outputs[0].device.type == "cpu" and outputs[0].dtype in HALF)
+
+
+@entry(_OWN, "empty_strided constant_pad_nd flip repeat select_scatter slice_scatter")
 def _reads_any_strides(call: OpCall, outputs: Outputs) -> list[int]:
     return []
 
@@ -136,6 +143,7 @@ def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
     source, cpu = call.inputs[0], call.inputs[0].device.type == "cpu"
     as_it_is = is_contiguous(source) or (is_dense_channels_last(source) and is_channels_last(outputs[0]))
     per_channel = math.prod(source.shape[:2]) * _wide(source)
+    as_it_is |= cpu and call.op is torch.ops.aten.batch_norm.default and not call["training"]
     return [source.nbytes] * (not as_it_is) + [per_channel] * (4 + 2 * cpu * torch.get_num_threads())
 
 
@@ -179,7 +187,7 @@ def _topk(call: OpCall, outputs: Outputs) -> list[int]:
 def _scan(call: OpCall, outputs: Outputs) -> list[int]:
     source, output = call.inputs[0], outputs[0]
     states = [source.numel // 16 + 4096] * (source.device.type == "cuda")
-    return [output.nbytes] * (source.dtype != output.dtype) + [output.nbytes] * (not is_contiguous(source)) + states
+    return [output.nbytes] * (source.dtype != output.dtype) + copies([source] * (source.device.type == "cuda")) + states
 
 
 @entry(_OWN, "logsumexp.default")
@@ -214,7 +222,7 @@ def _upsample(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(_OWN, "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
 def _elementwise_loss(call: OpCall, outputs: Outputs) -> list[int]:
     whole = max(tensor.numel for tensor in call.inputs) * _wide(outputs[0])
-    count = (3 if "logits" in call.op.name() else 1) + (outputs[0].dtype in HALF)
+    count = 2 + ("logits" in call.op.name() and len(call.inputs) > 2)
     return [whole] * count + [min(whole // 4, 1 << 22) + 512] * (outputs[0].device.type == "cuda")
 
 
@@ -265,7 +273,8 @@ def _attention(call: OpCall, outputs: Outputs) -> list[int]:
     span, threads = min(keys, 512), torch.get_num_threads()
     sizes += [rows * wide, threads * block * (span + 2 + value.shape[-1]) * wide]
     if query.dtype in HALF:
-        sizes += [threads * (block + query.shape[-1] + 1) * (span + 1) * 2, key.nbytes, value.nbytes]
+        sizes += [threads * ((block + query.shape[-1] + 1) * (span + 1) * 2 + (1 << 16))]
+        sizes += [key.nbytes, value.nbytes] * private.cpu_has_amx()
     return sizes + copies([mask] if mask is not None and mask.stride[-1] != 1 else [])
 
 

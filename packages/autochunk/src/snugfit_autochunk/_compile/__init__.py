@@ -1,0 +1,161 @@
+"""Hands loop bodies, and the code between loops, to Inductor. What would break the budget stays as it is."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from snugfit._errors import SnugfitWarning
+from snugfit.plugin import Cost, GraphFacts
+from snugfit_autochunk._compile.grouping import can_compile, groups_of, is_product, stays_outside
+from snugfit_autochunk._compile.piece import Piece
+from snugfit_autochunk._emit.builder import Builder, Resolve
+from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._hooks import analyse
+from snugfit_autochunk._passes.editing import label
+from snugfit_autochunk._search.program import Operation, Program
+
+_ALIGNMENT = 16
+
+
+def compiled(graph: fx.Graph, facts: GraphFacts, budget: int) -> fx.Graph:
+    """`graph` fits `budget`, and so does the result."""
+    return _Compiler(graph, [facts], budget, ()).run()
+
+
+class _Compiler:
+    """`trips` has the facts of a loop's body for each shape of piece, or those of a whole graph."""
+
+    def __init__(self, graph: fx.Graph, trips: Sequence[GraphFacts], room: int, restless: Any) -> None:
+        self._trips, self._room, self._device = trips, room, trips[0].device
+        for node, known in trips[0].nodes.items():
+            if known.writes and known.storage is not node and isinstance(node.args[0], fx.Node):
+                node.replace_all_uses_with(node.args[0])
+        self._program = Program(graph, trips[0])
+        self._groups, self._restless = list(groups_of(self._program, restless)), restless
+        self._peaks = dict(zip(graph.nodes, map(max, zip(*(each.timeline for each in trips), strict=True)), strict=True))
+
+    def run(self) -> fx.Graph:
+        for group in self._groups:
+            if isinstance(loop := group[0].node.target, Loop):
+                self._compile_loop(group[0], loop)
+        pieces = {at: piece for at, group in enumerate(self._groups) if (piece := self._piece(group))}
+        while True:
+            graph, calls = self._assemble(pieces)
+            over = self._over_budget(graph, calls)
+            if not over:
+                return graph
+            pieces = {at: piece for at, piece in pieces.items() if at not in over}
+
+    def _compile_loop(self, step: Operation, loop: Loop) -> None:
+        room = self._room - self._peaks[step.node] + step.facts.cost.temporary_bytes
+        trips = [facts for facts, _ in loop.trips(self._device)]
+        loop.body = _Compiler(loop.body, trips, room, _restless(loop)).run()
+        step.node.meta["cost"] = loop.cost(self._device)
+
+    def _piece(self, group: list[Operation]) -> _Prepared | None:
+        if not can_compile(self._program, group[0], self._restless) or all(map(is_product, group)):
+            return None
+        builder = _PieceBuilder(self._program)
+        for step in group:
+            builder.latest.update(builder.run(step))
+        inside = {step.node for step in group} | {node for step in group for node in step.results}
+        outputs = [n for step in group for n in step.results if self._is_result(n, inside)]
+        builder.graph.output(tuple(builder.latest[node] for node in outputs))
+        name = label(group[-1].node, "compiled")
+        piece = Piece(builder.graph, name, [self._is_aligned(source) for source in builder.sources])
+        costs = {}
+        try:
+            for facts in self._trips:
+                inputs = tuple(facts.nodes[source].value for source in builder.sources)
+                variant = piece.prepare(inputs, facts)
+                flops = sum(facts.nodes[step.node].cost.flops for step in group)
+                values = tuple(facts.nodes[node].value for node in outputs)
+                costs[inputs] = values, Cost(flops, variant.peak_bytes, variant.seconds)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            message = f"A part of the plan runs uncompiled: {type(error).__name__}: {cause}"
+            warnings.warn(message, SnugfitWarning, stacklevel=2)
+            return None
+        written = {storage for step in group for storage in step.facts.writes}
+        writes = [at for at, source in enumerate(builder.sources) if source in written]
+        return _Prepared(piece, builder.sources, outputs, {"describe": costs.__getitem__, "writes": writes})
+
+    def _is_result(self, node: fx.Node, inside: set[fx.Node]) -> bool:
+        def is_read_outside(each: fx.Node) -> bool:
+            return any(is_read_outside(u) if self._program.is_derived(u) else u not in inside for u in each.users)
+
+        return self._trips[0].nodes[node].storage is node and is_read_outside(node)
+
+    def _is_aligned(self, source: fx.Node) -> bool:
+        """A slice is, if each step along its dimension is. The piece checks every tensor as it runs."""
+        if not stays_outside(self._program, source):
+            return True
+        value = self._program.value(source)
+        return value.stride[source.args[1]] * value.dtype.itemsize % _ALIGNMENT == 0  # type: ignore[no-any-return]
+
+    def _assemble(self, pieces: dict[int, _Prepared]) -> tuple[fx.Graph, dict[int, fx.Node]]:
+        builder, calls = Builder(self._program), {}
+        for node in self._program.graph.find_nodes(op="placeholder"):
+            builder.current(node)
+        for at, group in enumerate(self._groups):
+            if (prepared := pieces.get(at)) is None:
+                for step in group:
+                    builder.latest.update(builder.run(step))
+                continue
+            inputs = [builder.view(source, builder.current) for source in prepared.sources]
+            call = calls[at] = builder.add(group[-1].node, prepared.piece, inputs, {}, prepared.piece.__name__)
+            call.meta.update(prepared.meta)
+            for index, node in enumerate(prepared.outputs):
+                builder.latest[node] = builder.add(node, operator.getitem, (call, index), {}, node.name)
+        return builder.finish(), calls
+
+    def _over_budget(self, graph: fx.Graph, calls: dict[int, fx.Node]) -> set[int]:
+        over = set()
+        for trip in self._trips:
+            sources = self._program.graph.find_nodes(op="placeholder")
+            for node, source in zip(graph.find_nodes(op="placeholder"), sources, strict=True):
+                node.meta["tensor_meta"] = trip.nodes[source].value
+            peaks = dict(zip(graph.nodes, analyse(graph, self._device).timeline, strict=True))
+            over |= {at for at, call in calls.items() if peaks[call] > self._room}
+            if not over and max(peaks.values()) > self._room:
+                return set(calls)
+        return over
+
+
+class _PieceBuilder(Builder):
+    def view(self, node: fx.Node, base: Resolve) -> fx.Node:
+        if isinstance(self.program.value(node), int) or stays_outside(self.program, node):
+            return self.current(node)
+        return super().view(node, base)
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    piece: Piece
+    sources: list[fx.Node]
+    outputs: list[fx.Node]
+    meta: dict[str, Any]
+
+
+def _restless(loop: Loop) -> set[fx.Node]:
+    """The integers of a body that take values which no sampled trip has, so that they cannot be constants."""
+    start = next(iter(loop.body.nodes))
+    values: dict[fx.Node, list[int]] = {start: list(loop.starts)}
+    outer = set()
+    for node in loop.body.nodes:
+        if node.op == "placeholder" and node is not start and isinstance(node.meta["tensor_meta"], int):
+            outer.add(node)
+        elif node.all_input_nodes and set(node.all_input_nodes) <= {*values, *outer} and not hasattr(node.target, "_schema"):
+            if outer & set(node.all_input_nodes):
+                outer.add(node)
+            elif node.op == "call_function" and not isinstance(node.target, Loop):
+                columns = [values[each] if isinstance(each, fx.Node) else [each] * len(loop.starts) for each in node.args]
+                values[node] = list(map(node.target, *columns))
+    sampled = [loop.starts.index(each) for each in loop.samples()]
+    return outer | {node for node, taken in values.items() if set(taken) != {taken[at] for at in sampled}}

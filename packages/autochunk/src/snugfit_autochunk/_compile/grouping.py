@@ -1,0 +1,67 @@
+"""Decides which of a graph's operations go to Inductor together."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from torch import fx
+
+from snugfit._graph.effects import is_foreign, is_random
+from snugfit_autochunk._passes.editing import aten
+from snugfit_autochunk._search.program import Operand, Operation, Program
+from snugfit_autochunk._search.schedule import Schedule
+
+# An input that holds less than this share of the peak may outlive its last use inside a piece.
+_NEGLIGIBLE = 50
+_FLOPS_PER_ELEMENT = 16
+
+
+def stays_outside(program: Program, view: fx.Node) -> bool:
+    """A slice of a loop's input moves with the loop, so a piece is given the slice."""
+    moves = any(isinstance(program.value(each), int) for each in view.all_input_nodes)
+    return moves and view.target is aten.slice.Tensor and program.facts.nodes[view].storage.op == "placeholder"
+
+
+def entry_of(program: Program, operand: Operand) -> fx.Node:
+    """What a piece takes in order to read an operand that was made outside it."""
+    return next((level for level in operand.levels if stays_outside(program, level)), operand.levels[-1])
+
+
+def groups_of(program: Program, restless: Collection[fx.Node]) -> Iterator[list[Operation]]:
+    """Runs of operations, in order; one that cannot be compiled is alone. `restless` integers take many values."""
+    schedule = Schedule(program, program.operations)
+    large = max(schedule.peaks, default=0) / _NEGLIGIBLE
+    group: list[Operation] = []
+    holds_dead_input = False
+    for at, step in enumerate(schedule.steps):
+        if not can_compile(program, step, restless):
+            yield from ([group] if group else [])
+            yield [step]
+            group, holds_dead_input = [], False
+            continue
+        group.append(step)
+        first, written = at + 1 - len(group), step.facts.writes
+        dead = (v for v in schedule.reads[at] if schedule.dies[v] == at and schedule.nodes[v] not in written)
+        holds_dead_input |= any(schedule.born[v] < first and schedule.sizes[v] > large for v in dead)
+        # The caller frees an input only when the piece returns. Nothing fuses across a product, so end there.
+        if holds_dead_input and is_product(step):
+            yield group
+            group, holds_dead_input = [], False
+    yield from ([group] if group else [])
+
+
+def is_product(step: Operation) -> bool:
+    return step.facts.cost.flops > _FLOPS_PER_ELEMENT * getattr(step.facts.value, "numel", 0)
+
+
+def can_compile(program: Program, step: Operation, restless: Collection[fx.Node]) -> bool:
+    call = step.facts.call
+    if call is None or is_foreign(call.op) or is_random(call.op, call.args, call.kwargs) or not call.op._schema.returns:
+        return False
+    # Inputs of the graph may overlap in ways that Inductor is not told of, so it writes into none.
+    if any(storage.op == "placeholder" for storage in step.facts.writes) or (step.is_barrier and not step.facts.writes):
+        return False
+    if call.op is aten.empty_strided.default or any(each.levels[-1] is not each.storage for each in step.operands):
+        return False
+    inside = [step.node, *(n for each in step.operands for n in each.levels[: each.levels.index(entry_of(program, each))])]
+    return not any(each in restless for node in inside for each in node.all_input_nodes)

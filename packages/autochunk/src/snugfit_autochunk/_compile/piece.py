@@ -1,0 +1,80 @@
+"""A run of operators as one call, compiled for each shape that it will meet."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.values import TensorMetadata, substitute
+from snugfit.plugin import GraphFacts
+from snugfit_autochunk._compile.footprint import footprint
+from snugfit_autochunk._torch_private import inductor
+
+_MOST_KEPT = 256
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Variant:
+    function: Callable[..., Any]
+    peak_bytes: int
+    """Its outputs included."""
+    seconds: float
+
+
+_variants: OrderedDict[Hashable, Variant] = OrderedDict()
+
+
+class Piece:
+    """A node's target. Inputs that it was not compiled for run through the plain graph."""
+
+    def __init__(self, graph: fx.Graph, name: str, aligned: Sequence[bool]) -> None:
+        self.__name__, self._graph, self._aligned = name, graph, aligned
+        self._plain = fx.GraphModule(torch.nn.Module(), graph)
+        self._functions: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        function = self._functions.get(tuple([each if type(each) is int else _layout(each) for each in inputs]))
+        pairs = zip(inputs, self._aligned, strict=True)
+        # Inductor would copy a tensor that is not aligned as it expects.
+        if function is None or any(a and type(t) is not int and t.is_cuda and t.data_ptr() % _ALIGNMENT for t, a in pairs):
+            return self._plain.forward(*inputs)
+        return function(*[each for each in inputs if type(each) is not int])
+
+    def prepare(self, inputs: Sequence[TensorMetadata | int], facts: GraphFacts) -> Variant:
+        """Compiles for these inputs. Equal pieces, as in repeated layers, are compiled once."""
+        module = self._specialised(inputs)
+        tensors = [each for each in inputs if not isinstance(each, int)]
+        aligned = [flag for each, flag in zip(inputs, self._aligned, strict=True) if not isinstance(each, int)]
+        key = (module.code, tuple(tensors), tuple(aligned), torch.get_num_threads())
+        if key not in _variants:
+            function, sources = inductor(module, tensors, aligned)
+            (source,) = sources
+            _variants[key] = Variant(function, *footprint(source, tensors, facts))
+            if len(_variants) > _MOST_KEPT:
+                _variants.popitem(last=False)
+        variant = _variants[key]
+        self._functions[tuple([each if isinstance(each, int) else each[:2] for each in inputs])] = variant.function
+        return variant
+
+    def _specialised(self, inputs: Sequence[TensorMetadata | int]) -> fx.GraphModule:
+        """With integers as constants, and names that say nothing of the layer."""
+        graph, given = fx.Graph(), iter(inputs)
+        copies: dict[fx.Node, Any] = {}
+        for node in self._graph.nodes:
+            if node.op == "placeholder":
+                value = next(given)
+                copies[node] = value if isinstance(value, int) else graph.placeholder(f"input_{len(copies)}")
+            else:
+                args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, copies.__getitem__)
+                copies[node] = graph.create_node(node.op, node.target, args, kwargs)
+        return fx.GraphModule(torch.nn.Module(), graph)
+
+
+def _layout(tensor: torch.Tensor) -> Hashable:
+    return tuple(tensor.shape), tensor.stride()
