@@ -10,7 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 def _attend(stage: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     attention, normed = stage.attention, stage.norm(x)
-    q, k, v = (p(normed)[0].unflatten(-1, (-1, 32)).transpose(1, 2) for p in (attention.q, attention.k, attention.v))
+    q, k, v = (
+        p(normed)[0].unflatten(-1, (-1, 32)).transpose(1, 2) for p in (attention.q, attention.k, attention.v)
+    )
     mixed = scaled_dot_product_attention(q, k, v, attn_mask=bias).transpose(1, 2).flatten(-2)
     return x + attention.out(mixed[None] * attention.gate(normed).sigmoid())
 

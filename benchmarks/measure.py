@@ -25,7 +25,11 @@ class Result:
 def tensors_of(result: Any) -> list[torch.Tensor]:
     if isinstance(result, torch.Tensor):
         return [result]
-    return [each for item in (result.values() if isinstance(result, dict) else result) for each in tensors_of(item)]
+    return [
+        each
+        for item in (result.values() if isinstance(result, dict) else result)
+        for each in tensors_of(item)
+    ]
 
 
 class Table:
@@ -62,7 +66,9 @@ class Table:
         )
         return Result(seconds, max(first.peak_bytes, later.peak_bytes))
 
-    def fitted(self, model: Any, budget_mib: int, args: Sequence[Any], kwargs: Any = None, **options: Any) -> Any:
+    def fitted(
+        self, model: Any, budget_mib: int, args: Sequence[Any], kwargs: Any = None, **options: Any
+    ) -> Any:
         """Measures snugfit, then holds its plan against the measurement, and runs it under a hard cap."""
         fitted, kwargs = snugfit.fit(model, budget_mib * MIB, **options), kwargs or {}
         began = time.perf_counter()

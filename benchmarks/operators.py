@@ -40,7 +40,10 @@ def cases(r):
         "product, short inner axis": (torch.matmul, r(300, 3200).T, r(300, 25600)),
         "product, batched": (torch.matmul, wide, wide.mT),
         "fused attention": (lambda x, b: attention(x, x, x, [b], None, 0.0, 0.2), heads, r(4, 800, 800)),
-        "sdpa, causal": (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), r(1, 32, 8192, 64)),
+        "sdpa, causal": (
+            lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+            r(1, 32, 8192, 64),
+        ),
         "convolution": (partial(F.conv2d, padding=1), image, r(128, 128, 3, 3)),
     }
 
@@ -49,7 +52,9 @@ def cases(r):
 def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds, predicted / measured")
     for dtype in (torch.float32, torch.bfloat16):
-        for name, (function, *args) in cases(lambda *s, dtype=dtype: torch.randn(s, device="cuda", dtype=dtype)).items():
+        for name, (function, *args) in cases(
+            lambda *s, dtype=dtype: torch.randn(s, device="cuda", dtype=dtype)
+        ).items():
             module = symbolic_trace(lambda tensors, function=function: function(*tensors), {"tensors": args})
             predicted = MetaInfoProp(module).run().seconds * 1e6
             measured = do_bench(partial(function, *args), warmup=5, rep=20, return_mode="median") * 1e3

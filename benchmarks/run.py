@@ -18,13 +18,17 @@ Options = argparse.Namespace
 
 def _evoformer(dtype: torch.dtype, budget_mib: int, options: Options) -> None:
     model = Evoformer().to("cuda", dtype).eval()
-    inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in ((1, 300, 800, 256), (1, 800, 800, 128))]
+    inputs = [
+        torch.randn(shape, device="cuda", dtype=dtype) for shape in ((1, 300, 800, 256), (1, 800, 800, 128))
+    ]
     table = Table(f"Evoformer block, 300 × 800, {str(dtype).removeprefix('torch.')}")
     table.measure("eager", lambda: model(*inputs))
     ways: dict[str, Callable[..., object]] = {"by hand + sdpa": by_hand(model, 100)}
     if options.compile:
         ways["torch.compile"] = torch.compile(model, dynamic=False)
-        ways["by hand + sdpa + torch.compile"] = by_hand(model, 100, lambda body: torch.compile(body, dynamic=False))
+        ways["by hand + sdpa + torch.compile"] = by_hand(
+            model, 100, lambda body: torch.compile(body, dynamic=False)
+        )
     for name, way in ways.items() if options.peers else ():
         table.measure(name, lambda way=way: way(*inputs))
     for compile in (False, True)[: 1 + options.compile]:
@@ -39,7 +43,11 @@ def esmfold(options: Options) -> None:
     for parameter in block.parameters():  # Many of its layers start at zero, which would hide errors.
         if not parameter.any():
             parameter.normal_(std=0.02)
-    inputs = [torch.randn(1, 1024, 1024).cuda(), torch.randn(1, 1024, 1024, 128).cuda(), torch.ones(1, 1024).cuda()]
+    inputs = [
+        torch.randn(1, 1024, 1024).cuda(),
+        torch.randn(1, 1024, 1024, 128).cuda(),
+        torch.ones(1, 1024).cuda(),
+    ]
     table = Table("ESMFold trunk block, 1,024 residues, float32", runs=3)
     table.measure("eager", lambda: block(*inputs))
     if options.peers:
@@ -52,7 +60,11 @@ def llama(options: Options) -> None:
 
     sizes = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
     config = LlamaConfig(
-        **sizes, num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=131072, tie_word_embeddings=True
+        **sizes,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        tie_word_embeddings=True,
     )
     with torch.device("cuda"):
         model = LlamaForCausalLM(config).bfloat16().eval()
@@ -74,7 +86,9 @@ def vae(options: Options) -> None:
     from diffusers import AutoencoderKL
 
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
-    model = AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2, sample_size=512)
+    model = AutoencoderKL(
+        **blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2, sample_size=512
+    )
     model = model.to("cuda", torch.bfloat16).eval()
     # A gradient across the image gives each tile other statistics, as a real picture has.
     latent = (torch.randn(1, 4, 256, 256) + torch.linspace(-1, 1, 256)).to("cuda", torch.bfloat16)
@@ -103,8 +117,12 @@ WORKLOADS: dict[str, Callable[[Options], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="workload", help=", ".join(WORKLOADS))
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="the compiled ways")
-    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True, help="the other tools")
+    parser.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, default=True, help="the compiled ways"
+    )
+    parser.add_argument(
+        "--peers", action=argparse.BooleanOptionalAction, default=True, help="the other tools"
+    )
     parser.add_argument("--plans", action="store_true", help="print each plan")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):

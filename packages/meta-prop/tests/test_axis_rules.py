@@ -29,7 +29,9 @@ def i(high, *shape):
 def case(name, axes, *args, **kwargs):
     packet, _, overload = name.partition(".")
     namespace = torch.ops.snugfit if packet == "attention" else aten
-    return pytest.param(getattr(getattr(namespace, packet), overload or "default"), axes, args, kwargs, id=name)
+    return pytest.param(
+        getattr(getattr(namespace, packet), overload or "default"), axes, args, kwargs, id=name
+    )
 
 
 def with_specials():
@@ -45,7 +47,10 @@ POOLS = [(f"{kind}_pool{n}d", n) for kind in ("max", "avg") for n in (1, 2, 3)]
 UPSAMPLERS = [
     *[(f"upsample_nearest{n}d", n, ()) for n in (1, 2, 3)],
     ("_upsample_nearest_exact2d", 2, ()),
-    *[(f"upsample_{name}{n}d", n, (False,)) for name, n in [("linear", 1), ("bilinear", 2), ("trilinear", 3)]],
+    *[
+        (f"upsample_{name}{n}d", n, (False,))
+        for name, n in [("linear", 1), ("bilinear", 2), ("trilinear", 3)]
+    ],
     ("upsample_bicubic2d", 2, (False,)),
 ]
 
@@ -82,7 +87,10 @@ CASES = [
     case("arange.start", 1, -3, 7.0),
     case("arange.start_step", 1, 20, 3, -3),
     case("arange.start_step", 0, 0, 1, 0.1),
-    *[case(name, 2, r(3, 4, 3), 1) for name in ("softmax.int", "log_softmax.int", "cumsum", "cumprod", "glu")],
+    *[
+        case(name, 2, r(3, 4, 3), 1)
+        for name in ("softmax.int", "log_softmax.int", "cumsum", "cumprod", "glu")
+    ],
     *[case(name, 1, r(5, 5), 0) for name in ("logcumsumexp", "sort", "argsort")],
     *[case(name, 1, r(5, 5), stable=True) for name in ("sort.stable", "argsort.stable")],
     *[case(name, 1, r(5, 5), -1, False) for name in ("_softmax", "_log_softmax")],
@@ -117,10 +125,28 @@ CASES = [
     case("einsum", 5, "...ij, ...jk", [r(2, 1, 3, 3), r(3, 3, 3)]),
     case("einsum", 1, "iij->ij", [r(3, 3, 3)]),
     case("cdist", 3, r(2, 29, 3), r(7, 3)),
-    case("attention", 3, r(3, 3, 7, 4), r(3, 3, 7, 4), r(3, 1, 7, 4), [r(3, 7, 7), r(3, 1, 1, 7)], r(7, 7) > -1, -9.0, 0.3),
+    case(
+        "attention",
+        3,
+        r(3, 3, 7, 4),
+        r(3, 3, 7, 4),
+        r(3, 1, 7, 4),
+        [r(3, 7, 7), r(3, 1, 1, 7)],
+        r(7, 7) > -1,
+        -9.0,
+        0.3,
+    ),
     case("scaled_dot_product_attention", 3, r(3, 3, 7, 4), r(3, 3, 7, 4), r(3, 3, 7, 4), r(3, 1, 1, 7) > -1),
     case("scaled_dot_product_attention", 2, r(1, 3, 7, 4), r(1, 3, 9, 4), r(1, 3, 9, 4), is_causal=True),
-    case("scaled_dot_product_attention", 3, r(2, 6, 7, 4), r(2, 3, 7, 4), r(2, 3, 7, 4), r(6, 7, 7), enable_gqa=True),
+    case(
+        "scaled_dot_product_attention",
+        3,
+        r(2, 6, 7, 4),
+        r(2, 3, 7, 4),
+        r(2, 3, 7, 4),
+        r(6, 7, 7),
+        enable_gqa=True,
+    ),
     *[case(name, 3, r(3, 5, 5), [0, -1], True) for name in ("sum.dim_IntList", "mean.dim", "logsumexp")],
     *[case(name, 2, r(5, 5)) for name in ("sum", "mean", "max", "min", "var", "std")],
     case("sum.dim_IntList", 2, r(5, 7) > 0, [1]),
@@ -133,7 +159,10 @@ CASES = [
     *[case(name, 2, r(5, 3) > 0, [1]) for name in ("any.dims", "all.dims")],
     *[case(name, 1, r(5, 5), 1) for name in ("prod.dim_int", "median.dim")],
     *[case(name, 1, r(5, 5), [1]) for name in ("nansum", "count_nonzero.dim_IntList")],
-    *[case(f"{name}.correction", 3, r(3, 5, 7) + 1e4, [1, 2]) for name in ("var", "std", "var_mean", "std_mean")],
+    *[
+        case(f"{name}.correction", 3, r(3, 5, 7) + 1e4, [1, 2])
+        for name in ("var", "std", "var_mean", "std_mean")
+    ],
     *[case(name, 2, r(5, 7), [1], False) for name in ("var.dim", "std.dim", "var_mean.dim")],
     case("linalg_vector_norm", 2, r(5, 7), 2, [1]),
     case("linalg_vector_norm", 1, r(5, 7), math.inf, [1]),
@@ -145,12 +174,18 @@ CASES = [
     case("cross_entropy_loss", 2, r(5, 5, 5), i(5, 5, 5), p(5), 1, 2),
     case("cross_entropy_loss", 2, r(5, 5, 5), p(5, 5, 5), p(5)),
     *[case(name, 1, r(7, 5), IGNORED, p(5)) for name in ("nll_loss", "nll_loss_nd")],
-    *[case(name, 2, r(5, 7), p(5, 7)) for name in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div")],
+    *[
+        case(name, 2, r(5, 7), p(5, 7))
+        for name in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div")
+    ],
     case("mse_loss", 2, r(5, 7), r(5, 7), 0),
     case("binary_cross_entropy", 2, p(5, 7), p(5, 7), p(7), 2),
     case("binary_cross_entropy_with_logits", 2, r(5, 7), p(5, 7), None, p(7)),
     *[case(f"conv{n}d", 2 + n, r(2, 3, *[7] * n), r(4, 3, *[3] * n), r(4), [2], [1]) for n in (1, 2, 3)],
-    *[case(f"conv{n}d.padding", 1 + n, r(4, *[7] * n), r(6, 2, *[3] * n), None, [1], "same", [2], 2) for n in (1, 2, 3)],
+    *[
+        case(f"conv{n}d.padding", 1 + n, r(4, *[7] * n), r(6, 2, *[3] * n), None, [1], "same", [2], 2)
+        for n in (1, 2, 3)
+    ],
     case("conv_transpose1d", 3, r(2, 3, 7), r(3, 4, 3), r(4), [2], [1], [1]),
     case("conv_transpose2d.input", 4, r(2, 4, 7, 5), r(4, 3, 4, 2), r(6), [2, 2], [1, 0], [0, 0], 2),
     case("conv_transpose3d.input", 4, r(1, 2, 3, 3, 3), r(2, 2, 2, 2, 2), None, [2]),
@@ -177,16 +212,22 @@ def test_every_rule_has_a_case():
     assert set(RULES) - {each.values[0] for each in CASES} == {aten.empty.memory_format}
 
 
-@pytest.mark.parametrize(("kernel", "stride", "dilation"), list(itertools.product((1, 2, 3, 5), (1, 2, 3), (1, 2))))
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), list(itertools.product((1, 2, 3, 5), (1, 2, 3), (1, 2)))
+)
 def test_halos_suffice_for_any_geometry(kernel, stride, dilation):
     for length, padding in itertools.product((11, 12, 13), range(kernel)):
         image, weight = r(1, 2, length), r(2, 2, kernel)
         assert check_axis_rules(aten.conv1d.default, image, weight, None, [stride], [padding], [dilation])
         extra = [stride - 1]
-        check_axis_rules(aten.conv_transpose1d.default, image, weight, None, [stride], [padding], extra, 1, [dilation])
+        check_axis_rules(
+            aten.conv_transpose1d.default, image, weight, None, [stride], [padding], extra, 1, [dilation]
+        )
         for ceil in (False, True) if padding <= kernel // 2 else ():
             check_axis_rules(aten.max_pool1d.default, image, [kernel], [stride], [padding], [dilation], ceil)
-            check_axis_rules(aten.avg_pool1d.default, image, [kernel], [stride], [padding], ceil, dilation == 1)
+            check_axis_rules(
+                aten.avg_pool1d.default, image, [kernel], [stride], [padding], ceil, dilation == 1
+            )
 
 
 def test_an_operator_with_no_rule_stays_whole():

@@ -56,7 +56,9 @@ def fit_graph(
         after = analyse(result, device)
     result.set_codegen(AutoChunkCodeGen())
     module = fx.GraphModule(torch.nn.Module(), result, "Fitted")
-    return FittedGraph(module, after.peak_bytes, after.seconds, list(_summaries(result, after)), built.structure)
+    return FittedGraph(
+        module, after.peak_bytes, after.seconds, list(_summaries(result, after)), built.structure
+    )
 
 
 def _build(planner: Planner, path: list[Edge], budget: float, device: torch.device) -> _Built:
@@ -99,7 +101,9 @@ def _reason(facts: GraphFacts) -> str:
     running, *held = facts.at_peak
     known = facts.nodes[running]
     what = "one piece of the loop" if isinstance(running.target, Loop) else describe_tensor(running, known)
-    lines = [f"{what}, {format_size(known.allocated_bytes + known.cost.temporary_bytes)}, {place_of(running)}"]
+    lines = [
+        f"{what}, {format_size(known.allocated_bytes + known.cost.temporary_bytes)}, {place_of(running)}"
+    ]
     for node in held[:3]:
         size = format_size(facts.nodes[node].allocated_bytes)
         lines.append(f"{describe_tensor(node, facts.nodes[node])}, {size}, made {place_of(node)}")

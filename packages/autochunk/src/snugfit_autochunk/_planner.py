@@ -79,11 +79,15 @@ class Planner:
         self._nested_checks += edge.nested
         if edge.nested and self._nested_checks > _MOST_NESTED_CHECKS:
             assert edge.options is not None
-            edge.options.needs[edge.options.nested & ~np.isin(np.arange(len(edge.options.needs)), list(edge.options.exact))] = math.inf
+            edge.options.needs[
+                edge.options.nested & ~np.isin(np.arange(len(edge.options.needs)), list(edge.options.exact))
+            ] = math.inf
             return math.inf
         builder, region = Builder(self._program), self.selector.region(edge)
         try:
-            build_region(builder, region, edge.chunk, lambda loop: self._finish(loop, 0 if edge.nested else None))
+            build_region(
+                builder, region, edge.chunk, lambda loop: self._finish(loop, 0 if edge.nested else None)
+            )
         except (RuntimeError, ValueError, IndexError):
             # An operator refuses some piece, as one may that is shorter than its window.
             return math.inf

@@ -65,7 +65,12 @@ def estimate(
         ("work", f"{facts.flops / 1e9:,.1f} GFLOP"),
         ("predicted time", format_seconds(facts.seconds)),
     ]
-    lines = [f"Estimate on {facts.device}", *table(rows, "<>"), "Largest tensors at the peak", *_largest(trace)]
+    lines = [
+        f"Estimate on {facts.device}",
+        *table(rows, "<>"),
+        "Largest tensors at the peak",
+        *_largest(trace),
+    ]
     lines += [f"Incomplete: {note}." for note in notes]
     if trace.differentiable:
         lines.append("Gradients are on: the peak is an upper bound for forward and backward together.")
@@ -85,7 +90,11 @@ def _largest(trace: Trace) -> list[str]:
     tensors = [node for node in facts.at_peak if isinstance(facts.nodes[node].value, TensorMetadata)]
     tensors.sort(key=lambda node: -facts.nodes[node].allocated_bytes)
     rows = [
-        (format_size(facts.nodes[node].allocated_bytes), describe_tensor(node, facts.nodes[node]), place_of(node))
+        (
+            format_size(facts.nodes[node].allocated_bytes),
+            describe_tensor(node, facts.nodes[node]),
+            place_of(node),
+        )
         for node in tensors[:_TENSORS_SHOWN]
         if facts.nodes[node].allocated_bytes
     ]

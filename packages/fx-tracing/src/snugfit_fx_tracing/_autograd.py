@@ -35,7 +35,11 @@ def recording_autograd(recorder: Recorder) -> Iterator[None]:
 
 @contextmanager
 def real_autograd() -> Iterator[None]:
-    with private.FUNCTION_CONTEXTS.handled_by(None), _INPUT_HOOKS.handled_by(None), _OUTPUT_HOOKS.handled_by(None):
+    with (
+        private.FUNCTION_CONTEXTS.handled_by(None),
+        _INPUT_HOOKS.handled_by(None),
+        _OUTPUT_HOOKS.handled_by(None),
+    ):
         yield
 
 

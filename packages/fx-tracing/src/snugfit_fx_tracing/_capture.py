@@ -37,7 +37,9 @@ class RecordedCall:
     `hidden` gives values, for guards, to those of the call's tensors that are on the meta device.
     """
 
-    def __init__(self, call: Call, hidden: Mapping[int, torch.Tensor] | None = None, device: Any = None) -> None:
+    def __init__(
+        self, call: Call, hidden: Mapping[int, torch.Tensor] | None = None, device: Any = None
+    ) -> None:
         self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
         reach = reach_from([*self._kept, *private.global_hook_tables()], call._containers)
         self._guard = StateGuard(reach)
@@ -66,7 +68,9 @@ class RecordedCall:
     def has_side_effects(self) -> bool:
         return self.gap is not None or bool(self._effects)
 
-    def _trace(self, call: Call, reach: Reach, recorder: Recorder, hidden: Mapping[int, Any]) -> list[fx.Node]:
+    def _trace(
+        self, call: Call, reach: Reach, recorder: Recorder, hidden: Mapping[int, Any]
+    ) -> list[fx.Node]:
         self._single_use = reach.unwatchable
         if self._guard.has_lazy_weights:
             self.gap = Gap("a lazy module has no weights yet", "in the model", resumable=False)

@@ -63,7 +63,9 @@ class Undo:
 class Effects:
     def __init__(self, undo: Undo, writer: TemplateWriter) -> None:
         self._printed, self._random = undo.printed, undo.random_after
-        self._assignments = [(at, writer.describe(new)) for at, new in undo.changes if isinstance(at, Binding)]
+        self._assignments = [
+            (at, writer.describe(new)) for at, new in undo.changes if isinstance(at, Binding)
+        ]
         self._refills = [
             (writer.describe(at), writer.describe_contents(new))
             for at, new in undo.changes

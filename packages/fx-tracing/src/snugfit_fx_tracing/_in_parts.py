@@ -41,7 +41,11 @@ class _PartRecorder(Recorder):
                 self._follow(target)
         # An in-place operator must give back the very object that it was given.
         given = {id(each.computed): each for each in instances(written, Traced)}
-        return substitute(result, torch.Tensor, lambda tensor: given.get(id(tensor), tensor)) if given else result
+        return (
+            substitute(result, torch.Tensor, lambda tensor: given.get(id(tensor), tensor))
+            if given
+            else result
+        )
 
     def _follow(self, traced: Traced) -> None:
         """After an operator may have changed the shape of the real tensor behind `traced`."""

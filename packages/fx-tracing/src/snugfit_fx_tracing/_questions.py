@@ -42,14 +42,18 @@ class Question:
     def peak_bytes(self) -> int:
         """Every step's result, and every input as int64, which summing a mask makes of it."""
         made = (m.nbytes for node in self.steps if node.meta.get("allocates") for m in _metadata(node))
-        widest = max((m.numel * 8 for node in (*self.leaves, *self.steps) for m in _metadata(node)), default=0)
+        widest = max(
+            (m.numel * 8 for node in (*self.leaves, *self.steps) for m in _metadata(node)), default=0
+        )
         return sum(size + _ALLOCATION_BYTES for size in made) + (widest if self.steps else 0)
 
     def is_cheap(self, positions: int) -> bool:
         return self.peak_bytes <= _FLAT_BYTES + _BYTES_PER_POSITION * positions
 
 
-def question_about(function: Callable[..., Any], args: Sequence[Any], limited: bool = True) -> Question | None:
+def question_about(
+    function: Callable[..., Any], args: Sequence[Any], limited: bool = True
+) -> Question | None:
     """None where computing the answer early would change something, or take too many steps."""
     found: set[fx.Node] = set()
     waiting = list(instances(args, fx.Node))
@@ -90,7 +94,9 @@ def lengthened(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         result = result.index_select(dim, torch.arange(size).clamp(max=tensor.shape[dim] - 1))
     if pattern is not None and not pattern[0] and tensor.shape[-1] > 1:
         step = result[..., tensor.shape[-1] - 1, None] - result[..., tensor.shape[-1] - 2, None]
-        result = result + (step * (torch.arange(shape[-1]) - tensor.shape[-1] + 1).clamp(min=0)).to(result.dtype)
+        result = result + (step * (torch.arange(shape[-1]) - tensor.shape[-1] + 1).clamp(min=0)).to(
+            result.dtype
+        )
     return result
 
 

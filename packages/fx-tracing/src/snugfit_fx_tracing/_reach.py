@@ -182,7 +182,9 @@ class _Walk:
             table = vars(value)
             if not is_library(table.get("__file__") or "<frozen>"):
                 for attribute in attributes & table.keys():
-                    self._attributes_of(self._bind(table, attribute, attribute), attributes, done | {id(value)})
+                    self._attributes_of(
+                        self._bind(table, attribute, attribute), attributes, done | {id(value)}
+                    )
 
 
 _ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, object}

@@ -80,7 +80,11 @@ class Recorder:
         """`function(*args)`, which reads the values of tensors."""
         with self.outside():
             question = question_about(function, substitute(tuple(args), torch.Tensor, self.node_of))
-            if question and question.is_cheap(self._positions()) and all(leaf in self.values for leaf in question.leaves):
+            if (
+                question
+                and question.is_cheap(self._positions())
+                and all(leaf in self.values for leaf in question.leaves)
+            ):
                 self.guards.append((question, question.ask(self.values)))
                 return self.guards[-1][1]
         return self.interrupt("Python code reads the values of a tensor", function, args, {})
@@ -88,7 +92,9 @@ class Recorder:
     def _positions(self) -> int:
         """How many tokens, pixels or rows the call's largest input has."""
         inputs = (node.meta["tensor_meta"] for node in self.inputs if node.meta["state"] is None)
-        return max((math.prod(m.shape[:-1] if m.dtype.is_floating_point else m.shape) for m in inputs), default=0)
+        return max(
+            (math.prod(m.shape[:-1] if m.dtype.is_floating_point else m.shape) for m in inputs), default=0
+        )
 
     def node_of(self, tensor: torch.Tensor) -> fx.Node:
         return self.locate(tensor)[0]
@@ -145,7 +151,9 @@ class Recorder:
                 "If it is a Python loop over a model, fit the model and keep the loop outside."
             )
         args, kwargs = substitute((tuple(args), kwargs), torch.Tensor, self.node_of)
-        node = self.graph.create_node("call_function", target, args, kwargs, node_name(self.module_path, name))
+        node = self.graph.create_node(
+            "call_function", target, args, kwargs, node_name(self.module_path, name)
+        )
         node.meta.update(module=self.module_path, source=source_line(), grad_enabled=torch.is_grad_enabled())
         return node
 
@@ -169,7 +177,9 @@ class Recorder:
         try:
             call, found = self._infer(op, args, kwargs)
         except MixedDevices as error:
-            raise SnugfitError(f"{error} {self.place()}. Move the model and its inputs to one device.") from None
+            raise SnugfitError(
+                f"{error} {self.place()}. Move the model and its inputs to one device."
+            ) from None
         except Exception as error:
             cause = str(error).partition("\n")[0][:120]
             return self.interrupt(f"the result of {op} cannot be predicted ({cause})", op, args, kwargs)
@@ -179,7 +189,9 @@ class Recorder:
             return tensors[0]
         if op in CANONICAL:
             source = call.inputs[0] if call.inputs else found.output
-            if (spelling := CANONICAL[op](named_arguments(op, args, kwargs), source, found.output)) is not None:
+            if (
+                spelling := CANONICAL[op](named_arguments(op, args, kwargs), source, found.output)
+            ) is not None:
                 spellings = spelling if isinstance(spelling, list) else [spelling]
                 results = [self._emit(*each, self._infer(*each)[1], []) for each in spellings]
                 return results if isinstance(spelling, list) else results[0]
@@ -194,7 +206,12 @@ class Recorder:
         return call, found
 
     def _emit(
-        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], found: Inferred, written: list[torch.Tensor]
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        found: Inferred,
+        written: list[torch.Tensor],
     ) -> Any:
         tensors = list(instances((args, kwargs), torch.Tensor))
         node = self.add_node(op, args, kwargs, op.overloadpacket.__name__.strip("_"))
@@ -219,12 +236,16 @@ class Recorder:
             return found.output
         aliases = iter(found.aliases)
         return type(found.output)(
-            result(self.item_of(node, at, each), each, next(aliases)) if isinstance(each, TensorMetadata) else each
+            result(self.item_of(node, at, each), each, next(aliases))
+            if isinstance(each, TensorMetadata)
+            else each
             for at, each in enumerate(found.output)
         )
 
     def item_of(self, node: fx.Node, index: int, metadata: TensorMetadata) -> fx.Node:
-        item = self.graph.create_node("call_function", operator.getitem, (node, index), {}, f"{node.name}_{index}")
+        item = self.graph.create_node(
+            "call_function", operator.getitem, (node, index), {}, f"{node.name}_{index}"
+        )
         item.meta.update(node.meta, tensor_meta=metadata, allocates=False)
         return item
 

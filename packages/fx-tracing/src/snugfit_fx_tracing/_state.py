@@ -43,7 +43,9 @@ class Snapshot:
                 changes += edits
                 contents = objects.read(table)
                 attributes = contents.values[len(table) :]
-                objects.write(table, contents._replace(keys=tuple(before), values=[*before.values(), *attributes]))
+                objects.write(
+                    table, contents._replace(keys=tuple(before), values=[*before.values(), *attributes])
+                )
         for sequence, contents in self._sequences:
             after = objects.read(sequence)
             if len(after.values) != len(contents.values) or not all(map(is_, after.values, contents.values)):

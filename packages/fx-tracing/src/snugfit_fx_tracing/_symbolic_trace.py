@@ -31,7 +31,9 @@ def symbolic_trace(model: Callable[..., Any], meta_args: Mapping[str, Any] | Non
     order, positional = _parameters(model, meta_args)
 
     def call_with(*values: Any) -> Call:
-        return Call(model, values[:positional], dict(zip(order[positional:], values[positional:], strict=True)))
+        return Call(
+            model, values[:positional], dict(zip(order[positional:], values[positional:], strict=True))
+        )
 
     example = call_with(*(meta_args[name] for name in order))
     capture = RecordedCall(example)
@@ -67,7 +69,9 @@ class _Replay:
         self._expected = _outline(example)
         self._shapes = [tuple(tensor.shape) for tensor in example.tensors]
         self._keeps_gradients = torch.is_grad_enabled()
-        self._weights_learn = any(node.meta["requires_grad"] for node in capture.graph.find_nodes(op="placeholder"))
+        self._weights_learn = any(
+            node.meta["requires_grad"] for node in capture.graph.find_nodes(op="placeholder")
+        )
 
     def check_arguments(self, *values: Any) -> Call:
         call = self._call_with(*values)
@@ -120,7 +124,9 @@ def _parameters(model: Callable[..., Any], meta_args: Mapping[str, Any]) -> tupl
     order = [p.name for p in known if p.name in meta_args]
     order += [name for name in meta_args if name not in order]
     variadic = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values()) and not known
-    positional = len(order) if variadic else sum(p.kind is p.POSITIONAL_ONLY for p in known if p.name in order)
+    positional = (
+        len(order) if variadic else sum(p.kind is p.POSITIONAL_ONLY for p in known if p.name in order)
+    )
     try:
         signature.bind(*order[:positional], **dict.fromkeys(order[positional:]))
     except TypeError as error:

@@ -45,7 +45,9 @@ class TemplateWriter:
         if id(value) in self._done:
             return self._done[id(value)]
         if id(value) in self._existing or objects.base_of(type(value)) is None:
-            self.shares_new_objects |= isinstance(value, np.ndarray | bytearray) and id(value) not in self._existing
+            self.shares_new_objects |= (
+                isinstance(value, np.ndarray | bytearray) and id(value) not in self._existing
+            )
             return value
         new = self._done[id(value)] = _New(type(value))
         new.contents = self.describe_contents(objects.read(value))

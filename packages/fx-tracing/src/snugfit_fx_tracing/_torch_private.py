@@ -106,7 +106,9 @@ def become(traced: torch.Tensor, real: torch.Tensor) -> None:
 
 def global_hook_tables() -> list[dict[Any, Any]]:
     tables = vars(torch.nn.modules.module)
-    return [table for name, table in tables.items() if name.startswith("_global_") and isinstance(table, dict)]
+    return [
+        table for name, table in tables.items() if name.startswith("_global_") and isinstance(table, dict)
+    ]
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:

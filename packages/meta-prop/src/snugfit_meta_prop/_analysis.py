@@ -31,7 +31,13 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
         propagation.facts[node] = propagation.visit(node)
     timeline, at_peak = timeline_of(graph, propagation.facts)
     return GraphFacts(
-        device, propagation.facts, timeline, at_peak, propagation.unknown, propagation.price, partial(rounded, device)
+        device,
+        propagation.facts,
+        timeline,
+        at_peak,
+        propagation.unknown,
+        propagation.price,
+        partial(rounded, device),
     )
 
 
@@ -82,7 +88,9 @@ class _Propagation:
         written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
         writes = tuple(self.facts[each].storage for each in written)
         tensors = [n for n in instances((node.args, node.kwargs), fx.Node) if _is_tensor(self.facts[n].value)]
-        if (repeated := repeated_weight_bytes(call)) and not self.facts[tensors[1]].storage.meta.get("requires_grad"):
+        if (repeated := repeated_weight_bytes(call)) and not self.facts[tensors[1]].storage.meta.get(
+            "requires_grad"
+        ):
             cost = replace(cost, temporary_bytes=cost.temporary_bytes + repeated)
         storages = [
             (None, self._bytes(output, size)) if alias is None else (self.facts[tensors[alias]].storage, 0)
@@ -103,7 +111,9 @@ class _Propagation:
         inner = analyse(body, self.device)
         outer = {each.name: self.facts[each].storage for each in node.all_input_nodes}
         results = [inner.nodes[inner.nodes[each].storage] for each in body.output_node().args[0]]
-        self._items[node] = [(outer.get(each.storage.meta.get("outer")), each.allocated_bytes) for each in results]
+        self._items[node] = [
+            (outer.get(each.storage.meta.get("outer")), each.allocated_bytes) for each in results
+        ]
         self.unknown += [node] * bool(inner.unknown)
         cost = Cost(inner.flops, inner.peak_bytes, inner.seconds)
         return NodeFacts(node.meta["tensor_meta"], None, node, 0, (), cost)

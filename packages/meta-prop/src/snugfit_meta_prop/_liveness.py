@@ -57,6 +57,8 @@ def _backward_bound(nodes: list[fx.Node], tracked: list[fx.Node], facts: Mapping
         return value.nbytes if isinstance(value, TensorMetadata) else 0
 
     saved = sum(facts[node].cost.temporary_bytes for node in tracked)
-    leaves = sum(size(n) for n in nodes if n.op in ("placeholder", "get_attr") and n.meta.get("requires_grad"))
+    leaves = sum(
+        size(n) for n in nodes if n.op in ("placeholder", "get_attr") and n.meta.get("requires_grad")
+    )
     widest = max(facts[n].cost.temporary_bytes + sum(map(size, (n, *n.all_input_nodes))) for n in tracked)
     return saved + leaves + 2 * widest

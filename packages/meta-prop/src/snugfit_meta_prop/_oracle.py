@@ -47,7 +47,9 @@ def _cut(tensor: torch.Tensor, place: Along, size: int, start: int, stop: int) -
     return torch.ops.aten.slice.Tensor(tensor, place.dim + 1, start * place.inner, end)  # type: ignore[no-any-return]
 
 
-def _in_pieces(op: Any, args: Any, kwargs: Any, axis: Axis, chunk: int, like: list[torch.Tensor]) -> list[Any]:
+def _in_pieces(
+    op: Any, args: Any, kwargs: Any, axis: Axis, chunk: int, like: list[torch.Tensor]
+) -> list[Any]:
     outputs = [torch.full_like(tensor, 77) for tensor in like]
     totals = axis.reduction.state if axis.reduction else ()
     state = [torch.full(meta.shape, start, dtype=meta.dtype, device=meta.device) for meta, start in totals]
@@ -76,7 +78,15 @@ def _piece(op: Any, args: Any, kwargs: Any, axis: Axis, part: Part) -> Any:
 
     def local(tensor: torch.Tensor) -> torch.Tensor:
         place = next(places)
-        return tensor if place is None else _cut(tensor, place, axis.size, *part).flatten(place.dim, place.dim + 1)
+        return (
+            tensor
+            if place is None
+            else _cut(tensor, place, axis.size, *part).flatten(place.dim, place.dim + 1)
+        )
 
     args, kwargs = substitute((args, kwargs), torch.Tensor, local)
-    return op(*args, **kwargs) if axis.apply is None else axis.apply(_emit, named_arguments(op, args, kwargs), part)
+    return (
+        op(*args, **kwargs)
+        if axis.apply is None
+        else axis.apply(_emit, named_arguments(op, args, kwargs), part)
+    )

@@ -38,7 +38,9 @@ class _Compiler:
                 node.replace_all_uses_with(node.args[0])
         self._program = Program(graph, trips[0])
         self._groups, self._restless = list(groups_of(self._program, restless)), restless
-        self._peaks = dict(zip(graph.nodes, map(max, zip(*(each.timeline for each in trips), strict=True)), strict=True))
+        self._peaks = dict(
+            zip(graph.nodes, map(max, zip(*(each.timeline for each in trips), strict=True)), strict=True)
+        )
 
     def run(self) -> fx.Graph:
         for group in self._groups:
@@ -88,7 +90,9 @@ class _Compiler:
 
     def _is_result(self, node: fx.Node, inside: set[fx.Node]) -> bool:
         def is_read_outside(each: fx.Node) -> bool:
-            return any(is_read_outside(u) if self._program.is_derived(u) else u not in inside for u in each.users)
+            return any(
+                is_read_outside(u) if self._program.is_derived(u) else u not in inside for u in each.users
+            )
 
         return self._trips[0].nodes[node].storage is node and is_read_outside(node)
 
@@ -109,7 +113,9 @@ class _Compiler:
                     builder.latest.update(builder.run(step))
                 continue
             inputs = [builder.view(source, builder.current) for source in prepared.sources]
-            call = calls[at] = builder.add(group[-1].node, prepared.piece, inputs, {}, prepared.piece.__name__)
+            call = calls[at] = builder.add(
+                group[-1].node, prepared.piece, inputs, {}, prepared.piece.__name__
+            )
             call.meta.update(prepared.meta)
             for index, node in enumerate(prepared.outputs):
                 builder.latest[node] = builder.add(node, operator.getitem, (call, index), {}, node.name)
@@ -151,11 +157,18 @@ def _restless(loop: Loop) -> set[fx.Node]:
     for node in loop.body.nodes:
         if node.op == "placeholder" and node is not start and isinstance(node.meta["tensor_meta"], int):
             outer.add(node)
-        elif node.all_input_nodes and set(node.all_input_nodes) <= {*values, *outer} and not hasattr(node.target, "_schema"):
+        elif (
+            node.all_input_nodes
+            and set(node.all_input_nodes) <= {*values, *outer}
+            and not hasattr(node.target, "_schema")
+        ):
             if outer & set(node.all_input_nodes):
                 outer.add(node)
             elif node.op == "call_function" and not isinstance(node.target, Loop):
-                columns = [values[each] if isinstance(each, fx.Node) else [each] * len(loop.starts) for each in node.args]
+                columns = [
+                    values[each] if isinstance(each, fx.Node) else [each] * len(loop.starts)
+                    for each in node.args
+                ]
                 values[node] = list(map(node.target, *columns))
     sampled = [loop.starts.index(each) for each in loop.samples()]
     return outer | {node for node, taken in values.items() if set(taken) != {taken[at] for at in sampled}}

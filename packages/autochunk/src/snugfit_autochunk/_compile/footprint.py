@@ -58,7 +58,9 @@ class _Run:
 
     def allocate(self, value: TensorMetadata, size: int | None = None) -> _Buffer:
         size = span_bytes(value) if size is None else size
-        return _Buffer(value, _Memory(self, self.facts.rounded(size) if value.device == self.facts.device else 0))
+        return _Buffer(
+            value, _Memory(self, self.facts.rounded(size) if value.device == self.facts.device else 0)
+        )
 
     def spend(self, cost: Cost) -> None:
         self.peak = max(self.peak, self.live + cost.temporary_bytes)
@@ -70,11 +72,15 @@ class _Run:
         sizes = [min(each.nbytes, span_bytes(each)) for each in buffers]
         touched = max(sum(sizes), 2 * max(sizes, default=0))
         half = TensorMetadata((touched // 8,), (1,), torch.float32, self.facts.device)
-        self.seconds += _FUSED_SLOWDOWN * self.facts.price(OpCall(torch.ops.aten.clone.default, (half,))).seconds
+        self.seconds += (
+            _FUSED_SLOWDOWN * self.facts.price(OpCall(torch.ops.aten.clone.default, (half,))).seconds
+        )
 
     def operator(self, op: Any, *args: Any, out: _Buffer | None = None, **kwargs: Any) -> Any:
         given = list(instances((args, kwargs), _Buffer))
-        call = OpCall(getattr(op, "default", op), *substitute((args, kwargs), _Buffer, lambda each: each.value))
+        call = OpCall(
+            getattr(op, "default", op), *substitute((args, kwargs), _Buffer, lambda each: each.value)
+        )
         found, result = infer(call), out
         if out is None:
             made = iter(zip(found.aliases, found.storage_bytes, strict=True))

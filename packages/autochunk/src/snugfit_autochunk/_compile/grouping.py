@@ -19,7 +19,9 @@ _FLOPS_PER_ELEMENT = 16
 def stays_outside(program: Program, view: fx.Node) -> bool:
     """A slice of a loop's input moves with the loop, so a piece is given the slice."""
     moves = any(isinstance(program.value(each), int) for each in view.all_input_nodes)
-    return moves and view.target is aten.slice.Tensor and program.facts.nodes[view].storage.op == "placeholder"
+    return (
+        moves and view.target is aten.slice.Tensor and program.facts.nodes[view].storage.op == "placeholder"
+    )
 
 
 def entry_of(program: Program, operand: Operand) -> fx.Node:
@@ -56,12 +58,24 @@ def is_product(step: Operation) -> bool:
 
 def can_compile(program: Program, step: Operation, restless: Collection[fx.Node]) -> bool:
     call = step.facts.call
-    if call is None or is_foreign(call.op) or is_random(call.op, call.args, call.kwargs) or not call.op._schema.returns:
+    if (
+        call is None
+        or is_foreign(call.op)
+        or is_random(call.op, call.args, call.kwargs)
+        or not call.op._schema.returns
+    ):
         return False
     # Inputs of the graph may overlap in ways that Inductor is not told of, so it writes into none.
-    if any(storage.op == "placeholder" for storage in step.facts.writes) or (step.is_barrier and not step.facts.writes):
+    if any(storage.op == "placeholder" for storage in step.facts.writes) or (
+        step.is_barrier and not step.facts.writes
+    ):
         return False
-    if call.op is aten.empty_strided.default or any(each.levels[-1] is not each.storage for each in step.operands):
+    if call.op is aten.empty_strided.default or any(
+        each.levels[-1] is not each.storage for each in step.operands
+    ):
         return False
-    inside = [step.node, *(n for each in step.operands for n in each.levels[: each.levels.index(entry_of(program, each))])]
+    inside = [
+        step.node,
+        *(n for each in step.operands for n in each.levels[: each.levels.index(entry_of(program, each))]),
+    ]
     return not any(each in restless for node in inside for each in node.all_input_nodes)

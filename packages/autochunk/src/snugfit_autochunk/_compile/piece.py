@@ -39,10 +39,14 @@ class Piece:
         self._functions: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
-        function = self._functions.get(tuple([each if type(each) is int else _layout(each) for each in inputs]))
+        function = self._functions.get(
+            tuple([each if type(each) is int else _layout(each) for each in inputs])
+        )
         pairs = zip(inputs, self._aligned, strict=True)
         # Inductor would copy a tensor that is not aligned as it expects.
-        if function is None or any(a and type(t) is not int and t.is_cuda and t.data_ptr() % _ALIGNMENT for t, a in pairs):
+        if function is None or any(
+            a and type(t) is not int and t.is_cuda and t.data_ptr() % _ALIGNMENT for t, a in pairs
+        ):
             return self._plain.forward(*inputs)
         return function(*[each for each in inputs if type(each) is not int])
 
@@ -50,7 +54,9 @@ class Piece:
         """Compiles for these inputs. Equal pieces, as in repeated layers, are compiled once."""
         module = self._specialised(inputs)
         tensors = [each for each in inputs if not isinstance(each, int)]
-        aligned = [flag for each, flag in zip(inputs, self._aligned, strict=True) if not isinstance(each, int)]
+        aligned = [
+            flag for each, flag in zip(inputs, self._aligned, strict=True) if not isinstance(each, int)
+        ]
         key = (module.code, tuple(tensors), tuple(aligned), torch.get_num_threads())
         if key not in _variants:
             function, sources = inductor(module, tensors, aligned)
@@ -59,7 +65,9 @@ class Piece:
             if len(_variants) > _MOST_KEPT:
                 _variants.popitem(last=False)
         variant = _variants[key]
-        self._functions[tuple([each if isinstance(each, int) else each[:2] for each in inputs])] = variant.function
+        self._functions[tuple([each if isinstance(each, int) else each[:2] for each in inputs])] = (
+            variant.function
+        )
         return variant
 
     def _specialised(self, inputs: Sequence[TensorMetadata | int]) -> fx.GraphModule:

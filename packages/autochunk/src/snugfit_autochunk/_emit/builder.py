@@ -48,7 +48,11 @@ class Writer:
     def add(self, origin: fx.Node, target: Any, args: Any, kwargs: Any, name: str | None = None) -> fx.Node:
         args, kwargs = substitute((tuple(args), dict(kwargs)), Index, self.arithmetic.node)
         if name is None:
-            name = origin.name if target is origin.target else label(origin, target.overloadpacket.__name__.strip("_"))
+            name = (
+                origin.name
+                if target is origin.target
+                else label(origin, target.overloadpacket.__name__.strip("_"))
+            )
         node = self.graph.create_node("call_function", target, args, kwargs, name)
         node.meta.update({key: origin.meta[key] for key in PROVENANCE if key in origin.meta})
         return node
@@ -61,7 +65,9 @@ class Writer:
             count = len(op._schema.returns)
             if count < 2:
                 return node
-            return tuple(self.add(origin, operator.getitem, (node, at), {}, f"{node.name}_{at}") for at in range(count))
+            return tuple(
+                self.add(origin, operator.getitem, (node, at), {}, f"{node.name}_{at}") for at in range(count)
+            )
 
         return emit
 
@@ -93,7 +99,9 @@ class Builder(Writer):
     def run(self, step: Operation, base: Resolve | None = None) -> dict[fx.Node, fx.Node]:
         """Adds a step whole, and returns its results."""
         copy = self._copy(step.node, lambda each: self.view(each, base or self.current))
-        return {node: copy if node is step.node else self._copy(node, lambda _: copy) for node in step.results}
+        return {
+            node: copy if node is step.node else self._copy(node, lambda _: copy) for node in step.results
+        }
 
     def _copy(self, node: fx.Node, resolve: Resolve) -> fx.Node:
         copy = self.add(node, node.target, *substitute((node.args, dict(node.kwargs)), fx.Node, resolve))

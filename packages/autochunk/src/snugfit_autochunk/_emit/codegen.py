@@ -101,11 +101,19 @@ class _Source:
         target: Any = node.target
         args = [self._text(each, names) for each in node.args]
         if target in _INFIX:
-            grouped = (f"({text})" if _binds_looser(each, target, at) else text for at, (each, text) in enumerate(zip(node.args, args, strict=True)))
+            grouped = (
+                f"({text})" if _binds_looser(each, target, at) else text
+                for at, (each, text) in enumerate(zip(node.args, args, strict=True))
+            )
             return f" {_INFIX[target]} ".join(grouped)
         if target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
-        if target is aten.slice.Tensor and len(args) == 4 and isinstance(node.args[1], int) and node.args[1] >= 0:
+        if (
+            target is aten.slice.Tensor
+            and len(args) == 4
+            and isinstance(node.args[1], int)
+            and node.args[1] >= 0
+        ):
             bounds = ("" if text in ("None", str(2**63 - 1)) else text for text in args[2:])
             return f"{args[0]}[{':, ' * node.args[1]}{':'.join(bounds)}]"
         args += [f"{name}={self._text(value, names)}" for name, value in node.kwargs.items()]
@@ -134,7 +142,15 @@ class _Source:
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
         if isinstance(value, torch.device):
             return f"torch.{value!r}"
-        if value is None or type(value) in (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format):
+        if value is None or type(value) in (
+            bool,
+            int,
+            float,
+            str,
+            torch.dtype,
+            torch.layout,
+            torch.memory_format,
+        ):
             return repr(value)
         return self._global(value, "constant")
 
@@ -165,4 +181,6 @@ def _variables(node: fx.Node) -> Iterator[fx.Node]:
 def _binds_looser(operand: Any, parent: Any, position: int) -> bool:
     if not isinstance(operand, fx.Node) or operand.target not in _INFIX:
         return False
-    return parent not in (operator.add, operator.sub) or (position == 1 and operand.target is not operator.mul)
+    return parent not in (operator.add, operator.sub) or (
+        position == 1 and operand.target is not operator.mul
+    )

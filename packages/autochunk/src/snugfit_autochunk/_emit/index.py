@@ -17,7 +17,9 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index | int:
         other = other if isinstance(other, Index) else Index({}, other)
-        sums = {node: self.terms.get(node, 0) + other.terms.get(node, 0) for node in {**self.terms, **other.terms}}
+        sums = {
+            node: self.terms.get(node, 0) + other.terms.get(node, 0) for node in {**self.terms, **other.terms}
+        }
         terms = {node: factor for node, factor in sums.items() if factor}
         return Index(terms, self.constant + other.constant) if terms else self.constant + other.constant
 
@@ -45,7 +47,9 @@ class Arithmetic:
 
     def _call(self, function: Any, *args: fx.Node | int, name: str | None = None) -> fx.Node:
         if (function, *args) not in self._made:
-            node = self._made[function, *args] = self._graph.create_node("call_function", function, args, name=name)
+            node = self._made[function, *args] = self._graph.create_node(
+                "call_function", function, args, name=name
+            )
             node.meta["named"] = name is not None
         return self._made[function, *args]
 
@@ -57,7 +61,11 @@ class Arithmetic:
             signed = factor if total is None else abs(factor)
             term = signed if node is None else node if signed == 1 else self._call(operator.mul, node, signed)
             if factor:
-                total = term if total is None else self._call(operator.add if factor > 0 else operator.sub, total, term)
+                total = (
+                    term
+                    if total is None
+                    else self._call(operator.add if factor > 0 else operator.sub, total, term)
+                )
         return total  # type: ignore[no-any-return]
 
     def apply(self, function: Any, index: Index | int, number: int, name: str | None = None) -> Index | int:

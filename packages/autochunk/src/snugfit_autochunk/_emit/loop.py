@@ -48,5 +48,7 @@ class Loop:
 
     def cost(self, device: torch.device) -> Cost:
         trips = list(self.trips(device))
-        flops, seconds = (sum(getattr(facts, name) * count for facts, count in trips) for name in ("flops", "seconds"))
+        flops, seconds = (
+            sum(getattr(facts, name) * count for facts, count in trips) for name in ("flops", "seconds")
+        )
         return Cost(flops, max(facts.peak_bytes for facts, _ in trips), seconds)

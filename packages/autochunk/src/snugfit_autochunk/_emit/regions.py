@@ -40,22 +40,46 @@ class _Cutter:
         apply, spare = self._writer.arithmetic.apply, size - self._extent * inner
         stop = span[1] * inner
         if spare:
-            stop = apply(min, stop, size) if spare < 0 else stop + apply(operator.floordiv, span[1], self._extent) * spare
+            stop = (
+                apply(min, stop, size)
+                if spare < 0
+                else stop + apply(operator.floordiv, span[1], self._extent) * spare
+            )
         return span[0] * inner, stop
 
     def blocks(self, origin: fx.Node, tensor: fx.Node, place: Along) -> tuple[fx.Node, int]:
         """`tensor` with a dimension on which the units are one range, and that dimension."""
         if place.outer == 1:
             return tensor, place.dim
-        return self._writer.emitter(origin)(aten.unflatten.int, tensor, place.dim, [place.outer, -1]), place.dim + 1
+        return self._writer.emitter(origin)(
+            aten.unflatten.int, tensor, place.dim, [place.outer, -1]
+        ), place.dim + 1
 
-    def view(self, origin: fx.Node, tensor: fx.Node, whole: TensorMetadata, place: Along, span: Span, at: Number = 0) -> fx.Node:
+    def view(
+        self,
+        origin: fx.Node,
+        tensor: fx.Node,
+        whole: TensorMetadata,
+        place: Along,
+        span: Span,
+        at: Number = 0,
+    ) -> fx.Node:
         """Units `span` of a tensor that starts at unit `at`, still in blocks."""
         start, stop = self.elements(whole.shape[place.dim] // place.outer, place.inner, span)
         shift = at * place.inner
-        return self._writer.emitter(origin)(aten.slice.Tensor, *self.blocks(origin, tensor, place), start - shift, stop - shift)  # type: ignore[no-any-return]
+        return self._writer.emitter(origin)(
+            aten.slice.Tensor, *self.blocks(origin, tensor, place), start - shift, stop - shift
+        )  # type: ignore[no-any-return]
 
-    def piece(self, origin: fx.Node, tensor: fx.Node, whole: TensorMetadata, place: Along, span: Span, at: Number = 0) -> fx.Node:
+    def piece(
+        self,
+        origin: fx.Node,
+        tensor: fx.Node,
+        whole: TensorMetadata,
+        place: Along,
+        span: Span,
+        at: Number = 0,
+    ) -> fx.Node:
         view = self.view(origin, tensor, whole, place, span, at)
         if place.outer == 1:
             return view
@@ -120,7 +144,9 @@ class _RegionBuilder:
         step, looped = self._schedule.steps[at], self._region.looped[at]
         operands = [
             self._operand(at, value, operand, trail, looped.reads_halo)
-            for value, operand, trail in zip(self._schedule.reads[at], step.operands, looped.flow.trails, strict=True)
+            for value, operand, trail in zip(
+                self._schedule.reads[at], step.operands, looped.flow.trails, strict=True
+            )
         ]
         result = self._apply(step.node, looped.flow.passage, operands, looped.reads_halo)
         if looped.flow.passage.axis.reduction is None:
@@ -130,14 +156,19 @@ class _RegionBuilder:
 
     def _by_value(self, at: int, result: Any) -> dict[int, fx.Node]:
         nodes = self._schedule.nodes
-        return {v: result[nodes[v].args[1]] if isinstance(result, tuple) else result for v in self._schedule.makes[at]}  # type: ignore[call-overload]
+        return {
+            v: result[nodes[v].args[1]] if isinstance(result, tuple) else result
+            for v in self._schedule.makes[at]
+        }  # type: ignore[call-overload]
 
     def _apply(self, node: fx.Node, passage: Passage, operands: list[fx.Node], halo: Halo) -> Any:
         supply = iter(operands)
 
         def local(each: fx.Node) -> fx.Node:
             is_tensor = isinstance(self._program.value(each), TensorMetadata)
-            return next(supply) if is_tensor else self._body.input(self._outer.view(each, self._outer.current))
+            return (
+                next(supply) if is_tensor else self._body.input(self._outer.view(each, self._outer.current))
+            )
 
         args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, local)
         axis, use, emit = passage.axis, passage.use, self._body.emitter(node)
@@ -156,7 +187,9 @@ class _RegionBuilder:
             depth = min(range(depth + 1), key=lambda level: trail.places[level].outer > 1)
         return self._level(at, value, operand, trail, halo, 0, depth)
 
-    def _level(self, at: int, value: int, operand: Operand, trail: Trail, halo: Halo, level: int, depth: int) -> fx.Node:
+    def _level(
+        self, at: int, value: int, operand: Operand, trail: Trail, halo: Halo, level: int, depth: int
+    ) -> fx.Node:
         node, place = operand.levels[level], trail.places[level]
         key = (value, node, place, halo)
         if key in self._read:
@@ -164,7 +197,9 @@ class _RegionBuilder:
         if level < depth:
             held = added(halo, trail.views[level].halo)
             below = self._level(at, value, operand, trail, held, level + 1, depth)
-            piece = self._cropped(node, self._apply(node, trail.views[level], [below], held), trail.views[level], held, halo)
+            piece = self._cropped(
+                node, self._apply(node, trail.views[level], [below], held), trail.views[level], held, halo
+            )
         elif self._region.is_looped(value):
             maker = self._region.looped[self._schedule.born[value]]
             piece = self._cropped(node, self._pieces[value], maker.flow.passage, maker.reads_halo, halo)
@@ -184,7 +219,9 @@ class _RegionBuilder:
 
     def _allocate(self, origin: fx.Node, value: TensorMetadata, name: str) -> fx.Node:
         options = {"dtype": value.dtype, "device": value.device}
-        buffer = self._outer.add(origin, aten.empty_strided.default, (list(value.shape), list(value.stride)), options, name)
+        buffer = self._outer.add(
+            origin, aten.empty_strided.default, (list(value.shape), list(value.stride)), options, name
+        )
         buffer.meta["tensor_meta"] = value
         return buffer
 
@@ -207,17 +244,25 @@ class _RegionBuilder:
         if host is None or not host.lags:
             emit(aten.copy_.default, cutter.view(node, self._target(buffer), whole, place, span), piece)
             return
-        waiting = self._allocate(node, _piece_of(whole, place, self._region.extent, self._chunk), f"{node.name}_waiting")
+        waiting = self._allocate(
+            node, _piece_of(whole, place, self._region.extent, self._chunk), f"{node.name}_waiting"
+        )
         before = self._body.arithmetic.apply(max, self._start - self._chunk, 0, "previous"), self._start
         source = cutter.view(node, self._target(waiting), whole, place, before, before[0])
         emit(aten.copy_.default, cutter.view(node, self._target(buffer), whole, place, before), source)
-        emit(aten.copy_.default, cutter.view(node, self._target(waiting), whole, place, span, self._start), piece)
+        emit(
+            aten.copy_.default,
+            cutter.view(node, self._target(waiting), whole, place, span, self._start),
+            piece,
+        )
 
         def flush() -> None:
             extent = self._region.extent
             outside, last = _Cutter(self._outer, extent), ((extent - 1) // self._chunk * self._chunk, extent)
             target = outside.view(node, buffer, whole, place, last)
-            self._outer.emitter(node)(aten.copy_.default, target, outside.view(node, waiting, whole, place, last, last[0]))
+            self._outer.emitter(node)(
+                aten.copy_.default, target, outside.view(node, waiting, whole, place, last, last[0])
+            )
 
         self._afterwards.append(flush)
 
@@ -232,7 +277,11 @@ class _RegionBuilder:
         state = []
         for total, start in reduction.state:
             options = {"dtype": total.dtype, "device": total.device}
-            state.append(self._outer.add(node, aten.full.default, (list(total.shape), start), options, label(node, "total")))
+            state.append(
+                self._outer.add(
+                    node, aten.full.default, (list(total.shape), start), options, label(node, "total")
+                )
+            )
             state[-1].meta["tensor_meta"] = total._replace(stride=dense_strides(total.shape))
         reduction.merge(self._body.emitter(node), [self._target(total) for total in state], partial)
 

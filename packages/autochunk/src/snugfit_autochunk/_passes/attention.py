@@ -161,7 +161,9 @@ class _Match:
         query, scale = self._without_scale(query, last)
         operands = [regrouped(query, shape[:-2]), regrouped(edit.transpose(key), shape[:-2])]
         operands.append(regrouped(value, result.shape[:-2]))
-        biases = [bias if weight == 1 else edit(aten.mul.Tensor, bias, weight) for bias, weight in scores.biases]
+        biases = [
+            bias if weight == 1 else edit(aten.mul.Tensor, bias, weight) for bias, weight in scores.biases
+        ]
         while len(biases) > _MOST_BIASES:
             biases.sort(key=lambda bias: self._value(bias).numel)
             biases[:2] = [edit(aten.add.Tensor, *biases[:2])]

@@ -17,7 +17,9 @@ from snugfit_autochunk._passes.editing import Editor, aten
 
 
 def lower_einsums(graph: fx.Graph, facts: GraphFacts) -> bool:
-    return any([_lower(node, facts) for node in graph.find_nodes(op="call_function", target=aten.einsum.default)])
+    return any(
+        [_lower(node, facts) for node in graph.find_nodes(op="call_function", target=aten.einsum.default)]
+    )
 
 
 def _lower(node: fx.Node, facts: GraphFacts) -> bool:
@@ -41,12 +43,16 @@ def _lower(node: fx.Node, facts: GraphFacts) -> bool:
     edit = Editor(node, facts)
 
     def as_matrices(operand: fx.Node, labels: list[Hashable], *groups: list[Hashable]) -> fx.Node:
-        ordered = edit.permute(operand, [labels.index(label) for group in (batch, *groups) for label in group])
+        ordered = edit.permute(
+            operand, [labels.index(label) for group in (batch, *groups) for label in group]
+        )
         merged = [math.prod(sizes[label] for label in group) for group in groups]
         return edit.reshape(ordered, [*(sizes[label] for label in batch), *merged])
 
     first, second = node.args[1]  # type: ignore[misc]
-    product = edit(aten.matmul.default, as_matrices(first, left, rows, inner), as_matrices(second, right, inner, columns))
+    product = edit(
+        aten.matmul.default, as_matrices(first, left, rows, inner), as_matrices(second, right, inner, columns)
+    )
     order = batch + rows + columns
     unmerged = edit.reshape(product, [sizes[label] for label in order])
     node.replace_all_uses_with(edit.permute(unmerged, [order.index(label) for label in result]))

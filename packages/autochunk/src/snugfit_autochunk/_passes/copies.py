@@ -63,7 +63,9 @@ def _prepare_operands(node: fx.Node, facts: GraphFacts) -> bool:
 
 
 def _is_stack_of_matrices(value: TensorMetadata) -> bool:
-    batch = [(size, step) for size, step in zip(value.shape[:-2], value.stride[:-2], strict=True) if size != 1]
+    batch = [
+        (size, step) for size, step in zip(value.shape[:-2], value.stride[:-2], strict=True) if size != 1
+    ]
     merges = all(outer[1] == inner[0] * inner[1] for outer, inner in zip(batch, batch[1:], strict=False))
     return merges and (1 in value.stride[-2:] or 1 in value.shape[-2:])
 
@@ -76,7 +78,10 @@ class Layouts:
 
     def __init__(self, graph: fx.Graph, facts: GraphFacts) -> None:
         self._expected = {
-            node: [(facts.nodes[each].value, facts.nodes[facts.nodes[each].storage].value) for each in _inputs(node)]
+            node: [
+                (facts.nodes[each].value, facts.nodes[facts.nodes[each].storage].value)
+                for each in _inputs(node)
+            ]
             for node in graph.nodes
             if node.op == "output" or (node.op == "call_function" and has_effect(node))
         }
@@ -101,7 +106,9 @@ class Layouts:
                     return True
             elif _differs(facts.nodes[operand].value, value) and operand not in copies:
                 copies[operand] = Editor(node, facts).copy(operand, memory_order(value))
-        node.args, node.kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, lambda n: copies.get(n, n))
+        node.args, node.kwargs = substitute(
+            (node.args, dict(node.kwargs)), fx.Node, lambda n: copies.get(n, n)
+        )
         return bool(copies)
 
 

@@ -44,17 +44,23 @@ class Editor:
         node = self._add(op, args, kwargs, op.overloadpacket.__name__.strip("_"), output)
         if isinstance(output, TensorMetadata):
             return node
-        return tuple(self._add(operator.getitem, (node, at), {}, "item", each) for at, each in enumerate(output))
+        return tuple(
+            self._add(operator.getitem, (node, at), {}, "item", each) for at, each in enumerate(output)
+        )
 
     def _add(self, target: Any, args: Any, kwargs: Any, name: str, value: Any) -> fx.Node:
         anchor = self._anchor
         with anchor.graph.inserting_before(anchor):
             node = anchor.graph.create_node("call_function", target, args, kwargs, label(anchor, name))
-        node.meta.update({key: anchor.meta[key] for key in PROVENANCE if key in anchor.meta}, tensor_meta=value)
+        node.meta.update(
+            {key: anchor.meta[key] for key in PROVENANCE if key in anchor.meta}, tensor_meta=value
+        )
         return node
 
     def reshape(self, node: fx.Node, shape: Sequence[int]) -> fx.Node:
-        return node if self.value(node).shape == tuple(shape) else self(aten.reshape.default, node, list(shape))
+        return (
+            node if self.value(node).shape == tuple(shape) else self(aten.reshape.default, node, list(shape))
+        )
 
     def permute(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
         return node if list(order) == sorted(order) else self(aten.permute.default, node, list(order))

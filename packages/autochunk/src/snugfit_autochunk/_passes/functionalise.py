@@ -51,7 +51,11 @@ def _rewrite(
     if call is None or not isinstance(target, fx.Node) or len(facts.nodes[node].writes) != 1:
         return False
     name, value = call.op.overloadpacket.__name__, facts.nodes[target].value
-    if not name.endswith("_") or storage[target].op == "placeholder" or is_random(call.op, call.args, call.kwargs):
+    if (
+        not name.endswith("_")
+        or storage[target].op == "placeholder"
+        or is_random(call.op, call.args, call.kwargs)
+    ):
         return False
     others = (each for each in sharers[storage[target]] if each is not target)
     if not is_dense(value) or any(user > node for each in others for user in each.users):

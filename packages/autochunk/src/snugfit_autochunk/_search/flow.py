@@ -79,7 +79,12 @@ def _passage(axis: Axis, use: Use) -> Passage:
 def _use_for(axes: Sequence[Axis], place: Along) -> Use | None:
     for at, axis in enumerate(axes):
         output = axis.output
-        if output and output.dim == place.dim and not place.outer % output.outer and not place.inner % output.inner:
+        if (
+            output
+            and output.dim == place.dim
+            and not place.outer % output.outer
+            and not place.inner % output.inner
+        ):
             use = Use(at, place.outer // output.outer, place.inner // output.inner)
             if allows(axis, use):
                 return use

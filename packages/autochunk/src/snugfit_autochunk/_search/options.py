@@ -95,7 +95,9 @@ class _Estimate:
         for value in schedule.makes[at]:
             kept = value in region.read_in_loop or schedule.dies[value] >= region.end
             self._kept += schedule.sizes[value] * kept
-            self._hoisted[0 if kept else self._row_of(schedule.dies[value]) : self._row_of(at) + 1] += schedule.sizes[value]
+            self._hoisted[0 if kept else self._row_of(schedule.dies[value]) : self._row_of(at) + 1] += (
+                schedule.sizes[value]
+            )
 
     def _loop(self, at: int) -> bool:
         schedule, region, row = self._schedule, self._region, self._row_of(at)
@@ -134,12 +136,16 @@ class _Estimate:
         for reader in self._readers.get(value, ()):
             waiting, before = self._sliced[reader]
             waiting.discard(value)
-            cropped = self._region.looped[schedule.born[value]].reads_halo != self._region.looped[reader].reads_halo
+            cropped = (
+                self._region.looped[schedule.born[value]].reads_halo != self._region.looped[reader].reads_halo
+            )
             if not waiting and not cropped and (after := self._costs(reader, sliced=False)) is not None:
                 self._body[self._row_of(reader)] += after.temporary - before.temporary
                 self._trip_seconds += after.seconds - before.seconds
             last = schedule.dies[value] == reader and reader not in self._overwriting and not cropped
-            if last and any(schedule.reads[reader][slot] == value for slot in schedule.steps[reader].overwrites):
+            if last and any(
+                schedule.reads[reader][slot] == value for slot in schedule.steps[reader].overwrites
+            ):
                 self._body[self._row_of(reader)] -= piece
                 self._overwriting.add(reader)
 
@@ -154,7 +160,10 @@ class _Estimate:
             assert place is not None
             body = body + self._pieces.nbytes(whole, place, region.extent, 0)
             per_trip = per_trip + self._pieces.write_seconds(whole, place, region.extent)
-        offset, hoisted = schedule.live[region.start] - schedule.live[region.end], self._hoisted[:length].max()
+        offset, hoisted = (
+            schedule.live[region.start] - schedule.live[region.end],
+            self._hoisted[:length].max(),
+        )
         needs = np.maximum(fixed + np.maximum(body, self._finishing), hoisted) + offset
         seconds = self._once_seconds + self._trips * per_trip
         # A write may lag by one piece only, so a piece is at least as long as the halo.

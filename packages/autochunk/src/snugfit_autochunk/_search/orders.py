@@ -53,7 +53,9 @@ class _Laziness:
         if step.is_barrier or step.has_effect or step.results != (step.node,) or step.node in self._results:
             return False
         storages = [step.node, *(operand.storage for operand in step.operands)]
-        changing = any(s in self.program.written or (self._inputs_change and s.op == "placeholder") for s in storages)
+        changing = any(
+            s in self.program.written or (self._inputs_change and s.op == "placeholder") for s in storages
+        )
         return not changing
 
     def _classify(self, step: Operation) -> None:
@@ -77,7 +79,9 @@ class _Laziness:
         large = [each.storage for each in step.operands if self.program.size(each.storage) * _SMALL > size]
         if step.facts.cost.flops > _CHEAP_FLOPS_PER_ELEMENT * step.facts.value.numel:
             # A product is made twice only if it dwarfs its inputs, as logits do.
-            inputs = (self.program.value(each.node).nbytes for each in step.operands if each.storage in self.maker)
+            inputs = (
+                self.program.value(each.node).nbytes for each in step.operands if each.storage in self.maker
+            )
             if large or sum(inputs) * _SMALL > size or size * 2 < self._largest:
                 return None
         count, until = 1, float("inf")

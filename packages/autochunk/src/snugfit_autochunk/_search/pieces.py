@@ -72,7 +72,9 @@ class Pieces:
         key = (value.nbytes // size * (value.device == self._facts.device), size, place.inner, extent, halo)
         if key not in self._bytes:
             lengths = (_length(size, place.inner, extent, int(units) + halo) for units in chunk_sizes(extent))
-            self._bytes[key] = np.array([self._facts.rounded(key[0] * length) for length in lengths], dtype=float)
+            self._bytes[key] = np.array(
+                [self._facts.rounded(key[0] * length) for length in lengths], dtype=float
+            )
         return self._bytes[key]
 
     def write_seconds(self, value: TensorMetadata, place: Along, extent: int) -> Vector:
@@ -92,7 +94,9 @@ class Pieces:
             points = _probe_points(extent)
             try:
                 # A window needs room, whatever the chunk; the largest halo is probed for all.
-                found = [self._probe(step, flow, extent, min(units + halo, extent), sliced) for units in points]
+                found = [
+                    self._probe(step, flow, extent, min(units + halo, extent), sliced) for units in points
+                ]
             except (RuntimeError, ValueError, IndexError):
                 self._costs[key] = None
                 return None
@@ -139,7 +143,13 @@ class Pieces:
         return piece
 
     def _apply(
-        self, node: fx.Node, passage: Passage, operands: list[TensorMetadata], extent: int, units: int, meter: _Meter
+        self,
+        node: fx.Node,
+        passage: Passage,
+        operands: list[TensorMetadata],
+        extent: int,
+        units: int,
+        meter: _Meter,
     ) -> Any:
         call, supply = self._facts.nodes[node].call, iter(operands)
         assert call is not None

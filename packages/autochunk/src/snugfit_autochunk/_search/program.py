@@ -20,7 +20,18 @@ from snugfit_autochunk._passes.functionalise import sibling
 from snugfit_autochunk._passes.tidy import has_effect
 
 _COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
-_ALSO_IN_PLACE = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu", "masked_fill", "tril", "triu"}
+_ALSO_IN_PLACE = {
+    "gelu",
+    "silu",
+    "mish",
+    "elu",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "masked_fill",
+    "tril",
+    "triu",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +71,11 @@ class Program:
         self._operands: dict[fx.Node, Operand] = {}
         self.operations: list[Operation] = []
         for node in graph.nodes:
-            if node.op == "call_function" and not self.is_derived(node) and node.target is not operator.getitem:
+            if (
+                node.op == "call_function"
+                and not self.is_derived(node)
+                and node.target is not operator.getitem
+            ):
                 self.operations.append(self._operation(node))
         self.outputs = [self.operand(node) for node in graph.output_node().all_input_nodes]
 
@@ -92,7 +107,9 @@ class Program:
         if (call, symbolic) not in self._axes:
             # An enclosing loop's index among the arguments would be frozen by a rule that rewrites them.
             axes = axes_of(call)
-            self._axes[call, symbolic] = [a for a in axes if not symbolic or (a.apply is None and a.halo is None)]
+            self._axes[call, symbolic] = [
+                a for a in axes if not symbolic or (a.apply is None and a.halo is None)
+            ]
         return self._axes[call, symbolic]
 
     def tensors_of(self, node: fx.Node) -> list[fx.Node]:
@@ -122,10 +139,16 @@ class Program:
         return Operation(node, known, operands, results, kind, barrier, has_effect(node), overwrites)
 
     def _call_key(self, node: fx.Node) -> Hashable:
-        return self.facts.nodes[node].call or node, len(node.all_input_nodes) > len(set(self.tensors_of(node)))
+        return self.facts.nodes[node].call or node, len(node.all_input_nodes) > len(
+            set(self.tensors_of(node))
+        )
 
     def _overwritable(self, node: fx.Node) -> tuple[int, ...]:
-        if not is_operator(node.target) or in_place_form(node.target) is None or not isinstance(node.args[0], fx.Node):
+        if (
+            not is_operator(node.target)
+            or in_place_form(node.target) is None
+            or not isinstance(node.args[0], fx.Node)
+        ):
             return ()
         swaps = node.target in _COMMUTES and not node.kwargs and len(self.tensors_of(node)) == 2
         return (0, 1) if swaps else (0,)

@@ -124,7 +124,9 @@ class Region:
         self.refinements.update(flow.refinements)
         if flow.passage.output is not None:
             self.results += [value for value in schedule.makes[at] if schedule.dies[value] >= self.end]
-        for value, operand, trail in zip(schedule.reads[at], schedule.steps[at].operands, flow.trails, strict=True):
+        for value, operand, trail in zip(
+            schedule.reads[at], schedule.steps[at].operands, flow.trails, strict=True
+        ):
             demand: Demand = None
             if trail is not None and trail.reaches_storage:
                 demand = trail.places[-1], added(looped.reads_halo, trail.halo)
@@ -138,7 +140,9 @@ class Region:
         schedule = self.schedule
         if schedule.born[value] >= 0 and schedule.dies[value] < self.end:
             for view, place in zip(levels, places, strict=True):
-                self._views.setdefault(_layout(schedule.program.value(view), place), {}).setdefault(value, view)
+                self._views.setdefault(_layout(schedule.program.value(view), place), {}).setdefault(
+                    value, view
+                )
 
     def hosts(self) -> dict[int, Host]:
         """For each result that has one: an input that every piece has finished reading when it is written."""
@@ -148,7 +152,12 @@ class Region:
             layout = _layout(program.value(self.schedule.nodes[result]), place)
             for value, view in self._views.get(layout, {}).items():
                 read = self.read_in_loop[value]
-                if read is not None and value not in taken and not self.is_looped(value) and program.covers(view):
+                if (
+                    read is not None
+                    and value not in taken
+                    and not self.is_looped(value)
+                    and program.covers(view)
+                ):
                     found[result] = Host(value, view, lags=read[1][0] > 0)
                     taken.add(value)
                     break

@@ -44,7 +44,9 @@ class Schedule:
 
     def overwritten(self, at: int) -> int | None:
         """The operand that step `at` writes its result into, as nothing reads it afterwards."""
-        return next((slot for slot in self.steps[at].overwrites if self.dies[self.reads[at][slot]] == at), None)
+        return next(
+            (slot for slot in self.steps[at].overwrites if self.dies[self.reads[at][slot]] == at), None
+        )
 
     def _add_up(self) -> None:
         self.live, self.peaks = [0], []
@@ -64,10 +66,16 @@ class Schedule:
             operands: list[Hashable] = []
             for value in self.reads[at]:
                 born, node = self.born[value], self.nodes[value]
-                origin = (min(at - born, LONGEST_LOOP + 1), self.makes[born].index(value)) if born >= 0 else None
+                origin = (
+                    (min(at - born, LONGEST_LOOP + 1), self.makes[born].index(value)) if born >= 0 else None
+                )
                 again = min(at - last_read.get(value, -LONGEST_LOOP - 1), LONGEST_LOOP + 1)
                 slot = self.reads[at - again].index(value) if again <= LONGEST_LOOP else None
-                traits = (self.sizes[value], self.dies[value] == at, born >= 0 and self.program.is_owned(node))
+                traits = (
+                    self.sizes[value],
+                    self.dies[value] == at,
+                    born >= 0 and self.program.is_owned(node),
+                )
                 operands.append((origin, again, slot, traits))
                 last_read[value] = at
             lives = tuple(min(self.dies[value] - at, LONGEST_LOOP + 1) for value in self.makes[at])

@@ -65,7 +65,12 @@ class Selector:
         states = [schedule.states() for schedule in self.schedules]
         self._states = [np.array([numbers.setdefault(s, len(numbers)) for s in each]) for each in states]
         self._count = len(numbers)
-        cuts = ((*state[:2], order, cut) for order, each in enumerate(states) for cut, state in enumerate(each) if cut)
+        cuts = (
+            (*state[:2], order, cut)
+            for order, each in enumerate(states)
+            for cut, state in enumerate(each)
+            if cut
+        )
         self._cuts = [(order, cut) for *_, order, cut in sorted(cuts)]
         self._last = sorted({int(each[-1]) for each in self._states})
         self._recent_peaks = [_recent_maxima(schedule.peaks) for schedule in self.schedules]
@@ -91,10 +96,15 @@ class Selector:
                 if plain < best:
                     best, edge = plain, Edge(order, cut - 1, cut)
             if options := self._ending(order, cut, budget, budget):
-                fits = (options.needs <= budget - schedule.live[cut]) & (self.allows_nesting | ~options.nested)
+                fits = (options.needs <= budget - schedule.live[cut]) & (
+                    self.allows_nesting | ~options.nested
+                )
                 totals = np.where(fits, seconds[states[cut - options.lengths]] + options.seconds, math.inf)
                 if totals[choice := int(totals.argmin())] < best:
-                    best, edge = totals[choice], Edge(order, cut - int(options.lengths[choice]), cut, options, choice)
+                    best, edge = (
+                        totals[choice],
+                        Edge(order, cut - int(options.lengths[choice]), cut, options, choice),
+                    )
             if edge is not None:
                 seconds[states[cut]], via[int(states[cut])] = best, edge
         state = min(self._last, key=seconds.__getitem__)
@@ -121,7 +131,9 @@ class Selector:
         for order, cut, schedule, states in self._visits():
             best = min(peaks[states[cut]], max(peaks[states[cut - 1]], schedule.peaks[cut - 1]))
             if options := self._ending(order, cut, floor, cap):
-                needs = np.where(self.allows_nesting | ~options.nested, options.needs + schedule.live[cut], math.inf)
+                needs = np.where(
+                    self.allows_nesting | ~options.nested, options.needs + schedule.live[cut], math.inf
+                )
                 best = min(best, np.maximum(peaks[states[cut - options.lengths]], needs).min())
             peaks[states[cut]] = best
         return float(min(peaks[state] for state in self._last))
@@ -157,7 +169,9 @@ class Selector:
 
 def _extends(schedule: Schedule, cut: int, slot: int) -> bool:
     step, last = schedule.steps[cut], schedule.steps[cut - 1]
-    reduces = last.facts.allocated_bytes * 2 <= max((schedule.sizes[v] for v in schedule.reads[cut - 1]), default=0)
+    reduces = last.facts.allocated_bytes * 2 <= max(
+        (schedule.sizes[v] for v in schedule.reads[cut - 1]), default=0
+    )
     return step.operands[slot].node is last.node and not reduces and len(step.operands) == 1
 
 

@@ -33,7 +33,9 @@ class Call:
             self._shape.append(name)
             self._visit(value, name)
         self._family = tuple(self._shape)
-        strides = tuple(t.stride() if t.layout is torch.strided and not t.is_nested else () for t in self.tensors)
+        strides = tuple(
+            t.stride() if t.layout is torch.strided and not t.is_nested else () for t in self.tensors
+        )
         self.key: Hashable = (self._family, tuple(self._sizes), strides)
 
     def _visit(self, value: Any, path: Any) -> None:

@@ -55,7 +55,8 @@ def base_of(cls: type) -> type | None:
         if issubclass(cls, base):
             return base
     written_in_python = all(
-        parent.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and "pybind11" not in parent.__module__
+        parent.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+        and "pybind11" not in parent.__module__
         for parent in cls.__mro__[:-1]
     )
     return object if written_in_python and cls is not object else None

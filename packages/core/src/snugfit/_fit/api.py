@@ -30,7 +30,9 @@ def fit(
     if not callable(model):
         raise TypeError(f"model must be a module or another callable, but got {type(model).__name__}.")
     if not isinstance(fuse, bool | None) or not isinstance(compile, bool):
-        raise TypeError(f"fuse must be True, False or None and compile a bool, but got {fuse!r} and {compile!r}.")
+        raise TypeError(
+            f"fuse must be True, False or None and compile a bool, but got {fuse!r} and {compile!r}."
+        )
     return wrap(model, Options(Budget.parse(budget), parse_outputs(outputs), fuse, compile))
 
 

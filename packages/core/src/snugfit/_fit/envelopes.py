@@ -39,18 +39,28 @@ class Envelopes:
         for upper in sorted(points, key=lambda point: point.peak_bytes):
             if all(map(le, call._sizes, upper.sizes)):
                 for lower in reversed(points):
-                    if lower.trace and _brackets(lower, call._sizes, upper) and lower.trace.capture.resembles(call):
+                    if (
+                        lower.trace
+                        and _brackets(lower, call._sizes, upper)
+                        and lower.trace.capture.resembles(call)
+                    ):
                         return lower.trace, int(upper.peak_bytes * _MARGIN)
         return None
 
     def add(self, call: Call, trace: Trace, budget: int) -> None:
         """`trace` is of a call that fits `budget` as it is."""
-        points = [p for p in self._families.pop(_family(call), ()) if not p.trace or p.trace.capture.is_current()]
+        points = [
+            p for p in self._families.pop(_family(call), ()) if not p.trace or p.trace.capture.is_current()
+        ]
         points *= any(point.trace for point in points)
         latest = _Point(call._sizes, trace.outline, trace.peak_bytes, trace)
         earlier = next((p for p in reversed(points) if p.trace and p.outline == latest.outline), None)
         points.append(latest)
-        if earlier is not None and earlier.sizes != latest.sizes and all(map(le, earlier.sizes, latest.sizes)):
+        if (
+            earlier is not None
+            and earlier.sizes != latest.sizes
+            and all(map(le, earlier.sizes, latest.sizes))
+        ):
             points += _made_up(call, trace, earlier, budget)
         self._families[_family(call)] = points[-_MOST_POINTS:]
         if len(self._families) > _MOST_FAMILIES:
@@ -65,7 +75,9 @@ def _brackets(lower: _Point, sizes: Sequence[int], upper: _Point) -> bool:
     if lower.outline != upper.outline or not all(map(le, lower.sizes, sizes)):
         return False
     # Models branch on whether two lengths are equal, so those that vary must agree on that as well.
-    varying = [(low, size) for low, size, high in zip(lower.sizes, sizes, upper.sizes, strict=True) if low != high]
+    varying = [
+        (low, size) for low, size, high in zip(lower.sizes, sizes, upper.sizes, strict=True) if low != high
+    ]
     return len(set(varying)) == len({low for low, _ in varying}) == len({size for _, size in varying})
 
 

@@ -47,7 +47,11 @@ class Share:
 class Fitter(Sealed):
     def __init__(self, budget: Budget, fuse: bool | None, compile: bool) -> None:
         self._budget, self._always = budget, fuse is True or compile
-        self._traces, self._envelopes, self._plans = TraceCache(), Envelopes(), Plans(fuse is not False, compile)
+        self._traces, self._envelopes, self._plans = (
+            TraceCache(),
+            Envelopes(),
+            Plans(fuse is not False, compile),
+        )
         self._lock, self._thread, self._warned = SharedLock(), threading.local(), set[str]()
 
     @property
@@ -153,7 +157,9 @@ class Fitter(Sealed):
         if trace.plan is None or not self._still_serves(trace, budget):
             trace.plan = budget, self._plan_or_refuse(trace, budget, share)
         fitted = trace.plan[1]
-        gains_nothing = budget is None and trace.peak_bytes <= trace.with_overheads(fitted.peak_bytes) * _NEAR_MINIMUM
+        gains_nothing = (
+            budget is None and trace.peak_bytes <= trace.with_overheads(fitted.peak_bytes) * _NEAR_MINIMUM
+        )
         return None if gains_nothing and not self._always else fitted
 
     def _still_serves(self, trace: Trace, budget: int | None) -> bool:
@@ -176,7 +182,9 @@ class Fitter(Sealed):
         minimum = min(trace.with_overheads(least), trace.peak_bytes if not self._always else 1 << 62)
         raise self._refusal(budget, minimum, trace.peak_bytes, share, details)
 
-    def _refusal(self, budget: int | None, minimum: int, eager: int, share: Share, details: str) -> BudgetError:
+    def _refusal(
+        self, budget: int | None, minimum: int, eager: int, share: Share, details: str
+    ) -> BudgetError:
         held = 0 if self._budget.is_auto else share.held_bytes
         given = f"{format_size((budget or 0) + held)}{' that is free' * self._budget.is_auto}"
         return BudgetError(
@@ -186,7 +194,9 @@ class Fitter(Sealed):
         )
 
     def _for_training(self, trace: Trace, budget: int | None, fits: bool) -> None:
-        advice = "Only calls that need no gradients are chunked: for inference, call it under torch.no_grad()."
+        advice = (
+            "Only calls that need no gradients are chunked: for inference, call it under torch.no_grad()."
+        )
         if budget is None:
             self._warn_once(f"The model runs as it is. {advice}")
         elif not fits:
@@ -197,12 +207,18 @@ class Fitter(Sealed):
         if gap is None or not gap.resumable:
             return self.by_modules(call, share)
         # What comes after a gap depends on the data, so an earlier run is trusted only with much to spare.
-        if trace.seen_peak is not None and not self._always and self._fits(2 * trace.seen_peak, budget, share):
+        if (
+            trace.seen_peak is not None
+            and not self._always
+            and self._fits(2 * trace.seen_peak, budget, share)
+        ):
             with self._lock.shared(), self._running(trace, 0, retry=False):
                 return call.run()
         before, seen = share.held_bytes, [0]
 
-        def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held_bytes: int) -> Sequence[torch.Tensor]:
+        def run_part(
+            graph: fx.Graph, inputs: Sequence[torch.Tensor], held_bytes: int
+        ) -> Sequence[torch.Tensor]:
             part, share.held_bytes = Analysed(graph), before + held_bytes
             seen.append(held_bytes + part.peak_bytes)
             return self._run_part(part, inputs, share)
@@ -212,7 +228,9 @@ class Fitter(Sealed):
         trace.seen_peak = max(seen)
         return result
 
-    def _run_part(self, part: Analysed, inputs: Sequence[torch.Tensor], share: Share) -> Sequence[torch.Tensor]:
+    def _run_part(
+        self, part: Analysed, inputs: Sequence[torch.Tensor], share: Share
+    ) -> Sequence[torch.Tensor]:
         budget, peak = self._limit(part, share), part.peak_bytes
         if part.differentiable or self._fits(peak, budget, share):
             outputs = fx.GraphModule(torch.nn.Module(), part.graph, "Part")(*inputs)
@@ -221,7 +239,9 @@ class Fitter(Sealed):
                 fitted = self._plans.get(part, budget and max(budget, 1))
             except BudgetError as error:
                 after = "\nThat is for the call so far: it has a gap, and what follows may need more."
-                raise self._refusal(budget, error.minimum_bytes or 0, peak, share, f"\n{error}{after}") from None
+                raise self._refusal(
+                    budget, error.minimum_bytes or 0, peak, share, f"\n{error}{after}"
+                ) from None
             with plain_dispatch():
                 outputs, peak = fitted.module.forward(*inputs), fitted.peak_bytes
         share.high_water_bytes = max(share.high_water_bytes, share.held_bytes + peak)
@@ -239,7 +259,9 @@ class Fitter(Sealed):
             share.held_bytes = before + sum(share.returned.values())
             with MODULE_CALLS.handled_by(None):
                 result = self.call(inner, share)
-            given = {id(tensor.untyped_storage()) for tensor in inner.tensors if tensor.layout is torch.strided}
+            given = {
+                id(tensor.untyped_storage()) for tensor in inner.tensors if tensor.layout is torch.strided
+            }
             for tensor in instances(result, torch.Tensor):
                 if tensor.layout is torch.strided and id(storage := tensor.untyped_storage()) not in given:
                     share.returned[storage] = storage.nbytes()
@@ -263,7 +285,11 @@ class _Retry(Exception):
 
 def _refuse_missing_data(trace: Trace, inputs: Sequence[torch.Tensor]) -> None:
     placeholders = trace.capture.graph.find_nodes(op="placeholder")
-    names = [node.meta["state"] or node.name for node, each in zip(placeholders, inputs, strict=False) if each.is_meta]
+    names = [
+        node.meta["state"] or node.name
+        for node, each in zip(placeholders, inputs, strict=False)
+        if each.is_meta
+    ]
     if names:
         devices = " and ".join(sorted({str(tensor.device) for tensor in inputs}))
         raise SnugfitError(

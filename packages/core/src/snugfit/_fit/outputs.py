@@ -14,7 +14,11 @@ def parse_outputs(outputs: object) -> tuple[str, ...] | None:
     names = (outputs,) if isinstance(outputs, str) else outputs
     if names is None:
         return None
-    if not isinstance(names, tuple | list | set | frozenset) or not names or not all(isinstance(n, str) for n in names):
+    if (
+        not isinstance(names, tuple | list | set | frozenset)
+        or not names
+        or not all(isinstance(n, str) for n in names)
+    ):
         raise TypeError(f"outputs must name fields of the result, as in ('loss',), but got {outputs!r}.")
     return tuple(names)
 
@@ -32,7 +36,9 @@ def _select(result: Any, kept: tuple[str, ...]) -> Any:
     contents = objects.read(result) if objects.base_of(cls) else objects.Contents(None, (), [])
     count = len(contents.values) - len(contents.attributes)
     items = getattr(cls, "_fields", None) or contents.keys or ()
-    fields = dict(zip((*items, *contents.attributes), contents.values, strict=True)) if len(items) == count else {}
+    fields = (
+        dict(zip((*items, *contents.attributes), contents.values, strict=True)) if len(items) == count else {}
+    )
     present = [name for name, value in fields.items() if value is not None]
     if missing := [name for name in kept if name not in present]:
         has = f"has {present}" if present else "has no named fields"
@@ -48,7 +54,9 @@ def _select(result: Any, kept: tuple[str, ...]) -> Any:
         keys = tuple(name for name in items if name not in dropped)
         values = [fields[name] for name in keys]
     selected = objects.create(own, values)
-    objects.write(selected, objects.Contents(keys, tuple(attributes), [*values, *map(fields.get, attributes)]))
+    objects.write(
+        selected, objects.Contents(keys, tuple(attributes), [*values, *map(fields.get, attributes)])
+    )
     return selected
 
 
@@ -76,14 +84,25 @@ def _without(cls: Any, dropped: tuple[Any, ...], order: tuple[Any, ...]) -> type
 
     def describe(self: Any) -> str:
         contents = objects.read(self)
-        fields = dict(zip((*(order if contents.keys is None else contents.keys), *contents.attributes), contents.values, strict=True))
+        fields = dict(
+            zip(
+                (*(order if contents.keys is None else contents.keys), *contents.attributes),
+                contents.values,
+                strict=True,
+            )
+        )
         shown = (f"{name}={value!r}" for name, value in fields.items() if value is not None)
         return f"{cls.__name__}({', '.join(shown)})"
 
     # Code that rebuilds a result as `type(result)(fields)` gets the plain type.
-    members: dict[str, Any] = {"__new__": lambda _, *args, **kwargs: cls(*args, **kwargs), "__repr__": describe}
+    members: dict[str, Any] = {
+        "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
+        "__repr__": describe,
+    }
     for name in dropped:
-        if isinstance(name, str) and (name not in order or hasattr(cls, name) or hasattr(cls, "__dataclass_fields__")):
+        if isinstance(name, str) and (
+            name not in order or hasattr(cls, name) or hasattr(cls, "__dataclass_fields__")
+        ):
             members[name] = property(lambda _, name=name: refuse(name))  # type: ignore[misc]
     if issubclass(cls, dict):
         members.update(__getitem__=getitem, get=get)

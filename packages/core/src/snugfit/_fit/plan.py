@@ -37,12 +37,20 @@ def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) 
         ("eager", format_size(trace.peak_bytes), format_seconds(trace.facts.seconds)),
         ("fitted", format_size(peak), format_seconds(seconds)),
     ]
-    lines = [f"Plan on {trace.device}, budget {'min' if budget is None else format_size(budget)}", *table(rows, "<>>")]
+    lines = [
+        f"Plan on {trace.device}, budget {'min' if budget is None else format_size(budget)}",
+        *table(rows, "<>>"),
+    ]
     if fitted is None:
         lines.append("The model runs as it is.")
     elif fitted.loops:
         loops = [
-            (loop.module, f"{loop.chunk} of {loop.extent}", format_size(loop.peak_bytes), format_seconds(loop.seconds))
+            (
+                loop.module,
+                f"{loop.chunk} of {loop.extent}",
+                format_size(loop.peak_bytes),
+                format_seconds(loop.seconds),
+            )
             for loop in fitted.loops
         ]
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]

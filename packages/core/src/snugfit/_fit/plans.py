@@ -44,7 +44,12 @@ class Plans:
             if outline == source.outline and _near(peak, source.peak_bytes) and _near(its_budget, budget):
                 similar = fitted
         with unobserved():
-            arguments = {"graph": source.graph, "device": source.device, "budget_bytes": budget, "similar": similar}
+            arguments = {
+                "graph": source.graph,
+                "device": source.device,
+                "budget_bytes": budget,
+                "similar": similar,
+            }
             try:
                 return ask("snugfit_fit_graph", **arguments, **self._options)  # type: ignore[no-any-return]
             except BudgetError as error:
@@ -64,4 +69,6 @@ def _contents(source: Analysed) -> Hashable:
         return node.target, freeze(substitute((node.args, node.kwargs), fx.Node, position.__getitem__))
 
     # The prices stand for torch's settings, such as its number of threads.
-    return tuple(map(describe, source.graph.nodes)), tuple(k.cost.temporary_bytes for k in source.facts.nodes.values())
+    return tuple(map(describe, source.graph.nodes)), tuple(
+        k.cost.temporary_bytes for k in source.facts.nodes.values()
+    )

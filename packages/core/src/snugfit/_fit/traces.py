@@ -37,7 +37,9 @@ class Analysed:
         with unobserved():
             self.facts: GraphFacts = ask("snugfit_analyse", graph=self.graph, device=self.device)
         self.peak_bytes = self.facts.peak_bytes
-        self.differentiable = any(n.op == "call_function" and n.meta.get("requires_grad") for n in graph.nodes)
+        self.differentiable = any(
+            n.op == "call_function" and n.meta.get("requires_grad") for n in graph.nodes
+        )
 
     @cached_property
     def outline(self) -> int:
@@ -50,11 +52,15 @@ class Analysed:
         operators = (node for node in self.graph.nodes if is_operator(node.target))
         if self.facts.unknown or any(is_random(node.target, node.args, node.kwargs) for node in operators):
             return False
-        return all(storage.op != "placeholder" for known in self.facts.nodes.values() for storage in known.writes)
+        return all(
+            storage.op != "placeholder" for known in self.facts.nodes.values() for storage in known.writes
+        )
 
 
 class Trace(Analysed):
-    def __init__(self, call: Call, device: torch.device | None = None, capture: Capture | None = None) -> None:
+    def __init__(
+        self, call: Call, device: torch.device | None = None, capture: Capture | None = None
+    ) -> None:
         with unobserved():
             self.capture: Capture = capture or ask("snugfit_capture", call=call)
         super().__init__(self.capture.graph, device)
@@ -73,7 +79,9 @@ class Trace(Analysed):
 def unverified_because(gap: Gap | None, facts: GraphFacts) -> list[str]:
     reasons = [str(gap)] if gap else []
     unknown: dict[Any, fx.Node] = {node.target: node for node in reversed(facts.unknown)}
-    return reasons + [f"the workspace of {target} is not known, {place_of(node)}" for target, node in unknown.items()]
+    return reasons + [
+        f"the workspace of {target} is not known, {place_of(node)}" for target, node in unknown.items()
+    ]
 
 
 class TraceCache:

@@ -58,7 +58,11 @@ class _Core(Sealed):
             return self._fitter.by_modules(call)
         if method.__name__ not in self._loops_over_modules:
             self._loops_over_modules[method.__name__] = self._fitter.trace(call).capture.gap is not None
-        return self._fitter.by_modules(call) if self._loops_over_modules[method.__name__] else self._fitter.call(call)
+        return (
+            self._fitter.by_modules(call)
+            if self._loops_over_modules[method.__name__]
+            else self._fitter.call(call)
+        )
 
 
 class FittedFunction:
@@ -85,7 +89,9 @@ class FittedFunction:
         return f"snugfit.fit({self.__wrapped__!r}, budget={self._core.options.budget.given!r})"
 
 
-_OWN = frozenset({"plan", "__call__", "__reduce__", "__reduce_ex__", "__deepcopy__", "_fitted_core", "_fitted_model"})
+_OWN = frozenset(
+    {"plan", "__call__", "__reduce__", "__reduce_ex__", "__deepcopy__", "_fitted_core", "_fitted_model"}
+)
 _CONTAINER_METHODS = ("__len__", "__iter__", "__getitem__", "__setitem__", "__delitem__", "__contains__")
 
 
@@ -175,4 +181,6 @@ def wrap(model: Callable[..., Any], options: Options) -> Any:
         model = model.__wrapped__
     if not isinstance(model, torch.nn.Module):
         return FittedFunction(model, options)
-    return _wrapper_class(tuple(name for name in _CONTAINER_METHODS if hasattr(type(model), name)))(model, options)
+    return _wrapper_class(tuple(name for name in _CONTAINER_METHODS if hasattr(type(model), name)))(
+        model, options
+    )

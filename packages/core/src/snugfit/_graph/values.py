@@ -161,5 +161,7 @@ def positional(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, 
     leading = [argument for argument in op._schema.arguments if not argument.kwarg_only]
     while leading and is_default(leading[-1]):
         leading.pop()
-    options = [argument for argument in op._schema.arguments if argument.kwarg_only and not is_default(argument)]
+    options = [
+        argument for argument in op._schema.arguments if argument.kwarg_only and not is_default(argument)
+    ]
     return [named[each.name] for each in leading], {each.name: named[each.name] for each in options}

@@ -29,7 +29,9 @@ def _blas_reads(matrix: TensorMetadata) -> bool:
 
 def _as_matrix(tensor: TensorMetadata) -> TensorMetadata | None:
     """The tensor with its leading dimensions merged; None if that takes a copy."""
-    leading = [(size, step) for size, step in zip(tensor.shape[:-1], tensor.stride[:-1], strict=True) if size != 1]
+    leading = [
+        (size, step) for size, step in zip(tensor.shape[:-1], tensor.stride[:-1], strict=True) if size != 1
+    ]
     if any(outer[1] != inner[0] * inner[1] for outer, inner in zip(leading, leading[1:], strict=False)):
         return None
     shape, down = (math.prod(tensor.shape[:-1]), tensor.shape[-1]), leading[-1][1] if leading else 1
@@ -40,7 +42,11 @@ def _gemm(operands: Sequence[TensorMetadata], output: TensorMetadata) -> list[in
     if output.device.type == "cuda" or output.dtype not in HALF:
         return [tensor.nbytes for tensor in operands if not _blas_reads(tensor)]
     # oneDNN wants dense operands, and each thread packs blocks of them and accumulates in float32.
-    sizes = [t.nbytes for t in operands if not is_contiguous(t) and not (t.ndim == 2 and t.stride == (1, t.shape[0]))]
+    sizes = [
+        t.nbytes
+        for t in operands
+        if not is_contiguous(t) and not (t.ndim == 2 and t.stride == (1, t.shape[0]))
+    ]
     depth, columns = operands[0].shape[-1] + 32, (output.shape[-1] if output.ndim else 1) + 64
     packed = 2 * depth * (min(columns, 512) + 256) + 4 * min(output.numel + 4096, 1 << 18)
     if not private.cpu_has_amx():
@@ -73,7 +79,11 @@ def repeated_weight_bytes(call: OpCall) -> int:
         return 0
     source, weight = call.inputs[:2]
     batched = source.ndim > 2 and weight.ndim == 2 and not is_contiguous(source)
-    return math.prod(source.shape[:-2]) * weight.nbytes * (batched and source.device.type == "cpu" and source.dtype in HALF)
+    return (
+        math.prod(source.shape[:-2])
+        * weight.nbytes
+        * (batched and source.device.type == "cpu" and source.dtype in HALF)
+    )
 
 
 @entry(TEMPORARIES, "_grouped_mm.default")
@@ -88,9 +98,13 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
     as_it_is = is_dense_channels_last(image) if channels_last else is_contiguous(image)
     sizes = [image.nbytes] * (not as_it_is) + [weight.nbytes] * (channels_last or not is_contiguous(weight))
     if named["padding"] == "same" and any(size % 2 == 0 for size in weight.shape[2:]):
-        sizes.append(image.nbytes // math.prod(image.shape[2:]) * math.prod(size + 1 for size in image.shape[2:]))
+        sizes.append(
+            image.nbytes // math.prod(image.shape[2:]) * math.prod(size + 1 for size in image.shape[2:])
+        )
     if image.ndim < weight.ndim:
-        image, output = (t._replace(shape=(1, *t.shape), stride=(t.numel, *t.stride)) for t in (image, output))
+        image, output = (
+            t._replace(shape=(1, *t.shape), stride=(t.numel, *t.stride)) for t in (image, output)
+        )
     transposed = "transpose" in call.op.name() or bool(named.get("transposed"))
     if image.device.type == "cuda":
         return sizes + _cudnn(image, weight, output, named["groups"], channels_last)
@@ -99,11 +113,15 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
 
 def _padded(tensor: TensorMetadata, multiple: int, dims: Sequence[int] = (1,)) -> int:
     """Its bytes with the channels rounded up, as in a blocked layout."""
-    shape = [-(-size // multiple) * multiple if dim in dims else size for dim, size in enumerate(tensor.shape)]
+    shape = [
+        -(-size // multiple) * multiple if dim in dims else size for dim, size in enumerate(tensor.shape)
+    ]
     return math.prod(shape) * tensor.dtype.itemsize
 
 
-def _cudnn(image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, groups: int, last: bool) -> list[int]:
+def _cudnn(
+    image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, groups: int, last: bool
+) -> list[int]:
     """Tensor cores read channels last, so cuDNN's workspace holds all three tensors in that layout."""
     if groups == image.shape[1] > 1 and not last and image.dtype != torch.float16:
         return []
@@ -113,7 +131,11 @@ def _cudnn(image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata
 
 
 def _cpu_convolution(
-    image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, named: dict[str, Any], transposed: bool
+    image: TensorMetadata,
+    weight: TensorMetadata,
+    output: TensorMetadata,
+    named: dict[str, Any],
+    transposed: bool,
 ) -> list[int]:
     groups, kernel, threads = named["groups"], weight.shape[2:], torch.get_num_threads()
     columns = math.prod(weight.shape[1:]) * math.prod((image if transposed else output).shape[2:])
@@ -123,7 +145,9 @@ def _cpu_convolution(
         unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
         # Groups run one by one on contiguous copies, and their results are joined.
         return unfolded + [image.nbytes, output.nbytes] * (groups > 1) + [output.nbytes] * transposed
-    thin = weight.shape[1] == 1 or (groups == 1 and weight.shape[1] <= 3 and max(kernel) <= 7 and image.dtype not in HALF)
+    thin = weight.shape[1] == 1 or (
+        groups == 1 and weight.shape[1] <= 3 and max(kernel) <= 7 and image.dtype not in HALF
+    )
     blocked_weight = _padded(weight, 16, (0,) if thin and not transposed else (0, 1))
     scratch = threads * (1 << 14) + 4 * _padded(output, 16) // max(output.numel // output.shape[1], 1)
     one_image = 4 * output.numel // output.shape[0]
@@ -137,7 +161,9 @@ def _cpu_convolution(
     if is_channels_last(output):
         return [blocked_weight, scratch]
     # The image is reordered into blocks of channels; so is the result, which is then copied out.
-    blocked_image = _padded(image, 16) if image.shape[1] > 3 or groups > 1 or image.dtype in HALF else image.nbytes
+    blocked_image = (
+        _padded(image, 16) if image.shape[1] > 3 or groups > 1 or image.dtype in HALF else image.nbytes
+    )
     return [max(blocked_image + blocked_weight + scratch - output.nbytes, 0), _padded(output, 16)]
 
 
@@ -149,4 +175,6 @@ def _uses_onednn(image: TensorMetadata, kernel: Sequence[int], groups: int, unit
     height, width = (1, 1, *kernel)[-2:]
     shape = image.shape if image.ndim > 3 else (*image.shape, 1)
     worth_it = groups > 1 or min(height, width) > 3 or shape[0] > 1 or math.prod(shape[:4]) > 20480
-    return worth_it and (not unit_steps or shape[0] >= 16 or height * width > 1 or torch.get_num_threads() > 1)
+    return worth_it and (
+        not unit_steps or shape[0] >= 16 or height * width > 1 or torch.get_num_threads() > 1
+    )

@@ -81,7 +81,9 @@ def seconds_of(
     if call.op in _WORK:
         work = _WORK[call.op](call, outputs[0], rates, flops, moving)
     else:
-        work = moving * (_stride_penalty(call, outputs[0]) if is_pointwise(call.op) or call.op in _OVERWRITES else 1.5)
+        work = moving * (
+            _stride_penalty(call, outputs[0]) if is_pointwise(call.op) or call.op in _OVERWRITES else 1.5
+        )
     return max(rates.launch_seconds, rates.start_seconds + work)
 
 
@@ -94,7 +96,9 @@ _WORK: dict[Any, Callable[[OpCall, TensorMetadata, Rates, int, float], float]] =
 def _stride_penalty(call: OpCall, output: TensorMetadata) -> float:
     """A kernel that cannot load whole vectors is slower, and one that transposes much slower."""
     large = [t for t in (*call.inputs, output) if t.shape == output.shape and t.numel > 1]
-    innermost = {next((d for d in reversed(memory_order(t)) if t.shape[d] > 1 and t.stride[d]), 0) for t in large}
+    innermost = {
+        next((d for d in reversed(memory_order(t)) if t.shape[d] > 1 and t.stride[d]), 0) for t in large
+    }
     narrow = 4 / min(max(output.dtype.itemsize, 2), 4)
     if len(innermost) > 1:
         return 3.0 * narrow
@@ -112,7 +116,10 @@ def _peak_flops(rates: Rates, tensor: TensorMetadata, kind: str) -> float:
 
 def _tiled(rates: Rates, batch: int, rows: int, columns: int) -> float:
     """The share of the device that a product keeps busy: small matrices leave tiles and cores idle."""
-    tile = [min(rates.tile, max(rates.tile // 4, 1 << (max(size, 1) - 1).bit_length())) for size in (rows, columns)]
+    tile = [
+        min(rates.tile, max(rates.tile // 4, 1 << (max(size, 1) - 1).bit_length()))
+        for size in (rows, columns)
+    ]
     count = batch * math.ceil(rows / tile[0]) * math.ceil(columns / tile[1])
     slots = math.ceil(count / rates.tiles) * rates.tiles
     return max(batch * rows * columns / max(slots * tile[0] * tile[1], 1), 1e-3)

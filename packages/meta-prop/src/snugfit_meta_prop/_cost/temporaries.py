@@ -57,7 +57,13 @@ def _promoted(call: OpCall, output: TensorMetadata) -> list[int]:
         common = torch.promote_types(common, tensor.dtype) if tensor.shape else common
     if output.dtype == torch.bool and not common.is_floating_point:
         numbers = [type(each) for each in call.args if isinstance(each, int | float)]
-        common = torch.float32 if float in numbers else torch.int64 if int in numbers and common == torch.bool else common
+        common = (
+            torch.float32
+            if float in numbers
+            else torch.int64
+            if int in numbers and common == torch.bool
+            else common
+        )
     sizes = [tensor.numel * common.itemsize for tensor in tensors if tensor.dtype != common]
     return sizes + [output.numel * common.itemsize] * (output.dtype not in (common, torch.bool))
 
@@ -150,7 +156,10 @@ def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(_OWN, "softmax.int log_softmax.int")
 def _softmax(call: OpCall, outputs: Outputs) -> list[int]:
     source, output = call.inputs[0], outputs[0]
-    widens_itself = source.device.type == "cuda" and (source.dtype, output.dtype) == (torch.float16, torch.float32)
+    widens_itself = source.device.type == "cuda" and (source.dtype, output.dtype) == (
+        torch.float16,
+        torch.float32,
+    )
     if source.dtype == output.dtype or widens_itself:
         return copies([source])
     return [output.nbytes] * (2 if is_dense(source) and not is_contiguous(source) else 1)
@@ -187,7 +196,11 @@ def _topk(call: OpCall, outputs: Outputs) -> list[int]:
 def _scan(call: OpCall, outputs: Outputs) -> list[int]:
     source, output = call.inputs[0], outputs[0]
     states = [source.numel // 16 + 4096] * (source.device.type == "cuda")
-    return [output.nbytes] * (source.dtype != output.dtype) + copies([source] * (source.device.type == "cuda")) + states
+    return (
+        [output.nbytes] * (source.dtype != output.dtype)
+        + copies([source] * (source.device.type == "cuda"))
+        + states
+    )
 
 
 @entry(_OWN, "logsumexp.default")

@@ -10,10 +10,29 @@ from snugfit._graph.infer import infer
 from snugfit._graph.values import instances
 from snugfit.plugin import Axis, OpCall, TensorMetadata
 from snugfit_meta_prop._operators import is_pointwise
-from snugfit_meta_prop._rules import attention, contractions, indexing, losses, reductions, rows, shapes, windows
+from snugfit_meta_prop._rules import (
+    attention,
+    contractions,
+    indexing,
+    losses,
+    reductions,
+    rows,
+    shapes,
+    windows,
+)
 from snugfit_meta_prop._rules.table import RULES, pointwise
 
-__all__ = ["attention", "axes_of", "contractions", "indexing", "losses", "reductions", "rows", "shapes", "windows"]
+__all__ = [
+    "attention",
+    "axes_of",
+    "contractions",
+    "indexing",
+    "losses",
+    "reductions",
+    "rows",
+    "shapes",
+    "windows",
+]
 
 
 @lru_cache(maxsize=1 << 14)

@@ -34,7 +34,10 @@ def _scaled_dot_product(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         heads = batch.pop()
         if key.shape[-3] == value.shape[-3]:
             group = query.shape[-3] // key.shape[-3]
-            inputs = [p if p is None or at in (1, 2) else p._replace(inner=group) for at, p in enumerate(heads.inputs)]
+            inputs = [
+                p if p is None or at in (1, 2) else p._replace(inner=group)
+                for at, p in enumerate(heads.inputs)
+            ]
             batch.append(Axis(key.shape[-3], inputs, Along(output.ndim - 3, inner=group)))
     yield from batch
     if not call["is_causal"]:

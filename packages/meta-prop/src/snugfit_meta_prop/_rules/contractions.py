@@ -32,7 +32,11 @@ def _places(call: OpCall, inputs: Sequence[Labels], label: Hashable) -> list[Alo
 
 
 def _summed(
-    call: OpCall, inputs: Sequence[Labels], label: Hashable, output: TensorMetadata, product: Callable[..., Any]
+    call: OpCall,
+    inputs: Sequence[Labels],
+    label: Hashable,
+    output: TensorMetadata,
+    product: Callable[..., Any],
 ) -> Iterator[Axis]:
     """`product(emit, named)` is the call on a piece of the inner axis. Half precision is widened first."""
     places = _places(call, inputs, label)

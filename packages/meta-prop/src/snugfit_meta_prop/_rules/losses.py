@@ -34,7 +34,9 @@ def _totalled(
         return tuple(emit(aten.sum.default, each, dtype=wide) for each in rows)
 
     def finish(emit: Emit, state: Sequence[Any]) -> Any:
-        total = emit(aten.div.Tensor, state[0], state[1] if callable(divisor) else divisor) if mean else state[0]
+        total = (
+            emit(aten.div.Tensor, state[0], state[1] if callable(divisor) else divisor) if mean else state[0]
+        )
         return emit(aten._to_copy.default, total, dtype=output.dtype)
 
     state = [(output._replace(dtype=torch.float64), 0.0)] * (1 + (mean and callable(divisor)))
@@ -50,7 +52,9 @@ def _classification(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         counted = emit(aten.ne.Scalar, named["target"], named["ignore_index"])
         if not weight:
             return counted
-        classes = emit(aten._to_copy.default, emit(aten.mul.Tensor, named["target"], counted), dtype=torch.int64)
+        classes = emit(
+            aten._to_copy.default, emit(aten.mul.Tensor, named["target"], counted), dtype=torch.int64
+        )
         return emit(aten.mul.Tensor, emit(aten.index.Tensor, named["weight"], [classes]), counted)
 
     if scores.ndim < 2:

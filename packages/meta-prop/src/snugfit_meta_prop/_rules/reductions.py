@@ -47,7 +47,9 @@ class _Reduced:
         return self.output._replace(dtype=dtype), start
 
     def axis(self, apply: Apply, reduction: Reduction, positional: bool = False) -> Axis:
-        return Axis(self.source.shape[self.dim], [Along(self.dim)], None, apply, reduction, positional=positional)
+        return Axis(
+            self.source.shape[self.dim], [Along(self.dim)], None, apply, reduction, positional=positional
+        )
 
     def widened(self, emit: Emit, value: Any) -> Any:
         return emit(aten._to_copy.default, value, dtype=torch.float32) if self.source.dtype in HALF else value
@@ -111,7 +113,9 @@ def _extremum_and_index(reduced: _Reduced) -> Axis | None:
     largest = "max" in reduced.name
 
     def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-        value, index = emit(aten.max.dim if largest else aten.min.dim, named["self"], reduced.dim, reduced.keepdim)
+        value, index = emit(
+            aten.max.dim if largest else aten.min.dim, named["self"], reduced.dim, reduced.keepdim
+        )
         return value, emit(aten.add.Tensor, index, part.start)
 
     def merge(emit: Emit, state: Sequence[Any], partial: Sequence[Any]) -> None:
@@ -125,7 +129,11 @@ def _extremum_and_index(reduced: _Reduced) -> Axis | None:
 
     dtype = reduced.source.dtype
     state = [reduced.state(dtype, _extreme(dtype, largest)), reduced.state(torch.int64, 0)]
-    return reduced.axis(apply, Reduction(state, merge, finish), positional=True) if len(reduced.dims) == 1 else None
+    return (
+        reduced.axis(apply, Reduction(state, merge, finish), positional=True)
+        if len(reduced.dims) == 1
+        else None
+    )
 
 
 @entry(_COMBINED, "logsumexp.default")

@@ -75,7 +75,10 @@ def _pool(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     named, first = call.named(), output.ndim - _spatial_rank(call)
     yield from first_input(call, output, range(first))
     for at, dim in enumerate(range(first, output.ndim)):
-        stride, padding = _for_dim(named["stride"] or named["kernel_size"], at), _for_dim(named["padding"], at)
+        stride, padding = (
+            _for_dim(named["stride"] or named["kernel_size"], at),
+            _for_dim(named["padding"], at),
+        )
         reach = _for_dim(named.get("dilation", 1), at) * (_for_dim(named["kernel_size"], at) - 1)
         # Where there is padding or a ragged end, a slab must still hold one whole window.
         before = _steps(reach + 1, stride) if padding or named["ceil_mode"] else 0
@@ -111,7 +114,12 @@ def _upsample(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     for at, (size, scaled) in enumerate(zip(source.shape[2:], output.shape[2:], strict=True)):
         factor, rest = divmod(scaled, size)
         # Only a power of two has an exact reciprocal, and so the same source pixels from any origin.
-        if rest or factor & (factor - 1) or named.get("align_corners") or (scales and scales[at] not in (None, factor)):
+        if (
+            rest
+            or factor & (factor - 1)
+            or named.get("align_corners")
+            or (scales and scales[at] not in (None, factor))
+        ):
             continue
         sizes = named["output_size"]
         apply = resizing(call.op, "output_size", sizes, at, factor) if sizes else None
