@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import numpy as np
 from torch import fx
 
 from snugfit.plugin import Cost, GraphFacts
@@ -14,12 +13,9 @@ from snugfit_autochunk._emit.in_place import overwrite_dead_operands
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._emit.regions import build_region
 from snugfit_autochunk._hooks import analyse
+from snugfit_autochunk._search.checks import Checks
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Edge, Selector, Structure
-
-# After this many failed checks, the estimates of a loop's neighbours are taken to be as wrong as its own.
-_PATIENCE = 6
-_MOST_NESTED_CHECKS = 24
 
 
 class Planner:
@@ -34,11 +30,13 @@ class Planner:
         self._program, self._device = Program(graph, facts), facts.device
         self.selector = Selector(self._program, structure, report)
         self._may_nest = not inner and structure is None
-        self._failures = self._nested_checks = 0
+        self._checks = Checks()
         self._minimum: float | None = None
 
     def fastest(self, budget: float) -> list[Edge] | None:
         """The fastest path that fits. Loops are nested only where nothing else does."""
+        if self._minimum is not None:
+            self._checks.forget()
         self.selector.allows_nesting = False
         path = self._checked(budget)
         if path is None and self._may_nest and self.minimum() <= budget:
@@ -47,11 +45,14 @@ class Planner:
         return path
 
     def minimum(self) -> float:
+        """It does not depend on the budgets that were tried before, so a refusal names one that works."""
         if self._minimum is None:
+            self._checks.forget()
             self.selector.allows_nesting = self._may_nest
             while self._checked(least := self.selector.smallest()) is None:
                 pass
             self._minimum = least
+            self._checks.keep()
         return self._minimum
 
     def _checked(self, budget: float) -> list[Edge] | None:
@@ -61,28 +62,14 @@ class Planner:
         return None
 
     def _holds(self, edge: Edge, budget: float) -> bool:
-        options, live = edge.options, self.selector.schedules[edge.order].live
-        assert options is not None
-        if edge.choice not in options.exact:
-            need = options.exact[edge.choice] = self._exact_peak(edge) + live[edge.start] - live[edge.end]
-            excess = need - options.needs[edge.choice]
-            options.needs[edge.choice] += max(excess, 0)
-            self._failures += live[edge.end] + need > budget
-            if excess > 0 and self._failures > _PATIENCE and not edge.nested:
-                alike = (options.chunks >= edge.chunk) & np.array([use == edge.use for use in options.uses])
-                alike[list(options.exact)] = False
-                options.needs[alike] += excess
+        live = self.selector.schedules[edge.order].live
+        self._checks.correct(
+            edge, budget - live[edge.end], lambda: self._exact_peak(edge) + live[edge.start] - live[edge.end]
+        )
         return self.selector.peak_of(edge) <= budget
 
     def _exact_peak(self, edge: Edge) -> float:
         """Of the region built alone, beyond what was alive before it."""
-        self._nested_checks += edge.nested
-        if edge.nested and self._nested_checks > _MOST_NESTED_CHECKS:
-            assert edge.options is not None
-            edge.options.needs[
-                edge.options.nested & ~np.isin(np.arange(len(edge.options.needs)), list(edge.options.exact))
-            ] = math.inf
-            return math.inf
         builder, region = Builder(self._program), self.selector.region(edge)
         try:
             build_region(

@@ -26,6 +26,7 @@ _METHODS = {
     aten.unflatten.int: "unflatten",
     aten.flatten.using_ints: "flatten",
 }
+_LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.layout, torch.memory_format)
 _RESERVED = {"self", "aten", "torch", "weights", "inf", "nan", "range", "min", "max"}
 
 
@@ -108,14 +109,9 @@ class _Source:
             return f" {_INFIX[target]} ".join(grouped)
         if target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
-        if (
-            target is aten.slice.Tensor
-            and len(args) == 4
-            and isinstance(node.args[1], int)
-            and node.args[1] >= 0
-        ):
+        if target is aten.slice.Tensor and len(args) == 4 and args[1].isdigit():
             bounds = ("" if text in ("None", str(2**63 - 1)) else text for text in args[2:])
-            return f"{args[0]}[{':, ' * node.args[1]}{':'.join(bounds)}]"
+            return f"{args[0]}[{':, ' * int(args[1])}{':'.join(bounds)}]"
         args += [f"{name}={self._text(value, names)}" for name, value in node.kwargs.items()]
         if target in _METHODS or target is aten.copy_.default:
             return f"{args[0]}.{_METHODS.get(target, 'copy_')}({', '.join(args[1:])})"
@@ -124,7 +120,8 @@ class _Source:
     def _callee(self, target: Any) -> str:
         if is_operator(target):
             return str(target) if target.namespace == "aten" else f"torch.ops.{target}"
-        return target.__name__ if target in (min, max) else self._global(target, target.__name__)  # type: ignore[no-any-return]
+        name: str = target.__name__
+        return name if target in (min, max) else self._global(target, name)
 
     def _global(self, value: Any, name: str) -> str:
         found = next((key for key, each in self.globals.items() if each is value), None)
@@ -142,15 +139,7 @@ class _Source:
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
         if isinstance(value, torch.device):
             return f"torch.{value!r}"
-        if value is None or type(value) in (
-            bool,
-            int,
-            float,
-            str,
-            torch.dtype,
-            torch.layout,
-            torch.memory_format,
-        ):
+        if type(value) in _LITERALS:
             return repr(value)
         return self._global(value, "constant")
 
@@ -164,13 +153,23 @@ def _is_integer(node: fx.Node) -> bool:
 
 
 def _is_inlined(node: fx.Node) -> bool:
-    """Arithmetic is written where it is used. So is a view with one reader, unless that reader is a loop."""
+    """Arithmetic is written where it is used. So is a view whose one reader follows it, and is no loop.
+
+    A `reshape` may copy, so it must not move past an operator, which may write into its source.
+    """
     if _is_integer(node):
         return not node.meta.get("named")
-    if len(node.users) != 1 or not (node.target in _METHODS or node.target is aten.slice.Tensor):
+    if len(node.users) != 1 or not _is_view(node) or node.target is aten.flatten.using_ints:
         return False
     (user,) = node.users
-    return not isinstance(user.target, Loop) and node.target is not aten.flatten.using_ints
+    following = node.next
+    while following is not user and (_is_view(following) or _is_integer(following)):
+        following = following.next
+    return following is user and not isinstance(user.target, Loop)
+
+
+def _is_view(node: fx.Node) -> bool:
+    return node.target in _METHODS or node.target is aten.slice.Tensor
 
 
 def _variables(node: fx.Node) -> Iterator[fx.Node]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
+from pluggy import HookImpl
 from torch import fx
 
 from snugfit._registry import manager
@@ -15,7 +17,7 @@ from snugfit_autochunk._passes.copies import Layouts, keep_written_copies, spell
 from snugfit_autochunk._passes.functionalise import functionalise
 from snugfit_autochunk._passes.norms import split_group_norms
 from snugfit_autochunk._passes.slices import push_slices_up
-from snugfit_autochunk._passes.tidy import merge_views, prune
+from snugfit_autochunk._passes.tidy import expand_broadcasts, merge_views, prune
 
 
 def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Graph, GraphFacts]:
@@ -32,12 +34,13 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
         if any([rewrite(graph, facts) for rewrite in rewrites]) | merge_views(graph) | prune(graph):
             facts = analyse(graph, device)
 
+    run(expand_broadcasts)
     run(functionalise)
     run(keep_written_copies)
     layouts = Layouts(graph, facts)
     run(lower_einsums, split_group_norms)
     for plugin in reversed(manager().hook.snugfit_rewrite.get_hookimpls()) if fuse else ():
-        run(lambda graph, facts, plugin=plugin: _ask(plugin, graph=graph, facts=facts))  # type: ignore[misc]
+        run(partial(_ask, plugin))
     run(push_slices_up)
     while layouts.restore(graph, facts):
         facts = analyse(graph, device)
@@ -45,5 +48,7 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
     return graph, facts
 
 
-def _ask(plugin: object, **arguments: object) -> object:
-    return plugin.function(*(arguments[name] for name in plugin.argnames))  # type: ignore[attr-defined]
+def _ask(plugin: HookImpl, graph: fx.Graph, facts: GraphFacts) -> object:
+    """One plugin at a time, so that each sees the facts of the graph as the one before left it."""
+    arguments = {"graph": graph, "facts": facts}
+    return plugin.function(*(arguments[name] for name in plugin.argnames))

@@ -10,9 +10,9 @@ from torch import fx
 
 from snugfit._graph.effects import is_random
 from snugfit._graph.infer import infer
-from snugfit._graph.values import is_dense, same_layout
+from snugfit._graph.values import is_dense, memory_order, same_layout
 from snugfit.plugin import GraphFacts, OpCall
-from snugfit_autochunk._passes.editing import aten
+from snugfit_autochunk._passes.editing import Editor, aten
 
 
 def sibling(op: Any, name: str) -> Any:
@@ -60,6 +60,8 @@ def _rewrite(
     others = (each for each in sharers[storage[target]] if each is not target)
     if not is_dense(value) or any(user > node for each in others for user in each.users):
         return False
+    if call.op is aten.copy_.default:
+        return _overwrite(node, target, facts)
     pure = aten.zeros_like.default if call.op is aten.zero_.default else sibling(call.op, name[:-1])
     if pure is None or torch.Tag.inplace_view in call.op.tags:
         return False
@@ -67,5 +69,22 @@ def _rewrite(
     if found.aliases != (None,) or not same_layout(found.output, value):
         return False
     node.target = pure
+    target.replace_all_uses_with(node, lambda user: user > node)
+    return True
+
+
+def _overwrite(node: fx.Node, target: fx.Node, facts: GraphFacts) -> bool:
+    """`aten.copy` would keep the old values alive, and on a piece it clones the whole storage."""
+    edit, source = Editor(node, facts), node.args[1]
+    if not isinstance(source, fx.Node):
+        return False
+    value, given = edit.value(target), edit.value(source)
+    if given.device != value.device or given.ndim > value.ndim:
+        return False
+    order = memory_order(value)
+    spread = edit(aten.expand.default, edit.cast(source, value.dtype), list(value.shape))
+    dense = edit(aten.clone.default, edit.permute(spread, order), memory_format=torch.contiguous_format)
+    node.target, node.kwargs = aten.permute.default, {}
+    node.args = dense, [order.index(dim) for dim in range(value.ndim)]
     target.replace_all_uses_with(node, lambda user: user > node)
     return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ _TRIP_SECONDS = 2e-6
 _NESTING_BYTES, _NESTING_GAIN, _NESTING_SLOWDOWN = 1 << 18, 32, 8
 
 
-@dataclass
+@dataclass(eq=False)
 class Options:
     """Parallel arrays, an entry for each option."""
 
@@ -31,8 +31,8 @@ class Options:
     chunks: NDArray[np.int64]
     nested: NDArray[np.bool_]
     uses: list[Use]
-    exact: dict[int, float] = field(default_factory=dict)
-    """The needs that have been checked."""
+    checked: NDArray[np.bool_]
+    """Whether the need is known not to be too low."""
 
 
 def options_ending(
@@ -55,7 +55,8 @@ def options_ending(
     counts = [len(row[2]) for row in rows]
     lengths, nested = (np.repeat([row[at] for row in rows], counts) for at in (1, 5))
     chunks, needs, seconds = (np.concatenate([row[at] for row in rows]) for at in (2, 3, 4))
-    return Options(lengths, np.ceil(needs), seconds, chunks, nested, [row[0] for row in rows for _ in row[2]])
+    each_use = [row[0] for row in rows for _ in row[2]]
+    return Options(lengths, np.ceil(needs), seconds, chunks, nested, each_use, np.zeros_like(nested))
 
 
 class _Estimate:

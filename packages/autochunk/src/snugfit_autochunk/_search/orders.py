@@ -21,10 +21,22 @@ def orders_of(program: Program) -> list[list[Operation]]:
     """
     lazy, orders = _Laziness(program), [program.operations]
     for backwards in (False, True):
-        order = _Ordering(lazy, backwards).run()
+        order = _without_unread(_Ordering(lazy, backwards).run(), lazy)
         if order not in orders:
             orders.append(order)
     return orders
+
+
+def _without_unread(order: list[Operation], lazy: _Laziness) -> list[Operation]:
+    """Drops a step whose result is made again before anything reads it."""
+    unread: set[Operation] = set()
+    kept = []
+    for step in reversed(order):
+        if step not in unread:
+            kept.append(step)
+            unread.add(step)
+            unread.difference_update(lazy.maker.get(operand.storage) for operand in step.operands)
+    return kept[::-1]
 
 
 class _Laziness:
