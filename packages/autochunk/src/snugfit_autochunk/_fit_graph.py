@@ -16,12 +16,23 @@ from snugfit._sizes import format_size
 from snugfit.plugin import FittedGraph, GraphFacts, LoopSummary
 from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
 from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._fragmentation import reserved_bytes
 from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._passes import prepared
 from snugfit_autochunk._planner import Planner
 from snugfit_autochunk._search.select import Edge, Structure, structure_of
+from snugfit_autochunk._tiled_copies import use_tiled_copies
 
 _NEAR_MINIMUM = 1.02
+# On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
+# Under 256 MiB its 20 MiB segments decide that, not the plan. Building a deep graph again takes seconds.
+_MOST_RESERVED, _MOST_SLOWDOWN, _STEP, _MOST_NODES_REBUILT, _SMALLEST_BUDGET = (
+    1.1,
+    1.05,
+    0.93,
+    8000,
+    256 << 20,
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,8 @@ def fit_graph(
 ) -> FittedGraph:
     with progress("snugfit: planning") as report:
         graph, facts = prepared(source, device, fuse)
+        if fuse and use_tiled_copies(graph, facts):
+            facts = analyse(graph, device)
         built = None
         if budget is not None and similar is not None and isinstance(similar.structure, dict):
             built = _within(Planner(graph, facts, similar.structure), budget, device)
@@ -67,6 +80,22 @@ def _build(planner: Planner, path: list[Edge], budget: float, device: torch.devi
 
 
 def _within(planner: Planner, budget: int, device: torch.device) -> _Built | None:
+    best = built = _fastest(planner, budget, device)
+    if built is None or device.type != "cuda" or budget < _SMALLEST_BUDGET:
+        return built
+    slowest, least = built.facts.seconds * _MOST_SLOWDOWN, math.inf
+    for _ in range(min(_MOST_NODES_REBUILT // len(built.graph.nodes), 12)):
+        if (reserved := reserved_bytes(built.graph, built.facts)) < least:
+            best, least = built, reserved
+        if reserved <= budget * _MOST_RESERVED:
+            break
+        built = _fastest(planner, int(built.facts.peak_bytes * _STEP), device)
+        if built is None or built.facts.seconds > slowest:
+            break
+    return best
+
+
+def _fastest(planner: Planner, budget: int, device: torch.device) -> _Built | None:
     """The whole graph is analysed once more, so that the budget rests on no assumption of the search."""
     target = budget
     while (path := planner.fastest(target)) is not None:

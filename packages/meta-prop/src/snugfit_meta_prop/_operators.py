@@ -13,6 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 assert snugfit_kernels.attention is not None  # Importing it defines the operator.
 FUSED_ATTENTION = torch.ops.snugfit.attention.default
+TILED_COPY = torch.ops.snugfit.dense_copy.default
 
 
 def operators(names: str) -> list[Any]:
@@ -49,7 +50,7 @@ _ALSO_POINTWISE = set(
 
 
 def is_pointwise(op: Any) -> bool:
-    return op in _ALSO_POINTWISE or torch.Tag.pointwise in op.tags
+    return op in _ALSO_POINTWISE or op is TILED_COPY or torch.Tag.pointwise in op.tags
 
 
 MATRIX_PRODUCTS = set(operators("mm bmm addmm baddbmm linear.default matmul.default"))

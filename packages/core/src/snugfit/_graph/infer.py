@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from snugfit._graph.layouts import OUTPUT_LAYOUTS
+from snugfit._graph.elementwise import elementwise_strides, is_iterated
+from snugfit._graph.layouts import OUTPUT_LAYOUTS, attention_backend
 from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
 
 META, CPU = torch.device("meta"), torch.device("cpu")
@@ -33,16 +34,20 @@ class Inferred:
 
 
 def infer(call: OpCall) -> Inferred:
-    return _infer(call, torch.get_default_dtype())
+    backend = (
+        attention_backend(call) if call.op is torch.ops.aten.scaled_dot_product_attention.default else None
+    )
+    return _infer(call, torch.get_default_dtype(), backend)
 
 
 @lru_cache(maxsize=1 << 16)
-def _infer(call: OpCall, default_dtype: torch.dtype) -> Inferred:
+def _infer(call: OpCall, default_dtype: torch.dtype, backend: str | None) -> Inferred:
+    """The settings are arguments so that the cache tells them apart."""
     device = output_device(call)
     with plain_dispatch():
         args, kwargs = meta_arguments(call)
         inputs = list(instances((args, kwargs), torch.Tensor))
-        result = call.op(*args, **kwargs)
+        result = _ON_META.get(call.op, call.op)(*args, **kwargs)
         owners = {storage_id(tensor): at for at, tensor in reversed(list(enumerate(inputs)))}
         tensors = list(instances(result, torch.Tensor))
         if any(tensor.layout is not torch.strided for tensor in tensors):
@@ -54,6 +59,8 @@ def _infer(call: OpCall, default_dtype: torch.dtype) -> Inferred:
         sizes = tuple(tensor.untyped_storage().nbytes() for tensor in tensors)
     if call.op in OUTPUT_LAYOUTS:
         output = OUTPUT_LAYOUTS[call.op](call, output)
+    elif is_iterated(call.op) and call.inputs and aliases == (None,) and output.numel:
+        output = output._replace(stride=elementwise_strides(call, output.shape))
     return Inferred(output, aliases, sizes, bool(inputs) and result is inputs[0] and aliases == (0,))
 
 
@@ -103,7 +110,17 @@ def concrete_device(device: torch.device) -> torch.device:
     return CPU if device.type == "cpu" else device
 
 
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The meta kernel takes only what the fast CUDA kernel does; the real operator falls back for the rest."""
+    if left.ndim == 2 and right.ndim == 3 and kwargs.get("out_dtype") is None and len(args) < 3:
+        aligned = 16 // left.element_size()
+        pitch = -(-right.shape[-1] // aligned) * aligned
+        return left.new_empty_strided((left.shape[0], right.shape[-1]), (pitch, 1))
+    return _aten._grouped_mm.default(left, right, *args, **kwargs)  # type: ignore[no-any-return]
+
+
 _aten = torch.ops.aten
+_ON_META: dict[Any, Any] = {_aten._grouped_mm.default: _grouped_product}
 _FOLLOWS_FIRST_INPUT = {
     _aten.copy_.default,
     _aten.copy.default,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from snugfit._graph.values import (
     OpCall,
@@ -14,17 +15,23 @@ from snugfit._graph.values import (
     has_strides,
     is_contiguous,
     memory_order,
+    substitute,
 )
 
 aten = torch.ops.aten
 HALF = (torch.float16, torch.bfloat16)
 
 
-def attention_backend(call: OpCall) -> Literal["flash", "efficient", "math"]:
-    """The kernel behind `scaled_dot_product_attention`. Where in doubt it is "math", which needs most."""
+def attention_backend(call: OpCall) -> str:
+    """The kernel behind `scaled_dot_product_attention`.
+
+    Torch says which, if the card is here. Otherwise it is worked out, and in doubt is "math", which needs most.
+    """
     named, cuda = call.named(), torch.backends.cuda
     query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
     operands = (query, key, value)
+    if query.device.type == "cuda" and torch.cuda.is_initialized() and query.numel and key.numel:
+        return _chosen_by_torch(call)
     if any(t.ndim != 4 or t.stride[-1] != 1 or t.shape[0] != query.shape[0] or not t.numel for t in operands):
         return "math"
     grouped = query.shape[1] != key.shape[1]
@@ -43,16 +50,44 @@ def attention_backend(call: OpCall) -> Literal["flash", "efficient", "math"]:
     return "efficient" if usable and cuda.mem_efficient_sdp_enabled() else "math"
 
 
+def _chosen_by_torch(call: OpCall) -> str:
+    def described(value: TensorMetadata) -> Any:
+        return torch.Tensor._make_wrapper_subclass(
+            _Described, value.shape, strides=value.stride, dtype=value.dtype, device=value.device
+        )
+
+    args, kwargs = substitute((call.args, call.kwargs), TensorMetadata, described)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        choice = SDPBackend(aten._fused_sdp_choice.default(*args, **kwargs))
+    return str(choice.name.lower().removesuffix("_attention"))
+
+
+class _Described(torch.Tensor):
+    """A CUDA tensor with no memory, for torch to read the shape and strides of."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
 def is_channels_last(tensor: TensorMetadata) -> bool:
-    """Whether channels are innermost, gaps or not, as in a slice of a channels-last tensor."""
-    if tensor.ndim not in (4, 5) or is_contiguous(tensor):
+    """As kernels judge it: strides rise in that order, gaps or not, even on dimensions of length 1."""
+    if tensor.ndim not in (4, 5) or not tensor.stride[1] or not tensor.numel:
         return False
-    steps = [tensor.stride[dim] for dim in _channels_last(tensor.ndim) if tensor.shape[dim] > 1]
-    return steps == sorted(steps, reverse=True) and 0 not in steps
+    least = 0
+    for dim in reversed(_channels_last(tensor.ndim)):
+        if tensor.stride[dim] < least or (dim == 0 and least == tensor.stride[1]):
+            return False
+        least = tensor.stride[dim] * tensor.shape[dim]
+    return True
+
+
+def channels_last_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return dense_strides(shape, _channels_last(len(shape)))
 
 
 def is_dense_channels_last(tensor: TensorMetadata) -> bool:
-    return tensor.ndim in (4, 5) and has_strides(tensor, _laid_out(tensor, channels_last=True).stride)
+    return tensor.ndim in (4, 5) and has_strides(tensor, channels_last_strides(tensor.shape))
 
 
 def _channels_last(ndim: int) -> list[int]:
@@ -68,7 +103,7 @@ def _attention(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     backend = attention_backend(call)
     if backend == "math":
         return output
-    order = memory_order(call.inputs[0]) if backend == "flash" else [0, 2, 1, 3]
+    order = memory_order(call.inputs[0]) if backend != "efficient" else [0, 2, 1, 3]
     return output._replace(stride=dense_strides(output.shape, order))
 
 
@@ -79,8 +114,10 @@ def _convolution(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return _laid_out(output, channels_last=either and not unsupported)
 
 
-def _follows_input(call: OpCall, output: TensorMetadata) -> TensorMetadata:
-    return _laid_out(output, channels_last=is_channels_last(call.inputs[0]))
+def _batch_norm(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+    source = call.inputs[0]
+    last = is_channels_last(source) or is_dense_channels_last(source)
+    return _laid_out(output, channels_last=last and not is_contiguous(source))
 
 
 def _group_norm(call: OpCall, output: TensorMetadata) -> TensorMetadata:
@@ -108,6 +145,6 @@ OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, TensorMetadata], TensorMetadata]] = 
     aten.scaled_dot_product_attention.default: _attention,
     aten.group_norm.default: _group_norm,
     aten.layer_norm.default: _contiguous,
-    aten.batch_norm.default: _follows_input,
+    aten.batch_norm.default: _batch_norm,
     **dict.fromkeys(CONVOLUTIONS, _convolution),
 }

@@ -8,7 +8,14 @@ from typing import Any
 
 from snugfit._graph.layouts import CONVOLUTIONS
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop._operators import FUSED_ATTENTION, REDUCTIONS, entry, is_pointwise, operators
+from snugfit_meta_prop._operators import (
+    FUSED_ATTENTION,
+    REDUCTIONS,
+    TILED_COPY,
+    entry,
+    is_pointwise,
+    operators,
+)
 
 _FLOPS: dict[Any, Callable[[OpCall, TensorMetadata], int]] = {}
 _MOVES_ONLY = set(operators("_to_copy clone contiguous copy.default fill zeros_like ones_like full_like"))
@@ -17,6 +24,8 @@ _MOVES_ONLY = set(operators("_to_copy clone contiguous copy.default fill zeros_l
 def flops_of(call: OpCall, outputs: Sequence[TensorMetadata]) -> int:
     if call.op in _FLOPS:
         return _FLOPS[call.op](call, outputs[0])
+    if call.op is TILED_COPY:
+        return 0
     if call.op in REDUCTIONS:
         return call.inputs[0].numel
     return outputs[0].numel if outputs and is_pointwise(call.op) and call.op not in _MOVES_ONLY else 0

@@ -30,6 +30,8 @@ def pricer() -> Callable[[OpCall], Cost]:
         torch.get_default_dtype(),
         backends.cuda.flash_sdp_enabled(),
         backends.cuda.mem_efficient_sdp_enabled(),
+        backends.cuda.cudnn_sdp_enabled(),
+        torch.cuda.is_initialized(),
         backends.mkldnn.enabled,
         private.uses_tf32("matmul"),
         private.uses_tf32("convolution"),

@@ -17,6 +17,9 @@ from snugfit_meta_prop._operators import entry
 Outputs = Sequence[TensorMetadata]
 TEMPORARIES: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = {}
 
+# Kernels that split the inner axis over the whole card took up to 6.6 MiB for that on an H100, at any size.
+_CUDNN_SCRATCH_BYTES = 7 << 20
+
 
 def _blas_reads(matrix: TensorMetadata) -> bool:
     """BLAS takes rows or columns with no gaps inside, which do not overlap."""
@@ -125,9 +128,10 @@ def _cudnn(
     """Tensor cores read channels last, so cuDNN's workspace holds all three tensors in that layout."""
     if groups == image.shape[1] > 1 and not last and image.dtype != torch.float16:
         return []
-    aligned = image.shape[1] % 8 == 0 and output.shape[1] % 8 == 0
-    staged = 0 if last and aligned else _padded(image, 8) + _padded(output, 8)
-    return [staged + 2 * _padded(weight, 8, (0, 1) if groups == 1 else (0,)) + (1 << 16)]
+    multiple = 8 * groups if groups < image.shape[1] else 8
+    aligned = image.shape[1] % multiple == 0 and output.shape[1] % multiple == 0
+    staged = 0 if last and aligned else _padded(image, multiple) + _padded(output, multiple)
+    return [staged + 2 * _padded(weight, 8, (0, 1) if groups == 1 else (0,)) + _CUDNN_SCRATCH_BYTES]
 
 
 def _cpu_convolution(
@@ -137,7 +141,7 @@ def _cpu_convolution(
     named: dict[str, Any],
     transposed: bool,
 ) -> list[int]:
-    groups, kernel, threads = named["groups"], weight.shape[2:], torch.get_num_threads()
+    groups, kernel = named["groups"], weight.shape[2:]
     columns = math.prod(weight.shape[1:]) * math.prod((image if transposed else output).shape[2:])
     unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
     if not _uses_onednn(image, kernel, groups, unit_steps):
@@ -145,26 +149,48 @@ def _cpu_convolution(
         unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
         # Groups run one by one on contiguous copies, and their results are joined.
         return unfolded + [image.nbytes, output.nbytes] * (groups > 1) + [output.nbytes] * transposed
-    thin = weight.shape[1] == 1 or (
-        groups == 1 and weight.shape[1] <= 3 and max(kernel) <= 7 and image.dtype not in HALF
+    return _onednn(image, weight, output, named, transposed, columns)
+
+
+def _onednn(
+    image: TensorMetadata,
+    weight: TensorMetadata,
+    output: TensorMetadata,
+    named: dict[str, Any],
+    transposed: bool,
+    columns: int,
+) -> list[int]:
+    """Which of its kernels runs depends on the processor, so each term is the most that one was seen to take."""
+    groups, kernel, half = named["groups"], weight.shape[2:], image.dtype in HALF
+    strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
+    first_layer = groups == 1 and image.shape[1] <= 3 and not half and not transposed
+    thin = (weight.shape[1] == 1 and not transposed) or (first_layer and 1 < max(kernel) <= 7)
+    blocked_weight = _padded(weight, 16, (0,) if thin else (0, 1))
+    blocked_image, blocked_output = (
+        image.nbytes if first_layer and 1 < max(kernel) <= 7 else _padded(image, 16),
+        _padded(output, 16),
     )
-    blocked_weight = _padded(weight, 16, (0,) if thin and not transposed else (0, 1))
-    scratch = threads * (1 << 14) + 4 * _padded(output, 16) // max(output.numel // output.shape[1], 1)
-    one_image = 4 * output.numel // output.shape[0]
-    if (image.dtype in HALF and private.cpu_has_amx()) or (groups > 1 and weight.shape[1] > 1):
-        # These kernels repack a part of the image for each thread, at worst as unfolded columns.
-        scratch += threads * min(4 * columns + one_image, 1 << 21)
+    pixels = math.prod(output.shape[2:])
+    one_image = 4 * blocked_output // (output.shape[0] * output.dtype.itemsize)
+    each_thread = (1 << 16) if half or (strided and dilated) else (1 << 14)
+    if (half and private.cpu_has_amx()) or (groups > 1 and (weight.shape[1] > 1 or len(kernel) == 3)):
+        # These repack a part of the image, at worst as unfolded columns.
+        each_thread += min(4 * columns + one_image, 1 << 21)
     if math.prod(kernel) == 1:
-        # A strided one gathers its pixels first; in half precision it may accumulate a whole image in float32.
-        scratch += threads * (4 * columns * (not unit_steps) + one_image * (image.dtype in HALF))
-    scratch += (_padded(output, 16) + threads * (1 << 17)) * transposed
-    if is_channels_last(output):
-        return [blocked_weight, scratch]
-    # The image is reordered into blocks of channels; so is the result, which is then copied out.
-    blocked_image = (
-        _padded(image, 16) if image.shape[1] > 3 or groups > 1 or image.dtype in HALF else image.nbytes
+        # With a stride it gathers its pixels first; in half precision it may accumulate an image in float32.
+        each_thread += 4 * pixels * (image.shape[1] + 15) * strided + one_image * half
+    scratch = (
+        blocked_weight
+        + torch.get_num_threads() * (each_thread + transposed * (1 << 17))
+        + one_image // pixels
     )
-    return [max(blocked_image + blocked_weight + scratch - output.nbytes, 0), _padded(output, 16)]
+    if transposed:
+        return [scratch, 2 * blocked_image, blocked_output * (2 + half)]
+    if is_channels_last(output):
+        return [scratch]
+    # The image is reordered into blocks of channels; so is the result, which is then copied out.
+    depthwise_3d = groups > 1 and len(kernel) == 3
+    return [max(blocked_image + scratch - output.nbytes * (not depthwise_3d), 0), blocked_output]
 
 
 def _uses_onednn(image: TensorMetadata, kernel: Sequence[int], groups: int, unit_steps: bool) -> bool:

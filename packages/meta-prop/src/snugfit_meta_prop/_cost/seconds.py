@@ -14,7 +14,14 @@ from snugfit._graph.layouts import CONVOLUTIONS, HALF
 from snugfit._graph.values import memory_order, span_bytes
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
-from snugfit_meta_prop._operators import FUSED_ATTENTION, MATRIX_PRODUCTS, entry, is_pointwise, operators
+from snugfit_meta_prop._operators import (
+    FUSED_ATTENTION,
+    MATRIX_PRODUCTS,
+    TILED_COPY,
+    entry,
+    is_pointwise,
+    operators,
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Rates:
 
 
 # An H100 SXM. Other cards are scaled from it by their properties. `benchmarks/operators.py` measures these.
-_H100 = Rates(8e-6, 2.5e-6, 2.8e12, 48e12, 680e12, tiles=132, tile=128)
+_H100 = Rates(8e-6, 2.5e-6, 2.8e12, 51e12, 760e12, tiles=132, tile=128)
 _H100_BUS_BYTES_PER_SECOND = 3.35e12
 # Tensor-core throughput for each multiprocessor against an H100's, by compute capability.
 _TENSOR_CORES = {(8, 0): 0.4, (9, 0): 1.0, (10, 0): 2.0, (10, 3): 2.0}
@@ -101,7 +108,7 @@ def _stride_penalty(call: OpCall, output: TensorMetadata) -> float:
     }
     narrow = 4 / min(max(output.dtype.itemsize, 2), 4)
     if len(innermost) > 1:
-        return 3.0 * narrow
+        return 6.0 * narrow
     alike = all(t.stride == output.stride or t.numel == 1 for t in call.inputs)
     return 1.0 if alike and span_bytes(output) == output.nbytes else 1.15 * narrow
 
@@ -150,15 +157,20 @@ def _attention(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, m
     busy = _tiled(rates, output.numel // max(rows * width, 1), rows, rates.tile)
     # The softmax costs the same for any head width, so it weighs most on narrow heads.
     if output.dtype in HALF:
-        rate = rates.half_flops * width / (width + 70)
+        rate = rates.half_flops * min(width / 118, 0.85)
     else:
-        rate = rates.fp32_flops * (0.85 if call.op is FUSED_ATTENTION else 0.45)
+        rate = rates.fp32_flops * (1.2 if call.op is FUSED_ATTENTION else 0.6)
     launch = 3 * rates.launch_seconds * (call.op is FUSED_ATTENTION)
     return max(flops / max(rate * busy, 1), moving, launch)
+
+
+@entry(_WORK, [TILED_COPY])
+def _tiled_copy(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
+    return max(1.2 * moving, 4 * rates.launch_seconds)
 
 
 @entry(_WORK, "layer_norm.default")
 def _layer_norm(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     """CUDA gives each row a whole block of threads, however short the row."""
     rows = output.numel // max(math.prod(call["normalized_shape"]), 1)
-    return max(1.3 * moving, rows * 0.19e-6 / rates.tiles * (output.device.type == "cuda"))
+    return max(1.3 * moving, rows * 0.17e-6 / rates.tiles * (output.device.type == "cuda"))

@@ -74,6 +74,8 @@ _HAS_CONDITION = {
 }
 _WIDENS_HALF_ON_CPU = set(operators("mean linalg_vector_norm"))
 _WANTS_CONTIGUOUS = set(operators("max.default min.default aminmax"))
+_WIDE_STATE = set(operators("var std var_mean std_mean argmax argmin max.dim min.dim aminmax"))
+_MOST_BLOCKS = 2200
 _KEEPS_DTYPE = set(operators("argmax argmin count_nonzero"))
 
 
@@ -85,14 +87,35 @@ def _reduction(call: OpCall, outputs: Outputs) -> list[int]:
         converts = False
     sizes = [source.numel * output.dtype.itemsize] * converts
     if cuda:
-        # Blocks that share an output meet in a staging buffer, of which there is at most one for each thread.
-        shared = source.numel >= 256 * output.numel
-        return sizes + [min(source.numel // 4, 1 << 22), 4 * min(output.numel, 1 << 12)] * shared
+        return sizes + _staging(call, output)
     if source.dtype in HALF and call.op in _WIDENS_HALF_ON_CPU:
         sizes += [4 * source.numel, 4 * output.numel]
     elif source.dtype in HALF:
         sizes += [4 * output.numel]
     return [*sizes, 16 * torch.get_num_threads(), *copies([source] * (call.op in _WANTS_CONTIGUOUS))]
+
+
+def _staging(call: OpCall, output: TensorMetadata) -> list[int]:
+    """CUDA blocks that share an output meet in a buffer, once each thread has 256 values or more to reduce."""
+    source, dims = call.inputs[0], call.named().get("dim")
+    count, state = (
+        source.numel // max(output.numel, 1),
+        32 if call.op in _WIDE_STATE else max(_wide(output), 4),
+    )
+    innermost = min(
+        range(source.ndim), key=lambda dim: (source.shape[dim] < 2, source.stride[dim]), default=0
+    )
+    if not dims or innermost in [dim % source.ndim for dim in ([dims] if isinstance(dims, int) else dims)]:
+        return [state * (output.numel + 2 * _MOST_BLOCKS + source.numel // 8192), 4 * output.numel] * (
+            count >= 8192
+        )
+    # Threads of a block hold different outputs, and the buffer has a slot for each of them, for each output.
+    width = min(1 << (output.numel - 1).bit_length(), 128)
+    height = max(512 // width, 4)
+    blocks = min(
+        -(-count // (16 * height)), max(_MOST_BLOCKS * width // max(output.numel, 1), count // 1024) + 1
+    )
+    return [state * output.numel * width * blocks, 4 * output.numel] * (count >= 256 * height and blocks > 1)
 
 
 @entry(_OWN, "index.Tensor")
@@ -149,7 +172,11 @@ def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
     source, cpu = call.inputs[0], call.inputs[0].device.type == "cpu"
     as_it_is = is_contiguous(source) or (is_dense_channels_last(source) and is_channels_last(outputs[0]))
     per_channel = math.prod(source.shape[:2]) * _wide(source)
-    as_it_is |= cpu and call.op is torch.ops.aten.batch_norm.default and not call["training"]
+    if call.op is torch.ops.aten.batch_norm.default and not call["training"]:
+        # With given statistics it reads any strides, unless cuDNN takes it.
+        as_it_is |= (
+            cpu or call["weight"] is None or not call["cudnn_enabled"] or source.dtype == torch.bfloat16
+        )
     return [source.nbytes] * (not as_it_is) + [per_channel] * (4 + 2 * cpu * torch.get_num_threads())
 
 
@@ -188,7 +215,7 @@ def _topk(call: OpCall, outputs: Outputs) -> list[int]:
         return []
     # A radix select keeps 256 counters for each block of a row; then the results are sorted.
     rows = source.numel // max(source.shape[call["dim"]], 1)
-    counters = (rows + source.numel // 1024) * 640 + rows * 1100
+    counters = ((rows + source.numel // 1024) * 640 + rows * 1100) * (source.numel >= 200 * rows)
     return [*copies([source]), counters, *[outputs[1].nbytes] * (8 if call["k"] > 4096 else 0)]
 
 
@@ -276,6 +303,8 @@ def _attention(call: OpCall, outputs: Outputs) -> list[int]:
     if output.device.type == "cuda":
         if mask is not None and any(step % 8 for step in mask.stride[:-1]):
             sizes.append(mask.numel // max(mask.shape[-1], 1) * (keys + 8) * query.dtype.itemsize)
+        if backend == "cudnn":
+            return [*sizes, 1 << 16]
         if backend == "efficient":
             return sizes + [4 * output.numel] * (value.shape[-1] > 128 and output.dtype in HALF) + [1024]
         padded = [t.nbytes * 2 for t in (query, key, value, output)] * (query.shape[-1] % 8 != 0)
