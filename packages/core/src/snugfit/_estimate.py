@@ -11,7 +11,7 @@ import torch
 
 from snugfit._call.call import Call
 from snugfit._errors import SnugfitError, SnugfitWarning
-from snugfit._fit.traces import Trace, unverified_because
+from snugfit._fit.traces import Trace
 from snugfit._graph.facts import describe_tensor, place_of
 from snugfit._graph.values import TensorMetadata
 from snugfit._sizes import format_size
@@ -55,7 +55,7 @@ def estimate(
     gap, facts = trace.capture.gap, trace.facts
     if gap is not None and not gap.resumable:
         raise SnugfitError(f"The call cannot be estimated: {gap}.")
-    notes = unverified_because(gap, facts)
+    notes = trace.unverified
     for note in notes:
         warnings.warn(f"The estimate is incomplete: {note}.", SnugfitWarning, stacklevel=2)
     weights = _parameter_bytes(model, trace)

@@ -103,7 +103,7 @@ class RecordedCall:
         writer = TemplateWriter(output_index, given._containers, reach.names)
         self._result, self._effects = writer.describe(result), Effects(undo, writer)
         self._single_use |= writer.shares_new_objects or undo.random_after is not None
-        if undo.changed_an_array:
+        if undo.changed_an_array or recorder.wrote_to_shared_memory():
             self.gap = Gap("the call changes a NumPy array", "in the model", resumable=True)
         return [node for _, node in outputs.values()]
 

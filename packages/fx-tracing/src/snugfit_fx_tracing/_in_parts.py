@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from snugfit._graph.infer import storage_id
 from snugfit._graph.values import instances, substitute
 from snugfit.plugin import Call
 from snugfit_fx_tracing import _torch_private as private
-from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
+from snugfit_fx_tracing._autograd import is_differentiable, real_autograd, spell_out_grad_mode
 from snugfit_fx_tracing._reach import reach_from
 from snugfit_fx_tracing._recorder import Recorder, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
 from snugfit_fx_tracing._traced import Traced, value_of
+
+_EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
 
 class _PartRecorder(Recorder):
@@ -29,6 +32,30 @@ class _PartRecorder(Recorder):
         super().__init__(name_of)
         self._run = run
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def share_with_numpy(self, tensor: torch.Tensor) -> None:
+        self._exposed.add(tensor.untyped_storage())
+
+    def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Memory that another library shares may change before the graph runs, so it is used at once."""
+        if self._exposed and any(map(self._is_exposed, instances((args, kwargs), torch.Tensor))):
+            if op.is_view or written_arguments(op, args, kwargs):
+                return self.interrupt("", op, args, kwargs)
+            args, kwargs = substitute((tuple(args), kwargs), torch.Tensor, self._as_it_is_now)
+        return super().record(op, args, kwargs)
+
+    def _is_exposed(self, tensor: torch.Tensor) -> bool:
+        real = tensor.computed if isinstance(tensor, Traced) else tensor
+        return real is not None and is_ordinary(real) and real.untyped_storage() in self._exposed
+
+    def _as_it_is_now(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._is_exposed(tensor):
+            return tensor
+        with self.outside():
+            copy = (value_of(tensor) if isinstance(tensor, Traced) else tensor).clone()
+            self._hold(copy, ())
+        return copy
 
     def interrupt(self, reason: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.flush()
@@ -36,6 +63,8 @@ class _PartRecorder(Recorder):
             real_args, real_kwargs = substitute((tuple(args), kwargs), Traced, value_of)
             result = function(*real_args, **real_kwargs)
             self._hold(result, list(instances((real_args, real_kwargs), torch.Tensor)))
+            if function in _EXPOSE_MEMORY:
+                self.share_with_numpy(real_args[0])
             written = written_arguments(function, args, kwargs) if hasattr(function, "_schema") else []
             for target in instances([*written, *args[:1]], Traced):
                 self._follow(target)
@@ -64,7 +93,9 @@ class _PartRecorder(Recorder):
         graph.output(tuple(traced.node for traced in pending))
         spell_out_grad_mode(graph)
         self.start_graph()
-        with self.outside(), MODULE_CALLS.handled_by(None), real_autograd():
+        # The gap may lie in a `no_grad` block that the pending operators do not.
+        gradients = torch.set_grad_enabled(is_differentiable(graph))
+        with gradients, self.outside(), MODULE_CALLS.handled_by(None), real_autograd():
             outputs = self._run(graph, inputs, sum(self._held.values()))
             self._hold(outputs, inputs)
         for traced, output in zip(pending, outputs, strict=True):
@@ -85,6 +116,9 @@ def run_in_parts(call: Call, run: RunPart) -> Any:
         recorder.flush()
     except Exception as error:
         if private.NO_STORAGE not in str(error):
+            # What the model did before its error stands, as it would have in eager.
+            with suppress(Exception):
+                recorder.flush()
             raise
         raise SnugfitError(
             f"A compiled extension {recorder.stopped_at or ''} reads tensors without going through torch's "

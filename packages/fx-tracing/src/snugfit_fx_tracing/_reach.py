@@ -44,11 +44,12 @@ class Binding:
     def set(self, value: Any) -> None:
         if isinstance(self.owner, dict):
             self.owner.pop(self.name, None) if value is MISSING else self.owner.update({self.name: value})
+            return
+        base: Any = type if isinstance(self.owner, type) else object
+        if value is MISSING:
+            base.__delattr__(self.owner, self.name)
         else:
-            base: Any = type if isinstance(self.owner, type) else object
-            base.__delattr__(self.owner, self.name) if value is MISSING else base.__setattr__(
-                self.owner, self.name, value
-            )
+            base.__setattr__(self.owner, self.name, value)
 
 
 @dataclass
@@ -56,6 +57,8 @@ class Reach:
     dicts: list[dict[Any, Any]] = field(default_factory=list)
     sequences: list[Any] = field(default_factory=list)
     bindings: list[Binding] = field(default_factory=list)
+    instances: list[Any] = field(default_factory=list)
+    """Their classes are watched: assigning `__class__` is a common way to patch a layer."""
     long: list[Any] = field(default_factory=list)
     arrays: list[np.ndarray[Any, Any]] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
@@ -127,6 +130,7 @@ class _Walk:
         if type(value) is base and base is not types.SimpleNamespace:
             return
         self.visit(type(value), "")
+        self.reach.instances.append(value)
         for slot in objects.slots_of(type(value)):
             self._bind(value, slot, _child(name, slot))
         attributes = objects.instance_dict(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class Recorder:
         self.alive: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
         self.guards: list[tuple[Question, Any]] = []
         self.constant_bytes = 0
+        self._shared: list[tuple[torch.Tensor, int]] = []
         self.stopped_at: str | None = None
         self.start_graph()
 
@@ -67,6 +69,17 @@ class Recorder:
         """Called where `function(*args, **kwargs)` cannot be recorded."""
         self.stopped_at = self.stopped_at or self.place()
         raise NeedsValues(reason)
+
+    def share_with_numpy(self, tensor: torch.Tensor) -> None:
+        """Python can change or read the memory of `tensor` with no operator."""
+        self._shared.append((tensor, _checksum(tensor)))
+
+    def wrote_to_shared_memory(self) -> bool:
+        """Whether torch or NumPy changed memory that they share. A graph would not keep those in order."""
+        memories = (self._external.get(storage_id(tensor)) for tensor, _ in self._shared)
+        return any(memory and memory.writes for memory in memories) or any(
+            _checksum(tensor) != before for tensor, before in self._shared
+        )
 
     def place(self) -> str:
         line = source_line()
@@ -162,6 +175,9 @@ class Recorder:
             return op(*args, **kwargs)
         if op in _READS_VALUES:
             return self.answer(lambda *tensors: op(*tensors, **kwargs), args)
+        if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
+            # Python can make or seed a generator unseen, so its draws cannot wait.
+            return self.interrupt(f"{op} draws from a generator of its own", op, args, kwargs)
         if op not in WHOLE_UNDER_AUTOCAST and private.autocasts_inside(op):
             return self.mode.decompose(op, args, kwargs)
         with private.without_torch_function():
@@ -217,7 +233,8 @@ class Recorder:
         node = self.add_node(op, args, kwargs, op.overloadpacket.__name__.strip("_"))
         tracked = torch.is_grad_enabled() and op not in _NO_GRADIENT and any(t.requires_grad for t in tensors)
         node.meta.update(tensor_meta=found.output, requires_grad=tracked, allocates=None in found.aliases)
-        node.meta["unrepeatable"] = is_random(op, args, kwargs) or is_foreign(op)
+        node.meta["draws"] = is_random(op, args, kwargs)
+        node.meta["unrepeatable"] = node.meta["draws"] or is_foreign(op)
         for target in written:
             self.locate(target)[1].writes.append(node)
             if tracked and isinstance(target, Traced) and _is_inexact(target.metadata):
@@ -251,7 +268,10 @@ class Recorder:
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
         """What `torch.tensor(data)` made. Each call gets its own copy, unless it shares a NumPy array."""
-        if tensor.is_meta or not tensor.untyped_storage().resizable():
+        if tensor.is_meta:
+            return tensor
+        if not tensor.untyped_storage().resizable():
+            self.share_with_numpy(tensor)
             return tensor
         self.constant_bytes += -(-tensor.nbytes // 512) * 512 if tensor.is_cuda else tensor.nbytes
         return self.record(aten.clone.default, (tensor,), {})  # type: ignore[no-any-return]
@@ -284,6 +304,11 @@ def metadata_of(tensor: torch.Tensor) -> TensorMetadata:
 def is_ordinary(tensor: torch.Tensor) -> bool:
     odd = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
     return not (odd or private.has_own_dispatch(tensor) or torch.nn.parameter.is_lazy(tensor))
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    with private.without_torch_function(), private.without_dispatch():
+        return zlib.crc32(tensor.numpy().tobytes()) if tensor.dtype != torch.bfloat16 and tensor.is_cpu else 0
 
 
 def _is_inexact(metadata: TensorMetadata) -> bool:

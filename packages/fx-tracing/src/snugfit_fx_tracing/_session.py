@@ -18,6 +18,7 @@ from snugfit._graph.values import instances, substitute
 from snugfit.plugin import Call, OpCall, TensorMetadata
 from snugfit_fx_tracing import _autograd
 from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._irreversible import stopping_at_irreversible_calls
 from snugfit_fx_tracing._recorder import Recorder
 from snugfit_fx_tracing._traced import Traced
 
@@ -140,5 +141,10 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
 
     _warm_up()
     with _settings(), MODULE_CALLS.handled_by(enter_module), _autograd.recording_autograd(recorder):
-        with private.below_autograd(), _Interceptor(recorder), recorder.mode:
+        with (
+            stopping_at_irreversible_calls(recorder),
+            private.below_autograd(),
+            _Interceptor(recorder),
+            recorder.mode,
+        ):
             return _run_traced(call)

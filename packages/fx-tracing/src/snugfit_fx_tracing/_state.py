@@ -74,6 +74,7 @@ class StateGuard:
         self._keyed = [each for each in self._dicts if "_parameters" not in dict.keys(each)]
         self._sized = [*self._dicts, *self._sequences, *reach.long]
         self._bindings, self._arrays = reach.bindings, reach.arrays
+        self._instances, self._classes = reach.instances, list(map(type, reach.instances))
         values = self._read()
         self._is_tensor = [isinstance(value, torch.Tensor) for value in values]
         self._is_other = [not flag for flag in self._is_tensor]
@@ -89,6 +90,8 @@ class StateGuard:
     def check(self) -> list[torch.Tensor] | None:
         """The model's tensors, always in one order; None if anything else has changed."""
         if any(self._empty) or list(map(len, self._sized)) != self._lengths:
+            return None
+        if list(map(type, self._instances)) != self._classes:
             return None
         values = self._read()
         if not all(map(is_, compress(values, self._is_other), self._others)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +46,7 @@ class TemplateWriter:
             return self._done[id(value)]
         if id(value) in self._existing or objects.base_of(type(value)) is None:
             self.shares_new_objects |= (
-                isinstance(value, np.ndarray | bytearray) and id(value) not in self._existing
+                isinstance(value, np.ndarray | bytearray | Iterator) and id(value) not in self._existing
             )
             return value
         new = self._done[id(value)] = _New(type(value))

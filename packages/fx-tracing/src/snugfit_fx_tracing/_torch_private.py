@@ -9,7 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 from snugfit._call.patches import ThreadPatch
 from snugfit.plugin import TensorMetadata
@@ -42,6 +46,11 @@ class DispatchMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return self._handle(func, args, kwargs or {})
+
+    @property
+    def is_active(self) -> bool:
+        """The model's code is running, and not the handler."""
+        return self in _get_current_dispatch_mode_stack()
 
     def decompose(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs a composite operator's own code, so that autocast and this mode see what it calls."""
@@ -84,6 +93,10 @@ def way_out() -> Callable[[], AbstractContextManager[None]]:
 
 def without_torch_function() -> AbstractContextManager[None]:
     return _C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def without_dispatch() -> AbstractContextManager[None]:
+    return _C._DisableTorchDispatch()  # type: ignore[no-any-return]
 
 
 def without_data(cls: type[T], metadata: TensorMetadata, requires_grad: bool) -> T:

@@ -10,6 +10,7 @@ import pathlib
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -106,8 +107,9 @@ def write(target: Any, contents: Contents) -> None:
     for name, member in slots_of(type(target)).items():
         if name in attributes:
             member.__set__(target, attributes.pop(name))
-        elif hasattr(target, name):
-            member.__delete__(target)
+        else:
+            with suppress(AttributeError):
+                member.__delete__(target)
     if (own := instance_dict(target)) is not None:
         _write_mapping(dict, own, tuple(attributes), list(attributes.values()))
 

@@ -8,13 +8,21 @@ from contextlib import contextmanager
 
 
 class SharedLock:
-    """A thread that waits to be alone goes before threads that come later."""
+    """A thread that waits to be alone goes before threads that come later. While alone, it may ask again."""
 
     def __init__(self) -> None:
         self._turn, self._changed, self._sharing = threading.Lock(), threading.Condition(), 0
+        self._owner: int | None = None
+
+    @property
+    def is_mine(self) -> bool:
+        return self._owner == threading.get_ident()
 
     @contextmanager
     def shared(self) -> Iterator[None]:
+        if self.is_mine:
+            yield
+            return
         with self._turn, self._changed:
             self._sharing += 1
         try:
@@ -26,7 +34,14 @@ class SharedLock:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
+        if self.is_mine:
+            yield
+            return
         with self._turn:
             with self._changed:
                 self._changed.wait_for(lambda: not self._sharing)
-            yield
+            self._owner = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._owner = None

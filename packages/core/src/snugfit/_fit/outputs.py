@@ -46,66 +46,70 @@ def _select(result: Any, kept: tuple[str, ...]) -> Any:
     dropped = tuple(name for name in present if name not in kept)
     if not dropped:
         return result
-    own = _without(cls, dropped, tuple(items))
     attributes = [name for name in contents.attributes if name not in dropped]
     if contents.keys is None:
         keys, values = None, [None if name in dropped else fields[name] for name in items]
     else:
         keys = tuple(name for name in items if name not in dropped)
         values = [fields[name] for name in keys]
-    selected = objects.create(own, values)
-    objects.write(
-        selected, objects.Contents(keys, tuple(attributes), [*values, *map(fields.get, attributes)])
-    )
-    return selected
+    left = objects.Contents(keys, tuple(attributes), [*values, *map(fields.get, attributes)])
+    return _partial(cls, dropped, tuple(items), left)
+
+
+def _partial(cls: type, dropped: tuple[Any, ...], order: tuple[Any, ...], left: objects.Contents) -> Any:
+    result = objects.create(_without(cls, dropped, order), left.values[: len(order)])
+    objects.write(result, left)
+    return result
+
+
+def _refuse(name: object) -> NoReturn:
+    raise SnugfitError(f"{name!r} was not computed, as it is not in the outputs= given to snugfit.fit.")
+
+
+def _reached(cls: type, order: tuple[Any, ...], key: Any) -> Sequence[Any]:
+    """The fields that `result[key]` depends on."""
+    if not isinstance(key, slice) and (type(key) is not int or key in order or cls is dict):
+        return [key]
+    positions = range(len(order))[key] if isinstance(key, slice) else [range(len(order))[key]]
+    if issubclass(cls, dict):  # In a mapping, dropping a field moves those after it.
+        return order if isinstance(key, int) and key < 0 else order[: max(positions, default=-1) + 1]
+    return [order[at] for at in positions]
 
 
 @cache
 def _without(cls: Any, dropped: tuple[Any, ...], order: tuple[Any, ...]) -> type:
-    def refuse(name: object) -> NoReturn:
-        raise SnugfitError(f"{name!r} was not computed, as it is not in the outputs= given to snugfit.fit.")
-
-    def check(key: Any) -> None:
-        by_position = isinstance(key, slice) or (type(key) is int and key not in order)
-        positions = range(len(order))[key] if by_position else ()
-        reach = order[: max([positions] if isinstance(positions, int) else positions, default=-1) + 1]
-        # In a mapping, dropping a field moves those after it.
-        names = [key] if not by_position else reach if issubclass(cls, dict) else order[key]
-        for name in [names] if isinstance(names, str) else names:
-            if name in dropped:
-                refuse(name)
-
     def getitem(self: Any, key: Any) -> Any:
-        check(key if isinstance(key, str) or cls is not dict else str(key))
+        for name in _reached(cls, order, key):
+            if name in dropped:
+                _refuse(name)
         return cls.__getitem__(self, key)
 
     def get(self: Any, key: Any, default: Any = None) -> Any:
-        return refuse(key) if key in dropped else cls.get(self, key, default)
+        return _refuse(key) if key in dropped else cls.get(self, key, default)
 
     def describe(self: Any) -> str:
         contents = objects.read(self)
-        fields = dict(
-            zip(
-                (*(order if contents.keys is None else contents.keys), *contents.attributes),
-                contents.values,
-                strict=True,
-            )
-        )
+        names = (*(order if contents.keys is None else contents.keys), *contents.attributes)
+        fields = dict(zip(names, contents.values, strict=True))
         shown = (f"{name}={value!r}" for name, value in fields.items() if value is not None)
         return f"{cls.__name__}({', '.join(shown)})"
 
-    # Code that rebuilds a result as `type(result)(fields)` gets the plain type.
+    def refusing(name: str) -> property:
+        return property(lambda _: _refuse(name))
+
     members: dict[str, Any] = {
+        "__module__": cls.__module__,
+        # Code that rebuilds a result as `type(result)(fields)` gets the plain type.
         "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
+        "__reduce_ex__": lambda self, _: (_partial, (cls, dropped, order, objects.read(self))),
         "__repr__": describe,
     }
+    has_attributes = hasattr(cls, "__dataclass_fields__")
     for name in dropped:
-        if isinstance(name, str) and (
-            name not in order or hasattr(cls, name) or hasattr(cls, "__dataclass_fields__")
-        ):
-            members[name] = property(lambda _, name=name: refuse(name))  # type: ignore[misc]
+        if isinstance(name, str) and (name not in order or has_attributes or issubclass(cls, tuple)):
+            members[name] = refusing(name)
     if issubclass(cls, dict):
         members.update(__getitem__=getitem, get=get)
     elif issubclass(cls, tuple):
-        members.update(__getitem__=getitem, __iter__=lambda _: refuse(dropped[0]))
-    return type(cls.__name__, (cls,), {**members, "__module__": cls.__module__})
+        members.update(__getitem__=getitem, __iter__=lambda _: _refuse(dropped[0]))
+    return type(cls.__name__, (cls,), members)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from snugfit._fit.traces import Trace, unverified_because
+from snugfit._fit.traces import Trace
 from snugfit._graph.facts import FittedGraph
 from snugfit._sizes import format_size
 from snugfit._tables import format_seconds, table
@@ -55,7 +55,7 @@ def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) 
         ]
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
-    notes = unverified_because(trace.capture.gap, trace.facts)
+    notes = trace.unverified
     lines += [f"Unverified: {note}." for note in notes]
     if trace.capture.gap is not None:
         lines.append("These figures end at that gap. What follows it is fitted as the call runs.")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from snugfit._call.capture import Capture, Gap
 from snugfit._graph.devices import main_device, retargeted
 from snugfit._graph.effects import is_operator, is_random
 from snugfit._graph.facts import FittedGraph, GraphFacts, place_of
+from snugfit._graph.infer import storage_id
 from snugfit._registry import ask
 
 _MOST_KEYS, _MOST_BRANCHES = 32, 4
@@ -40,6 +41,8 @@ class Analysed:
         self.differentiable = any(
             n.op == "call_function" and n.meta.get("requires_grad") for n in graph.nodes
         )
+        self.ceiling: int | None = None
+        """A budget that replaces "auto" after the device ran out of memory."""
 
     @cached_property
     def outline(self) -> int:
@@ -52,9 +55,19 @@ class Analysed:
         operators = (node for node in self.graph.nodes if is_operator(node.target))
         if self.facts.unknown or any(is_random(node.target, node.args, node.kwargs) for node in operators):
             return False
-        return all(
-            storage.op != "placeholder" for known in self.facts.nodes.values() for storage in known.writes
-        )
+        return not self._written_inputs
+
+    @cached_property
+    def _written_inputs(self) -> list[int]:
+        written = {storage for known in self.facts.nodes.values() for storage in known.writes}
+        return [at for at, node in enumerate(self.graph.find_nodes(op="placeholder")) if node in written]
+
+    def writes_into_shared_memory(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """A plan takes its inputs to be apart, and may move a read of one past a write into another."""
+        if not self._written_inputs:
+            return False
+        users = Counter(map(storage_id, inputs))
+        return any(users[storage_id(inputs[at])] > 1 for at in self._written_inputs)
 
 
 class Trace(Analysed):
@@ -65,10 +78,9 @@ class Trace(Analysed):
             self.capture: Capture = capture or ask("snugfit_capture", call=call)
         super().__init__(self.capture.graph, device)
         self.peak_bytes = self.with_overheads(self.peak_bytes)
+        self.unverified = _unverified_because(self.capture.gap, self.facts)
         self.plan: tuple[int | None, FittedGraph] | None = None
         """The latest plan, and the budget that it was made for."""
-        self.ceiling: int | None = None
-        """A budget that replaces "auto" after the device ran out of memory."""
         self.seen_peak: int | None = None
         """For a call with a gap: what it would have needed as it is, when it last ran in parts."""
 
@@ -76,7 +88,7 @@ class Trace(Analysed):
         return max(graph_peak, self.capture.guard_bytes) + self.capture.constant_bytes
 
 
-def unverified_because(gap: Gap | None, facts: GraphFacts) -> list[str]:
+def _unverified_because(gap: Gap | None, facts: GraphFacts) -> list[str]:
     reasons = [str(gap)] if gap else []
     unknown: dict[Any, fx.Node] = {node.target: node for node in reversed(facts.unknown)}
     return reasons + [

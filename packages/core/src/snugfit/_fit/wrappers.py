@@ -14,6 +14,7 @@ import torch
 
 from snugfit._call.call import Call
 from snugfit._call.objects import Sealed
+from snugfit._errors import SnugfitError
 from snugfit._fit.budgets import Budget
 from snugfit._fit.fitter import Fitter
 from snugfit._fit.outputs import Selecting
@@ -34,7 +35,7 @@ class _Core(Sealed):
     def __init__(self, options: Options) -> None:
         self.options = options
         self._fitter = Fitter(options.budget, options.fuse, options.compile)
-        self._loops_over_modules: dict[str, bool] = {}
+        self._gaps: dict[str, str | None] = {}
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         outputs = self.options.outputs
@@ -56,13 +57,22 @@ class _Core(Sealed):
         if not call.tensors:
             # It is most likely housekeeping, such as saving, which must not be run twice.
             return self._fitter.by_modules(call)
-        if method.__name__ not in self._loops_over_modules:
-            self._loops_over_modules[method.__name__] = self._fitter.trace(call).capture.gap is not None
-        return (
-            self._fitter.by_modules(call)
-            if self._loops_over_modules[method.__name__]
-            else self._fitter.call(call)
+        name = method.__name__
+        if name not in self._gaps:
+            self._gaps[name] = self._gap_in(call)
+        if self._gaps[name] is None:
+            return self._fitter.call(call)
+        self._fitter.warn_unverified(
+            f"what {name}() allocates between modules is unknown: {self._gaps[name]}"
         )
+        return self._fitter.by_modules(call)
+
+    def _gap_in(self, call: Call) -> str | None:
+        try:
+            gap = self._fitter.trace(call).capture.gap
+        except SnugfitError as error:  # Such as a sampling loop that is too long for one graph.
+            return str(error).partition(". ")[0]
+        return None if gap is None else str(gap)
 
 
 class FittedFunction:

@@ -1,0 +1,255 @@
+"""Calls that cannot be captured whole: the right result, a named gap, and the budget held around it."""
+
+import copy
+import queue
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import snugfit
+
+BUDGET = 3 << 19
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def wide():
+    """Needs 16 MiB for 4,001 rows."""
+    return nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32))
+
+
+class Around(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.before, self.middle, self.after = wide(), middle, wide()
+
+    def forward(self, x):
+        return self.after(self.middle(self.before(x)))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(wide() for _ in range(3))
+
+    def forward(self, x):
+        choice, result = x[:, :3].argmax(-1), torch.zeros_like(x)
+        for at, expert in enumerate(self.experts):
+            (rows,) = torch.where(choice == at)
+            if len(rows):
+                result.index_add_(0, rows, expert(x[rows]))
+        return result
+
+
+@torch.library.custom_op("snugfit_tests::unshaped", mutates_args=())
+def unshaped(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+@torch.library.custom_op("snugfit_tests::shaped", mutates_args=())
+def shaped(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+shaped.register_fake(torch.empty_like)
+
+
+def by_address(x):
+    return x * 2 if x.data_ptr() else x
+
+
+def edited_in_numpy(x):
+    first = x[:, :1] + 1
+    array = x.numpy()
+    second = x[:, :1] * 2
+    array *= 3
+    x.add_(1)
+    return x + first + second + float(array[0, 0])
+
+
+def staged(x):
+    buffer = np.zeros(32, "float32")
+    for step in range(3):
+        buffer[:] = step
+        x = x + torch.from_numpy(buffer).to(x.device)
+    return x
+
+
+def accumulated_in_numpy(x):
+    total = torch.from_numpy(np.zeros(32, "float32"))
+    total += x.mean(0).cpu()
+    return x + total.to(x.device)
+
+
+def seeded(x):
+    first = torch.rand(32)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(3)
+        second = torch.rand(32)
+    return x + (first + 2 * second + 3 * torch.rand(32)).to(x.device)
+
+
+GAPS = {
+    "item": (lambda x: x / x.abs().max().item(), "reads the values"),
+    "branch": (lambda x: x if x.sum() > 0 else -x, "reads the values"),
+    "nonzero": (lambda x: x[(x[:, 0] > 0).nonzero()[:, 0]], "nonzero"),
+    "boolean index": (lambda x: x[x[:, 0] > 0], "index"),
+    "unique": (lambda x: x * len(x[:, 0].mul(9).round().unique()), "unique"),
+    "routing": (Experts, "where"),
+    "numpy": (lambda x: torch.from_numpy(np.sin(x.cpu().numpy())).to(x.device), "NumPy"),
+    "numpy buffer": (staged, "NumPy"),
+    "numpy total": (accumulated_in_numpy, "NumPy"),
+    "operator with no fake kernel": (lambda x: unshaped(x), "unshaped"),
+    "operator with a fake kernel": (lambda x: shaped(x), "workspace of snugfit_tests.shaped"),
+    "address": (by_address, "address"),
+    "seed": (seeded, "random generator"),
+    "generator": (
+        lambda x: x + torch.rand(32, generator=torch.Generator().manual_seed(1)).to(x),
+        "generator",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GAPS)
+def test_a_gap_is_named_and_the_rest_is_fitted(name, device):
+    middle, reason = GAPS[name]
+    model = Around(middle() if isinstance(middle, type) else middle).to(device)
+    fitted = snugfit.fit(model, 2 * BUDGET)
+    with pytest.warns(UserWarning, match=f"unverified.*{reason}"):
+        plan = fitted.plan(torch.randn(4001, 32, device=device))
+    assert not plan.verified
+    assert reason in repr(plan)
+    for seed in range(2):
+        x = torch.randn(4001, 32, device=device)
+        torch.manual_seed(seed)
+        expected = model(x), torch.rand(3)
+        torch.manual_seed(seed)
+        with snugfit.watch(2 * BUDGET, device=device):
+            got = fitted(x)
+        assert type(got) is torch.Tensor
+        assert_close((got, torch.rand(3)), expected, atol=1e-4, rtol=1e-4)
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:The budget is unverified")
+
+
+@pytest.mark.parametrize("budget", [3 * BUDGET, "min", "auto"])
+def test_memory_shared_with_numpy_keeps_the_order_of_reads_and_writes(budget):
+    model, x = Around(edited_in_numpy), torch.randn(4001, 32)
+    fitted = snugfit.fit(model, budget)
+    assert_close([fitted(x), fitted(x)], [model(x)] * 2, atol=1e-4, rtol=1e-4)
+
+
+def test_views_stay_views_across_a_gap():
+    inner = wide()
+
+    def model(x):
+        y = inner(x)
+        row, scale = y[0], y.max().item()
+        row.mul_(scale)
+        kept = y[y[:, 0] > 0]
+        y[1:] += 1
+        return y, row, kept
+
+    x = torch.randn(4001, 32)
+    got = snugfit.fit(model, 2 * BUDGET)(x)
+    assert_close(got, model(x))
+    assert got[0].data_ptr() == got[1].data_ptr()
+
+
+def test_a_refusal_past_a_gap_leads_to_a_budget_that_works():
+    model, x, budget = Around(GAPS["item"][0]), torch.randn(4001, 32), 1 << 16
+    for _ in range(3):
+        try:
+            with snugfit.watch(budget):
+                got = snugfit.fit(model, budget)(x)
+        except snugfit.BudgetError as error:
+            assert "it has a gap" in str(error)
+            budget = error.minimum_bytes
+    assert_close(got, model(x))
+
+
+def test_gradients_cross_a_gap_inside_no_grad():
+    def rescaled(x):
+        with torch.no_grad():
+            scale = x.abs().max().item()
+        return x[x[:, 0] > 0] / scale
+
+    model, x = Around(rescaled), torch.randn(4001, 32)
+    with torch.enable_grad():
+        losses = [each(x).square().mean() for each in (snugfit.fit(model), model)]
+        assert_close(*[torch.autograd.grad(loss, list(model.parameters())) for loss in losses])
+
+
+def test_autocast_crosses_a_gap(device):
+    model, x = Around(GAPS["item"][0]).to(device), torch.randn(4001, 32, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(snugfit.fit(model, BUDGET)(x), model(x), atol=0.02, rtol=0.02)
+
+
+def test_files_queues_and_hooks_see_one_real_tensor_a_call(tmp_path):
+    waiting, kept, log = queue.Queue(), [], tmp_path / "log"
+
+    def report(x):
+        with open(log, "a") as file:
+            file.write("called\n")
+        waiting.put(x)
+        kept.append(x.mean())
+        return x
+
+    model, x = Around(report), torch.randn(4001, 32)
+    fitted = snugfit.fit(model, BUDGET)
+    fitted.plan(x)
+    assert not log.exists()
+    fitted(x), fitted(x)
+    assert (log.read_text(), waiting.qsize(), len(kept)) == ("called\n" * 2, 2, 2)
+    assert_close((waiting.get(), kept[1]), (model.before(x), model.before(x).mean()))
+
+
+def test_an_error_past_a_gap_leaves_real_tensors_on_the_model():
+    class Failing(nn.Module):
+        def forward(self, x):
+            self.early = x * x.max().item()
+            self.late = x + 1
+            raise ValueError("the model's own")
+
+    model, x = Around(Failing()), torch.randn(4001, 32)
+    with pytest.raises(ValueError, match="the model's own"):
+        snugfit.fit(model, 2 * BUDGET)(x)
+    assert_close(model.middle.late, model.before(x) + 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.randn(3, 32))])
+def test_torchscript(convert):
+    model, x = Around(convert(wide())), torch.randn(4001, 32)
+    for each in (model, model.middle):
+        fitted = snugfit.fit(each, 2 * BUDGET)
+        for _ in range(2):
+            model.middle.state_dict()["0.weight"].mul_(2)
+            expected = each(x)
+            with snugfit.watch(2 * BUDGET):
+                got = fitted(x)
+            assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_lazy_modules_and_sparse_inputs():
+    lazy, x = Around(nn.LazyLinear(32)), torch.randn(4001, 32)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert_close(snugfit.fit(lazy, 2 * BUDGET)(x), copy.deepcopy(lazy)(x))
+    edges = torch.sparse_coo_tensor(torch.randint(4001, (2, 99)), torch.randn(99), (4001, 4001))
+
+    def model(edges, x):
+        return lazy.after(torch.sparse.mm(edges, lazy.before(x)))
+
+    assert_close(snugfit.fit(model, 2 * BUDGET)(edges, x), model(edges, x))
