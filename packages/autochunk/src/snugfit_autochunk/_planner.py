@@ -14,6 +14,7 @@ from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._emit.regions import build_region
 from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._search.checks import Checks
+from snugfit_autochunk._search.pieces import MOST_TRIPS
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Edge, Selector, Structure
 
@@ -57,7 +58,9 @@ class Planner:
 
     def _checked(self, budget: float) -> list[Edge] | None:
         while (path := self.selector.fastest(budget)) is not None:
-            if all([self._holds(edge, budget) for edge in path if edge.options]):
+            # Every loop is checked, so that one more selection corrects them all.
+            failed = [edge for edge in path if edge.options and not self._holds(edge, budget)]
+            if not failed:
                 return path
         return None
 
@@ -89,6 +92,7 @@ class Planner:
         facts = next(loop.trips(self._device))[0]
         if room is not None and _has_one_shape(loop, facts):
             inner = Planner(loop.body, facts, inner=True)
+            inner.selector.most_trips = MOST_TRIPS // len(loop.starts)
             path = inner.fastest(room) or inner.fastest(inner.minimum())
             assert path is not None
             loop.body = inner.build(path, room)

@@ -57,6 +57,9 @@ class Writer:
         node.meta.update({key: origin.meta[key] for key in PROVENANCE if key in origin.meta})
         return node
 
+    def call(self, origin: fx.Node, op: Any, *args: Any) -> fx.Node:
+        return self.add(origin, op, args, {})
+
     def emitter(self, origin: fx.Node) -> Callable[..., Any]:
         """The `emit` of an axis rule."""
 
@@ -73,7 +76,7 @@ class Writer:
 
 
 class Builder(Writer):
-    """Copies a program step by step. Views are made when they are needed, of the latest copy of their base."""
+    """Copies a program step by step. Views are made when needed, of the latest copy of their base."""
 
     def __init__(self, program: Program) -> None:
         super().__init__()

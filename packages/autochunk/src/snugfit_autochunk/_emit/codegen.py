@@ -13,6 +13,7 @@ from torch import fx
 from torch.fx.graph import CodeGen, PythonCode
 
 from snugfit._graph.effects import is_operator
+from snugfit._graph.values import instances
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._passes.editing import aten
 
@@ -34,7 +35,7 @@ class AutoChunkCodeGen(CodeGen):
     """Set on a graph with `graph.set_codegen`. Loop nodes become `for` statements, and a tensor is deleted
     after its last use. Placeholders with `meta["state"]` are the model's own, and arrive as `*weights`."""
 
-    def _gen_python_code(self, nodes: Any, root_module: str, namespace: Any, **options: Any) -> PythonCode:  # type: ignore[override]
+    def _gen_python_code(self, nodes: Any, root_module: str, namespace: Any, **options: Any) -> PythonCode:
         source = _Source()
         return PythonCode("\n".join(source.function(list(nodes))) + "\n", source.globals, None)
 
@@ -165,7 +166,8 @@ def _is_inlined(node: fx.Node) -> bool:
     following = node.next
     while following is not user and (_is_view(following) or _is_integer(following)):
         following = following.next
-    return following is user and not isinstance(user.target, Loop)
+    once = list(instances((user.args, user.kwargs), fx.Node)).count(node) == 1
+    return following is user and once and not isinstance(user.target, Loop)
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import fx
@@ -56,20 +56,24 @@ class Arithmetic:
     def node(self, index: Index | int) -> fx.Node | int:
         if isinstance(index, int):
             return index
-        total: Any = None
+        total: fx.Node | int = 0
         for node, factor in [*sorted(index.terms.items(), key=lambda term: -term[1]), (None, index.constant)]:
-            signed = factor if total is None else abs(factor)
-            term = signed if node is None else node if signed == 1 else self._call(operator.mul, node, signed)
-            if factor:
-                total = (
-                    term
-                    if total is None
-                    else self._call(operator.add if factor > 0 else operator.sub, total, term)
-                )
-        return total  # type: ignore[no-any-return]
+            if total == 0:
+                total = self._term(node, factor)
+            elif factor:
+                sign = operator.add if factor > 0 else operator.sub
+                total = self._call(sign, total, self._term(node, abs(factor)))
+        return total
 
-    def apply(self, function: Any, index: Index | int, number: int, name: str | None = None) -> Index | int:
+    def _term(self, node: fx.Node | None, factor: int) -> fx.Node | int:
+        if node is None:
+            return factor
+        return node if factor == 1 else self._call(operator.mul, node, factor)
+
+    def apply(
+        self, function: Callable[[int, int], int], index: Index | int, number: int, name: str | None = None
+    ) -> Index | int:
         """`min`, `max` or floor division, which are not linear."""
         if isinstance(index, int):
-            return function(index, number)  # type: ignore[no-any-return]
+            return function(index, number)
         return Index({self._call(function, self.node(index), number, name=name): 1})

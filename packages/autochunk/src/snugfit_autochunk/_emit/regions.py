@@ -2,88 +2,29 @@
 
 from __future__ import annotations
 
-import operator
-import os
 from collections.abc import Callable
-from typing import Any
+from itertools import takewhile
+from typing import Any, cast
 
 from torch import fx
 
 from snugfit._graph.values import TensorMetadata, dense_strides, memory_order, named_arguments, substitute
-from snugfit.plugin import Along, Part
+from snugfit.plugin import Along, Cost, Part
 from snugfit_autochunk._emit.builder import Builder, Writer
+from snugfit_autochunk._emit.cutter import Cutter, Span
 from snugfit_autochunk._emit.index import Index
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._passes.editing import aten, label
 from snugfit_autochunk._search.flow import Halo, Passage, Trail, added
 from snugfit_autochunk._search.program import Operand
-from snugfit_autochunk._search.region import Region
-
-Number = Index | int
-Span = tuple[Number, Number]
-"""A range of the loop's units."""
+from snugfit_autochunk._search.region import Host, Region
 
 
-def build_region(builder: Builder, region: Region, chunk: int, finish_loop: Callable[[Loop], Any]) -> fx.Node:
+def build_region(
+    builder: Builder, region: Region, chunk: int, finish_loop: Callable[[Loop], Cost]
+) -> fx.Node:
     """Returns the loop's node. `finish_loop` may improve the body, and returns the loop's `Cost`."""
     return _RegionBuilder(builder, region, chunk).build(finish_loop)
-
-
-class _Cutter:
-    """Takes ranges of units out of tensors."""
-
-    def __init__(self, writer: Writer, extent: int) -> None:
-        self._writer, self._extent = writer, extent
-
-    def elements(self, size: int, inner: int, span: Span) -> Span:
-        """The last unit takes all that is left of `size`, be it more or less than `inner`."""
-        apply, spare = self._writer.arithmetic.apply, size - self._extent * inner
-        stop = span[1] * inner
-        if spare:
-            stop = (
-                apply(min, stop, size)
-                if spare < 0
-                else stop + apply(operator.floordiv, span[1], self._extent) * spare
-            )
-        return span[0] * inner, stop
-
-    def blocks(self, origin: fx.Node, tensor: fx.Node, place: Along) -> tuple[fx.Node, int]:
-        """`tensor` with a dimension on which the units are one range, and that dimension."""
-        if place.outer == 1:
-            return tensor, place.dim
-        return self._writer.emitter(origin)(
-            aten.unflatten.int, tensor, place.dim, [place.outer, -1]
-        ), place.dim + 1
-
-    def view(
-        self,
-        origin: fx.Node,
-        tensor: fx.Node,
-        whole: TensorMetadata,
-        place: Along,
-        span: Span,
-        at: Number = 0,
-    ) -> fx.Node:
-        """Units `span` of a tensor that starts at unit `at`, still in blocks."""
-        start, stop = self.elements(whole.shape[place.dim] // place.outer, place.inner, span)
-        shift = at * place.inner
-        return self._writer.emitter(origin)(
-            aten.slice.Tensor, *self.blocks(origin, tensor, place), start - shift, stop - shift
-        )  # type: ignore[no-any-return]
-
-    def piece(
-        self,
-        origin: fx.Node,
-        tensor: fx.Node,
-        whole: TensorMetadata,
-        place: Along,
-        span: Span,
-        at: Number = 0,
-    ) -> fx.Node:
-        view = self.view(origin, tensor, whole, place, span, at)
-        if place.outer == 1:
-            return view
-        return self._writer.emitter(origin)(aten.flatten.using_ints, view, place.dim, place.dim + 1)  # type: ignore[no-any-return]
 
 
 class _RegionBuilder:
@@ -95,13 +36,13 @@ class _RegionBuilder:
         self._read: dict[tuple[Any, ...], fx.Node] = {}
         self._afterwards: list[Callable[[], None]] = []
         self._body = Writer()
-        self._cutter = _Cutter(self._body, region.extent)
+        self._cutter = Cutter(self._body, region.extent)
         self._start = Index({self._body.placeholder("start", 0): 1})
         self._stop = self._start + chunk
         if region.extent % chunk:
             self._stop = self._body.arithmetic.apply(min, self._stop, region.extent, "stop")
 
-    def build(self, finish_loop: Callable[[Loop], Any]) -> fx.Node:
+    def build(self, finish_loop: Callable[[Loop], Cost]) -> fx.Node:
         region, schedule = self._region, self._schedule
         for at in range(region.start, region.end):
             if at not in region.looped:
@@ -126,7 +67,8 @@ class _RegionBuilder:
 
     def _title(self) -> str:
         modules = [self._schedule.steps[at].node.meta.get("module", "") for at in sorted(self._region.looped)]
-        shared = ".".join(os.path.commonprefix([module.split(".") for module in modules]))
+        levels = zip(*(module.split(".") for module in modules), strict=False)
+        shared = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
         named = [module for module in modules if module]
         return shared or " to ".join(dict.fromkeys([*named[:1], *named[-1:]])) or "the top level"
 
@@ -155,11 +97,10 @@ class _RegionBuilder:
             self._reduce(at, result)
 
     def _by_value(self, at: int, result: Any) -> dict[int, fx.Node]:
-        nodes = self._schedule.nodes
-        return {
-            v: result[nodes[v].args[1]] if isinstance(result, tuple) else result
-            for v in self._schedule.makes[at]
-        }  # type: ignore[call-overload]
+        made = self._schedule.makes[at]
+        if not isinstance(result, tuple):
+            return dict.fromkeys(made, result)
+        return {value: result[cast(int, self._schedule.nodes[value].args[1])] for value in made}
 
     def _apply(self, node: fx.Node, passage: Passage, operands: list[fx.Node], halo: Halo) -> Any:
         supply = iter(operands)
@@ -229,7 +170,7 @@ class _RegionBuilder:
         buffer.meta["is_buffer"] = True
         return self._body.input(buffer)
 
-    def _write(self, value: int, host: Any) -> None:
+    def _write(self, value: int, host: Host | None) -> None:
         node, maker = self._schedule.nodes[value], self._region.looped[self._schedule.born[value]]
         whole, place, cutter = self._program.value(node), maker.flow.passage.output, self._cutter
         assert place is not None
@@ -258,7 +199,7 @@ class _RegionBuilder:
 
         def flush() -> None:
             extent = self._region.extent
-            outside, last = _Cutter(self._outer, extent), ((extent - 1) // self._chunk * self._chunk, extent)
+            outside, last = Cutter(self._outer, extent), ((extent - 1) // self._chunk * self._chunk, extent)
             target = outside.view(node, buffer, whole, place, last)
             self._outer.emitter(node)(
                 aten.copy_.default, target, outside.view(node, waiting, whole, place, last, last[0])

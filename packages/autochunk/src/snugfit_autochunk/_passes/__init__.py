@@ -13,8 +13,14 @@ from snugfit._registry import manager
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._passes.contractions import lower_einsums
-from snugfit_autochunk._passes.copies import Layouts, keep_written_copies, spell_out_copies
+from snugfit_autochunk._passes.copies import spell_out_copies
 from snugfit_autochunk._passes.functionalise import functionalise
+from snugfit_autochunk._passes.layouts import (
+    Layouts,
+    keep_observed_copies,
+    pin_observed_storages,
+    remove_pins,
+)
 from snugfit_autochunk._passes.norms import split_group_norms
 from snugfit_autochunk._passes.slices import push_slices_up
 from snugfit_autochunk._passes.tidy import expand_broadcasts, merge_views, prune
@@ -31,20 +37,22 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
     def run(*rewrites: Callable[[fx.Graph, GraphFacts], object]) -> None:
         """Rewrites that are run together do not depend on each other's changes."""
         nonlocal facts
-        if any([rewrite(graph, facts) for rewrite in rewrites]) | merge_views(graph) | prune(graph):
+        changes = [*(rewrite(graph, facts) for rewrite in rewrites), merge_views(graph), prune(graph)]
+        if any(changes):
             facts = analyse(graph, device)
 
     run(expand_broadcasts)
     run(functionalise)
-    run(keep_written_copies)
+    run(keep_observed_copies)
+    run(pin_observed_storages)
     layouts = Layouts(graph, facts)
     run(lower_einsums, split_group_norms)
     for plugin in reversed(manager().hook.snugfit_rewrite.get_hookimpls()) if fuse else ():
         run(partial(_ask, plugin))
     run(push_slices_up)
-    while layouts.restore(graph, facts):
+    while layouts.restore(facts):
         facts = analyse(graph, device)
-    run(spell_out_copies)
+    run(spell_out_copies, remove_pins)
     return graph, facts
 
 

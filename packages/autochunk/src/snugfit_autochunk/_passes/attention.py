@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import fx
 
 import snugfit_kernels
-from snugfit._graph.values import TensorMetadata, named_arguments
+from snugfit._graph.values import TensorMetadata, instances, named_arguments
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._passes.editing import Editor, aten, value_of
 
@@ -38,7 +39,8 @@ class _Scores:
 def fuse_attention(graph: fx.Graph, facts: GraphFacts) -> bool:
     softmaxes = [node for node in graph.nodes if node.target in _SOFTMAXES]
     writes = [node for node, known in facts.nodes.items() if known.writes]
-    return any([_Match(facts, writes).fuse(node) for node in softmaxes])
+    fused = [node for node in softmaxes if _Match(facts, writes).fuse(node)]
+    return bool(fused)
 
 
 class _Match:
@@ -46,7 +48,8 @@ class _Match:
         self._facts, self._writes = facts, writes
 
     def _value(self, node: fx.Node) -> TensorMetadata:
-        return value_of(node, self._facts)  # type: ignore[no-any-return]
+        value: TensorMetadata = value_of(node, self._facts)
+        return value
 
     def fuse(self, softmax: fx.Node) -> bool:
         shape = self._value(softmax).shape
@@ -56,16 +59,17 @@ class _Match:
         if last is None or path is None or any(path[0] < node < last for node in self._writes):
             return False
         scores = _Scores()
-        first, operands = path[0], path[0].args[-2:] if path[0].target in _PRODUCTS else path[0].args[1:3]
+        first = path[0]
+        *_, query, key = instances(first.args, fx.Node)
         if first.target is aten.baddbmm.default:
             named = named_arguments(first.target, first.args, first.kwargs)
             scores.scale = named["alpha"]
             if named["beta"]:
                 scores.biases, scores.shape = [(named["self"], named["beta"])], self._value(first).shape
-        for before, node in zip(path, path[1:], strict=False):
+        for before, node in pairwise(path):
             if not (self._is_neutral(node) or _STEPS[node.target](self, scores, node, before)):
                 return False
-        return self._replace(last, scores, self._value(first).shape, *operands)  # type: ignore[call-arg]
+        return self._replace(last, scores, self._value(first).shape, query, key)
 
     def _is_neutral(self, node: fx.Node) -> bool:
         """A cast between floating types, a copy, or a regrouping of the batch dimensions."""
@@ -81,7 +85,7 @@ class _Match:
             (user,) = node.users
             if user.target in _PRODUCTS and user.args[0] is node and user.args[1] is not node:
                 keeps_batch = self._value(user).shape[:-1] == self._value(node).shape[:-1]
-                return user if keeps_batch and self._value(user.args[1]).ndim >= 2 else None  # type: ignore[arg-type]
+                return user if keeps_batch and self._value(user.all_input_nodes[1]).ndim >= 2 else None
             if not self._is_neutral(user):
                 return None
             node = user
@@ -101,10 +105,13 @@ class _Match:
         return None
 
     def _number(self, value: Any) -> float | None:
-        if isinstance(value, fx.Node) and value.target is aten.full.default and self._value(value).numel == 1:
-            if all(value not in self._facts.nodes[node].writes for node in self._writes):
-                return float(torch.tensor(value.args[1], dtype=self._value(value).dtype))
-        return float(value) if isinstance(value, int | float) else None
+        if isinstance(value, int | float):
+            return float(value)
+        if not isinstance(value, fx.Node) or value.target is not aten.full.default:
+            return None
+        if self._value(value).numel != 1 or any(value in self._facts.nodes[n].writes for n in self._writes):
+            return None
+        return float(torch.tensor(value.args[1], dtype=self._value(value).dtype))
 
     def _broadcasts(self, scores: _Scores, node: fx.Node) -> bool:
         scores.shape = scores.shape or self._value(node).shape
@@ -139,9 +146,10 @@ class _Match:
         fill = self._number(other)
         if source is not before or fill is None or (scores.keeps and fill != scores.fill):
             return False
-        scores.keeps.append((mask, kept))  # type: ignore[arg-type]
+        assert isinstance(mask, fx.Node)
+        scores.keeps.append((mask, kept))
         scores.fill = fill
-        return self._value(mask).dtype == torch.bool and self._broadcasts(scores, node)  # type: ignore[arg-type]
+        return self._value(mask).dtype == torch.bool and self._broadcasts(scores, node)
 
     def _replace(self, last: fx.Node, scores: _Scores, shape: tuple[int, ...], query: Any, key: Any) -> bool:
         edit, value, result = Editor(last, self._facts), last.all_input_nodes[1], self._value(last)
@@ -180,10 +188,11 @@ class _Match:
         scaled = _Scores()
         if query.target in _STEPS and _STEPS[query.target] is _Match.scaled and len(query.users) == 1:
             source = query.all_input_nodes[0]
-            unchanged = self._value(source)[::2] == self._value(query)[::2]
-            if unchanged and not any(query < node < last for node in self._writes):
-                if self.scaled(scaled, query, source):
-                    return source, scaled.scale
+            before, after = self._value(source), self._value(query)
+            alike = (before.shape, before.dtype) == (after.shape, after.dtype)
+            written = any(query < node < last for node in self._writes)
+            if alike and not written and self.scaled(scaled, query, source):
+                return source, scaled.scale
         return query, 1.0
 
 

@@ -12,14 +12,15 @@ from collections.abc import Hashable
 from torch import fx
 
 from snugfit._graph.einsum import einsum_labels
+from snugfit._graph.values import instances
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._passes.editing import Editor, aten
 
 
 def lower_einsums(graph: fx.Graph, facts: GraphFacts) -> bool:
-    return any(
-        [_lower(node, facts) for node in graph.find_nodes(op="call_function", target=aten.einsum.default)]
-    )
+    einsums = graph.find_nodes(op="call_function", target=aten.einsum.default)
+    lowered = [node for node in einsums if _lower(node, facts)]
+    return bool(lowered)
 
 
 def _lower(node: fx.Node, facts: GraphFacts) -> bool:
@@ -49,7 +50,7 @@ def _lower(node: fx.Node, facts: GraphFacts) -> bool:
         merged = [math.prod(sizes[label] for label in group) for group in groups]
         return edit.reshape(ordered, [*(sizes[label] for label in batch), *merged])
 
-    first, second = node.args[1]  # type: ignore[misc]
+    first, second = instances(node.args, fx.Node)
     product = edit(
         aten.matmul.default, as_matrices(first, left, rows, inner), as_matrices(second, right, inner, columns)
     )

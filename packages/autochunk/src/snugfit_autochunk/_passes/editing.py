@@ -22,6 +22,11 @@ def value_of(node: Any, facts: GraphFacts) -> Any:
     return facts.nodes[node].value if node in facts.nodes else node.meta["tensor_meta"]
 
 
+def operator_of(node: fx.Node) -> Any:
+    """fx types a target as a function or a name; an operator also has a schema and tags."""
+    return node.target
+
+
 def written_storages(facts: GraphFacts) -> set[fx.Node]:
     return {storage for node in facts.nodes.values() for storage in node.writes}
 
@@ -37,7 +42,13 @@ class Editor:
         self._anchor, self._facts = anchor, facts
 
     def value(self, node: fx.Node) -> TensorMetadata:
-        return value_of(node, self._facts)  # type: ignore[no-any-return]
+        value: TensorMetadata = value_of(node, self._facts)
+        return value
+
+    def one(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Adds an operator that has a single result."""
+        node: fx.Node = self(op, *args, **kwargs)
+        return node
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         output = infer(OpCall(op, *substitute((args, kwargs), fx.Node, self.value))).output
@@ -59,18 +70,20 @@ class Editor:
 
     def reshape(self, node: fx.Node, shape: Sequence[int]) -> fx.Node:
         return (
-            node if self.value(node).shape == tuple(shape) else self(aten.reshape.default, node, list(shape))
+            node
+            if self.value(node).shape == tuple(shape)
+            else self.one(aten.reshape.default, node, list(shape))
         )
 
     def permute(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
-        return node if list(order) == sorted(order) else self(aten.permute.default, node, list(order))
+        return node if list(order) == sorted(order) else self.one(aten.permute.default, node, list(order))
 
     def transpose(self, node: fx.Node) -> fx.Node:
         ndim = self.value(node).ndim
         return self.permute(node, [*range(ndim - 2), ndim - 1, ndim - 2])
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
-        return node if self.value(node).dtype == dtype else self(aten._to_copy.default, node, dtype=dtype)
+        return node if self.value(node).dtype == dtype else self.one(aten._to_copy.default, node, dtype=dtype)
 
     def copy(self, node: fx.Node, order: Sequence[int] | None = None) -> fx.Node:
         """A dense copy, whose dimensions lie in memory in `order`."""

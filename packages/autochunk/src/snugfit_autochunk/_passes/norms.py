@@ -46,9 +46,8 @@ def _two_passes(edit: Editor, named: dict[str, Any]) -> fx.Node:
     if batch == 1:
         # Batch norm with given statistics is this very step as one kernel, widening as it reads.
         statistics = (edit.reshape(each, [channels]) for each in (mean, variance))
-        return edit(
-            aten.batch_norm.default, source, weight, bias, *statistics, False, 0.0, named["eps"], False
-        )  # type: ignore[no-any-return]
+        arguments = source, weight, bias, *statistics, False, 0.0, named["eps"], False
+        return edit.one(aten.batch_norm.default, *arguments)
     scale = edit(aten.rsqrt.default, edit(aten.add.Tensor, variance, named["eps"]))
     scale = scale if weight is None else edit(aten.mul.Tensor, scale, weight)
     shift = edit(aten.neg.default, edit(aten.mul.Tensor, mean, scale))

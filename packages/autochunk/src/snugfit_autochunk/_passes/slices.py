@@ -20,7 +20,9 @@ def push_slices_up(graph: fx.Graph, facts: GraphFacts) -> bool:
     while waiting:
         node = waiting.pop()
         producer: Any = node.args[0]
-        if producer in facts.nodes and facts.nodes[producer].storage not in written:
+        storage = facts.nodes[producer].storage if producer in facts.nodes else None
+        # A view of an input costs nothing, and must stay a view of it.
+        if storage is not None and storage not in written and storage.op != "placeholder":
             changed |= _push(node, producer, facts, waiting)
     return changed
 

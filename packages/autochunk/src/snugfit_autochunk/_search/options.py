@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,16 +36,29 @@ class Options:
     """Whether the need is known not to be too low."""
 
 
+class _Row(NamedTuple):
+    """The options of one region, a chunk size each."""
+
+    length: int
+    chunks: NDArray[np.int64]
+    needs: Vector
+    seconds: Vector
+    nested: bool
+
+
 def options_ending(
-    schedule: Schedule, flows: Flows, pieces: Pieces, end: int, only: Collection[int] | None = None
+    schedule: Schedule, flows: Flows, pieces: Pieces, end: int, only: Collection[int] | None, most_trips: int
 ) -> Options | None:
     """`only` limits the search to those axes of the last step."""
     axes = schedule.program.axes(schedule.steps[end - 1].node)
     uses = [Use(number) for number in range(len(axes)) if only is None or number in only]
-    rows = []
+    rows: list[_Row] = []
+    each_use: list[Use] = []
     for use in uses:  # The list grows as coarser loops are found to reach further.
         region = Region(schedule, flows, end, use)
-        rows += [(use, *row) for row in _Estimate(region, pieces).rows()]
+        for row in _Estimate(region, pieces, most_trips).rows():
+            rows.append(row)
+            each_use += [use] * len(row.chunks)
         for outer, inner in sorted(region.refinements):
             finer = Use(use.axis, use.outer * outer, use.inner * inner)
             divides = outer == 1 or region.extent % (outer * inner) == 0
@@ -52,19 +66,24 @@ def options_ending(
                 uses += [finer] * (finer not in uses and len(uses) < _MOST_USES)
     if not rows:
         return None
-    counts = [len(row[2]) for row in rows]
-    lengths, nested = (np.repeat([row[at] for row in rows], counts) for at in (1, 5))
-    chunks, needs, seconds = (np.concatenate([row[at] for row in rows]) for at in (2, 3, 4))
-    each_use = [row[0] for row in rows for _ in row[2]]
-    return Options(lengths, np.ceil(needs), seconds, chunks, nested, each_use, np.zeros_like(nested))
+    counts = [len(row.chunks) for row in rows]
+    return Options(
+        lengths=np.repeat([row.length for row in rows], counts),
+        needs=np.ceil(np.concatenate([row.needs for row in rows])),
+        seconds=np.concatenate([row.seconds for row in rows]),
+        chunks=np.concatenate([row.chunks for row in rows]),
+        nested=np.repeat([row.nested for row in rows], counts),
+        uses=each_use,
+        checked=np.zeros(len(each_use), dtype=bool),
+    )
 
 
 class _Estimate:
     """Follows a region as it grows. Row `r` of a profile is the moment when step `end - 1 - r` runs."""
 
-    def __init__(self, region: Region, pieces: Pieces) -> None:
+    def __init__(self, region: Region, pieces: Pieces, most_trips: int) -> None:
         self._region, self._pieces, self._schedule = region, pieces, region.schedule
-        self._chunks = chunk_sizes(region.extent)
+        self._chunks, self._least_chunk = chunk_sizes(region.extent), -(-region.extent // most_trips)
         self._trips = (np.ceil(region.extent / self._chunks) + region.extent / self._chunks) / 2
         self._body = np.zeros((LONGEST_LOOP, len(self._chunks)))
         self._hoisted = np.zeros(LONGEST_LOOP)
@@ -74,7 +93,7 @@ class _Estimate:
         self._sliced: dict[int, tuple[set[int], StepCosts]] = {}
         self._overwriting: set[int] = set()
 
-    def rows(self) -> Iterator[tuple[int, NDArray[np.int64], Vector, Vector, bool]]:
+    def rows(self) -> Iterator[_Row]:
         region = self._region
         while True:
             if region.start not in region.looped:
@@ -150,7 +169,7 @@ class _Estimate:
                 self._body[self._row_of(reader)] -= piece
                 self._overwriting.add(reader)
 
-    def _row(self) -> Iterator[tuple[int, NDArray[np.int64], Vector, Vector, bool]]:
+    def _row(self) -> Iterator[_Row]:
         schedule, region = self._schedule, self._region
         length, hosts = region.end - region.start, region.hosts()
         fixed = self._kept + sum(schedule.sizes[value] for value in region.results if value not in hosts)
@@ -168,10 +187,10 @@ class _Estimate:
         needs = np.maximum(fixed + np.maximum(body, self._finishing), hoisted) + offset
         seconds = self._once_seconds + self._trips * per_trip
         # A write may lag by one piece only, so a piece is at least as long as the halo.
-        first = int(np.searchsorted(self._chunks, region.widest_halo))
+        first = int(np.searchsorted(self._chunks, max(region.widest_halo, self._least_chunk)))
         if first < len(self._chunks):
-            yield length, self._chunks[first:], needs[first:], seconds[first:], False
-        if first == 0 == region.widest_halo and self._chunks[0] == 1 and region.extent * 8 <= MOST_TRIPS:
-            if body[0] >= max(_NESTING_BYTES, fixed / 3):
-                need = max(fixed + body[0] / _NESTING_GAIN, hoisted) + offset
-                yield length, self._chunks[:1], np.array([need]), seconds[:1] * _NESTING_SLOWDOWN, True
+            yield _Row(length, self._chunks[first:], needs[first:], seconds[first:], False)
+        gain = min(_NESTING_GAIN, MOST_TRIPS // region.extent)
+        if gain > 1 and not region.widest_halo and body[0] >= max(_NESTING_BYTES, fixed / 3):
+            need = max(fixed + body[0] / gain, hoisted) + offset
+            yield _Row(length, self._chunks[:1], np.array([need]), seconds[:1] * _NESTING_SLOWDOWN, True)

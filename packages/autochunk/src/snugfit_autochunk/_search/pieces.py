@@ -28,7 +28,8 @@ from snugfit_autochunk._search.program import Operand, Operation, Program
 Vector = NDArray[np.float64]
 """One figure for each chunk size."""
 
-MOST_TRIPS = 1 << 15
+MOST_TRIPS = 1 << 13
+"""Of a loop, or of a loop and the one around it together. Past this, a call is too slow to be of use."""
 _RATIO, _PROBE_RATIO = 1.3, 6
 _VIEW_SECONDS = 1.5e-6
 
@@ -132,7 +133,7 @@ class Pieces:
             meter.seconds += _VIEW_SECONDS
             piece = _piece(whole, trail.places[0], extent, units)
             if all(place.outer > 1 for place in trail.places):
-                return meter(torch.ops.aten.clone.default, piece)  # type: ignore[no-any-return]
+                piece = meter(torch.ops.aten.clone.default, piece)
             return piece
         piece = _dense(_piece(self._program.value(operand.storage), trail.places[-1], extent, units))
         for view, passage in zip(operand.levels[-2::-1], reversed(trail.views), strict=True):

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -15,23 +15,13 @@ from snugfit._graph.effects import is_operator
 from snugfit._graph.values import TensorMetadata, instances, is_dense, same_layout
 from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall
 from snugfit_autochunk._hooks import axes_of
-from snugfit_autochunk._passes.editing import aten, written_storages
+from snugfit_autochunk._passes.editing import aten, operator_of, written_storages
 from snugfit_autochunk._passes.functionalise import sibling
 from snugfit_autochunk._passes.tidy import has_effect
 
 _COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
-_ALSO_IN_PLACE = {
-    "gelu",
-    "silu",
-    "mish",
-    "elu",
-    "hardswish",
-    "hardtanh",
-    "leaky_relu",
-    "masked_fill",
-    "tril",
-    "triu",
-}
+_ACTIVATIONS = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu"}
+_ALSO_IN_PLACE = {*_ACTIVATIONS, "masked_fill", "tril", "triu"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +59,10 @@ class Program:
         self._ids: dict[Hashable, int] = {}
         self._axes: dict[tuple[OpCall | None, bool], Sequence[Axis]] = {}
         self._operands: dict[fx.Node, Operand] = {}
-        self.operations: list[Operation] = []
-        for node in graph.nodes:
-            if (
-                node.op == "call_function"
-                and not self.is_derived(node)
-                and node.target is not operator.getitem
-            ):
-                self.operations.append(self._operation(node))
+        self._reshaped: set[fx.Node] = set()
+        """Storages that a `reshape` copies. In a loop, a piece of another length may be viewed instead."""
+        calls = (n for n in graph.nodes if n.op == "call_function" and n.target is not operator.getitem)
+        self.operations = [self._operation(node) for node in calls if not self.is_derived(node)]
         self.outputs = [self.operand(node) for node in graph.output_node().all_input_nodes]
 
     def value(self, node: fx.Node) -> Any:
@@ -89,7 +75,7 @@ class Program:
         return self._ids.setdefault(key, len(self._ids))
 
     def is_derived(self, node: fx.Node) -> bool:
-        """A view of one tensor, or integer arithmetic. It costs nothing, and is made wherever it is needed."""
+        """A view of one tensor, or integer arithmetic. It costs nothing, and is made where it is needed."""
         known = self.facts.nodes[node]
         if node.op != "call_function" or known.call is None:
             return node.op == "call_function" and isinstance(known.value, int)
@@ -98,7 +84,7 @@ class Program:
 
     def is_owned(self, storage: fx.Node) -> bool:
         """The graph made this memory, whatever the real strides turn out to be."""
-        maker: Any = storage.args[0].target if storage.target is operator.getitem else storage.target  # type: ignore[union-attr]
+        maker = operator_of(storage.all_input_nodes[0] if storage.target is operator.getitem else storage)
         return is_operator(maker) and maker.namespace in ("aten", "snugfit") and not maker.is_view
 
     def axes(self, node: fx.Node) -> Sequence[Axis]:
@@ -130,31 +116,31 @@ class Program:
         aliases = {self.facts.nodes[each].storage for each in results} - set(results)
         if not known.writes:
             self.written |= aliases
+        if is_operator(node.target) and operator_of(node).is_view:
+            self._reshaped.update(each.storage for each in operands)
         barrier = bool(known.writes or aliases) or known.call is None
         chains = tuple(tuple(self._call_key(level) for level in each.levels[:-1]) for each in operands)
         plain = tuple(each.levels[-1] is each.storage for each in operands)
-        items = tuple(each.args[1] for each in results) if several else ()
+        items = tuple(cast(int, each.args[1]) for each in results) if several else ()
         kind = self.number((self._call_key(node), chains, plain, items, barrier))
         overwrites = tuple(at for at in self._overwritable(node) if self._may_overwrite(node, operands, at))
         return Operation(node, known, operands, results, kind, barrier, has_effect(node), overwrites)
 
     def _call_key(self, node: fx.Node) -> Hashable:
-        return self.facts.nodes[node].call or node, len(node.all_input_nodes) > len(
-            set(self.tensors_of(node))
-        )
+        reads_index = len(node.all_input_nodes) > len(set(self.tensors_of(node)))
+        return self.facts.nodes[node].call or node, reads_index
 
     def _overwritable(self, node: fx.Node) -> tuple[int, ...]:
-        if (
-            not is_operator(node.target)
-            or in_place_form(node.target) is None
-            or not isinstance(node.args[0], fx.Node)
-        ):
+        has_form = is_operator(node.target) and in_place_form(node.target) is not None
+        if not has_form or not isinstance(node.args[0], fx.Node):
             return ()
         swaps = node.target in _COMMUTES and not node.kwargs and len(self.tensors_of(node)) == 2
         return (0, 1) if swaps else (0,)
 
     def _may_overwrite(self, node: fx.Node, operands: tuple[Operand, ...], at: int) -> bool:
         target = operands[at]
+        if target.storage in self._reshaped:
+            return False
         alone = all(each.storage is not target.storage or each.node is target.node for each in operands)
         return alone and self.covers(target.node) and same_layout(self.value(target.node), self.value(node))
 

@@ -11,16 +11,16 @@ is the same program with the largest peak in place of the sum.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from snugfit_autochunk._search.flow import Flows, Use
 from snugfit_autochunk._search.options import Options, options_ending
 from snugfit_autochunk._search.orders import orders_of
-from snugfit_autochunk._search.pieces import Pieces
+from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.region import Region, region_at
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
@@ -53,9 +53,16 @@ class Edge:
 
 
 class Selector:
-    def __init__(self, program: Program, structure: Structure | None = None, report: Any = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        structure: Structure | None = None,
+        report: Callable[[float], None] | None = None,
+    ) -> None:
         self.schedules = [Schedule(program, order) for order in orders_of(program)]
         self.allows_nesting = False
+        self.most_trips = MOST_TRIPS
+        """May be lowered before the first search."""
         self._flows, self._pieces, self._structure = Flows(program), Pieces(program), structure
         self._report = report
         self._signatures = [schedule.signatures() for schedule in self.schedules]
@@ -101,10 +108,8 @@ class Selector:
                 )
                 totals = np.where(fits, seconds[states[cut - options.lengths]] + options.seconds, math.inf)
                 if totals[choice := int(totals.argmin())] < best:
-                    best, edge = (
-                        totals[choice],
-                        Edge(order, cut - int(options.lengths[choice]), cut, options, choice),
-                    )
+                    start = cut - int(options.lengths[choice])
+                    best, edge = totals[choice], Edge(order, start, cut, options, choice)
             if edge is not None:
                 seconds[states[cut]], via[int(states[cut])] = best, edge
         state = min(self._last, key=seconds.__getitem__)
@@ -138,14 +143,14 @@ class Selector:
             peaks[states[cut]] = best
         return float(min(peaks[state] for state in self._last))
 
-    def _visits(self) -> Iterator[tuple[int, int, Schedule, Any]]:
+    def _visits(self) -> Iterator[tuple[int, int, Schedule, NDArray[np.int64]]]:
         for done, (order, cut) in enumerate(self._cuts):
             if self._report is not None:
                 self._report(done / len(self._cuts))
             yield order, cut, self.schedules[order], self._states[order]
 
     def _ending(self, order: int, cut: int, above: float, cap: float) -> Options | None:
-        """The loops that end at a cut with at most `cap` alive, if a step before it needs more than `above`."""
+        """The loops that end at a cut with at most `cap` alive, if a step before it needs over `above`."""
         schedule = self.schedules[order]
         if schedule.live[cut] > cap or self._recent_peaks[order][cut - 1] <= above:
             return None
@@ -163,7 +168,9 @@ class Selector:
             return None
         key = (tuple(self._signatures[order][max(cut - LONGEST_LOOP, 0) : cut]), only)
         if key not in self._families:
-            self._families[key] = options_ending(schedule, self._flows, self._pieces, cut, only)
+            self._families[key] = options_ending(
+                schedule, self._flows, self._pieces, cut, only, self.most_trips
+            )
         return self._families[key]
 
 

@@ -1,0 +1,71 @@
+"""Takes a loop's pieces out of tensors."""
+
+from __future__ import annotations
+
+import operator
+
+from torch import fx
+
+from snugfit.plugin import Along, TensorMetadata
+from snugfit_autochunk._emit.builder import Writer
+from snugfit_autochunk._emit.index import Index
+from snugfit_autochunk._passes.editing import aten
+
+Number = Index | int
+Span = tuple[Number, Number]
+"""A range of the loop's units."""
+
+
+class Cutter:
+    """Takes ranges of units out of tensors."""
+
+    def __init__(self, writer: Writer, extent: int) -> None:
+        self._writer, self._extent = writer, extent
+
+    def elements(self, size: int, inner: int, span: Span) -> Span:
+        """The last unit takes all that is left of `size`, be it more or less than `inner`."""
+        apply, spare = self._writer.arithmetic.apply, size - self._extent * inner
+        stop = span[1] * inner
+        if spare:
+            stop = (
+                apply(min, stop, size)
+                if spare < 0
+                else stop + apply(operator.floordiv, span[1], self._extent) * spare
+            )
+        return span[0] * inner, stop
+
+    def blocks(self, origin: fx.Node, tensor: fx.Node, place: Along) -> tuple[fx.Node, int]:
+        """`tensor` with a dimension on which the units are one range, and that dimension."""
+        if place.outer == 1:
+            return tensor, place.dim
+        split = self._writer.call(origin, aten.unflatten.int, tensor, place.dim, [place.outer, -1])
+        return split, place.dim + 1
+
+    def view(
+        self,
+        origin: fx.Node,
+        tensor: fx.Node,
+        whole: TensorMetadata,
+        place: Along,
+        span: Span,
+        at: Number = 0,
+    ) -> fx.Node:
+        """Units `span` of a tensor that starts at unit `at`, still in blocks."""
+        start, stop = self.elements(whole.shape[place.dim] // place.outer, place.inner, span)
+        shift = at * place.inner
+        blocks, dim = self.blocks(origin, tensor, place)
+        return self._writer.call(origin, aten.slice.Tensor, blocks, dim, start - shift, stop - shift)
+
+    def piece(
+        self,
+        origin: fx.Node,
+        tensor: fx.Node,
+        whole: TensorMetadata,
+        place: Along,
+        span: Span,
+        at: Number = 0,
+    ) -> fx.Node:
+        view = self.view(origin, tensor, whole, place, span, at)
+        if place.outer == 1:
+            return view
+        return self._writer.call(origin, aten.flatten.using_ints, view, place.dim, place.dim + 1)

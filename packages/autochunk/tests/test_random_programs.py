@@ -1,0 +1,115 @@
+"""Random programs match eager and hold their budgets."""
+
+import random
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import fx
+
+import snugfit
+from snugfit.plugin import FittedGraph, hookimpl
+from snugfit_autochunk import AutoChunkCodeGen
+from snugfit_autochunk._hooks import analyse
+from snugfit_autochunk._passes import prepared
+from snugfit_autochunk._planner import Planner
+from snugfit_autochunk._search import options
+from snugfit_autochunk._search.select import Edge
+
+from .checks import check
+from .programs import Program
+
+SEEDS_PER_TEST = 15
+
+
+@pytest.fixture(autouse=True)
+def nest_small_loops(monkeypatch):
+    """These programs are far smaller than those for which a nested loop pays."""
+    monkeypatch.setattr(options, "_NESTING_BYTES", 1 << 10)
+
+
+@contextmanager
+def program_for(seed, device):
+    program = Program(seed, device)
+    try:
+        yield program
+    except Exception as error:
+        error.add_note(f"seed {seed}\n{program}")
+        raise
+
+
+def check_budgets(seed, device):
+    """At "min", and at two random budgets. Returns whether "min" has loops."""
+    draw = random.Random(seed)
+    with program_for(seed, device) as program:
+        least = check(program.function, program.inputs)
+        low, high = least.plan.peak_bytes, least.plan.eager_peak_bytes
+        budgets = (draw.uniform(0.7, 1.3) * low, low * (high / max(low, 1)) ** draw.random())
+        peaks = []
+        for budget in sorted(int(each) + 1 for each in budgets):
+            try:
+                peaks.append(check(program.function, program.inputs, budget).plan.peak_bytes)
+            except snugfit.BudgetError as refusal:
+                minimum = refusal.minimum_bytes
+                assert budget < minimum <= low
+                check(program.function, program.inputs, minimum)
+        assert peaks == sorted(peaks), "a tighter budget uses more memory"
+    return bool(least.loops)
+
+
+@pytest.mark.parametrize("group", range(4))
+def test_programs_match_eager_within_budget(group, device):
+    seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)
+    # On CUDA, the workspace that is set aside for a convolution is larger than all of a program's tensors.
+    share = 0.6 if device == "cpu" else 0.25
+    assert sum(check_budgets(seed, device) for seed in seeds) >= share * SEEDS_PER_TEST
+
+
+class ArbitraryLoops:
+    """Fits a graph with loops drawn at random from all that the search finds, however slow or useless."""
+
+    def __init__(self):
+        self.random = random.Random(0)
+
+    @hookimpl
+    def snugfit_fit_graph(self, graph, device):
+        planner = Planner(*prepared(graph, device, self.random.random() < 0.5))
+        order = self.random.randrange(len(planner.selector.schedules))
+        path, cut = [], len(planner.selector.schedules[order].steps)
+        while cut:
+            path.insert(0, self._edge(planner, order, cut))
+            cut = path[0].start
+        result = planner.build(path, 0)
+        facts = analyse(result, device)
+        result.set_codegen(AutoChunkCodeGen())
+        return FittedGraph(fx.GraphModule(torch.nn.Module(), result), facts.peak_bytes, facts.seconds)
+
+    def _edge(self, planner, order, cut):
+        found = planner.selector._search(order, cut)
+        if found is not None and self.random.random() < 0.9:
+            trips = [
+                planner.selector.region(Edge(order, cut - 1, cut, found, at)).extent
+                for at in range(len(found.uses))
+            ]
+            weights = found.lengths**2 * (1 + 3 * found.nested) * (trips / found.chunks < 50)
+            weights = weights * [1 + 5 * (use.outer > 1) for use in found.uses]
+            (choice,) = self.random.choices(range(len(weights)), weights + 1e-9)
+            edge = Edge(order, cut - int(found.lengths[choice]), cut, found, choice)
+            if planner._holds(edge, 1 << 60):
+                return edge
+        return Edge(order, cut - 1, cut)
+
+
+def check_arbitrary_loops(seed, device, provider):
+    provider.random.seed(seed)
+    with program_for(seed, device) as program:
+        return [check(program.function, program.inputs, 1 << 40, fuse=True).loops for _ in range(3)]
+
+
+@pytest.mark.parametrize("group", range(4, 8))
+def test_any_loop_that_the_search_finds_is_right(group, device, plugin):
+    plugin(provider := ArbitraryLoops())
+    seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)
+    plans = [loops for seed in seeds for loops in check_arbitrary_loops(seed, device, provider)]
+    assert sum(map(bool, plans)) >= 0.8 * len(plans)
+    assert any(2 in loops for loops in plans), "no loop was nested"
