@@ -33,12 +33,12 @@ def tensors_of(result: Any) -> list[torch.Tensor]:
 
 
 class Table:
-    """Prints a line for each way. The first is the reference for speed and for error."""
+    """Prints a line for each way. The first is the reference for speed, and for error unless one is given."""
 
-    def __init__(self, title: str, runs: int = 5) -> None:
+    def __init__(self, title: str, runs: int = 5, reference: Any = ()) -> None:
         print(f"\n{title}", flush=True)
         self._runs, self._eager_seconds = runs, 0.0
-        self._reference: Sequence[torch.Tensor] = ()
+        self._reference: Sequence[torch.Tensor] = [each.cpu() for each in tensors_of(reference)]
 
     def measure(self, name: str, call: Callable[[], Any]) -> Result:
         _release()
@@ -60,7 +60,8 @@ class Table:
         seconds = statistics.median(times)
         self._eager_seconds = self._eager_seconds or seconds
         print(
-            f"  {name:36}{seconds * 1e3:8.1f} ms {self._eager_seconds / seconds:5.2f}× {later.peak_bytes / MIB:7.0f} MiB"
+            f"  {name:36}{seconds * 1e3:8.1f} ms {self._eager_seconds / seconds:5.2f}×"
+            f"{later.peak_bytes / MIB:8.0f} MiB"
             f"  first call {first_seconds:5.1f} s {first.peak_bytes / MIB:6.0f} MiB  error {error:.1e}",
             flush=True,
         )
@@ -87,8 +88,8 @@ class Table:
         capped = _runs_under_cap(lambda: fitted(*args, **kwargs), int(CAP_OVER_BUDGET * budget_mib * MIB))
         print(
             f"    planned in {planning:.1f} s; predicted {plan.seconds / result.seconds:.2f}× the time and "
-            f"{plan.peak_bytes / result.peak_bytes:.3f}× the peak; from an empty cache the allocator reserves "
-            f"{(usage.reserved_bytes - before) / MIB / budget_mib:.2f}× the budget and NVML grows "
+            f"{plan.peak_bytes / result.peak_bytes:.3f}× the peak; from an empty cache "
+            f"the allocator reserves {(usage.reserved_bytes - before) / MIB / budget_mib:.2f}× the budget and NVML grows "
             f"{growth / MIB / budget_mib:.2f}×; under a cap: {capped}",
             flush=True,
         )

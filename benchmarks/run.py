@@ -4,6 +4,7 @@ python benchmarks/run.py [--no-compile] [--no-peers] [--plans] [workload ...]
 """
 
 import argparse
+import copy
 import importlib.util
 from collections.abc import Callable
 
@@ -56,7 +57,7 @@ def esmfold(options: Options) -> None:
 
 
 def llama(options: Options) -> None:
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
     sizes = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
     config = LlamaConfig(
@@ -67,7 +68,7 @@ def llama(options: Options) -> None:
         tie_word_embeddings=True,
     )
     with torch.device("cuda"):
-        model = LlamaForCausalLM(config).bfloat16().eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         tokens = torch.randint(config.vocab_size, (1, 32768))
     inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
     table = Table("Llama 1B shape, loss of 32,768 tokens, bfloat16", runs=3)
@@ -92,7 +93,8 @@ def vae(options: Options) -> None:
     model = model.to("cuda", torch.bfloat16).eval()
     # A gradient across the image gives each tile other statistics, as a real picture has.
     latent = (torch.randn(1, 4, 256, 256) + torch.linspace(-1, 1, 256)).to("cuda", torch.bfloat16)
-    table = Table("Stable Diffusion VAE shape, decode 2,048 px, bfloat16", runs=3)
+    exact = copy.deepcopy(model).float().decode(latent.float()).sample.cpu()
+    table = Table("Stable Diffusion VAE shape, decode 2,048 px, bfloat16; error against float32", 3, exact)
     table.measure("eager", lambda: model.decode(latent))
     _show(table.fitted(model.decode, 3300, [latent]).plan(latent), options)
     if options.peers:

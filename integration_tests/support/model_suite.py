@@ -1,14 +1,17 @@
-"""Small configurations of the models that people run, with random weights, at sizes where activations dominate.
+"""Small forms of the models that people run, with random weights, at sizes where activations dominate.
 
 A builder takes `k`, which lengthens the input: 1 on the CPU, more on a GPU, where libraries take megabytes.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+import snugfit
 
 
 @dataclass
@@ -24,9 +27,8 @@ class Case:
     def arguments(self):
         return self.args, self.kwargs | (self.fresh(self.model) if self.fresh else {})
 
-    def entry(self, model=None):
-        model = self.model if model is None else model
-        return getattr(model, self.method) if self.method else model
+    def entry(self):
+        return getattr(self.model, self.method) if self.method else self.model
 
 
 SUITE: dict[str, Callable[[int], Case]] = {}
@@ -294,3 +296,30 @@ def contrastive(k):
         return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 
     return Case(loss, (torch.randn(1499 * k, 32), torch.randn(1499 * k, 32)))
+
+
+@dataclass
+class Run:
+    tensors: list
+    peak_bytes: int
+    seconds: float
+    planned_bytes: int | None
+
+
+def run(case, device, budget=None):
+    """Eager, or fitted to `budget`. The peak is that of the first call, planning included."""
+    entry = case.entry()
+    if budget is not None:
+        entry = snugfit.fit(entry, budget, outputs=case.outputs)
+    args, kwargs = case.arguments()
+    with snugfit.watch(device=device) as usage:
+        result = entry(*args, **kwargs)
+    tensors = [result[name] for name in case.outputs] if case.outputs else tensors_of(result)
+    args, kwargs = case.arguments()
+    torch.get_device_module(device).synchronize()
+    began = time.perf_counter()
+    entry(*args, **kwargs)
+    torch.get_device_module(device).synchronize()
+    seconds = time.perf_counter() - began
+    args, kwargs = case.arguments()
+    return Run(tensors, usage.peak_bytes, seconds, budget and entry.plan(*args, **kwargs).peak_bytes)

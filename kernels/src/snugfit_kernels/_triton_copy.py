@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator, no-untyped-call"
-"""The Triton kernel of `dense_copy`: a tile is read along its rows' dimension and written along its columns'."""
+"""The Triton kernel of `dense_copy`: a tile is read along one dimension and written along another."""
 
 import triton
 import triton.language as tl

@@ -11,12 +11,14 @@ from snugfit_fx_tracing._capture import RecordedCall
 from snugfit_meta_prop import MetaInfoProp
 
 LAST = torch.channels_last
+# Which kernel runs for these depends on the processor or on autograd, and the prediction covers the worst.
+LOOSE = ("conv", "sort integers", "linear frozen")
 
 
 def cases(r, i):
     """`r(*shape)` makes floats and `i(high, *shape)` integers."""
     x, turned, image = r(6, 170, 256), r(170, 6, 256).transpose(0, 1), r(1, 32, 70, 90)
-    weight, bias = r(384, 256), r(384)
+    weight, bias = r(384, 256).requires_grad_(), r(384)
     q, k = r(2, 300, 4, 32).transpose(1, 2), r(2, 330, 4, 32).transpose(1, 2)
     sdpa, conv = F.scaled_dot_product_attention, F.conv2d
     return {
@@ -31,6 +33,7 @@ def cases(r, i):
         "tril": (torch.tril, turned),
         "linear": (F.linear, x, weight, bias),
         "linear turned": (F.linear, turned, weight, bias),
+        "linear frozen": (F.linear, turned, r(384, 256)),
         "linear sliced": (F.linear, x[:, 10:99], weight),
         "linear deep": (F.linear, r(700, 3072), r(768, 3072)),
         "linear wide": (F.linear, r(64, 256), r(20011, 256)),
@@ -168,5 +171,5 @@ def test_a_kernel_needs_no_more_than_predicted(name, dtype, device, made):
     predicted = facts.nodes[capture.graph.output_node().args[0][0]].value
     assert (predicted.shape, predicted.dtype) == (real.shape, real.dtype)
     assert has_strides(real, predicted.stride)
-    if device == "cpu" and dtype == torch.float32 and not name.startswith("conv"):
+    if device == "cpu" and dtype == torch.float32 and not name.startswith(LOOSE):
         assert facts.peak_bytes <= 1.35 * usage.peak_bytes + 4096

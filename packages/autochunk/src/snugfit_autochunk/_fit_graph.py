@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -24,11 +24,12 @@ from snugfit_autochunk._search.select import Edge, Structure, structure_of
 from snugfit_autochunk._tiled_copies import use_tiled_copies
 
 _NEAR_MINIMUM = 1.02
+_MOST_COMPILES, _ROOM_FOR_INDUCTOR = 3, 0.8
 # On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
 # Under 256 MiB its 20 MiB segments decide that, not the plan. Building a deep graph again takes seconds.
 _MOST_RESERVED, _MOST_SLOWDOWN, _STEP, _MOST_NODES_REBUILT, _SMALLEST_BUDGET = (
     1.1,
-    1.05,
+    1.04,
     0.93,
     8000,
     256 << 20,
@@ -40,6 +41,7 @@ class _Built:
     graph: fx.Graph
     facts: GraphFacts
     structure: Structure
+    planner: Planner
 
 
 def fit_graph(
@@ -61,22 +63,31 @@ def fit_graph(
             planner = Planner(graph, facts, report=report)
             built = _smallest(planner, device) if budget is None else _within(planner, budget, device)
             built = built or _smallest_or_refusal(planner, budget or 0, device)
-    result, after = built.graph, built.facts
     if compile:
-        from snugfit_autochunk._compile import compiled
+        built = _compiled(built, built.facts.peak_bytes if budget is None else budget, device)
+    built.graph.set_codegen(AutoChunkCodeGen())
+    module = fx.GraphModule(torch.nn.Module(), built.graph, "Fitted")
+    loops = list(_summaries(built.graph, built.facts))
+    return FittedGraph(module, built.facts.peak_bytes, built.facts.seconds, loops, built.structure)
 
-        result = compiled(result, after, after.peak_bytes if budget is None else budget)
-        after = analyse(result, device)
-    result.set_codegen(AutoChunkCodeGen())
-    module = fx.GraphModule(torch.nn.Module(), result, "Fitted")
-    return FittedGraph(
-        module, after.peak_bytes, after.seconds, list(_summaries(result, after)), built.structure
-    )
+
+def _compiled(built: _Built, budget: int, device: torch.device) -> _Built:
+    """Inductor's code may need more than the operators that it replaces. Smaller pieces make room for it."""
+    from snugfit_autochunk._compile import compiled
+
+    tried: list[_Built] = []
+    candidate: _Built | None = built
+    while candidate is not None and len(tried) < _MOST_COMPILES:
+        graph, complete = compiled(candidate.graph, candidate.facts, budget)
+        tried.append(replace(candidate, graph=graph, facts=analyse(graph, device)))
+        smaller = int(candidate.facts.peak_bytes * _ROOM_FOR_INDUCTOR)
+        candidate = None if complete else _fastest(candidate.planner, smaller, device)
+    return min(tried, key=lambda each: each.facts.seconds)
 
 
 def _build(planner: Planner, path: list[Edge], budget: float, device: torch.device) -> _Built:
     graph = planner.build(path, budget)
-    return _Built(graph, analyse(graph, device), structure_of(path))
+    return _Built(graph, analyse(graph, device), structure_of(path), planner)
 
 
 def _within(planner: Planner, budget: int, device: torch.device) -> _Built | None:

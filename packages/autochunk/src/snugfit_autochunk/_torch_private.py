@@ -30,7 +30,7 @@ def inductor(
             .detach()
             for each, is_aligned in zip(inputs, aligned, strict=True)
         ]
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        with mock.patch.object(GraphLowering, "save_output_code", sources.append):
-            function = torch._inductor.compile(module, examples, _NO_BENCHMARKS)  # type: ignore[arg-type]
+    saving = mock.patch.object(GraphLowering, "save_output_code", sources.append)
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), saving:
+        function = torch._inductor.compile(module, examples, _NO_BENCHMARKS)  # type: ignore[arg-type]
     return function, sources

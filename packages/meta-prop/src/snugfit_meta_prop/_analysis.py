@@ -1,7 +1,7 @@
 """Propagates metadata through a graph, and gives each node its storage and cost.
 
-A node whose target is no operator describes itself in `meta`: `cost`; `writes`, the positions of the arguments
-that it writes into; `describe(inputs)`, its new tensors and its cost, them included; or `body`, a graph.
+A node whose target is no operator describes itself in `meta`: `cost`; `writes`, the positions of the
+arguments that it writes into; `describe(inputs)`, its new tensors and a cost that includes them; or `body`.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class _Propagation:
             shared, size = self._items[source][index]  # type: ignore[index]
             return NodeFacts(self.facts[source].value[index], None, shared or node, size, (), _FREE)  # type: ignore[index]
         if node.target in _INTEGER_FUNCTIONS:
-            return NodeFacts(node.target(*self._values(node.args)), None, node, 0, (), _FREE)  # type: ignore[operator]
+            return NodeFacts(node.target(*self._values(node.args)), None, node, 0, (), _FREE)
         if "body" in node.meta:
             return self._function(node)
         value = node.meta.get("tensor_meta")
@@ -112,7 +112,7 @@ class _Propagation:
         outer = {each.name: self.facts[each].storage for each in node.all_input_nodes}
         results = [inner.nodes[inner.nodes[each].storage] for each in body.output_node().args[0]]
         self._items[node] = [
-            (outer.get(each.storage.meta.get("outer")), each.allocated_bytes) for each in results
+            (outer.get(each.storage.meta.get("outer", "")), each.allocated_bytes) for each in results
         ]
         self.unknown += [node] * bool(inner.unknown)
         cost = Cost(inner.flops, inner.peak_bytes, inner.seconds)

@@ -23,7 +23,7 @@ class MetaInfoProp:
         self._device = None if device is None else torch.device(device)
 
     def run(self) -> GraphFacts:
-        """Sets `meta["tensor_meta"]` and `meta["facts"]` on every node, and returns the whole graph's facts."""
+        """Sets `meta["tensor_meta"]` and `meta["facts"]` on each node, and returns the graph's facts."""
         nodes = list(self._graph.nodes)
         inputs = (each for node in nodes if is_operator(node.target) for each in node.all_input_nodes)
         if any(node.op in ("call_module", "call_method") for node in nodes) or any(

@@ -41,10 +41,10 @@ def entry(table: dict[Any, Any], keys: str | Iterable[Any]) -> Callable[[F], F]:
 _ALSO_POINTWISE = set(
     operators(
         "_to_copy clone contiguous detach copy.default fill dropout where masked_fill rsub floor_divide "
-        "true_divide divide multiply subtract negative absolute clip square relu6 gelu silu mish elu selu celu "
+        "true_divide divide multiply subtract negative absolute clip square relu6 gelu silu mish elu "
         "hardswish hardsigmoid hardtanh leaky_relu softplus log_sigmoid threshold zeros_like ones_like "
         "full_like empty_like isfinite isclose nan_to_num __and__ __or__ __xor__ max.other min.other "
-        "special_expit special_erf fmax fmin lerp logaddexp"
+        "selu celu special_expit special_erf fmax fmin lerp logaddexp"
     )
 ) - set(operators("where.default"))
 
@@ -56,7 +56,8 @@ def is_pointwise(op: Any) -> bool:
 MATRIX_PRODUCTS = set(operators("mm bmm addmm baddbmm linear.default matmul.default"))
 REDUCTIONS = set(
     operators(
-        "sum nansum mean prod amax amin any all argmax argmin var.correction std.correction var_mean.correction "
-        "std_mean.correction linalg_vector_norm max.default min.default max.dim min.dim count_nonzero aminmax"
+        "sum nansum mean prod amax amin any all argmax argmin var.correction std.correction "
+        "var_mean.correction std_mean.correction linalg_vector_norm max.default min.default max.dim min.dim "
+        "count_nonzero aminmax"
     )
 )

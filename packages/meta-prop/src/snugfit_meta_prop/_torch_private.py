@@ -30,7 +30,7 @@ def run_decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any], handle:
 
 class _Mode(TorchDispatchMode):
     def __init__(self, handle: Callable[..., Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handle = handle
 
     @classmethod

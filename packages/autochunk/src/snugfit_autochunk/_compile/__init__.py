@@ -23,9 +23,10 @@ from snugfit_autochunk._search.program import Operation, Program
 _ALIGNMENT = 16
 
 
-def compiled(graph: fx.Graph, facts: GraphFacts, budget: int) -> fx.Graph:
-    """`graph` fits `budget`, and so does the result."""
-    return _Compiler(graph, [facts], budget, ()).run()
+def compiled(graph: fx.Graph, facts: GraphFacts, budget: int) -> tuple[fx.Graph, bool]:
+    """`graph` fits `budget`, and so does the result. The flag is False if that left a piece uncompiled."""
+    compiler = _Compiler(graph, [facts], budget, ())
+    return compiler.run(), compiler.complete
 
 
 class _Compiler:
@@ -36,6 +37,7 @@ class _Compiler:
         for node, known in trips[0].nodes.items():
             if known.writes and known.storage is not node and isinstance(node.args[0], fx.Node):
                 node.replace_all_uses_with(node.args[0])
+        self.complete = True
         self._program = Program(graph, trips[0])
         self._groups, self._restless = list(groups_of(self._program, restless)), restless
         self._peaks = dict(
@@ -52,12 +54,15 @@ class _Compiler:
             over = self._over_budget(graph, calls)
             if not over:
                 return graph
+            self.complete = False
             pieces = {at: piece for at, piece in pieces.items() if at not in over}
 
     def _compile_loop(self, step: Operation, loop: Loop) -> None:
         room = self._room - self._peaks[step.node] + step.facts.cost.temporary_bytes
         trips = [facts for facts, _ in loop.trips(self._device)]
-        loop.body = _Compiler(loop.body, trips, room, _restless(loop)).run()
+        inner = _Compiler(loop.body, trips, room, _restless(loop))
+        loop.body = inner.run()
+        self.complete &= inner.complete
         step.node.meta["cost"] = loop.cost(self._device)
 
     def _piece(self, group: list[Operation]) -> _Prepared | None:

@@ -67,7 +67,7 @@ class _Run:
         self.seconds += cost.seconds
 
     def kernel(self, *args: Any, **kwargs: Any) -> None:
-        """A fused kernel takes as long as copying what it touches. One that updates in place has one buffer."""
+        """A fused kernel takes as long as copying what it touches. One in place has a single buffer."""
         buffers = [each.value for each in args if isinstance(each, _Buffer)]
         sizes = [min(each.nbytes, span_bytes(each)) for each in buffers]
         touched = max(sum(sizes), 2 * max(sizes, default=0))

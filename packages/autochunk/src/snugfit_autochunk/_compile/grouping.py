@@ -30,7 +30,7 @@ def entry_of(program: Program, operand: Operand) -> fx.Node:
 
 
 def groups_of(program: Program, restless: Collection[fx.Node]) -> Iterator[list[Operation]]:
-    """Runs of operations, in order; one that cannot be compiled is alone. `restless` integers take many values."""
+    """Runs of operations, in order. One that cannot be compiled, as with a `restless` integer, is alone."""
     schedule = Schedule(program, program.operations)
     large = max(schedule.peaks, default=0) / _NEGLIGIBLE
     group: list[Operation] = []

@@ -32,7 +32,7 @@ def retargeted(graph: fx.Graph, device: torch.device) -> tuple[fx.Graph, torch.d
         return new if concrete_device(value) == old else value
 
     def copy_of(source: fx.Graph) -> fx.Graph:
-        result, copies = fx.Graph(), {}
+        result, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in source.nodes:
             copy = copies[node] = result.node_copy(node, lambda each: copies[each])
             copy.args, copy.kwargs = substitute((copy.args, copy.kwargs), torch.device, move)

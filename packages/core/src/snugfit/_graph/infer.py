@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from snugfit._graph.elementwise import elementwise_strides, is_iterated
-from snugfit._graph.layouts import OUTPUT_LAYOUTS, attention_backend
+from snugfit._graph.layouts import KEEPS_ELEMENTS, OUTPUT_LAYOUTS, attention_backend
 from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
 
 META, CPU = torch.device("meta"), torch.device("cpu")
@@ -57,6 +57,10 @@ def _infer(call: OpCall, default_dtype: torch.dtype, backend: str | None) -> Inf
         aliases = tuple(None if at is None or call.inputs[at].device != device else at for at in found)
         output = substitute(result, torch.Tensor, lambda t: TensorMetadata.of(t)._replace(device=device))
         sizes = tuple(tensor.untyped_storage().nbytes() for tensor in tensors)
+    if call.op in KEEPS_ELEMENTS:
+        sizes = (
+            torch.broadcast_shapes(*(each.shape for each in call.inputs)).numel() * output.dtype.itemsize,
+        )
     if call.op in OUTPUT_LAYOUTS:
         output = OUTPUT_LAYOUTS[call.op](call, output)
     elif is_iterated(call.op) and call.inputs and aliases == (None,) and output.numel:
@@ -86,7 +90,7 @@ def meta_arguments(call: OpCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def output_device(call: OpCall) -> torch.device:
@@ -111,7 +115,7 @@ def concrete_device(device: torch.device) -> torch.device:
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """The meta kernel takes only what the fast CUDA kernel does; the real operator falls back for the rest."""
+    """The meta kernel takes only what the fast CUDA kernel does; the real one falls back for the rest."""
     if left.ndim == 2 and right.ndim == 3 and kwargs.get("out_dtype") is None and len(args) < 3:
         aligned = 16 // left.element_size()
         pitch = -(-right.shape[-1] // aligned) * aligned

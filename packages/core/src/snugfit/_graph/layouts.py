@@ -25,7 +25,7 @@ HALF = (torch.float16, torch.bfloat16)
 def attention_backend(call: OpCall) -> str:
     """The kernel behind `scaled_dot_product_attention`.
 
-    Torch says which, if the card is here. Otherwise it is worked out, and in doubt is "math", which needs most.
+    Torch says which, if the card is here. Otherwise it is worked out; in doubt it is "math", the largest.
     """
     named, cuda = call.named(), torch.backends.cuda
     query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
@@ -120,8 +120,15 @@ def _batch_norm(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return _laid_out(output, channels_last=last and not is_contiguous(source))
 
 
-def _group_norm(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+def _channels_last_on_cpu(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return _laid_out(output, channels_last=output.device.type == "cpu" and is_channels_last(call.inputs[0]))
+
+
+def _pad(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+    if call.named().get("mode") in ("constant", "circular"):
+        return output
+    images = len(call.args[1]) == 2 * (output.ndim - 2)
+    return _channels_last_on_cpu(call, output) if images else _contiguous(call, output)
 
 
 def _contiguous(call: OpCall, output: TensorMetadata) -> TensorMetadata:
@@ -141,10 +148,14 @@ CONVOLUTIONS = (
     aten.convolution.default,
 )
 
+# The scalar that these return lies in the storage that held the loss of each element.
+KEEPS_ELEMENTS = (aten.mse_loss.default, aten.smooth_l1_loss.default)
+
 OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, TensorMetadata], TensorMetadata]] = {
     aten.scaled_dot_product_attention.default: _attention,
-    aten.group_norm.default: _group_norm,
+    aten.group_norm.default: _channels_last_on_cpu,
     aten.layer_norm.default: _contiguous,
+    **dict.fromkeys((aten.pad.default, aten.reflection_pad2d.default, aten.replication_pad2d.default), _pad),
     aten.batch_norm.default: _batch_norm,
     **dict.fromkeys(CONVOLUTIONS, _convolution),
 }

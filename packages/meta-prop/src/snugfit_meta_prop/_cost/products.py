@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def _as_matrix(tensor: TensorMetadata) -> TensorMetadata | None:
     leading = [
         (size, step) for size, step in zip(tensor.shape[:-1], tensor.stride[:-1], strict=True) if size != 1
     ]
-    if any(outer[1] != inner[0] * inner[1] for outer, inner in zip(leading, leading[1:], strict=False)):
+    if any(outer[1] != inner[0] * inner[1] for outer, inner in pairwise(leading)):
         return None
     shape, down = (math.prod(tensor.shape[:-1]), tensor.shape[-1]), leading[-1][1] if leading else 1
     return tensor._replace(shape=shape, stride=(down, tensor.stride[-1]))
@@ -43,7 +44,10 @@ def _as_matrix(tensor: TensorMetadata) -> TensorMetadata | None:
 
 def _gemm(operands: Sequence[TensorMetadata], output: TensorMetadata) -> list[int]:
     if output.device.type == "cuda" or output.dtype not in HALF:
-        return [tensor.nbytes for tensor in operands if not _blas_reads(tensor)]
+        # The CPU copies one matrix of a batch at a time.
+        whole = output.device.type == "cuda"
+        unread = (tensor for tensor in operands if not _blas_reads(tensor))
+        return [t.nbytes if whole else math.prod(t.shape[-2:]) * t.dtype.itemsize for t in unread]
     # oneDNN wants dense operands, and each thread packs blocks of them and accumulates in float32.
     sizes = [
         t.nbytes
@@ -76,8 +80,10 @@ def _linear(call: OpCall, outputs: Outputs) -> list[int] | None:
 
 
 def repeated_weight_bytes(call: OpCall) -> int:
-    """What a product with a frozen weight takes besides. Only a weight that learns has its input's rows merged;
-    a frozen one is expanded for a batched product, and oneDNN copies that."""
+    """What a product with a frozen weight takes besides.
+
+    Unless the input is contiguous, such a weight is expanded for a batched product, and oneDNN copies that.
+    """
     if call.op not in (torch.ops.aten.linear.default, torch.ops.aten.matmul.default):
         return 0
     source, weight = call.inputs[:2]
@@ -110,7 +116,7 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
         )
     transposed = "transpose" in call.op.name() or bool(named.get("transposed"))
     if image.device.type == "cuda":
-        return sizes + _cudnn(image, weight, output, named["groups"], channels_last)
+        return sizes + _cudnn(image, weight, output, named["groups"], transposed)
     return sizes + _cpu_convolution(image, weight, output, named, transposed)
 
 
@@ -123,15 +129,28 @@ def _padded(tensor: TensorMetadata, multiple: int, dims: Sequence[int] = (1,)) -
 
 
 def _cudnn(
-    image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, groups: int, last: bool
+    image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, groups: int, transposed: bool
 ) -> list[int]:
-    """Tensor cores read channels last, so cuDNN's workspace holds all three tensors in that layout."""
-    if groups == image.shape[1] > 1 and not last and image.dtype != torch.float16:
-        return []
-    multiple = 8 * groups if groups < image.shape[1] else 8
-    aligned = image.shape[1] % multiple == 0 and output.shape[1] % multiple == 0
-    staged = 0 if last and aligned else _padded(image, multiple) + _padded(output, multiple)
-    return [staged + 2 * _padded(weight, 8, (0, 1) if groups == 1 else (0,)) + _CUDNN_SCRATCH_BYTES]
+    """Tensor cores read channels last and the other kernels channels first, so cuDNN's workspace may hold
+    both images in the other layout. It does not say in advance; these cases were fitted to measurements."""
+    last, depthwise = is_channels_last(output), groups == image.shape[1] > 1
+    if depthwise and not last and not transposed:
+        return []  # Torch has its own kernel for these.
+    multiple = 8 if depthwise or groups == 1 else 16 * groups
+    if image.dtype not in HALF and not private.uses_tf32("convolution"):
+        stages, multiple = last or groups > 1, 1
+    else:
+        aligned = image.shape[1] % multiple == 0 and output.shape[1] % multiple == 0
+        pointwise = math.prod(weight.shape[2:]) == 1
+        if depthwise:
+            direct = not (pointwise or transposed) and image.shape[2:] == output.shape[2:]
+        else:
+            direct = groups == 1 and (image.dtype in HALF or pointwise)
+        stages = not (last and aligned and direct)
+    # Narrow groups are padded to whole tiles.
+    times = 1 if groups == 1 else 4 if depthwise else 2
+    staged = times * (_padded(image, multiple) + _padded(output, multiple)) if stages else 0
+    return [staged + 2 * _padded(weight, 8, (0,) if depthwise else (0, 1)) + _CUDNN_SCRATCH_BYTES]
 
 
 def _cpu_convolution(
@@ -160,7 +179,7 @@ def _onednn(
     transposed: bool,
     columns: int,
 ) -> list[int]:
-    """Which of its kernels runs depends on the processor, so each term is the most that one was seen to take."""
+    """Which kernel runs depends on the processor, so each term is the most that one was seen to take."""
     groups, kernel, half = named["groups"], weight.shape[2:], image.dtype in HALF
     strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
     first_layer = groups == 1 and image.shape[1] <= 3 and not half and not transposed

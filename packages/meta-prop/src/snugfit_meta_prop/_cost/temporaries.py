@@ -1,4 +1,4 @@
-"""What kernels allocate besides their outputs. `tests/test_temporaries.py` holds each entry to a measurement."""
+"""What kernels allocate besides their outputs. `tests/test_temporaries.py` measures each entry."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ from typing import Any
 import torch
 
 from snugfit._graph.infer import meta_arguments, plain_dispatch
-from snugfit._graph.layouts import HALF, attention_backend, is_channels_last, is_dense_channels_last
+from snugfit._graph.layouts import (
+    HALF,
+    KEEPS_ELEMENTS,
+    attention_backend,
+    is_channels_last,
+    is_dense_channels_last,
+)
 from snugfit._graph.values import is_contiguous, is_dense
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels import attention_workspace
@@ -76,6 +82,7 @@ _WIDENS_HALF_ON_CPU = set(operators("mean linalg_vector_norm"))
 _WANTS_CONTIGUOUS = set(operators("max.default min.default aminmax"))
 _WIDE_STATE = set(operators("var std var_mean std_mean argmax argmin max.dim min.dim aminmax"))
 _MOST_BLOCKS = 2200
+_FLATTENS = set(operators("argmax argmin"))
 _KEEPS_DTYPE = set(operators("argmax argmin count_nonzero"))
 
 
@@ -86,6 +93,8 @@ def _reduction(call: OpCall, outputs: Outputs) -> list[int]:
     if cuda and source.dtype in HALF and output.dtype == torch.float32:
         converts = False
     sizes = [source.numel * output.dtype.itemsize] * converts
+    if call.op in _FLATTENS and call["dim"] is None:
+        sizes += copies([source])
     if cuda:
         return sizes + _staging(call, output)
     if source.dtype in HALF and call.op in _WIDENS_HALF_ON_CPU:
@@ -96,7 +105,7 @@ def _reduction(call: OpCall, outputs: Outputs) -> list[int]:
 
 
 def _staging(call: OpCall, output: TensorMetadata) -> list[int]:
-    """CUDA blocks that share an output meet in a buffer, once each thread has 256 values or more to reduce."""
+    """CUDA blocks that share an output meet in a buffer, once each thread has 256 values to reduce."""
     source, dims = call.inputs[0], call.named().get("dim")
     count, state = (
         source.numel // max(output.numel, 1),
@@ -255,14 +264,17 @@ def _upsample(call: OpCall, outputs: Outputs) -> list[int]:
     """The CPU tabulates, along each axis, up to four source indices and their weights."""
     source, output = call.inputs[0], outputs[0]
     tables = [64 * sum(output.shape[2:])] * (source.device.type == "cpu")
-    few_channels = is_channels_last(source) and source.shape[1] < 16
-    return [*tables, *([source.nbytes, output.nbytes] if few_channels else _image_copies(call, outputs))]
+    # Either device may go through the other layout: for few channels, and on the CPU for a small result.
+    small = bool(tables) and source.ndim > 3 and sum(output.shape[-2:]) <= 128
+    converts = small or (is_channels_last(source) and source.shape[1] < 16)
+    return [*tables, *([source.nbytes, output.nbytes] if converts else _image_copies(call, outputs))]
 
 
 @entry(_OWN, "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
 def _elementwise_loss(call: OpCall, outputs: Outputs) -> list[int]:
     whole = max(tensor.numel for tensor in call.inputs) * _wide(outputs[0])
     count = 2 + ("logits" in call.op.name() and len(call.inputs) > 2)
+    count -= call.op in KEEPS_ELEMENTS and outputs[0].dtype not in HALF
     return [whole] * count + [min(whole // 4, 1 << 22) + 512] * (outputs[0].device.type == "cuda")
 
 

@@ -81,7 +81,10 @@ def _same_call(call: OpCall) -> Callable[..., Any]:
 def _matmul(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     left, right = call.inputs
     rows, columns = ["rows"] * (left.ndim > 1), ["columns"] * (right.ndim > 1)
-    inputs = [[*_batch(left.ndim - 2), *rows, "inner"], [*_batch(right.ndim - 2), "inner", *columns]]
+    inputs: list[Labels] = [
+        [*_batch(left.ndim - 2), *rows, "inner"],
+        [*_batch(right.ndim - 2), "inner", *columns],
+    ]
     yield from labelled(call, inputs, [*_batch(max(left.ndim, right.ndim) - 2), *rows, *columns], output)
     yield from _summed(call, inputs, "inner", output, _same_call(call))
 

@@ -1,0 +1,71 @@
+"""`compile=True`: Inductor's code gives the same results, and what it allocates is in the plan."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import snugfit
+from snugfit_autochunk._compile import piece
+
+pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
+
+
+def block(device, width=64):
+    up, down = torch.randn(8 * width, width, device=device), torch.randn(width, 8 * width, device=device)
+    return lambda x: (x + F.linear(F.gelu(F.linear(F.layer_norm(x, [width]), up) / 8), down) / 20).tanh()
+
+
+@torch.no_grad()
+def test_a_loop_with_a_short_last_piece_is_compiled_and_holds_the_budget(device):
+    model, x = block(device), torch.randn(1009, 64, device=device)
+    original, state = x.clone(), torch.get_rng_state()
+    fitted = snugfit.fit(model, "900KiB", compile=True)
+    with snugfit.watch("900KiB", device=device) as usage:  # Compiling is inside.
+        result = fitted(x)
+    plan = fitted.plan(x)
+    torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4)
+    assert usage.peak_bytes <= plan.peak_bytes <= 1.1 * usage.peak_bytes
+    assert "for start in" in plan.code and "compiled" in plan.code and "aten.gelu" not in plan.code
+    assert torch.equal(x, original) and torch.equal(state, torch.get_rng_state())
+    with torch.profiler.profile() as profile:
+        fitted(x)
+    assert "aten::gelu_" not in {event.name for event in profile.events()}
+
+
+@torch.no_grad()
+def test_code_that_would_break_the_budget_is_not_used(monkeypatch):
+    source = "def call(args):\n    big = empty_strided_cpu((10**6,), (1,), torch.float32)\n    return (big,)"
+    monkeypatch.setattr(piece, "inductor", lambda *_: (None, [source]))
+    monkeypatch.setattr(piece, "_variants", type(piece._variants)())
+    model, x = block("cpu"), torch.randn(1009, 64)
+    with snugfit.watch("900KiB", device="cpu"):
+        result = snugfit.fit(model, "900KiB", compile=True)(x)
+    torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_compiler_that_fails_is_reported_and_the_plan_still_runs(monkeypatch):
+    def broken(*_):
+        raise OSError("no C++ compiler")
+
+    monkeypatch.setattr(piece, "inductor", broken)
+    monkeypatch.setattr(piece, "_variants", type(piece._variants)())
+    model, x = block("cpu"), torch.randn(1009, 64)
+    with pytest.warns(UserWarning, match="uncompiled: OSError: no C"), snugfit.watch("900KiB", device="cpu"):
+        result = snugfit.fit(model, "900KiB", compile=True)(x)
+    torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_random_draws_and_writes_to_inputs_stay_as_in_eager(device):
+    def model(x, total):
+        noisy = F.dropout((x * 2).sin(), 0.5)
+        total += noisy.sum(0)
+        return noisy
+
+    results = []
+    for way in (model, snugfit.fit(model, "1GiB", compile=True)):
+        torch.manual_seed(0)
+        x, total = torch.randn(37, 5, device=device), torch.ones(5, device=device)
+        results.append((way(x, total), total))
+    torch.testing.assert_close(*results)
