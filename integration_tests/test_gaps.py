@@ -2,7 +2,6 @@
 
 import copy
 import queue
-import warnings
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from torch.testing import assert_close
 
 import snugfit
 
+pytestmark = pytest.mark.filterwarnings("ignore:The budget is unverified")
 BUDGET = 3 << 19
 
 
@@ -110,6 +110,7 @@ GAPS = {
     "numpy total": (accumulated_in_numpy, "NumPy"),
     "operator with no fake kernel": (lambda x: unshaped(x), "unshaped"),
     "operator with a fake kernel": (lambda x: shaped(x), "workspace of snugfit_tests.shaped"),
+    "past the dispatcher": (lambda x: torch.from_dlpack(torch.to_dlpack(x)) * 2, "tracing failed"),
     "address": (by_address, "address"),
     "seed": (seeded, "random generator"),
     "generator": (
@@ -137,9 +138,6 @@ def test_a_gap_is_named_and_the_rest_is_fitted(name, device):
             got = fitted(x)
         assert type(got) is torch.Tensor
         assert_close((got, torch.rand(3)), expected, atol=1e-4, rtol=1e-4)
-
-
-pytestmark = pytest.mark.filterwarnings("ignore:The budget is unverified")
 
 
 @pytest.mark.parametrize("budget", [3 * BUDGET, "min", "auto"])
@@ -242,12 +240,12 @@ def test_torchscript(convert):
             assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_lazy_modules_and_sparse_inputs():
     lazy, x = Around(nn.LazyLinear(32)), torch.randn(4001, 32)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert_close(snugfit.fit(lazy, 2 * BUDGET)(x), copy.deepcopy(lazy)(x))
-    edges = torch.sparse_coo_tensor(torch.randint(4001, (2, 99)), torch.randn(99), (4001, 4001))
+    assert_close(snugfit.fit(lazy, 2 * BUDGET)(x), copy.deepcopy(lazy)(x))
+    ends = torch.randint(4001, (2, 99))
+    edges = torch.sparse_coo_tensor(ends, torch.randn(99), (4001, 4001), check_invariants=True)
 
     def model(edges, x):
         return lazy.after(torch.sparse.mm(edges, lazy.before(x)))

@@ -33,7 +33,7 @@ def test_an_impossible_budget_names_a_minimum_that_works(wide, device):
 
 
 def test_a_forgotten_unit_is_pointed_out(wide):
-    with pytest.raises(snugfit.BudgetError, match="3 ?GiB"):
+    with pytest.raises(snugfit.BudgetError, match=r"3 ?GiB"):
         snugfit.fit(wide, 3)(torch.randn(1009, 8))
 
 

@@ -48,11 +48,12 @@ def _moved(named: dict[str, Any], dims: list[int]) -> list[int]:
 
 
 def _pieces(named: dict[str, Any], source: TensorMetadata, outputs: list[TensorMetadata]) -> list[Spelling]:
-    dim, start, pieces = named["dim"] % source.ndim, 0, []
+    dim, start = named["dim"] % source.ndim, 0
+    pieces: list[Spelling] = []
     for output in outputs:
         pieces.append((aten.slice.Tensor, (named["self"], dim, start, start + output.shape[dim]), {}))
         start += output.shape[dim]
-    return pieces  # type: ignore[return-value]
+    return pieces
 
 
 def _unbind(named: dict[str, Any], source: TensorMetadata, outputs: list[TensorMetadata]) -> list[Spelling]:

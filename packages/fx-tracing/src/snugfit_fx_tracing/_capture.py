@@ -28,7 +28,7 @@ from snugfit_fx_tracing._recorder import Recorder, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
 from snugfit_fx_tracing._state import StateGuard
 from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
-from snugfit_fx_tracing._traced import NeedsValues, Traced
+from snugfit_fx_tracing._traced import NeedsValues, Traced, Untraceable, become
 
 
 class RecordedCall:
@@ -75,6 +75,10 @@ class RecordedCall:
         if self._guard.has_lazy_weights:
             self.gap = Gap("a lazy module has no weights yet", "in the model", resumable=False)
             return []
+        if reach.iterators:
+            reason = f"{reach.iterators[0]!r} is an iterator or an open file, which tracing would advance,"
+            self.gap = Gap(reason, "in the model", resumable=True)
+            return []
         given = self._with_placeholders(call, recorder, hidden)
         undo = Undo(reach, given._containers)
         result = None
@@ -82,16 +86,11 @@ class RecordedCall:
             with undo.undone():
                 substituted = _stand_in_for_meta_weights(reach, recorder, self._device)
                 result = run_recorded(recorder, given)
-        except NeedsValues as stop:
-            self.gap = Gap(stop.reason, recorder.stopped_at or "", resumable=True)
-            undo.changes.clear()
-            return []
         except SnugfitError:
             raise
-        except Exception as error:
-            reason = f"tracing failed with {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-            self.gap = Gap(reason, recorder.stopped_at or "in the top level", resumable=False)
-            self.error = error.with_traceback(None)
+        except (NeedsValues, Exception) as stop:
+            self.gap = _gap_for(stop, recorder.stopped_at or "in the top level")
+            self.error = stop.with_traceback(None) if isinstance(stop, Exception) else None
             undo.changes.clear()
             return []
         undo.changes = [change for change in undo.changes if id(change[1]) not in substituted]
@@ -103,8 +102,8 @@ class RecordedCall:
         writer = TemplateWriter(output_index, given._containers, reach.names)
         self._result, self._effects = writer.describe(result), Effects(undo, writer)
         self._single_use |= writer.shares_new_objects or undo.random_after is not None
-        if undo.changed_an_array or recorder.wrote_to_shared_memory():
-            self.gap = Gap("the call changes a NumPy array", "in the model", resumable=True)
+        if cause := undo.gap or recorder.why_not_replayable():
+            self.gap = Gap(cause, "in the model", resumable=True)
         return [node for _, node in outputs.values()]
 
     def _with_placeholders(self, call: Call, recorder: Recorder, hidden: Mapping[int, Any]) -> Call:
@@ -137,7 +136,7 @@ class RecordedCall:
             question = question_about(lambda value: value, (traced.node,), limited=False)
             known = question and all(leaf in recorder.values for leaf in question.leaves)
             if question and known and not any(id(recorder.inputs[n]) in arguments for n in question.leaves):
-                private.become(traced, question.ask(recorder.values))
+                become(traced, question.ask(recorder.values))
                 self._single_use = True
             elif self.gap is None:
                 place = f"in {traced.node.meta.get('module') or 'the top level'}" if traced.node else ""
@@ -231,6 +230,13 @@ class RecordedCall:
 
     def run_in_parts(self, call: Call, run: RunPart) -> Any:
         return run_in_parts(call, run)
+
+
+def _gap_for(stop: BaseException, place: str) -> Gap:
+    if isinstance(stop, NeedsValues):
+        return Gap(stop.reason, place, resumable=not isinstance(stop, Untraceable))
+    cause = str(stop).partition("\n")[0][:200]
+    return Gap(f"tracing failed with {type(stop).__name__}: {cause}", place, resumable=False)
 
 
 def _sharing(tensors: Sequence[torch.Tensor]) -> list[int]:

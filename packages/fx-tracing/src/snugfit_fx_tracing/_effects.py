@@ -31,8 +31,8 @@ class Undo:
         self.random_after: tuple[Any, Any] | None = None
 
     @property
-    def changed_an_array(self) -> bool:
-        return self._snapshot.changed_an_array
+    def gap(self) -> str | None:
+        return self._snapshot.gap
 
     @contextmanager
     def undone(self) -> Iterator[None]:

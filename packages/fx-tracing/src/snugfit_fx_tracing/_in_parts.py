@@ -22,12 +22,14 @@ from snugfit_fx_tracing._autograd import is_differentiable, real_autograd, spell
 from snugfit_fx_tracing._reach import reach_from
 from snugfit_fx_tracing._recorder import Recorder, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
-from snugfit_fx_tracing._traced import Traced, value_of
+from snugfit_fx_tracing._traced import Traced, become, value_of
 
 _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
 
 class _PartRecorder(Recorder):
+    runs_as_it_goes = True
+
     def __init__(self, name_of: Callable[[object], str | None], run: RunPart) -> None:
         super().__init__(name_of)
         self._run = run
@@ -130,5 +132,5 @@ def run_in_parts(call: Call, run: RunPart) -> Any:
         recorder.alive.clear()
         for traced in survivors:
             if traced.computed is not None:
-                private.become(traced, traced.computed)
+                become(traced, traced.computed)
     return result

@@ -5,7 +5,9 @@ from __future__ import annotations
 import builtins
 import io
 import queue
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -33,6 +35,8 @@ _CALLS: list[tuple[ThreadPatch, str, Callable[..., bool]]] = [
     (ThreadPatch(builtins, "open"), "a file is written", _opens_to_write),
     (ThreadPatch(io, "open"), "a file is written", _opens_to_write),
     (ThreadPatch(queue.Queue, "put"), "something is put in a queue", _always),
+    (ThreadPatch(threading.Thread, "start"), "work goes to another thread", _always),
+    (ThreadPatch(ThreadPoolExecutor, "submit"), "work goes to another thread", _always),
     # `torch.manual_seed` is often bound at import, but it starts by calling this, with a GPU or without.
     (ThreadPatch(torch.cuda, "manual_seed_all"), _SEEDS, _always),
     (ThreadPatch(torch.cuda, "manual_seed"), _SEEDS, _always),

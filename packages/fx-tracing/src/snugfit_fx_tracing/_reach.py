@@ -6,8 +6,10 @@ import argparse
 import collections
 import dis
 import functools
+import random
+import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, ItemsView, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +22,19 @@ from snugfit_fx_tracing._provenance import file_of, is_library, is_standard
 MISSING = object()
 # A container this long is a vocabulary or a data set. Only its length is watched.
 _LONGEST = 10_000
+RANDOM_STATES: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda each: each.bit_generator.state,
+        lambda each, state: setattr(each.bit_generator, "state", state),
+    ),
+    torch.Generator: (
+        lambda each: each.get_state().numpy(),
+        lambda each, a: each.set_state(torch.from_numpy(a)),
+    ),
+}
+"""How the state of each kind of random generator is read and written."""
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _PLAIN_STANDARD = (argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 
@@ -61,6 +76,10 @@ class Reach:
     """Their classes are watched: assigning `__class__` is a common way to patch a layer."""
     long: list[Any] = field(default_factory=list)
     arrays: list[np.ndarray[Any, Any]] = field(default_factory=list)
+    generators: list[Any] = field(default_factory=list)
+    """Of random numbers."""
+    iterators: list[str] = field(default_factory=list)
+    """The names of iterators and open files: a step of one cannot be taken back."""
     names: dict[int, str] = field(default_factory=dict)
     """A dotted path for the id of everything that was reached."""
     unwatchable: bool = False
@@ -109,13 +128,17 @@ class _Walk:
             self._class(value)
         elif issubclass(kind, np.ndarray):
             self.reach.arrays.append(value)
-        elif issubclass(kind, torch.jit.ScriptModule | np.random.Generator | np.random.RandomState):
+        elif kind in (torch.Tensor, torch.nn.Parameter):
+            self.visit(vars(value), name)
+        elif issubclass(kind, tuple(RANDOM_STATES)) and kind is not random.SystemRandom:
+            self.reach.generators.append(value)
+        elif issubclass(kind, torch.jit.ScriptModule | random.SystemRandom):
             self.reach.unwatchable = True
         elif base := objects.base_of(kind):
             if base is not object or not is_standard(file_of(kind)) or issubclass(kind, _PLAIN_STANDARD):
                 self._container(value, base, name)
-        elif kind.__name__ == "Random" or hasattr(kind, "__next__"):
-            self.reach.unwatchable = True
+        elif hasattr(kind, "__next__") and value not in (sys.stdout, sys.stderr):
+            self.reach.iterators.append(name or kind.__name__)
 
     def _container(self, value: Any, base: type, name: str) -> None:
         if base not in (object, types.SimpleNamespace):
@@ -142,7 +165,7 @@ class _Walk:
 
     def _dict(self, table: dict[Any, Any], name: str) -> None:
         self.reach.dicts.append(table)
-        for key, item in dict.items(table):
+        for key, item in items_of(table):
             if type(item) not in _ATOMS:
                 self.visit(item, _child(name, key))
 
@@ -174,6 +197,7 @@ class _Walk:
                 self._bind(cell, "cell_contents", variable)
         if library:
             return
+        self.visit(vars(function), name)
         self.visit(function.__defaults__, name)
         self.visit(function.__kwdefaults__, name)
         read, attributes = _names_in(code)
@@ -192,6 +216,12 @@ class _Walk:
 
 
 _ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, object}
+
+
+def items_of(table: dict[Any, Any]) -> ItemsView[Any, Any]:
+    """In the order that the model sees, and without running a subclass's code."""
+    base: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
+    return base.items(table)  # type: ignore[no-any-return]
 
 
 def _child(name: str, key: object) -> str:

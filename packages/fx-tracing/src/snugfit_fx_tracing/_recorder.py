@@ -44,6 +44,8 @@ class GraphTooLarge(SnugfitError):
 class Recorder:
     """Records one graph. Real tensors that the model uses become its placeholders, in `inputs`."""
 
+    runs_as_it_goes = False
+
     def __init__(self, name_of: Callable[[object], str | None]) -> None:
         self.mode = private.DispatchMode(self._dispatch)
         self.outside = private.way_out()
@@ -74,12 +76,14 @@ class Recorder:
         """Python can change or read the memory of `tensor` with no operator."""
         self._shared.append((tensor, _checksum(tensor)))
 
-    def wrote_to_shared_memory(self) -> bool:
-        """Whether torch or NumPy changed memory that they share. A graph would not keep those in order."""
-        memories = (self._external.get(storage_id(tensor)) for tensor, _ in self._shared)
-        return any(memory and memory.writes for memory in memories) or any(
-            _checksum(tensor) != before for tensor, before in self._shared
-        )
+    def why_not_replayable(self) -> str | None:
+        """Writes that a graph would not keep in order, or would pile up from call to call."""
+        if any(_checksum(tensor) != before for tensor, before in self._shared):
+            return "the call changes a NumPy array"
+        for node, tensor in self.inputs.items():
+            if node.meta.get("storage_writes") and node.meta["state"] and self.name_of(tensor) is None:
+                return "the call writes into memory from elsewhere, such as a NumPy array,"
+        return None
 
     def place(self) -> str:
         line = source_line()
@@ -114,9 +118,8 @@ class Recorder:
 
     def locate(self, tensor: torch.Tensor) -> tuple[fx.Node, Storage]:
         if isinstance(tensor, Traced):
-            if tensor.computed is None and tensor.node is not None and tensor.memory is not None:
-                if tensor.node.graph is self.graph:
-                    return tensor.node, tensor.memory
+            if tensor.node and tensor.memory and tensor.node.graph is self.graph:
+                return tensor.node, tensor.memory
             if tensor.computed is None:
                 raise SnugfitError("The model uses a tensor that it stored during an earlier trace.")
             tensor = tensor.computed
@@ -229,7 +232,7 @@ class Recorder:
         found: Inferred,
         written: list[torch.Tensor],
     ) -> Any:
-        tensors = list(instances((args, kwargs), torch.Tensor))
+        tensors: list[torch.Tensor] = list(instances((args, kwargs), torch.Tensor))
         node = self.add_node(op, args, kwargs, op.overloadpacket.__name__.strip("_"))
         tracked = torch.is_grad_enabled() and op not in _NO_GRADIENT and any(t.requires_grad for t in tensors)
         node.meta.update(tensor_meta=found.output, requires_grad=tracked, allocates=None in found.aliases)

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from snugfit_fx_tracing import _autograd
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._irreversible import stopping_at_irreversible_calls
 from snugfit_fx_tracing._recorder import Recorder
-from snugfit_fx_tracing._traced import Traced
+from snugfit_fx_tracing._traced import Traced, Untraceable
 
 _Tensor: Any = torch.Tensor
 _NEEDS_DATA = {
@@ -43,6 +44,8 @@ _NEEDS_DATA = {
     _Tensor.grad.__get__: "a gradient is read",
     _Tensor.grad.__set__: "a gradient is set",
 }
+# Past this a method is a decoding or sampling loop. One graph of it would be traced anew for each length.
+_MOST_STEPS = 4
 _RUNS_BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, _Tensor.new_tensor: 1}
 
@@ -63,6 +66,8 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if private.is_transformed():
+            raise NotImplementedError("the call uses a torch.func transform")
         if func in self._special:
             return self._special[func](*args, **kwargs)
         if func in _NEEDS_DATA:
@@ -103,8 +108,12 @@ def _settings() -> Iterator[None]:
     gc.disable()
     tracing, ACTIVITY.tracing = ACTIVITY.tracing, True
     try:
-        # A TorchScript fuser would hand raw pointers to its own kernels.
-        with torch.jit.optimized_execution(False), torch.set_grad_enabled(torch.is_grad_enabled()):
+        # A TorchScript fuser or Inductor would hand raw pointers to its own kernels.
+        with (
+            private.unfused_scripts(),
+            private.UNCOMPILED,
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+        ):
             yield
     finally:
         ACTIVITY.tracing = tracing
@@ -128,7 +137,11 @@ def _run_traced(call: Call) -> Any:
 
 
 def run_recorded(recorder: Recorder, call: Call) -> Any:
+    owner, steps = getattr(call.function, "__self__", None), count()
+
     def enter_module(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module is owner and not recorder.runs_as_it_goes and next(steps) >= _MOST_STEPS:
+            raise Untraceable("the method calls its model in a loop")
         path = recorder.name_of(module)
         recorder.modules.append(recorder.module_path if path is None else path)
         try:
@@ -140,11 +153,13 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
             recorder.modules.pop()
 
     _warm_up()
-    with _settings(), MODULE_CALLS.handled_by(enter_module), _autograd.recording_autograd(recorder):
-        with (
-            stopping_at_irreversible_calls(recorder),
-            private.below_autograd(),
-            _Interceptor(recorder),
-            recorder.mode,
-        ):
-            return _run_traced(call)
+    with (
+        _settings(),
+        MODULE_CALLS.handled_by(enter_module),
+        _autograd.recording_autograd(recorder),
+        stopping_at_irreversible_calls(recorder),
+        private.below_autograd(),
+        _Interceptor(recorder),
+        recorder.mode,
+    ):
+        return _run_traced(call)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 import zlib
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import chain, compress
 from operator import attrgetter, is_
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 
 from snugfit._call import objects
-from snugfit_fx_tracing._reach import MISSING, Binding, Reach
+from snugfit_fx_tracing._reach import MISSING, RANDOM_STATES, Binding, Reach, items_of
 
 _traits = attrgetter("shape", "dtype", "device", "requires_grad", "__class__")
 
@@ -26,26 +28,28 @@ class Snapshot:
     def __init__(self, reach: Reach) -> None:
         tables = [*reach.dicts, *(each for each in reach.long if isinstance(each, dict))]
         sequences = [*reach.sequences, *(each for each in reach.long if not isinstance(each, dict))]
-        self._dicts = [(table, dict(dict.items(table))) for table in tables]
+        self._dicts = [(table, dict(items_of(table))) for table in tables]
         self._sequences = [(each, objects.read(each)) for each in sequences if not isinstance(each, tuple)]
         self._bindings = [(binding, binding.get()) for binding in reach.bindings]
         self._arrays = [(array, array.copy()) for array in reach.arrays if array.nbytes <= 1 << 24]
-        self.changed_an_array = False
+        self._generators = [
+            (each, read, write, read(each))
+            for each in reach.generators
+            for kind, (read, write) in RANDOM_STATES.items()
+            if isinstance(each, kind)
+        ]
+        self.gap: str | None = None
+        """A change that was undone, but cannot be made again without running the model's Python."""
 
     def undo(self) -> list[Change]:
         """Puts everything back, and returns what had changed."""
         changes: list[Change] = []
         for table, before in self._dicts:
-            if len(table) != len(before) or not all(map(is_, dict.values(table), before.values())):
-                keys = [*before, *(key for key in table if key not in before)]
-                now = {key: dict.get(table, key, MISSING) for key in keys}
-                edits = [(Binding(table, k), v) for k, v in now.items() if v is not before.get(k, MISSING)]
-                changes += edits
-                contents = objects.read(table)
-                attributes = contents.values[len(table) :]
-                objects.write(
-                    table, contents._replace(keys=tuple(before), values=[*before.values(), *attributes])
-                )
+            changes += _undo_table(table, before)
+        for generator, read, write, state in self._generators:
+            if pickle.dumps(read(generator)) != pickle.dumps(state):
+                write(generator, state)
+                self.gap = "the call draws from a random generator of its own"
         for sequence, contents in self._sequences:
             after = objects.read(sequence)
             if len(after.values) != len(contents.values) or not all(map(is_, after.values, contents.values)):
@@ -57,8 +61,21 @@ class Snapshot:
                 binding.set(value)
         for array, copy in self._arrays:
             if array.tobytes() != copy.tobytes():
-                array[...], self.changed_an_array = copy, True
+                array[...], self.gap = copy, "the call changes a NumPy array"
         return changes
+
+
+def _undo_table(table: dict[Any, Any], before: dict[Any, Any]) -> list[Change]:
+    now = dict(items_of(table))
+    if len(now) == len(before) and all(map(is_, (*now, *now.values()), (*before, *before.values()))):
+        return []
+    contents = objects.read(table)
+    attributes = contents.values[len(now) :]
+    objects.write(table, contents._replace(keys=tuple(before), values=[*before.values(), *attributes]))
+    if list(now) != [key for key in {**before, **now} if key in now]:
+        return [(table, contents)]  # Assignments alone would not give this order.
+    after = {key: now.get(key, MISSING) for key in {**before, **now}}
+    return [(Binding(table, key), new) for key, new in after.items() if new is not before.get(key, MISSING)]
 
 
 class StateGuard:
@@ -69,23 +86,30 @@ class StateGuard:
 
     def __init__(self, reach: Reach) -> None:
         self._empty = [each for each in (*reach.dicts, *reach.sequences) if _is_plain_and_empty(each)]
-        self._dicts = [each for each in reach.dicts if not _is_plain_and_empty(each)]
-        self._sequences = [each for each in reach.sequences if not _is_plain_and_empty(each)]
-        self._keyed = [each for each in self._dicts if "_parameters" not in dict.keys(each)]
-        self._sized = [*self._dicts, *self._sequences, *reach.long]
+        dicts = [each for each in reach.dicts if not _is_plain_and_empty(each)]
+        sequences = [each for each in reach.sequences if not _is_plain_and_empty(each)]
+        self._sized = [*dicts, *sequences, *reach.long]
+        self._lengths = list(map(len, self._sized))
+        # Views follow their dicts, so they are made once. A module's own keys change only with its values.
+        keys = [each for each in dicts if "_parameters" not in dict.keys(each)]
+        parts = [*map(_values_of, dicts), *keys, *sequences]
+        self._plain = [part for part in parts if not any(map(_is_tensor, part))]
+        self._mixed = [part for part in parts if any(map(_is_tensor, part))]
         self._bindings, self._arrays = reach.bindings, reach.arrays
         self._instances, self._classes = reach.instances, list(map(type, reach.instances))
-        values = self._read()
-        self._is_tensor = [isinstance(value, torch.Tensor) for value in values]
+        values = self._read_mixed()
+        self._is_tensor = list(map(_is_tensor, values))
         self._is_other = [not flag for flag in self._is_tensor]
-        self._others = list(compress(values, self._is_other))
-        self._lengths, self._sums = list(map(len, self._sized)), self._checksums()
-        tensors = list(compress(values, self._is_tensor))
+        self._others, self._sums = list(self._read_others(values)), self._checksums()
+        tensors = self.tensors()
+        # What is stored on a tensor, such as a scale, goes with it when the tensor is replaced.
+        self._is_annotated = [bool(vars(tensor)) for tensor in tensors]
+        self._annotations = list(map(vars, compress(tensors, self._is_annotated)))
         self.has_lazy_weights = any(map(torch.nn.parameter.is_lazy, tensors))
         self._traits = None if self.has_lazy_weights else list(map(_traits, tensors))
 
     def tensors(self) -> list[torch.Tensor]:
-        return list(compress(self._read(), self._is_tensor))
+        return list(compress(self._read_mixed(), self._is_tensor))
 
     def check(self) -> list[torch.Tensor] | None:
         """The model's tensors, always in one order; None if anything else has changed."""
@@ -93,25 +117,36 @@ class StateGuard:
             return None
         if list(map(type, self._instances)) != self._classes:
             return None
-        values = self._read()
-        if not all(map(is_, compress(values, self._is_other), self._others)):
-            others = list(compress(values, self._is_other))
+        values = self._read_mixed()
+        if not all(map(is_, self._read_others(values), self._others)):
+            # A list, as another thread could change a dict between two calls of a Python function.
+            others = list(self._read_others(values))
             if not all(map(_is_equivalent, others, self._others)):
                 return None
         tensors = list(compress(values, self._is_tensor))
         try:
-            same = list(map(_traits, tensors)) == self._traits
-        except (AttributeError, RuntimeError):
+            unchanged = list(map(_traits, tensors)) == self._traits
+            unchanged &= all(map(is_, map(vars, compress(tensors, self._is_annotated)), self._annotations))
+        except (AttributeError, RuntimeError, TypeError):
             return None
-        return tensors if same and self._checksums() == self._sums else None
+        return tensors if unchanged and self._checksums() == self._sums else None
 
-    def _read(self) -> list[Any]:
-        values: Callable[[Any], Any] = dict.values
-        parts: Sequence[Any] = (*map(values, self._dicts), *self._keyed, *self._sequences)
-        return [*chain.from_iterable(parts), *map(Binding.get, self._bindings)]
+    def _read_mixed(self) -> list[Any]:
+        return [*chain.from_iterable(self._mixed), *map(Binding.get, self._bindings)]
+
+    def _read_others(self, mixed: list[Any]) -> Iterator[Any]:
+        return chain.from_iterable([*self._plain, compress(mixed, self._is_other)])
 
     def _checksums(self) -> list[Any]:
         return [(a.shape, a.dtype, zlib.crc32(np.ascontiguousarray(a).tobytes())) for a in self._arrays]
+
+
+def _values_of(table: Any) -> Any:
+    return OrderedDict.values(table) if isinstance(table, OrderedDict) else dict.values(table)
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor)
 
 
 def _is_plain_and_empty(container: Any) -> bool:

@@ -78,8 +78,8 @@ class _Replay:
         if _outline(call) != self._expected:
             shapes = [tuple(tensor.shape) for tensor in call.tensors]
             raise SnugfitError(
-                f"The graph was traced for other arguments: shapes {self._shapes} then, {shapes} now. Dtypes, "
-                "nesting and plain values must be the same too. Trace again for these."
+                f"The graph was traced for other arguments: shapes {self._shapes} then, {shapes} now. "
+                "Dtypes, nesting and plain values must be the same too. Trace again for these."
             )
         learns = self._weights_learn or any(tensor.requires_grad for tensor in call.tensors)
         if torch.is_grad_enabled() and learns and not self._keeps_gradients:

@@ -10,11 +10,14 @@ import numpy as np
 import torch
 
 from snugfit._call import objects
+from snugfit_fx_tracing._traced import Traced, users_attributes
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Output:
     index: int
+    attributes: dict[str, Any]
+    """What the model set on the tensor."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,13 @@ class TemplateWriter:
         """The call made a mutable object that cannot be made again, so two calls must not both get it."""
 
     def describe(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return _Output(self._output_index(value))
         if id(value) in self._done:
             return self._done[id(value)]
+        if isinstance(value, torch.Tensor):
+            output = self._done[id(value)] = _Output(self._output_index(value), {})
+            attributes = users_attributes(value) if isinstance(value, Traced) else {}
+            output.attributes.update((name, self.describe(each)) for name, each in attributes.items())
+            return output
         if id(value) in self._existing or objects.base_of(type(value)) is None:
             self.shares_new_objects |= (
                 isinstance(value, np.ndarray | bytearray | Iterator) and id(value) not in self._existing
@@ -60,12 +66,16 @@ class TemplateWriter:
 class TemplateReader:
     def __init__(self, outputs: Sequence[torch.Tensor], arguments: Sequence[Any]) -> None:
         self._outputs, self._arguments = outputs, arguments
-        self._made: dict[_New, Any] = {}
+        self._made: dict[_New | _Output, Any] = {}
 
     def fill(self, template: Any) -> Any:
         kind = type(template)
         if kind is _Output:
-            return self._outputs[template.index]
+            tensor = self._outputs[template.index]
+            if template.attributes and template not in self._made:
+                self._made[template] = tensor
+                vars(tensor).update({name: self.fill(each) for name, each in template.attributes.items()})
+            return tensor
         if kind is _Argument:
             return self._arguments[template.index]
         if kind is not _New:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -27,7 +29,7 @@ NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 NO_STORAGE = "this tensor has no data while snugfit traces the model"
 
 FUNCTION_CONTEXTS = ThreadPatch(BackwardCFunction, "__init__")
-"""`Function.apply` is C++ and often bound at import, so it cannot be patched. It starts by making a context."""
+"""`Function.apply` is C++ and often bound at import, so cannot be patched. It first makes a context."""
 
 
 def function_of(context: Any) -> Any:
@@ -36,7 +38,7 @@ def function_of(context: Any) -> Any:
 
 class DispatchMode(TorchDispatchMode):
     def __init__(self, handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handle = handle
 
     @classmethod
@@ -84,9 +86,13 @@ def way_out() -> Callable[[], AbstractContextManager[None]]:
 
     @contextmanager
     def outside() -> Iterator[None]:
-        with _disable_current_modes(), _C._ForceDispatchKeyGuard(included, excluded):
-            with _C.DisableTorchFunction(), _C._DisableAutocast():
-                yield
+        with (
+            _disable_current_modes(),
+            _C._ForceDispatchKeyGuard(included, excluded),
+            _C.DisableTorchFunction(),
+            _C._DisableAutocast(),
+        ):
+            yield
 
     return outside
 
@@ -101,7 +107,7 @@ def without_dispatch() -> AbstractContextManager[None]:
 
 def without_data(cls: type[T], metadata: TensorMetadata, requires_grad: bool) -> T:
     shape, strides, dtype, device = metadata
-    tensor: T = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+    tensor: T = torch.Tensor._make_wrapper_subclass(
         cls, shape, strides=strides, dtype=dtype, device=device, requires_grad=requires_grad
     )
     # Code that goes round the dispatcher gets an error, not a null pointer.
@@ -109,12 +115,44 @@ def without_data(cls: type[T], metadata: TensorMetadata, requires_grad: bool) ->
     return tensor
 
 
-def become(traced: torch.Tensor, real: torch.Tensor) -> None:
+def swap_for(traced: torch.Tensor, real: torch.Tensor) -> None:
     """Turns the object `traced` into an ordinary tensor with the data of `real`, wherever it is held."""
     alias = real.view_as(real) if real.requires_grad else real.detach()
     traced.__dict__.clear()
     traced.__class__, alias.__class__ = alias.__class__, traced.__class__
     _C._swap_tensor_impl(traced, alias)
+
+
+def is_transformed() -> bool:
+    """Inside `torch.func.grad` or its kind. `vmap` is not one: it ends in plain operators."""
+    innermost = _C._functorch.peek_interpreter_stack()
+    return innermost is not None and innermost.key() != _C._functorch.TransformType.Vmap
+
+
+class _Uncompiled:
+    """Inside it, `torch.compile` runs functions as written. All threads share that switch."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stack = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users and "torch._dynamo" in sys.modules:
+                self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+UNCOMPILED = _Uncompiled()
+
+
+def unfused_scripts() -> AbstractContextManager[None]:
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def global_hook_tables() -> list[dict[Any, Any]]:

@@ -10,7 +10,7 @@ from torch import fx
 from snugfit import SnugfitError
 from snugfit._graph.values import substitute
 from snugfit.plugin import TensorMetadata
-from snugfit_fx_tracing._torch_private import NO_TORCH_FUNCTION
+from snugfit_fx_tracing._torch_private import NO_TORCH_FUNCTION, swap_for
 
 if TYPE_CHECKING:
     from snugfit_fx_tracing._recorder import Recorder
@@ -22,6 +22,10 @@ class NeedsValues(BaseException):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+class Untraceable(NeedsValues):
+    """As `NeedsValues`, but tracing should not go on even with the data."""
 
 
 class Storage:
@@ -66,6 +70,17 @@ class Traced(torch.Tensor):
         if self.metadata.numel != 1 or self.metadata.dtype.is_floating_point:
             raise TypeError("only integer tensors of a single element can be converted to an index")
         return int(self)
+
+
+def users_attributes(traced: Traced) -> dict[str, Any]:
+    return {name: value for name, value in vars(traced).items() if name not in Traced.__annotations__}
+
+
+def become(traced: Traced, real: torch.Tensor) -> None:
+    """Turns `traced` into an ordinary tensor with the data of `real`, wherever it is held."""
+    attributes = users_attributes(traced)
+    swap_for(traced, real)
+    vars(traced).update(attributes)
 
 
 def value_of(traced: Traced) -> torch.Tensor:

@@ -27,7 +27,7 @@ class Call:
         self._containers: list[Any] = []
         self._foreign: list[Any] = []
         self._sizes: list[int] = []
-        self._shape: list[Hashable] = [_ambient()]
+        self._shape: list[object] = [_ambient()]
         self._seen: dict[int, int] = {}
         for name, value in (*enumerate(self.args), *self.kwargs.items()):
             self._shape.append(name)
@@ -43,13 +43,13 @@ class Call:
         if kind is int and value > _LARGEST_FLAG:
             self._shape.append(int)
             self._sizes.append(value)
-        elif isinstance(value, objects.SCALARS):
+        elif objects.is_scalar(kind):
             self._shape.append((kind, value if kind is str else repr(value)))
         elif id(value) in self._seen and kind is not tuple:
             self._shape.append(("again", self._seen[id(value)]))
         else:
             self._seen[id(value)] = len(self._shape)
-            if isinstance(value, torch.Tensor):
+            if issubclass(kind, torch.Tensor):
                 self._visit_tensor(value, path)
             elif isinstance(value, torch.nn.Module) or objects.base_of(kind) is None:
                 # A capture keeps these alive and watches them, so their ids stay their own.
@@ -70,7 +70,10 @@ class Call:
         # Lengths 0 and 1 take other paths through both models and operators.
         dense = tensor.layout is torch.strided and tensor.is_contiguous()
         traits = (tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, dense)
-        self._shape.append((type(tensor), *traits, tuple([min(size, 2) for size in shape])))
+        self._shape.append((type(tensor), *traits, tuple([size if size < 2 else 2 for size in shape])))
+        if type(tensor) is torch.Tensor and (attributes := vars(tensor)):
+            self._foreign.append(attributes)
+            self._shape.append(("object", id(attributes)))
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -84,7 +87,7 @@ def with_leaves(
 
     def copy(value: Any) -> Any:
         kind = type(value)
-        if isinstance(value, objects.SCALARS):
+        if objects.is_scalar(kind):
             return size_for(value) if kind is int and value > _LARGEST_FLAG else value
         if id(value) in copies and kind is not tuple:
             return copies[id(value)]

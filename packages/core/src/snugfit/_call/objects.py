@@ -9,11 +9,13 @@ import numbers
 import pathlib
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 SCALARS = (type(None), numbers.Number, str, bytes, range, slice, torch.dtype, torch.device, torch.Size)
 """Compared by value."""
@@ -47,7 +49,16 @@ class Contents(NamedTuple):
     values: list[Any]
 
 
-@functools.lru_cache(maxsize=4096)
+def _by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=4096)(function)
+
+
+@_by_class
+def is_scalar(cls: type) -> bool:
+    return issubclass(cls, SCALARS)
+
+
+@_by_class
 def base_of(cls: type) -> type | None:
     """The built-in type that holds all of an instance's state; None if some of it is out of reach."""
     if issubclass(cls, (*SCALARS, *_SEALED)):
@@ -63,7 +74,7 @@ def base_of(cls: type) -> type | None:
     return object if written_in_python and cls is not object else None
 
 
-@functools.lru_cache(maxsize=4096)
+@_by_class
 def slots_of(cls: type) -> dict[str, Any]:
     owners = [parent for parent in cls.__mro__ if "__slots__" in vars(parent) or parent is defaultdict]
     members = (item for parent in owners for item in vars(parent).items())

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from snugfit._errors import BudgetError
 from snugfit._fit.budgets import Budget
@@ -14,6 +17,8 @@ from snugfit._graph.facts import FittedGraph
 from snugfit._sizes import format_size
 
 _NEAR_MINIMUM, _WORTH_PLANNING_AGAIN = 1.02, 1.5
+# Reading what is free took 0.45 ms between decoding steps on the CPU, so an ample reading is kept a moment.
+_AMPLE, _RECENT_SECONDS = 4, 0.5
 TRAINING_ADVICE = (
     "Only calls that need no gradients are chunked: for inference, call it under torch.no_grad()."
 )
@@ -41,10 +46,15 @@ class Chooser:
         self.budget = budget
         self.always_plans = fuse is True or compile
         self._plans = Plans(fuse is not False, compile)
+        self._readings: dict[torch.device, tuple[float, int | None]] = {}
 
-    def limit(self, source: Analysed, share: Share) -> int | None:
-        """The bytes that `source` may allocate now; None for "min"."""
-        budget = self.budget.on(source.device)
+    def limit(self, source: Analysed, share: Share, need: int | None = None) -> int | None:
+        """The bytes that `source` may allocate now; None for "min". It asks for `need`, or its own peak."""
+        read_at, budget = self._readings.get(source.device, (0.0, None))
+        need = source.peak_bytes if need is None else need
+        if budget is None or budget < _AMPLE * need or time.monotonic() - read_at > _RECENT_SECONDS:
+            budget = self.budget.on(source.device)
+            self._readings[source.device] = time.monotonic(), budget
         if budget is None:
             return None
         if not self.budget.is_auto:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from operator import le
 
 from snugfit._call.call import Call
-from snugfit._fit.traces import Trace, function_key, unobserved
+from snugfit._fit.traces import Trace, function_key
+from snugfit._torch_private import unobserved
 
 _MOST_FAMILIES, _MOST_POINTS = 8, 6
 _GROWTHS = (32.0, 4.0, 1.5)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,15 +16,16 @@ from torch import fx
 from snugfit._call.call import Call
 from snugfit._call.capture import ACTIVITY
 from snugfit._call.objects import Sealed
-from snugfit._call.patches import MODULE_CALLS
 from snugfit._errors import SnugfitError, SnugfitWarning
 from snugfit._fit.budgets import Budget
+from snugfit._fit.by_modules import run_by_modules
 from snugfit._fit.choice import TRAINING_ADVICE, Chooser, Share
 from snugfit._fit.envelopes import Envelopes
 from snugfit._fit.locks import SharedLock
 from snugfit._fit.plan import Plan, describe_plan
 from snugfit._fit.traces import Analysed, Trace, TraceCache
 from snugfit._graph.infer import plain_dispatch
+from snugfit._torch_private import is_transformed
 
 _AFTER_OUT_OF_MEMORY, _OUT_OF_MEMORY_TRIES = 0.6, 5
 _OVERLAP = "the call writes into a tensor that shares memory with another of its inputs"
@@ -55,6 +58,9 @@ class Fitter(Sealed):
         return trace
 
     def call(self, call: Call, share: Share | None = None) -> Any:
+        if is_transformed():
+            self._warn_once("The model runs as it is, with no budget, inside a torch.func transform.")
+            return call.run()
         share = share or Share()
         for _ in range(_OUT_OF_MEMORY_TRIES):
             with suppress(_Retry):
@@ -94,7 +100,7 @@ class Fitter(Sealed):
         like = None if self._chooser.always_plans else self._envelopes.around(call)
         if like is None or like[0].ceiling is not None:
             return None
-        return like if share.fits(like[1], self._chooser.limit(like[0], share)) else None
+        return like if share.fits(like[1], self._chooser.limit(like[0], share, like[1])) else None
 
     def _trace_anew(self, call: Call, share: Share) -> tuple[Trace, list[torch.Tensor] | None]:
         with self._lock.alone():
@@ -137,7 +143,7 @@ class Fitter(Sealed):
                 return call.run()
         before, seen = share.held_bytes, [0]
 
-        def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Sequence[torch.Tensor]:
+        def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Any:
             part, share.held_bytes = Analysed(graph), before + held
             seen.append(held + part.peak_bytes)
             return self._run_part(part, inputs, share)
@@ -158,25 +164,7 @@ class Fitter(Sealed):
             return fitted.module.forward(*inputs)
 
     def by_modules(self, call: Call, share: Share | None = None) -> Any:
-        """Runs the call's own Python as it is, and each module that it calls within what is left."""
-        share, outermost = share or Share(), [getattr(call.function, "__wrapped__", call.function)]
-        before = share.held_bytes - sum(share.returned.values())
-
-        def enter(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self.is_bypassed or (outermost and module is outermost.pop()):
-                return original(module, *args, **kwargs)
-            inner = Call(module, args, kwargs)
-            share.held_bytes = before + sum(share.returned.values())
-            with MODULE_CALLS.handled_by(None):
-                result = self.call(inner, share)
-            # What a module leaves in its arguments, such as a cache, stays alive as its result does.
-            given = set(map(id, _storages(inner)))
-            after = _storages(Call(module, (result, *args), kwargs))
-            share.returned.update((each, each.nbytes()) for each in after if id(each) not in given)
-            return result
-
-        with MODULE_CALLS.handled_by(enter):
-            return call.run()
+        return run_by_modules(call, share or Share(), self.call, lambda: self.is_bypassed)
 
     def _warn_about(self, trace: Trace) -> None:
         for reason in trace.unverified:
@@ -190,16 +178,20 @@ class Fitter(Sealed):
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, SnugfitWarning, stacklevel=2)
+            warnings.warn(message, SnugfitWarning, stacklevel=_callers_level())
 
 
 class _Retry(Exception):
     """The device ran out of memory before anything had changed."""
 
 
-def _storages(call: Call) -> list[torch.UntypedStorage]:
-    plain = (tensor for tensor in call.tensors if type(tensor) is torch.Tensor)
-    return [tensor.untyped_storage() for tensor in plain if tensor.layout is torch.strided]
+def _callers_level() -> int:
+    """The `stacklevel` of the innermost frame outside snugfit."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("snugfit."):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _refuse_missing_data(trace: Trace, inputs: Sequence[torch.Tensor]) -> None:

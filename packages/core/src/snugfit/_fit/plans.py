@@ -10,10 +10,11 @@ from typing import Any
 from torch import fx
 
 from snugfit._errors import BudgetError
-from snugfit._fit.traces import Analysed, unobserved
+from snugfit._fit.traces import Analysed
 from snugfit._graph.facts import FittedGraph
 from snugfit._graph.values import freeze, substitute
 from snugfit._registry import ask
+from snugfit._torch_private import unobserved
 
 _MOST_PLANS = 32
 # Loops found for one peak are tried first for peaks within this factor of it.

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
 from snugfit._call.call import Call
 from snugfit._call.capture import Capture, Gap
@@ -19,15 +17,9 @@ from snugfit._graph.effects import is_operator, is_random
 from snugfit._graph.facts import FittedGraph, GraphFacts, place_of
 from snugfit._graph.infer import storage_id
 from snugfit._registry import ask
+from snugfit._torch_private import unobserved
 
 _MOST_KEYS, _MOST_BRANCHES = 32, 4
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """A dispatch mode of the user's, such as a FLOP counter, should not see planning's meta tensors."""
-    with _disable_current_modes():
-        yield
 
 
 class Analysed:
@@ -118,10 +110,10 @@ class TraceCache:
             self._traces.popitem(last=False)
 
 
-def function_key(function: Any) -> Hashable:
+def function_key(function: object) -> Hashable:
     """A bound method is a new object each time that it is looked up."""
     inner = getattr(function, "__dict__", {}).get("__wrapped__", function)
-    return type(function), id(getattr(inner, "__func__", inner)), id(getattr(inner, "__self__", None))
+    return id(type(function)), id(getattr(inner, "__func__", inner)), id(getattr(inner, "__self__", None))
 
 
 def _key(call: Call) -> Hashable:

@@ -50,7 +50,7 @@ class _Core(Sealed):
         return self._fitter.plan(self._call(function, args, kwargs))
 
     def method(self, method: types.MethodType, args: Any, kwargs: Any) -> Any:
-        """`decode` is fitted whole. `generate` needs data as it goes, so each module that it calls is fitted."""
+        """`decode` is fitted whole. `generate` needs data as it goes, so it is fitted module by module."""
         if self._fitter.is_bypassed:
             return method(*args, **kwargs)
         call = Call(method, args, kwargs)
@@ -168,7 +168,7 @@ def _pickled(model: Callable[..., Any], options: Options) -> Any:
     """A pickle is a call of the public `fit`, so it opens in every later version. Plans are made again."""
     from snugfit._fit.api import fit
 
-    settings = {"outputs": options.outputs, "fuse": options.fuse, "compile": options.compile}
+    settings: dict[str, Any] = {"outputs": options.outputs, "fuse": options.fuse, "compile": options.compile}
     return functools.partial(fit, **settings), (model, options.budget.given)
 
 

@@ -1,0 +1,114 @@
+"""Pretrained models on real input, on the CPU."""
+
+import math
+import pydoc_data.topics
+import time
+
+import pytest
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+import snugfit
+
+pytestmark = pytest.mark.pretrained
+GPT2 = "openai-community/gpt2"
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return hf.AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager")
+
+
+@pytest.fixture(scope="module")
+def text():
+    """1,024 tokens of the Python language reference."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(GPT2)
+    prose = " ".join(pydoc_data.topics.topics["execmodel"].split())
+    ids = tokenizer(prose, return_tensors="pt", truncation=True, max_length=1024).input_ids
+    assert ids.shape == (1, 1024)
+    return ids
+
+
+def eager_and_fitted(model, fraction, *args, **kwargs):
+    with snugfit.watch() as eager:
+        expected = model(*args, **kwargs)
+    with snugfit.watch(budget := int(eager.peak_bytes * fraction)):
+        got = snugfit.fit(model, budget)(*args, **kwargs)
+    return got, expected
+
+
+def test_gpt2_logits(gpt2, text):
+    # The logits are nearly all of eager's peak, so no budget can bind. `fuse` asks for a plan anyway.
+    expected = gpt2(text, use_cache=False).logits
+    with snugfit.watch(budget := expected.nbytes + (8 << 20)):
+        got = snugfit.fit(gpt2, budget, fuse=True)(text, use_cache=False).logits
+    # Logits reach hundreds, and float32 eager is itself a few thousandths from float64.
+    assert (got - expected).abs().max() < 5e-3
+
+
+def test_gpt2_loss_in_a_quarter_of_the_memory(gpt2, text):
+    got, expected = eager_and_fitted(lambda ids: gpt2(ids, labels=ids).loss, 0.25, text)
+    assert_close(got, expected)
+    assert got < 5  # Guessing gives 10.8.
+
+
+class Steps:
+    """A streamer that notes when each token came."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, tokens):
+        self.times.append(time.thread_time())
+
+    def end(self):
+        pass
+
+    def median_seconds(self):
+        return torch.tensor(self.times, dtype=torch.float64).diff().median().item()
+
+
+def test_gpt2_generate(gpt2, text, plugin):
+    class Traces:
+        count = 0
+
+        @snugfit.plugin.hookimpl
+        def snugfit_capture(self):
+            self.count += 1
+
+    plugin(traces := Traces())
+    options = {"max_new_tokens": 40, "do_sample": False, "pad_token_id": 0}
+    expected = gpt2.generate(text[:, :64], streamer=(eager := Steps()), **options)
+    with pytest.warns(UserWarning, match=r"generate\(\)"):
+        got = snugfit.fit(gpt2, "256MiB").generate(text[:, :64], streamer=(fitted := Steps()), **options)
+    assert torch.equal(got, expected)
+    assert len(fitted.times) == len(eager.times) == 41
+    assert traces.count <= 8
+    assert fitted.median_seconds() < 1.5 * eager.median_seconds()
+
+
+def test_whisper():
+    name = "openai/whisper-tiny"
+    seconds = torch.arange(5 * 16000) / 16000
+    chirp = torch.sin(2 * math.pi * (200 + 90 * seconds) * seconds)
+    features = hf.AutoFeatureExtractor.from_pretrained(name)(chirp, sampling_rate=16000, return_tensors="pt")
+    model = hf.WhisperForConditionalGeneration.from_pretrained(name, attn_implementation="eager")
+    prompt = torch.tensor([[50258, 50259, 50359, 50363]])
+    got, expected = eager_and_fitted(model, 0.4, features.input_features, decoder_input_ids=prompt)
+    for field in ("logits", "encoder_last_hidden_state"):
+        assert_close(got[field], expected[field], atol=5e-3, rtol=1e-3)
+
+
+def test_vit():
+    model = hf.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    noise = torch.rand(2, 3, 14, 14, generator=torch.Generator().manual_seed(0))
+    images = torch.nn.functional.interpolate(noise, size=224, mode="bicubic") * 2 - 1
+    got, expected = eager_and_fitted(model, 0.6, images)
+    assert_close(got.logits, expected.logits, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,25 @@
+"""Torch's private interfaces, as the fitter uses them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """A dispatch mode of the user's, such as a FLOP counter, should not see planning's meta tensors."""
+    with _disable_current_modes():
+        yield
+
+
+def is_transformed() -> bool:
+    """Inside `torch.func.grad`, `vmap` or their kind."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for sparse, lazy and wrapped tensors, and for subclasses, which may do anything."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
