@@ -1,0 +1,67 @@
+import pytest
+import torch
+import transformers as hf
+
+import snugfit
+from snugfit_transformers._plugin import snugfit_model_source
+
+SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+WHISPER = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 50}
+CASES = {
+    "LlamaForCausalLM": (lambda: hf.LlamaConfig(vocab_size=99, dtype="bfloat16", **SMALL), {"tokens"}),
+    "ViTForImageClassification": (lambda: hf.ViTConfig(image_size=32, **SMALL), {"height", "width"}),
+    "T5ForConditionalGeneration": (
+        lambda: hf.T5Config(vocab_size=99, d_model=16, d_ff=32, num_layers=1),
+        {"tokens", "decoder_tokens"},
+    ),
+    "WhisperForConditionalGeneration": (lambda: hf.WhisperConfig(**WHISPER), {"frames", "decoder_tokens"}),
+    "Wav2Vec2ForCTC": (lambda: hf.Wav2Vec2Config(conv_dim=[4] * 7, **SMALL), {"samples"}),
+}
+
+
+def source_of(config, folder, architecture=None):
+    config.architectures = architecture and [architecture]
+    config.save_pretrained(folder)
+    return snugfit_model_source(f"hf:{folder}")
+
+
+@pytest.mark.parametrize("architecture", CASES)
+def test_the_saved_architecture_runs_on_its_inputs(architecture, tmp_path):
+    config, sizes = CASES[architecture]
+    source = source_of(config(), tmp_path, architecture)
+    assert set(source.sizes) == {"batch", *sizes}
+    model, (args, kwargs) = source.build(), source.make_inputs({**source.sizes, "batch": 3})
+    with torch.no_grad():
+        logits = model(*args, **kwargs).logits
+    assert (type(model).__name__, len(logits)) == (architecture, 3)
+    assert logits.dtype == (config().dtype or torch.float32)
+
+
+def test_a_large_model_is_estimated_with_no_memory(tmp_path):
+    source = source_of(hf.LlamaConfig(num_hidden_layers=2, dtype="bfloat16"), tmp_path, "LlamaForCausalLM")
+    with snugfit.watch("1MiB"), torch.no_grad():
+        with torch.device("meta"):
+            model, (args, kwargs) = source.build(), source.make_inputs({"batch": 1, "tokens": 2048})
+        estimate = snugfit.estimate(model, args, kwargs, device="cuda")
+    assert estimate.verified
+    assert estimate.parameter_bytes == 2 * model.num_parameters()
+    assert estimate.peak_bytes > 2048 * 32000 * 2
+
+
+def test_with_no_saved_architecture_the_base_model_is_built(tmp_path):
+    assert type(source_of(hf.BertConfig(**SMALL), tmp_path).build()) is hf.BertModel
+
+
+def test_names(tmp_path):
+    assert snugfit_model_source("evoformer") is None
+    with pytest.raises(snugfit.SnugfitError, match=r"config\.json"):
+        snugfit_model_source(f"hf:{tmp_path}")
+
+
+def test_the_plugin_is_found_by_its_entry_point():
+    from importlib.metadata import entry_points
+
+    assert (
+        entry_points(group="snugfit")["snugfit-transformers"].load().snugfit_model_source
+        is snugfit_model_source
+    )
