@@ -170,7 +170,7 @@ class _Grower:
             case 1:
                 return f"{x} @ {self.new([*self.thinned(shape[:-2]), inner, size], scale=scale)}"
             case 2:
-                return f"{x} @ {self.partner(shape)}.tanh().mT * {scale}"
+                return f"{x} @ {self.partner(shape)}.tanh().transpose(-1, -2) * {scale}"
             case 3:
                 return f"{self.new([size, shape[-2]], scale=shape[-2] ** -0.5)} @ {x}"
         sizes = dict(zip("abcdefghij", shape, strict=False))

@@ -88,6 +88,20 @@ def test_a_smaller_input_fits_where_a_larger_one_did(block, fuse, device):
         check(block, [torch.randn(*shape, 8, device=device)], budget, fitted)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x[:, None, None] * x[:, None] + x).sin().sum((1, 2)),
+        lambda x: (x[:, None] - x).abs().topk(3).values,
+        lambda x: F.avg_pool2d((x[:, None] * x)[None], 3, 2, 1).amax(-1),
+    ],
+    ids=["nested", "top-k", "halo"],
+)
+def test_the_minimum_does_not_grow_as_the_input_shrinks(function, device):
+    minima = [minimum_of(function, [torch.randn(size, device=device)]) for size in (67, 128, 181, 256, 257)]
+    assert minima == sorted(minima)
+
+
 def test_a_tighter_budget_uses_no_more_memory(block, fuse, device):
     inputs = [torch.randn(2, 127, 8, device=device)]
     least = minimum_of(block, inputs, fuse=fuse)

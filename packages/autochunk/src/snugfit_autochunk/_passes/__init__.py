@@ -21,6 +21,7 @@ from snugfit_autochunk._passes.layouts import (
     pin_observed_storages,
     remove_pins,
 )
+from snugfit_autochunk._passes.losses import spell_out_losses
 from snugfit_autochunk._passes.norms import split_group_norms
 from snugfit_autochunk._passes.slices import push_slices_up
 from snugfit_autochunk._passes.tidy import expand_broadcasts, merge_views, prune
@@ -46,7 +47,7 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
     run(keep_observed_copies)
     run(pin_observed_storages)
     layouts = Layouts(graph, facts)
-    run(lower_einsums, split_group_norms)
+    run(lower_einsums, split_group_norms, spell_out_losses)
     for plugin in reversed(manager().hook.snugfit_rewrite.get_hookimpls()) if fuse else ():
         run(partial(_ask, plugin))
     run(push_slices_up)

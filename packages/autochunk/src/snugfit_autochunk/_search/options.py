@@ -17,7 +17,7 @@ from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
 _MOST_USES = 12
 _TRIP_SECONDS = 2e-6
 # A loop of single units gets a loop inside it only if a unit is this large and a quarter of the peak.
-_NESTING_BYTES, _NESTING_GAIN, _NESTING_SLOWDOWN = 1 << 18, 32, 8
+_NESTING_BYTES, _NESTING_GAIN, _NESTING_SLOWDOWN = 1 << 14, 32, 8
 
 
 @dataclass(eq=False)
