@@ -89,8 +89,8 @@ class Table:
         print(
             f"    planned in {planning:.1f} s; predicted {plan.seconds / result.seconds:.2f}× the time and "
             f"{plan.peak_bytes / result.peak_bytes:.3f}× the peak; from an empty cache "
-            f"the allocator reserves {(usage.reserved_bytes - before) / MIB / budget_mib:.2f}× the budget and NVML grows "
-            f"{growth / MIB / budget_mib:.2f}×; under a cap: {capped}",
+            f"the allocator reserves {(usage.reserved_bytes - before) / MIB / budget_mib:.2f}× the budget "
+            f"and NVML grows {growth / MIB / budget_mib:.2f}×; under a cap: {capped}",
             flush=True,
         )
         return fitted

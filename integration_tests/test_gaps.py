@@ -251,3 +251,35 @@ def test_lazy_modules_and_sparse_inputs():
         return lazy.after(torch.sparse.mm(edges, lazy.before(x)))
 
     assert_close(snugfit.fit(model, 2 * BUDGET)(edges, x), model(edges, x))
+
+
+def test_an_error_that_the_model_catches_takes_its_except_branch():
+    def factor_or_not(x):
+        try:
+            torch.linalg.cholesky(-x[:32] @ x[:32].T)
+        except torch.linalg.LinAlgError:
+            return -x
+        return x
+
+    model, x = Around(factor_or_not), torch.randn(4001, 32)
+    with snugfit.watch(2 * BUDGET, device="cpu"):
+        result = snugfit.fit(model, 2 * BUDGET)(x)
+    assert_close(result, model(x))
+
+
+def test_a_precision_switch_inside_the_call_is_in_force_for_its_operators():
+    class Precision(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.sin.default and not args[0].is_meta:
+                seen.append(torch.backends.cudnn.enabled and torch.backends.cudnn.allow_tf32)
+            return func(*args, **(kwargs or {}))
+
+    def strict(x):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return x.sin()
+
+    model, x, seen = Around(strict), torch.randn(4001, 32), []
+    with pytest.warns(UserWarning, match="switches TF32"), Precision():
+        result = snugfit.fit(model, 2 * BUDGET)(x)
+    assert seen == [False]
+    assert_close(result, model(x))

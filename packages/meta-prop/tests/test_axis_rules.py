@@ -193,6 +193,8 @@ CASES = [
     *[case(name, 2 + n, r(2, 3, *[9] * n), [3], [2], [1]) for name, n in POOLS],
     *[case(f"adaptive_avg_pool{n}d", 2, r(2, 3, *[5] * n), [2] * n) for n in (1, 2, 3)],
     *[case("pad", 3, r(2, 7, 9), [2, 1, 0, 3], mode) for mode in ("constant", "reflect", "replicate")],
+    case("im2col", 1, r(3, 3, 5, 5), [2, 2], [1, 1], [0, 0], [1, 1]),
+    case("grid_sampler", 4, r(3, 3, 5, 5), r(3, 5, 5, 2), 0, 0, False),
     case("pad", 2, r(2, 7, 9), [2, 1], "circular"),
     case("constant_pad_nd", 1, r(7, 9), [-1, 1, 0, 1], 5.0),
     *[case(f"{name}.vec", 2 + n, r(2, 3, *[5] * n), None, *flag, [2.0] * n) for name, n, flag in UPSAMPLERS],

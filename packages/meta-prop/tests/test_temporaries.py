@@ -12,7 +12,7 @@ from snugfit_meta_prop import MetaInfoProp
 
 LAST = torch.channels_last
 # Which kernel runs for these depends on the processor or on autograd, and the prediction covers the worst.
-LOOSE = ("conv", "sort integers", "linear frozen")
+LOOSE = ("conv", "unmeasured", "matrix by batch", "nearest small", "sort integers", "linear frozen")
 
 
 def cases(r, i):
@@ -140,6 +140,13 @@ def cases(r, i):
         "nearest": (lambda t: F.interpolate(t, scale_factor=2.0), image[:, :, 3:]),
         "nearest last": (lambda t: F.interpolate(t, scale_factor=2.0), image.contiguous(memory_format=LAST)),
         "bilinear": (lambda t: F.interpolate(t, scale_factor=2.0, mode="bilinear"), image),
+        "unmeasured fft": (lambda t: torch.fft.irfft2(torch.fft.rfft2(t.float())), image),
+        "unmeasured unfold": (F.unfold, image, 3),
+        "unmeasured lstm": (torch.nn.LSTM(256, 64, 2).to(x.device, x.dtype), x),
+        "matrix by batch": (torch.matmul, r(64, 170).requires_grad_(), turned),
+        "argmax flat": (torch.argmax, turned),
+        "nearest small": (lambda t: F.interpolate(t, scale_factor=2.0), image[:, :, :20, :20]),
+        "pad reflect last": (F.pad, image.contiguous(memory_format=LAST), (1, 2, 3, 4), "reflect"),
         "pixel_shuffle": (F.pixel_shuffle, image[:, :, 3:], 2),
     }
 

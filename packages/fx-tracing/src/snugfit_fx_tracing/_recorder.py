@@ -22,7 +22,7 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
 from snugfit_fx_tracing._provenance import source_line
 from snugfit_fx_tracing._questions import Question, question_about
-from snugfit_fx_tracing._traced import NeedsValues, Storage, Traced
+from snugfit_fx_tracing._traced import NeedsValues, Storage, Traced, Untraceable
 
 aten = torch.ops.aten
 
@@ -34,6 +34,15 @@ _READS_VALUES = {
     aten.is_nonzero.default,
     aten.item.default,
 }
+_FAILS_ON_VALUES = {
+    aten.inverse.default,
+    aten.linalg_cholesky.default,
+    aten.linalg_eigh.default,
+    aten.linalg_inv.default,
+    aten.linalg_lu_factor.default,
+    aten.linalg_solve.default,
+}
+_ATTENTION = {aten.scaled_dot_product_attention.default, aten.softmax.int}
 _NO_GRADIENT = {aten.detach.default, aten.rand_like.default, aten.randn_like.default}
 
 
@@ -45,9 +54,12 @@ class Recorder:
     """Records one graph. Real tensors that the model uses become its placeholders, in `inputs`."""
 
     runs_as_it_goes = False
+    left_fast_path = False
+    """Only tracing keeps the attention that comes next from running as torch's one fused operator."""
 
     def __init__(self, name_of: Callable[[object], str | None]) -> None:
         self.mode = private.DispatchMode(self._dispatch)
+        self._precision = private.float32_precision()
         self.outside = private.way_out()
         self.name_of = name_of
         self.modules: list[str] = []
@@ -181,6 +193,13 @@ class Recorder:
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             # Python can make or seed a generator unseen, so its draws cannot wait.
             return self.interrupt(f"{op} draws from a generator of its own", op, args, kwargs)
+        if op in _FAILS_ON_VALUES:
+            return self.interrupt(f"{op} may raise an error that the model catches", op, args, kwargs)
+        if private.float32_precision() != self._precision:
+            if not self.runs_as_it_goes:
+                self.stopped_at = self.stopped_at or self.place()
+                raise Untraceable("the call switches TF32 on or off")
+            return self.interrupt("the call switches TF32 on or off", op, args, kwargs)
         if op not in WHOLE_UNDER_AUTOCAST and private.autocasts_inside(op):
             return self.mode.decompose(op, args, kwargs)
         with private.without_torch_function():
@@ -238,6 +257,8 @@ class Recorder:
         node.meta.update(tensor_meta=found.output, requires_grad=tracked, allocates=None in found.aliases)
         node.meta["draws"] = is_random(op, args, kwargs)
         node.meta["unrepeatable"] = node.meta["draws"] or is_foreign(op)
+        if self.left_fast_path and op in _ATTENTION:
+            node.meta["eager_stores_scores"], self.left_fast_path = op is not aten.softmax.int, False
         for target in written:
             self.locate(target)[1].writes.append(node)
             if tracked and isinstance(target, Traced) and _is_inexact(target.metadata):

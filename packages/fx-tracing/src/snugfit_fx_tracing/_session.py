@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from snugfit._call.capture import ACTIVITY
-from snugfit._call.patches import MODULE_CALLS
+from snugfit._call.patches import MODULE_CALLS, ThreadPatch
 from snugfit._graph.infer import infer
 from snugfit._graph.values import instances, substitute
 from snugfit.plugin import Call, OpCall, TensorMetadata
@@ -48,6 +48,9 @@ _NEEDS_DATA = {
 _MOST_STEPS = 4
 _RUNS_BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, _Tensor.new_tensor: 1}
+
+_FAST_PATH_CHECKS = ThreadPatch(torch.overrides, "has_torch_function")
+"""The last thing that torch's attention modules ask before they run as one operator."""
 
 
 class _Interceptor(TorchFunctionMode):
@@ -152,12 +155,17 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
         finally:
             recorder.modules.pop()
 
+    def note_fast_path(original: Any, tensors: Any) -> Any:
+        recorder.left_fast_path = True
+        return original(tensors)
+
     _warm_up()
     with (
         _settings(),
         MODULE_CALLS.handled_by(enter_module),
         _autograd.recording_autograd(recorder),
         stopping_at_irreversible_calls(recorder),
+        _FAST_PATH_CHECKS.handled_by(note_fast_path),
         private.below_autograd(),
         _Interceptor(recorder),
         recorder.mode,

@@ -184,3 +184,9 @@ def take_shape(tensor: torch.Tensor, view: torch.Tensor) -> None:
     """Gives a data-less tensor the shape and strides of another."""
     with _C._DisableTorchDispatch():
         tensor.data = view
+
+
+def float32_precision() -> tuple[str, str]:
+    """Of CUDA's matrix products and convolutions. The public flags raise if old and new ones are mixed."""
+    read = _C._get_fp32_precision_getter
+    return read("cuda", "matmul"), read("cuda", "conv")

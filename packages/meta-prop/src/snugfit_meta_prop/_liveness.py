@@ -23,13 +23,27 @@ def timeline_of(graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts]) -> tuple[li
     timeline, live = [], 0
     for at, node in enumerate(nodes):
         live += facts[node].allocated_bytes
-        timeline.append(live + facts[node].cost.temporary_bytes)
+        timeline.append(live + facts[node].cost.temporary_bytes + _fast_path_bytes(node, facts[node]))
         live -= releases[at]
     if tracked:
         timeline[-1] += _backward_bound(nodes, tracked, facts)
     peak = max(range(len(nodes)), key=timeline.__getitem__)
     alive = [node for node in nodes[:peak] if facts[node].allocated_bytes and freed_after[node] >= peak]
     return timeline, [nodes[peak], *sorted(alive, key=lambda node: -facts[node].allocated_bytes)]
+
+
+def _fast_path_bytes(node: fx.Node, facts: NodeFacts) -> int:
+    """Torch's attention modules are traced on their slow path. The fast one, which eager takes, stores the
+    scores, and with a mask their softmax too. A rewritten graph has no `held_until`, and runs as traced."""
+    if not node.meta.get("eager_stores_scores") or "held_until" not in node.meta or facts.call is None:
+        return 0
+    (query, key), mask = facts.call.inputs[:2], facts.call["attn_mask"]
+    masked = mask is not None or facts.call["is_causal"]
+    if not masked and query.device.type == "cuda" and query.shape[-1] % 8 == 0:
+        return 0
+    scores = query.numel // max(query.shape[-1], 1) * key.shape[-2]
+    as_booleans = mask.numel if mask is not None else query.shape[-2] * key.shape[-2] * masked
+    return scores * query.dtype.itemsize * (1 + masked) + as_booleans + 2 * query.nbytes
 
 
 def _last_uses(nodes: list[fx.Node], facts: Mapping[fx.Node, NodeFacts]) -> dict[fx.Node, int]:

@@ -124,6 +124,7 @@ def _ambient() -> Hashable:
         backends.cuda.flash_sdp_enabled(),
         backends.cuda.mem_efficient_sdp_enabled(),
         backends.cuda.cudnn_sdp_enabled(),
+        backends.cuda.matmul.fp32_precision,
         backends.cudnn.enabled,
         backends.mkldnn.enabled,
     )

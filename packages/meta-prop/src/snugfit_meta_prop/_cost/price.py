@@ -19,7 +19,7 @@ from snugfit_meta_prop._cost.seconds import seconds_of, view_seconds
 from snugfit_meta_prop._cost.temporaries import own_temporaries, usual_temporaries
 
 # A Python number becomes a tensor, then one of the right dtype, in the CPU allocator.
-_CPU_SCALAR_BYTES = 128
+_CPU_SCALAR_BYTES = 256
 
 
 def pricer() -> Callable[[OpCall], Cost]:

@@ -69,10 +69,13 @@ def _product(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(TEMPORARIES, "linear.default matmul.default")
 def _linear(call: OpCall, outputs: Outputs) -> list[int] | None:
     source, weight = call.inputs[:2]
+    if source.ndim == 2 and weight.ndim > 2:
+        # A matrix that learns multiplies the whole batch at once, transposed; the result is then copied.
+        return [weight.nbytes, outputs[0].nbytes, *_gemm([source], outputs[0])]
     if weight.ndim != 2:
         return None
     matrix = _as_matrix(source)
-    # With a bias, or a weight that requires a gradient, an input with gaps is copied even if BLAS could read it.
+    # With a bias, or a weight that requires a gradient, any input with gaps is copied.
     if matrix is None or (source.ndim > 2 and not is_contiguous(source)):
         dense = source._replace(shape=(1, source.shape[-1]), stride=(source.shape[-1], 1))
         return [source.nbytes, *_gemm([dense, weight], outputs[0])]
@@ -105,7 +108,9 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
     (image, weight), output, named = call.inputs[:2], outputs[0], call.named()
     channels_last = is_channels_last(output)
     as_it_is = is_dense_channels_last(image) if channels_last else is_contiguous(image)
-    sizes = [image.nbytes] * (not as_it_is) + [weight.nbytes] * (channels_last or not is_contiguous(weight))
+    sizes = [image.nbytes] * (not as_it_is) + [weight.nbytes] * (
+        channels_last + 2 * (not is_contiguous(weight))
+    )
     if named["padding"] == "same" and any(size % 2 == 0 for size in weight.shape[2:]):
         sizes.append(
             image.nbytes // math.prod(image.shape[2:]) * math.prod(size + 1 for size in image.shape[2:])
@@ -166,8 +171,8 @@ def _cpu_convolution(
     if not _uses_onednn(image, kernel, groups, unit_steps):
         pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
         unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
-        # Groups run one by one on contiguous copies, and their results are joined.
-        return unfolded + [image.nbytes, output.nbytes] * (groups > 1) + [output.nbytes] * transposed
+        # Groups run one by one on copies, and their results are joined. A bias is spread by ones.
+        return unfolded + [image.nbytes, output.nbytes] * (groups > 1) + [output.nbytes // output.shape[1]]
     return _onednn(image, weight, output, named, transposed, columns)
 
 
@@ -191,7 +196,7 @@ def _onednn(
     )
     pixels = math.prod(output.shape[2:])
     one_image = 4 * blocked_output // (output.shape[0] * output.dtype.itemsize)
-    each_thread = (1 << 16) if half or (strided and dilated) else (1 << 14)
+    each_thread = (1 << 16) if half or (strided and dilated) else (1 << 15)
     if (half and private.cpu_has_amx()) or (groups > 1 and (weight.shape[1] > 1 or len(kernel) == 3)):
         # These repack a part of the image, at worst as unfolded columns.
         each_thread += min(4 * columns + one_image, 1 << 21)
@@ -200,7 +205,7 @@ def _onednn(
         each_thread += 4 * pixels * (image.shape[1] + 15) * strided + one_image * half
     scratch = (
         blocked_weight
-        + torch.get_num_threads() * (each_thread + transposed * (1 << 17))
+        + torch.get_num_threads() * (each_thread + transposed * (1 << 18))
         + one_image // pixels
     )
     if transposed:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from snugfit._graph.effects import is_foreign
 from snugfit._graph.infer import meta_arguments, plain_dispatch
 from snugfit._graph.layouts import (
     HALF,
@@ -25,6 +26,19 @@ from snugfit_meta_prop._operators import FUSED_ATTENTION, REDUCTIONS, entry, is_
 
 Outputs = Sequence[TensorMetadata]
 _OWN: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = dict(products.TEMPORARIES)
+# These only want their tensors contiguous.
+_NO_WORKSPACE = set(
+    operators(
+        "full zeros ones empty arange eye linspace scalar_tensor rand randn randint rand_like randn_like "
+        "new_empty_strided tril triu tril_.default triu_.default stack index_select scatter scatter_.src "
+        "scatter_.value scatter_add glu pixel_shuffle pixel_unshuffle _softmax _log_softmax nll_loss_forward "
+        "nll_loss2d_forward native_batch_norm native_layer_norm reflection_pad1d replication_pad1d dot "
+        "fill_.Scalar fill_.Tensor zero_.default bernoulli_.float uniform_.default normal_.default "
+        "masked_fill_.Scalar masked_fill_.Tensor gelu_.default silu_.default mish_.default elu_.default "
+        "hardswish_.default hardtanh_.default leaky_relu_.default floor_divide_.Tensor _prelu_kernel "
+        "grid_sampler_2d grid_sampler_3d histc _assert_async _assert_tensor_metadata"
+    )
+)
 _CONVERTS_ITSELF = set(operators("_to_copy copy.default copy_.default clone contiguous fill"))
 
 
@@ -40,8 +54,10 @@ def usual_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
         return _promoted(call, outputs[0]) if outputs[0].device.type == "cpu" else []
     if call.op in REDUCTIONS:
         return _reduction(call, outputs)
-    # Most other kernels want contiguous tensors, and write a contiguous result first.
-    return copies([*call.inputs, *outputs])
+    if call.op in _NO_WORKSPACE or is_foreign(call.op):
+        return copies([*call.inputs, *outputs])
+    # Nobody has measured this kernel, and unknown is not zero: allow a copy of its inputs and two results.
+    return [tensor.nbytes for tensor in (*call.inputs, *outputs, *outputs)]
 
 
 def copies(tensors: Sequence[TensorMetadata]) -> list[int]:
@@ -180,7 +196,8 @@ def _eager_rms_norm(call: OpCall) -> list[int]:
 def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
     source, cpu = call.inputs[0], call.inputs[0].device.type == "cpu"
     as_it_is = is_contiguous(source) or (is_dense_channels_last(source) and is_channels_last(outputs[0]))
-    per_channel = math.prod(source.shape[:2]) * _wide(source)
+    samples = source.shape[0] if call.op is torch.ops.aten.group_norm.default else 1
+    per_channel = samples * source.shape[1] * _wide(source)
     if call.op is torch.ops.aten.batch_norm.default and not call["training"]:
         # With given statistics it reads any strides, unless cuDNN takes it.
         as_it_is |= (
@@ -196,8 +213,9 @@ def _softmax(call: OpCall, outputs: Outputs) -> list[int]:
         torch.float16,
         torch.float32,
     )
+    rows = source.numel // max(source.shape[call["dim"]], 1) if source.ndim else 0
     if source.dtype == output.dtype or widens_itself:
-        return copies([source])
+        return [*copies([source]), 16 * rows]
     return [output.nbytes] * (2 if is_dense(source) and not is_contiguous(source) else 1)
 
 
@@ -263,7 +281,7 @@ def _image_copies(call: OpCall, outputs: Outputs) -> list[int]:
 def _upsample(call: OpCall, outputs: Outputs) -> list[int]:
     """The CPU tabulates, along each axis, up to four source indices and their weights."""
     source, output = call.inputs[0], outputs[0]
-    tables = [64 * sum(output.shape[2:])] * (source.device.type == "cpu")
+    tables = [192 * sum(output.shape[2:])] * (source.device.type == "cpu")
     # Either device may go through the other layout: for few channels, and on the CPU for a small result.
     small = bool(tables) and source.ndim > 3 and sum(output.shape[-2:]) <= 128
     converts = small or (is_channels_last(source) and source.shape[1] < 16)
@@ -289,6 +307,19 @@ def _distances_by_product(call: OpCall, outputs: Outputs) -> list[int]:
     """Each side is squared, scaled, and joined with two more columns."""
     padded = [(t.numel + 4 * math.prod(t.shape[:-1])) * t.dtype.itemsize for t in call.inputs]
     return [*padded, max(padded)]
+
+
+@entry(_OWN, "roll")
+def _roll(call: OpCall, outputs: Outputs) -> list[int]:
+    """One dimension at a time."""
+    on_cuda = outputs[0].device.type == "cuda"
+    return [outputs[0].nbytes] * (min(len(call["shifts"]), 3) - 1) + copies(call.inputs) * on_cuda
+
+
+@entry(_OWN, "lstm.input gru.input rnn_tanh.input rnn_relu.input")
+def _recurrent(call: OpCall, outputs: Outputs) -> list[int]:
+    """A layer's gates for every step, its input and its steps' outputs, and the weights repacked."""
+    return [8 * outputs[0].nbytes + 2 * sum(tensor.nbytes for tensor in call.inputs) + (1 << 20)]
 
 
 @entry(_OWN, "_safe_softmax")
@@ -341,5 +372,6 @@ def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
     half, grouped = query.dtype in HALF, bool(call["enable_gqa"]) and key.shape[:-2] != query.shape[:-2]
     sizes = [scores * wide, scores * wide, scores * (wide + 1 if call["dropout_p"] else 2 if half else 1)]
     sizes += [sides[0], sides[1], *sides * half, *sides[1:] * grouped, output.numel * wide * half]
+    sizes += sides[2:] * (not is_contiguous(value))
     sizes += [query.shape[-2] * key.shape[-2] * (wide + 1)] * bool(call["is_causal"])
     return [*sizes, batch * query.shape[-2]]

@@ -86,6 +86,19 @@ def _pool(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield Axis(output.shape[dim], [Along(dim, inner=stride)], Along(dim), halo=halo)
 
 
+@rule("im2col.default")
+def _unfold(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return first_input(call, output, range(output.ndim - 2))
+
+
+@rule("grid_sampler.default")
+def _grid_sample(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    yield Axis(output.shape[0], [Along(0), Along(0)], Along(0))
+    yield Axis(output.shape[1], [Along(1), None], Along(1))
+    for dim in range(2, output.ndim):
+        yield Axis(output.shape[dim], [None, Along(dim - 1)], Along(dim))
+
+
 @rule("adaptive_avg_pool1d.default adaptive_avg_pool2d.default adaptive_avg_pool3d.default")
 def _adaptive_pool(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     return first_input(call, output, range(output.ndim - _spatial_rank(call)))
