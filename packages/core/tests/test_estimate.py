@@ -18,8 +18,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_the_peak_is_within_a_tenth_of_measured(name, device):
     build, shape = MODELS[name]
-    with torch.device(device):
-        model, x = build(), torch.randn(shape)
+    with torch.device(device):  # On CUDA the estimate allows each large block 1 MiB more.
+        model, x = build(), torch.randn(shape[0] * (1 if device == "cpu" else 32), *shape[1:])
     model(x)
     with snugfit.watch(device=device) as usage:
         model(x)

@@ -8,6 +8,7 @@ from snugfit._graph.infer import infer
 from snugfit._graph.layouts import is_channels_last
 from snugfit._graph.values import substitute
 from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop._operators import is_pointwise
 
 aten = torch.ops.aten
 
@@ -44,3 +45,30 @@ def test_channels_last_is_judged_as_kernels_judge_it():
         assert is_channels_last(TensorMetadata.of(image)) == real
         seen.add(real)
     assert seen == {True, False}
+
+
+def test_every_elementwise_operator_lays_its_result_out_as_predicted(device):
+    """A wrong stride makes `contiguous()` a copy where it was a view, and a write through it is then lost."""
+    x = torch.rand(3, 4, 5, device=device).permute(2, 0, 1) + 1
+    examples, wrong, tried = {"Tensor": x, "number": 2, "int": 1, "float": 0.5}, [], 0
+    for name in torch._C._dispatch_get_all_op_names():
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        op = getattr(getattr(aten, packet, None), overload or "default", None)
+        # On CUDA each special function would first be compiled, for about a second.
+        if (
+            op is None
+            or not is_pointwise(op)
+            or op._schema.is_mutable
+            or (device == "cuda" and "special" in name)
+        ):
+            continue
+        args = [examples.get(str(each.type)) for each in op._schema.arguments if not each.has_default_value()]
+        try:
+            real, call = op(*args), OpCall(op, substitute(args, torch.Tensor, TensorMetadata.of))
+            predicted = infer(call).output
+        except (RuntimeError, TypeError):
+            continue  # It takes other arguments, or other dtypes.
+        if isinstance(real, torch.Tensor):
+            tried += 1
+            wrong += [name] * (predicted.stride != real.stride())
+    assert tried > 150 and not wrong

@@ -1,6 +1,7 @@
 """What `snugfit.watch` promises on every device."""
 
 import doctest
+import gc
 import re
 import threading
 from pathlib import Path
@@ -12,6 +13,12 @@ import snugfit
 from snugfit import _watch
 
 KIB = 1024  # Sizes here are multiples of the CUDA allocator's 512 bytes, and under its 1 MiB small pool.
+
+
+@pytest.fixture(autouse=True)
+def no_garbage():
+    """On CUDA, another test's tensor that is collected inside a watch would lower its peak."""
+    gc.collect()
 
 
 def block(kib, device):

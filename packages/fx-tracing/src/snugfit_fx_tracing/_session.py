@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -156,7 +157,7 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
             recorder.modules.pop()
 
     def note_fast_path(original: Any, tensors: Any) -> Any:
-        recorder.left_fast_path = True
+        recorder.left_fast_path |= sys._getframe(2).f_code.co_name == "forward"
         return original(tensors)
 
     _warm_up()
@@ -166,6 +167,7 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
         _autograd.recording_autograd(recorder),
         stopping_at_irreversible_calls(recorder),
         _FAST_PATH_CHECKS.handled_by(note_fast_path),
+        private.interpreting_torchscript(),
         private.below_autograd(),
         _Interceptor(recorder),
         recorder.mode,

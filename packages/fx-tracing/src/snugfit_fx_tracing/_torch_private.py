@@ -190,3 +190,24 @@ def float32_precision() -> tuple[str, str]:
     """Of CUDA's matrix products and convolutions. The public flags raise if old and new ones are mixed."""
     read = _C._get_fp32_precision_getter
     return read("cuda", "matmul"), read("cuda", "conv")
+
+
+_SCRIPT_FUNCTIONS, _SCRIPT_METHODS = (
+    ThreadPatch(cls, "__call__") for cls in (_C.ScriptFunction, _C.ScriptMethod)
+)
+
+
+@contextmanager
+def interpreting_torchscript() -> Iterator[None]:
+    """A script that has run a few times keeps a fused kernel, which reads raw pointers. Its graph does not."""
+
+    def interpret(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = (script.owner, *args) if isinstance(script, _C.ScriptMethod) else args
+        rest = script.schema.arguments[len(given) :]
+        if not all(each.name in kwargs or each.has_default_value() for each in rest):
+            return original(script, *args, **kwargs)  # For torch's own error.
+        filled = (kwargs.get(each.name, each.default_value) for each in rest)
+        return _C._jit_interpret_graph(script.inlined_graph, (*given, *filled))
+
+    with _SCRIPT_FUNCTIONS.handled_by(interpret), _SCRIPT_METHODS.handled_by(interpret):
+        yield

@@ -34,7 +34,7 @@ def timeline_of(graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts]) -> tuple[li
 
 def _fast_path_bytes(node: fx.Node, facts: NodeFacts) -> int:
     """Torch's attention modules are traced on their slow path. The fast one, which eager takes, stores the
-    scores, and with a mask their softmax too. A rewritten graph has no `held_until`, and runs as traced."""
+    scores, and with a mask copies of them. A rewritten graph has no `held_until`, and runs as traced."""
     if not node.meta.get("eager_stores_scores") or "held_until" not in node.meta or facts.call is None:
         return 0
     (query, key), mask = facts.call.inputs[:2], facts.call["attn_mask"]
@@ -43,7 +43,8 @@ def _fast_path_bytes(node: fx.Node, facts: NodeFacts) -> int:
         return 0
     scores = query.numel // max(query.shape[-1], 1) * key.shape[-2]
     as_booleans = mask.numel if mask is not None else query.shape[-2] * key.shape[-2] * masked
-    return scores * query.dtype.itemsize * (1 + masked) + as_booleans + 2 * query.nbytes
+    copies = 1 if not masked else 4 if query.device.type == "cuda" else 2
+    return scores * query.dtype.itemsize * copies + as_booleans + 2 * query.nbytes
 
 
 def _last_uses(nodes: list[fx.Node], facts: Mapping[fx.Node, NodeFacts]) -> dict[fx.Node, int]:

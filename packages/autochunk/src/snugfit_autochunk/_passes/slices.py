@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import fx
 
-from snugfit._graph.effects import is_operator
+from snugfit._graph.effects import is_operator, is_random
 from snugfit._graph.values import TensorMetadata, named_arguments, substitute
 from snugfit.plugin import Along, GraphFacts, OpCall, Part
 from snugfit_autochunk._hooks import axes_of
 from snugfit_autochunk._passes.editing import Editor, aten, value_of, written_storages
 from snugfit_autochunk._passes.tidy import has_effect
+
+_VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default)
 
 
 def push_slices_up(graph: fx.Graph, facts: GraphFacts) -> bool:
@@ -22,9 +24,22 @@ def push_slices_up(graph: fx.Graph, facts: GraphFacts) -> bool:
         producer: Any = node.args[0]
         storage = facts.nodes[producer].storage if producer in facts.nodes else None
         # A view of an input costs nothing, and must stay a view of it.
-        if storage is not None and storage not in written and storage.op != "placeholder":
+        if (
+            storage is not None
+            and storage not in written
+            and storage.op != "placeholder"
+            and not _is_drawn_on(node)
+        ):
             changed |= _push(node, producer, facts, waiting)
     return changed
+
+
+def _is_drawn_on(node: fx.Node) -> bool:
+    """On CUDA a random operator draws differently for a tensor with gaps than for a dense one."""
+    users = [user for user in node.users if is_operator(user.target)]
+    return any(
+        is_random(u.target, u.args, u.kwargs) or (u.target in _VIEWS and _is_drawn_on(u)) for u in users
+    )
 
 
 def _kept_range(node: fx.Node, source: TensorMetadata) -> tuple[int, int, int] | None:

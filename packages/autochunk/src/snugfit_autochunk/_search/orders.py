@@ -11,7 +11,7 @@ from snugfit_autochunk._search.program import Operation, Program
 
 # A tensor that is this many times smaller than another does not count beside it.
 _SMALL = 8
-_CHEAP_FLOPS_PER_ELEMENT, _MOST_REDONE, _MOST_DEFERRED = 16, 24, 100
+_CHEAP_FLOPS_PER_ELEMENT, _MOST_REDONE, _MOST_DEFERRED = 16, 32, 100
 
 
 def orders_of(program: Program) -> list[list[Operation]]:
@@ -53,7 +53,7 @@ class _Laziness:
         self._last_read.update(dict.fromkeys(self._results, len(program.operations)))
         self._inputs_change = any(storage.op == "placeholder" for storage in program.written)
         self._largest = max((step.facts.allocated_bytes for step in program.operations), default=0)
-        self._cones: dict[Operation, tuple[int, float]] = {}
+        self._cones: dict[Operation, tuple[frozenset[Operation], float]] = {}
         self.redone: set[Operation] = set()
         self.weight: dict[Operation, tuple[int, int]] = {}
         """For each operation that can wait: the bytes and the operations that wait with it."""
@@ -85,7 +85,7 @@ class _Laziness:
         if count <= _MOST_DEFERRED or step in self.redone:
             self.weight[step] = size + sum(each[0] for each in waiting), count
 
-    def _cone(self, step: Operation) -> tuple[int, float] | None:
+    def _cone(self, step: Operation) -> tuple[frozenset[Operation], float] | None:
         """The operations that making it again takes, and until when their large inputs live anyway."""
         size = step.facts.allocated_bytes
         large = [each.storage for each in step.operands if self.program.size(each.storage) * _SMALL > size]
@@ -96,14 +96,14 @@ class _Laziness:
             )
             if large or sum(inputs) * _SMALL > size or size * 2 < self._largest:
                 return None
-        count, until = 1, float("inf")
+        cone, until = frozenset([step]), float("inf")
         for storage in set(large):
             maker = self.maker[storage]
             if maker in self.weight and maker in self._cones:
-                count, until = count + self._cones[maker][0], min(until, self._cones[maker][1])
+                cone, until = cone | self._cones[maker][0], min(until, self._cones[maker][1])
             else:
                 until = min(until, self._last_read[storage])
-        return (count, until) if count <= _MOST_REDONE else None
+        return (cone, until) if len(cone) <= _MOST_REDONE else None
 
     def mixes(self, step: Operation) -> bool:
         """Whether it is a product of activations, so that a loop over one operand needs another whole."""

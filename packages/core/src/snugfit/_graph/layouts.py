@@ -131,6 +131,10 @@ def _pad(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return _channels_last_on_cpu(call, output) if images else _contiguous(call, output)
 
 
+def _contiguous_on_cpu(call: OpCall, output: TensorMetadata) -> TensorMetadata:
+    return _contiguous(call, output) if output.device.type == "cpu" else output
+
+
 def _contiguous(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return _laid_out(output, channels_last=False)
 
@@ -155,6 +159,10 @@ OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, TensorMetadata], TensorMetadata]] = 
     aten.scaled_dot_product_attention.default: _attention,
     aten.group_norm.default: _channels_last_on_cpu,
     aten.layer_norm.default: _contiguous,
+    aten.log_sigmoid.default: _contiguous_on_cpu,
+    **dict.fromkeys(
+        (aten.pow.Scalar, aten.float_power.Scalar, aten.rrelu.default, aten.mvlgamma.default), _contiguous
+    ),
     **dict.fromkeys((aten.pad.default, aten.reflection_pad2d.default, aten.replication_pad2d.default), _pad),
     aten.batch_norm.default: _batch_norm,
     **dict.fromkeys(CONVOLUTIONS, _convolution),

@@ -46,7 +46,8 @@ def _gemm(operands: Sequence[TensorMetadata], output: TensorMetadata) -> list[in
     if output.device.type == "cuda" or output.dtype not in HALF:
         # The CPU copies one matrix of a batch at a time.
         whole = output.device.type == "cuda"
-        unread = (tensor for tensor in operands if not _blas_reads(tensor))
+        # cuBLAS also looks at the stride of a dimension of length 1.
+        unread = (t for t in operands if not _blas_reads(t) or (whole and 1 in t.shape[-2:] and t.ndim > 2))
         return [t.nbytes if whole else math.prod(t.shape[-2:]) * t.dtype.itemsize for t in unread]
     # oneDNN wants dense operands, and each thread packs blocks of them and accumulates in float32.
     sizes = [
@@ -172,7 +173,11 @@ def _cpu_convolution(
         pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
         unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
         # Groups run one by one on copies, and their results are joined. A bias is spread by ones.
-        return unfolded + [image.nbytes, output.nbytes] * (groups > 1) + [output.nbytes // output.shape[1]]
+        return (
+            unfolded
+            + [image.nbytes, output.nbytes] * (groups > 1)
+            + [output.nbytes if transposed and math.prod(kernel) == 1 else output.nbytes // output.shape[1]]
+        )
     return _onednn(image, weight, output, named, transposed, columns)
 
 

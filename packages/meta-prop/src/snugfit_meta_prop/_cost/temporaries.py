@@ -51,7 +51,10 @@ def usual_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     if call.op in _CONVERTS_ITSELF:
         return copies(call.inputs) if len({t.device for t in (*call.inputs, *outputs)}) > 1 else []
     if is_pointwise(call.op):
-        return _promoted(call, outputs[0]) if outputs[0].device.type == "cpu" else []
+        if outputs[0].device.type == "cpu":
+            return _promoted(call, outputs[0])
+        # A real result, such as a magnitude, is first computed as a complex one.
+        return [t.nbytes for t in call.inputs[:1] if t.dtype.is_complex and not outputs[0].dtype.is_complex]
     if call.op in REDUCTIONS:
         return _reduction(call, outputs)
     if call.op in _NO_WORKSPACE or is_foreign(call.op):
@@ -242,7 +245,8 @@ def _topk(call: OpCall, outputs: Outputs) -> list[int]:
         return []
     # A radix select keeps 256 counters for each block of a row; then the results are sorted.
     rows = source.numel // max(source.shape[call["dim"]], 1)
-    counters = ((rows + source.numel // 1024) * 640 + rows * 1100) * (source.numel >= 200 * rows)
+    blocks = rows + max(source.numel // 16384, min(source.numel // 1024, _MOST_BLOCKS))
+    counters = (blocks * 530 + rows * 1060) * (source.numel >= 200 * rows)
     return [*copies([source]), counters, *[outputs[1].nbytes] * (8 if call["k"] > 4096 else 0)]
 
 
@@ -319,7 +323,8 @@ def _roll(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(_OWN, "lstm.input gru.input rnn_tanh.input rnn_relu.input")
 def _recurrent(call: OpCall, outputs: Outputs) -> list[int]:
     """A layer's gates for every step, its input and its steps' outputs, and the weights repacked."""
-    return [8 * outputs[0].nbytes + 2 * sum(tensor.nbytes for tensor in call.inputs) + (1 << 20)]
+    scratch = 32 << 20 if outputs[0].device.type == "cuda" else 1 << 20
+    return [8 * outputs[0].nbytes + 2 * sum(tensor.nbytes for tensor in call.inputs) + scratch]
 
 
 @entry(_OWN, "_safe_softmax")
