@@ -199,7 +199,7 @@ _SCRIPT_FUNCTIONS, _SCRIPT_METHODS = (
 
 @contextmanager
 def interpreting_torchscript() -> Iterator[None]:
-    """A script that has run a few times keeps a fused kernel, which reads raw pointers. Its graph does not."""
+    """A script that has run a few times keeps a fused kernel that reads raw pointers. Its graph does not."""
 
     def interpret(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = (script.owner, *args) if isinstance(script, _C.ScriptMethod) else args

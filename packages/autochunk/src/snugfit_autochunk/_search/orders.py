@@ -3,6 +3,7 @@ cheap tensor, such as a mask or a normalised input, is made again rather than ke
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 from torch import fx
@@ -74,10 +75,12 @@ class _Laziness:
         size, readers = step.facts.allocated_bytes, self._readers[step.node]
         if (cone := self._cone(step)) is not None:
             self._cones[step] = cone
+        # Putting off a step that shrinks its input keeps that input alive, unless it can wait too.
+        shrinks = any(self.program.size(each.storage) >= 2 * size for each in step.operands)
         worth_it = cone is not None and size * _SMALL * _SMALL >= self._largest
         if len(readers) > 1 and worth_it and cone and cone[1] >= self._last_read[step.node]:
             self.redone.add(step)
-        elif len(readers) > 1 or any(self.program.size(each.storage) >= 2 * size for each in step.operands):
+        elif len(readers) > 1 or (shrinks and not (cone and cone[1] == math.inf)):
             return
         makers = {self.maker.get(each.storage) for each in step.operands}
         waiting = [self.weight[maker] for maker in makers if maker in self.weight]
@@ -88,7 +91,7 @@ class _Laziness:
     def _cone(self, step: Operation) -> tuple[frozenset[Operation], float] | None:
         """The operations that making it again takes, and until when their large inputs live anyway."""
         size = step.facts.allocated_bytes
-        large = [each.storage for each in step.operands if self.program.size(each.storage) * _SMALL > size]
+        large = [each.storage for each in step.operands if self._counts_beside(each.storage, step)]
         if step.facts.cost.flops > _CHEAP_FLOPS_PER_ELEMENT * step.facts.value.numel:
             # A product is made twice only if it dwarfs its inputs, as logits do.
             inputs = (
@@ -96,7 +99,7 @@ class _Laziness:
             )
             if large or sum(inputs) * _SMALL > size or size * 2 < self._largest:
                 return None
-        cone, until = frozenset([step]), float("inf")
+        cone, until = frozenset([step]), math.inf
         for storage in set(large):
             maker = self.maker[storage]
             if maker in self.weight and maker in self._cones:
@@ -112,7 +115,12 @@ class _Laziness:
         return len(activations) > 1 and step.facts.cost.flops > 2 * size > 0
 
     def is_remade_with(self, step: Operation, reader: Operation) -> bool:
-        return step in self._cones and self.program.size(step.node) * _SMALL > reader.facts.allocated_bytes
+        return step in self._cones and self._counts_beside(step.node, reader)
+
+    def _counts_beside(self, storage: fx.Node, reader: Operation) -> bool:
+        """A mask does, though its elements are an eighth the size."""
+        size, elements = self.program.size(storage), getattr(reader.facts.value, "numel", 0)
+        return size * _SMALL > reader.facts.allocated_bytes or size >= elements > 0
 
 
 class _Ordering:

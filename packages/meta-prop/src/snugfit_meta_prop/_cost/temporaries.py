@@ -39,6 +39,7 @@ _NO_WORKSPACE = set(
         "grid_sampler_2d grid_sampler_3d histc _assert_async _assert_tensor_metadata"
     )
 )
+_NUMBERS_GO_TO_DEVICE = set(operators("where pow.Scalar float_power.Scalar"))
 _CONVERTS_ITSELF = set(operators("_to_copy copy.default copy_.default clone contiguous fill"))
 
 
@@ -53,6 +54,8 @@ def usual_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     if is_pointwise(call.op):
         if outputs[0].device.type == "cpu":
             return _promoted(call, outputs[0])
+        if call.op in _NUMBERS_GO_TO_DEVICE:
+            return [16 for each in call.args if isinstance(each, int | float)]
         # A real result, such as a magnitude, is first computed as a complex one.
         return [t.nbytes for t in call.inputs[:1] if t.dtype.is_complex and not outputs[0].dtype.is_complex]
     if call.op in REDUCTIONS:
@@ -203,9 +206,7 @@ def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
     per_channel = samples * source.shape[1] * _wide(source)
     if call.op is torch.ops.aten.batch_norm.default and not call["training"]:
         # With given statistics it reads any strides, unless cuDNN takes it.
-        as_it_is |= (
-            cpu or call["weight"] is None or not call["cudnn_enabled"] or source.dtype == torch.bfloat16
-        )
+        as_it_is |= cpu or call["weight"] is None or source.dtype == torch.bfloat16
     return [source.nbytes] * (not as_it_is) + [per_channel] * (4 + 2 * cpu * torch.get_num_threads())
 
 

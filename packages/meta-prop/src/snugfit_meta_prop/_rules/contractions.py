@@ -102,7 +102,11 @@ def _linear(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     source, weight, *bias = call.inputs
     if weight.ndim == 2:
         result = [*_batch(source.ndim - 1), "out"]
-        inputs = [[*result[:-1], "in"], ["out", "in"], *(result[output.ndim - each.ndim :] for each in bias)]
+        inputs: list[Labels] = [
+            [*result[:-1], "in"],
+            ["out", "in"],
+            *(result[output.ndim - each.ndim :] for each in bias),
+        ]
         yield from labelled(call, inputs, result, output)
         if not bias:
             yield from _summed(call, inputs, "in", output, _same_call(call))
