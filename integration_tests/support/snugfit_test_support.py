@@ -1,6 +1,7 @@
 """Markers, options and fixtures that every package's tests share. `pyproject.toml` loads this with `-p`."""
 
 import os
+import sys
 
 import pytest
 
@@ -22,7 +23,13 @@ def pytest_configure(config: pytest.Config) -> None:
         torch.set_num_threads(1)
 
 
+def pytest_collectstart() -> None:
+    """pytest makes a module of the folder `kernels`, which transformers takes for the package of that name."""
+    sys.modules.pop("kernels", None)
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    pytest_collectstart()
     if not config.getoption("--gpu"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]

@@ -173,11 +173,8 @@ def _cpu_convolution(
         pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
         unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
         # Groups run one by one on copies, and their results are joined. A bias is spread by ones.
-        return (
-            unfolded
-            + [image.nbytes, output.nbytes] * (groups > 1)
-            + [output.nbytes if transposed and math.prod(kernel) == 1 else output.nbytes // output.shape[1]]
-        )
+        ones = output.nbytes // output.shape[1]
+        return [*unfolded, *[image.nbytes, output.nbytes] * (groups > 1), ones, output.nbytes * transposed]
     return _onednn(image, weight, output, named, transposed, columns)
 
 

@@ -219,7 +219,7 @@ def _softmax(call: OpCall, outputs: Outputs) -> list[int]:
     )
     rows = source.numel // max(source.shape[call["dim"]], 1) if source.ndim else 0
     if source.dtype == output.dtype or widens_itself:
-        return [*copies([source]), 16 * rows]
+        return [*copies([source]), 16 * rows * (call.op is torch.ops.aten.log_softmax.int)]
     return [output.nbytes] * (2 if is_dense(source) and not is_contiguous(source) else 1)
 
 
