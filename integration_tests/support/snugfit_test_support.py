@@ -24,7 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collectstart() -> None:
-    """pytest makes a module of the folder `kernels`, which transformers takes for the package of that name."""
+    """pytest makes a module of the folder `kernels`, which transformers takes for a package."""
     sys.modules.pop("kernels", None)
 
 
