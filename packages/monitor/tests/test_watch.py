@@ -144,3 +144,13 @@ def test_documented_examples_run(page):
     assert examples
     for example in examples:
         exec(example, {})
+
+
+def test_the_peak_is_exact_every_time(device):
+    """Starting a watch on CUDA runs a backward pass, whose thread must leave nothing to free later."""
+    peaks = set()
+    for _ in range(300):
+        with snugfit.watch(device=device) as usage:
+            block(8, device)
+        peaks.add(usage.peak_bytes)
+    assert peaks == {8 * KIB}

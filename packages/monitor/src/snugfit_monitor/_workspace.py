@@ -17,7 +17,8 @@ def take_workspaces(device: torch.device) -> None:
     with suppress(torch.OutOfMemoryError), torch.autocast(device.type, enabled=False):
         _multiply(device)
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-            leaf = torch.zeros(1, device=device, requires_grad=True)
+            # Empty, as autograd's thread may free its tensors only after the watch has read its baseline.
+            leaf = torch.zeros(0, device=device, requires_grad=True)
             result = leaf.clone()
             result.register_hook(lambda _: _multiply(device))
             torch.autograd.grad(result, leaf, torch.zeros_like(leaf))
