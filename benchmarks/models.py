@@ -19,7 +19,7 @@ MIB = 2**20
 
 @torch.no_grad()
 def main(device="cpu", *parts):
-    print("| Model | eager MiB | estimate / eager | minimum MiB | share | eager ms | half-way ms | minimum ms |")
+    print("| Model | eager MiB | estimate | minimum MiB | share | eager ms | half-way ms | minimum ms |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name in (name for name in SUITE if not parts or any(part in name for part in parts)):
         case = build(name, device)

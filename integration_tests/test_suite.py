@@ -7,9 +7,7 @@ import snugfit
 from model_suite import SUITE, build, run
 
 # Each norm needs statistics of a whole full-size image, so that image and the skip around it must be kept.
-ABOVE_A_THIRD = {"diffusers VAE": 0.6}
-# cuDNN does not say what workspace it will take, so the estimate allows for more than these take.
-LOOSE_ON_CUDA = {"ResNet-50": 1.25, "3-D U-Net": 1.5}
+ABOVE_A_THIRD = {"diffusers VAE": 0.5}
 
 
 def relative_error(ours, theirs):
@@ -23,8 +21,7 @@ def test_it_matches_eager_within_the_budget(name, device):
     case = build(name, device)
     eager = run(case, device)
     estimate = snugfit.estimate(case.entry(), *case.arguments())
-    most = LOOSE_ON_CUDA.get(name, 1.1) if device == "cuda" else 1.1
-    assert eager.peak_bytes <= estimate.peak_bytes <= most * eager.peak_bytes
+    assert eager.peak_bytes <= estimate.peak_bytes <= 1.1 * eager.peak_bytes
 
     smallest = run(case, device, "min")
     minimum = smallest.planned_bytes
