@@ -6,8 +6,10 @@ import torch
 from snugfit._graph.devices import retargeted
 from snugfit._registry import ask
 from snugfit.plugin import Call
+from snugfit_autochunk._fit_graph import fit_graph
 from snugfit_autochunk._fragmentation import reserved_bytes
 from snugfit_autochunk._hooks import analyse
+from snugfit_models import Evoformer
 
 MIB = 2**20
 
@@ -46,3 +48,16 @@ def test_it_agrees_with_the_real_allocator(function):
         before = torch.cuda.memory_reserved()
         function(x)
         assert torch.cuda.memory_reserved() - before == predicted(function, x)
+
+
+@torch.no_grad()
+def test_a_tighter_budget_never_gets_a_larger_plan_on_cuda():
+    with torch.device("meta"):
+        model = Evoformer().bfloat16().eval()
+        inputs = torch.empty(1, 300, 800, 256).bfloat16(), torch.empty(1, 800, 800, 128).bfloat16()
+    graph, device = retargeted(
+        ask("snugfit_capture", call=Call(model, inputs, {})).graph, torch.device("cuda")
+    )
+    budgets = (780, 940, 1020, 1500)
+    peaks = [fit_graph(graph, device, size * MIB, True, False, None).peak_bytes for size in budgets]
+    assert peaks == sorted(peaks) and peaks[0] < peaks[-1]

@@ -27,10 +27,10 @@ _NEAR_MINIMUM = 1.02
 _MOST_COMPILES, _ROOM_FOR_INDUCTOR = 3, 0.8
 # On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
 # Under 256 MiB its 20 MiB segments decide that, not the plan. Building a deep graph again takes seconds.
-_MOST_RESERVED, _MOST_SLOWDOWN, _STEP, _MOST_NODES_REBUILT, _SMALLEST_BUDGET = (
+_MOST_RESERVED, _MOST_SLOWDOWN, _RUNGS_PER_DOUBLING, _MOST_NODES_REBUILT, _SMALLEST_BUDGET = (
     1.1,
     1.04,
-    0.93,
+    16,
     8000,
     256 << 20,
 )
@@ -91,19 +91,29 @@ def _build(planner: Planner, path: list[Edge], budget: float, device: torch.devi
 
 
 def _within(planner: Planner, budget: int, device: torch.device) -> _Built | None:
-    best = built = _fastest(planner, budget, device)
-    if built is None or device.type != "cuda" or budget < _SMALLEST_BUDGET:
-        return built
-    slowest, least = built.facts.seconds * _MOST_SLOWDOWN, math.inf
-    for _ in range(min(_MOST_NODES_REBUILT // len(built.graph.nodes), 12)):
-        if (reserved := reserved_bytes(built.graph, built.facts)) < least:
-            best, least = built, reserved
-        if reserved <= budget * _MOST_RESERVED:
+    """On CUDA: the largest plan on a fixed ladder whose reserve is near the budget, or else the smallest
+    that is not much slower. As the rungs do not depend on the budget, a tighter one never gets more."""
+    if device.type != "cuda" or budget < _SMALLEST_BUDGET:
+        return _fastest(planner, budget, device)
+    built = _fastest(planner, _rung_below(budget), device)
+    if built is None:
+        return _fastest(planner, budget, device)
+    slowest = built.facts.seconds * _MOST_SLOWDOWN
+    for _ in range(_MOST_NODES_REBUILT // len(built.graph.nodes)):
+        if reserved_bytes(built.graph, built.facts) <= budget * _MOST_RESERVED:
             break
-        built = _fastest(planner, int(built.facts.peak_bytes * _STEP), device)
-        if built is None or built.facts.seconds > slowest:
+        if planner.selector.fastest(built.facts.peak_bytes / _MOST_RESERVED) is None:
+            break  # A few tensors fill this plan, and smaller pieces would hardly change its reserve.
+        smaller = _fastest(planner, _rung_below(built.facts.peak_bytes - 1), device)
+        if smaller is None or smaller.facts.seconds > slowest:
             break
-    return best
+        built = smaller
+    return built
+
+
+def _rung_below(size: int) -> int:
+    rung = math.floor(math.log2(max(size, 1)) * _RUNGS_PER_DOUBLING)
+    return min(int(2 ** (rung / _RUNGS_PER_DOUBLING)), size)
 
 
 def _fastest(planner: Planner, budget: int, device: torch.device) -> _Built | None:
