@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from snugfit import BudgetError
-from snugfit._graph.facts import describe_tensor, place_of
+from snugfit._graph.facts import NEAR_MINIMUM, describe_tensor, place_of
 from snugfit._progress import progress
 from snugfit._sizes import format_size
 from snugfit.plugin import FittedGraph, GraphFacts, LoopSummary
@@ -23,17 +23,13 @@ from snugfit_autochunk._planner import Planner
 from snugfit_autochunk._search.select import Edge, Structure, structure_of
 from snugfit_autochunk._tiled_copies import use_tiled_copies
 
-_NEAR_MINIMUM = 1.02
 _MOST_COMPILES, _ROOM_FOR_INDUCTOR = 3, 0.8
 # On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
-# Under 256 MiB its 20 MiB segments decide that, not the plan. Building a deep graph again takes seconds.
-_MOST_RESERVED, _MOST_SLOWDOWN, _RUNGS_PER_DOUBLING, _MOST_NODES_REBUILT, _SMALLEST_BUDGET = (
-    1.1,
-    1.04,
-    16,
-    8000,
-    256 << 20,
-)
+_MOST_RESERVED, _MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.1, 1.04, 16
+# Below this the allocator's 20 MiB segments decide the reserve, not the plan.
+_SMALLEST_BUDGET = 256 << 20
+# Building a deep graph again takes seconds.
+_MOST_NODES_REBUILT = 8000
 
 
 @dataclass(frozen=True)
@@ -134,7 +130,7 @@ def _at(planner: Planner, budget: float, device: torch.device) -> _Built:
 
 
 def _smallest(planner: Planner, device: torch.device) -> _Built:
-    return _at(planner, math.floor(planner.minimum() * _NEAR_MINIMUM), device)
+    return _at(planner, math.floor(planner.minimum() * NEAR_MINIMUM), device)
 
 
 def _smallest_or_refusal(planner: Planner, budget: int, device: torch.device) -> _Built:

@@ -12,6 +12,7 @@ from torch import fx
 from torch.utils.hooks import BackwardHook
 
 from snugfit._call.patches import ThreadPatch
+from snugfit._graph.effects import is_differentiable
 from snugfit._graph.values import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._recorder import Recorder, metadata_of
@@ -180,10 +181,6 @@ def record_requires_grad(recorder: Recorder, tensor: Traced, flag: bool) -> None
     if flag != tensor.requires_grad:
         _statement(recorder, named(torch.Tensor.requires_grad_, "requires_grad"), (tensor, flag))
         tensor.requires_grad = flag
-
-
-def is_differentiable(graph: fx.Graph) -> bool:
-    return any(node.meta.get("requires_grad") for node in graph.nodes if node.op == "call_function")
 
 
 def spell_out_grad_mode(graph: fx.Graph) -> None:

@@ -13,12 +13,12 @@ import torch
 from snugfit import SnugfitError
 from snugfit._call.capture import RunPart
 from snugfit._call.patches import MODULE_CALLS
-from snugfit._graph.effects import written_arguments
+from snugfit._graph.effects import is_differentiable, written_arguments
 from snugfit._graph.infer import storage_id
 from snugfit._graph.values import instances, substitute
 from snugfit.plugin import Call
 from snugfit_fx_tracing import _torch_private as private
-from snugfit_fx_tracing._autograd import is_differentiable, real_autograd, spell_out_grad_mode
+from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
 from snugfit_fx_tracing._reach import reach_from
 from snugfit_fx_tracing._recorder import Recorder, is_ordinary
 from snugfit_fx_tracing._session import run_recorded

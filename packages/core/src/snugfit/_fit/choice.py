@@ -13,10 +13,10 @@ from snugfit._errors import BudgetError
 from snugfit._fit.budgets import Budget
 from snugfit._fit.plans import Plans
 from snugfit._fit.traces import Analysed, Trace
-from snugfit._graph.facts import FittedGraph
+from snugfit._graph.facts import NEAR_MINIMUM, FittedGraph
 from snugfit._sizes import format_size
 
-_NEAR_MINIMUM, _WORTH_PLANNING_AGAIN = 1.02, 1.5
+_WORTH_PLANNING_AGAIN = 1.5
 # Reading what is free took 0.45 ms between decoding steps on the CPU, so an ample reading is kept a moment.
 _AMPLE, _RECENT_SECONDS = 4, 0.5
 TRAINING_ADVICE = (
@@ -97,7 +97,7 @@ class Chooser:
         if plan is None or not _still_serves(trace, *plan, limit):
             plan = trace.plan = limit, self._plan_or_refuse(trace, limit, share)
         least = trace.with_overheads(plan[1].peak_bytes)
-        gains_nothing = limit is None and trace.peak_bytes <= least * _NEAR_MINIMUM
+        gains_nothing = limit is None and trace.peak_bytes <= least * NEAR_MINIMUM
         return None if gains_nothing and not self.always_plans else plan[1]
 
     def _plan_or_refuse(self, trace: Trace, limit: int | None, share: Share) -> FittedGraph:

@@ -13,7 +13,7 @@ from torch import fx
 from snugfit._call.call import Call
 from snugfit._call.capture import Capture, Gap
 from snugfit._graph.devices import main_device, retargeted
-from snugfit._graph.effects import is_operator, is_random
+from snugfit._graph.effects import is_differentiable, is_operator, is_random
 from snugfit._graph.facts import FittedGraph, GraphFacts, place_of
 from snugfit._graph.infer import storage_id
 from snugfit._registry import ask
@@ -30,9 +30,7 @@ class Analysed:
         with unobserved():
             self.facts: GraphFacts = ask("snugfit_analyse", graph=self.graph, device=self.device)
         self.peak_bytes = self.facts.peak_bytes
-        self.differentiable = any(
-            n.op == "call_function" and n.meta.get("requires_grad") for n in graph.nodes
-        )
+        self.differentiable = is_differentiable(graph)
         self.ceiling: int | None = None
         """A budget that replaces "auto" after the device ran out of memory."""
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import fx
 
 from snugfit._graph.values import named_arguments
 
@@ -41,6 +42,10 @@ def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if op in _DRAWS_IF:
         return bool(named_arguments(op, args, kwargs)[_DRAWS_IF[op]])
     return _is_seeded(op)
+
+
+def is_differentiable(graph: fx.Graph) -> bool:
+    return any(node.meta.get("requires_grad") for node in graph.nodes if node.op == "call_function")
 
 
 def is_foreign(op: Any) -> bool:

@@ -11,6 +11,9 @@ from torch import fx
 
 from snugfit._graph.values import OpCall
 
+NEAR_MINIMUM = 1.02
+"""The budget "min" allows a peak of this many times the smallest."""
+
 
 @dataclass(frozen=True, slots=True)
 class Cost:
