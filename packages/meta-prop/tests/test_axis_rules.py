@@ -211,7 +211,9 @@ def test_pieces_make_the_whole(op, axes, args, kwargs):
 
 def test_every_rule_has_a_case():
     # The contents of `empty` cannot be compared; it shares its rule with `full`.
-    assert set(RULES) - {each.values[0] for each in CASES} == {aten.empty.memory_format}
+    # The rules of gradients and of our kernels have test files of their own.
+    own = {op for op, rule in RULES.items() if not rule.__module__.endswith(("gradients", "kernels"))}
+    assert own - {each.values[0] for each in CASES} == {aten.empty.memory_format}
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ from typing import Any
 from torch import fx
 
 from snugfit._graph.effects import is_operator
+from snugfit._graph.emitter import provenance
 from snugfit._graph.values import substitute
 from snugfit_autochunk._emit.index import Arithmetic, Index
-from snugfit_autochunk._passes.editing import PROVENANCE, label
+from snugfit_autochunk._passes.editing import label
 from snugfit_autochunk._search.program import Operation, Program
 
 Resolve = Callable[[fx.Node], fx.Node]
@@ -54,7 +55,7 @@ class Writer:
                 else label(origin, target.overloadpacket.__name__.strip("_"))
             )
         node = self.graph.create_node("call_function", target, args, kwargs, name)
-        node.meta.update({key: origin.meta[key] for key in PROVENANCE if key in origin.meta})
+        node.meta.update(provenance(origin))
         return node
 
     def call(self, origin: fx.Node, op: Any, *args: Any) -> fx.Node:

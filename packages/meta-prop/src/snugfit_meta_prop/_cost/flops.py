@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from snugfit._graph.layouts import CONVOLUTIONS
 from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop._cost.tables import FLOPS
 from snugfit_meta_prop._operators import (
     FUSED_ATTENTION,
     REDUCTIONS,
@@ -17,13 +17,12 @@ from snugfit_meta_prop._operators import (
     operators,
 )
 
-_FLOPS: dict[Any, Callable[[OpCall, TensorMetadata], int]] = {}
 _MOVES_ONLY = set(operators("_to_copy clone contiguous copy.default fill zeros_like ones_like full_like"))
 
 
 def flops_of(call: OpCall, outputs: Sequence[TensorMetadata]) -> int:
-    if call.op in _FLOPS:
-        return _FLOPS[call.op](call, outputs[0])
+    if call.op in FLOPS:
+        return FLOPS[call.op](call, outputs[0])
     if call.op is TILED_COPY:
         return 0
     if call.op in REDUCTIONS:
@@ -31,34 +30,34 @@ def flops_of(call: OpCall, outputs: Sequence[TensorMetadata]) -> int:
     return outputs[0].numel if outputs and is_pointwise(call.op) and call.op not in _MOVES_ONLY else 0
 
 
-@entry(_FLOPS, "mm bmm mv dot linear.default matmul.default _grouped_mm.default")
+@entry(FLOPS, "mm bmm mv dot linear.default matmul.default _grouped_mm.default")
 def _product(call: OpCall, output: TensorMetadata) -> int:
     return 2 * output.numel * call.inputs[0].shape[-1]
 
 
-@entry(_FLOPS, "addmm baddbmm addmv")
+@entry(FLOPS, "addmm baddbmm addmv")
 def _product_and_sum(call: OpCall, output: TensorMetadata) -> int:
     return 2 * output.numel * call.inputs[1].shape[-1]
 
 
-@entry(_FLOPS, CONVOLUTIONS)
+@entry(FLOPS, CONVOLUTIONS)
 def _convolution(call: OpCall, output: TensorMetadata) -> int:
     transposed = "transpose" in call.op.name() or call.named().get("transposed")
     return 2 * (call.inputs[0] if transposed else output).numel * math.prod(call.inputs[1].shape[1:])
 
 
-@entry(_FLOPS, [*operators("scaled_dot_product_attention.default"), FUSED_ATTENTION])
+@entry(FLOPS, [*operators("scaled_dot_product_attention.default"), FUSED_ATTENTION])
 def _attention(call: OpCall, output: TensorMetadata) -> int:
     query, key, value = call.inputs[:3]
     scores = math.prod(output.shape[:-1]) * key.shape[-2]
     return scores * (query.shape[-1] + value.shape[-1]) * (1 if call.named().get("is_causal") else 2)
 
 
-@entry(_FLOPS, "_cdist_forward")
+@entry(FLOPS, "_cdist_forward")
 def _distances(call: OpCall, output: TensorMetadata) -> int:
     return 3 * output.numel * call.inputs[0].shape[-1]
 
 
-@entry(_FLOPS, "layer_norm group_norm rms_norm softmax log_softmax _softmax _log_softmax _safe_softmax")
+@entry(FLOPS, "layer_norm group_norm rms_norm softmax log_softmax _softmax _log_softmax _safe_softmax")
 def _normalisation(call: OpCall, output: TensorMetadata) -> int:
     return 5 * output.numel

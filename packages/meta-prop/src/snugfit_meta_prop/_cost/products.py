@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,10 +13,8 @@ from snugfit._graph.layouts import CONVOLUTIONS, HALF, is_channels_last, is_dens
 from snugfit._graph.values import is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
+from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs
 from snugfit_meta_prop._operators import entry
-
-Outputs = Sequence[TensorMetadata]
-TEMPORARIES: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = {}
 
 # Kernels that split the inner axis over the whole card took up to 6.6 MiB for that on an H100, at any size.
 _CUDNN_SCRATCH_BYTES = 7 << 20

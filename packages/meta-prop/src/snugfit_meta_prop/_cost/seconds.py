@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from snugfit._graph.layouts import CONVOLUTIONS, HALF
 from snugfit._graph.values import memory_order, span_bytes
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
+from snugfit_meta_prop._cost.tables import WORK
 from snugfit_meta_prop._operators import (
     FUSED_ATTENTION,
     MATRIX_PRODUCTS,
@@ -85,8 +85,8 @@ def seconds_of(
     elif call.op in _OVERWRITES:
         read -= min(written, read)
     moving = (read + written + 2 * temporary_bytes) / rates.bytes_per_second
-    if call.op in _WORK:
-        work = _WORK[call.op](call, outputs[0], rates, flops, moving)
+    if call.op in WORK:
+        work = WORK[call.op](call, outputs[0], rates, flops, moving)
     else:
         work = moving * (
             _stride_penalty(call, outputs[0]) if is_pointwise(call.op) or call.op in _OVERWRITES else 1.5
@@ -97,7 +97,6 @@ def seconds_of(
 _ONLY_ALLOCATES = set(operators("empty.memory_format empty_strided empty_like"))
 _GATHERS = set(operators("embedding index.Tensor index_select gather"))
 _OVERWRITES = set(operators("copy_.default fill_.Scalar fill_.Tensor zero_.default"))
-_WORK: dict[Any, Callable[[OpCall, TensorMetadata, Rates, int, float], float]] = {}
 
 
 def _stride_penalty(call: OpCall, output: TensorMetadata) -> float:
@@ -132,7 +131,7 @@ def _tiled(rates: Rates, batch: int, rows: int, columns: int) -> float:
     return max(batch * rows * columns / max(slots * tile[0] * tile[1], 1), 1e-3)
 
 
-@entry(_WORK, MATRIX_PRODUCTS)
+@entry(WORK, MATRIX_PRODUCTS)
 def _product(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     columns = output.shape[-1] if output.ndim else 1
     batched = sum(tensor.ndim > 2 for tensor in call.inputs) > 1
@@ -144,14 +143,14 @@ def _product(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, mov
     return math.hypot(flops / rate, moving)
 
 
-@entry(_WORK, CONVOLUTIONS)
+@entry(WORK, CONVOLUTIONS)
 def _convolution(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     channels = call.inputs[1].shape[0]
     busy = _tiled(rates, 1, output.numel // max(channels, 1), channels)
     return flops / (0.9 * _peak_flops(rates, output, "convolution") * busy) + moving
 
 
-@entry(_WORK, [*operators("scaled_dot_product_attention.default"), FUSED_ATTENTION])
+@entry(WORK, [*operators("scaled_dot_product_attention.default"), FUSED_ATTENTION])
 def _attention(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     rows, width = output.shape[-2:]
     busy = _tiled(rates, output.numel // max(rows * width, 1), rows, rates.tile)
@@ -164,12 +163,12 @@ def _attention(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, m
     return max(flops / max(rate * busy, 1), moving, launch)
 
 
-@entry(_WORK, [TILED_COPY])
+@entry(WORK, [TILED_COPY])
 def _tiled_copy(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     return max(1.2 * moving, 4 * rates.launch_seconds)
 
 
-@entry(_WORK, "layer_norm.default")
+@entry(WORK, "layer_norm.default")
 def _layer_norm(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     """CUDA gives each row a whole block of threads, however short the row."""
     rows = output.numel // max(math.prod(call["normalized_shape"]), 1)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -21,11 +20,9 @@ from snugfit._graph.values import is_contiguous, is_dense
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels import attention_workspace
 from snugfit_meta_prop import _torch_private as private
-from snugfit_meta_prop._cost import products
+from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs
 from snugfit_meta_prop._operators import FUSED_ATTENTION, REDUCTIONS, entry, is_pointwise, operators
 
-Outputs = Sequence[TensorMetadata]
-_OWN: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = dict(products.TEMPORARIES)
 # These only want their tensors contiguous.
 _NO_WORKSPACE = set(
     operators(
@@ -45,7 +42,7 @@ _CONVERTS_ITSELF = set(operators("_to_copy copy.default copy_.default clone cont
 
 def own_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
     """The sizes of the allocations alive at the kernel's peak; None if the operator has no entry."""
-    return _OWN[call.op](call, outputs) if call.op in _OWN else None
+    return TEMPORARIES[call.op](call, outputs) if call.op in TEMPORARIES else None
 
 
 def usual_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
@@ -149,7 +146,7 @@ def _staging(call: OpCall, output: TensorMetadata) -> list[int]:
     return [state * output.numel * width * blocks, 4 * output.numel] * (count >= 256 * height and blocks > 1)
 
 
-@entry(_OWN, "index.Tensor")
+@entry(TEMPORARIES, "index.Tensor")
 def _index(call: OpCall, outputs: Outputs) -> list[int]:
     """Indices become int64, and on CUDA contiguous at their common shape if their strides differ."""
     source, *indices = call.inputs
@@ -159,34 +156,34 @@ def _index(call: OpCall, outputs: Outputs) -> list[int]:
     return moved
 
 
-@entry(_OWN, "cat")
+@entry(TEMPORARIES, "cat")
 def _concatenation(call: OpCall, outputs: Outputs) -> list[int]:
     return [t.numel * outputs[0].dtype.itemsize for t in call.inputs if t.dtype != outputs[0].dtype]
 
 
-@entry(_OWN, "gather")
+@entry(TEMPORARIES, "gather")
 def _gather(call: OpCall, outputs: Outputs) -> list[int]:
     return [4 * outputs[0].numel] * (outputs[0].device.type == "cpu" and outputs[0].dtype in HALF)
 
 
-@entry(_OWN, "empty_strided constant_pad_nd flip repeat select_scatter slice_scatter")
+@entry(TEMPORARIES, "empty_strided constant_pad_nd flip repeat select_scatter slice_scatter")
 def _reads_any_strides(call: OpCall, outputs: Outputs) -> list[int]:
     return []
 
 
-@entry(_OWN, "embedding")
+@entry(TEMPORARIES, "embedding")
 def _embedding(call: OpCall, outputs: Outputs) -> list[int]:
     return copies(call.inputs[1:] if call.inputs[0].device.type == "cuda" else call.inputs)
 
 
-@entry(_OWN, "layer_norm.default")
+@entry(TEMPORARIES, "layer_norm.default")
 def _layer_norm(call: OpCall, outputs: Outputs) -> list[int]:
     source = call.inputs[0]
     rows = source.numel // max(math.prod(call["normalized_shape"]), 1)
     return [*copies(call.inputs), *[rows * _wide(source)] * 2]
 
 
-@entry(_OWN, "rms_norm.default")
+@entry(TEMPORARIES, "rms_norm.default")
 def _rms_norm(call: OpCall, outputs: Outputs) -> list[int] | None:
     fused = call.inputs[0].device.type == "cuda" and len({tensor.dtype for tensor in call.inputs}) == 1
     return _layer_norm(call, outputs)[:-1] if fused else _eager_rms_norm(call)
@@ -198,7 +195,7 @@ def _eager_rms_norm(call: OpCall) -> list[int]:
     return [whole] * (3 if source.dtype in HALF else 1) + [rows * _wide(source)] * 3 + copies([source])
 
 
-@entry(_OWN, "group_norm.default batch_norm.default")
+@entry(TEMPORARIES, "group_norm.default batch_norm.default")
 def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
     source, cpu = call.inputs[0], call.inputs[0].device.type == "cpu"
     as_it_is = is_contiguous(source) or (is_dense_channels_last(source) and is_channels_last(outputs[0]))
@@ -210,7 +207,7 @@ def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
     return [source.nbytes] * (not as_it_is) + [per_channel] * (4 + 2 * cpu * torch.get_num_threads())
 
 
-@entry(_OWN, "softmax.int log_softmax.int")
+@entry(TEMPORARIES, "softmax.int log_softmax.int")
 def _softmax(call: OpCall, outputs: Outputs) -> list[int]:
     source, output = call.inputs[0], outputs[0]
     widens_itself = source.device.type == "cuda" and (source.dtype, output.dtype) == (
@@ -223,13 +220,13 @@ def _softmax(call: OpCall, outputs: Outputs) -> list[int]:
     return [output.nbytes] * (2 if is_dense(source) and not is_contiguous(source) else 1)
 
 
-@entry(_OWN, "dropout.default")
+@entry(TEMPORARIES, "dropout.default")
 def _dropout(call: OpCall, outputs: Outputs) -> list[int]:
     source = call.inputs[0]
     return [source.numel if source.device.type == "cuda" and call["p"] < 1 else source.nbytes]
 
 
-@entry(_OWN, "sort.default sort.stable")
+@entry(TEMPORARIES, "sort.default sort.stable")
 def _sort(call: OpCall, outputs: Outputs) -> list[int]:
     source = call.inputs[0]
     length = source.shape[call["dim"]] if source.ndim else 1
@@ -239,7 +236,7 @@ def _sort(call: OpCall, outputs: Outputs) -> list[int]:
     return [8 * length, *[source.nbytes, 8 * source.numel] * radix]
 
 
-@entry(_OWN, "topk.default")
+@entry(TEMPORARIES, "topk.default")
 def _topk(call: OpCall, outputs: Outputs) -> list[int]:
     source = call.inputs[0]
     if source.device.type != "cuda" or not source.ndim:
@@ -251,7 +248,7 @@ def _topk(call: OpCall, outputs: Outputs) -> list[int]:
     return [*copies([source]), counters, *[outputs[1].nbytes] * (8 if call["k"] > 4096 else 0)]
 
 
-@entry(_OWN, "cumsum.default cumprod.default")
+@entry(TEMPORARIES, "cumsum.default cumprod.default")
 def _scan(call: OpCall, outputs: Outputs) -> list[int]:
     source, output = call.inputs[0], outputs[0]
     states = [source.numel // 16 + 4096] * (source.device.type == "cuda")
@@ -262,27 +259,30 @@ def _scan(call: OpCall, outputs: Outputs) -> list[int]:
     )
 
 
-@entry(_OWN, "logsumexp.default")
+@entry(TEMPORARIES, "logsumexp.default")
 def _logsumexp(call: OpCall, outputs: Outputs) -> list[int]:
     source, output = call.inputs[0], outputs[0]
     whole = [source.numel * output.dtype.itemsize] * (1 + (source.dtype != output.dtype))
     return [*whole, *[output.numel * _wide(output)] * 4, *_reduction(call, outputs)]
 
 
-@entry(_OWN, "max_pool1d max_pool2d max_pool3d")
+@entry(TEMPORARIES, "max_pool1d max_pool2d max_pool3d")
 def _max_pool(call: OpCall, outputs: Outputs) -> list[int]:
     per_channel = 16 * call.inputs[0].shape[1] * torch.get_num_threads()
     return [8 * outputs[0].numel, per_channel, *_image_copies(call, outputs)]
 
 
-@entry(_OWN, "avg_pool2d avg_pool3d _adaptive_avg_pool2d reflection_pad2d replication_pad2d")
+@entry(TEMPORARIES, "avg_pool2d avg_pool3d _adaptive_avg_pool2d reflection_pad2d replication_pad2d")
 def _image_copies(call: OpCall, outputs: Outputs) -> list[int]:
     source = call.inputs[0]
     return [] if is_dense_channels_last(source) and is_channels_last(outputs[0]) else copies([source])
 
 
-@entry(_OWN, "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d")
-@entry(_OWN, "upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact2d")
+@entry(
+    TEMPORARIES,
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d",
+)
+@entry(TEMPORARIES, "upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact2d")
 def _upsample(call: OpCall, outputs: Outputs) -> list[int]:
     """The CPU tabulates, along each axis, up to four source indices and their weights."""
     source, output = call.inputs[0], outputs[0]
@@ -293,7 +293,9 @@ def _upsample(call: OpCall, outputs: Outputs) -> list[int]:
     return [*tables, *([source.nbytes, output.nbytes] if converts else _image_copies(call, outputs))]
 
 
-@entry(_OWN, "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+@entry(
+    TEMPORARIES, "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"
+)
 def _elementwise_loss(call: OpCall, outputs: Outputs) -> list[int]:
     whole = max(tensor.numel for tensor in call.inputs) * _wide(outputs[0])
     count = 2 + ("logits" in call.op.name() and len(call.inputs) > 2)
@@ -301,46 +303,46 @@ def _elementwise_loss(call: OpCall, outputs: Outputs) -> list[int]:
     return [whole] * count + [min(whole // 4, 1 << 22) + 512] * (outputs[0].device.type == "cuda")
 
 
-@entry(_OWN, "_cdist_forward")
+@entry(TEMPORARIES, "_cdist_forward")
 def _distances(call: OpCall, outputs: Outputs) -> list[int]:
     batch = math.prod(outputs[0].shape[:-2])
     return [batch * math.prod(tensor.shape[-2:]) * tensor.dtype.itemsize for tensor in call.inputs]
 
 
-@entry(_OWN, "_euclidean_dist")
+@entry(TEMPORARIES, "_euclidean_dist")
 def _distances_by_product(call: OpCall, outputs: Outputs) -> list[int]:
     """Each side is squared, scaled, and joined with two more columns."""
     padded = [(t.numel + 4 * math.prod(t.shape[:-1])) * t.dtype.itemsize for t in call.inputs]
     return [*padded, max(padded)]
 
 
-@entry(_OWN, "roll")
+@entry(TEMPORARIES, "roll")
 def _roll(call: OpCall, outputs: Outputs) -> list[int]:
     """One dimension at a time."""
     on_cuda = outputs[0].device.type == "cuda"
     return [outputs[0].nbytes] * (min(len(call["shifts"]), 3) - 1) + copies(call.inputs) * on_cuda
 
 
-@entry(_OWN, "lstm.input gru.input rnn_tanh.input rnn_relu.input")
+@entry(TEMPORARIES, "lstm.input gru.input rnn_tanh.input rnn_relu.input")
 def _recurrent(call: OpCall, outputs: Outputs) -> list[int]:
     """A layer's gates for every step, its input and its steps' outputs, and the weights repacked."""
     scratch = 32 << 20 if outputs[0].device.type == "cuda" else 1 << 20
     return [8 * outputs[0].nbytes + 2 * sum(tensor.nbytes for tensor in call.inputs) + scratch]
 
 
-@entry(_OWN, "_safe_softmax")
+@entry(TEMPORARIES, "_safe_softmax")
 def _safe_softmax(call: OpCall, outputs: Outputs) -> list[int]:
     return [outputs[0].numel, outputs[0].numel // max(outputs[0].shape[call["dim"]], 1), *copies(call.inputs)]
 
 
-@entry(_OWN, [FUSED_ATTENTION])
+@entry(TEMPORARIES, [FUSED_ATTENTION])
 def _fused_attention(call: OpCall, outputs: Outputs) -> list[int]:
     with plain_dispatch():
         query, key, value, biases, keep, fill, _ = meta_arguments(call)[0]
         return [attention_workspace(query, key, value, biases, keep, outputs[0].device.type, fill=fill)]
 
 
-@entry(_OWN, "scaled_dot_product_attention.default")
+@entry(TEMPORARIES, "scaled_dot_product_attention.default")
 def _attention(call: OpCall, outputs: Outputs) -> list[int]:
     named, output = call.named(), outputs[0]
     query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]

@@ -13,11 +13,14 @@ from snugfit_meta_prop._operators import is_pointwise
 from snugfit_meta_prop._rules import (
     attention,
     contractions,
+    gradients,
     indexing,
+    kernels,
     losses,
     reductions,
     rows,
     shapes,
+    window_gradients,
     windows,
 )
 from snugfit_meta_prop._rules.table import RULES, pointwise
@@ -26,11 +29,14 @@ __all__ = [
     "attention",
     "axes_of",
     "contractions",
+    "gradients",
     "indexing",
+    "kernels",
     "losses",
     "reductions",
     "rows",
     "shapes",
+    "window_gradients",
     "windows",
 ]
 

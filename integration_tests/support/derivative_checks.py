@@ -1,0 +1,83 @@
+"""Checks one operator's derivative against autograd: its numbers, its memory and its axis rules."""
+
+import torch
+from torch import fx
+
+import snugfit
+from snugfit._graph.effects import is_operator, written_arguments
+from snugfit._graph.emitter import Emitter
+from snugfit._graph.infer import plain_dispatch
+from snugfit._graph.values import has_strides, instances, substitute
+from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop._analysis import analyse
+from snugfit_meta_prop._derivatives import Form, Site, linearise
+
+
+def derivative_graph(op, args, kwargs, form):
+    """A graph from the tensors and the results' gradients to the results and the tensors' gradients."""
+    graph, tensors = fx.Graph(), list(instances((args, kwargs), torch.Tensor))
+
+    def placeholder(value):
+        node = graph.placeholder(f"input_{len(graph.nodes)}")
+        node.meta["tensor_meta"] = value
+        return node
+
+    call = OpCall(op, *substitute((args, kwargs), torch.Tensor, TensorMetadata.of))
+    given = substitute((call.args, call.kwargs), TensorMetadata, placeholder)
+    wanted = tuple(tensor.requires_grad for tensor in tensors)
+    found = linearise(Site(Emitter(graph), call, *given, wanted, form))
+    assert found is not None, f"{op} has no derivative"
+    results = list(instances(found.result, fx.Node))
+    values = [node.meta["tensor_meta"] for node in results]
+    seeds = [placeholder(value) if value.dtype.is_floating_point else None for value in values]
+    gradients = found.pull_back(seeds)
+    graph.output((results, [each if want else None for each, want in zip(gradients, wanted, strict=True)]))
+    graph.eliminate_dead_code(lambda node: node.op != "call_function")
+    for node in graph.nodes:
+        assert not (is_operator(node.target) and written_arguments(node.target, node.args, node.kwargs))
+    return graph
+
+
+def _by_autograd(op, args, kwargs, seeds):
+    tensors = list(instances((args, kwargs), torch.Tensor))
+    torch.manual_seed(0)
+    results = list(instances(op(*args, **kwargs), torch.Tensor))
+    floating = [each for each in results if each.is_floating_point()]
+    if seeds is None:
+        seeds = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in floating]
+        seeds = [seed.as_strided([seed.untyped_storage().nbytes() // seed.itemsize], [1]) for seed in seeds]
+        return [s.normal_().as_strided(t.shape, t.stride()) for s, t in zip(seeds, floating, strict=True)]
+    pairs = [(result, seed) for result, seed in zip(floating, seeds, strict=True) if result.requires_grad]
+    wanted = [tensor for tensor in tensors if tensor.requires_grad]
+    found = iter(torch.autograd.grad([r for r, _ in pairs], wanted, [s for _, s in pairs], allow_unused=True))
+    return results, [next(found) if tensor.requires_grad else None for tensor in tensors]
+
+
+def check_derivative(op, *args, tolerance=1e-9, **kwargs):
+    """Tensors that require a gradient get one. `tolerance` is relative to each tensor's largest value.
+
+    Returns the graph of the planned form.
+    """
+    tensors = list(instances((args, kwargs), torch.Tensor))
+    device, seeds = tensors[0].device, _by_autograd(op, args, kwargs, None)
+    with snugfit.watch(device=device) as usage:
+        expected = _by_autograd(op, args, kwargs, seeds)
+    predicted = analyse(derivative_graph(op, args, kwargs, Form.EAGER), device).peak_bytes
+    assert usage.peak_bytes <= predicted, f"autograd took {usage.peak_bytes}, predicted {predicted}"
+
+    graph = derivative_graph(op, args, kwargs, Form.PLANNED)
+    module, predicted = fx.GraphModule(torch.nn.Module(), graph), analyse(graph, device).peak_bytes
+    torch.manual_seed(0)
+    with plain_dispatch(), snugfit.watch(device=device) as usage:
+        found = module(*tensors, *seeds)
+    assert usage.peak_bytes <= predicted, f"the graph took {usage.peak_bytes}, predicted {predicted}"
+    for ours, theirs in zip([*found[0], *found[1]], [*expected[0], *expected[1]], strict=True):
+        assert (ours is None) == (theirs is None)
+        if theirs is not None and theirs.numel():
+            scale = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.is_floating_point() else 0
+            torch.testing.assert_close(
+                ours, theirs, rtol=0, atol=tolerance * max(scale, 1e-3), equal_nan=True
+            )
+    for ours, theirs in zip(found[0], expected[0], strict=True):
+        assert has_strides(TensorMetadata.of(ours), theirs.stride())
+    return graph

@@ -1,0 +1,19 @@
+"""The tables, keyed by operator, that the other modules here file their entries in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from snugfit.plugin import OpCall, TensorMetadata
+
+if TYPE_CHECKING:
+    from snugfit_meta_prop._cost.seconds import Rates
+
+Outputs = Sequence[TensorMetadata]
+
+TEMPORARIES: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = {}
+"""The sizes of the allocations, besides its outputs, that are alive at a kernel's peak."""
+FLOPS: dict[Any, Callable[[OpCall, TensorMetadata], int]] = {}
+WORK: dict[Any, Callable[[OpCall, TensorMetadata, Rates, int, float], float]] = {}
+"""A kernel's seconds, from its first output, the device's rates, its FLOPs and the time to move its bytes."""

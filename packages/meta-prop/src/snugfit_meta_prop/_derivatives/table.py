@@ -1,0 +1,68 @@
+"""The table of derivatives, and what an entry is given."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from snugfit._graph.emitter import Emitter
+from snugfit._graph.values import instances, named_arguments
+from snugfit.plugin import OpCall
+from snugfit_meta_prop._operators import entry
+
+
+class Form(enum.Enum):
+    EAGER = enum.auto()
+    """As autograd does it on the call's device: it saves and allocates no less. It is priced, never run."""
+    PLANNED = enum.auto()
+    """Fast, and made of operators that loops can divide. Random draws are eager's."""
+    DIVIDED = enum.auto()
+    """The same, but even a dropout or a fused attention divides, though it draws otherwise or is slower."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call to differentiate. `args` and `kwargs` hold nodes where `call` has metadata."""
+
+    emit: Emitter
+    call: OpCall
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    wanted: tuple[bool, ...]
+    """For each of `inputs`: whether it needs a gradient. At least one does."""
+    form: Form
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return list(instances((self.args, self.kwargs), fx.Node))
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return named_arguments(self.call.op, self.args, self.kwargs)
+
+    def forward(self) -> Any:
+        """Emits the call as it is."""
+        return self.emit(self.call.op, *self.args, **self.kwargs)
+
+
+Gradients = Sequence[fx.Node | None]
+
+
+class Linearised(NamedTuple):
+    result: Any
+    """A node or a tuple of them, with the shapes, dtypes and strides that the call gives."""
+    pull_back: Callable[[Gradients], Gradients]
+    """Emits, later, the gradient of each of `Site.inputs` from that of each result.
+
+    None stands for no gradient. Each has its tensor's shape and dtype, with any strides, and may be a view.
+    """
+
+
+DERIVATIVES: dict[Any, Callable[[Site], Linearised | None]] = {}
+"""An entry emits only operators that write into nothing. If it declines with None, it has emitted nothing."""
+derivative = partial(entry, DERIVATIVES)
