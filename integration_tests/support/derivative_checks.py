@@ -13,6 +13,10 @@ from snugfit_meta_prop._analysis import analyse
 from snugfit_meta_prop._derivatives import Form, Site, linearise
 
 
+def _is_continuous(value):
+    return value.dtype.is_floating_point or value.dtype.is_complex
+
+
 def derivative_graph(op, args, kwargs, form):
     """A graph from the tensors and the results' gradients to the results and the tensors' gradients."""
     graph, tensors = fx.Graph(), list(instances((args, kwargs), torch.Tensor))
@@ -29,7 +33,7 @@ def derivative_graph(op, args, kwargs, form):
     assert found is not None, f"{op} has no derivative"
     results = list(instances(found.result, fx.Node))
     values = [node.meta["tensor_meta"] for node in results]
-    seeds = [placeholder(value) if value.dtype.is_floating_point else None for value in values]
+    seeds = [placeholder(value) if _is_continuous(value) else None for value in values]
     gradients = found.pull_back(seeds)
     graph.output((results, [each if want else None for each, want in zip(gradients, wanted, strict=True)]))
     graph.eliminate_dead_code(lambda node: node.op != "call_function")
@@ -40,9 +44,8 @@ def derivative_graph(op, args, kwargs, form):
 
 def _by_autograd(op, args, kwargs, seeds):
     tensors = list(instances((args, kwargs), torch.Tensor))
-    torch.manual_seed(0)
     results = list(instances(op(*args, **kwargs), torch.Tensor))
-    floating = [each for each in results if each.is_floating_point()]
+    floating = [each for each in results if _is_continuous(each)]
     if seeds is None:
         seeds = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in floating]
         seeds = [seed.as_strided([seed.untyped_storage().nbytes() // seed.itemsize], [1]) for seed in seeds]
@@ -60,6 +63,7 @@ def check_derivative(op, *args, tolerance=1e-9, **kwargs):
     """
     tensors = list(instances((args, kwargs), torch.Tensor))
     device, seeds = tensors[0].device, _by_autograd(op, args, kwargs, None)
+    torch.manual_seed(0)
     with snugfit.watch(device=device) as usage:
         expected = _by_autograd(op, args, kwargs, seeds)
     predicted = analyse(derivative_graph(op, args, kwargs, Form.EAGER), device).peak_bytes
@@ -74,7 +78,7 @@ def check_derivative(op, *args, tolerance=1e-9, **kwargs):
     for ours, theirs in zip([*found[0], *found[1]], [*expected[0], *expected[1]], strict=True):
         assert (ours is None) == (theirs is None)
         if theirs is not None and theirs.numel():
-            scale = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.is_floating_point() else 0
+            scale = theirs.abs().nan_to_num(0, 0, 0).max().item() if _is_continuous(theirs) else 0
             torch.testing.assert_close(
                 ours, theirs, rtol=0, atol=tolerance * max(scale, 1e-3), equal_nan=True
             )

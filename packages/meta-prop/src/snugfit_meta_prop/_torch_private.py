@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -26,6 +27,24 @@ def run_decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any], handle:
     """Runs a composite operator, with `handle(op, args, kwargs)` in place of each operator that it calls."""
     with _C._AutoDispatchBelowADInplaceOrView(), _Mode(handle):
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def intercepted(handle: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """`handle(op, args, kwargs)` runs in place of each operator that autograd passes down."""
+    return _Mode(handle)
+
+
+@cache
+def functional_form(op: Any) -> Any:
+    """The overload that returns what `op` writes into its first argument; None if there is none."""
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+
+    def signature(each: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+
+    pure = (each for each in overloads if not each._schema.is_mutable)
+    return next((each for each in pure if signature(each) == signature(op)), None)
 
 
 class _Mode(TorchDispatchMode):

@@ -2,8 +2,130 @@
 
 from __future__ import annotations
 
-from snugfit_meta_prop._derivatives.table import Linearised, Site
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.effects import is_foreign, is_random, written_arguments
+from snugfit._graph.emitter import Emitter
+from snugfit._graph.infer import infer
+from snugfit._graph.values import has_strides, instances, is_dense, memory_order, substitute
+from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop import _torch_private as private
+from snugfit_meta_prop._derivatives.recording import Recording, recorded
+from snugfit_meta_prop._derivatives.spellings import filled
+from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site
+from snugfit_meta_prop._operators import operators
+
+aten = torch.ops.aten
+
+# Each device has its own kernel for these, which draws, saves or returns what the meta device does not.
+_BY_DEVICE = set(
+    operators(
+        "lstm gru rnn_tanh rnn_relu mkldnn_rnn_layer _cudnn_rnn scaled_dot_product_attention ctc_loss "
+        "_ctc_loss _cudnn_ctc_loss embedding_bag _embedding_bag _embedding_bag_forward_only"
+    )
+)
+_VIEWS = (aten.reshape.default, aten.permute.default, aten.expand.default)
 
 
 def traced(site: Site) -> Linearised | None:
-    return None
+    call, emit = site.call, site.emit
+    whole = recorded(call, site.wanted, None) if _is_traceable(call) else None
+    if whole is None:
+        return None
+    output = infer(call).output
+    layouts = list(instances(output, TensorMetadata))
+    if not all(map(_can_match, map(emit.value, whole.results), layouts)):
+        return None
+    copies = dict(zip(whole.inputs, site.inputs, strict=True))
+    _replay(site, whole, whole.forward, copies)
+    if site.form is not Form.EAGER and _stays_whole(call, whole):
+        results = list(instances(site.forward(), fx.Node))
+        copies.update((a, b) for a, b in zip(whole.results, results, strict=True) if a not in whole.inputs)
+    else:
+        results = [
+            _matched(emit, copies[each], like) for each, like in zip(whole.results, layouts, strict=True)
+        ]
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        given = [each if seed else None for each, seed in zip(cotangents, whole.seeds, strict=True)]
+        # Formulas skip absent cotangents, and copy those whose strides a kernel cannot take.
+        own = recorded(call, site.wanted, tuple(each and emit.value(each) for each in given))
+        if own is None:
+            own = whole
+            given = [seed and _dense(emit, each, seed) for each, seed in zip(given, own.seeds, strict=True)]
+        pairs = zip([*own.inputs, *own.forward], [*whole.inputs, *whole.forward], strict=True)
+        known = {ours: copies[theirs] for ours, theirs in pairs}
+        known.update((seed, each) for seed, each in zip(own.seeds, given, strict=True) if seed and each)
+        _replay(site, own, own.backward, known)
+        return [
+            each and _moved(emit, known[each], like.device)
+            for each, like in zip(own.gradients, call.inputs, strict=True)
+        ]
+
+    supply = iter(results)
+    result = substitute(output, TensorMetadata, lambda _: next(supply))
+    return Linearised(tuple(result) if isinstance(result, list) else result, pull_back)
+
+
+def _is_traceable(call: OpCall) -> bool:
+    if is_foreign(call.op) or call.op in _BY_DEVICE or written_arguments(call.op, call.args, call.kwargs):
+        return False
+    named = call.named()
+    if named.get("sparse") or named.get("sparse_grad") or named.get("generator") is not None:
+        return False
+    fused = call.op is aten.dropout.default and call.inputs[0].device.type != "cpu"
+    return not (fused and is_random(call.op, call.args, call.kwargs))
+
+
+def _stays_whole(call: OpCall, recording: Recording) -> bool:
+    """A composite has better rules than its parts. It will do if the backward pass reads none of them."""
+    if not private.is_composite(call.op) or is_random(call.op, call.args, call.kwargs):
+        return False
+
+    def is_outer(node: fx.Node) -> bool:
+        if node in recording.results or node in recording.inputs:
+            return True
+        return node.target in _VIEWS and node.args[0] not in recording.results and is_outer(node.args[0])  # type: ignore[arg-type]
+
+    backward = set(recording.backward)
+    draws = any(is_random(n.target, n.args, n.kwargs) for n in recording.forward if hasattr(n.target, "tags"))
+    return not draws and all(is_outer(node) for node in recording.forward if backward & set(node.users))
+
+
+def _replay(site: Site, recording: Recording, steps: Sequence[fx.Node], copies: dict[fx.Node, Any]) -> None:
+    for step in steps:
+        args, kwargs = substitute((tuple(step.args), dict(step.kwargs)), fx.Node, copies.__getitem__)
+        is_item = step.target is operator.getitem
+        copies[step] = args[0][args[1]] if is_item else site.emit(step.target, *args, **kwargs)
+    for step in steps if site.form is Form.EAGER else ():
+        if (last := recording.freed_after.get(step)) in steps and isinstance(copies[last], fx.Node):
+            copies[step].meta["held_until"] = copies[last].name
+
+
+def _can_match(found: TensorMetadata, like: TensorMetadata) -> bool:
+    alike = found._replace(stride=like.stride) == like
+    return alike and (has_strides(found, like.stride) or is_dense(like) or not like.numel)
+
+
+def _matched(emit: Emitter, node: fx.Node, like: TensorMetadata) -> fx.Node:
+    same = has_strides(emit.value(node), like.stride) or not like.numel
+    return node if same else emit.copy(node, memory_order(like))
+
+
+def _dense(emit: Emitter, cotangent: fx.Node | None, seed: fx.Node) -> fx.Node:
+    like = emit.value(seed)
+    return filled(emit, like, 0) if cotangent is None else _matched(emit, cotangent, like)
+
+
+def _moved(emit: Emitter, node: fx.Node, device: torch.device) -> fx.Node:
+    value = emit.value(node)
+    return (
+        node
+        if value.device == device
+        else emit.one(aten._to_copy.default, node, dtype=value.dtype, device=device)
+    )

@@ -1,0 +1,107 @@
+"""One spelling for the views, casts and constants in autograd's formulas: the one that has axis rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.emitter import Emitter
+from snugfit._graph.values import is_contiguous, memory_order
+from snugfit.plugin import TensorMetadata
+from snugfit_meta_prop._operators import entry
+
+aten = torch.ops.aten
+Named = dict[str, Any]
+
+SPELLINGS: dict[Any, Callable[[Emitter, Named, Any], Any]] = {}
+"""Each emits a call, from its arguments by name and the metadata of its result."""
+_spelling = partial(entry, SPELLINGS)
+
+
+def filled(emit: Emitter, like: TensorMetadata, value: Any) -> fx.Node:
+    """A dense tensor whose dimensions lie in memory as those of `like` do. None leaves it uninitialised."""
+    order = list(range(like.ndim)) if is_contiguous(like) or 0 in like.stride else memory_order(like)
+    shape, options = [like.shape[dim] for dim in order], {"dtype": like.dtype, "device": like.device}
+    if value is None:
+        dense = emit.one(aten.empty.memory_format, shape, **options)
+    else:
+        dense = emit.one(aten.full.default, shape, value, **options)
+    return emit.permute(dense, [order.index(dim) for dim in range(like.ndim)])
+
+
+@_spelling("view.default _unsafe_view.default _reshape_alias.default alias.default detach.default")
+@_spelling("unsqueeze.default squeeze.default squeeze.dim squeeze.dims lift_fresh.default")
+def _reshape(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    return emit.reshape(named["self"], output.shape)
+
+
+@_spelling("expand.default")
+def _expand(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    source: fx.Node = named["self"]
+    same = emit.value(source).shape == output.shape
+    return source if same else emit.one(aten.expand.default, source, list(output.shape))
+
+
+@_spelling("t.default transpose.int")
+def _transpose(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    order, a, b = list(range(output.ndim)), named.get("dim0", 0), named.get("dim1", -1)
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return emit.permute(named["self"], order)
+
+
+@_spelling("permute.default")
+def _permute(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    return emit.permute(named["self"], [dim % output.ndim for dim in named["dims"]])
+
+
+@_spelling("split.Tensor split_with_sizes.default unsafe_split.Tensor unsafe_split_with_sizes.default")
+def _pieces(emit: Emitter, named: Named, outputs: list[TensorMetadata]) -> list[fx.Node]:
+    dim, start, pieces = named["dim"], 0, []
+    for output in outputs:
+        pieces.append(emit.one(aten.slice.Tensor, named["self"], dim, start, start + output.shape[dim]))
+        start += output.shape[dim]
+    return pieces
+
+
+@_spelling("unbind.int")
+def _unbind(emit: Emitter, named: Named, outputs: list[TensorMetadata]) -> list[fx.Node]:
+    return [emit.one(aten.select.int, named["self"], named["dim"], at) for at in range(len(outputs))]
+
+
+@_spelling("_to_copy.default")
+def _cast(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    options: Named = {"dtype": output.dtype}
+    if output.device != emit.value(named["self"]).device:
+        options.update(device=output.device)
+    if named["memory_format"] not in (None, torch.preserve_format):
+        options.update(memory_format=named["memory_format"])
+    return emit.one(aten._to_copy.default, named["self"], **options)
+
+
+# Metadata has no place for the bits that make these lazy.
+@_spelling("_conj.default")
+def _conjugate(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    return emit.one(aten.conj_physical.default, named["self"])
+
+
+@_spelling("_neg_view.default")
+def _negative(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    return emit.one(aten.neg.default, named["self"])
+
+
+def _constants(names: str, value: Callable[[Named], Any]) -> None:
+    _spelling(names)(lambda emit, named, output: filled(emit, output, value(named)))
+
+
+_constants("zeros.default new_zeros.default zeros_like.default zero.default", lambda named: 0)
+_constants("_efficientzerotensor.default", lambda named: 0)
+_constants("ones.default new_ones.default ones_like.default", lambda named: 1)
+_constants("full.default new_full.default full_like.default", lambda named: named["fill_value"])
+_constants("fill.Scalar", lambda named: named["value"])
+_constants("scalar_tensor.default", lambda named: named["s"])
+_constants("new_empty.default empty_like.default new_empty_strided.default", lambda named: None)
