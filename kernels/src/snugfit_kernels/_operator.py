@@ -37,7 +37,8 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
             with torch.autocast(device.type, enabled=False):  # the operands' dtypes are final
                 return run(first, *rest)
 
-    LIBRARY.define(schema, tags=_TAGS)
+    # torch.compile cannot take an operator that returns the tensor which it wrote into.
+    LIBRARY.define(schema, tags=() if name.endswith("_") else _TAGS)
     LIBRARY.impl(name, guarded, "CompositeExplicitAutograd")
     torch.library.register_fake(f"snugfit::{name}", fake, lib=LIBRARY)
 

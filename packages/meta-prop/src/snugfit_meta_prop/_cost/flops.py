@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
+
 from snugfit._graph.layouts import CONVOLUTIONS
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._cost.tables import FLOPS
@@ -17,6 +19,10 @@ from snugfit_meta_prop._operators import (
     operators,
 )
 
+ACCUMULATING_PRODUCTS = [
+    *operators("addmm_.default baddbmm_.default"),
+    torch.ops.snugfit.add_product_.default,
+]
 _MOVES_ONLY = set(operators("_to_copy clone contiguous copy.default fill zeros_like ones_like full_like"))
 
 
@@ -35,7 +41,7 @@ def _product(call: OpCall, output: TensorMetadata) -> int:
     return 2 * output.numel * call.inputs[0].shape[-1]
 
 
-@entry(FLOPS, "addmm baddbmm addmv")
+@entry(FLOPS, [*operators("addmm baddbmm addmv"), *ACCUMULATING_PRODUCTS])
 def _product_and_sum(call: OpCall, output: TensorMetadata) -> int:
     return 2 * output.numel * call.inputs[1].shape[-1]
 

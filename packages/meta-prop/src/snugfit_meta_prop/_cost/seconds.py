@@ -13,6 +13,7 @@ from snugfit._graph.layouts import CONVOLUTIONS, HALF
 from snugfit._graph.values import memory_order, span_bytes
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
+from snugfit_meta_prop._cost.flops import ACCUMULATING_PRODUCTS
 from snugfit_meta_prop._cost.tables import WORK
 from snugfit_meta_prop._operators import (
     FUSED_ATTENTION,
@@ -94,6 +95,8 @@ def seconds_of(
     return max(rates.launch_seconds, rates.start_seconds + work)
 
 
+# Estimates, not measurements: the least depth of a share, and the most of the device that shares fill.
+_SPLIT_DEPTH, _SPLIT_BUSY = 2048, 0.5
 _ONLY_ALLOCATES = set(operators("empty.memory_format empty_strided empty_like"))
 _GATHERS = set(operators("embedding index.Tensor index_select gather"))
 _OVERWRITES = set(operators("copy_.default fill_.Scalar fill_.Tensor zero_.default"))
@@ -131,15 +134,18 @@ def _tiled(rates: Rates, batch: int, rows: int, columns: int) -> float:
     return max(batch * rows * columns / max(slots * tile[0] * tile[1], 1), 1e-3)
 
 
-@entry(WORK, MATRIX_PRODUCTS)
+@entry(WORK, [*MATRIX_PRODUCTS, *ACCUMULATING_PRODUCTS])
 def _product(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     columns = output.shape[-1] if output.ndim else 1
     batched = sum(tensor.ndim > 2 for tensor in call.inputs) > 1
     rows = output.shape[-2] if batched else output.numel // max(columns, 1)
-    busy = _tiled(rates, output.numel // max(rows * columns, 1), rows, columns)
-    depth = flops / max(2 * output.numel, 1)
+    matrices, depth = output.numel // max(rows * columns, 1), flops / max(2 * output.numel, 1)
+    busy = _tiled(rates, matrices, rows, columns)
+    if output.device.type == "cuda" and matrices == 1:
+        # cuBLAS shares a long inner axis, such as that of a weight's gradient, among idle multiprocessors.
+        busy = max(busy, min(busy * depth / _SPLIT_DEPTH, _SPLIT_BUSY))
     # A short inner axis leaves little work to hide each tile's loads and stores behind.
-    rate = _peak_flops(rates, output, "matmul") * busy * max(depth, 1) / (depth + rates.tile / 4)
+    rate = _peak_flops(rates, call.inputs[-1], "matmul") * busy * max(depth, 1) / (depth + rates.tile / 4)
     return math.hypot(flops / rate, moving)
 
 

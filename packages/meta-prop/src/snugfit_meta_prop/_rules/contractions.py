@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +12,13 @@ import torch
 from snugfit._graph.axes import Emit
 from snugfit._graph.einsum import einsum_labels
 from snugfit._graph.layouts import HALF
+from snugfit._graph.values import dense_strides
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._rules.table import Apply, again, aten, rule
 
 Labels = Sequence[Hashable]
+
+WIDENING_PRODUCT = torch.ops.snugfit.add_product_.default
 
 
 def labelled(
@@ -36,45 +41,62 @@ def _summed(
     inputs: Sequence[Labels],
     label: Hashable,
     output: TensorMetadata,
-    product: Callable[..., Any],
+    add: Callable[[Emit, dict[str, Any], Any], object],
 ) -> Iterator[Axis]:
-    """`product(emit, named)` is the call on a piece of the inner axis. Half precision is widened first."""
+    """`add(emit, named, total)` adds the call on a piece of the inner axis into a total of full precision."""
     places = _places(call, inputs, label)
     sizes = [tensor.shape[place.dim] for tensor, place in zip(call.inputs, places, strict=True) if place]
     wide = torch.float32 if output.dtype in HALF else output.dtype
 
     def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-        def widened(value: Any) -> Any:
-            return emit(aten._to_copy.default, value, dtype=wide)
+        """No partial result is made: the work waits until there is a total to add it into."""
+        return (partial(add, emit, named),)
 
-        if wide != output.dtype:
-            described = call.named()
-            for name in (name for name in named if isinstance(described[name], TensorMetadata)):
-                named = {**named, name: widened(named[name])}
-            if "tensors" in named:
-                named = {**named, "tensors": [widened(each) for each in named["tensors"]]}
-        return (product(emit, named),)
+    def merge(emit: Emit, state: Sequence[Any], waiting: Sequence[Any]) -> None:
+        waiting[0](state[0])
 
     def finish(emit: Emit, state: Sequence[Any]) -> Any:
         return state[0] if wide == output.dtype else emit(aten._to_copy.default, state[0], dtype=output.dtype)
 
     if sizes:
-        total = Reduction([(output._replace(dtype=wide), 0)], add_into, finish)
-        yield Axis(sizes[0], places, None, apply, total)
+        total = output._replace(dtype=wide, stride=dense_strides(output.shape))
+        yield Axis(sizes[0], places, None, apply, Reduction([(total, 0)], merge, finish))
 
 
-def add_into(emit: Emit, state: Sequence[Any], partial: Sequence[Any]) -> None:
-    for total, piece in zip(state, partial, strict=True):
+def _add_product(
+    left: TensorMetadata, right: TensorMetadata, emit: Emit, total: Any, first: Any, second: Any
+) -> None:
+    """Adds `first @ second`, which are pieces of `left` and `right` along their inner axis."""
+    if right.ndim <= 2:
+        batch, rows = (), math.prod(left.shape[:-1])
+    else:
+        batch, rows = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), math.prod(left.shape[-2:-1])
+    columns = right.shape[-1] if right.ndim > 1 else 1
+    stack = [math.prod(batch)] if batch else []
+
+    def as_matrices(piece: Any, whole: TensorMetadata, shape: list[int]) -> Any:
+        if batch and whole.shape[:-2] != batch:
+            piece = emit(aten.expand.default, piece, [*batch, *shape])
+        elif whole.ndim == len(stack) + 2:
+            return piece
+        return emit(aten.reshape.default, piece, [*stack, *shape])
+
+    if batch and left.ndim == 1:
+        first = emit(aten.reshape.default, first, [1, -1])
+    if not left.ndim == right.ndim == len(stack) + 2:
+        total = emit(aten.reshape.default, total, [*stack, rows, columns])
+    op = WIDENING_PRODUCT if left.dtype in HALF else aten.baddbmm_.default if batch else aten.addmm_.default
+    emit(op, total, as_matrices(first, left, [rows, -1]), as_matrices(second, right, [-1, columns]))
+
+
+def add_into(emit: Emit, state: Sequence[Any], pieces: Sequence[Any]) -> None:
+    for total, piece in zip(state, pieces, strict=True):
         emit(aten.add_.Tensor, total, piece)
 
 
 def _batch(count: int) -> list[Hashable]:
     """Labels for batch dimensions, which line up from the right."""
     return list(range(-count, 0))
-
-
-def _same_call(call: OpCall) -> Callable[..., Any]:
-    return lambda emit, named: again(emit, call.op, named)
 
 
 @rule("matmul.default mm.default bmm.default mv.default dot.default")
@@ -86,7 +108,12 @@ def _matmul(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         [*_batch(right.ndim - 2), "inner", *columns],
     ]
     yield from labelled(call, inputs, [*_batch(max(left.ndim, right.ndim) - 2), *rows, *columns], output)
-    yield from _summed(call, inputs, "inner", output, _same_call(call))
+
+    def add(emit: Emit, named: dict[str, Any], total: Any) -> None:
+        first, second = (named[argument.name] for argument in call.op._schema.arguments)
+        _add_product(left, right, emit, total, first, second)
+
+    yield from _summed(call, inputs, "inner", output, add)
 
 
 @rule("addmm.default baddbmm.default")
@@ -100,6 +127,12 @@ def _addmm(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 @rule("linear.default")
 def _linear(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     source, weight, *bias = call.inputs
+
+    def add(emit: Emit, named: dict[str, Any], total: Any) -> None:
+        transposed = weight._replace(shape=weight.shape[::-1], stride=weight.stride[::-1])
+        second = emit(aten.permute.default, named["weight"], [1, 0])
+        _add_product(source, transposed, emit, total, named["input"], second)
+
     if weight.ndim == 2:
         result = [*_batch(source.ndim - 1), "out"]
         inputs: list[Labels] = [
@@ -109,7 +142,7 @@ def _linear(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         ]
         yield from labelled(call, inputs, result, output)
         if not bias:
-            yield from _summed(call, inputs, "in", output, _same_call(call))
+            yield from _summed(call, inputs, "in", output, add)
 
 
 @rule("outer.default")
@@ -119,13 +152,19 @@ def _outer(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 @rule("einsum.default")
 def _einsum(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    def add(emit: Emit, named: dict[str, Any], total: Any) -> None:
+        tensors = named["tensors"]
+        if output.dtype in HALF:
+            tensors = [emit(aten._to_copy.default, each, dtype=torch.float32) for each in tensors]
+        emit(aten.add_.Tensor, total, again(emit, call.op, named, tensors=tensors))
+
     inputs, result = einsum_labels(call["equation"], [tensor.ndim for tensor in call.inputs])
     repeated = {label for labels in inputs for label in labels if labels.count(label) > 1}
     for axis, label in zip(labelled(call, inputs, result, output), result, strict=True):
         if label not in repeated:
             yield axis
     for label in sorted({label for labels in inputs for label in labels} - {*result, *repeated}, key=str):
-        yield from _summed(call, inputs, label, output, _same_call(call))
+        yield from _summed(call, inputs, label, output, add)
 
 
 @rule("cdist.default")
