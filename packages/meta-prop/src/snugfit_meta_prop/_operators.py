@@ -14,6 +14,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 assert snugfit_kernels.attention is not None  # Importing it defines the operator.
 FUSED_ATTENTION = torch.ops.snugfit.attention.default
 TILED_COPY = torch.ops.snugfit.dense_copy.default
+CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def operators(names: str) -> list[Any]:
@@ -44,7 +46,9 @@ _ALSO_POINTWISE = set(
         "true_divide divide multiply subtract negative absolute clip square relu6 gelu silu mish elu "
         "hardswish hardsigmoid hardtanh leaky_relu softplus log_sigmoid threshold zeros_like ones_like "
         "full_like empty_like isfinite isclose nan_to_num __and__ __or__ __xor__ max.other min.other "
-        "selu celu special_expit special_erf fmax fmin lerp logaddexp"
+        "selu celu special_expit special_erf fmax fmin lerp logaddexp "
+        "elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward "
+        "mish_backward softplus_backward softshrink_backward hardshrink_backward softshrink hardshrink"
     )
 ) - set(operators("where.default"))
 

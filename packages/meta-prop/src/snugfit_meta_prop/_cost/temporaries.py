@@ -362,9 +362,14 @@ def _attention(call: OpCall, outputs: Outputs) -> list[int]:
         # With too few rows to fill the card, flash attention splits the keys and keeps partial results.
         splits = min(128, keys // 128 + 1, 2 * 132 * 64 * 2 // max(math.prod(output.shape[:2]) * 64, rows))
         return [*padded, 4 * rows, 1024, *[splits * 4 * (output.numel + rows)] * (splits > 1)]
+    return [*sizes, rows * wide, *cpu_flash_temporaries(call)]
+
+
+def cpu_flash_temporaries(call: OpCall) -> list[int]:
+    (query, key, value), mask = call.inputs[:3], call["attn_mask"]
     block = min(query.shape[-2], 256 if query.shape[-2] >= 768 else 64 if query.shape[-2] >= 192 else 32)
-    span, threads = min(keys, 512), torch.get_num_threads()
-    sizes += [rows * wide, threads * block * (span + 2 + value.shape[-1]) * wide]
+    span, threads = min(key.shape[-2], 512), torch.get_num_threads()
+    sizes = [threads * block * (span + 2 + value.shape[-1]) * _wide(query)]
     if query.dtype in HALF:
         sizes += [threads * ((block + query.shape[-1] + 1) * (span + 1) * 2 + (1 << 16))]
         sizes += [key.nbytes, value.nbytes] * private.cpu_has_amx()

@@ -1,1 +1,81 @@
-"""."""
+"""Dropout as a mask of booleans and an element-wise step, so that only a byte an element is kept."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import torch
+from torch import fx
+
+from snugfit._graph.emitter import Emitter
+from snugfit._graph.infer import infer, plain_dispatch
+from snugfit._graph.values import memory_order
+from snugfit.plugin import TensorMetadata
+from snugfit_meta_prop._derivatives.spellings import laid_out_like, spread
+from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site, derivative
+
+aten = torch.ops.aten
+
+
+@derivative("dropout.default")
+def _dropout(site: Site) -> Linearised | None:
+    emit, (source,), (value,), p = site.emit, site.inputs, site.call.inputs, site.call["p"]
+    if not site.call["train"] or not 0 < p < 1 or not value.numel or not value.dtype.is_floating_point:
+        return None
+    if value.device.type not in ("cpu", "cuda"):
+        return None
+    cpu, result = value.device.type == "cpu", None
+    scale = _rounded_scale(p, value.dtype) if cpu else 1 / (1 - p)
+    if site.form is Form.DIVIDED and value.ndim:
+        mask = _keyed_mask(emit, value, p)
+    elif not cpu:
+        result, mask = emit(aten.native_dropout.default, source, p, True)
+    elif site.form is Form.EAGER:
+        mask = _drawn_mask(emit, value, p)
+    else:
+        mask = _drawn_mask(emit, value._replace(dtype=torch.bool), p)
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        return [each and _masked(emit, each, mask, scale) for each in cotangents]
+
+    result = result or _masked(emit, source, mask, scale)
+    return Linearised(laid_out_like(emit, result, infer(site.call).output), pull_back)
+
+
+@lru_cache
+def _rounded_scale(p: float, dtype: torch.dtype) -> float:
+    """The CPU multiplies by a tensor that holds this."""
+    with plain_dispatch():
+        return float(torch.ones((), dtype=dtype, device="cpu").div_(1 - p))
+
+
+def _drawn_mask(emit: Emitter, like: TensorMetadata, p: float) -> fx.Node:
+    """Draws do not depend on the dtype. MKL deals them out by index, and torch's own kernel by address."""
+    by_index = torch.backends.mkl.is_available() or 0 in like.stride  # type: ignore[no-untyped-call]
+    order = list(range(like.ndim)) if by_index else memory_order(like)
+    template = spread(emit, like._replace(shape=tuple(like.shape[dim] for dim in order)), 0)
+    return emit.permute(emit(aten.bernoulli.p, template, 1 - p), [order.index(dim) for dim in sorted(order)])
+
+
+def _keyed_mask(emit: Emitter, like: TensorMetadata, p: float) -> fx.Node:
+    """Only a key for each index of each dimension is drawn, so any piece of the mask can be made alone."""
+    options = {"dtype": torch.int64, "device": like.device}
+    shape = like.shape if like.ndim > 1 else (1, *like.shape)
+    rows, *others, columns = (
+        emit(aten.randint.default, 1 << 62, [size, *[1] * (like.ndim - 1 - dim)], **options)
+        for dim, size in enumerate(shape, like.ndim - len(shape))
+    )
+    for keys in others:
+        rows = emit(aten.add.Tensor, rows, keys)
+    return emit.reshape(emit(torch.ops.snugfit.keyed_mask.default, rows, columns, p), like.shape)
+
+
+def _masked(emit: Emitter, node: fx.Node, mask: fx.Node, scale: float) -> fx.Node:
+    if emit.value(mask).dtype != torch.bool:
+        return emit.one(aten.mul.Tensor, node, mask)
+    # CUDA's kernel writes a contiguous result, so it is given the dimensions in the order that they lie in.
+    order = memory_order(emit.value(mask if 0 in emit.value(node).stride else node))
+    product = emit(
+        aten.native_dropout_backward.default, *(emit.permute(n, order) for n in (node, mask)), scale
+    )
+    return emit.permute(product, [order.index(dim) for dim in sorted(order)])

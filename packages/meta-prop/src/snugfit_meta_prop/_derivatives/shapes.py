@@ -1,1 +1,64 @@
-"""."""
+"""Slices, means and squares, whose gradients autograd makes in more passes, or in ones that do not divide."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import torch
+from torch import fx
+
+from snugfit._graph.infer import infer
+from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site, derivative
+from snugfit_meta_prop._rules.table import dims_of
+
+aten = torch.ops.aten
+
+
+@derivative("slice.Tensor")
+def _slice(site: Site) -> Linearised | None:
+    call, source = site.call, site.call.inputs[0]
+    dim = call["dim"] % source.ndim
+    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(source.shape[dim])
+    if site.form is Form.EAGER or step != 1 or stop <= start or not source.numel:
+        return None
+    widths = [*[0, 0] * (source.ndim - 1 - dim), start, source.shape[dim] - stop]
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        if cotangents[0] is None or not any(widths):
+            return cotangents
+        return [site.emit.one(aten.constant_pad_nd.default, cotangents[0], widths)]
+
+    return Linearised(site.forward(), pull_back)
+
+
+@derivative("mean.default mean.dim")
+def _mean(site: Site) -> Linearised | None:
+    """The cotangent is divided before it is expanded, so that the gradient is a view."""
+    emit, source, output = site.emit, site.call.inputs[0], infer(site.call).output
+    if site.form is Form.EAGER or not source.numel or source.dtype.is_complex != output.dtype.is_complex:
+        return None
+    dims = dims_of(site.named.get("dim"), source.ndim)
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        share = emit.cast(emit(aten.div.Tensor, cotangents[0], source.numel // output.numel), source.dtype)
+        kept = emit.reshape(share, [1 if dim in dims else size for dim, size in enumerate(source.shape)])
+        return [emit.one(aten.expand.default, kept, list(source.shape))]
+
+    return Linearised(site.forward(), pull_back)
+
+
+@derivative("pow.Tensor_Scalar square.default")
+def _square(site: Site) -> Linearised | None:
+    """After a sum or a mean the cotangent is expanded, and doubling it first leaves one pass."""
+    emit, exponent = site.emit, site.named.get("exponent", 2)
+    if site.form is Form.EAGER or exponent != 2 or not infer(site.call).output.dtype.is_floating_point:
+        return None
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        (cotangent,), (source,) = cotangents, site.inputs
+        if cotangent is not None and cotangent.target is aten.expand.default:
+            doubled = emit(aten.mul.Tensor, cast(fx.Node, cotangent.args[0]), 2)
+            return [emit.one(aten.mul.Tensor, source, doubled)]
+        return [emit.one(aten.mul.Tensor, emit(aten.mul.Tensor, source, 2), cotangent)]
+
+    return Linearised(site.forward(), pull_back)

@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from snugfit._graph.emitter import Emitter
-from snugfit._graph.values import is_contiguous, memory_order
+from snugfit._graph.values import has_strides, is_contiguous, memory_order, positional
 from snugfit.plugin import TensorMetadata
-from snugfit_meta_prop._operators import entry
+from snugfit_meta_prop._operators import entry, operators
 
 aten = torch.ops.aten
 Named = dict[str, Any]
@@ -31,6 +31,26 @@ def filled(emit: Emitter, like: TensorMetadata, value: Any) -> fx.Node:
     else:
         dense = emit.one(aten.full.default, shape, value, **options)
     return emit.permute(dense, [order.index(dim) for dim in range(like.ndim)])
+
+
+def spread(emit: Emitter, like: TensorMetadata, value: Any) -> fx.Node:
+    """One number, expanded to the shape of `like`."""
+    number = emit.one(aten.full.default, [], value, dtype=like.dtype, device=like.device)
+    return emit.one(aten.expand.default, number, list(like.shape))
+
+
+def laid_out_like(emit: Emitter, node: fx.Node, like: TensorMetadata) -> fx.Node:
+    same = has_strides(emit.value(node), like.stride) or not like.numel
+    return node if same else emit.copy(node, memory_order(like))
+
+
+def summed_to(emit: Emitter, node: fx.Node, like: TensorMetadata) -> fx.Node:
+    """The gradient of a tensor that was broadcast."""
+    shape = emit.value(node).shape
+    own = (1,) * (len(shape) - like.ndim) + like.shape
+    if dims := [dim for dim, size in enumerate(shape) if size != own[dim]]:
+        node = emit.one(aten.sum.dim_IntList, node, dims, True)
+    return emit.cast(emit.reshape(node, like.shape), like.dtype)
 
 
 @_spelling("view.default _unsafe_view.default _reshape_alias.default alias.default detach.default")
@@ -81,6 +101,28 @@ def _cast(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
     if named["memory_format"] not in (None, torch.preserve_format):
         options.update(memory_format=named["memory_format"])
     return emit.one(aten._to_copy.default, named["self"], **options)
+
+
+@_spelling("copy.default")
+def _copy(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    """`aten.copy` keeps the old values alive, and clones the whole storage of a view."""
+    source = emit.one(aten.expand.default, named["src"], list(output.shape))
+    options = {"dtype": output.dtype, "device": output.device, "memory_format": torch.contiguous_format}
+    return emit.one(aten._to_copy.default, source, **options)
+
+
+def _scattering(op: Any, emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    """The kernel starts by copying its first argument, so a constant need not be written out before."""
+    base = named["self"]
+    if base.target is aten.full.default:
+        named = {**named, "self": spread(emit, emit.value(base), base.args[1])}
+    args, kwargs = positional(op, {each.name: named[each.name] for each in op._schema.arguments})
+    return emit.one(op, *args, **kwargs)
+
+
+for _op in operators("scatter.src scatter_add.default index_add.default index_put.default"):
+    SPELLINGS[_op] = partial(_scattering, _op)
+SPELLINGS[aten._index_put_impl.default] = SPELLINGS[aten.index_put.default]
 
 
 # Metadata has no place for the bits that make these lazy.

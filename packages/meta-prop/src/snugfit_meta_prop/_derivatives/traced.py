@@ -12,11 +12,11 @@ from torch import fx
 from snugfit._graph.effects import is_foreign, is_random, written_arguments
 from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import infer
-from snugfit._graph.values import has_strides, instances, is_dense, memory_order, substitute
+from snugfit._graph.values import has_strides, instances, is_dense, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.recording import Recording, recorded
-from snugfit_meta_prop._derivatives.spellings import filled
+from snugfit_meta_prop._derivatives.spellings import filled, laid_out_like
 from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site
 from snugfit_meta_prop._operators import operators
 
@@ -48,7 +48,7 @@ def traced(site: Site) -> Linearised | None:
         copies.update((a, b) for a, b in zip(whole.results, results, strict=True) if a not in whole.inputs)
     else:
         results = [
-            _matched(emit, copies[each], like) for each, like in zip(whole.results, layouts, strict=True)
+            laid_out_like(emit, copies[each], like) for each, like in zip(whole.results, layouts, strict=True)
         ]
 
     def pull_back(cotangents: Gradients) -> Gradients:
@@ -79,7 +79,7 @@ def _is_traceable(call: OpCall) -> bool:
     if named.get("sparse") or named.get("sparse_grad") or named.get("generator") is not None:
         return False
     fused = call.op is aten.dropout.default and call.inputs[0].device.type != "cpu"
-    return not (fused and is_random(call.op, call.args, call.kwargs))
+    return not (fused and named["train"] and 0 < named["p"] < 1)
 
 
 def _stays_whole(call: OpCall, recording: Recording) -> bool:
@@ -112,14 +112,9 @@ def _can_match(found: TensorMetadata, like: TensorMetadata) -> bool:
     return alike and (has_strides(found, like.stride) or is_dense(like) or not like.numel)
 
 
-def _matched(emit: Emitter, node: fx.Node, like: TensorMetadata) -> fx.Node:
-    same = has_strides(emit.value(node), like.stride) or not like.numel
-    return node if same else emit.copy(node, memory_order(like))
-
-
 def _dense(emit: Emitter, cotangent: fx.Node | None, seed: fx.Node) -> fx.Node:
     like = emit.value(seed)
-    return filled(emit, like, 0) if cotangent is None else _matched(emit, cotangent, like)
+    return filled(emit, like, 0) if cotangent is None else laid_out_like(emit, cotangent, like)
 
 
 def _moved(emit: Emitter, node: fx.Node, device: torch.device) -> fx.Node:
