@@ -1,8 +1,17 @@
 """Fused kernels for snugfit, each beside the plain PyTorch twin that defines its meaning."""
 
-from . import _keyed_mask  # noqa: F401  (defines an operator)
+from . import _add_product, _channel_norms, _keyed_mask  # noqa: F401  (they define operators)
 from ._attention import attention, attention_workspace
 from ._dense_copy import dense_copy, dense_copy_twin
 from ._twin import attention_twin
+from ._windows import framed, works_channels_last
 
-__all__ = ["attention", "attention_twin", "attention_workspace", "dense_copy", "dense_copy_twin"]
+__all__ = [
+    "attention",
+    "attention_twin",
+    "attention_workspace",
+    "dense_copy",
+    "dense_copy_twin",
+    "framed",
+    "works_channels_last",
+]

@@ -56,7 +56,8 @@ def _in_pieces(
     before, after = axis.halo or (0, 0)
     for start in range(0, axis.size, chunk):
         stop = min(start + chunk, axis.size)
-        slab = Part(max(start - before, 0), min(stop + after, axis.size))
+        first, last = max(start - before, 0), min(stop + after, axis.size)
+        slab = Part(first, last, start - first, last - stop)
         result = _piece(op, args, kwargs, axis, slab)
         if axis.reduction is not None:
             axis.reduction.merge(_emit, state, result)
@@ -81,7 +82,7 @@ def _piece(op: Any, args: Any, kwargs: Any, axis: Axis, part: Part) -> Any:
         return (
             tensor
             if place is None
-            else _cut(tensor, place, axis.size, *part).flatten(place.dim, place.dim + 1)
+            else _cut(tensor, place, axis.size, part.start, part.stop).flatten(place.dim, place.dim + 1)
         )
 
     args, kwargs = substitute((args, kwargs), torch.Tensor, local)

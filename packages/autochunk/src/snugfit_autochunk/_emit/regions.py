@@ -117,6 +117,9 @@ class _RegionBuilder:
             return emit(node.target, *args, **kwargs)
         start, stop = self._cutter.elements(axis.size // use.outer, use.inner, self._span(halo))
         part = Part(start, stop) if use.outer == 1 else Part(0, (stop - start) * use.outer)
+        if axis.reduction is not None and axis.halo is not None:
+            own = self._cutter.elements(axis.size, use.inner, self._span((0, 0)))
+            part = part._replace(before=own[0] - start, after=stop - own[1])
         return axis.apply(emit, named_arguments(node.target, args, kwargs), part)
 
     def _operand(self, at: int, value: int, operand: Operand, trail: Trail | None, halo: Halo) -> fx.Node:

@@ -160,7 +160,9 @@ class Pieces:
             return meter(call.op, *args, **kwargs)
         # The last piece, where a causal operator is largest.
         length = use.outer * _length(axis.size // use.outer, use.inner, extent, units)
-        return axis.apply(meter, named_arguments(call.op, args, kwargs), Part(axis.size - length, axis.size))
+        halo = axis.halo if axis.reduction and axis.halo and sum(axis.halo) < length else (0, 0)
+        part = Part(axis.size - length, axis.size, *halo)
+        return axis.apply(meter, named_arguments(call.op, args, kwargs), part)
 
 
 class _Meter:

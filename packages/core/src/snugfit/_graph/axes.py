@@ -28,7 +28,10 @@ class Part(NamedTuple):
 
     start: Any
     stop: Any
-    """The piece is `start:stop` of the axis."""
+    """The piece is `start:stop` of the axis, with any halo."""
+    before: Any = 0
+    after: Any = 0
+    """For a reduction with a halo: the steps at each end that are halo, and must not be counted."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,6 @@ class Axis:
     reduction: Reduction | None = None
     halo: tuple[int, int] | None = None
     """The steps of the axis before and after a piece that it also reads. Given these, the call is right
-    on the piece itself; what it returns for the halo is thrown away."""
+    on the piece itself; what it returns for the halo is thrown away. A reduction must leave it out itself."""
     positional: bool = False
     """`apply` depends on where the piece is, not only on its length, so a piece must be one range."""

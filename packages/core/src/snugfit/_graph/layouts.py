@@ -20,6 +20,7 @@ from snugfit._graph.values import (
 
 aten = torch.ops.aten
 HALF = (torch.float16, torch.bfloat16)
+Outputs = tuple[TensorMetadata | None, ...]
 
 
 def attention_backend(call: OpCall) -> str:
@@ -120,6 +121,56 @@ def _batch_norm(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return _laid_out(output, channels_last=last and not is_contiguous(source))
 
 
+def is_fused_rms_norm(call: OpCall) -> bool:
+    source = call.inputs[0]
+    alike = len({tensor.dtype for tensor in call.inputs}) == 1
+    return source.device.type == "cuda" and alike and not is_channels_last(source)
+
+
+def _dense_as(output: TensorMetadata | None, dtype: torch.dtype, *, channels_last: bool = False) -> Any:
+    return output and _laid_out(output, channels_last=channels_last)._replace(dtype=dtype)
+
+
+def _norm_and_statistics(call: OpCall, outputs: Outputs) -> Outputs:
+    """The CPU keeps statistics in the parameters' dtype; CUDA widens them, but for group norm."""
+    source, cuda = call.inputs[0], call.inputs[0].device.type == "cuda"
+    grouped = call.op is aten.native_group_norm.default
+    dtype = torch.promote_types(
+        source.dtype, torch.float32 if cuda and not grouped else call.inputs[-1].dtype
+    )
+    result = _dense_as(
+        outputs[0], source.dtype, channels_last=grouped and not cuda and is_channels_last(source)
+    )
+    return result, *(_dense_as(each, dtype) for each in outputs[1:])
+
+
+def _row_norm_gradients(call: OpCall, outputs: Outputs) -> Outputs:
+    named = call.named()
+    owners = named["input"], named["weight"], named.get("bias")
+    return tuple(
+        _dense_as(output, owner.dtype) if wanted else None
+        for output, owner, wanted in zip(outputs, owners, named["output_mask"], strict=False)
+    )
+
+
+def _channel_norm_gradients(call: OpCall, outputs: Outputs) -> Outputs:
+    source, weight, mask = call["input"], call["weight"], call["output_mask"]
+    spread = outputs[0] and _dense_as(outputs[0], source.dtype, channels_last=is_channels_last(source))
+    found = spread, *(_dense_as(each, (weight or source).dtype) for each in outputs[1:])
+    return tuple(each if wanted else None for each, wanted in zip(found, mask, strict=True))
+
+
+def _native_batch_norm(call: OpCall, outputs: Outputs) -> Outputs:
+    return outputs[0] and _batch_norm(call, outputs[0]), *outputs[1:]
+
+
+def _convolution_gradients(call: OpCall, outputs: Outputs) -> Outputs:
+    forward = OpCall(aten.convolution.default, call.inputs[1:3])
+    images = (each and _convolution(forward, each) for each in outputs[:2])
+    found = zip((*images, outputs[2]), call["output_mask"], strict=True)
+    return tuple(each if wanted else None for each, wanted in found)
+
+
 def _channels_last_on_cpu(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return _laid_out(output, channels_last=output.device.type == "cpu" and is_channels_last(call.inputs[0]))
 
@@ -155,10 +206,20 @@ CONVOLUTIONS = (
 # The scalar that these return lies in the storage that held the loss of each element.
 KEEPS_ELEMENTS = (aten.mse_loss.default, aten.smooth_l1_loss.default)
 
-OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, TensorMetadata], TensorMetadata]] = {
+OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, Any], Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.group_norm.default: _channels_last_on_cpu,
     aten.layer_norm.default: _contiguous,
+    **dict.fromkeys(
+        (aten.native_layer_norm.default, aten.native_group_norm.default, aten._fused_rms_norm.default),
+        _norm_and_statistics,
+    ),
+    aten.native_layer_norm_backward.default: _row_norm_gradients,
+    aten._fused_rms_norm_backward.default: _row_norm_gradients,
+    aten.native_batch_norm.default: _native_batch_norm,
+    aten.native_batch_norm_backward.default: _channel_norm_gradients,
+    aten.native_group_norm_backward.default: _channel_norm_gradients,
+    aten.convolution_backward.default: _convolution_gradients,
     aten.log_sigmoid.default: _contiguous_on_cpu,
     **dict.fromkeys(
         (aten.pow.Scalar, aten.float_power.Scalar, aten.rrelu.default, aten.mvlgamma.default), _contiguous

@@ -120,11 +120,11 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
         )
     transposed = "transpose" in call.op.name() or bool(named.get("transposed"))
     if image.device.type == "cuda":
-        return sizes + _cudnn(image, weight, output, named["groups"], transposed)
+        return sizes + cudnn_workspace(image, weight, output, named["groups"], transposed)
     return sizes + _cpu_convolution(image, weight, output, named, transposed)
 
 
-def _padded(tensor: TensorMetadata, multiple: int, dims: Sequence[int] = (1,)) -> int:
+def padded_bytes(tensor: TensorMetadata, multiple: int, dims: Sequence[int] = (1,)) -> int:
     """Its bytes with the channels rounded up, as in a blocked layout."""
     shape = [
         -(-size // multiple) * multiple if dim in dims else size for dim, size in enumerate(tensor.shape)
@@ -132,7 +132,7 @@ def _padded(tensor: TensorMetadata, multiple: int, dims: Sequence[int] = (1,)) -
     return math.prod(shape) * tensor.dtype.itemsize
 
 
-def _cudnn(
+def cudnn_workspace(
     image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, groups: int, transposed: bool
 ) -> list[int]:
     """Tensor cores read channels last and the other kernels channels first, so cuDNN's workspace may hold
@@ -153,8 +153,8 @@ def _cudnn(
         stages = not (last and aligned and direct)
     # Narrow groups are padded to whole tiles.
     times = 1 if groups == 1 else 4 if depthwise else 2
-    staged = times * (_padded(image, multiple) + _padded(output, multiple)) if stages else 0
-    return [staged + 2 * _padded(weight, 8, (0,) if depthwise else (0, 1)) + _CUDNN_SCRATCH_BYTES]
+    staged = times * (padded_bytes(image, multiple) + padded_bytes(output, multiple)) if stages else 0
+    return [staged + 2 * padded_bytes(weight, 8, (0,) if depthwise else (0, 1)) + _CUDNN_SCRATCH_BYTES]
 
 
 def _cpu_convolution(
@@ -167,7 +167,7 @@ def _cpu_convolution(
     groups, kernel = named["groups"], weight.shape[2:]
     columns = math.prod(weight.shape[1:]) * math.prod((image if transposed else output).shape[2:])
     unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
-    if not _uses_onednn(image, kernel, groups, unit_steps):
+    if not uses_onednn(image, kernel, groups, unit_steps):
         pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
         unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
         # Groups run one by one on copies, and their results are joined. A bias is spread by ones.
@@ -189,10 +189,10 @@ def _onednn(
     strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
     first_layer = groups == 1 and image.shape[1] <= 3 and not half and not transposed
     thin = (weight.shape[1] == 1 and not transposed) or (first_layer and 1 < max(kernel) <= 7)
-    blocked_weight = _padded(weight, 16, (0,) if thin else (0, 1))
+    blocked_weight = padded_bytes(weight, 16, (0,) if thin else (0, 1))
     blocked_image, blocked_output = (
-        image.nbytes if first_layer and 1 < max(kernel) <= 7 else _padded(image, 16),
-        _padded(output, 16),
+        image.nbytes if first_layer and 1 < max(kernel) <= 7 else padded_bytes(image, 16),
+        padded_bytes(output, 16),
     )
     pixels = math.prod(output.shape[2:])
     one_image = 4 * blocked_output // (output.shape[0] * output.dtype.itemsize)
@@ -217,7 +217,7 @@ def _onednn(
     return [max(blocked_image + scratch - output.nbytes * (not depthwise_3d), 0), blocked_output]
 
 
-def _uses_onednn(image: TensorMetadata, kernel: Sequence[int], groups: int, unit_steps: bool) -> bool:
+def uses_onednn(image: TensorMetadata, kernel: Sequence[int], groups: int, unit_steps: bool) -> bool:
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     if image.dtype != torch.float32:

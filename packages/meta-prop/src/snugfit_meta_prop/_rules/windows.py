@@ -15,7 +15,7 @@ from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._rules.table import again, first_input, resizing, rule
 
 
-def _steps(elements: int, stride: int) -> int:
+def steps(elements: int, stride: int) -> int:
     return max(-(-elements // stride), 0)
 
 
@@ -46,11 +46,14 @@ def _convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         if padding > reach:
             continue
         if transposed:
-            halo = _steps(max(reach - padding, padding), stride), _steps(2 * padding + stride - 1, stride)
-            size = min(image.shape[dim], _steps(output.shape[dim], stride))
+            extra = _for_dim(named["output_padding"], at)
+            # The last input that a piece reads; then enough of them for the slab's result to cover the piece.
+            after = max(steps(padding, stride), steps(stride + 2 * padding - reach - 1 - extra, stride))
+            halo = steps(max(reach - padding, padding), stride), after
+            size = min(image.shape[dim], steps(output.shape[dim], stride))
             yield Axis(size, _only_first(call, Along(dim)), Along(dim, inner=stride), halo=halo)
         else:
-            halo = _steps(padding, stride), _steps(reach - padding - stride + 1, stride)
+            halo = steps(padding, stride), steps(reach - padding - stride + 1, stride)
             yield Axis(output.shape[dim], _only_first(call, Along(dim, inner=stride)), Along(dim), halo=halo)
 
 
@@ -81,8 +84,8 @@ def _pool(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         )
         reach = _for_dim(named.get("dilation", 1), at) * (_for_dim(named["kernel_size"], at) - 1)
         # Where there is padding or a ragged end, a slab must still hold one whole window.
-        before = _steps(reach + 1, stride) if padding or named["ceil_mode"] else 0
-        halo = before, _steps(reach - stride + 1, stride)
+        before = steps(reach + 1, stride) if padding or named["ceil_mode"] else 0
+        halo = before, steps(reach - stride + 1, stride)
         yield Axis(output.shape[dim], [Along(dim, inner=stride)], Along(dim), halo=halo)
 
 
@@ -120,21 +123,23 @@ def _pad(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 @rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d upsample_linear1d")
 @rule("upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d")
 def _upsample(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    named, source, name = call.named(), call.inputs[0], call.op.name()
+    source, sizes = call.inputs[0], call["output_size"]
     yield from first_input(call, output, range(2))
+    for dim, factor, halo in exact_factors(call, source, output):
+        apply = resizing(call.op, "output_size", sizes, dim - 2, factor) if sizes else None
+        yield Axis(source.shape[dim], [Along(dim)], Along(dim, inner=factor), apply, halo=halo)
+
+
+def exact_factors(
+    call: OpCall, small: TensorMetadata, large: TensorMetadata
+) -> Iterator[tuple[int, int, tuple[int, int] | None]]:
+    """Each dimension along which an upsampling divides, with its factor and its halo."""
+    named, name = call.named(), call.op.name()
     reach = 0 if "nearest" in name else 2 if "cubic" in name else 1
     scales = named.get("scale_factors") or [value for key, value in named.items() if key.startswith("scales")]
-    for at, (size, scaled) in enumerate(zip(source.shape[2:], output.shape[2:], strict=True)):
+    for at, (size, scaled) in enumerate(zip(small.shape[2:], large.shape[2:], strict=True)):
         factor, rest = divmod(scaled, size)
         # Only a power of two has an exact reciprocal, and so the same source pixels from any origin.
-        if (
-            rest
-            or factor & (factor - 1)
-            or named.get("align_corners")
-            or (scales and scales[at] not in (None, factor))
-        ):
-            continue
-        sizes = named["output_size"]
-        apply = resizing(call.op, "output_size", sizes, at, factor) if sizes else None
-        halo = (reach, reach) if reach else None
-        yield Axis(size, [Along(at + 2)], Along(at + 2, inner=factor), apply, halo=halo)
+        exact = not rest and not factor & (factor - 1) and not named.get("align_corners")
+        if exact and (not scales or scales[at] in (None, factor)):
+            yield at + 2, factor, (reach, reach) if reach else None

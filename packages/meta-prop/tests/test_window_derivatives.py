@@ -1,0 +1,131 @@
+"""Windowed operators' derivatives against autograd: their numbers, memory and axis rules."""
+
+import itertools
+
+import pytest
+import torch
+from torch import fx
+
+from derivative_checks import check_derivative, derivative_graph
+from snugfit._graph.infer import plain_dispatch
+from snugfit._graph.values import instances
+from snugfit_meta_prop._derivatives import DERIVATIVES, Form
+from snugfit_meta_prop._oracle import check_axis_rules
+from snugfit_meta_prop._rules import RULES
+
+aten = torch.ops.aten
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.bfloat16: 6e-2}
+
+
+def cases(dtype, device, k):
+    """`k` scales the images."""
+
+    def r(*shape, grad=True):
+        return torch.randn(shape, dtype=dtype, device=device).requires_grad_(grad)
+
+    def last(tensor):
+        return tensor.detach().movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+
+    line, image, volume = r(2, 4, 11 * k), r(2, 4, 7 * k, 6 * k), r(1, 4, 5 * k, 4, 5)
+    conv, square = aten.conv2d.default, r(6, 4, 3, 3)
+    found = {
+        "conv": (conv, image, square, r(6), [1], [1]),
+        "conv last": (conv, last(image), last(square), None, [1, 1], [1, 0]),
+        "conv strided": (conv, image, square, None, [2, 3], [1, 2]),
+        "conv pointwise": (conv, last(image), r(5, 4, 1, 1)),
+        "conv sparse": (conv, image, r(5, 4, 1, 1), None, [2]),
+        "conv overpadded": (conv, image, square, None, [1], [3]),
+        "conv grouped": (conv, image, r(6, 2, 3, 2), r(6), [1], [1], [2, 1], 2),
+        "conv depthwise": (conv, last(image), r(4, 1, 5, 5), r(4), [1], [2], [1], 4),
+        "conv unbatched": (conv, r(4, 7 * k, 6), square, r(6)),
+        "conv frozen": (conv, image, r(6, 4, 3, 3, grad=False), r(6)),
+        "conv of data": (conv, image.detach(), r(6, 4, 2, 2), None, [2]),
+        "conv same": (aten.conv2d.padding, image, r(6, 4, 2, 3), None, [1], "same"),
+        "conv1d": (aten.conv1d.default, line, r(3, 4, 3), r(3), [2], [1]),
+        "conv1d valid": (aten.conv1d.padding, line, r(3, 4, 3), None, [1], "valid"),
+        "conv3d": (aten.conv3d.default, volume, r(3, 4, 3, 3, 3), r(3), [1], [1]),
+        "conv3d same": (aten.conv3d.padding, last(volume), r(3, 4, 1, 3, 3), None, [1], "same"),
+        "transposed1d": (aten.conv_transpose1d.default, line, r(4, 3, 3), None, [1], [0], [1], 1, [2]),
+        "transposed2d": (aten.conv_transpose2d.input, image, r(4, 3, 4, 3), r(6), [2], [1], [0, 1], 2),
+        "transposed3d": (aten.conv_transpose3d.input, volume, r(4, 3, 2, 2, 2), r(3), [2]),
+        "convolution": (aten.convolution.default, line, r(4, 3, 3), None, [2], [1], [1], True, [1], 1),
+        "max_pool1d": (aten.max_pool1d.default, line, [3], [2], [1]),
+        "max_pool2d": (aten.max_pool2d.default, image, [3], [2], [1]),
+        "max_pool2d ties": (aten.max_pool2d.default, last(image.round()), [3], [2], [0], [1], True),
+        "max_pool2d unbatched": (aten.max_pool2d.default, r(3, 7 * k, 8), [2]),
+        "max_pool3d": (aten.max_pool3d.default, volume, [2]),
+        "max_pool3d last": (aten.max_pool3d.default, last(volume), [2]),
+        "avg_pool1d": (aten.avg_pool1d.default, line, [3], [1], [1], False, False),
+        "avg_pool2d": (aten.avg_pool2d.default, last(image), [3], [2], [1], True),
+        "global1d": (aten.adaptive_avg_pool1d.default, line, [1]),
+        "global2d": (aten.adaptive_avg_pool2d.default, image, [1, 1]),
+        "global3d": (aten.adaptive_avg_pool3d.default, volume, [1, 1, 1]),
+        "adaptive": (aten.adaptive_avg_pool2d.default, image, [3, 4]),
+        "reflect": (aten.pad.default, image, [1, 2, 3, 0], "reflect"),
+        "reflect last": (aten.pad.default, last(image), [1, 1, 1, 1], "reflect"),
+        "replicate": (aten.pad.default, line, [2, 1], "replicate"),
+        "shuffle": (aten.pixel_shuffle.default, image, 2),
+        "nearest1d": (aten.upsample_nearest1d.vec, line, None, [2.0]),
+        "nearest2d": (aten.upsample_nearest2d.vec, image, None, [2.0, 2.0]),
+        "nearest2d last": (aten.upsample_nearest2d.vec, last(image), [14 * k, 9 * k], None),
+        "nearest3d": (aten.upsample_nearest3d.vec, volume, None, [2.0] * 3),
+        "nearest exact": (aten._upsample_nearest_exact2d.vec, image, None, [2.0, 4.0]),
+        "linear": (aten.upsample_linear1d.vec, line, None, False, [4.0]),
+        "bilinear": (aten.upsample_bilinear2d.vec, last(image), None, False, [2.0, 2.0]),
+        "bicubic": (aten.upsample_bicubic2d.vec, image, None, False, [2.0, 2.0]),
+        "trilinear": (aten.upsample_trilinear3d.vec, volume, None, False, [2.0] * 3),
+    }
+    if dtype != torch.bfloat16:
+        found["avg_pool3d"] = aten.avg_pool3d.default, last(volume), [2], [], [0], False, True, 3
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_derivatives_match_autograd(dtype, device, subtests):
+    for name, (op, *args) in cases(dtype, device, 6).items():
+        with subtests.test(name):
+            check_derivative(op, *args, tolerance=max(TOLERANCES[dtype], 1e-2 * (device == "cuda")))
+
+
+class RuleChecker(fx.Interpreter):
+    def call_function(self, target, args, kwargs):
+        if target in RULES and "window" in RULES[target].__module__:
+            self.module.checked.update([target] if check_axis_rules(target, *args, **kwargs) else [])
+        return super().call_function(target, args, kwargs)
+
+
+def checked_rules(op, *args):
+    module, graph = torch.nn.Module(), derivative_graph(op, args, {}, Form.PLANNED)
+    module.checked = set()
+    with plain_dispatch():
+        RuleChecker(module, graph=graph).run(*instances(args, torch.Tensor), torch.randn_like(op(*args)))
+    return module.checked
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_every_operator_divides_rightly(device):
+    all_cases = cases(torch.float64, device, 1).values()
+    checked = set().union(*(checked_rules(*case) for case in all_cases))
+    assert {op for op, rule in RULES.items() if rule.__module__.endswith("window_gradients")} <= checked
+    entries = {op for op, entry in DERIVATIVES.items() if entry.__module__.endswith(".windows")}
+    assert entries <= {op for op, *_ in all_cases}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), list(itertools.product((1, 2, 3, 5), (1, 2, 3), (1, 2)))
+)
+def test_halos_suffice_for_any_geometry(kernel, stride, dilation):
+    weight = torch.randn(1, 1, kernel, dtype=torch.float64, requires_grad=True)
+    for length, padding in itertools.product((12, 13, 14)[:stride], range(kernel)):
+        line = torch.randn(1, 1, length, dtype=torch.float64, requires_grad=True)
+        checked_rules(aten.conv1d.default, line, weight, None, [stride], [padding], [dilation])
+        extra = [length % stride]
+        checked_rules(
+            aten.conv_transpose1d.default, line, weight, None, [stride], [padding], extra, 1, [dilation]
+        )
+        for ceil in (False, True) if padding <= kernel // 2 else ():
+            checked_rules(aten.max_pool1d.default, line, [kernel], [stride], [padding], [dilation], ceil)
+            checked_rules(aten.avg_pool1d.default, line, [kernel], [stride], [padding], ceil, dilation == 1)
+        for mode in ("reflect", "replicate") if stride == dilation == 1 else ():
+            checked_rules(aten.pad.default, line, [padding, kernel - 1 - padding], mode)
