@@ -17,8 +17,11 @@ def _is_continuous(value):
     return value.dtype.is_floating_point or value.dtype.is_complex
 
 
-def derivative_graph(op, args, kwargs, form):
-    """A graph from the tensors and the results' gradients to the results and the tensors' gradients."""
+def derivative_graph(op, args, kwargs, form, one_node=False):
+    """A graph from the tensors and the results' gradients to the results and the tensors' gradients.
+
+    With `one_node`, the first tensor stands for them all.
+    """
     graph, tensors = fx.Graph(), list(instances((args, kwargs), torch.Tensor))
 
     def placeholder(value):
@@ -27,7 +30,8 @@ def derivative_graph(op, args, kwargs, form):
         return node
 
     call = OpCall(op, *substitute((args, kwargs), torch.Tensor, TensorMetadata.of))
-    given = substitute((call.args, call.kwargs), TensorMetadata, placeholder)
+    only = placeholder(call.inputs[0]) if one_node else None
+    given = substitute((call.args, call.kwargs), TensorMetadata, lambda value: only or placeholder(value))
     wanted = tuple(tensor.requires_grad for tensor in tensors)
     found = linearise(Site(Emitter(graph), call, *given, wanted, form))
     assert found is not None, f"{op} has no derivative"

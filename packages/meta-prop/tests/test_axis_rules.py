@@ -6,8 +6,9 @@ import math
 import pytest
 import torch
 
-from snugfit.plugin import Along, Axis, hookimpl
+from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata, hookimpl
 from snugfit_meta_prop._oracle import check_axis_rules
+from snugfit_meta_prop._rules import axes_of
 from snugfit_meta_prop._rules.table import RULES
 
 aten = torch.ops.aten
@@ -105,6 +106,8 @@ CASES = [
     case("embedding", 3, r(7, 5), i(7, 3, 7)),
     case("index_select", 2, r(5, 5), 1, i(5, 7)),
     case("gather", 2, r(5, 5, 5), 1, i(5, 5, 7, 3)),
+    case("gather", 3, r(3, 7, 5), -2, i(7, 3, 1, 5)),
+    case("scatter_add", 2, r(5, 7), 1, i(7, 5, 1), r(5, 1)),
     case("scatter.src", 1, r(5, 5), 1, i(5, 5, 1), r(5, 1)),
     case("scatter.value", 1, r(5, 5), 0, i(5, 2, 5), 3.0),
     case("scatter_add", 1, r(5, 5), 1, i(5, 5, 3), r(5, 3)),
@@ -247,3 +250,11 @@ def test_the_oracle_catches_a_plugins_wrong_rule(plugin):
     plugin(Wrong())
     with pytest.raises(AssertionError, match="axis 0 of"):
         check_axis_rules(aten.softmax.int, r(5, 5), 1)
+
+
+def test_a_gather_in_pieces_still_refuses_an_index_out_of_bounds():
+    source, index = r(5, 7), torch.full((5, 1), 7)
+    call = OpCall(aten.gather.default, (TensorMetadata.of(source), 1, TensorMetadata.of(index)))
+    named = {**call.named(), "self": source[:, :3], "index": index}
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        axes_of(call)[-1].apply(lambda op, *args, **kwargs: op(*args, **kwargs), named, Part(0, 3))

@@ -76,3 +76,13 @@ def cpu_has_fast(dtype: torch.dtype) -> bool:
 def cpu_has_amx() -> bool:
     """With matrix tiles, half-precision kernels repack their operands."""
     return bool(torch.cpu._is_amx_tile_supported())
+
+
+@cache
+def cpu_draws_through_mkl() -> bool:
+    """MKL's Bernoulli draws fill a buffer, which is dealt out by index. Torch's own go by address."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        by_rows, by_columns = torch.empty(8, 8, device="cpu"), torch.empty(8, 8, device="cpu").T
+        for each in (by_rows, by_columns):
+            each.bernoulli_(0.5, generator=torch.Generator().manual_seed(0))
+        return torch.equal(by_rows, by_columns)

@@ -9,6 +9,7 @@ import torch
 from snugfit._graph.layouts import HALF
 from snugfit._graph.values import is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost import attention_gradients
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, Outputs
 from snugfit_meta_prop._cost.temporaries import copies
@@ -39,8 +40,7 @@ def _native_dropout(call: OpCall, outputs: Outputs) -> list[int]:
 
 @entry(TEMPORARIES, "bernoulli.p")
 def _bernoulli(call: OpCall, outputs: Outputs) -> list[int]:
-    """MKL draws 32-bit integers."""
-    return [4 * outputs[0].numel] * _on_cpu(outputs)
+    return [4 * outputs[0].numel] * (_on_cpu(outputs) and private.cpu_draws_through_mkl())
 
 
 @entry(TEMPORARIES, "native_dropout_backward.default")

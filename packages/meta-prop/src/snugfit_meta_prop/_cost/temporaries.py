@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 
@@ -98,6 +99,7 @@ _HAS_CONDITION = {
     **dict.fromkeys(operators("masked_fill masked_fill_.Scalar masked_fill_.Tensor"), 1),
 }
 _WIDENS_HALF_ON_CPU = set(operators("mean linalg_vector_norm"))
+_SUMS = set(operators("sum.default sum.dim_IntList"))
 _WANTS_CONTIGUOUS = set(operators("max.default min.default aminmax"))
 _WIDE_STATE = set(operators("var std var_mean std_mean argmax argmin max.dim min.dim aminmax"))
 _MOST_BLOCKS = 2200
@@ -116,11 +118,23 @@ def _reduction(call: OpCall, outputs: Outputs) -> list[int]:
         sizes += copies([source])
     if cuda:
         return sizes + _staging(call, output)
-    if source.dtype in HALF and call.op in _WIDENS_HALF_ON_CPU:
+    if source.dtype in HALF and (call.op in _WIDENS_HALF_ON_CPU or (not converts and _sums_apart(call))):
         sizes += [4 * source.numel, 4 * output.numel]
     elif source.dtype in HALF:
         sizes += [4 * output.numel]
     return [*sizes, 16 * torch.get_num_threads(), *copies([source] * (call.op in _WANTS_CONTIGUOUS))]
+
+
+def _sums_apart(call: OpCall) -> bool:
+    """Whether this is a sum over dimensions that do not merge into one."""
+    if call.op not in _SUMS:
+        return False
+    source = call.inputs[0]
+    dims = call.named().get("dim") or range(source.ndim)
+    spans = sorted(
+        (source.stride[dim], source.shape[dim]) for dim in dims if source.ndim and source.shape[dim] > 1
+    )
+    return any(step * size != outer for (step, size), (outer, _) in pairwise(spans))
 
 
 def _staging(call: OpCall, output: TensorMetadata) -> list[int]:

@@ -31,7 +31,7 @@ class Chain:
 
     def _distinct(self, node: fx.Node) -> fx.Node:
         """A tensor that is passed twice gets two gradients."""
-        if node in self._inputs:
+        while node in self._inputs:
             node = self._emit.one(aten.reshape.default, node, list(self._emit.value(node).shape))
         self._inputs.append(node)
         return node

@@ -10,7 +10,8 @@ from torch import fx
 from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import infer, plain_dispatch
 from snugfit._graph.values import memory_order
-from snugfit.plugin import TensorMetadata
+from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.spellings import laid_out_like, spread
 from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site, derivative
 
@@ -50,9 +51,9 @@ def _rounded_scale(p: float, dtype: torch.dtype) -> float:
 
 
 def _drawn_mask(emit: Emitter, like: TensorMetadata, p: float) -> fx.Node:
-    """Draws do not depend on the dtype. MKL deals them out by index, and torch's own kernel by address."""
-    by_index = torch.backends.mkl.is_available() or 0 in like.stride  # type: ignore[no-untyped-call]
-    order = list(range(like.ndim)) if by_index else memory_order(like)
+    """Eager draws into an `empty_like` of its input. The draws depend on its layout, but not on its dtype."""
+    noise = infer(OpCall(aten.empty_like.default, (like,))).output
+    order = list(range(like.ndim)) if private.cpu_draws_through_mkl() else memory_order(noise)
     template = spread(emit, like._replace(shape=tuple(like.shape[dim] for dim in order)), 0)
     return emit.permute(emit(aten.bernoulli.p, template, 1 - p), [order.index(dim) for dim in sorted(order)])
 

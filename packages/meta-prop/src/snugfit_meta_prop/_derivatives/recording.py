@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from snugfit._graph.effects import is_foreign, is_random, written_arguments
 from snugfit._graph.emitter import Emitter
@@ -76,6 +77,8 @@ class _Recorder:
         self._views: dict[int, dict[Hashable, fx.Node]] = {}
         self._freed: list[tuple[fx.Node, fx.Node]] = []
         self._read_only: set[int] = set()
+        self._reserved: list[StorageWeakRef] = []
+        """These keep a dead storage's id from being given to another."""
 
     def run(self, call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | None) -> Recording:
         args, kwargs = meta_arguments(call)
@@ -83,7 +86,7 @@ class _Recorder:
         inputs = [self._given(*pair) for pair in zip(tensors, call.inputs, strict=True)]
         leaves = [tensor.requires_grad_() for tensor, want in zip(tensors, wanted, strict=True) if want]
         returned, forward = self._steps(lambda: call.op(*args, **kwargs))
-        outputs = list(instances(returned, torch.Tensor))
+        outputs: Any = list(instances(returned, torch.Tensor))
         results = [self._node(each) for each in outputs]
         if cotangents is None:
             cotangents = tuple(self._emit.value(each) for each in results)
@@ -95,6 +98,8 @@ class _Recorder:
             roots.append(output)
             given.append(_on_meta(value))
             seeds.append(self._given(given[-1], value))
+        # Autograd frees a saved result with its formula, unless the caller holds it.
+        returned = outputs = output = None
         found, backward = self._steps(
             lambda: torch.autograd.grad(roots, leaves, given, allow_unused=True) if roots else ()
         )
@@ -120,13 +125,13 @@ class _Recorder:
             raise NotImplementedError(f"{node.target} gives {value}")
         if (key := storage_id(tensor)) not in self._views:
             self._views[key] = {}
+            self._reserved.append(StorageWeakRef(tensor.untyped_storage()))  # type: ignore[no-untyped-call]
             weakref.finalize(tensor.untyped_storage(), self._forget, key)
         return self._views[key].setdefault(_place(tensor), node)
 
     def _forget(self, key: int) -> None:
-        last = next(reversed(self._emit.graph.nodes))
+        last = next(iter(reversed(self._emit.graph.nodes)))
         self._freed += [(node, last) for node in self._views.pop(key).values()]
-        self._read_only.discard(key)
 
     def _node(self, tensor: torch.Tensor) -> fx.Node:
         if tensor.device != META and not tensor.ndim and storage_id(tensor) not in self._views:

@@ -102,9 +102,25 @@ def _replay(site: Site, recording: Recording, steps: Sequence[fx.Node], copies: 
         args, kwargs = substitute((tuple(step.args), dict(step.kwargs)), fx.Node, copies.__getitem__)
         is_item = step.target is operator.getitem
         copies[step] = args[0][args[1]] if is_item else site.emit(step.target, *args, **kwargs)
-    for step in steps if site.form is Form.EAGER else ():
-        if (last := recording.freed_after.get(step)) in steps and isinstance(copies[last], fx.Node):
-            copies[step].meta["held_until"] = copies[last].name
+    if site.form is Form.EAGER:
+        _hold(recording, steps, copies)
+
+
+def _hold(recording: Recording, steps: Sequence[fx.Node], copies: dict[fx.Node, Any]) -> None:
+    """Keeps what died during these steps until the operator after which it did. A view may be pruned."""
+    latest, names = None, {}
+    for step in steps:
+        if step.target is not operator.getitem and not getattr(step.target, "is_view", False):
+            latest = next(instances(copies[step], fx.Node))
+            latest = latest.args[0] if latest.target is operator.getitem else latest
+        names[step] = latest and latest.name
+    for step in (*recording.forward, *recording.backward):
+        if (
+            step in copies
+            and step in recording.freed_after
+            and (name := names.get(recording.freed_after[step]))
+        ):
+            copies[step].meta["held_until"] = name
 
 
 def _can_match(found: TensorMetadata, like: TensorMetadata) -> bool:

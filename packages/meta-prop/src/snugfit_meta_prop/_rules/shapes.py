@@ -143,7 +143,7 @@ def _arange(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     if exact and first == int(first) and step == int(step):
 
         def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-            ends = (end * int(step) + int(first) for end in part)
+            ends = (end * int(step) + int(first) for end in (part.start, part.stop))
             return emit(aten.arange.start_step, *ends, int(step), dtype=output.dtype, device=output.device)
 
         yield Axis(output.numel, [], Along(0), apply, positional=True)

@@ -1,0 +1,72 @@
+"""The rules of the operators in autograd's formulas, against the numeric oracle."""
+
+import pytest
+import torch
+
+from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD
+from snugfit_meta_prop._oracle import check_axis_rules
+from snugfit_meta_prop._rules import gradients
+from snugfit_meta_prop._rules.table import RULES
+
+aten = torch.ops.aten
+torch.manual_seed(0)
+
+
+def r(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def i(high, *shape):
+    return torch.randint(high, shape)
+
+
+def case(op, axes, *args, **kwargs):
+    return pytest.param(op, axes, args, kwargs, id=str(op))
+
+
+def flash(heads, mask, is_causal, forward_axes, backward_axes):
+    operands = r(3, 6, 7, 4), r(3, heads, 9, 4), r(3, heads, 9, 4)
+    results = CPU_FLASH(*operands, 0.0, is_causal, attn_mask=mask)
+    backward = r(3, 6, 7, 4), *operands, *results, 0.0, is_causal
+    return [
+        case(CPU_FLASH, forward_axes, *operands, 0.0, is_causal, attn_mask=mask),
+        case(CPU_FLASH_BACKWARD, backward_axes, *backward, attn_mask=mask),
+    ]
+
+
+# The second field is how many axes the rule must find.
+CASES = [
+    case(aten._softmax_backward_data.default, 2, r(3, 3, 5), r(3, 3, 5), 1, torch.float64),
+    case(aten._log_softmax_backward_data.default, 2, r(3, 5, 5), r(3, 5, 5), -1, torch.float64),
+    case(aten._safe_softmax.default, 1, r(5, 5), -1),
+    case(aten.glu_backward.default, 1, r(6, 3), r(6, 6), -1),
+    case(aten.slice_scatter.default, 2, r(5, 5, 5), r(5, 2, 5), -2, 1, 5, 2),
+    case(aten.select_scatter.default, 2, r(5, 5, 5), r(5, 5), -2, 3),
+    case(aten.slice_backward.default, 2, r(5, 2, 5), [5, 5, 5], -2, 1, 5, 2),
+    case(aten.select_backward.default, 2, r(5, 5), [5, 5, 5], -2, 3),
+    case(aten.mse_loss_backward.default, 2, r(5, 7), r(5, 7), r(5, 7), 0),
+    case(aten.mse_loss_backward.default, 0, r(), r(5, 7), r(5, 7), 1),
+    case(aten.smooth_l1_loss_backward.default, 2, r(5, 7), r(5, 7), r(5, 7), 0, 0.5),
+    case(aten.huber_loss_backward.default, 2, r(5, 7), r(5, 7), r(5, 7), 0, 0.5),
+    case(aten.binary_cross_entropy_backward.default, 2, r(5, 7), r(5, 7).sigmoid(), r(5, 7), r(7), 0),
+    case(aten.index_add.default, 2, r(5, 5, 5), 1, i(5, 7), r(5, 7, 5)),
+    case(aten.index_put.default, 2, r(3, 5, 5, 3), [None, i(5, 3, 1), i(5, 3)], r(3, 3, 3, 3), True),
+    case(aten.index_put.default, 2, r(3, 5, 3, 5), [None, i(5, 3), None, i(5, 3)], r(3, 3, 3), True),
+    case(aten.index_put.default, 2, r(3, 5, 3), [None, torch.arange(3)], r(3)),
+    case(aten.index_put.default, 0, r(5, 5), [r(5) > 0], r(5)),
+    case(aten.embedding_dense_backward.default, 3, r(5, 5, 5), i(5, 5, 5), 5, 2, False),
+    case(aten.embedding_dense_backward.default, 1, r(5, 5), i(3, 5), 5, -1, True),
+    *flash(6, r(7, 9), False, 3, 2),
+    *flash(2, r(1, 6, 1, 9), False, 3, 1),
+    *flash(6, None, True, 2, 2),
+]
+
+
+@pytest.mark.parametrize(("op", "axes", "args", "kwargs"), CASES)
+def test_pieces_make_the_whole(op, axes, args, kwargs):
+    assert len(check_axis_rules(op, *args, **kwargs)) == axes
+
+
+def test_every_rule_has_a_case():
+    own = {op for op, rule in RULES.items() if rule.__module__ == gradients.__name__}
+    assert own == {each.values[0] for each in CASES}
