@@ -66,7 +66,7 @@ def _normalise(
 def _sums(
     gradient: Tensor, source: Tensor, variance: Tensor, mean: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """For each channel, and each sample if they have their own statistics: the weight's and bias's gradients."""
+    """The weight's and the bias's gradients; for each sample, if samples have their own statistics."""
     per_sample = mean.ndim == 2
     batches = (_as_batch(each, _last(source, per_sample), per_sample) for each in (gradient, source))
     scale = _per_channel(source, variance, per_sample).add(eps).rsqrt_()
@@ -114,7 +114,8 @@ def _pair(source: Tensor, groups: int | None) -> tuple[Tensor, Tensor]:
 
 define("norm_moments(Tensor source, int? groups) -> (Tensor, Tensor)", _moments, _pair)
 define(
-    "normalise(Tensor source, Tensor variance, Tensor mean, Tensor? weight, Tensor? bias, float eps) -> Tensor",
+    "normalise(Tensor source, Tensor variance, Tensor mean, Tensor? weight, Tensor? bias, float eps) "
+    "-> Tensor",
     _normalise,
     lambda source, variance, mean, *_: _like_source(source, mean),
 )

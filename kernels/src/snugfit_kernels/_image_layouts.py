@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def lies_channels_last(image: Tensor) -> bool:
-    return image.ndim in (4, 5) and image.stride(1) == 1 < image.shape[1]
+    return image.ndim in (4, 5) and image.stride(1) == 1 < image.shape[1] <= image.stride(-1)
 
 
 def dense(image: Tensor, channels_last: bool) -> Tensor:

@@ -1,9 +1,10 @@
-"""Gradients of convolution, pooling and padding that can be run on a slab of an image.
+"""Convolution, and the gradients of convolution, pooling and padding, for a slab of an image.
 
-Torch's own want the whole input, if only for its shape, or indices that count from its corner.
+Torch's own gradients want the whole input, if only for its shape, or indices that count from its corner.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,8 +49,40 @@ def framed(
     return (aten.constant_pad_nd.default(source, widths) if any(widths) else source), even
 
 
-def works_channels_last(source: Tensor, weight: Tensor) -> bool:
-    return (lies_channels_last(source) or lies_channels_last(weight)) and source.dtype != torch.float64
+def works_channels_last(source: Tensor, weight: Tensor, groups: int, device_type: str) -> bool:
+    """With the channels last, oneDNN took up to 40 times the image for the gradient of a depthwise weight."""
+    allowed = source.dtype != torch.float64 and (groups == 1 or device_type != "cpu")
+    return allowed and (lies_channels_last(source) or lies_channels_last(weight))
+
+
+def is_thin_volume(source: Tensor, weight: Tensor, device_type: str) -> bool:
+    """Torch takes these for too small for oneDNN, as it leaves the last dimension out of their size.
+
+    It then unfolds them: for (1, 16, 6, 64, 64), in nine times the time and the memory.
+    """
+    thin = source.ndim == 5 and len(source) == 1 and source.shape[:4].numel() <= 20480
+    usable = device_type == "cpu" and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return thin and usable and source.dtype == torch.float32 and weight.shape[2:].numel() > 1
+
+
+def _slab_convolution(
+    image: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    """A convolution by oneDNN, however thin the image."""
+    last = lies_channels_last(image) or lies_channels_last(weight)
+    operands = dense(image, last), dense(weight, last), bias if bias is None else bias.contiguous()
+    return dense(aten.mkldnn_convolution.default(*operands, padding, stride, dilation, groups), last)
+
+
+def _convolved(image: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+    shape = aten.conv3d.default(image, weight, *arguments).shape
+    return empty(image, shape, lies_channels_last(image) or lies_channels_last(weight))
 
 
 def _weight_gradient(
@@ -63,8 +96,13 @@ def _weight_gradient(
 ) -> Tensor:
     source, even = framed(gradient, source, weight, stride, padding, dilation)
     geometry = stride, even, dilation, False, [0] * len(stride), groups
-    images = (dense(each, works_channels_last(source, weight)) for each in (gradient, source, weight))
-    found = aten.convolution_backward.default(*images, None, *geometry, [False, True, False])
+    last = works_channels_last(source, weight, groups, source.device.type)
+    gradient, source, filters = (dense(each, last) for each in (gradient, source, weight))
+    if not last and is_thin_volume(source, weight, source.device.type):
+        source = source.to_mkldnn()
+    found = aten.convolution_backward.default(
+        gradient, source, filters, None, *geometry, [False, True, False]
+    )
     return _dense(found[1], weight)
 
 
@@ -115,6 +153,12 @@ def _pad_gradient(gradient: Tensor, pad: list[int], reflect: bool) -> Tensor:
     return found.contiguous()
 
 
+define(
+    "slab_convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, "
+    "int[] dilation, int groups) -> Tensor",
+    _slab_convolution,
+    _convolved,
+)
 define(
     "convolution_weight_gradient(Tensor gradient, Tensor source, Tensor weight, int[] stride, int[] padding, "
     "int[] dilation, int groups) -> Tensor",

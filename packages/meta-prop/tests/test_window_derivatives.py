@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import fx
 
+import snugfit
 from derivative_checks import check_derivative, derivative_graph
 from snugfit._graph.infer import plain_dispatch
 from snugfit._graph.values import instances
@@ -14,6 +15,7 @@ from snugfit_meta_prop._oracle import check_axis_rules
 from snugfit_meta_prop._rules import RULES
 
 aten = torch.ops.aten
+SLAB_CONVOLUTION = torch.ops.snugfit.slab_convolution.default
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.bfloat16: 6e-2}
 
 
@@ -107,7 +109,8 @@ def checked_rules(op, *args):
 def test_every_operator_divides_rightly(device):
     all_cases = cases(torch.float64, device, 1).values()
     checked = set().union(*(checked_rules(*case) for case in all_cases))
-    assert {op for op, rule in RULES.items() if rule.__module__.endswith("window_gradients")} <= checked
+    rules = {op for op, rule in RULES.items() if rule.__module__.endswith("window_gradients")}
+    assert rules - checked == {SLAB_CONVOLUTION}
     entries = {op for op, entry in DERIVATIVES.items() if entry.__module__.endswith(".windows")}
     assert entries <= {op for op, *_ in all_cases}
 
@@ -129,3 +132,16 @@ def test_halos_suffice_for_any_geometry(kernel, stride, dilation):
             checked_rules(aten.avg_pool1d.default, line, [kernel], [stride], [padding], ceil, dilation == 1)
         for mode in ("reflect", "replicate") if stride == dilation == 1 else ():
             checked_rules(aten.pad.default, line, [padding, kernel - 1 - padding], mode)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_thin_slab_of_a_volume_is_not_unfolded():
+    geometry = [1, 2, 1], [1, 1, 0], [1, 1, 1], 1
+    small = torch.randn(2, 2, 5, 6, 5), torch.randn(3, 2, 3, 3, 3) / 8, torch.randn(3)
+    for op in (aten.conv3d.default, SLAB_CONVOLUTION):
+        assert len(check_axis_rules(op, *small, *geometry)) == 5
+    slab, weight = torch.randn(1, 16, 4, 32, 32), torch.randn(16, 16, 3, 3, 3)
+    with snugfit.watch(device="cpu") as usage:
+        result = SLAB_CONVOLUTION(slab, weight, None, *geometry)
+        torch.ops.snugfit.convolution_weight_gradient(result, slab, weight, *geometry)
+    assert usage.peak_bytes < 5 * slab.nbytes

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,11 +109,34 @@ def _attention(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return output._replace(stride=dense_strides(output.shape, order))
 
 
+def uses_onednn(image: TensorMetadata, kernel: Sequence[int], named: Mapping[str, Any]) -> bool:
+    """Whether the CPU gives this convolution of a batch to oneDNN, rather than unfolding the image."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if image.dtype != torch.float32:
+        supported = torch.ops.mkldnn._is_mkldnn_bf16_supported, torch.ops.mkldnn._is_mkldnn_fp16_supported
+        return image.dtype in HALF and bool(supported[image.dtype is torch.float16]())
+    unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
+    height, width = (1, 1, *kernel)[-2:]
+    batch = image.shape[0]
+    worth_it = (
+        named["groups"] > 1 or min(height, width) > 3 or batch > 1 or math.prod(image.shape[:4]) > 20480
+    )
+    return worth_it and (not unit_steps or batch >= 16 or height * width > 1 or torch.get_num_threads() > 1)
+
+
+def convolves_channels_last(image: TensorMetadata, weight: TensorMetadata, named: Mapping[str, Any]) -> bool:
+    if image.ndim != weight.ndim or not (is_channels_last(image) or is_channels_last(weight)):
+        return False
+    if image.device.type == "cuda":
+        return image.dtype != torch.float64
+    return image.ndim == 4 or uses_onednn(image, weight.shape[2:], named)
+
+
 def _convolution(call: OpCall, output: TensorMetadata) -> TensorMetadata:
-    image, weight = call.inputs[:2]
-    either = image.ndim == weight.ndim and (is_channels_last(image) or is_channels_last(weight))
-    unsupported = output.dtype == torch.float64 and (output.device.type == "cuda" or output.ndim == 5)
-    return _laid_out(output, channels_last=either and not unsupported)
+    return _laid_out(
+        output, channels_last=convolves_channels_last(call.inputs[0], call.inputs[1], call.named())
+    )
 
 
 def _batch_norm(call: OpCall, output: TensorMetadata) -> TensorMetadata:
@@ -165,8 +189,8 @@ def _native_batch_norm(call: OpCall, outputs: Outputs) -> Outputs:
 
 
 def _convolution_gradients(call: OpCall, outputs: Outputs) -> Outputs:
-    forward = OpCall(aten.convolution.default, call.inputs[1:3])
-    images = (each and _convolution(forward, each) for each in outputs[:2])
+    last = convolves_channels_last(call["input"], call["weight"], call.named())
+    images = (each and _laid_out(each, channels_last=last) for each in outputs[:2])
     found = zip((*images, outputs[2]), call["output_mask"], strict=True)
     return tuple(each if wanted else None for each, wanted in found)
 

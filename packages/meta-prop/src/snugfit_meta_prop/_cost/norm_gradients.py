@@ -76,7 +76,7 @@ def _two_passes(call: OpCall, outputs: Outputs) -> list[int]:
     source, gradient = named["source"], named.get("gradient")
     per_sample = named["mean"].ndim == 2 if "mean" in named else named["groups"] is not None
     samples, wide = source.shape[0] if per_sample else 1, source.numel * _wide(source)
-    last = source.ndim in (4, 5) and source.stride[1] == 1 < source.shape[1] and samples == 1
+    last = source.ndim in (4, 5) and samples == 1 == source.stride[1] < source.shape[1] <= source.stride[-1]
     as_it_is = is_dense_channels_last if last else is_contiguous
     vectors = [samples * source.shape[1] * _wide(source)] * 10
     if call.op is not ours.norm_input_gradient.default:

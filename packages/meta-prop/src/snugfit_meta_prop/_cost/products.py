@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from snugfit._graph.layouts import CONVOLUTIONS, HALF, is_channels_last, is_dense_channels_last
+from snugfit._graph.layouts import CONVOLUTIONS, HALF, is_channels_last, is_dense_channels_last, uses_onednn
 from snugfit._graph.values import is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
@@ -167,16 +167,19 @@ def _cpu_convolution(
     groups, kernel = named["groups"], weight.shape[2:]
     columns = math.prod(weight.shape[1:]) * math.prod((image if transposed else output).shape[2:])
     unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
-    if not uses_onednn(image, kernel, groups, unit_steps):
+    if not uses_onednn(image, kernel, named):
         pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
-        unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (not pointwise)
+        unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (transposed or not pointwise)
+        if len(kernel) == 3:
+            # A transposed result starts as a tensor like the image; a group's columns may outlive their turn.
+            unfolded += [image.nbytes] * transposed + unfolded * (groups > 1)
         # Groups run one by one on copies, and their results are joined. A bias is spread by ones.
         ones = output.nbytes // output.shape[1]
         return [*unfolded, *[image.nbytes, output.nbytes] * (groups > 1), ones, output.nbytes * transposed]
-    return _onednn(image, weight, output, named, transposed, columns)
+    return onednn_workspace(image, weight, output, named, transposed, columns)
 
 
-def _onednn(
+def onednn_workspace(
     image: TensorMetadata,
     weight: TensorMetadata,
     output: TensorMetadata,
@@ -209,22 +212,10 @@ def _onednn(
         + one_image // pixels
     )
     if transposed:
+        scratch += torch.get_num_threads() * 8 * min(columns, 1 << 19) * strided * (half or len(kernel) == 1)
         return [scratch, 2 * blocked_image, blocked_output * (2 + half)]
     if is_channels_last(output):
         return [scratch]
     # The image is reordered into blocks of channels; so is the result, which is then copied out.
     depthwise_3d = groups > 1 and len(kernel) == 3
     return [max(blocked_image + scratch - output.nbytes * (not depthwise_3d), 0), blocked_output]
-
-
-def uses_onednn(image: TensorMetadata, kernel: Sequence[int], groups: int, unit_steps: bool) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    if image.dtype != torch.float32:
-        return image.dtype in HALF and private.cpu_has_fast(image.dtype)
-    height, width = (1, 1, *kernel)[-2:]
-    shape = image.shape if image.ndim > 3 else (*image.shape, 1)
-    worth_it = groups > 1 or min(height, width) > 3 or shape[0] > 1 or math.prod(shape[:4]) > 20480
-    return worth_it and (
-        not unit_steps or shape[0] >= 16 or height * width > 1 or torch.get_num_threads() > 1
-    )

@@ -8,11 +8,18 @@ from typing import Any
 import torch
 
 from snugfit._graph.infer import infer, meta_arguments, plain_dispatch, storage_id
-from snugfit._graph.layouts import HALF, channels_last_strides, is_channels_last, is_dense_channels_last
+from snugfit._graph.layouts import (
+    HALF,
+    channels_last_strides,
+    convolves_channels_last,
+    is_channels_last,
+    is_dense_channels_last,
+    uses_onednn,
+)
 from snugfit._graph.values import dense_strides, has_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_kernels import framed, works_channels_last
-from snugfit_meta_prop._cost.products import cudnn_workspace, padded_bytes, uses_onednn
+from snugfit_kernels import framed, is_thin_volume, works_channels_last
+from snugfit_meta_prop._cost.products import cudnn_workspace, onednn_workspace, padded_bytes
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
 from snugfit_meta_prop._operators import entry
@@ -31,57 +38,103 @@ def _copies(tensors: Outputs, channels_last: bool) -> list[int]:
 @entry(TEMPORARIES, "convolution_backward.default")
 def _convolution_backward(call: OpCall, outputs: Outputs) -> list[int]:
     named, (of_input, of_weight, of_bias) = call.named(), call["output_mask"]
-    last = is_channels_last(infer(_forward(call)).output)
+    last = convolves_channels_last(call["input"], call["weight"], named)
     gradient, image, weight = (_dense(each, last) for each in call.inputs)
-    geometry = [named[name] for name in ("stride", "padding", "dilation")]
-    # The input's gradient is a convolution the other way.
-    reverse = (
-        gradient,
-        weight,
-        None,
-        *geometry,
-        not named["transposed"],
-        named["output_padding"],
-        named["groups"],
-    )
-    sizes = TEMPORARIES[aten.convolution.default](OpCall(aten.convolution.default, reverse), [image])
+    onednn = uses_onednn(image, weight.shape[2:], named)
     images = (image, gradient) if named["transposed"] else (gradient, image)
-    stages = [
-        sum(sizes or ()) * of_input,
-        sum(_weight_workspace(*images, weight, named)) * (of_weight or of_bias),
-    ]
-    # A gradient that is not asked for may be computed all the same.
+    stages = (
+        sum(_input_workspace(gradient, image, weight, named, onednn)) * of_input,
+        sum(_weight_workspace(*images, weight, named, onednn)) * (of_weight or of_bias),
+    )
+    # The bias's gradient brings the weight's with it.
     return [*_copies(call.inputs, last), max(stages), weight.nbytes * (of_bias and not of_weight)]
 
 
-def _forward(call: OpCall) -> OpCall:
-    return OpCall(aten.convolution.default, (*call.inputs[1:], None, *call.args[4:10]))
+def _input_workspace(
+    gradient: TensorMetadata,
+    image: TensorMetadata,
+    weight: TensorMetadata,
+    named: dict[str, Any],
+    onednn: bool,
+) -> list[int]:
+    """The input's gradient is a convolution the other way. With no stride it takes what a plain one does."""
+    transposed, groups = named["transposed"], named["groups"]
+    if image.device.type == "cuda":
+        return [weight.nbytes, *cudnn_workspace(gradient, weight, image, groups, not transposed)]
+    small, large = (image, gradient) if transposed else (gradient, image)
+    if not onednn:
+        return _unfolded(small, large, weight, named, always=transposed or image.ndim == 5)
+    spreads = max(named["stride"]) > 1 and not transposed
+    if groups == 1 and not (transposed or spreads):
+        weight = weight._replace(shape=(weight.shape[1], weight.shape[0], *weight.shape[2:]))
+    sizes = onednn_workspace(gradient, weight, image, named, spreads, _columns(small, weight))
+    return [weight.nbytes, *sizes, *[padded_bytes(gradient, 16)] * (transposed and image.shape[1] < 16)]
+
+
+def _columns(gradient: TensorMetadata, weight: TensorMetadata) -> int:
+    """The elements of one group of one image, unfolded."""
+    return math.prod(weight.shape[1:]) * math.prod(gradient.shape[2:])
+
+
+def _unfolded(
+    gradient: TensorMetadata,
+    image: TensorMetadata,
+    weight: TensorMetadata,
+    named: dict[str, Any],
+    always: bool,
+) -> list[int]:
+    """What torch's own CPU kernels take. Groups run one by one, on copies."""
+    as_it_is = (
+        math.prod(weight.shape[2:]) == 1 == max(named["dilation"]) and image.shape[2:] == gradient.shape[2:]
+    )
+    columns = image.shape[0] * _columns(gradient, weight) * image.dtype.itemsize * (always or not as_it_is)
+    grouped, volume = named["groups"] > 1, image.ndim == 5
+    copied = [image.nbytes, gradient.nbytes, weight.nbytes] * (grouped + (volume and is_channels_last(image)))
+    return [columns * (1 + (grouped and volume)), *copied, image.nbytes // image.shape[1]]
 
 
 def _weight_workspace(
-    gradient: TensorMetadata, image: TensorMetadata, weight: TensorMetadata, named: dict[str, Any]
+    gradient: TensorMetadata,
+    image: TensorMetadata,
+    weight: TensorMetadata,
+    named: dict[str, Any],
+    onednn: bool,
 ) -> list[int]:
     """For dense images. Each term is the most that a kernel was seen to take, but CUDA's are not measured."""
-    groups, kernel, wide = named["groups"], weight.shape[2:], max(image.dtype.itemsize, 4)
     if image.device.type == "cuda":
         # Blocks that share the pixels each keep a float32 weight.
-        partial = min(32 * weight.numel * wide, max(4 * weight.numel * wide, 32 << 20))
-        return [*cudnn_workspace(image, weight, gradient, groups, True), partial]
-    unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
-    columns = math.prod(weight.shape[1:]) * math.prod(gradient.shape[2:])
-    if not uses_onednn(image, kernel, groups, unit_steps):
-        pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == gradient.shape[2:]
-        unfolded = image.shape[0] * columns * image.dtype.itemsize * (not pointwise)
-        return [unfolded, *[image.nbytes, gradient.nbytes, weight.nbytes] * (groups > 1)]
-    threads, half = torch.get_num_threads(), image.dtype in HALF
-    blocked = padded_bytes(weight, 16, (0,) if weight.shape[1] == 1 < groups else (0, 1))
+        wide = weight.numel * max(image.dtype.itemsize, 4)
+        partial = min(32 * wide, max(4 * wide, 32 << 20))
+        return [*cudnn_workspace(image, weight, gradient, named["groups"], True), partial]
+    if onednn:
+        return _onednn_weight_workspace(gradient, image, weight, named)
+    return _unfolded(gradient, image, weight, named, always=bool(named.get("transposed")))
+
+
+def _onednn_weight_workspace(
+    gradient: TensorMetadata, image: TensorMetadata, weight: TensorMetadata, named: dict[str, Any]
+) -> list[int]:
+    groups, kernel, last = named["groups"], weight.shape[2:], is_channels_last(image)
+    threads, half, depthwise = torch.get_num_threads(), image.dtype in HALF, weight.shape[1] == 1 < groups
+    strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
+    blocked = padded_bytes(weight, 16, (0,) if depthwise else (0, 1))
     images = [padded_bytes(image, 16), padded_bytes(gradient, 16)]
-    totals = blocked * (1 + threads * (2 if half else 1)) + threads * (1 << 16)
-    # In half precision each thread transposes rows of both images, in pairs.
-    transposed = [
-        each // image.shape[0] * min(threads, 2 * image.shape[0]) * 5 // 4 for each in images
-    ] * half
-    return [totals, *images * (not is_channels_last(image)), *transposed]
+    one_sample = sum(images) // image.shape[0]
+    sizes = [blocked * (1 + threads * (1 + half)), *images * (not last)]
+    each_thread = 1 << 16
+    if half:
+        # Rows of both images are transposed, in pairs, with a depthwise channel padded to a whole block.
+        each_thread += one_sample * (40 if depthwise and last else 1) * 3 // 2 + (1 << 17)
+    elif strided and math.prod(kernel) == 1:
+        each_thread += images[0] // image.shape[0]
+    odd_groups = (max(kernel) > 3 or dilated or len(kernel) != 2) if depthwise else groups > 1
+    if odd_groups or (strided and dilated):
+        # With no direct kernel it unfolds the image.
+        each_thread += _columns(gradient, weight) * image.dtype.itemsize + one_sample * (
+            last or not depthwise
+        )
+        each_thread += 4 * groups * 4 * weight.numel * last
+    return [*sizes, threads * each_thread]
 
 
 @entry(TEMPORARIES, [ours.convolution_weight_gradient.default])
@@ -91,10 +144,32 @@ def _weight_gradient(call: OpCall, outputs: Outputs) -> list[int]:
         arguments = meta_arguments(call)[0]
         frame = framed(*arguments[:-1])[0]
         padded = [frame.nbytes] * (storage_id(frame) != storage_id(arguments[1]))
-        last = works_channels_last(frame, arguments[2])
+        last = works_channels_last(frame, arguments[2], call["groups"], source.device.type)
+        thin = not last and is_thin_volume(frame, arguments[2], source.device.type)
     image = TensorMetadata.of(frame)._replace(device=source.device)
-    workspace = _weight_workspace(_dense(gradient, last), _dense(image, last), weight, call.named())
-    return [*padded, *_copies([gradient, image, weight], last), *workspace]
+    onednn = thin or uses_onednn(image, weight.shape[2:], call.named())
+    workspace = _weight_workspace(_dense(gradient, last), _dense(image, last), weight, call.named(), onednn)
+    # The result is turned into the weight's layout, once the rest is freed.
+    during = sum([image.nbytes * thin, *workspace])
+    copied = _copies([gradient, image, weight], last)
+    return [*padded, *copied, max(during, weight.nbytes * (last != is_channels_last(weight)))]
+
+
+@entry(TEMPORARIES, [ours.slab_convolution.default])
+def _slab_convolution(call: OpCall, outputs: Outputs) -> list[int]:
+    (image, weight), output = call.inputs[:2], outputs[0]
+    workspace = onednn_workspace(image, weight, output, call.named(), False, _columns(output, weight))
+    return [*_copies([image, weight], is_channels_last(output)), *workspace]
+
+
+@entry(FLOPS, [ours.slab_convolution.default])
+def _slab_flops(call: OpCall, output: TensorMetadata) -> int:
+    return FLOPS[aten.conv3d.default](call, output)
+
+
+@entry(WORK, [ours.slab_convolution.default])
+def _slab_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
+    return WORK[aten.conv3d.default](call, output, rates, flops, moving)
 
 
 @entry(FLOPS, [ours.convolution_weight_gradient.default])

@@ -120,7 +120,7 @@ def _fused_rms_norm(site: Site) -> Linearised:
 
 
 def batch_moments(emit: Emitter, source: fx.Node, per_sample: bool) -> tuple[fx.Node, fx.Node]:
-    """The biased variance and the mean, in float32 or wider, of shape (N, C) if `per_sample` and else (C,)."""
+    """The biased variance and the mean, in float32 or wider. The shape is (N, C) per sample, else (C,)."""
     return _moments(emit, source, emit.value(source).shape[1] if per_sample else None)
 
 

@@ -1,4 +1,4 @@
-"""Convolution, pooling and padding. Their gradients are windowed operators too, and read no more than needed."""
+"""Convolution, pooling and padding. Their gradients are windowed operators too."""
 
 from __future__ import annotations
 

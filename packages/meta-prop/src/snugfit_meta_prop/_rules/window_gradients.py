@@ -11,13 +11,18 @@ from snugfit._graph.axes import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._rules.norm_gradients import summed
 from snugfit_meta_prop._rules.table import Apply, again, aten, first_input, rule
-from snugfit_meta_prop._rules.windows import exact_factors, steps
+from snugfit_meta_prop._rules.windows import convolution, exact_factors, steps
 
 ours = torch.ops.snugfit
 
 
 def _with(values: list[Any], at: int, value: Any) -> list[Any]:
     return [*values[:at], value, *values[at + 1 :]]
+
+
+@rule([ours.slab_convolution.default])
+def _slab_convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return convolution(call, output)
 
 
 @rule([ours.convolution_weight_gradient.default])

@@ -9,10 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from snugfit._graph.axes import Emit
 from snugfit._graph.layouts import CONVOLUTIONS
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
-from snugfit_meta_prop._rules.table import again, first_input, resizing, rule
+from snugfit_meta_prop._rules.table import Apply, again, first_input, resizing, rule
+
+_SLAB_CONVOLUTION = torch.ops.snugfit.slab_convolution.default
 
 
 def steps(elements: int, stride: int) -> int:
@@ -28,7 +32,7 @@ def _only_first(call: OpCall, place: Along) -> list[Along | None]:
 
 
 @rule(CONVOLUTIONS)
-def _convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+def convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     (image, weight, *bias), named = call.inputs, call.named()
     transposed = "transpose" in call.op.name() or named.get("transposed")
     channel = output.ndim - weight.ndim + 1
@@ -54,7 +58,25 @@ def _convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
             yield Axis(size, _only_first(call, Along(dim)), Along(dim, inner=stride), halo=halo)
         else:
             halo = steps(padding, stride), steps(reach - padding - stride + 1, stride)
-            yield Axis(output.shape[dim], _only_first(call, Along(dim, inner=stride)), Along(dim), halo=halo)
+            inputs = _only_first(call, Along(dim, inner=stride))
+            yield Axis(output.shape[dim], inputs, Along(dim), _by_onednn(call), halo=halo)
+
+
+def _by_onednn(call: OpCall) -> Apply | None:
+    """The CPU would unfold a thin slab of a float32 volume, which takes many times the time and memory."""
+    image, weight = call.inputs[:2]
+
+    def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
+        sizes = ([_for_dim(named[name], at) for at in range(3)] for name in ("stride", "padding", "dilation"))
+        return emit(
+            _SLAB_CONVOLUTION, named["input"], named["weight"], named["bias"], *sizes, named["groups"]
+        )
+
+    usable = (
+        image.device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    )
+    volume = image.ndim == weight.ndim == 5 and image.dtype == torch.float32 and weight.shape[2:] != (1, 1, 1)
+    return apply if usable and volume and not isinstance(call["padding"], str) else None
 
 
 def _groups(call: OpCall, output: TensorMetadata, channel: int) -> Axis:
