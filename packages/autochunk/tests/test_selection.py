@@ -9,8 +9,9 @@ from torch import fx
 import snugfit
 from snugfit.plugin import hookimpl
 from snugfit_autochunk._passes import prepared
+from snugfit_autochunk._planner import Planner
 from snugfit_autochunk._search.program import Program
-from snugfit_autochunk._search.select import Edge, Selector
+from snugfit_autochunk._search.select import Catalogue, Edge
 
 
 def _paths(selector, cut):
@@ -37,7 +38,7 @@ def selector(plugin):
     class Spy:
         @hookimpl
         def snugfit_fit_graph(self, graph: fx.Graph, device):
-            found.append(Selector(Program(*prepared(graph, device, False))))
+            found.append(Planner(Catalogue(Program(*prepared(graph, device, False)))).selector)
 
     plugin(Spy())
     inputs = [torch.randn(shape) for shape in ((12, 4), (4, 60), (60, 18))]

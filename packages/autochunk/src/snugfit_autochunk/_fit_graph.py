@@ -2,42 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-
 import torch
 from torch import fx
 
-from snugfit import BudgetError
-from snugfit._graph.facts import NEAR_MINIMUM, describe_tensor, place_of
+from snugfit._graph.effects import is_differentiable
 from snugfit._progress import progress
-from snugfit._sizes import format_size
-from snugfit.plugin import FittedGraph, GraphFacts, LoopSummary
-from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
-from snugfit_autochunk._emit.loop import Loop
-from snugfit_autochunk._fragmentation import reserved_bytes
+from snugfit.plugin import FittedGraph
+from snugfit_autochunk import _building as building
 from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._passes import prepared
+from snugfit_autochunk._passes.tiled_copies import use_tiled_copies
 from snugfit_autochunk._planner import Planner
-from snugfit_autochunk._search.select import Edge, Structure, structure_of
-from snugfit_autochunk._tiled_copies import use_tiled_copies
-
-_MOST_COMPILES, _ROOM_FOR_INDUCTOR = 3, 0.8
-# On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
-_MOST_RESERVED, _MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.1, 1.04, 16
-# Below this the allocator's 20 MiB segments decide the reserve, not the plan.
-_SMALLEST_BUDGET = 256 << 20
-# Building a deep graph again takes seconds.
-_MOST_NODES_REBUILT = 8000
-
-
-@dataclass(frozen=True)
-class _Built:
-    graph: fx.Graph
-    facts: GraphFacts
-    structure: Structure
-    planner: Planner
+from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search.select import Catalogue
 
 
 def fit_graph(
@@ -48,115 +25,24 @@ def fit_graph(
     compile: bool,
     similar: FittedGraph | None,
 ) -> FittedGraph:
+    if is_differentiable(source):
+        from snugfit_autochunk._training.fit_step import fit_step
+
+        return fit_step(source, device, budget, fuse, compile, similar)
     with progress("snugfit: planning") as report:
         graph, facts = prepared(source, device, fuse)
         if fuse and use_tiled_copies(graph, facts):
             facts = analyse(graph, device)
-        built = None
+        catalogue, built = Catalogue(Program(graph, facts)), None
         if budget is not None and similar is not None and isinstance(similar.structure, dict):
-            built = _within(Planner(graph, facts, similar.structure), budget, device)
+            built = building.within(Planner(catalogue, structure=similar.structure), budget)
         if built is None:
-            planner = Planner(graph, facts, report=report)
-            built = _smallest(planner, device) if budget is None else _within(planner, budget, device)
-            built = built or _smallest_or_refusal(planner, budget or 0, device)
+            planner = Planner(catalogue, report=report)
+            built = building.smallest(planner) if budget is None else building.within(planner, budget)
+            built = built or building.smallest_or_refusal(planner, budget or 0)
     if compile:
-        built = _compiled(built, built.facts.peak_bytes if budget is None else budget, device)
-    built.graph.set_codegen(AutoChunkCodeGen())
-    module = fx.GraphModule(torch.nn.Module(), built.graph, "Fitted")
-    loops = list(_summaries(built.graph, built.facts))
-    return FittedGraph(module, built.facts.peak_bytes, built.facts.seconds, loops, built.structure)
-
-
-def _compiled(built: _Built, budget: int, device: torch.device) -> _Built:
-    """Inductor's code may need more than the operators that it replaces. Smaller pieces make room for it."""
-    from snugfit_autochunk._compile import compiled
-
-    tried: list[_Built] = []
-    candidate: _Built | None = built
-    while candidate is not None and len(tried) < _MOST_COMPILES:
-        graph, complete = compiled(candidate.graph, candidate.facts, budget)
-        tried.append(replace(candidate, graph=graph, facts=analyse(graph, device)))
-        smaller = int(candidate.facts.peak_bytes * _ROOM_FOR_INDUCTOR)
-        candidate = None if complete else _fastest(candidate.planner, smaller, device)
-    return min(tried, key=lambda each: each.facts.seconds)
-
-
-def _build(planner: Planner, path: list[Edge], budget: float, device: torch.device) -> _Built:
-    graph = planner.build(path, budget)
-    return _Built(graph, analyse(graph, device), structure_of(path), planner)
-
-
-def _within(planner: Planner, budget: int, device: torch.device) -> _Built | None:
-    """On CUDA: the largest plan on a fixed ladder whose reserve is near the budget, or else the smallest
-    that is not much slower. As the rungs do not depend on the budget, a tighter one never gets more."""
-    if device.type != "cuda" or budget < _SMALLEST_BUDGET:
-        return _fastest(planner, budget, device)
-    built = _fastest(planner, _rung_below(budget), device)
-    if built is None:
-        return _fastest(planner, budget, device)
-    slowest = built.facts.seconds * _MOST_SLOWDOWN
-    for _ in range(_MOST_NODES_REBUILT // len(built.graph.nodes)):
-        if reserved_bytes(built.graph, built.facts) <= budget * _MOST_RESERVED:
-            break
-        if planner.selector.fastest(built.facts.peak_bytes / _MOST_RESERVED) is None:
-            break  # A few tensors fill this plan, and smaller pieces would hardly change its reserve.
-        smaller = _fastest(planner, _rung_below(built.facts.peak_bytes - 1), device)
-        if smaller is None or smaller.facts.seconds > slowest:
-            break
-        built = smaller
-    return built
-
-
-def _rung_below(size: int) -> int:
-    rung = math.floor(math.log2(max(size, 1)) * _RUNGS_PER_DOUBLING)
-    return min(int(2 ** (rung / _RUNGS_PER_DOUBLING)), size)
-
-
-def _fastest(planner: Planner, budget: int, device: torch.device) -> _Built | None:
-    """The whole graph is analysed once more, so that the budget rests on no assumption of the search."""
-    target = budget
-    while (path := planner.fastest(target)) is not None:
-        built = _build(planner, path, target, device)
-        if built.facts.peak_bytes <= budget:
-            return built
-        target -= max(built.facts.peak_bytes - budget, budget // 100)
-    return None
-
-
-def _at(planner: Planner, budget: float, device: torch.device) -> _Built:
-    path = planner.fastest(budget)
-    assert path is not None, "the minimum was found on a path"
-    return _build(planner, path, budget, device)
-
-
-def _smallest(planner: Planner, device: torch.device) -> _Built:
-    return _at(planner, math.floor(planner.minimum() * NEAR_MINIMUM), device)
-
-
-def _smallest_or_refusal(planner: Planner, budget: int, device: torch.device) -> _Built:
-    """Estimates err upwards, so the smallest plans may fit a budget that the search says they miss."""
-    candidates = [_smallest(planner, device), _at(planner, planner.minimum(), device)]
-    for built in candidates:
-        if built.facts.peak_bytes <= budget:
-            return built
-    facts = min((built.facts for built in candidates), key=lambda each: each.peak_bytes)
-    raise BudgetError(_reason(facts), minimum_bytes=facts.peak_bytes)
-
-
-def _reason(facts: GraphFacts) -> str:
-    running, *held = facts.at_peak
-    known = facts.nodes[running]
-    what = "one piece of the loop" if isinstance(running.target, Loop) else describe_tensor(running, known)
-    lines = [
-        f"{what}, {format_size(known.allocated_bytes + known.cost.temporary_bytes)}, {place_of(running)}"
-    ]
-    for node in held[:3]:
-        size = format_size(facts.nodes[node].allocated_bytes)
-        lines.append(f"{describe_tensor(node, facts.nodes[node])}, {size}, made {place_of(node)}")
-    return "At that plan's peak it holds:\n" + "\n".join(f"  {line}" for line in lines)
-
-
-def _summaries(graph: fx.Graph, facts: GraphFacts) -> Iterator[LoopSummary]:
-    for node, peak in zip(graph.nodes, facts.timeline, strict=True):
-        if isinstance(loop := node.target, Loop):
-            yield LoopSummary(loop.title, loop.extent, loop.chunk, peak, facts.nodes[node].cost.seconds)
+        built = building.compiled(built, built.facts.peak_bytes if budget is None else budget)
+    loops = list(building.summaries(built))
+    return FittedGraph(
+        building.module_of(built.graph), built.facts.peak_bytes, built.facts.seconds, loops, built.structure
+    )

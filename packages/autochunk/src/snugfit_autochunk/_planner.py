@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import fx
 
@@ -14,22 +14,27 @@ from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._emit.regions import build_region
 from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._search.checks import Checks
+from snugfit_autochunk._search.orders import orders_of
 from snugfit_autochunk._search.pieces import MOST_TRIPS
-from snugfit_autochunk._search.program import Program
-from snugfit_autochunk._search.select import Edge, Selector, Structure
+from snugfit_autochunk._search.program import Operation, Program
+from snugfit_autochunk._search.schedule import Schedule
+from snugfit_autochunk._search.select import Catalogue, Edge, Selector, Structure
 
 
 class Planner:
     def __init__(
         self,
-        graph: fx.Graph,
-        facts: GraphFacts,
+        catalogue: Catalogue,
+        orders: Sequence[Sequence[Operation]] | None = None,
         structure: Structure | None = None,
         report: Callable[[float], None] | None = None,
         inner: bool = False,
     ) -> None:
-        self._program, self._device = Program(graph, facts), facts.device
-        self.selector = Selector(self._program, structure, report)
+        """By default it chooses among the program's own order and the lazy ones."""
+        program = self._program = catalogue.program
+        self.device = program.facts.device
+        schedules = [Schedule(program, order) for order in orders or orders_of(program)]
+        self.selector = Selector(catalogue, schedules, structure, report)
         self._may_nest = not inner and structure is None
         self._checks = Checks()
         self._minimum: float | None = None
@@ -85,20 +90,20 @@ class Planner:
         made = (value for at in range(edge.start, edge.end) for value in schedule.makes[at])
         kept = [schedule.nodes[value] for value in made if schedule.dies[value] >= edge.end]
         builder.graph.output(tuple(builder.latest[node] for node in kept))
-        return analyse(builder.graph, self._device).peak_bytes
+        return analyse(builder.graph, self.device).peak_bytes
 
     def _finish(self, loop: Loop, room: float | None) -> Cost:
         """With `room`, the body gets loops of its own that fit it, or the smallest that it can have."""
-        facts = next(loop.trips(self._device))[0]
+        facts = next(loop.trips(self.device))[0]
         if room is not None and _has_one_shape(loop, facts):
-            inner = Planner(loop.body, facts, inner=True)
+            inner = Planner(Catalogue(Program(loop.body, facts)), inner=True)
             inner.selector.most_trips = MOST_TRIPS // len(loop.starts)
             path = inner.fastest(room) or inner.fastest(inner.minimum())
             assert path is not None
             loop.body = inner.build(path, room)
         else:
             overwrite_dead_operands(loop.body, facts)
-        return loop.cost(self._device)
+        return loop.cost(self.device)
 
     def build(self, path: list[Edge], budget: float) -> fx.Graph:
         builder = Builder(self._program)
@@ -120,7 +125,7 @@ class Planner:
 
             build_region(builder, self.selector.region(edge), edge.chunk, finish)
         graph = builder.finish()
-        overwrite_dead_operands(graph, analyse(graph, self._device))
+        overwrite_dead_operands(graph, analyse(graph, self.device))
         return graph
 
 

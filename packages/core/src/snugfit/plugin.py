@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from snugfit._call.capture import Capture, Gap
     from snugfit._graph.axes import Along, Axis, Part, Reduction
     from snugfit._graph.facts import Cost, FittedGraph, GraphFacts, LoopSummary, NodeFacts
+    from snugfit._graph.steps import TrainingStep
     from snugfit._graph.values import OpCall, TensorMetadata
 
 hookimpl = pluggy.HookimplMarker("snugfit")
@@ -35,6 +36,7 @@ __all__ = [
     "Reading",
     "Reduction",
     "TensorMetadata",
+    "TrainingStep",
     "hookimpl",
 ]
 

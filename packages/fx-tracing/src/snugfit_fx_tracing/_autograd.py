@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import BackwardHook
 
 from snugfit._call.patches import ThreadPatch
@@ -20,6 +21,7 @@ from snugfit_fx_tracing._traced import Storage, Traced
 
 _INPUT_HOOKS = ThreadPatch(BackwardHook, "setup_input_hook")
 _OUTPUT_HOOKS = ThreadPatch(BackwardHook, "setup_output_hook")
+_REENTRANT_CHECKPOINTS = ThreadPatch(CheckpointFunction, "apply", static=True)
 
 
 @contextmanager
@@ -30,6 +32,7 @@ def recording_autograd(recorder: Recorder) -> Iterator[None]:
         private.FUNCTION_CONTEXTS.handled_by(partial(_begin_function, recorder, undo)),
         _INPUT_HOOKS.handled_by(partial(hooks.attach, hook_module_inputs)),
         _OUTPUT_HOOKS.handled_by(partial(hooks.attach, hook_module_outputs)),
+        _REENTRANT_CHECKPOINTS.handled_by(_checkpoint),
     ):
         yield
 
@@ -40,8 +43,17 @@ def real_autograd() -> Iterator[None]:
         private.FUNCTION_CONTEXTS.handled_by(None),
         _INPUT_HOOKS.handled_by(None),
         _OUTPUT_HOOKS.handled_by(None),
+        _REENTRANT_CHECKPOINTS.handled_by(None),
     ):
         yield
+
+
+def _checkpoint(original: Any, function: Any, preserves_draws: bool, *args: Any) -> Any:
+    """It is traced through, as a plan chooses what to recompute. Its results need a gradient only if one of
+    its arguments does, whatever weights it uses."""
+    needed = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
+    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
+        return function(*args)
 
 
 def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -54,10 +66,10 @@ def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     return target
 
 
-def _statement(recorder: Recorder, target: Any, args: tuple[Any, ...]) -> fx.Node:
+def _statement(recorder: Recorder, kind: str, target: Any, args: tuple[Any, ...]) -> fx.Node:
     with private.without_torch_function():
         node = recorder.add_node(target, args, {}, target.__name__)
-    node.meta.update(requires_grad=True, unrepeatable=True)
+    node.meta.update(autograd=kind, requires_grad=True, unrepeatable=True)
     return node
 
 
@@ -90,14 +102,26 @@ def _record_function(
     inner = [node for node in graph.nodes if node > last and node.op != "placeholder"]
     body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
 
-    def call(*given: Any) -> tuple[torch.Tensor, ...]:
+    def apply(*given: Any) -> Any:
         supply = iter(given)
-        filled = substitute(frozen, type(...), lambda _: next(supply))
-        return tuple(instances(cls.apply(*filled, **kwargs), torch.Tensor))
+        with ExitStack() as modes:
+            for device, dtype in autocast.items():
+                modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            return cls.apply(*substitute(frozen, type(...), lambda _: next(supply)), **kwargs)
+
+    def call(*given: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(instances(apply(*given), torch.Tensor))
 
     frozen = substitute(args, torch.Tensor, lambda _: ...)
-    node = _statement(recorder, named(call, cls.__name__), tuple(tensors))
+    autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+    slots = [
+        at if tensor is arg else None
+        for at, arg in enumerate(args)
+        for tensor in instances(arg, torch.Tensor)
+    ]
+    node = _statement(recorder, "function", named(call, cls.__name__), tuple(tensors))
     node.meta.update(body=body, grad_enabled=True, tensor_meta=tuple(map(metadata_of, outputs)))
+    node.meta.update(apply=apply, slots=slots)
     for erased in reversed(inner):
         graph.erase_node(erased)
     count = iter(range(len(outputs)))
@@ -121,6 +145,7 @@ def _extract(nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
             copies[source].meta.update(tensor_meta=source.meta["tensor_meta"], outer=source.name)
     for node in nodes:
         copies[node] = body.node_copy(node, copies.__getitem__)
+        copies[node].meta["requires_grad"] = False
     body.output(tuple(copies[node] for node in outputs))
     return body
 
@@ -146,9 +171,9 @@ class _ModuleHooks:
         recorder, items = self._recorder, values if isinstance(values, tuple) else (values,)
         if hook not in self._made:
             make = partial(BackwardHook, hook.module, hook.user_hooks, hook.user_pre_hooks)
-            self._made[hook] = _statement(recorder, named(make, "backward_hooks"), ())
+            self._made[hook] = _statement(recorder, "module hook", named(make, "backward_hooks"), ())
         tensors = tuple(item if isinstance(item, torch.Tensor) else None for item in items)
-        node = _statement(recorder, target, (self._made[hook], *tensors))
+        node = _statement(recorder, "module hook", target, (self._made[hook], *tensors))
         node.meta.update(tensor_meta=substitute(tensors, torch.Tensor, metadata_of), passes_through=1)
         results = list(items)
         for at, tensor in enumerate(tensors):
@@ -164,7 +189,7 @@ class _ModuleHooks:
 def record_tensor_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> Any:
     if not tensor.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-    _statement(recorder, named(lambda real: real.register_hook(hook), "register_hook"), (tensor,))
+    _statement(recorder, "hook", named(lambda real: real.register_hook(hook), "register_hook"), (tensor,))
     return _Unremovable()
 
 
@@ -174,12 +199,14 @@ class _Unremovable:
 
 
 def record_retain_grad(recorder: Recorder, tensor: torch.Tensor) -> None:
-    _statement(recorder, named(torch.Tensor.retain_grad, "retain_grad"), (tensor,))
+    _statement(recorder, "retain_grad", named(torch.Tensor.retain_grad, "retain_grad"), (tensor,))
 
 
 def record_requires_grad(recorder: Recorder, tensor: Traced, flag: bool) -> None:
     if flag != tensor.requires_grad:
-        _statement(recorder, named(torch.Tensor.requires_grad_, "requires_grad"), (tensor, flag))
+        _statement(
+            recorder, "requires_grad", named(torch.Tensor.requires_grad_, "requires_grad"), (tensor, flag)
+        )
         tensor.requires_grad = flag
 
 
@@ -194,10 +221,10 @@ def spell_out_grad_mode(graph: fx.Graph) -> None:
             continue
         with graph.inserting_before(node):
             if saved is None:
-                saved = graph.call_function(switch_grad_mode, (False,))
+                switch = saved = graph.call_function(switch_grad_mode, (False,))
             else:
-                graph.call_function(switch_grad_mode, (saved,))
-                saved = None
+                switch, saved = graph.call_function(switch_grad_mode, (saved,)), None
+        switch.meta["autograd"] = "grad mode"
 
 
 def switch_grad_mode(enabled: bool) -> bool:

@@ -15,6 +15,7 @@ from torch import fx
 from snugfit import SnugfitError
 from snugfit._call.call import with_leaves
 from snugfit._call.capture import RunPart
+from snugfit._graph.effects import is_differentiable
 from snugfit._graph.infer import CPU
 from snugfit._graph.values import dense_strides, memory_order
 from snugfit.plugin import Call, Gap, TensorMetadata
@@ -24,7 +25,7 @@ from snugfit_fx_tracing._effects import Effects, Undo
 from snugfit_fx_tracing._in_parts import run_in_parts
 from snugfit_fx_tracing._questions import lengthened, pattern_of, question_about, same_answer
 from snugfit_fx_tracing._reach import Reach, reach_from
-from snugfit_fx_tracing._recorder import Recorder, is_ordinary
+from snugfit_fx_tracing._recorder import Recorder, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
 from snugfit_fx_tracing._state import StateGuard
 from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
@@ -150,6 +151,8 @@ class RecordedCall:
         self._placeholders = list(recorder.inputs)
         self._strides = [tensor.stride() for tensor in recorder.inputs.values()]
         self._sharing = _sharing(tensors)
+        states = [(node.meta["is_leaf"], node.meta["has_gradient"]) for node in recorder.inputs]
+        self._gradients = states if is_differentiable(recorder.graph) else None
         self.guards = recorder.guards
         arguments = {n: t for n, t in recorder.values.items() if n.meta["state"] is None}
         read = {leaf for question, _ in self.guards for leaf in question.leaves if leaf in arguments}
@@ -169,7 +172,13 @@ class RecordedCall:
         state = None if self._spent else self._guard.check()
         if state is None or _sharing(tensors := [*call.tensors, *state]) != self._sharing:
             return None
-        return list(map([*tensors, *self._constants].__getitem__, self._places))
+        inputs = list(map([*tensors, *self._constants].__getitem__, self._places))
+        # A new gradient counts against the budget; one that is added to an old one does not.
+        return (
+            inputs
+            if self._gradients in (None, self._gradients and list(map(gradient_state, inputs)))
+            else None
+        )
 
     def bind(self, call: Call) -> list[torch.Tensor] | None:
         inputs = self._inputs(call)

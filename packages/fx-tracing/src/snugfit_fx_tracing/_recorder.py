@@ -155,6 +155,7 @@ class Recorder:
             node = self.graph.create_node("placeholder", "tensor", name=name or "constant")
         node.target = node.name
         node.meta.update(tensor_meta=metadata, state=name or node.name, requires_grad=tensor.requires_grad)
+        node.meta["is_leaf"], node.meta["has_gradient"] = gradient_state(tensor)
         node.meta["is_parameter"] = isinstance(tensor, torch.nn.Parameter)
         self._last_placeholder, self.inputs[node] = node, tensor
         return node
@@ -262,7 +263,7 @@ class Recorder:
         for target in written:
             self.locate(target)[1].writes.append(node)
             if tracked and isinstance(target, Traced) and _is_inexact(target.metadata):
-                target.requires_grad = True
+                self._require_gradient(target)
 
         def result(owner: fx.Node, metadata: TensorMetadata, alias: int | None) -> torch.Tensor:
             # A write is a statement: the tensor stays the node that it was.
@@ -282,6 +283,13 @@ class Recorder:
             else each
             for at, each in enumerate(found.output)
         )
+
+    def _require_gradient(self, target: Traced) -> None:
+        """A write gives a gradient to the base of a view too, and so to its other views."""
+        if not target.requires_grad:
+            for other in list(self.alive.values()):
+                if other.memory is target.memory and _history(other.node) is _history(target.node):
+                    other.requires_grad = _is_inexact(other.metadata)
 
     def item_of(self, node: fx.Node, index: int, metadata: TensorMetadata) -> fx.Node:
         item = self.graph.create_node(
@@ -323,6 +331,21 @@ def metadata_of(tensor: torch.Tensor) -> TensorMetadata:
     if not is_ordinary(tensor):
         raise NotImplementedError("an input is sparse, nested, quantised or of a tensor subclass")
     return TensorMetadata.of(tensor)
+
+
+def _history(node: Any) -> Any:
+    """The node that a chain of views begins at, as autograd sees it."""
+    while getattr(node.target, "is_view", False) and node.target is not aten.detach.default:
+        if node.meta["allocates"]:
+            break
+        node = node.args[0]
+    return node
+
+
+def gradient_state(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """Whether it is a leaf that collects a gradient, and whether it already has one to add to."""
+    collects = tensor.requires_grad and tensor.is_leaf
+    return collects, collects and tensor.grad is not None
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._graph.effects import is_foreign, is_operator, written_arguments
+from snugfit._graph.effects import is_differentiable, is_foreign, is_operator, written_arguments
 from snugfit._graph.infer import infer
 from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded
 from snugfit_meta_prop._liveness import timeline_of
+from snugfit_meta_prop._step import step_of
 
 _INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
 _FREE = Cost()
@@ -30,6 +31,10 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
     for node in graph.nodes:
         propagation.facts[node] = propagation.visit(node)
     timeline, at_peak = timeline_of(graph, propagation.facts)
+    step = None
+    if is_differentiable(graph):
+        step = step_of(graph, propagation.facts, device, partial(analyse, device=device))
+        timeline[-1] = step.eager.peak_bytes
     return GraphFacts(
         device,
         propagation.facts,
@@ -38,6 +43,7 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
         propagation.unknown,
         propagation.price,
         partial(rounded, device),
+        step,
     )
 
 

@@ -6,17 +6,13 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from snugfit.plugin import NodeFacts, TensorMetadata
+from snugfit.plugin import NodeFacts
 
 
 def timeline_of(graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts]) -> tuple[list[int], list[fx.Node]]:
     """The peak at each node; and the node at the overall peak, followed by the storages then alive."""
     nodes = list(graph.nodes)
     freed_after = _last_uses(nodes, facts)
-    tracked = [node for node in nodes if node.op == "call_function" and node.meta.get("requires_grad")]
-    for node in tracked:
-        for kept in (node, *node.all_input_nodes):
-            freed_after[facts[kept].storage] = len(nodes) - 1
     releases = [0] * len(nodes)
     for storage, at in freed_after.items():
         releases[at] += facts[storage].allocated_bytes
@@ -25,8 +21,6 @@ def timeline_of(graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts]) -> tuple[li
         live += facts[node].allocated_bytes
         timeline.append(live + facts[node].cost.temporary_bytes + _fast_path_bytes(node, facts[node]))
         live -= releases[at]
-    if tracked:
-        timeline[-1] += _backward_bound(nodes, tracked, facts)
     peak = max(range(len(nodes)), key=timeline.__getitem__)
     alive = [node for node in nodes[:peak] if facts[node].allocated_bytes and freed_after[node] >= peak]
     return timeline, [nodes[peak], *sorted(alive, key=lambda node: -facts[node].allocated_bytes)]
@@ -58,22 +52,3 @@ def _last_uses(nodes: list[fx.Node], facts: Mapping[fx.Node, NodeFacts]) -> dict
         if "held_until" in node.meta and node in last:
             last[node] = max(last[node], position.get(node.meta["held_until"], 0))
     return last
-
-
-def _backward_bound(nodes: list[fx.Node], tracked: list[fx.Node], facts: Mapping[fx.Node, NodeFacts]) -> int:
-    """An upper bound on what a backward pass adds to a forward that keeps every tensor.
-
-    Autograd may have saved any temporary. Each weight gets a gradient, and the widest operator holds
-    gradients for its inputs and output, twice while they are accumulated.
-    """
-
-    def size(node: fx.Node) -> int:
-        value = facts[node].value
-        return value.nbytes if isinstance(value, TensorMetadata) else 0
-
-    saved = sum(facts[node].cost.temporary_bytes for node in tracked)
-    leaves = sum(
-        size(n) for n in nodes if n.op in ("placeholder", "get_attr") and n.meta.get("requires_grad")
-    )
-    widest = max(facts[n].cost.temporary_bytes + sum(map(size, (n, *n.all_input_nodes))) for n in tracked)
-    return saved + leaves + 2 * widest

@@ -23,7 +23,7 @@ from snugfit_autochunk._search.program import Operation, Program
 _ALIGNMENT = 16
 
 
-def compiled(graph: fx.Graph, facts: GraphFacts, budget: int) -> tuple[fx.Graph, bool]:
+def compile_graph(graph: fx.Graph, facts: GraphFacts, budget: int) -> tuple[fx.Graph, bool]:
     """`graph` fits `budget`, and so does the result. The flag is False if that left a piece uncompiled."""
     compiler = _Compiler(graph, [facts], budget, ())
     return compiler.run(), compiler.complete

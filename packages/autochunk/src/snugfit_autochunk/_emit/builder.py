@@ -111,6 +111,8 @@ class Builder(Writer):
         copy = self.add(node, node.target, *substitute((node.args, dict(node.kwargs)), fx.Node, resolve))
         if not is_operator(node.target):
             copy.meta.update(node.meta)
+        elif node.meta.get("draw") is not None:
+            copy.meta["draw"] = node.meta["draw"]
         copy.meta["tensor_meta"] = self.program.value(node)
         return copy
 

@@ -13,6 +13,7 @@ from torch import fx
 from torch.fx.graph import CodeGen, PythonCode
 
 from snugfit._graph.effects import is_operator
+from snugfit._graph.steps import give_gradient, give_results
 from snugfit._graph.values import instances
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._passes.editing import aten
@@ -27,13 +28,15 @@ _METHODS = {
     aten.unflatten.int: "unflatten",
     aten.flatten.using_ints: "flatten",
 }
+_YIELDS = (give_results, give_gradient)
 _LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.layout, torch.memory_format)
-_RESERVED = {"self", "aten", "torch", "weights", "inf", "nan", "range", "min", "max"}
+_RESERVED = {"self", "aten", "torch", "weights", "inf", "nan", "range", "min", "max", "dict"}
 
 
 class AutoChunkCodeGen(CodeGen):
     """Set on a graph with `graph.set_codegen`. Loop nodes become `for` statements, and a tensor is deleted
-    after its last use. Placeholders with `meta["state"]` are the model's own, and arrive as `*weights`."""
+    after its last use. Placeholders with `meta["state"]` are the model's own, and arrive as `*weights`.
+    A training step becomes a generator, which yields its results and then each gradient."""
 
     def _gen_python_code(self, nodes: Any, root_module: str, namespace: Any, **options: Any) -> PythonCode:
         source = _Source()
@@ -108,6 +111,8 @@ class _Source:
                 for at, (each, text) in enumerate(zip(node.args, args, strict=True))
             )
             return f" {_INFIX[target]} ".join(grouped)
+        if target in _YIELDS:
+            return f"yield {', '.join(args)}{',' * (len(args) == 1)}" if args else "yield ()"
         if target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         if target is aten.slice.Tensor and len(args) == 4 and args[1].isdigit():
@@ -122,7 +127,7 @@ class _Source:
         if is_operator(target):
             return str(target) if target.namespace == "aten" else f"torch.ops.{target}"
         name: str = target.__name__
-        return name if target in (min, max) else self._global(target, name)
+        return name if target in (min, max, dict) else self._global(target, name)
 
     def _global(self, value: Any, name: str) -> str:
         found = next((key for key, each in self.globals.items() if each is value), None)
@@ -142,7 +147,7 @@ class _Source:
             return f"torch.{value!r}"
         if type(value) in _LITERALS:
             return repr(value)
-        return self._global(value, "constant")
+        return self._callee(value) if hasattr(value, "__name__") else self._global(value, "constant")
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:

@@ -9,6 +9,7 @@ import torch
 from pluggy import HookImpl
 from torch import fx
 
+from snugfit._graph.effects import prune
 from snugfit._registry import manager
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._hooks import analyse
@@ -24,7 +25,8 @@ from snugfit_autochunk._passes.layouts import (
 from snugfit_autochunk._passes.losses import spell_out_losses
 from snugfit_autochunk._passes.norms import split_group_norms
 from snugfit_autochunk._passes.slices import push_slices_up
-from snugfit_autochunk._passes.tidy import expand_broadcasts, merge_views, prune
+from snugfit_autochunk._passes.tidy import expand_broadcasts, merge_views
+from snugfit_autochunk._passes.tiled_copies import use_tiled_copies
 
 
 def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Graph, GraphFacts]:
@@ -55,6 +57,18 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
         facts = analyse(graph, device)
     run(spell_out_copies, remove_pins)
     return graph, facts
+
+
+def prepared_joint(graph: fx.Graph, device: torch.device, fuse: bool) -> GraphFacts:
+    """Rewrites, in place, a joint graph whose forward pass was `prepared`."""
+    merge_views(graph)
+    prune(graph)
+    facts = analyse(graph, device)
+    for rewrite in (spell_out_copies, *[use_tiled_copies] * fuse):
+        if rewrite(graph, facts):
+            prune(graph)
+            facts = analyse(graph, device)
+    return facts
 
 
 def _ask(plugin: HookImpl, graph: fx.Graph, facts: GraphFacts) -> object:

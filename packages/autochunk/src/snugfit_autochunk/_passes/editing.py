@@ -13,6 +13,8 @@ from snugfit._graph.values import TensorMetadata
 from snugfit.plugin import GraphFacts
 
 aten = torch.ops.aten
+# Where a node stands in a joint graph.
+_PLACE = ("origin", "backward", "late")
 
 
 def value_of(node: Any, facts: GraphFacts) -> Any:
@@ -36,7 +38,9 @@ class Editor(Emitter):
     """Calling it adds an operator before `anchor`, as if from the same line of the model."""
 
     def __init__(self, anchor: fx.Node, facts: GraphFacts) -> None:
-        super().__init__(anchor.graph, provenance(anchor))
+        super().__init__(
+            anchor.graph, provenance(anchor) | {k: anchor.meta[k] for k in _PLACE if k in anchor.meta}
+        )
         self._anchor, self._facts = anchor, facts
 
     def value(self, node: fx.Node) -> TensorMetadata:

@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit._graph.effects import is_random
+from snugfit._graph.effects import is_random, sibling
 from snugfit._graph.infer import infer
 from snugfit._graph.values import is_dense, memory_order, same_layout
 from snugfit.plugin import GraphFacts, OpCall
 from snugfit_autochunk._passes.editing import Editor, aten
-
-
-def sibling(op: Any, name: str) -> Any:
-    """The overload of the operator `name` that takes the same arguments as `op`, or None."""
-    packet = getattr(aten, name, None) if op.namespace == "aten" else None
-
-    def signature(each: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
-
-    overloads = (getattr(packet, each) for each in (packet.overloads() if packet else ()))
-    return next((each for each in overloads if signature(each) == signature(op)), None)
 
 
 def functionalise(graph: fx.Graph, facts: GraphFacts) -> bool:

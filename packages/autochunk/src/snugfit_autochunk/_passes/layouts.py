@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import fx
 
+from snugfit._graph.effects import has_effect
 from snugfit._graph.values import TensorMetadata, instances, is_dense, memory_order, same_layout, substitute
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._passes.copies import MAY_COPY, copy_explicitly
 from snugfit_autochunk._passes.editing import Editor, aten, written_storages
-from snugfit_autochunk._passes.tidy import has_effect
 
 _READS_STRIDES = {
     aten.as_strided.default,

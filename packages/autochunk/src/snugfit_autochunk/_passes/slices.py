@@ -6,12 +6,11 @@ from typing import Any
 
 from torch import fx
 
-from snugfit._graph.effects import is_operator, is_random
+from snugfit._graph.effects import has_effect, is_operator, is_random
 from snugfit._graph.values import TensorMetadata, named_arguments, substitute
 from snugfit.plugin import Along, GraphFacts, OpCall, Part
 from snugfit_autochunk._hooks import axes_of
 from snugfit_autochunk._passes.editing import Editor, aten, value_of, written_storages
-from snugfit_autochunk._passes.tidy import has_effect
 
 _VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default)
 

@@ -2,33 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, cast
 
 from torch import fx
 
-from snugfit._graph.effects import is_foreign, is_operator, is_random, written_arguments
 from snugfit._graph.values import instances
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._passes.editing import Editor, aten
-
-
-def has_effect(node: fx.Node) -> bool:
-    """A random operator advances its generator, and one with no result is an assertion."""
-    op: Any = node.target
-    if not is_operator(op):
-        return op is not operator.getitem
-    if is_foreign(op) or is_random(op, node.args, node.kwargs) or not op._schema.returns:
-        return True
-    return bool(written_arguments(op, node.args, node.kwargs))
-
-
-def prune(graph: fx.Graph) -> bool:
-    count = len(graph.nodes)
-    for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and not has_effect(node):
-            graph.erase_node(node)
-    return len(graph.nodes) != count
 
 
 def expand_broadcasts(graph: fx.Graph, facts: GraphFacts) -> bool:

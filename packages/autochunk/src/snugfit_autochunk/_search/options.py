@@ -78,6 +78,15 @@ def options_ending(
     )
 
 
+def _finishing_bytes(schedule: Schedule, at: int, state_bytes: int) -> int:
+    """A total that is as large as the result is that result. A wider one is converted, after a step or two."""
+    result = sum(schedule.sizes[value] for value in schedule.makes[at])
+    is_product = schedule.steps[at].facts.cost.flops > 2 * sum(
+        schedule.program.value(each.node).numel for each in schedule.steps[at].operands
+    )
+    return result * (state_bytes != result) if is_product else state_bytes + result
+
+
 class _Estimate:
     """Follows a region as it grows. Row `r` of a profile is the moment when step `end - 1 - r` runs."""
 
@@ -135,7 +144,7 @@ class _Estimate:
         place = looped.flow.passage.output
         if place is None:
             self._kept += costs.state_bytes
-            self._finishing += costs.state_bytes + sum(schedule.sizes[value] for value in schedule.makes[at])
+            self._finishing += _finishing_bytes(schedule, at, costs.state_bytes)
             return True
         for value in schedule.makes[at]:
             whole = schedule.program.value(schedule.nodes[value])

@@ -11,13 +11,11 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from snugfit._graph.effects import is_operator
+from snugfit._graph.effects import has_effect, is_operator, sibling
 from snugfit._graph.values import TensorMetadata, instances, is_dense, same_layout
 from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall
 from snugfit_autochunk._hooks import axes_of
 from snugfit_autochunk._passes.editing import aten, operator_of, written_storages
-from snugfit_autochunk._passes.functionalise import sibling
-from snugfit_autochunk._passes.tidy import has_effect
 
 _COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
 _ACTIVATIONS = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu"}
@@ -128,7 +126,7 @@ class Program:
 
     def _call_key(self, node: fx.Node) -> Hashable:
         reads_index = len(node.all_input_nodes) > len(set(self.tensors_of(node)))
-        return self.facts.nodes[node].call or node, reads_index
+        return self.facts.nodes[node].call or node.meta.get("kind") or node, reads_index
 
     def _overwritable(self, node: fx.Node) -> tuple[int, ...]:
         has_form = is_operator(node.target) and in_place_form(node.target) is not None

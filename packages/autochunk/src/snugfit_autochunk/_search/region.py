@@ -6,13 +6,14 @@ computed whole, before the loop. So every start gives a valid loop, and one walk
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from torch import fx
 
 from snugfit._graph.values import TensorMetadata
 from snugfit.plugin import Along
-from snugfit_autochunk._search.flow import Flow, Flows, Halo, Refinement, Use, added, widest
+from snugfit_autochunk._search.flow import Flow, Flows, Halo, Refinement, Use, added, allows, widest
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
 
 Demand = tuple[Along, Halo] | None
@@ -56,6 +57,7 @@ class Region:
         self._demands: dict[int, Demand] = {}
         self._views: dict[tuple[object, ...], dict[int, fx.Node]] = {}
         self._earliest = end
+        self._outers: set[int] = set()
         self._loop(end - 1, flow, (0, 0))
 
     def grow(self) -> bool:
@@ -94,10 +96,14 @@ class Region:
         """A step that the loop does not need joins it if it reads the same pieces, as k does beside q."""
         step = self.schedule.steps[at]
         for number, axis in enumerate(self.schedule.program.axes(step.node)):
-            if axis.size % self.extent == 0:
-                flow = self._flows.using(step, Use(number, 1, axis.size // self.extent))
-                if self._meets(at, flow, [_LOOKAHEAD]):
-                    return flow
+            units, rest = divmod(axis.size, self.extent)
+            # A weight's gradient sums over batch and time as one axis, of which the loop may take either.
+            for outer in sorted({1, *self._outers}) if not rest else ():
+                use = Use(number, outer, units // outer)
+                if units % outer == 0 and allows(axis, use):
+                    flow = self._flows.using(step, use)
+                    if self._meets(at, flow, [_LOOKAHEAD]):
+                        return flow
         return None
 
     def _meets(self, at: int, flow: Flow, allowance: list[int]) -> bool | None:
@@ -130,6 +136,7 @@ class Region:
             demand: Demand = None
             if trail is not None and trail.reaches_storage:
                 demand = trail.places[-1], added(looped.reads_halo, trail.halo)
+                self._outers.update(_blocks(schedule.program.value(operand.storage), trail.places[-1]))
                 self._note_views(value, operand.levels, trail.places)
                 if schedule.born[value] >= 0:
                     self._earliest = min(self._earliest, schedule.born[value])
@@ -138,7 +145,7 @@ class Region:
 
     def _note_views(self, value: int, levels: tuple[fx.Node, ...], places: tuple[Along, ...]) -> None:
         schedule = self.schedule
-        if schedule.born[value] >= 0 and schedule.dies[value] < self.end:
+        if schedule.dies[value] < self.end:
             for view, place in zip(levels, places, strict=True):
                 self._views.setdefault(_layout(schedule.program.value(view), place), {}).setdefault(
                     value, view
@@ -166,6 +173,11 @@ class Region:
     @property
     def widest_halo(self) -> int:
         return max(sum(read[1]) for read in (*self.read_in_loop.values(), (None, (0, 0))) if read)
+
+
+def _blocks(value: TensorMetadata, place: Along) -> set[int]:
+    """How many times the loop's axis would repeat, were it merged with dimensions before it."""
+    return {place.outer * math.prod(value.shape[first : place.dim]) for first in range(place.dim + 1)}
 
 
 def _joined(a: Demand, b: Demand) -> Demand:

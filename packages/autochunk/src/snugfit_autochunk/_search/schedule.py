@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from torch import fx
 
@@ -15,15 +15,25 @@ LONGEST_LOOP = 64
 class Schedule:
     """A value is one result of one step, by number. A step reads the latest value of each storage.
 
-    Cut `p` is the moment before step `p`.
+    Cut `p` is the moment before step `p`. The steps may be only a stretch of the program: then the storages
+    `given` count as alive at its start, those `kept` outlive it, and all else from outside counts for nothing.
     """
 
-    def __init__(self, program: Program, steps: Sequence[Operation]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        steps: Sequence[Operation],
+        given: Collection[fx.Node] = (),
+        kept: Collection[fx.Node] | None = None,
+    ) -> None:
         self.program, self.steps = program, steps
-        self.nodes: list[fx.Node] = list(program.graph.find_nodes(op="placeholder"))
+        kept = [operand.storage for operand in program.outputs] if kept is None else kept
+        self.nodes = _from_outside(steps, kept)
         self.born = [-1] * len(self.nodes)
-        self.dies = [len(steps)] * len(self.nodes)
+        self.dies = [-1 if node in given else len(steps) for node in self.nodes]
         """The last step that reads each value."""
+        self.sizes = [program.size(node) * (node in given) for node in self.nodes]
+        self.live = [sum(self.sizes)]
         latest = {node: value for value, node in enumerate(self.nodes)}
         self.reads: list[list[int]] = []
         self.makes: list[list[int]] = []
@@ -37,9 +47,9 @@ class Schedule:
             self.nodes += own
             self.born += [at] * len(own)
             self.dies += [at] * len(own)
-        for operand in program.outputs:
-            self.dies[latest[operand.storage]] = len(steps)
-        self.sizes = [program.size(node) for node in self.nodes]
+            self.sizes += map(program.size, own)
+        for storage in kept:
+            self.dies[latest[storage]] = len(steps)
         self._add_up()
 
     def overwritten(self, at: int) -> int | None:
@@ -49,7 +59,7 @@ class Schedule:
         )
 
     def _add_up(self) -> None:
-        self.live, self.peaks = [0], []
+        self.peaks: list[int] = []
         for at, step in enumerate(self.steps):
             made = sum(self.sizes[value] for value in self.makes[at])
             # The results of an operator with several are among its temporaries already.
@@ -71,11 +81,7 @@ class Schedule:
                 )
                 again = min(at - last_read.get(value, -LONGEST_LOOP - 1), LONGEST_LOOP + 1)
                 slot = self.reads[at - again].index(value) if again <= LONGEST_LOOP else None
-                traits = (
-                    self.sizes[value],
-                    self.dies[value] == at,
-                    born >= 0 and self.program.is_owned(node),
-                )
+                traits = self.sizes[value], self.dies[value] == at, self.program.is_owned(node)
                 operands.append((origin, again, slot, traits))
                 last_read[value] = at
             lives = tuple(min(self.dies[value] - at, LONGEST_LOOP + 1) for value in self.makes[at])
@@ -100,6 +106,15 @@ class Schedule:
             alive -= sum(_fingerprint(self.nodes[value]) for value in ended)
             states.append((len(done), repeats, (id(self),) if repeats else (finished, alive)))
         return states
+
+
+def _from_outside(steps: Sequence[Operation], kept: Collection[fx.Node]) -> list[fx.Node]:
+    made: set[fx.Node] = set()
+    found: list[fx.Node] = []
+    for step in steps:
+        found += [operand.storage for operand in step.operands if operand.storage not in made]
+        made.update(step.results)
+    return list(dict.fromkeys([*found, *(storage for storage in kept if storage not in made)]))
 
 
 def _fingerprint(node: fx.Node) -> int:

@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 
 from snugfit_autochunk._search.flow import Flows, Use
 from snugfit_autochunk._search.options import Options, options_ending
-from snugfit_autochunk._search.orders import orders_of
 from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.region import Region, region_at
@@ -52,21 +51,30 @@ class Edge:
         return bool(self.options and self.options.nested[self.choice])
 
 
+class Catalogue:
+    """What searching one program has found, for every selector of that program to use."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.flows, self.pieces = program, Flows(program), Pieces(program)
+        self.families: dict[object, Options | None] = {}
+
+
 class Selector:
     def __init__(
         self,
-        program: Program,
+        catalogue: Catalogue,
+        schedules: Sequence[Schedule],
         structure: Structure | None = None,
         report: Callable[[float], None] | None = None,
     ) -> None:
-        self.schedules = [Schedule(program, order) for order in orders_of(program)]
+        self.schedules = schedules
         self.allows_nesting = False
         self.most_trips = MOST_TRIPS
         """May be lowered before the first search."""
-        self._flows, self._pieces, self._structure = Flows(program), Pieces(program), structure
+        self._flows, self._pieces, self._structure = catalogue.flows, catalogue.pieces, structure
         self._report = report
         self._signatures = [schedule.signatures() for schedule in self.schedules]
-        self._families: dict[object, Options | None] = {}
+        self._families = catalogue.families
         self._options: dict[tuple[int, int], Options | None] = {}
         numbers: dict[object, int] = {}
         states = [schedule.states() for schedule in self.schedules]
@@ -90,6 +98,11 @@ class Selector:
         if edge.options is None:
             return schedule.peaks[edge.start]
         return float(schedule.live[edge.end] + edge.options.needs[edge.choice])
+
+    def seconds_of(self, edge: Edge) -> float:
+        if edge.options is None:
+            return self.schedules[edge.order].steps[edge.start].facts.cost.seconds
+        return float(edge.options.seconds[edge.choice])
 
     def fastest(self, budget: float) -> list[Edge] | None:
         """None if nothing fits."""

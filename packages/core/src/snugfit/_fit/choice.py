@@ -19,9 +19,7 @@ from snugfit._sizes import format_size
 _WORTH_PLANNING_AGAIN = 1.5
 # Reading what is free took 0.45 ms between decoding steps on the CPU, so an ample reading is kept a moment.
 _AMPLE, _RECENT_SECONDS = 4, 0.5
-TRAINING_ADVICE = (
-    "Only calls that need no gradients are chunked: for inference, call it under torch.no_grad()."
-)
+_TRAINING = "\nGradients are on, so that covers the backward pass too. For inference, use torch.no_grad()."
 
 
 @dataclass
@@ -76,10 +74,8 @@ class Chooser:
         """The same for what lies between two gaps."""
         limit = self.limit(part, share)
         more = "That is for the call so far: it has a gap, and what follows may need more."
-        if share.fits(part.peak_bytes, limit) or (part.differentiable and limit is None):
+        if share.fits(part.peak_bytes, limit):
             return None
-        if part.differentiable:
-            raise self._refusal(limit, part.peak_bytes, part, share, f"\n{more} {TRAINING_ADVICE}")
         try:
             fitted = self._plans.get(part, None if limit is None else max(limit, 1))
         except BudgetError as error:
@@ -89,9 +85,7 @@ class Chooser:
 
     def _within(self, trace: Trace, limit: int | None, share: Share) -> FittedGraph | None:
         fits = share.fits(trace.peak_bytes, limit)
-        if trace.differentiable and not fits and limit is not None:
-            raise self._refusal(limit, trace.peak_bytes, trace, share, f"\n{TRAINING_ADVICE}")
-        if trace.differentiable or (fits and not self.always_plans):
+        if fits and not self.always_plans:
             return None
         plan = trace.plan
         if plan is None or not _still_serves(trace, *plan, limit):
@@ -124,7 +118,7 @@ class Chooser:
         return BudgetError(
             f"The call does not fit in {given}. The smallest budget that works is {format_size(minimum)} "
             f"({minimum:,} bytes); as it is, it needs {format_size(source.peak_bytes + held)}."
-            f"{self.budget.hint}{details}",
+            f"{self.budget.hint}{_TRAINING * source.differentiable}{details}",
             minimum_bytes=minimum,
         )
 

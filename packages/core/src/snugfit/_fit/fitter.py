@@ -19,7 +19,7 @@ from snugfit._call.objects import Sealed
 from snugfit._errors import SnugfitError, SnugfitWarning
 from snugfit._fit.budgets import Budget
 from snugfit._fit.by_modules import run_by_modules
-from snugfit._fit.choice import TRAINING_ADVICE, Chooser, Share
+from snugfit._fit.choice import Chooser, Share
 from snugfit._fit.envelopes import Envelopes
 from snugfit._fit.locks import SharedLock
 from snugfit._fit.plan import Plan, describe_plan
@@ -169,8 +169,6 @@ class Fitter(Sealed):
     def _warn_about(self, trace: Trace) -> None:
         for reason in trace.unverified:
             self.warn_unverified(reason)
-        if trace.differentiable and self._chooser.budget.is_min:
-            self._warn_once(f"The model runs as it is. {TRAINING_ADVICE}")
 
     def warn_unverified(self, reason: str) -> None:
         self._warn_once(f"The budget is unverified: {reason}. The parts that can be traced are fitted.")

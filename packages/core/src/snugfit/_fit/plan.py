@@ -31,10 +31,10 @@ class Plan:
 def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) -> Plan:
     """With no `fitted` graph the model runs as it is."""
     peak = trace.peak_bytes if fitted is None else trace.with_overheads(fitted.peak_bytes)
-    seconds = trace.facts.seconds if fitted is None else fitted.seconds
+    seconds = trace.seconds if fitted is None else fitted.seconds
     rows = [
         ("", "peak", "predicted time"),
-        ("eager", format_size(trace.peak_bytes), format_seconds(trace.facts.seconds)),
+        ("eager", format_size(trace.peak_bytes), format_seconds(trace.seconds)),
         ("fitted", format_size(peak), format_seconds(seconds)),
     ]
     lines = [
@@ -55,9 +55,10 @@ def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) 
         ]
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
+    lines += fitted.notes if fitted else ()
     notes = trace.unverified
     lines += [f"Unverified: {note}." for note in notes]
     if trace.capture.gap is not None:
         lines.append("These figures end at that gap. What follows it is fitted as the call runs.")
-    code = "# The model runs as it is.\n" if fitted is None else fitted.module.code
+    code = "# The model runs as it is.\n" if fitted is None else fitted.listing or fitted.module.code
     return Plan(peak, trace.peak_bytes, seconds, code, not notes, "\n".join(lines))

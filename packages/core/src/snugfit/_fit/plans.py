@@ -63,11 +63,13 @@ def _near(a: int | None, b: int | None) -> bool:
 
 def _contents(source: Analysed) -> Hashable:
     position = {node: f"%{at}" for at, node in enumerate(source.graph.nodes)}
+    flags = ("requires_grad", "is_leaf", "has_gradient") if source.differentiable else ()
 
     def describe(node: fx.Node) -> Any:
         if node.op == "placeholder":
-            return node.meta["tensor_meta"]
-        return node.target, freeze(substitute((node.args, node.kwargs), fx.Node, position.__getitem__))
+            return node.meta["tensor_meta"], *(node.meta.get(key) for key in flags)
+        arguments = substitute((node.args, node.kwargs), fx.Node, position.__getitem__)
+        return node.target, freeze(arguments), source.differentiable and node.meta.get("grad_enabled")
 
     # The prices stand for torch's settings, such as its number of threads.
     return tuple(map(describe, source.graph.nodes)), tuple(

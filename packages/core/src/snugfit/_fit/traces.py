@@ -30,6 +30,7 @@ class Analysed:
         with unobserved():
             self.facts: GraphFacts = ask("snugfit_analyse", graph=self.graph, device=self.device)
         self.peak_bytes = self.facts.peak_bytes
+        self.seconds = (self.facts.step.eager if self.facts.step else self.facts).seconds
         self.differentiable = is_differentiable(graph)
         self.ceiling: int | None = None
         """A budget that replaces "auto" after the device ran out of memory."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -51,6 +52,35 @@ def is_differentiable(graph: fx.Graph) -> bool:
 def is_foreign(op: Any) -> bool:
     """An operator from another library: its workspace and side effects are not known."""
     return op.namespace not in ("aten", "prims", "snugfit")
+
+
+def sibling(op: Any, name: str) -> Any:
+    """The overload of the operator `name` that takes the same arguments as `op`, or None."""
+    packet = getattr(aten, name, None) if op.namespace == "aten" else None
+
+    def signature(each: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+
+    overloads = (getattr(packet, each) for each in (packet.overloads() if packet else ()))
+    return next((each for each in overloads if signature(each) == signature(op)), None)
+
+
+def has_effect(node: fx.Node) -> bool:
+    """A random operator advances its generator, and one with no result is an assertion."""
+    op: Any = node.target
+    if not is_operator(op):
+        return op is not operator.getitem and (not node.meta.get("repeatable") or node.meta["draws"])
+    if is_foreign(op) or is_random(op, node.args, node.kwargs) or not op._schema.returns:
+        return True
+    return bool(written_arguments(op, node.args, node.kwargs))
+
+
+def prune(graph: fx.Graph) -> bool:
+    count = len(graph.nodes)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and not has_effect(node):
+            graph.erase_node(node)
+    return len(graph.nodes) != count
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit._graph.steps import TrainingStep
 from snugfit._graph.values import OpCall
 
 NEAR_MINIMUM = 1.02
@@ -54,6 +55,8 @@ class GraphFacts:
     """The cost of a call that is not in the graph."""
     rounded: Callable[[int], int]
     """The most that the allocator may count for a request of so many bytes."""
+    step: TrainingStep | None = None
+    """For a graph that needs gradients. The last entry of `timeline` is then the whole step's peak."""
 
     @property
     def peak_bytes(self) -> int:
@@ -89,6 +92,10 @@ class FittedGraph:
     loops: Sequence[LoopSummary] = ()
     structure: object = None
     """Whatever lets the provider fit a similar graph with no search. It must hold no tensor."""
+    notes: Sequence[str] = ()
+    """Sentences for the plan's table."""
+    listing: str | None = None
+    """The Python that runs, where `module.code` only calls it."""
 
 
 def place_of(node: fx.Node) -> str:

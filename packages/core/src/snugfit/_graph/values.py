@@ -61,6 +61,12 @@ def is_dense(tensor: TensorMetadata) -> bool:
     return has_strides(tensor, dense_strides(tensor.shape, memory_order(tensor)))
 
 
+def dense_like(tensor: TensorMetadata) -> TensorMetadata:
+    """As a copy of it would be: with no gaps or repeats, and its dimensions in the same order."""
+    order = None if 0 in tensor.stride else memory_order(tensor)
+    return tensor if is_dense(tensor) else tensor._replace(stride=dense_strides(tensor.shape, order))
+
+
 def same_layout(a: TensorMetadata, b: TensorMetadata) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device and has_strides(a, b.stride)
 

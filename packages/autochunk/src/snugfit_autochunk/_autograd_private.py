@@ -1,0 +1,28 @@
+"""Every use of autograd's private interfaces in this package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each write. A tensor made in inference mode has none, and cannot be written outside it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def retains_graph() -> bool:
+    """Whether the backward pass that is running was given `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
+    """The table that hooks on `tensor` will be put in. It outlives the tensor, as they do."""
+    tensor.register_hook(lambda _: None).remove()  # type: ignore[no-untyped-call]
+    return tensor._backward_hooks  # type: ignore[return-value]

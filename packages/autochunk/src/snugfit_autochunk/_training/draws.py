@@ -1,0 +1,93 @@
+"""Makes a random operator give the same numbers when it runs again."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.effects import is_operator, is_random
+from snugfit._graph.infer import CPU
+from snugfit._graph.values import TensorMetadata, instances
+
+States = list[tuple[torch.device, torch.Tensor]]
+
+
+def number_draws(graph: fx.Graph) -> int:
+    """Gives each random node a `meta["draw"]`, which its copies keep. Returns how many there are."""
+    random = [
+        node
+        for node in graph.nodes
+        if node.meta.get("draws")
+        or (is_operator(node.target) and is_random(node.target, node.args, node.kwargs))
+    ]
+    for number, node in enumerate(random):
+        node.meta["draw"] = number
+    return len(random)
+
+
+def state_bytes(draws: int, device: torch.device) -> int:
+    """A state lies on the CPU. There is one for each draw, one for the step, and two while one is swapped."""
+    return (draws + 3) * torch.default_generator.get_state().nbytes if draws and device == CPU else 0
+
+
+def devices_of(graph: fx.Graph) -> list[torch.device]:
+    values = instances([node.meta.get("tensor_meta") for node in graph.nodes], TensorMetadata)
+    return list({CPU, *(each.device for each in values)})
+
+
+def replay_draws(graph: fx.Graph, devices: Sequence[torch.device]) -> None:
+    counts = Counter(node.meta.get("draw") for node in graph.nodes)
+    repeated = [node for node in graph.nodes if "draw" in node.meta and counts[node.meta["draw"]] > 1]
+    if repeated:
+        with graph.inserting_before(repeated[0]):
+            states = graph.create_node("call_function", dict, (), {}, "states")
+        for node in repeated:
+            node.args = states, node.meta["draw"], list(devices), node.target, *node.args
+            node.target = same_draws
+
+
+def same_draws(
+    states: dict[int, States],
+    number: int,
+    devices: Sequence[torch.device],
+    op: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The first call advances the generators, as eager's does. A later one leaves them as they were."""
+    if number not in states:
+        states[number] = generator_states(devices)
+        return op(*args, **kwargs)
+    with rewound(states[number]):
+        return op(*args, **kwargs)
+
+
+def generator_states(devices: Sequence[torch.device]) -> States:
+    return [
+        (each, torch.get_rng_state() if each == CPU else torch.get_device_module(each).get_rng_state(each))
+        for each in devices
+    ]
+
+
+@contextmanager
+def rewound(states: States) -> Iterator[None]:
+    now = generator_states([device for device, _ in states])
+    _restore(states)
+    try:
+        yield
+    finally:
+        _restore(now)
+
+
+def _restore(states: States) -> None:
+    for device, state in states:
+        if device == CPU:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)

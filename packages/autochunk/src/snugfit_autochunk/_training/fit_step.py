@@ -1,0 +1,200 @@
+"""Fits a graph that needs gradients: its forward and backward passes together."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit import BudgetError, SnugfitError
+from snugfit._graph.effects import prune
+from snugfit._graph.facts import NEAR_MINIMUM
+from snugfit._graph.steps import give_results
+from snugfit._graph.values import TensorMetadata, instances, span_bytes
+from snugfit._sizes import format_size
+from snugfit._tables import format_seconds
+from snugfit._torch_private import unobserved
+from snugfit.plugin import FittedGraph, GraphFacts, TrainingStep
+from snugfit_autochunk import _building as building
+from snugfit_autochunk._hooks import analyse
+from snugfit_autochunk._passes import prepared, prepared_joint
+from snugfit_autochunk._training.draws import devices_of, number_draws, state_bytes
+from snugfit_autochunk._training.run import Runner
+from snugfit_autochunk._training.step_plan import Recipe, StepPlan, finished, search
+
+_SPLIT_DROPOUT = (
+    "Dropout is split: it keeps its distribution, but it does not draw the numbers that eager draws."
+)
+_KEYED_MASK = torch.ops.snugfit.keyed_mask.default
+
+
+def fit_step(
+    source: fx.Graph,
+    device: torch.device,
+    budget: int | None,
+    fuse: bool,
+    compile: bool,
+    similar: FittedGraph | None,
+) -> FittedGraph:
+    step = analyse(source, device).step
+    assert step is not None, "the graph needs gradients"
+    if step.obstacle is not None:
+        raise SnugfitError(f"The training step cannot be fitted: {step.obstacle}.")
+    like = similar.structure if similar is not None and isinstance(similar.structure, Recipe) else None
+    plans = StepPlans(step, device, budget, fuse, compile)
+    plan = plans.first(like)
+    graph = fx.Graph()
+    inputs = [graph.placeholder(node.name) for node in source.find_nodes(op="placeholder")]
+    runner = Runner(step, plans, devices_of(step.forward))
+
+    def training_step(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return runner.forward(inputs)
+
+    outputs = graph.call_function(training_step, tuple(inputs))
+    count = len(step.epilogue.output_node().args[0])  # type: ignore[arg-type]
+    graph.output(tuple(graph.call_function(operator.getitem, (outputs, at)) for at in range(count)))
+    notes = [f"{plan.redone} operators run again, for {format_seconds(plan.redone_seconds)}."] * bool(
+        plan.redone
+    )
+    notes += [_SPLIT_DROPOUT] * plans.splits_dropout
+    module = fx.GraphModule(torch.nn.Module(), graph, "Fitted")
+    return FittedGraph(module, plan.peak_bytes, plan.seconds, plan.loops, plan.recipe, notes, plan.code)
+
+
+@dataclass(frozen=True)
+class _Joint:
+    graph: fx.Graph
+    facts: GraphFacts
+    divided: bool
+    early: bool
+    draws: int
+    beside_bytes: int
+    """What is alive throughout, outside the graph."""
+
+
+class StepPlans:
+    """The plans of one step. Which results get a gradient is known only in the backward pass, so the first
+    plan is a guess, and others are made as they are needed."""
+
+    def __init__(
+        self, step: TrainingStep, device: torch.device, budget: int | None, fuse: bool, compile: bool
+    ) -> None:
+        self._step, self._device, self._budget, self._fuse, self._compile = (
+            step,
+            device,
+            budget,
+            fuse,
+            compile,
+        )
+        self._forward, facts = prepared(step.forward, device, fuse)
+        inputs: Any = self._forward.find_nodes(op="placeholder")
+        results: Any = self._forward.output_node().args[0]
+        self._results = [facts.nodes[node].value for node in results]
+        self._result_bytes = sum(
+            facts.nodes[each].allocated_bytes for each in {facts.nodes[n].storage for n in results}
+        )
+        written = (facts.nodes[inputs[at]].value for at in step.written)
+        self._copy_bytes = sum(facts.rounded(span_bytes(each)) for each in written if each.device == device)
+        values = instances([known.value for known in facts.nodes.values()], TensorMetadata)
+        # A gradient of 1 would underflow in float16, which is what a loss is scaled to prevent.
+        self._may_be_early = step.is_linear and all(each.dtype != torch.float16 for each in values)
+        self._forms: Sequence[bool] = (False, True)
+        self._made: dict[tuple[tuple[int, ...], bool], StepPlan | None] = {}
+        self._lock = threading.Lock()
+        self.expected = tuple(step.seeds)
+        self.draws = self.splits_dropout = False
+
+    def first(self, like: Recipe | None) -> StepPlan:
+        """Raises `BudgetError`."""
+        joint, plan = self._plan(self.expected, False, like)
+        self._made[self.expected, False], self.draws = plan, bool(joint.draws)
+        self.splits_dropout = any(node.target is _KEYED_MASK for node in joint.graph.nodes)
+        # Another plan for the same call must draw the same numbers.
+        self._forms = (joint.divided,) if joint.draws else self._forms
+        return plan
+
+    def ahead(self) -> tuple[tuple[int, ...], StepPlan]:
+        """The seeds that the next backward pass most likely has, and their plan."""
+        with self._lock:
+            if (self.expected, False) not in self._made:
+                try:
+                    self._made[self.expected, False] = self._plan(self.expected, False, None)[1]
+                except BudgetError:
+                    self._made[self.expected, False] = None
+            seeds = self.expected if self._made[self.expected, False] else tuple(self._step.seeds)
+            plan = self._made[seeds, False]
+        assert plan is not None
+        return seeds, plan
+
+    def again(self, seeds: tuple[int, ...]) -> StepPlan:
+        """A plan that starts over from the inputs, while the caller holds the results."""
+        with self._lock:
+            plan = self._made.get((seeds, False))
+            if plan is None or (
+                self._budget is not None and plan.peak_bytes + self._result_bytes > self._budget
+            ):
+                plan = self._made[seeds, True] = self._made.get((seeds, True)) or self._plan_again(seeds)
+        return plan
+
+    def _plan_again(self, seeds: tuple[int, ...]) -> StepPlan:
+        try:
+            return self._plan(seeds, True, None)[1]
+        except BudgetError as error:
+            least = error.minimum_bytes or 0
+            raise BudgetError(
+                "This backward pass starts from other outputs than the plan expected, or is a second one, and it "
+                f"needs a budget of {format_size(least)} ({least:,} bytes). If the fitted function computes the "
+                f"loss and returns it, the plan is certain to be the right one.\n{error}",
+                minimum_bytes=least,
+            ) from None
+
+    def _plan(self, seeds: tuple[int, ...], again: bool, like: Recipe | None) -> tuple[_Joint, StepPlan]:
+        """Eager's draws come before speed: the divided form is for budgets that the other cannot meet."""
+        best: tuple[_Joint, building.Built] | None = None
+        refusals, outlines = [], []
+        with unobserved():
+            for divided in self._forms:
+                joint = self._joint(seeds, divided, again)
+                if (
+                    outline := [getattr(node.target, "__name__", "") for node in joint.graph.nodes]
+                ) in outlines:
+                    break
+                outlines.append(outline)
+                room = None if self._budget is None else max(self._budget - joint.beside_bytes, 0)
+                try:
+                    built = search(joint.graph, joint.facts, room, joint.early, like)
+                except BudgetError as error:
+                    refusals.append(((error.minimum_bytes or 0) + joint.beside_bytes, str(error)))
+                    continue
+                if best is None or built.facts.peak_bytes * NEAR_MINIMUM < best[1].facts.peak_bytes:
+                    best = joint, built
+                if room is not None:
+                    break
+            if best is None:
+                raise BudgetError(min(refusals)[1], minimum_bytes=min(refusals)[0])
+            joint, built = best
+            if self._compile:
+                built = building.compiled(built, built.facts.peak_bytes if room is None else room)
+            plan = finished(built, joint.early)
+        return joint, replace(plan, peak_bytes=plan.peak_bytes + joint.beside_bytes)
+
+    def _joint(self, seeds: tuple[int, ...], divided: bool, again: bool) -> _Joint:
+        values = [self._results[at] for at in seeds]
+        early = self._may_be_early and [(v.numel, v.dtype.is_floating_point) for v in values] == [(1, True)]
+        graph = self._step.differentiate(self._forward, seeds, divided=divided, early=early)
+        if again:
+            turn, output = (
+                next(node for node in graph.nodes if node.target is give_results),
+                graph.output_node(),
+            )
+            output.args, turn.args = (output.args[0][len(turn.args) :],), ()  # type: ignore[index]
+            prune(graph)
+        facts, draws = prepared_joint(graph, self._device, self._fuse), number_draws(graph)
+        beside = self._copy_bytes + state_bytes(draws, self._device) + self._result_bytes * again
+        # The gradient that scales an early plan's is the caller's, and a copy of it may be made.
+        return _Joint(graph, facts, divided, early, draws, beside + 2 * facts.rounded(256) * early)

@@ -1,0 +1,244 @@
+"""Runs a planned step, and joins it to autograd.
+
+The forward pass runs at once. Its results then come out of a chain of autograd nodes: the first takes their
+gradients, and each of the others advances the backward pass until a few inputs' gradients are ready. So a
+gradient reaches `.grad`, and any hook that waits for it, without waiting for the rest.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Generator, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from snugfit import SnugfitError
+from snugfit._graph.infer import plain_dispatch
+from snugfit._graph.values import has_strides
+from snugfit.plugin import TensorMetadata, TrainingStep
+from snugfit_autochunk._autograd_private import after_backward, hooks_of, retains_graph, version_of
+from snugfit_autochunk._training.draws import generator_states, rewound
+from snugfit_autochunk._training.step_plan import StepPlan
+
+if TYPE_CHECKING:
+    from snugfit_autochunk._training.fit_step import StepPlans
+
+_OTHERWISE = "A call whose budget lets it run as it is has no such limit."
+
+
+class Runner:
+    def __init__(self, step: TrainingStep, plans: StepPlans, devices: Sequence[torch.device]) -> None:
+        self.plans, self.devices, self.written = plans, devices, step.written
+        self.differentiable, self._inner = step.differentiable, step.inner
+        self._epilogue = fx.GraphModule(torch.nn.Module(), step.epilogue).forward
+        inputs = list(step.forward.find_nodes(op="placeholder"))
+        self.names = [node.meta.get("state") or node.name for node in inputs]
+        self._learning = [
+            at for at, node in enumerate(inputs) if node.meta.get("requires_grad") and node.users
+        ]
+
+    def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        seeds, plan = self.plans.ahead()
+        call = _Call(self, inputs, seeds, plan)
+        results = call.results()
+        with torch.enable_grad():
+            if self.differentiable:
+                groups = [kept for group in plan.groups if (kept := [at for at in group if at >= 0])]
+                groups.append(sorted(set(self._learning).difference(*groups)))
+                token = torch.empty(0, device=results[self.differentiable[0]].device, requires_grad=True)
+                for group in reversed(groups):
+                    token = _Stage.apply(
+                        call, group, group is groups[-1], token, *(inputs[at] for at in group)
+                    )
+                joined = _Head.apply(call, [results[at] for at in self.differentiable], token)
+                for at, result in zip(self.differentiable, joined, strict=True):
+                    results[at] = result
+            outputs: Sequence[Tensor] = self._epilogue(*inputs, results)
+        call.watch(outputs, self._inner)
+        return outputs
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, results: Sequence[Tensor], token: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.device = call, token.device
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.call.begin_backward(gradients)
+        return None, None, torch.empty(0, device=ctx.device)
+
+
+class _Stage(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, group: Sequence[int], is_last: bool, token: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        ctx.call, ctx.group, ctx.is_last = call, group, is_last
+        return torch.empty(0, device=token.device)
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, None if ctx.is_last else token, *ctx.call.gradients(ctx.group, ctx.is_last)
+
+
+class _Once(list[Any]):
+    """The generated code takes each item once, so nothing here keeps it alive."""
+
+    def __getitem__(self, at: Any) -> Any:
+        item, self[at] = super().__getitem__(at), None
+        return item
+
+
+class _Call:
+    """One forward pass, until its last backward pass has ended."""
+
+    def __init__(
+        self, runner: Runner, inputs: Sequence[Tensor], seeds: tuple[int, ...], plan: StepPlan
+    ) -> None:
+        self._runner, self._seeds, self._plan = runner, seeds, plan
+        self._inputs: list[Tensor] | None = list(inputs)
+        with plain_dispatch():
+            for at in runner.written:
+                self._inputs[at] = _copy_of(inputs[at])
+        self._versions = list(map(version_of, self._inputs))
+        self._states = generator_states(runner.devices) if runner.plans.draws else []
+        self._code: Generator[Any, Any, Any] | None = plan.start(*self._inputs)
+        self._is_fresh = True
+        self._results: list[tuple[Tensor, int]] = []
+        self._outputs: list[weakref.ref[Tensor]] = []
+        self._inner: list[tuple[int, dict[int, Any], int | None]] = []
+        self._sending: _Once | None = None
+        self._scale: Tensor | None = None
+        self._ready: dict[int, Tensor] = {}
+        self._coming: set[int] = set()
+
+    def results(self) -> list[Tensor]:
+        assert self._code is not None
+        with plain_dispatch():
+            results = next(self._code)
+        self._results = [(results[at], version_of(results[at])) for at in self._plan.results_read_later]
+        return [result.detach() for result in results]
+
+    def watch(self, outputs: Sequence[Tensor], inner: Sequence[int]) -> None:
+        self._outputs = list(map(weakref.ref, outputs))
+        for at in (at for at in inner if outputs[at].requires_grad):
+            own = getattr(outputs[at].grad_fn, "call", None) is self
+            result = self._runner.differentiable[outputs[at].output_nr] if own else None
+            self._inner.append((at, hooks_of(outputs[at]), result))
+
+    def begin_backward(self, gradients: Sequence[Tensor | None]) -> None:
+        pairs = zip(self._runner.differentiable, gradients, strict=True)
+        given = {at: gradient for at, gradient in pairs if gradient is not None}
+        self._refuse_what_cannot_be_kept(tuple(given))
+        after_backward(self._pause if retains_graph() else self._release)
+        is_intact = all(version_of(result) == version for result, version in self._results)
+        self._ready, self._coming = {}, set()
+        if not given:
+            self._pause()
+            return
+        if self._is_fresh and tuple(given) != self._seeds:
+            self._runner.plans.expected = tuple(given)
+        if self._is_fresh and tuple(given) == self._seeds and is_intact:
+            self._check_inputs(self._plan.inputs_read_later)
+        else:
+            self._start_over(tuple(given))
+        self._is_fresh, layouts = False, self._plan.seed_layouts
+        self._coming = {target for group in self._plan.groups for target in group}
+        self._scale = None if layouts is not None else next(iter(given.values()))
+        self._sending = _Once(map(_laid_out, given.values(), layouts or ()))
+
+    def _refuse_what_cannot_be_kept(self, seeds: tuple[int, ...]) -> None:
+        if torch.is_grad_enabled():
+            raise SnugfitError(
+                f"A fitted training step has no double backward, so create_graph=True is refused. {_OTHERWISE}"
+            )
+        if self._inputs is None:
+            raise RuntimeError(
+                "Trying to backward through a fitted call a second time, after what it saved was freed. "
+                "Pass retain_graph=True to the first backward."
+            )
+        for at, hooks, result in self._inner:
+            is_observed = hooks or getattr(self._outputs[at](), "retains_grad", False)
+            if is_observed and seeds != (result,):
+                raise SnugfitError(
+                    "register_hook or retain_grad was called on an output from which a fitted call computed "
+                    "other outputs, and it would miss their share of its gradient. Call it inside the model, "
+                    f"as in a forward hook. {_OTHERWISE}"
+                )
+
+    def _check_inputs(self, positions: Sequence[int]) -> None:
+        assert self._inputs is not None
+        for at in positions:
+            if version_of(self._inputs[at]) != self._versions[at]:
+                raise RuntimeError(
+                    f"{self._runner.names[at]!r} was modified by an inplace operation after a fitted forward "
+                    "pass, and the backward pass needs it as it was."
+                )
+
+    def _start_over(self, seeds: tuple[int, ...]) -> None:
+        assert self._inputs is not None
+        self._pause()
+        self._check_inputs(range(len(self._inputs)))
+        self._plan = self._runner.plans.again(seeds)
+        self._code = self._plan.start(*self._inputs)
+        with plain_dispatch(), rewound(self._states) if self._states else nullcontext():
+            next(self._code)
+
+    def gradients(self, group: Sequence[int], is_last: bool) -> list[Tensor | None]:
+        with plain_dispatch():
+            while self._code is not None and (is_last or not self._coming.isdisjoint(group)):
+                self._advance(self._code)
+        return [self._ready.pop(at, None) for at in group]
+
+    def _advance(self, code: Generator[Any, Any, Any]) -> None:
+        sending, self._sending = self._sending, None
+        try:
+            target, gradient = code.send(sending)
+        except StopIteration:
+            self._code = None
+            return
+        self._coming.discard(target)
+        if self._scale is not None:
+            _scale(gradient, self._scale)
+        if target >= 0:
+            # Autograd takes a tensor for `.grad` without a copy only if nothing else refers to it.
+            self._ready[target] = gradient.detach()
+        elif (output := self._outputs[~target]()) is not None:
+            earlier = vars(output).get("_retained")
+            output.grad = vars(output)["_retained"] = gradient if earlier is None else earlier + gradient
+
+    def _pause(self) -> None:
+        self._code, self._is_fresh, self._scale, self._sending = None, False, None, None
+        self._results, self._ready = [], {}
+
+    def _release(self) -> None:
+        self._pause()
+        self._inputs, self._states = None, []
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(
+        tensor
+    )
+
+
+def _laid_out(gradient: Tensor, layout: TensorMetadata) -> Tensor:
+    if gradient.layout is torch.strided and has_strides(layout, gradient.stride()):
+        return gradient
+    shape, stride, dtype, device = layout
+    return torch.empty_strided(shape, stride, dtype=dtype, device=device).copy_(gradient.to_dense())
+
+
+def _scale(gradient: Tensor, factor: Tensor) -> None:
+    """A tensor with no dimensions would first be rounded to the gradient's dtype."""
+    if factor.is_cpu or gradient.device != factor.device:
+        if (number := factor.item()) != 1:
+            gradient.mul_(number)
+    else:
+        gradient.mul_(factor.reshape([1] * gradient.ndim))

@@ -1,0 +1,112 @@
+"""Plans one joint graph within a budget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from torch import fx
+
+from snugfit._graph.steps import give_gradient, give_results
+from snugfit.plugin import GraphFacts, LoopSummary, TensorMetadata
+from snugfit_autochunk import _building as building
+from snugfit_autochunk._planner import Planner
+from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search.select import Catalogue, Structure
+from snugfit_autochunk._training.draws import devices_of, replay_draws
+from snugfit_autochunk._training.orders import Orders
+
+# Where the exact check finds a plan too large, the next is chosen for this share of the budget.
+_RETREAT = 0.97
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What it takes to plan the same operators at other sizes with no search."""
+
+    outline: Hashable
+    steps: Sequence[int]
+    loops: Structure
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    start: Callable[..., Generator[Any, Any, Any]]
+    """Given the inputs, it yields the results, is sent the seeds' gradients, and yields each gradient."""
+    code: str
+    peak_bytes: int
+    seconds: float
+    redone: int
+    """How many operations run more than once."""
+    redone_seconds: float
+    loops: Sequence[LoopSummary]
+    recipe: Recipe
+    seed_layouts: Sequence[TensorMetadata] | None
+    """None where the one seed's gradient is taken as 1, and what is yielded must be scaled."""
+    groups: Sequence[Sequence[int]]
+    """The targets of the gradients, in runs that are ready at once."""
+    inputs_read_later: Sequence[int]
+    results_read_later: Sequence[int]
+
+
+def search(
+    graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool, like: Recipe | None
+) -> building.Built:
+    """Raises `BudgetError`."""
+    catalogue = Catalogue(program := Program(graph, facts))
+    if budget is not None and like is not None and like.outline == _outline(program):
+        steps = [program.operations[at] for at in like.steps]
+        if built := building.fastest(Planner(catalogue, [steps], like.loops), budget):
+            return built
+    orders, target = Orders(catalogue, early), budget
+    while budget is not None and target and (order := orders.fastest(target)) is not None:
+        for structure in (order.structure, None):
+            if built := building.fastest(Planner(catalogue, [order.steps], structure), budget):
+                return built
+        target = int(target * _RETREAT)
+    planner = Planner(catalogue, [orders.smallest().steps])
+    if budget is None:
+        return building.smallest(planner)
+    return building.fastest(planner, budget) or building.smallest_or_refusal(planner, budget)
+
+
+def finished(built: building.Built, early: bool) -> StepPlan:
+    graph, facts, schedule = built.graph, built.facts, built.planner.selector.schedules[0]
+    turn = next(node for node in graph.nodes if node.target is give_results)
+    later = [node for node in graph.nodes if node > turn and node.op != "output"]
+    read = {facts.nodes[source].storage for node in later for source in node.all_input_nodes}
+    working = (node for node in later if facts.nodes[node].storage is node)
+    runs = groupby(working, lambda node: node.target is give_gradient)
+    program, seen, redone = schedule.program, set(), []
+    for step in schedule.steps:
+        redone += [step] * (step in seen)
+        seen.add(step)
+    places = {step: at for at, step in enumerate(program.operations)}
+    known: dict[str, Any] = {
+        "peak_bytes": facts.peak_bytes,
+        "seconds": facts.seconds,
+        "redone": len(redone),
+        "redone_seconds": sum(step.facts.cost.seconds for step in redone),
+        "loops": list(building.summaries(built)),
+        "recipe": Recipe(_outline(program), [places[step] for step in schedule.steps], built.structure),
+        "seed_layouts": None if early else facts.nodes[turn].value,
+        "groups": [[node.args[0] for node in run] for gives, run in runs if gives],
+        "inputs_read_later": [
+            at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in read
+        ],
+        "results_read_later": [at for at, node in enumerate(turn.args) if facts.nodes[node].storage in read],  # type: ignore[index]
+    }
+    replay_draws(graph, devices_of(program.graph))
+    module = building.module_of(graph)
+    return StepPlan(module.forward, module.code, **known)
+
+
+def _outline(program: Program) -> Hashable:
+    """Equal for programs in which the same orders are valid."""
+    makers = {result: at for at, step in enumerate(program.operations) for result in step.results}
+    return tuple(
+        (step.node.target.__name__, *(makers.get(each.storage) for each in step.operands))  # type: ignore[union-attr]
+        for step in program.operations
+    )

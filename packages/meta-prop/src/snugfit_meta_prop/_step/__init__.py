@@ -1,0 +1,96 @@
+"""A whole training step: the forward pass, what it saves, and the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.steps import give_gradient, give_results
+from snugfit.plugin import GraphFacts, NodeFacts, TrainingStep
+from snugfit_meta_prop._derivatives import Form
+from snugfit_meta_prop._step.joint import joint_graph, tracked_nodes
+from snugfit_meta_prop._step.pure import purified
+
+
+def step_of(
+    graph: fx.Graph,
+    facts: Mapping[fx.Node, NodeFacts],
+    device: torch.device,
+    analyse: Callable[[fx.Graph], GraphFacts],
+) -> TrainingStep:
+    pure = purified(graph, facts, analyse)
+    tracked = tracked_nodes(pure.graph)
+    results: Any = pure.graph.output_node().args[0]
+    differentiable = [at for at, node in enumerate(results) if node in tracked]
+    scalars = [results[at] for at in differentiable if results[at].meta["tensor_meta"].numel == 1]
+    before_scalars = _ancestors(scalars, tracked)
+    seeds = [
+        at
+        for at in differentiable
+        if _base(results[at]) not in before_scalars or _is_only(results[at], scalars, tracked)
+    ]
+    before_results = _ancestors([results[at] for at in differentiable], tracked)
+    eager = analyse(joint_graph(pure.graph, device, seeds, Form.EAGER))
+
+    def differentiate(forward: fx.Graph, seeds: Sequence[int], *, divided: bool, early: bool) -> fx.Graph:
+        return joint_graph(forward, device, seeds, Form.DIVIDED if divided else Form.PLANNED, early)
+
+    return TrainingStep(
+        forward=pure.graph,
+        epilogue=pure.epilogue,
+        written=pure.written,
+        differentiable=differentiable,
+        seeds=seeds,
+        inner=[
+            at for at, node in enumerate(pure.outputs) if node in before_results and node.op != "placeholder"
+        ],
+        is_linear=not any(key in n.meta for n in pure.graph.nodes for key in _SEES_GRADIENTS),
+        obstacle=pure.obstacle,
+        differentiate=differentiate,
+        eager=eager,
+        saved_bytes=_saved_bytes(eager),
+        gradient_bytes=_gradient_bytes(eager),
+    )
+
+
+_SEES_GRADIENTS = ("by_users_code", "register", "passes_through")
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_only(result: fx.Node, scalars: Sequence[fx.Node], tracked: set[fx.Node]) -> bool:
+    """A scalar that is a view leads to itself, which does not count."""
+    others = [each for each in scalars if each is not result]
+    return result in scalars and _base(result) not in _ancestors(others, tracked)
+
+
+def _ancestors(nodes: Sequence[fx.Node], tracked: set[fx.Node]) -> set[fx.Node]:
+    """Those that a gradient of `nodes` would reach."""
+    found: set[fx.Node] = set()
+    waiting = [source for node in nodes for source in node.all_input_nodes]
+    while waiting:
+        if (node := waiting.pop()) in tracked and node not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def _saved_bytes(eager: GraphFacts) -> int:
+    turn = next(node for node in eager.nodes if node.target is give_results)
+    later = (node for node in eager.nodes if node > turn and node.op != "output")
+    saved = {eager.nodes[source].storage for node in later for source in node.all_input_nodes}
+    saved -= {eager.nodes[result].storage for result in turn.all_input_nodes}
+    return sum(eager.nodes[node].allocated_bytes for node in saved if node < turn)
+
+
+def _gradient_bytes(eager: GraphFacts) -> int:
+    given = (node.all_input_nodes[0] for node in eager.nodes if node.target is give_gradient)
+    staying = (node for node in given if any(user.op == "output" for user in node.users))
+    return sum(eager.nodes[eager.nodes[node].storage].allocated_bytes for node in staying)

@@ -1,0 +1,272 @@
+"""Reverse-mode differentiation of a graph that writes into nothing: its operators, then their derivatives."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.effects import is_operator, is_random, prune
+from snugfit._graph.emitter import Emitter, aten, provenance
+from snugfit._graph.infer import infer
+from snugfit._graph.steps import give_gradient, give_results
+from snugfit._graph.values import (
+    dense_like,
+    freeze,
+    instances,
+    memory_order,
+    same_layout,
+    substitute,
+)
+from snugfit.plugin import Cost, OpCall, TensorMetadata
+from snugfit_meta_prop._derivatives import Form, Linearised, Site, linearise
+from snugfit_meta_prop._step.tapes import Tapes
+from snugfit_meta_prop._step.versions import carries_gradient, is_inexact, with_gradient_of
+
+
+def still_held(*tensors: Any) -> None:
+    """A node's target in autograd's own graph: Python or autograd keeps these alive until here."""
+
+
+class _SharingEmitter(Emitter):
+    """Within one of the model's calls, an operator that has already been added is not added again."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__(graph)
+        self.made: dict[Hashable, Any] = {}
+
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        key = op, freeze((args, kwargs))
+        if key not in self.made or is_random(op, args, kwargs):
+            self.made[key] = super().__call__(op, *args, **kwargs)
+        return self.made[key]
+
+
+def tracked_nodes(forward: fx.Graph) -> set[fx.Node]:
+    """Those that require a gradient."""
+    tracked = {node for node in forward.find_nodes(op="placeholder") if node.meta.get("requires_grad")}
+    for node in forward.nodes:
+        if node.op == "call_function" and carries_gradient(node, tracked):
+            tracked.add(node)
+    return tracked
+
+
+def joint_graph(
+    forward: fx.Graph, device: torch.device, seeds: Sequence[int], form: Form, early: bool = False
+) -> fx.Graph:
+    return _Joint(forward, device, form).build(seeds, early)
+
+
+class _Joint:
+    def __init__(self, forward: fx.Graph, device: torch.device, form: Form) -> None:
+        self._forward, self._form, self._tracked = forward, form, tracked_nodes(forward)
+        self._emit = _SharingEmitter(fx.Graph())
+        self._tapes = Tapes(self._emit, device, form is Form.EAGER)
+        self._inputs = list(forward.find_nodes(op="placeholder"))
+        self._values: dict[fx.Node, Any] = {}
+        self._pull_backs: dict[fx.Node, tuple[list[fx.Node], Callable[..., Any]]] = {}
+        self._gradients: dict[fx.Node, fx.Node] = {}
+        self._staying: list[fx.Node] = []
+        self._static = {node for node in self._inputs if node.meta.get("state")}
+        """What depends on the weights alone, as their casts do."""
+        self._position = -1
+
+    def build(self, seeds: Sequence[int], early: bool) -> fx.Graph:
+        emit, nodes = self._emit, list(self._forward.nodes)
+        held: dict[int, list[fx.Node]] = defaultdict(list)
+        for at, node in enumerate(nodes[:-1]):
+            self._enter(node, at)
+            self._values[node] = self._run(node)
+            if self._form is Form.EAGER:
+                held[node.meta.get("held_to", -1)] += instances(self._values[node], fx.Node)
+                reached = nodes[at + 1].meta.get("position", float("inf"))
+                self._hold([each for to in list(held) if to < reached for each in held.pop(to)])
+        results: Any = nodes[-1].args[0]
+        self._staying += [self._values[each] for each in results]
+        self._seed([results[at] for at in seeds], early)
+        first_reader = {source: node for node in reversed(nodes) for source in node.all_input_nodes}
+        for at, node in reversed(list(enumerate(nodes[:-1]))):
+            if node.op != "placeholder":
+                self._enter(node, at, backward=True)
+                self._pull_back(node)
+                for source in node.all_input_nodes:
+                    if source.op == "placeholder" and first_reader[source] is node:
+                        self._hand_over(source)
+        emit.graph.output(tuple(self._staying))
+        prune(emit.graph)
+        return emit.graph
+
+    def _enter(self, node: fx.Node, at: int, backward: bool = False) -> None:
+        position = node.meta.get("position", self._position)
+        if position != self._position or backward:
+            self._emit.made.clear()
+        self._position = position
+        self._emit.meta = {**provenance(node), "origin": at, "backward": backward}
+        self._emit.meta["late"] = backward and node in self._static
+
+    def _hold(self, nodes: Sequence[fx.Node]) -> None:
+        if nodes:
+            self._emit.add(still_held, nodes, {}, "held", None)
+
+    def _run(self, node: fx.Node) -> Any:
+        emit, target = self._emit, node.target
+        if node.op == "placeholder":
+            copy = emit.graph.placeholder(node.name)
+            copy.meta.update(node.meta)
+            return copy
+        sources: list[fx.Node] = list(instances((node.args, node.kwargs), fx.Node))
+        if sources and self._static.issuperset(sources):
+            self._static.add(node)
+        args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, self._values.__getitem__)
+        wanted = tuple(each in self._tracked for each in sources)
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if target is aten.detach.default:
+            return args[0]
+        if target is aten.alias.default:
+            found = self._tapes.watched(node, args[0], self._retain)
+        elif target is with_gradient_of:
+            found = Linearised((args[0],), lambda gradients: [None, gradients[0]])
+        elif is_operator(target):
+            found = self._operator(node, args, kwargs, wanted)
+        else:
+            found = self._tapes.unknown(node, args, wanted)
+        if node in self._tracked:
+            self._pull_backs[node] = sources, found.pull_back
+        return found.result
+
+    def _operator(self, node: fx.Node, args: Any, kwargs: Any, wanted: tuple[bool, ...]) -> Linearised:
+        emit, op = self._emit, node.target
+        call = OpCall(op, *substitute((args, kwargs), fx.Node, emit.value))
+        is_needed = node in self._tracked
+        if not is_needed and self._form is Form.DIVIDED and is_random(op, args, kwargs):
+            wanted = tuple(map(is_inexact, call.inputs))
+        elif not is_needed:
+            wanted = ()
+        site = Site(emit, call, args, kwargs, wanted, self._form)
+        if any(wanted) and (found := linearise(site)) is not None:
+            return found
+        return self._tapes.operator(site) if is_needed else Linearised(site.forward(), lambda _: ())
+
+    def _seed(self, seeds: list[fx.Node], early: bool) -> None:
+        emit = self._emit
+        emit.meta.update(backward=True, late=early)
+        values = [dense_like(emit.value(self._values[each])) for each in seeds]
+        if self._form is Form.EAGER:
+            self._hold(self._off_the_path(seeds))
+        taken = () if early else tuple(values)
+        turn = emit.add(give_results, self._staying, {}, "seeds", taken)
+        # A gradient that arrives with other strides is copied.
+        cost = Cost(temporary_bytes=2 * sum(map(self._tapes.size, taken)))
+        turn.meta["describe"] = lambda _: (taken, cost)
+        emit.meta["late"] = False
+        ones = (emit(aten.full.default, list(v.shape), 1, dtype=v.dtype, device=v.device) for v in values)
+        for seed, gradient in zip(seeds, ones if early else emit.items(turn, values), strict=True):
+            self._add(seed, gradient)
+
+    def _off_the_path(self, seeds: list[fx.Node]) -> list[fx.Node]:
+        """Autograd also saves for results that no gradient will reach."""
+        reached = set(seeds)
+        for node in reversed(self._forward.nodes):
+            if node in reached and node in self._tracked:
+                reached.update(node.all_input_nodes)
+        idle = (node for node in self._pull_backs if node not in reached)
+        return list(
+            instances([self._values[n] for node in idle for n in (node, *node.all_input_nodes)], fx.Node)
+        )
+
+    def _add(self, node: fx.Node, gradient: fx.Node) -> None:
+        if node in self._gradients:
+            late = self._emit.meta["late"]
+            self._emit.meta["late"] = late or node in self._static
+            gradient = self._emit.one(aten.add.Tensor, self._gradients[node], gradient)
+            self._emit.meta["late"] = late
+        self._gradients[node] = gradient
+
+    def _pull_back(self, node: fx.Node) -> None:
+        if node not in self._pull_backs:
+            return
+        sources, pull_back = self._pull_backs[node]
+        result, graph = self._values[node], self._emit.graph
+        if isinstance(result, fx.Node):
+            given = [self._gradients.pop(node, None)]
+        else:
+            given = [None] * len(result)
+            for item in (user for user in node.users if user in self._gradients):
+                at: Any = item.args[1]
+                given[at] = self._gradients.pop(item)
+        if not any(given):
+            return
+        before = next(iter(reversed(graph.nodes)))
+        found = list(zip(sources, pull_back(given), strict=True))
+        if self._form is Form.EAGER:
+            self._hold([n for each in _after(before) for n in each.all_input_nodes if not n > before])
+        for source, gradient in found:
+            if gradient is not None and source in self._tracked:
+                if source in self._static:
+                    _mark_late(gradient, before, [each for s, each in found if s not in self._static])
+                self._add(source, gradient)
+
+    def _retain(self, output: int, gradient: fx.Node) -> None:
+        self._staying.append(
+            copy := self._emit.add(aten.clone.default, (gradient,), {}, "kept", _cloned(gradient))
+        )
+        self._give(~output, copy)
+
+    def _hand_over(self, source: fx.Node) -> None:
+        """`.grad` may become this very tensor, so it is laid out as its owner and shares memory with nothing."""
+        if (gradient := self._gradients.pop(source, None)) is None:
+            return
+        emit, value = self._emit, dense_like(source.meta["tensor_meta"])
+        emit.meta["late"] = True
+        is_added = source.meta.get("has_gradient")
+        if not (_is_unshared(gradient, self._gradients) and same_layout(emit.value(gradient), value)):
+            emit.made.clear()
+            gradient = emit.copy(gradient, memory_order(value))
+        self._give(self._inputs.index(source), gradient)
+        self._staying += [gradient] * (not is_added)
+
+    def _give(self, target: int, gradient: fx.Node) -> None:
+        node = self._emit.add(give_gradient, (target, gradient), {}, "gradient", None)
+        node.meta.update(late=True, kind=give_gradient)
+
+
+def _cloned(node: fx.Node) -> TensorMetadata:
+    return infer(OpCall(aten.clone.default, (node.meta["tensor_meta"],))).output  # type: ignore[no-any-return]
+
+
+def _after(node: fx.Node) -> list[fx.Node]:
+    found = []
+    while (node := node.next).op != "root":
+        found.append(node)
+    return found
+
+
+def _mark_late(gradient: fx.Node, before: fx.Node, others: Sequence[fx.Node | None]) -> None:
+    """The casts and copies that finish a weight's gradient, after the operator that reduces to it."""
+    node = gradient
+    while node > before and node not in others and all(user.meta["late"] for user in node.users):
+        sources = node.all_input_nodes
+        if (
+            len(sources) != 1
+            or getattr(sources[0].meta["tensor_meta"], "numel", None) != node.meta["tensor_meta"].numel
+        ):
+            return
+        node.meta["late"], node = True, sources[0]
+
+
+def _is_unshared(gradient: fx.Node, pending: dict[fx.Node, fx.Node]) -> bool:
+    """It is all of a storage that the backward pass made, and that nothing else reads."""
+    node, readers, waiting = gradient, 0, set(pending.values())
+    while node.meta.get("backward") and node not in waiting:
+        if sum(user.target is not still_held for user in node.users) > readers:
+            return False
+        if node.target not in (aten.reshape.default, aten.permute.default):
+            maker: Any = (node.all_input_nodes[0] if node.target is operator.getitem else node).target
+            return not maker.is_view if is_operator(maker) else maker is not give_results
+        node, readers = node.all_input_nodes[0], 1
+    return False

@@ -1,0 +1,181 @@
+"""Adds to a joint graph the calls that autograd must differentiate as they run, and says what they cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.effects import is_foreign, is_random
+from snugfit._graph.emitter import Emitter, aten
+from snugfit._graph.infer import infer
+from snugfit._graph.values import dense_like, instances, span_bytes, substitute
+from snugfit.plugin import Cost, OpCall, TensorMetadata
+from snugfit_meta_prop._cost import pricer, rounded
+from snugfit_meta_prop._derivatives import Linearised, Site
+from snugfit_meta_prop._derivatives.attention import taped_attention
+from snugfit_meta_prop._step.opaque import (
+    PulledBack,
+    Recorded,
+    Recording,
+    by_autograd,
+    on_stand_ins,
+    with_copies,
+)
+from snugfit_meta_prop._step.versions import is_inexact
+
+# A backward pass does the forward's products twice over; attention's also makes the scores again.
+_BACKWARD_WORK = 2.5
+
+
+@dataclass(frozen=True)
+class _Taped:
+    name: str
+    recording: Recording
+    results: Sequence[TensorMetadata]
+    work: Cost
+    saved_bytes: int
+    """What the tape holds besides the call's tensors and results."""
+    workspace_bytes: int
+    """What the backward takes besides the gradients."""
+    repeatable: bool = True
+    draws: bool = False
+    by_users_code: bool = False
+    kind: Any = None
+    """Equal for calls that cost the same."""
+
+
+class Tapes:
+    def __init__(self, emit: Emitter, device: torch.device, as_eager: bool) -> None:
+        self._emit, self._device, self._as_eager, self._price = emit, device, as_eager, pricer()
+
+    def size(self, value: TensorMetadata) -> int:
+        return rounded(self._device, span_bytes(value)) if value.device == self._device else 0
+
+    def operator(self, site: Site) -> Linearised:
+        call, output = site.call, infer(site.call).output
+        results, work = list(instances(output, TensorMetadata)), self._price(call)
+        if call.op is aten.scaled_dot_product_attention.default:
+            sizes = taped_attention(call, site.wanted)
+            saved, workspace = (sum(rounded(self._device, each) for each in part) for part in sizes)
+        else:
+            # Any temporary may be saved, and have a gradient. Unknown is not zero.
+            saved = work.temporary_bytes
+            workspace = 2 * saved + sum(map(self.size, (*call.inputs, *results)))
+        function = with_copies(call.op, *substitute((site.args, site.kwargs), fx.Node, lambda _: ...), ())
+        name, draws = call.op.overloadpacket.__name__.strip("_"), is_random(call.op, call.args, call.kwargs)
+        results = [each if 0 not in each.stride else dense_like(each) for each in results]
+        taped = _Taped(name, by_autograd(function), results, work, saved, workspace, draws=draws)
+        taped = replace(taped, repeatable=not is_foreign(call.op), kind=(call, site.wanted))
+        found = self._call(taped, site.inputs, site.wanted)
+        if isinstance(output, TensorMetadata):
+            return found._replace(result=found.result[0])
+        places = [at for at, each in enumerate(output) if isinstance(each, TensorMetadata)]
+        result = tuple(
+            dict(zip(places, found.result, strict=True)).get(at, each) for at, each in enumerate(output)
+        )
+        return Linearised(result, lambda given: found.pull_back([given[at] for at in places]))
+
+    def unknown(self, node: fx.Node, args: Sequence[Any], wanted: Sequence[bool]) -> Linearised:
+        """A node of the forward graph whose target is no operator."""
+        meta = node.meta
+        if "passes_through" in meta:
+            state, *tensors = args
+            flags = iter(wanted[1:])
+            found = self._hooks(
+                node.target, [state], tensors, [bool(each) and next(flags) for each in tensors]
+            )
+            present = [at for at, each in enumerate(tensors) if each]
+            return Linearised(tuple(tensors), lambda given: [None, *map(found(given).__getitem__, present)])
+        if "recording" not in meta:
+            return Linearised(self._emit.add(node.target, args, {}, node.name, None), lambda _: ())
+        results, inner = meta["tensor_meta"], meta["inner_bytes"]
+        values = [*map(self._emit.value, args), *results]
+        copies = [OpCall(aten.clone.default, (each,)) for each in results]
+        work = meta.get("work", Cost(seconds=sum(self._price(each).seconds for each in copies)))
+        workspace = 2 * inner + sum(map(self.size, values))
+        taped = _Taped(meta["name"], meta["recording"], results, work, inner, workspace)
+        flags_ = {name: bool(meta.get(name)) for name in ("repeatable", "draws", "by_users_code")}
+        return self._call(replace(taped, **flags_, kind=(meta["name"], *values, *wanted, work)), args, wanted)  # type: ignore[arg-type]
+
+    def watched(self, node: fx.Node, value: fx.Node, retain: Callable[[int, fx.Node], None]) -> Linearised:
+        """An alias, which may stand for a hook on a tensor or for `retain_grad`."""
+        if "register" in node.meta:
+
+            def register(leaf: torch.Tensor) -> list[torch.Tensor]:
+                node_register(view := leaf.view_as(leaf))
+                return [view]
+
+            node_register = node.meta["register"]
+            return Linearised(value, self._hooks(register, [], [value], [True]))
+
+        def pull_back(given: Sequence[Any]) -> Sequence[Any]:
+            if "retained_as" in node.meta:
+                retain(node.meta["retained_as"], given[0])
+            return given
+
+        return Linearised(value, pull_back)
+
+    def _hooks(
+        self, attach: Any, state: Sequence[fx.Node], tensors: Sequence[Any], wanted: Sequence[bool]
+    ) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        values = [each and self._emit.value(each) for each in tensors]
+        workspace = 2 * sum(self.size(dense_like(each)) for each in values if each)
+        taped = _Taped("hook", on_stand_ins(attach, values), (), Cost(), 0, workspace)
+        taped = replace(taped, repeatable=False, by_users_code=True, kind=("hook", *values, *wanted))
+        (tape,) = self._record(taped, state, wanted)
+        return lambda given: self._pull(taped, tape, given, (), values, wanted)
+
+    def _call(self, taped: _Taped, tensors: Sequence[fx.Node], wanted: Sequence[bool]) -> Linearised:
+        *results, tape = self._record(taped, tensors, wanted)
+        values, held = list(map(self._emit.value, tensors)), [*tensors, *results]
+        return Linearised(tuple(results), lambda given: self._pull(taped, tape, given, held, values, wanted))
+
+    def _record(self, taped: _Taped, args: Sequence[fx.Node], wanted: Sequence[bool]) -> tuple[fx.Node, ...]:
+        stand_ins = rounded(self._device, 16) * len(wanted)
+        tape = TensorMetadata((taped.saved_bytes + stand_ins,), (1,), torch.uint8, self._device)
+        values = (*taped.results, tape)
+        target = Recorded(taped.name, taped.recording, wanted, taped.results)
+        node = self._emit.add(target, args, {}, taped.name, values)
+        # User's code may return a view of what it was given, which is then copied.
+        copies = sum(map(self.size, taped.results)) * (1 + taped.by_users_code)
+        temporary = max(taped.work.temporary_bytes, self.size(tape)) + copies
+        self._describe(node, values, replace(taped.work, temporary_bytes=temporary), taped.kind)
+        node.meta.update(repeatable=taped.repeatable, draws=taped.draws)
+        items = self._emit.items(node, values)
+        items[-1].meta["holds_operands"] = taped.by_users_code or not taped.repeatable
+        return items
+
+    def _pull(
+        self,
+        taped: _Taped,
+        tape: fx.Node,
+        given: Sequence[fx.Node | None],
+        held: Sequence[fx.Node],
+        values: Sequence[Any],
+        wanted: Sequence[bool],
+    ) -> list[fx.Node | None]:
+        layouts = [
+            dense_like(v) if flag and is_inexact(v) else None for v, flag in zip(values, wanted, strict=True)
+        ]
+        gradients = tuple(each for each in layouts if each)
+        target = PulledBack(taped.name, layouts, taped.by_users_code)
+        node = self._emit.add(target, (tape, list(given), *held), {}, target.__name__, gradients)
+        sizes = list(map(self.size, gradients))
+        seeds = (
+            sum(self.size(dense_like(self._emit.value(each))) for each in given if each) * taped.by_users_code
+        )
+        # The gradients come first, and then copies of those that are laid out otherwise.
+        temporary = sum(sizes) + max(
+            taped.workspace_bytes + seeds, 0 if self._as_eager else sum(sizes) + seeds
+        )
+        cost = Cost(int(taped.work.flops * _BACKWARD_WORK), temporary, taped.work.seconds * _BACKWARD_WORK)
+        self._describe(node, gradients, cost, (taped.kind, *map(bool, given)))
+        supply = iter(self._emit.items(node, gradients))
+        return [each and next(supply) for each in layouts]
+
+    def _describe(self, node: fx.Node, values: Sequence[TensorMetadata], cost: Cost, kind: Any) -> None:
+        node.meta.update(describe=lambda _: (values, cost), kind=kind)

@@ -1,0 +1,196 @@
+"""The value of each tensor of a captured graph at one moment, in a graph that writes into nothing.
+
+A write makes a new version of a storage, and a view is taken again from the latest version when it is read.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit._graph.effects import is_operator
+from snugfit._graph.emitter import Emitter, aten, provenance
+from snugfit._graph.values import (
+    instances,
+    is_dense,
+    memory_order,
+    named_arguments,
+    same_layout,
+    substitute,
+)
+from snugfit.plugin import NodeFacts, TensorMetadata
+from snugfit_meta_prop._step.opaque import by_autograd
+
+_NO_GRADIENT = {aten.detach.default, aten.rand_like.default, aten.randn_like.default}
+
+
+def with_gradient_of(value: Any, source: Any) -> Any:
+    """A node's target: `value`, whose gradient goes to `source`, as after a write that autograd did not see."""
+    return value, source
+
+
+def opaque(*tensors: Any) -> Any:
+    """A node's target: the call that `meta["recording"]` makes."""
+    raise NotImplementedError("it stands in a graph only until that is differentiated")
+
+
+def is_inexact(value: Any) -> bool:
+    return isinstance(value, TensorMetadata) and (value.dtype.is_floating_point or value.dtype.is_complex)
+
+
+class TrackingEmitter(Emitter):
+    """Knows which of its nodes require a gradient."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__(graph)
+        self.tracked: set[fx.Node] = set()
+
+    def add(self, target: Any, args: Any, kwargs: Any, name: str, value: Any) -> fx.Node:
+        node = super().add(target, args, kwargs, name, value)
+        if carries_gradient(node, self.tracked):
+            self.tracked.add(node)
+        return node
+
+    def detached(self, node: fx.Node) -> fx.Node:
+        return self.one(aten.detach.default, node) if node in self.tracked else node
+
+    def regarded_as(self, value: fx.Node, source: fx.Node) -> fx.Node:
+        if source not in self.tracked:
+            return value
+        values = self.value(value), self.value(source)
+        pair = self.add(with_gradient_of, (value, source), {}, "unseen_write", values)
+        pair.meta["passes_through"] = 0
+        return self.add(operator.getitem, (pair, 0), {}, "item", values[0])
+
+
+def carries_gradient(node: fx.Node, tracked: set[fx.Node]) -> bool:
+    if node.meta.get("is_leaf"):
+        return True
+    sources = node.all_input_nodes
+    if node.target is operator.getitem and sources[0].meta.get("passes_through") == 1:
+        return sources[0].args[1 + node.args[1]] in tracked  # type: ignore[operator]
+    results = instances(node.meta.get("tensor_meta"), TensorMetadata)
+    return (
+        node.target not in _NO_GRADIENT and not tracked.isdisjoint(sources) and any(map(is_inexact, results))
+    )
+
+
+class Versions:
+    def __init__(self, emit: TrackingEmitter, facts: Mapping[fx.Node, NodeFacts]) -> None:
+        self._emit, self._facts = emit, facts
+        self.roots: dict[fx.Node, fx.Node] = {}
+        self._views: dict[fx.Node, tuple[list[fx.Node], fx.Node]] = {}
+        self._histories: dict[fx.Node, tuple[list[fx.Node], fx.Node]] = {}
+        """A detached view has a gradient of its own, once something gives it one."""
+
+    def read(self, node: fx.Node) -> fx.Node:
+        if node in self.roots:
+            return self.roots[node]
+        sources = [self.read(each) for each in node.all_input_nodes]
+        for table in (self._histories, self._views):
+            if node in table and table[node][0] == sources:
+                return table[node][1]
+        view = self.copy(node)
+        if node in self._histories:
+            view = self._emit.regarded_as(view, self._histories[node][1])
+            self._histories[node] = sources, view
+        self._views[node] = sources, view
+        return view
+
+    def arguments(self, node: fx.Node) -> tuple[Any, Any]:
+        def read(each: fx.Node) -> fx.Node:
+            return self.read(each) if _sees_gradients(node) else self._emit.detached(self.read(each))
+
+        args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, read)
+        return args, kwargs
+
+    def copy(self, node: fx.Node) -> fx.Node:
+        name = node.target.overloadpacket.__name__ if is_operator(node.target) else "item"  # type: ignore[union-attr]
+        copy = self._emit.add(node.target, *self.arguments(node), name, self._facts[node].value)
+        copy.meta.update(provenance(node))
+        return copy
+
+    def parent(self, view: fx.Node) -> fx.Node:
+        maker = view.all_input_nodes[0] if view.target is operator.getitem else view
+        storage = self._facts[view].storage
+        return next(each for each in maker.all_input_nodes if self._facts[each].storage is storage)
+
+    def root(self, node: fx.Node) -> fx.Node:
+        return node if node in self.roots else self.root(self.parent(node))
+
+    def rename(self, node: fx.Node, value: fx.Node) -> None:
+        """The same values, with another history."""
+        if node in self.roots:
+            self.roots[node] = value
+        else:
+            self._histories[node] = [self.read(each) for each in node.all_input_nodes], value
+
+    def write(self, target: fx.Node, value: fx.Node) -> None:
+        emit = self._emit
+        if target in self.roots:
+            before: TensorMetadata = self._facts[target].value
+            if is_dense(before) and not same_layout(emit.value(value), before):
+                value = emit.copy(value, memory_order(before))
+            self.roots[target] = value
+            return
+        parent = self.parent(target)
+        base = self.read(parent)
+        if target.target is not aten.detach.default and _sees_gradients(target):
+            self.write(parent, self._scattered(target, base, value))
+            return
+        changed = self._scattered(target, emit.detached(base), emit.detached(value))
+        self.write(parent, emit.regarded_as(changed, base))
+        self.rename(target, value)
+
+    def _scattered(self, view: fx.Node, base: fx.Node, value: fx.Node) -> fx.Node:
+        """`base` with `value` where `view` is."""
+        if view.target in _SCATTERS:
+            named = named_arguments(view.target, view.args, view.kwargs)
+            return _SCATTERS[view.target](self._emit, base, value, named)
+        maker, parent = (
+            view.all_input_nodes[0] if view.target is operator.getitem else view,
+            self.parent(view),
+        )
+        op: Any = maker.target
+        item = view.args[1] if maker is not view else None
+        others = [self.read(each) for each in maker.all_input_nodes if each is not parent]
+        order = [parent, *(each for each in maker.all_input_nodes if each is not parent)]
+        arguments = substitute((maker.args, dict(maker.kwargs)), fx.Node, lambda each: {order.index(each)})
+
+        def scatter(value: torch.Tensor, base: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+            tensors = base.clone(), *others
+            args, kwargs = substitute(arguments, set, lambda at: tensors[min(at)])
+            (op(*args, **kwargs) if item is None else op(*args, **kwargs)[item]).copy_(value)
+            return tensors[0]
+
+        result = self._emit.value(base)
+        node = self._emit.add(opaque, (value, base, *others), {}, "scatter", (result,))
+        node.meta.update(recording=by_autograd(scatter), name="scatter", repeatable=True)
+        node.meta["inner_bytes"] = result.nbytes
+        return self._emit.items(node, (result,))[0]  # type: ignore[no-any-return]
+
+
+def _sees_gradients(node: fx.Node) -> bool:
+    return node.target is operator.getitem or node.meta.get("grad_enabled", True)
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return [[dim % len(order) for dim in order].index(dim) for dim in range(len(order))]
+
+
+_SCATTERS: dict[Any, Callable[[Emitter, fx.Node, fx.Node, dict[str, Any]], fx.Node]] = {
+    aten.detach.default: lambda emit, base, value, named: value,
+    aten.contiguous.default: lambda emit, base, value, named: value,
+    aten.reshape.default: lambda emit, base, value, named: emit.reshape(value, emit.value(base).shape),
+    aten.permute.default: lambda emit, base, value, named: emit.permute(value, _inverse(named["dims"])),
+    aten.slice.Tensor: lambda emit, base, value, named: emit(
+        aten.slice_scatter.default, base, value, named["dim"], named["start"], named["end"], named["step"]
+    ),
+    aten.select.int: lambda emit, base, value, named: emit(
+        aten.select_scatter.default, base, value, named["dim"], named["index"]
+    ),
+}
