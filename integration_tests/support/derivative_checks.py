@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 import snugfit
-from snugfit._graph.effects import is_operator, written_arguments
+from snugfit._graph.effects import is_operator, prune, written_arguments
 from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import plain_dispatch
 from snugfit._graph.values import has_strides, instances, substitute
@@ -40,7 +40,7 @@ def derivative_graph(op, args, kwargs, form, one_node=False):
     seeds = [placeholder(value) if _is_continuous(value) else None for value in values]
     gradients = found.pull_back(seeds)
     graph.output((results, [each if want else None for each, want in zip(gradients, wanted, strict=True)]))
-    graph.eliminate_dead_code(lambda node: node.op != "call_function")
+    prune(graph)
     for node in graph.nodes:
         assert not (is_operator(node.target) and written_arguments(node.target, node.args, node.kwargs))
     return graph

@@ -66,12 +66,6 @@ def uses_tf32(kind: str) -> bool:
     return bool(backend.fp32_precision == "tf32")
 
 
-def cpu_has_fast(dtype: torch.dtype) -> bool:
-    """Whether oneDNN takes this half-precision dtype on this processor."""
-    supported = torch.ops.mkldnn._is_mkldnn_bf16_supported, torch.ops.mkldnn._is_mkldnn_fp16_supported
-    return bool(torch.backends.mkldnn.is_available() and supported[dtype is torch.float16]())
-
-
 @cache
 def cpu_has_amx() -> bool:
     """With matrix tiles, half-precision kernels repack their operands."""

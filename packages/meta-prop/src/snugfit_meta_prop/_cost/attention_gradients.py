@@ -91,7 +91,7 @@ def _flash_backward(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(FLOPS, [CPU_FLASH, CPU_FLASH_BACKWARD])
 def _flash_flops(call: OpCall, output: TensorMetadata) -> int:
     products = 2 if call.op is CPU_FLASH else 5
-    return products * output.numel * call["key"].shape[-2] * (1 if call["is_causal"] else 2)
+    return products * output.numel * int(call["key"].shape[-2]) * (1 if call["is_causal"] else 2)
 
 
 @entry(WORK, [CPU_FLASH, CPU_FLASH_BACKWARD])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from torch import fx
 from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import infer
 from snugfit._graph.layouts import HALF, attention_backend
-from snugfit._graph.values import has_strides
+from snugfit._graph.values import has_strides, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._cost.attention_gradients import taped_attention
 from snugfit_meta_prop._derivatives.chain import Chain
+from snugfit_meta_prop._derivatives.spellings import laid_out_like
 from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site, derivative
+from snugfit_meta_prop._derivatives.traced import traced
 from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD
 
 __all__ = ["taped_attention"]
@@ -44,12 +47,20 @@ def _additive(emit: Emitter, mask: fx.Node | None, query: TensorMetadata) -> fx.
     return emit.one(aten.where.self, mask, kept, dropped)
 
 
-def _as_autograd_does(site: Site) -> Linearised:
-    chain = Chain(site)
-    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = chain.named.values()
-    arguments = query, key, value, _additive(site.emit, mask, site.call.inputs[0]), dropout_p, is_causal
-    op = aten._scaled_dot_product_attention_math.default
-    return chain.ending_in(chain(op, *arguments, scale=scale, enable_gqa=enable_gqa))
+def _as_autograd_does(site: Site) -> Linearised | None:
+    emit, op = site.emit, aten._scaled_dot_product_attention_math.default
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = site.named.values()
+    args = query, key, value, _additive(emit, mask, site.call.inputs[0]), dropout_p, is_causal
+    kwargs = {"scale": scale, "enable_gqa": enable_gqa}
+    call = OpCall(op, substitute(args, fx.Node, emit.value), kwargs)
+    if (found := traced(replace(site, call=call, args=args, kwargs=kwargs))) is None:
+        return None
+    result, weights = found.result
+    # Torch ends by casting the weights, which nothing reads, and holds the mask until then.
+    for held in filter(None, (weights, args[3])):
+        emit(aten._assert_tensor_metadata.default, held)
+    result = laid_out_like(emit, result, infer(site.call).output)
+    return Linearised(result, lambda cotangents: found.pull_back([*cotangents, None]))
 
 
 def _spelled_out(site: Site) -> Linearised:

@@ -125,7 +125,7 @@ class _Recorder:
             raise NotImplementedError(f"{node.target} gives {value}")
         if (key := storage_id(tensor)) not in self._views:
             self._views[key] = {}
-            self._reserved.append(StorageWeakRef(tensor.untyped_storage()))  # type: ignore[no-untyped-call]
+            self._reserved.append(StorageWeakRef(tensor.untyped_storage()))
             weakref.finalize(tensor.untyped_storage(), self._forget, key)
         return self._views[key].setdefault(_place(tensor), node)
 
@@ -178,7 +178,9 @@ class _Recorder:
         if op not in SPELLINGS:
             return self._emit(op, *given[0], **given[1])
         named = named_arguments(op, *given)
-        device = named.get("device") or (self._emit.value(named["self"]).device if "self" in named else None)
+        device: Any = named.get("device") or (
+            self._emit.value(named["self"]).device if "self" in named else None
+        )
         output = substitute(result, torch.Tensor, lambda t: TensorMetadata.of(t)._replace(device=device))
         return SPELLINGS[op](self._emit, named, output)
 

@@ -54,7 +54,7 @@ def traced(site: Site) -> Linearised | None:
     def pull_back(cotangents: Gradients) -> Gradients:
         given = [each if seed else None for each, seed in zip(cotangents, whole.seeds, strict=True)]
         # Formulas skip absent cotangents, and copy those whose strides a kernel cannot take.
-        own = recorded(call, site.wanted, tuple(each and emit.value(each) for each in given))
+        own = recorded(call, site.wanted, tuple(emit.value(each) if each else None for each in given))
         if own is None:
             own = whole
             given = [seed and _dense(emit, each, seed) for each, seed in zip(given, own.seeds, strict=True)]
