@@ -1,7 +1,9 @@
-"""The calls that every route of attention is tested on."""
+"""The calls that every route of attention is tested on, and Triton's interpreter."""
 
 import math
+import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -106,3 +108,59 @@ def small_case(request):
 @pytest.fixture(params=CASES | LARGE_CASES)
 def case(request):
     return (CASES | LARGE_CASES)[request.param]
+
+
+# Triton 3.6's interpreter reads a loop bound with int() of a 1-D array, which NumPy refuses from 2.4 on.
+MEND_INTERPRETER = """
+import triton
+from triton.runtime import interpreter
+
+def mended(tensor, scope, original=interpreter._patch_lang_tensor):
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+if triton.__version__.startswith("3.6."):
+    interpreter._patch_lang_tensor = mended
+"""
+ALWAYS_TRITON = """
+import sys
+import snugfit_kernels
+
+for name, module in list(sys.modules.items()):
+    if name.startswith("snugfit_kernels.") and hasattr(module, "uses_triton"):
+        module.uses_triton = lambda device_type: True
+"""
+
+
+@pytest.fixture(scope="session")
+def interpreter():
+    """Runs kernels on CPU tensors. Triton reads its switch on import, so it gets a process of its own."""
+    pytest.importorskip("triton")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            patch.setenv("PYTHONWARNINGS", "ignore::RuntimeWarning")  # NumPy's, about NaN and infinity
+            pool.submit(exec, MEND_INTERPRETER + ALWAYS_TRITON, {}).result()
+        yield pool
+
+
+class Runner:
+    """Calling it runs an operator by one route."""
+
+    def __init__(self, device, pool=None):
+        self.device, self.pool = device, pool
+        self.is_triton = device == "cuda" or pool is not None
+        # The interpreter has no bfloat16 arithmetic.
+        self.half = torch.float16 if pool else torch.bfloat16
+
+    def __call__(self, op, *args):
+        if self.pool is None:
+            return op(*args)
+        return self.pool.submit(eval, f"__import__('torch').ops.{op}(*args)", {"args": args}).result()
+
+
+@pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def run(request):
+    if request.param == "interpreter":
+        return Runner("cpu", request.getfixturevalue("interpreter"))
+    return Runner(request.param)

@@ -1,8 +1,6 @@
 """Every route computes what the twin does, as accurately as promised."""
 
 import math
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -14,36 +12,17 @@ from snugfit_kernels._route_triton import TritonRoute
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
-# Triton 3.6's interpreter reads a loop bound with int() of a 1-D array, which NumPy refuses from 2.4 on.
-MEND_INTERPRETER = """
-import triton
-from triton.runtime import interpreter
 
-def mended(tensor, scope, original=interpreter._patch_lang_tensor):
-    original(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+@pytest.fixture
+def interpreted(interpreter):
+    """The Triton route on CPU tensors."""
 
-if triton.__version__.startswith("3.6."):
-    interpreter._patch_lang_tensor = mended
-"""
+    def run(*call):
+        problem = describe(signature_of(*call[:5]))
+        assert TritonRoute.supports(problem)
+        return interpreter.submit(TritonRoute.plan(problem).run, *call).result()
 
-
-@pytest.fixture(scope="module")
-def interpreted():
-    """The Triton route on CPU tensors. Triton reads its switch on import, so it gets a process of its own."""
-    pytest.importorskip("triton")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TRITON_INTERPRET", "1")
-            patch.setenv("PYTHONWARNINGS", "ignore::RuntimeWarning")  # NumPy's, about NaN and infinity
-            pool.submit(exec, MEND_INTERPRETER, {}).result()
-
-        def run(*call):
-            problem = describe(signature_of(*call[:5]))
-            assert TritonRoute.supports(problem)
-            return pool.submit(TritonRoute.plan(problem).run, *call).result()
-
-        yield run
+    return run
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -22,6 +22,8 @@ def test_merging_the_heads_is_free(shape):
 def test_passes_torchs_operator_checks(maker, device):
     m = maker(torch.float32, device)
     call = m.call((2, 3, 5, 8), 7, biases=[m(3, 5, 7)], keep=m.keep(7))
+    for tensor in (*call[:3], *call[3]):
+        tensor.requires_grad_()
     assert set(torch.library.opcheck(torch.ops.snugfit.attention.default, call).values()) == {"SUCCESS"}
 
 
@@ -43,15 +45,6 @@ def test_autocast_changes_nothing(maker, dtype, device):
     expected = attention(*call)
     with torch.autocast(device, torch.bfloat16):
         assert torch.equal(attention(*call), expected)
-
-
-def test_refuses_to_drop_a_gradient():
-    x = torch.randn(3, 4, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="no backward"):
-        attention(x, x, x, [], None, 0.0, 1.0)
-    with torch.no_grad():
-        call = (x, x, x, [], None, 0.0, 1.0)
-        torch.testing.assert_close(attention(*call), attention_twin(*call))
 
 
 @pytest.mark.parametrize(

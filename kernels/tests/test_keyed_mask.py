@@ -13,16 +13,16 @@ def keys(*shape):
 
 
 @pytest.mark.parametrize("p", [0.0, 0.3, 1.0])
-def test_it_equals_its_twin(p, device):
+def test_it_equals_its_twin(p, run):
     pairs = [
         (keys(), keys()),
         (keys(0, 1), keys(5)),
-        (keys(3, 211, 1), keys(307)),
+        (keys(3, 41, 1), keys(307)),
         (keys(7, 5).T, keys(2, 1, 14)[..., ::2]),
-        (keys(1), keys(100_003)),
+        (keys(1), keys(33_003)),
     ]
     for rows, columns in pairs:
-        mask = keyed_mask(rows.to(device), columns.to(device), p)
+        mask = run(keyed_mask, rows.to(run.device), columns.to(run.device), p)
         assert mask.is_contiguous() and torch.equal(mask.cpu(), keyed_mask_twin(rows, columns, p))
         assert p == 0.3 or (mask == (p == 0)).all()
 

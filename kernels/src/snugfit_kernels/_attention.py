@@ -1,21 +1,15 @@
 """The operator `snugfit::attention`, and the memory that a call of it needs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._attention_gradients import pull_back, saves_statistics
+from ._operator import LIBRARY, common_device, define
 from ._problem import check_operands, output_strides, signature_of
 from ._routing import choose_route
-
-# Not torch.library.custom_op, which wraps every call in more layers of Python.
-_LIBRARY = torch.library.Library("snugfit", "FRAGMENT")
-_LIBRARY.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor[] biases, Tensor? keep,"
-    " float fill, float scale) -> Tensor",
-    # The workspace depends on strides, so a compiler has to keep those that were planned for.
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
 
 
 def attention(
@@ -32,7 +26,7 @@ def attention(
     `query` is (..., Lq, D), `key` (..., Lk, D) and `value` (..., Lk, Dv), with any strides and batch axes
     that broadcast. Up to two floating `biases` and the boolean `keep` broadcast against the scores.
     The result is (..., Lq, Dv). From rank 4 on it lies in memory as (..., Lq, H, Dv), so that merging
-    the heads is a view; below that it is contiguous. There is no backward.
+    the heads is a view; below that it is contiguous. Autograd differentiates it once.
     """
     result: Tensor = torch.ops.snugfit.attention.default(query, key, value, biases, keep, fill, scale)
     return result
@@ -68,18 +62,8 @@ def _run(
     fill: float,
     scale: float,
 ) -> Tensor:
-    tensors = [query, key, value, *biases] if keep is None else [query, key, value, *biases, keep]
-    device = _common_device(tensors)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise NotImplementedError(
-            "attention has no backward, and an input requires a gradient. "
-            "Call it under torch.no_grad(), or use attention_twin."
-        )
     signature = signature_of(query, key, value, biases, keep)
-    route = choose_route(signature, device.type, fill, torch.get_num_threads())
-    if torch.is_autocast_enabled(device.type):  # the operands' dtypes are final
-        with torch.autocast(device.type, enabled=False):
-            return route.run(query, key, value, biases, keep, fill, scale)
+    route = choose_route(signature, query.device.type, fill, torch.get_num_threads())
     return route.run(query, key, value, biases, keep, fill, scale)
 
 
@@ -92,18 +76,36 @@ def _fake(
     fill: float,
     scale: float,
 ) -> Tensor:
-    _common_device([query, key, value, *biases] if keep is None else [query, key, value, *biases, keep])
+    common_device("attention", [query, key, value, *biases, *([] if keep is None else [keep])])
     shape = check_operands(signature_of(query, key, value, biases, keep))
     return query.new_empty_strided(shape, output_strides(shape))
 
 
-def _common_device(tensors: list[Tensor]) -> torch.device:
-    device = tensors[0].device
-    for tensor in tensors:
-        if tensor.device != device:
-            raise ValueError(f"attention needs its operands on one device, got {device} and {tensor.device}.")
-    return device
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    query, key, value, biases, keep, *ctx.numbers = inputs
+    ctx.save_for_backward(query, key, value, keep, *biases)
 
 
-_LIBRARY.impl("attention", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("snugfit::attention", _fake, lib=_LIBRARY)
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "snugfit::attention has no double backward, and create_graph=True asks for one. "
+            "Use attention_twin."
+        )
+    query, key, value, keep, *biases = ctx.saved_tensors
+    operands, saved = (query, key, value, biases, keep, *ctx.numbers), ()
+    if saves_statistics(query, value, biases, query.device.type):
+        saved = torch.ops.snugfit.attention_with_statistics.default(*operands)
+    wanted = [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]]
+    found = pull_back(lambda op, *arguments: op(*arguments), gradient, operands, saved, wanted)
+    # Autograd itself sums a gradient over the axes that its tensor broadcasts along.
+    return *found[:3], found[3:], None, None, None
+
+
+define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor[] biases, Tensor? keep,"
+    " float fill, float scale) -> Tensor",
+    _run,
+    _fake,
+)
+torch.library.register_autograd("snugfit::attention", _backward, setup_context=_save, lib=LIBRARY)

@@ -1,5 +1,6 @@
 """A call's shapes, strides and dtypes: checked, broadcast, and reduced to the fewest batch axes."""
 
+import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -18,6 +19,15 @@ MAX_BIASES = 2
 SCALAR_BYTES = 16  # a Python number passed to a CPU operator becomes a float64 tensor, which is then cast
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+
+
+class Wanted(enum.IntEnum):
+    """The gradients that one pass over the scores gives. A bias's number is its index."""
+
+    FIRST_BIAS = 0
+    SECOND_BIAS = 1
+    QUERY = 2
+    KEY_AND_VALUE = 3
 
 
 class Operand(NamedTuple):
@@ -54,6 +64,8 @@ class Problem:
     keep: Operand | None
     output_shape: Sizes
     output_strides: Sizes
+    extras: tuple[Operand, ...]
+    """Other tensors that share the batch axes: statistics and gradients."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -108,6 +120,19 @@ def signature_of(
         tuple([(bias.shape, bias.stride(), bias.dtype) for bias in biases]),
         None if keep is None else (keep.shape, keep.stride(), keep.dtype),
     )
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def dense_layout(shape: Sizes, dtype: torch.dtype) -> Layout:
+    return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums are kept in."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 def check_operands(signature: Signature) -> Sizes:
@@ -171,20 +196,24 @@ def output_strides(shape: Sizes) -> Sizes:
     return tuple(strides)
 
 
-def describe(signature: Signature) -> Problem:
+def describe(signature: Signature, extras: tuple[Layout, ...] = ()) -> Problem:
     shape = check_operands(signature)
     query, key, value, biases, keep = signature
     output = (shape, output_strides(shape), query[2])
     layouts = [query, key, value, output, *biases] + ([] if keep is None else [keep])
     strides = [_broadcast_strides(layout, len(shape)) for layout in layouts]
-    batch, axes = _merge_batch_axes(shape[:-2], strides)
+    extra_strides = [_broadcast_strides(layout, len(shape)) for layout in extras]
+    batch, axes = _merge_batch_axes(shape[:-2], strides + extra_strides)
     lengths = shape[-2], key[0][-2]
     matrices = [tuple(layout[0][-2:]) for layout in layouts[:4]]
 
-    operands = []
-    for index, (layout, steps) in enumerate(zip(layouts, strides, strict=True)):
+    def batched(matrix: Sizes, inner: Sizes, steps: list[int], dtype: torch.dtype) -> Operand:
         outer = tuple([0 if axis is None else steps[axis] for axis in axes])
         sizes = tuple([size if step else 1 for size, step in zip(batch, outer, strict=True)])
+        return Operand(sizes + matrix, outer + inner, dtype)
+
+    operands = []
+    for index, (layout, steps) in enumerate(zip(layouts, strides, strict=True)):
         if index < len(matrices):
             # A stride is arbitrary on an axis of size 1; BLAS wants the one that a dense matrix has.
             rows, columns = matrices[index]
@@ -192,7 +221,7 @@ def describe(signature: Signature) -> Problem:
         else:
             inner = (steps[-2], steps[-1])
             rows, columns = (size if step else 1 for size, step in zip(lengths, inner, strict=True))
-        operands.append(Operand((*sizes, rows, columns), outer + inner, layout[2]))
+        operands.append(batched((rows, columns), inner, steps, layout[2]))
     return Problem(
         batch=batch,
         query_length=lengths[0],
@@ -207,6 +236,10 @@ def describe(signature: Signature) -> Problem:
         keep=None if keep is None else operands[-1],
         output_shape=shape,
         output_strides=output[1],
+        extras=tuple(
+            batched((1, 1, *layout[0])[-2:], tuple(steps[-2:]), steps, layout[2])
+            for layout, steps in zip(extras, extra_strides, strict=True)
+        ),
     )
 
 

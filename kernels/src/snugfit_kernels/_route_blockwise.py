@@ -1,12 +1,13 @@
 """The route that serves every problem: the twin's steps, one bounded block of scores at a time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ._blocks import iterate_blocks, shrink_block, take
+from ._blocks import Block, iterate_blocks, shrink_block, take
 from ._problem import SCALAR_BYTES, Problem, Sizes, allocated_bytes, round_fill
 
 
@@ -38,6 +39,7 @@ class BlockwiseRoute:
         keep: Tensor | None,
         fill: float,
         scale: float,
+        statistics: Sequence[Tensor] = (),
     ) -> Tensor:
         problem = self.problem
         result = problem.new_output(query)
@@ -57,21 +59,36 @@ class BlockwiseRoute:
                 buffer[: math.prod(shape)].view(shape) for buffer, shape in zip(buffers, shapes, strict=True)
             )
             torch.matmul(q.copy_(take(query, block)), k.copy_(take(key, block[:-1])).mT, out=scores)
-            scores.mul_(scale)
-            for bias in biases:
-                self._add_bias(scores, take(bias, block), spare)
-            if keep is not None:
-                torch.where(take(keep, block), scores, filler, out=scores)
+            mask_scores(problem, scores.mul_(scale), block, biases, keep, filler, spare)
             torch.softmax(scores, -1, out=spare)
+            if statistics:
+                highest, log_total = (take(problem.extras[0].view(each), block) for each in statistics)
+                column = mixed.view(-1)[: highest.numel()].view(highest.shape)
+                highest.copy_(torch.amax(scores, -1, keepdim=True, out=column))
+                log_total.copy_(torch.amax(spare, -1, keepdim=True, out=column)).log2_().neg_()
             target.copy_(torch.matmul(spare, v.copy_(take(value, block[:-1])), out=mixed))
         return result
 
-    def _add_bias(self, scores: Tensor, bias: Tensor, spare: Tensor) -> None:
+
+def mask_scores(
+    problem: Problem,
+    scores: Tensor,
+    block: Block,
+    biases: list[Tensor],
+    keep: Tensor | None,
+    filler: Tensor,
+    spare: Tensor,
+) -> None:
+    """Applies the biases and keep to one block of scores, in place."""
+    for whole in biases:
+        bias = take(whole, block)
         scores.add_(bias if bias.dtype == scores.dtype else spare.copy_(bias))
-        if self.problem.score_dtype == torch.float16 != scores.dtype:
+        if problem.score_dtype == torch.float16 != scores.dtype:
             # float16's minimum swallows a score only when the sum is rounded to float16.
             rounded = spare.view(-1).view(torch.float16)[: scores.numel()].view(scores.shape)
             scores.copy_(rounded.copy_(scores))
+    if keep is not None:
+        torch.where(take(keep, block), scores, filler, out=scores)
 
 
 def _buffer_shapes(problem: Problem, block: Sizes) -> list[Sizes]:

@@ -1,17 +1,17 @@
 """The CUDA route through our own kernel: everything about a launch that can be worked out once."""
 
-import contextlib
 import functools
 import importlib.util
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ._problem import HALF_DTYPES, Operand, Problem, Sizes, allocated_bytes, round_fill
-from ._tiles import Tile, choose_tiles, padded_width
+from ._launcher import Launch, Launcher
+from ._problem import Operand, Problem, Sizes, allocated_bytes, round_fill
+from ._tiles import choose_tiles, padded_width
 
 _MAX_HEAD_SIZE = {torch.float16: 256, torch.bfloat16: 256, torch.float32: 128}
 _INT32_LIMIT = 2**31
@@ -30,55 +30,91 @@ def triton_is_usable() -> bool:
     )
 
 
-@dataclass(frozen=True)
-class TritonRoute:
-    problem: Problem
-    tiles: tuple[Tile, ...]
-    repacked: tuple[Operand | None, ...]  # for each bias and keep, the layout that it is copied to
-    layout_arguments: tuple[Sizes | None, ...]
-    constants: tuple[int, ...]
-    workspace_bytes: int
-    launchers: dict[tuple[int, ...], Callable[..., None]] = field(default_factory=dict)
+def has_kernel(dtype: torch.dtype, widest_head: int, bias_dtypes: Sequence[torch.dtype]) -> bool:
+    return widest_head <= _MAX_HEAD_SIZE.get(dtype, -1) and torch.float64 not in bias_dtypes
 
-    @staticmethod
-    def supports(problem: Problem) -> bool:
-        return (
-            0 < problem.head_size <= _MAX_HEAD_SIZE.get(problem.dtype, 0)
-            and problem.value_size <= _MAX_HEAD_SIZE[problem.dtype]
-            and problem.score_dtype in (*HALF_DTYPES, torch.float32)
-            and math.prod(problem.batch) * -(-problem.query_length // 16) < _INT32_LIMIT  # the grid
-        )
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How the forward and backward kernels see a problem's operands."""
+
+    problem: Problem
+    axes: tuple[int, ...]  # the batch axes, slowest first
+    repacked: tuple[Operand | None, ...]  # for each bias and keep, the layout that it is copied to
 
     @classmethod
-    def plan(cls, problem: Problem) -> "TritonRoute":
-        given = (*problem.biases, *[None] * (2 - len(problem.biases)), problem.keep)
-        repacked = tuple(mask and _repack(problem, mask) for mask in given)
-        masks = [copy or mask for copy, mask in zip(repacked, given, strict=True)]
-        operands = [problem.query, problem.key, problem.value, problem.output, *masks]
-        axes = _batch_order(problem)
-        strides = [each and (*(each.strides[axis] for axis in axes), *each.strides[-2:]) for each in operands]
-        constants = (
+    def of(cls, problem: Problem, axes: Sequence[int] | None = None) -> "Arrangement":
+        repacked = tuple(mask and _repack(problem, mask) for mask in _mask_slots(problem))
+        return cls(problem, tuple(axes or _batch_order(problem)), repacked)
+
+    @property
+    def masks(self) -> list[Operand | None]:
+        return [copy or mask for copy, mask in zip(self.repacked, _mask_slots(self.problem), strict=True)]
+
+    @property
+    def workspace_bytes(self) -> int:
+        copies = (copy for copy in self.repacked if copy)
+        return sum(allocated_bytes(_span(copy.sizes, copy.strides), copy.dtype, "cuda") for copy in copies)
+
+    def arguments(self, others: Sequence[Operand | None]) -> tuple[object, ...]:
+        """The strides of query, key, value, the masks and `others`, then the sizes and constants."""
+        problem, masks = self.problem, self.masks
+        operands = [problem.query, problem.key, problem.value, *masks, *others]
+        return (
+            *(each and tuple(each.strides[axis] for axis in (*self.axes, -2, -1)) for each in operands),
+            tuple(problem.batch[axis] for axis in self.axes[1:]),
+            problem.query_length,
+            problem.key_length,
             problem.head_size,
             padded_width(problem.head_size),
             problem.value_size,
             padded_width(problem.value_size),
             sum(1 << bit for bit, mask in enumerate(masks) if mask and mask.sizes[-2] == 1),
             problem.score_dtype == torch.float16,
-            _needs_compensation(problem),
             any(each and _span(each.sizes[-2:], each.strides[-2:]) >= _INT32_LIMIT for each in operands),
         )
-        return cls(
-            problem=problem,
-            tiles=choose_tiles(problem),
-            repacked=repacked,
-            layout_arguments=(*strides, tuple(problem.batch[axis] for axis in axes[1:])),
-            constants=constants,
-            workspace_bytes=sum(
-                allocated_bytes(_span(copy.sizes, copy.strides), copy.dtype, "cuda")
-                for copy in repacked
-                if copy
-            ),
+
+    def mask_tensors(self, biases: list[Tensor], keep: Tensor | None) -> list[Tensor | None]:
+        masks = [*biases, *[None] * (2 - len(biases)), keep]
+        for slot, copy in enumerate(self.repacked):
+            if copy is not None and (mask := masks[slot]) is not None:
+                source = _mask_slots(self.problem)[slot]
+                assert source is not None
+                masks[slot] = mask.new_empty_strided(copy.sizes, copy.strides).copy_(source.view(mask))
+        return masks
+
+    def rounded(self, fill: float) -> float:
+        return 0.0 if self.problem.keep is None else round_fill(fill, self.problem.score_dtype)
+
+
+@dataclass(frozen=True)
+class TritonRoute:
+    problem: Problem
+    arrangement: Arrangement
+    launcher: Launcher
+    workspace_bytes: int
+
+    @staticmethod
+    def supports(problem: Problem) -> bool:
+        longest = max(problem.query_length, problem.key_length)
+        return (
+            problem.head_size > 0
+            and has_kernel(problem.dtype, max(problem.head_size, problem.value_size), [problem.score_dtype])
+            and math.prod(problem.batch) * -(-longest // 16) < _INT32_LIMIT  # the grid
         )
+
+    @classmethod
+    def plan(cls, problem: Problem) -> "TritonRoute":
+        """The problem's one extra, if it has any, is the layout of the statistics."""
+        arrangement = Arrangement.of(problem)
+        shared = arrangement.arguments([problem.output, *(problem.extras or [None])])
+        launches = []
+        for tile in choose_tiles(problem):
+            tiles = -(-problem.query_length // tile.queries)
+            fixed = (*shared, tiles, _needs_compensation(problem), tile.queries, tile.keys)
+            launches.append(Launch(math.prod(problem.batch) * tiles, fixed, tile.warps, tile.stages))
+        launcher = Launcher("_triton_attention", "attention_kernel", launches)
+        return cls(problem, arrangement, launcher, arrangement.workspace_bytes)
 
     def run(
         self,
@@ -89,46 +125,17 @@ class TritonRoute:
         keep: Tensor | None,
         fill: float,
         scale: float,
+        statistics: Sequence[Tensor] = (),
     ) -> Tensor:
-        problem = self.problem
-        output = problem.new_output(query)
-        masks = [*biases, *[None] * (2 - len(biases)), keep]
-        for slot, copy in enumerate(self.repacked):
-            if copy is not None and (mask := masks[slot]) is not None:
-                source = problem.biases[slot] if slot < len(biases) else problem.keep
-                assert source is not None
-                masks[slot] = mask.new_empty_strided(copy.sizes, copy.strides).copy_(source.view(mask))
-        fill = 0.0 if keep is None else round_fill(fill, problem.score_dtype)
-        tensors = (query, key, value, output, *masks)
+        output, masks = self.problem.new_output(query), self.arrangement.mask_tensors(biases, keep)
+        tensors = (query, key, value, *masks, output, *(statistics or (None, None)))
         with torch.cuda.device_of(query):  # Triton launches on the current device
-            self._launch(tensors, fill, scale)
+            self.launcher(tensors, self.arrangement.rounded(fill), scale)
         return output
 
-    def _launch(self, tensors: tuple[Tensor | None, ...], fill: float, scale: float) -> None:
-        # Triton's own look-up inspects every size and stride. Here only the card and alignment can differ.
-        variant = tuple([t.get_device() * 2 + (t.data_ptr() % 16 == 0) for t in tensors if t is not None])
-        if variant in self.launchers:
-            self.launchers[variant](*tensors, fill, scale)
-            return
-        from ._triton_attention import OutOfResources
 
-        for tile in self.tiles[:-1]:
-            with contextlib.suppress(OutOfResources):
-                return self._compile_and_launch(variant, tile, (*tensors, fill, scale))
-        self._compile_and_launch(variant, self.tiles[-1], (*tensors, fill, scale))
-
-    def _compile_and_launch(self, variant: tuple[int, ...], tile: Tile, operands: tuple[object, ...]) -> None:
-        from ._triton_attention import attention_kernel
-
-        problem = self.problem
-        tiles = -(-problem.query_length // tile.queries)
-        grid = (math.prod(problem.batch) * tiles, 1, 1)
-        lengths = (problem.query_length, tiles, problem.key_length)
-        fixed = (*self.layout_arguments, *lengths, *self.constants, tile.queries, tile.keys)
-        compiled = attention_kernel[grid](*operands, *fixed, num_warps=tile.warps, num_stages=tile.stages)
-        if compiled is not None:  # the interpreter compiles nothing
-            launch = compiled[grid]
-            self.launchers[variant] = lambda *operands: launch(*operands, *fixed)
+def _mask_slots(problem: Problem) -> tuple[Operand | None, ...]:
+    return *problem.biases, *[None] * (2 - len(problem.biases)), problem.keep
 
 
 def _needs_compensation(problem: Problem) -> bool:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ._problem import Problem
+from ._problem import Problem, Wanted
 
 
 class Tile(NamedTuple):
@@ -30,6 +30,16 @@ _FASTEST = {
     (4, 128, True): Tile(128, 64, 8, 2),  # 4 × 16 × 2048 × 128: 3.32 ms, 4.86 ms
     (4, 128, False): Tile(128, 64, 8, 2),  # the same, on an H100 and of these two only: 3.13 ms, 4.83 ms
 }
+# (bytes an element, widest head): the tiles for the query's or a bias's gradient, and for the key's and value's.
+_GRADIENTS = {
+    (2, 32): (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
+    (2, 64): (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
+    (2, 128): (Tile(128, 32, 8, 2), Tile(16, 128, 8, 2)),
+    (2, 256): (Tile(32, 32, 8, 2), Tile(32, 32, 8, 2)),
+    (4, 32): (Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)),
+    (4, 64): (Tile(64, 16, 4, 2), Tile(16, 64, 4, 2)),
+    (4, 128): (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)),
+}
 _MULTIPROCESSORS = 132  # of an H100 or H200
 
 
@@ -46,3 +56,12 @@ def choose_tiles(problem: Problem) -> tuple[Tile, ...]:
     if problem.query_length <= _GENERAL.queries or programs < _MULTIPROCESSORS:
         best = _GENERAL  # a larger tile would be half empty, or leave multiprocessors idle
     return tuple(dict.fromkeys((best, _GENERAL, *_FRUGAL)))
+
+
+def choose_gradient_tiles(problem: Problem, wanted: Wanted) -> tuple[Tile, ...]:
+    """Not timed: these were chosen by the registers and spills that ptxas reports for Hopper and Ampere."""
+    width = max(32, padded_width(max(problem.head_size, problem.value_size)))
+    best = _GRADIENTS[problem.dtype.itemsize, width][wanted is Wanted.KEY_AND_VALUE]
+    if problem.key_length % 16 and wanted is not Wanted.KEY_AND_VALUE:
+        best = best._replace(keys=min(best.keys, 32))  # an unaligned mask takes a pointer for each element
+    return tuple(dict.fromkeys((best, best._replace(stages=1), _FRUGAL[-1])))

@@ -1,17 +1,13 @@
 # mypy: disable-error-code="untyped-decorator, no-untyped-call"
 """The Triton kernel: one program takes a tile of queries through all keys with an online softmax.
 
-This is the only module that imports Triton, and it is itself imported on first use. Each tuple of strides is
-(*batch, row, column), with 0 where an operand broadcasts. The biases `first` and `second`, and `keep`, are
-None when absent; so is `inside`, the keys that exist, for a full tile.
+Like every module that imports Triton, it is itself imported on first use. Each tuple of strides is
+(*batch, row, column), with 0 where an operand broadcasts. The biases `first` and `second`, `keep` and the
+statistics are None when absent; so is `inside`, the keys that exist, for a full tile.
 """
 
 import triton
 import triton.language as tl
-
-__all__ = ["OutOfResources", "attention_kernel"]
-
-OutOfResources = triton.OutOfResources
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -173,22 +169,24 @@ def attention_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    output: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
     keep: tl.tensor,
+    output: tl.tensor,
+    highests: tl.tensor,
+    log_totals: tl.tensor,
     fill: tl.tensor,
     scale: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
-    output_strides: tl.tuple,
     first_strides: tl.tuple,
     second_strides: tl.tuple,
     keep_strides: tl.tuple,
+    output_strides: tl.tuple,
+    statistics_strides: tl.tuple,
     inner_batch: tl.tuple,
     query_length: tl.tensor,
-    query_tiles: tl.tensor,
     key_length: tl.tensor,
     HEAD: tl.constexpr,
     HEAD_PADDED: tl.constexpr,
@@ -196,8 +194,9 @@ def attention_kernel(
     VALUE_PADDED: tl.constexpr,
     BY_KEY: tl.constexpr,  # a bit each for first, second and keep: all queries share one row of it
     HALF_SCORES: tl.constexpr,
-    COMPENSATED: tl.constexpr,
     LONG_OFFSETS: tl.constexpr,
+    query_tiles: tl.tensor,
+    COMPENSATED: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
@@ -240,3 +239,9 @@ def attention_kernel(
     output = _matrix(output, output_strides, index, inner_batch)
     output += targets[:, None] * output_strides[len(output_strides) - 2] + columns
     tl.store(output, mixed / total[:, None], (targets[:, None] < query_length) & (columns < VALUE))
+    if highests is not None:
+        highest = state[0] / _LOG2_E if first is None and keep is None else state[0]
+        highests = _matrix(highests, statistics_strides, index, inner_batch)
+        log_totals = _matrix(log_totals, statistics_strides, index, inner_batch)
+        tl.store(highests + targets, highest, targets < query_length)
+        tl.store(log_totals + targets, tl.log2(total), targets < query_length)

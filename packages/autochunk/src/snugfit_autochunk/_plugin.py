@@ -30,5 +30,8 @@ def snugfit_fit_graph(
 @hookimpl
 def snugfit_rewrite(graph: fx.Graph, facts: GraphFacts) -> bool:
     from snugfit_autochunk._passes.attention import fuse_attention
+    from snugfit_autochunk._passes.fused_losses import fuse_losses
+    from snugfit_autochunk._passes.fused_norms import fuse_rms_norms
 
-    return fuse_attention(graph, facts)
+    changes = [fuse(graph, facts) for fuse in (fuse_attention, fuse_losses, fuse_rms_norms)]
+    return any(changes)

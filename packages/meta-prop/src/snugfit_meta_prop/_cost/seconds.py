@@ -159,13 +159,14 @@ def _convolution(call: OpCall, output: TensorMetadata, rates: Rates, flops: int,
 @entry(WORK, [*operators("scaled_dot_product_attention.default"), FUSED_ATTENTION])
 def _attention(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     rows, width = output.shape[-2:]
+    is_ours = call.op.namespace == "snugfit"
     busy = _tiled(rates, output.numel // max(rows * width, 1), rows, rates.tile)
     # The softmax costs the same for any head width, so it weighs most on narrow heads.
     if output.dtype in HALF:
         rate = rates.half_flops * min(width / 118, 0.85)
     else:
-        rate = rates.fp32_flops * (1.2 if call.op is FUSED_ATTENTION else 0.6)
-    launch = 3 * rates.launch_seconds * (call.op is FUSED_ATTENTION)
+        rate = rates.fp32_flops * (1.2 if is_ours else 0.6)
+    launch = 3 * rates.launch_seconds * is_ours
     return max(flops / max(rate * busy, 1), moving, launch)
 
 
