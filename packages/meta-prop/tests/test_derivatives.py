@@ -1,6 +1,7 @@
 """Derivatives against autograd: their numbers, their memory and their random draws."""
 
 import contextlib
+import functools
 import math
 
 import pytest
@@ -10,13 +11,16 @@ from torch import fx
 import snugfit
 from derivative_checks import check_derivative, derivative_graph
 from snugfit._graph.effects import is_operator, is_random
+from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import plain_dispatch
 from snugfit._graph.layouts import attention_backend
-from snugfit._graph.values import instances, substitute
+from snugfit._graph.values import has_strides, instances, substitute
 from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop._analysis import analyse
 from snugfit_meta_prop._cost import rounded
 from snugfit_meta_prop._cost.attention_gradients import taped_attention
-from snugfit_meta_prop._derivatives import DERIVATIVES, Form, recording
+from snugfit_meta_prop._derivatives import DERIVATIVES, Form, Site, linearise, recording
+from snugfit_meta_prop._derivatives.shapes import added
 from snugfit_meta_prop._rules import axes_of
 
 aten = torch.ops.aten
@@ -99,6 +103,8 @@ def cases(r, i):
         "where.self": (r(31, 1) > 0, x, w(37)),
         **dict.fromkeys(("gelu", "silu", "relu", "tanh", "sigmoid", "elu", "softplus", "mish"), (x,)),
         **dict.fromkeys(("leaky_relu", "hardswish", "hardtanh", "hardsigmoid"), (x,)),
+        "log_sigmoid": (x,),
+        "prelu": (x, w(31)),
         "glu": (w(7, 31, 38),),
         "softmax.int": (turned(7, 31, 37), 1),
         "log_softmax.int widened": (x, -1, torch.promote_types(x.dtype, torch.float32)),
@@ -127,6 +133,7 @@ def cases(r, i):
     }
 
 
+@functools.cache
 def made(dtype, device):
     torch.manual_seed(0)
     return cases(
@@ -157,10 +164,8 @@ def targets(graph):
 def test_a_derivative_matches_autograd(name, dtype, device):
     if " cpu" in name and device != "cpu":
         pytest.skip("CUDA's fused attention is left to autograd")
-    # These have no kernel, or none on the meta device, for that dtype.
-    if (name, dtype) in {("cdist", torch.bfloat16), ("_grouped_mm", torch.float64)}:
-        dtype = torch.float32
-    if name in (f"{SDPA} cpu", f"{SDPA} cpu grouped") and dtype == torch.float64:
+    # These have no kernel for float64, or the meta device describes it wrongly.
+    if name in ("_grouped_mm", f"{SDPA} cpu", f"{SDPA} cpu grouped") and dtype == torch.float64:
         dtype = torch.float32
     args, kwargs = split(made(dtype, device)[name])
     check_derivative(operator_of(name), *args, tolerance=TOLERANCES[dtype], **kwargs)
@@ -182,6 +187,74 @@ def test_every_large_step_can_be_divided(name):
             values = substitute((node.args, node.kwargs), fx.Node, lambda each: each.meta["tensor_meta"])
             call = OpCall(node.target, *values)
             assert axes_of(call) or all(each.numel < 100 for each in call.inputs), call
+
+
+def placeholder(graph, value):
+    node = graph.placeholder(f"input_{len(graph.nodes)}")
+    node.meta["tensor_meta"] = value
+    return node
+
+
+def linearised(graph, call, wanted, form):
+    given = substitute((call.args, call.kwargs), TensorMetadata, lambda value: placeholder(graph, value))
+    return linearise(Site(Emitter(graph), call, *given, wanted, form))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_derivative_is_priced_for_cuda_with_no_card(name):
+    arguments, cuda = split(made(torch.bfloat16, "cpu")[name]), torch.device("cuda", 0)
+    wanted = tuple(each.requires_grad for each in instances(arguments, torch.Tensor))
+    values = substitute(arguments, torch.Tensor, lambda each: TensorMetadata.of(each)._replace(device=cuda))
+    for form in Form:
+        graph, call = fx.Graph(), OpCall(operator_of(name), *values)
+        if (found := linearised(graph, call, wanted, form)) is None:
+            assert all(taped_attention(call, wanted))
+            continue
+        result, *others = instances(found.result, fx.Node)
+        gradients = found.pull_back([placeholder(graph, result.meta["tensor_meta"]), *[None] * len(others)])
+        graph.output(gradients)
+        assert {each.meta["tensor_meta"].device for each in gradients if each} == {cuda}
+        analyse(graph, cuda)
+
+
+@pytest.mark.parametrize(
+    "name", ["relu", "elu", "gelu", "log_softmax.int widened", "linear", "dropout", "mean.dim"]
+)
+def test_a_cotangent_may_have_any_strides(name, device):
+    (source, *rest), op = made(torch.float32, device)[name], operator_of(name)
+    tensors, dense = list(instances((source, rest), torch.Tensor)), torch.randn_like(op(source, *rest))
+    turned = dense.transpose(0, -1).contiguous().transpose(0, -1)
+    for seed in (turned, dense[..., :1].expand_as(dense)):
+        graph, call = fx.Graph(), OpCall(op, substitute((source, *rest), torch.Tensor, TensorMetadata.of))
+        found = linearised(graph, call, (True,) * len(tensors), Form.PLANNED)
+        graph.output(gradients := found.pull_back([placeholder(graph, TensorMetadata.of(seed))]))
+        torch.manual_seed(0)
+        expected = torch.autograd.grad(op(source, *rest), tensors, seed)
+        torch.manual_seed(0)
+        for ours, theirs, node in zip(run(graph, *tensors, seed), expected, gradients, strict=True):
+            torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+            assert has_strides(node.meta["tensor_meta"], ours.stride())
+
+
+@pytest.mark.parametrize(
+    ("ranges", "sums"),
+    [
+        ([(5, 7), (2, 5), (0, 2)], 0),
+        ([(1, 3), (3, 6)], 0),
+        ([(0, 2), (5, 7), (2, 5)], 2),
+        ([(0, 4), (3, 7)], 1),
+    ],
+)
+def test_the_gradients_of_adjacent_slices_are_joined(ranges, sums):
+    graph, total, expected = fx.Graph(), None, torch.zeros(3, 7, 7)
+    seeds = [torch.randn(3, stop - start, 7) for start, stop in ranges]
+    nodes = [placeholder(graph, TensorMetadata.of(seed)) for seed in seeds]
+    for (start, stop), seed, node in zip(ranges, seeds, nodes, strict=True):
+        gradient = Emitter(graph)(aten.constant_pad_nd.default, node, [0, 0, start, 7 - stop])
+        total = added(Emitter(graph), total, gradient) if total else gradient
+        expected[:, start:stop] += seed
+    graph.output(total)
+    assert torch.equal(run(graph, *seeds), expected) and targets(graph).count(aten.add.Tensor) == sums
 
 
 def test_complex_numbers():

@@ -48,7 +48,8 @@ _ALSO_POINTWISE = set(
         "full_like empty_like isfinite isclose nan_to_num __and__ __or__ __xor__ max.other min.other "
         "selu celu special_expit special_erf fmax fmin lerp logaddexp "
         "elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward "
-        "mish_backward softplus_backward softshrink_backward hardshrink_backward softshrink hardshrink"
+        "mish_backward softplus_backward softshrink_backward hardshrink_backward softshrink hardshrink "
+        "_prelu_kernel_backward"
     )
 ) - set(operators("where.default"))
 

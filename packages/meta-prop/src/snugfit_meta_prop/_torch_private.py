@@ -34,19 +34,6 @@ def intercepted(handle: Callable[..., Any]) -> AbstractContextManager[Any]:
     return _Mode(handle)
 
 
-@cache
-def functional_form(op: Any) -> Any:
-    """The overload that returns what `op` writes into its first argument; None if there is none."""
-    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
-    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-
-    def signature(each: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
-
-    pure = (each for each in overloads if not each._schema.is_mutable)
-    return next((each for each in pure if signature(each) == signature(op)), None)
-
-
 class _Mode(TorchDispatchMode):
     def __init__(self, handle: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

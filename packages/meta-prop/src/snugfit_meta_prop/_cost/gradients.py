@@ -32,6 +32,12 @@ def _reads_any_strides(call: OpCall, outputs: Outputs) -> list[int]:
     return []
 
 
+@entry(TEMPORARIES, "gelu_backward.default")
+def _gelu_backward(call: OpCall, outputs: Outputs) -> list[int]:
+    """oneDNN takes a contiguous input, and then copies the cotangent and the result if they are not."""
+    return copies([call.inputs[0], outputs[0]]) * (_on_cpu(outputs) and is_contiguous(call.inputs[1]))
+
+
 @entry(TEMPORARIES, "native_dropout.default")
 def _native_dropout(call: OpCall, outputs: Outputs) -> list[int]:
     """The CPU draws integers, and then converts the mask."""

@@ -327,7 +327,9 @@ def _distances(call: OpCall, outputs: Outputs) -> list[int]:
 def _distances_by_product(call: OpCall, outputs: Outputs) -> list[int]:
     """Each side is squared, scaled, and joined with two more columns."""
     padded = [(t.numel + 4 * math.prod(t.shape[:-1])) * t.dtype.itemsize for t in call.inputs]
-    return [*padded, max(padded)]
+    # Half precision is squared and summed in float32, and oneDNN packs the product's operands.
+    half = [4 * max(padded), torch.get_num_threads() << 20] * (outputs[0].dtype in HALF)
+    return [*padded, max(padded), *half]
 
 
 @entry(TEMPORARIES, "roll")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from snugfit_meta_prop._derivatives import (
     attention,
     dropout,
-    indexing,
     kernels,
     losses,
     norms,
@@ -22,7 +21,6 @@ __all__ = [
     "Site",
     "attention",
     "dropout",
-    "indexing",
     "kernels",
     "linearise",
     "losses",

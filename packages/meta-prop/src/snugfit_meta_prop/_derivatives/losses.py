@@ -11,7 +11,7 @@ from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import infer
 from snugfit._graph.values import positional
 from snugfit_meta_prop._derivatives.chain import Chain
-from snugfit_meta_prop._derivatives.table import Form, Linearised, Site, derivative
+from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site, derivative
 
 aten = torch.ops.aten
 
@@ -26,6 +26,17 @@ def _elementwise(site: Site) -> Linearised | None:
     args, kwargs = positional(site.call.op, {**chain.named, "reduction": _NONE})
     total = aten.mean.default if site.call["reduction"] == _MEAN else aten.sum.default
     return chain.ending_in(chain(total, chain(site.call.op, *args, **kwargs)))
+
+
+@derivative("log_sigmoid.default")
+def _log_sigmoid(site: Site) -> Linearised | None:
+    """Torch's own backward kernel reads a buffer that only the CPU fills."""
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        slope = site.emit(aten.sigmoid.default, site.emit(aten.neg.default, *site.inputs))
+        return [site.emit.one(aten.mul.Tensor, cotangents[0], slope)]
+
+    return None if site.form is Form.EAGER else Linearised(site.forward(), pull_back)
 
 
 @derivative("cross_entropy_loss.default nll_loss_nd.default nll_loss.default")

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from snugfit._graph.effects import is_foreign, is_random, written_arguments
+from snugfit._graph.effects import is_foreign, is_random, sibling, written_arguments
 from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import META, meta_arguments, output_device, storage_id
 from snugfit._graph.values import instances, is_contiguous, named_arguments, substitute
@@ -186,8 +186,8 @@ class _Recorder:
 
     def _write(self, op: Any, given: Any, written: list[Any], result: Any) -> None:
         """Other views of the storage are forgotten, so that a later read of one raises."""
-        pure = private.functional_form(op)
-        if pure is None or len(written) > 1 or written[0] is not result:
+        pure = sibling(op, op.overloadpacket.__name__.removesuffix("_"))
+        if pure is None or pure is op or len(written) > 1 or written[0] is not result:
             raise NotImplementedError(op)
         if torch.Tag.inplace_view in op.tags:
             if pure not in SPELLINGS:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 
+from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import infer
 from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._rules.table import dims_of
@@ -29,6 +30,35 @@ def _slice(site: Site) -> Linearised | None:
         return [site.emit.one(aten.constant_pad_nd.default, cotangents[0], widths)]
 
     return Linearised(site.forward(), pull_back)
+
+
+class _Padded(NamedTuple):
+    """Tensors side by side along one dimension, between zeros. `widths` is `constant_pad_nd`'s argument."""
+
+    widths: list[int]
+    pieces: list[fx.Node]
+
+
+def _as_padded(emit: Emitter, node: fx.Node) -> _Padded | None:
+    if node.target is not aten.constant_pad_nd.default or len(node.args) != 2 or node.kwargs:
+        return None
+    source, widths = cast(tuple[Any, list[int]], node.args)
+    if not widths or any(widths[:-2]) or min(widths) < 0:
+        return None
+    joined = source.target is aten.cat.default and source.args[1:] == (-len(widths) // 2,)
+    return _Padded(list(widths), list(source.args[0]) if joined else [source])
+
+
+def added(emit: Emitter, total: fx.Node, gradient: fx.Node) -> fx.Node:
+    """The sum of two gradients of one tensor. Those of adjacent slices, as from `split`, are joined."""
+    first, second = _as_padded(emit, total), _as_padded(emit, gradient)
+    if first and second and len(first.widths) == len(second.widths):
+        (first, second), dim = sorted((first, second), key=lambda each: each.widths), -len(first.widths) // 2
+        if first.widths[-1] + second.widths[-2] == emit.value(total).shape[dim]:
+            joined = emit.one(aten.cat.default, [*first.pieces, *second.pieces], dim)
+            widths = [*first.widths[:-1], second.widths[-1]]
+            return emit.one(aten.constant_pad_nd.default, joined, widths) if any(widths) else joined
+    return emit.one(aten.add.Tensor, total, gradient)
 
 
 @derivative("mean.default mean.dim")

@@ -125,6 +125,27 @@ for _op in operators("scatter.src scatter_add.default index_add.default index_pu
 SPELLINGS[aten._index_put_impl.default] = SPELLINGS[aten.index_put.default]
 
 
+def _aligning(op: Any, emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
+    """Of two operands that lie differently, these kernels follow another than the meta device does."""
+    cotangent, other = (each for each in named.values() if isinstance(each, fx.Node))
+    given, like = emit.value(cotangent), emit.value(other)
+
+    def order(value: TensorMetadata) -> list[int]:
+        return [dim for dim in memory_order(value) if given.shape[dim] > 1 and given.stride[dim]]
+
+    if given.shape == like.shape and order(given) != order(like):
+        named = {**named, "grad_output": emit.copy(cotangent, memory_order(like))}
+    args, kwargs = positional(op, named)
+    return emit.one(op, *args, **kwargs)
+
+
+for _op in operators(
+    "threshold_backward elu_backward softplus_backward hardswish_backward hardtanh_backward "
+    "hardsigmoid_backward _log_softmax_backward_data"
+):
+    SPELLINGS[_op] = partial(_aligning, _op)
+
+
 # Metadata has no place for the bits that make these lazy.
 @_spelling("_conj.default")
 def _conjugate(emit: Emitter, named: Named, output: TensorMetadata) -> fx.Node:
