@@ -257,6 +257,14 @@ def test_the_gradients_of_adjacent_slices_are_joined(ranges, sums):
     assert torch.equal(run(graph, *seeds), expected) and targets(graph).count(aten.add.Tensor) == sums
 
 
+def test_a_loss_on_transposed_scores_is_as_accurate_as_eager():
+    scores, labels = (torch.randn(211, 307) * 5).T.requires_grad_(), torch.randint(211, (307,))
+    op = aten.cross_entropy_loss.default
+    ours = run(derivative_graph(op, (scores, labels), {}, Form.PLANNED), scores, labels, torch.ones(()))[1][0]
+    eager, exact = (torch.autograd.grad(op(each, labels), each)[0] for each in (scores, scores.double()))
+    assert (ours - exact).norm() <= 2 * (eager - exact).norm()
+
+
 def test_complex_numbers():
     def z(*shape):
         return torch.randn(shape, dtype=torch.complex128, requires_grad=True)

@@ -72,7 +72,7 @@ def _cpu_workspace(query: TensorMetadata, key: TensorMetadata, mask: TensorMetad
     scores, half = block * min(key.shape[-2], 512), query.dtype in HALF
     sizes = [threads * (2 * scores + block) * max(query.dtype.itemsize, 4)]
     if half:
-        sizes += [threads * (4 * scores + (1 << 18)), 4 * query.numel, 4 * key.numel, 4 * key.numel]
+        sizes += [threads * (4 * scores + (1 << 18))]
     return sizes + copies([mask] if mask is not None and mask.stride[-1] != 1 else [])
 
 

@@ -27,7 +27,7 @@ class Chain:
         args, kwargs = substitute((site.args, site.kwargs), fx.Node, self._distinct)
         self.named = named_arguments(site.call.op, args, kwargs)
         self._wanted = {node for node, want in zip(self._inputs, site.wanted, strict=True) if want}
-        self._steps: list[tuple[Site, Linearised]] = []
+        self._steps: list[tuple[list[fx.Node], Linearised]] = []
 
     def _distinct(self, node: fx.Node) -> fx.Node:
         """A tensor that is passed twice gets two gradients."""
@@ -46,7 +46,11 @@ class Chain:
         own = DERIVATIVES.get(op)
         found = (own and own(site)) or traced(site)
         assert found is not None, f"{call} has no derivative"
-        self._steps.append((site, found))
+        return self.step(site.inputs, found)
+
+    def step(self, inputs: list[fx.Node], found: Linearised) -> fx.Node:
+        """Notes a derivative that the caller has written out."""
+        self._steps.append((inputs, found))
         result: fx.Node = next(instances(found.result, fx.Node))
         self._wanted.add(result)
         return result
@@ -58,11 +62,11 @@ class Chain:
     def ending_in(self, result: fx.Node) -> Linearised:
         def pull_back(cotangents: Gradients) -> Gradients:
             totals = {result: cotangents[0]}
-            for site, step in reversed(self._steps):
+            for inputs, step in reversed(self._steps):
                 given = [totals.pop(node, None) for node in instances(step.result, fx.Node)]
                 gradients = step.pull_back(given) if any(given) else ()
-                for node, want, gradient in zip(site.inputs, site.wanted, gradients, strict=False):
-                    if want and gradient is not None:
+                for node, gradient in zip(inputs, gradients, strict=False):
+                    if node in self._wanted and gradient is not None:
                         known = totals.get(node)
                         totals[node] = self._emit.one(aten.add.Tensor, known, gradient) if known else gradient
             return [totals.pop(node, None) for node in self._inputs]

@@ -75,6 +75,23 @@ def _soft_terms(chain: Chain, emit: Emitter, wide: torch.dtype) -> tuple[fx.Node
     return chain(aten.neg.default, _over_classes(chain, emit, terms, wide)), value.numel // value.shape[1]
 
 
+def _logsumexp(emit: Emitter, scores: fx.Node, wider: torch.dtype) -> Linearised:
+    """Along dimension 1. Rounding it to the scores' dtype would put one error into a whole row's gradient."""
+    result, dtype = (
+        emit(aten.logsumexp.default, emit.cast(scores, wider), [1], True),
+        emit.value(scores).dtype,
+    )
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        rounded = emit.cast(result, dtype)
+        correction = emit(aten.exp.default, emit(aten.sub.Tensor, rounded, result))
+        factor = emit.cast(emit(aten.mul.Tensor, cotangents[0], correction), dtype)
+        weights = emit(aten.exp.default, emit(aten.sub.Tensor, scores, rounded))
+        return [emit.one(aten.mul.Tensor, weights, factor)]
+
+    return Linearised(result, pull_back)
+
+
 def _hard_terms(chain: Chain, emit: Emitter, wide: torch.dtype) -> tuple[fx.Node, Any]:
     named, scores = chain.named, chain.named["self"]
     value, smoothing, weight = emit.value(scores), named.get("label_smoothing"), named["weight"]
@@ -89,7 +106,8 @@ def _hard_terms(chain: Chain, emit: Emitter, wide: torch.dtype) -> tuple[fx.Node
         # Transposed scores are made a class at a time. With a logsumexp, both passes divide along that axis.
         scores = chain.cast(scores, wide)
         picked = chain(aten.gather.default, scores, 1, classes)
-        rows = chain(aten.sub.Tensor, chain(aten.logsumexp.default, scores, [1], True), picked)
+        total = chain.step([scores], _logsumexp(emit, scores, wide if wide != value.dtype else torch.float64))
+        rows = chain.cast(chain(aten.sub.Tensor, total, picked), wide)
     else:
         scores = scores if smoothing is None else chain(aten.log_softmax.int, scores, 1)
         rows = chain(aten.neg.default, chain.cast(chain(aten.gather.default, scores, 1, classes), wide))
