@@ -1,6 +1,6 @@
 """Time snugfit's fused attention beside scaled_dot_product_attention.
 
-python benchmarks/attention.py [--device cpu] [--rows 4] [workload ...]
+python benchmarks/attention.py [--device cpu] [--rows 4] [--backward] [workload ...]
 """
 
 import argparse
@@ -76,12 +76,20 @@ def median_seconds(function: Callable[[], Tensor], device: str) -> float:
     return statistics.median(run(calls) for _ in range(5))
 
 
-def compare(workload: Workload, dtype: torch.dtype, device: str) -> str:
+def compare(workload: Workload, dtype: torch.dtype, device: str, backward: bool) -> str:
     (query, key, value), biases = make_operands(workload, dtype, device)
+    pairs = [bias for bias, mask in zip(biases, workload.masks, strict=True) if "pair" in mask]
+    learned = [each.requires_grad_() for each in (query, key, value, *pairs)] if backward else []
+    gradient = torch.randn_like(query)
 
+    def step(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return (lambda: torch.autograd.grad(forward(), learned, gradient)[0]) if backward else forward
+
+    @step
     def ours() -> Tensor:
         return attention(query, key, value, biases, None, 0.0, workload.head_size**-0.5)
 
+    @step
     def sdpa() -> Tensor:
         # sdpa takes one mask, and its fused backends need that to be dense along the keys.
         dense = [bias.contiguous() for bias in biases]
@@ -89,7 +97,7 @@ def compare(workload: Workload, dtype: torch.dtype, device: str) -> str:
 
     difference = (ours() - sdpa()).abs().max().item()
     seconds, sdpa_seconds = median_seconds(ours, device), median_seconds(sdpa, device)
-    flops = 4 * query.numel() * workload.length
+    flops = (12 if backward else 4) * query.numel() * workload.length
     workspace_bytes = attention_workspace(query, key, value, biases, None, device)
     return (
         f"{seconds * 1e3:.3f} | {flops / seconds / 1e12:.3g} | {workspace_bytes / 2**20:.1f} | "
@@ -102,6 +110,9 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--rows", type=int, help="replaces each workload's batch size")
+    parser.add_argument(
+        "--backward", action="store_true", help="adds the gradients; the workspace shown stays the forward's"
+    )
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload is named {', '.join(sorted(unknown))}")
@@ -116,7 +127,8 @@ def main() -> None:
     for name in options.workloads or WORKLOADS:
         workload = WORKLOADS[name]._replace(rows=options.rows or WORKLOADS[name].rows)
         for label, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
-            print(f"| {name} | {label} | {compare(workload, dtype, options.device)} |", flush=True)
+            figures = compare(workload, dtype, options.device, options.backward)
+            print(f"| {name} | {label} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

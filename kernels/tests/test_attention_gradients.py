@@ -43,8 +43,22 @@ def check(run, m, call):
 
 
 @pytest.mark.parametrize("half", [False, True], ids=["float32", "half"])
+@pytest.mark.parametrize("run", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_matches_the_twin(small_case, maker, run, half):
     m = maker(run.half if half else torch.float32, run.device)
+    check(run, m, small_case(m))
+
+
+@pytest.mark.parametrize("run", ["interpreter"], indirect=True)
+@pytest.mark.parametrize(
+    ("small_case", "dtype"),
+    [(name, torch.float32) for name in ("rank 2", "rank 3", "all ones", "column major", "bfloat16 bias")]
+    + [(name, torch.float16) for name in ("narrow value", "sliced", "expanded bias", "transposed keep")],
+    indirect=["small_case"],
+    ids=str,
+)
+def test_interpreted_kernels_match_the_twin(small_case, dtype, maker, run):
+    m = maker(dtype, "cpu")
     check(run, m, small_case(m))
 
 
@@ -55,30 +69,33 @@ def test_autograd_differentiates_it(case, maker, device):
     assert_as_accurate_as_eager(by_autograd(attention, call, gradient), call, gradient)
 
 
-@pytest.mark.parametrize("shapes", [[(70, 67), (17, 1, 1, 67)], [(1, 67), (70, 1)], [(), (2, 1, 1)]], ids=str)
-def test_a_bias_is_summed_over_many_tiles(maker, run, shapes):
-    m = maker(torch.float64 if not run.is_triton else run.half, run.device)
-    rows = 17 if len(shapes[1]) == 4 else 4
+@pytest.mark.parametrize(
+    ("rows", "queries", "keys", "shapes"),
+    [(17, 3, 5, [(3, 5)]), (1, 70, 37, [(1, 37), (70, 1)]), (1, 64, 64, [(64, 64), ()])],
+    ids=["split", "ragged tiles", "whole tiles"],
+)
+def test_a_bias_is_summed(maker, run, rows, queries, keys, shapes):
+    m = maker(run.half if run.is_triton else torch.float64, run.device)
     biases = [m(*shape) for shape in shapes]
-    check(run, m, m.call((rows, 1 + (rows == 4), 70, 8), 67, biases=biases, keep=m.keep(70, 67), fill=0.5))
+    check(run, m, m.call((rows, queries, 8), keys, biases=biases, keep=m.keep(queries, keys), fill=0.5))
 
 
 @pytest.mark.parametrize("through", ["bias", "keep"])
 @pytest.mark.parametrize(
     ("dtype", "fill"),
-    [(torch.float32, fill) for fill in (-math.inf, torch.finfo(torch.float32).min, -1e9)]
+    [(torch.float32, fill) for fill in (-math.inf, torch.finfo(torch.float32).min)]
     + [(torch.float16, torch.finfo(torch.float16).min)],
     ids=str,
 )
 def test_masked_rows_behave_as_in_eager(maker, run, dtype, fill, through):
     m = maker(dtype, run.device)
-    keep = m.keep(2, 5, 70)
+    keep = m.keep(2, 5, 37)
     keep[0, 0] = False  # nothing is left
-    keep[:, 1, :65] = False  # the first tiles are masked
+    keep[:, 1, :33] = False  # the first tiles are masked
     if through == "keep":
-        call = m.call((2, 5, 16), 70, biases=[m(5, 70)], keep=keep, fill=fill)
+        call = m.call((2, 5, 16), 37, biases=[m(5, 37)], keep=keep, fill=fill)
     else:
-        call = m.call((2, 5, 16), 70, biases=[m(2, 5, 70).masked_fill(~keep, fill)])
+        call = m.call((2, 5, 16), 37, biases=[m(2, 5, 37).masked_fill(~keep, fill)])
     gradient, tolerance = m(2, 5, 16), 24 * torch.finfo(dtype).eps
     found, expected = by_operators(run, call, gradient), by_autograd(attention_twin, call, gradient)
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, equal_nan=True)

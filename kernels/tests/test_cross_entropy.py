@@ -13,7 +13,7 @@ LOGITS = {
     "one": lambda m: m(1, 1),
     "short rows": lambda m: m(67, 101) * 3,
     "long rows": lambda m: m(3, 9001) * 3,
-    "several blocks": lambda m: m(35, 4001),
+    "several blocks": lambda m: m(263, 503),
     "transposed": lambda m: m(131, 70).T,
     "sliced": lambda m: m(9, 40)[1::2, 1::3],
     "far from zero": lambda m: m(5, 50) + 1000,

@@ -17,7 +17,7 @@ from torch import Tensor
 from ._operator import block_limit_bytes, define, shaped, uses_triton
 from ._problem import FLOAT_DTYPES, SCALAR_BYTES, Sizes, allocated_bytes, wide_dtype
 
-_TILE, _STRIDED_ROWS, _WARPS = 4096, 64, 8
+_TILE, _STRIDED_ROWS, _WARPS = 4096, 32, 8
 
 
 def cross_entropy_rows_twin(logits: Tensor, labels: Tensor, on: float, off: float) -> Tensor:

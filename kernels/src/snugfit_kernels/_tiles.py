@@ -30,7 +30,7 @@ _FASTEST = {
     (4, 128, True): Tile(128, 64, 8, 2),  # 4 × 16 × 2048 × 128: 3.32 ms, 4.86 ms
     (4, 128, False): Tile(128, 64, 8, 2),  # the same, on an H100 and of these two only: 3.13 ms, 4.83 ms
 }
-# (bytes an element, widest head): the tiles for the query's or a bias's gradient, and for the key's and value's.
+# (bytes an element, widest head): for the gradient of the query or a bias, and for those of key and value.
 _GRADIENTS = {
     (2, 32): (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
     (2, 64): (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),

@@ -88,6 +88,24 @@ def test_no_wide_copy_is_made(device):
     assert not outcome.loops and outcome.share < 0.3
 
 
+def test_two_losses_share_one_loop(device):
+    def contrastive(a, b):
+        logits, labels = a @ b.T, torch.arange(len(a), device=device)
+        return F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)
+
+    outcome = check(contrastive, list(torch.randn(2, 1009, 8, device=device)), 1 << 21)
+    assert len(outcome.loops) == outcome.plan.code.count("aten.matmul") == 1
+
+
+def test_labels_may_be_overwritten_afterwards(device):
+    def overwriting(x, y, w):
+        loss = flat(x, y)
+        y.fill_(-100)
+        return loss * 2
+
+    assert FUSED in check(overwriting, make_inputs(device), PLENTY, fuse=True).plan.code
+
+
 def test_a_label_out_of_range_raises():
     x, y, w = make_inputs("cpu")
     fitted = snugfit.fit(FUSES["mean"], PLENTY, fuse=True)

@@ -64,13 +64,21 @@ def _fuse(loss: fx.Node, facts: GraphFacts) -> bool:
         logits = _Logits(before.source, before.moves + logits.moves)
     if not _is_matrix(scores):
         return False
-    if any(known.writes and logits.source < node < loss for node, known in facts.nodes.items()):
+    writes = [node for node, known in facts.nodes.items() if known.writes]
+    if any(logits.source < node < loss for node in writes):
         return False
     edit, source = Editor(loss, facts), logits.source
     for move in logits.moves:
         source = edit(move.target, source, *move.args[1:], **move.kwargs)
     rows = edit.reshape(edit.permute(source, _classes_last(scores)), [labels.numel, scores.shape[1]])
-    loss.replace_all_uses_with(_loss(edit, rows, named, edit.value(loss)))
+    classes, smoothing = scores.shape[1], named.get("label_smoothing", 0.0)
+    flat = edit.reshape(named["target"], [labels.numel])
+    losses = edit(ours.cross_entropy_rows.default, rows, flat, 1.0 - smoothing, smoothing / classes, False)[0]
+    # A loop ends before its total is read. Putting that off lets a second loss share the logits' loop.
+    latest = min([*loss.users, *(node for node in writes if loss < node)], default=loss)
+    tail = Editor(latest, facts)
+    tail.meta = edit.meta
+    loss.replace_all_uses_with(_total(tail, losses, flat, classes, named, edit.value(loss)))
     return True
 
 
@@ -134,14 +142,16 @@ def _is_log_softmax(logits: _Logits, facts: GraphFacts) -> bool:
     return bool(keeps_rows and dim == value.ndim - 1 and shapes[-1][1:] == value.shape[-1:])
 
 
-def _loss(edit: Editor, logits: fx.Node, named: dict[str, Any], result: TensorMetadata) -> fx.Node:
-    rows, classes = edit.value(logits).shape
-    labels, smoothing = edit.reshape(named["target"], [rows]), named.get("label_smoothing", 0.0)
+def _total(
+    edit: Editor,
+    losses: fx.Node,
+    labels: fx.Node,
+    classes: int,
+    named: dict[str, Any],
+    result: TensorMetadata,
+) -> fx.Node:
     wide = torch.promote_types(result.dtype, torch.float32)
     weighing = labels, named["weight"] and edit.cast(named["weight"], wide), classes, named["ignore_index"]
-    losses = edit(
-        ours.cross_entropy_rows.default, logits, labels, 1.0 - smoothing, smoothing / classes, False
-    )[0]
     total = edit(ours.weigh_labels.default, losses, *weighing)
     if named["reduction"] != _NONE:
         total = edit(aten.sum.default, total)
@@ -150,6 +160,10 @@ def _loss(edit: Editor, logits: fx.Node, named: dict[str, Any], result: TensorMe
             counted = edit(aten.ne.Scalar, labels, named["ignore_index"])
         else:
             one = edit(aten.full.default, [1], 1, dtype=wide, device=result.device)
-            counted = edit(ours.weigh_labels.default, edit(aten.expand.default, one, [rows]), *weighing)
+            counted = edit(
+                ours.weigh_labels.default,
+                edit(aten.expand.default, one, [edit.value(labels).numel]),
+                *weighing,
+            )
         total = edit(aten.div.Tensor, total, edit(aten.sum.default, counted, dtype=wide))
     return edit.reshape(edit.cast(total, result.dtype), result.shape)
