@@ -62,7 +62,7 @@ def is_thin_volume(source: Tensor, weight: Tensor, device_type: str) -> bool:
     """
     thin = source.ndim == 5 and len(source) == 1 and source.shape[:4].numel() <= 20480
     usable = device_type == "cpu" and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return thin and usable and source.dtype == torch.float32 and weight.shape[2:].numel() > 1
+    return thin and bool(usable) and source.dtype == torch.float32 and weight.shape[2:].numel() > 1
 
 
 def _slab_convolution(

@@ -170,7 +170,7 @@ def _norm_and_statistics(call: OpCall, outputs: Outputs) -> Outputs:
 
 def _row_norm_gradients(call: OpCall, outputs: Outputs) -> Outputs:
     named = call.named()
-    owners = named["input"], named["weight"], named.get("bias")
+    owners = [named.get(name) or named["input"] for name in ("input", "weight", "bias")]
     return tuple(
         _dense_as(output, owner.dtype) if wanted else None
         for output, owner, wanted in zip(outputs, owners, named["output_mask"], strict=False)

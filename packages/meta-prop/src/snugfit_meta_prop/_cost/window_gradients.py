@@ -133,7 +133,7 @@ def _onednn_weight_workspace(
         each_thread += _columns(gradient, weight) * image.dtype.itemsize + one_sample * (
             last or not depthwise
         )
-        each_thread += 4 * groups * 4 * weight.numel * last
+        sizes += [256 * 4 * weight.numel] * (last and groups > 1)  # Partial weights, at any size.
     return [*sizes, threads * each_thread]
 
 
