@@ -14,7 +14,7 @@ from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._passes import prepared
 from snugfit_autochunk._planner import Planner
 from snugfit_autochunk._search import options
-from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search import program as search
 from snugfit_autochunk._search.select import Catalogue, Edge
 
 from .checks import check
@@ -74,7 +74,7 @@ class ArbitraryLoops:
 
     @hookimpl
     def snugfit_fit_graph(self, graph, device):
-        planner = Planner(Catalogue(Program(*prepared(graph, device, self.random.random() < 0.5))))
+        planner = Planner(Catalogue(search.Program(*prepared(graph, device, self.random.random() < 0.5))))
         order = self.random.randrange(len(planner.selector.schedules))
         path, cut = [], len(planner.selector.schedules[order].steps)
         while cut:

@@ -12,12 +12,14 @@ import torch
 from snugfit._call.call import Call
 from snugfit._errors import SnugfitError, SnugfitWarning
 from snugfit._fit.traces import Trace
-from snugfit._graph.facts import describe_tensor, place_of
+from snugfit._graph.facts import GraphFacts, describe_tensor, place_of
 from snugfit._graph.values import TensorMetadata
+from snugfit._optimizers import OptimizerLike, state_bytes
 from snugfit._sizes import format_size
 from snugfit._tables import format_seconds, table
 
 _TENSORS_SHOWN = 5
+_ITEMS = ("  saved for backward", "  new gradients", "  backward's temporaries")
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +30,14 @@ class Estimate:
     flops: int
     verified: bool
     """False if a part of the call could not be traced: the figures then leave that part out."""
+    saved_bytes: int
+    """With gradients on: what autograd keeps from the forward pass for the backward pass."""
+    gradient_bytes: int
+    """The new gradients of weights and inputs. One that is added to an existing `.grad` is not new."""
+    backward_bytes: int
+    """The most that the backward pass holds besides those two: activations' gradients, and temporaries."""
+    optimizer_bytes: int | None
+    """The optimizer's state, which `peak_bytes` leaves out; None if no optimizer was given."""
     _report: str = field(compare=False)
 
     def __repr__(self) -> str:
@@ -40,10 +50,12 @@ def estimate(
     kwargs: Mapping[str, Any] | None = None,
     *,
     device: torch.device | str | None = None,
+    optimizer: OptimizerLike | None = None,
 ) -> Estimate:
     """The memory and work of `model(*args, **kwargs)`. It allocates no activations and changes nothing.
 
     Weights and inputs may be on the meta device. `device` asks about another device, which need not be here.
+    With gradients on, the figures cover the backward pass too. `optimizer` is an instance or a class.
     """
     if not callable(model):
         raise TypeError(f"model must be a module or another callable, but got {type(model).__name__}.")
@@ -52,16 +64,21 @@ def estimate(
             raise TypeError("args takes the positional arguments; pass a dict of named ones as kwargs.")
         args = (args,)
     trace = Trace(Call(model, args, kwargs or {}), None if device is None else torch.device(device))
-    gap, facts = trace.capture.gap, trace.facts
+    gap, step = trace.capture.gap, trace.facts.step
+    facts = step.eager if step else trace.facts
     if gap is not None and not gap.resumable:
         raise SnugfitError(f"The call cannot be estimated: {gap}.")
     notes = trace.unverified
     for note in notes:
         warnings.warn(f"The estimate is incomplete: {note}.", SnugfitWarning, stacklevel=2)
     weights = _parameter_bytes(model, trace)
+    items = (step.saved_bytes, step.gradient_bytes, step.backward_bytes) if step else (0, 0, 0)
+    state = None if optimizer is None else state_bytes(optimizer, _trained(trace))
     rows = [
         ("peak, beyond weights and inputs", format_size(trace.peak_bytes)),
+        *zip(_ITEMS if step else (), map(format_size, items), strict=False),
         ("parameters", format_size(weights)),
+        *[("optimizer state", format_size(state or 0))] * (state is not None),
         ("work", f"{facts.flops / 1e9:,.1f} GFLOP"),
         ("predicted time", format_seconds(facts.seconds)),
     ]
@@ -69,12 +86,12 @@ def estimate(
         f"Estimate on {facts.device}",
         *table(rows, "<>"),
         "Largest tensors at the peak",
-        *_largest(trace),
+        *_largest(facts),
     ]
     lines += [f"Incomplete: {note}." for note in notes]
-    if trace.differentiable:
-        lines.append("Gradients are on: the peak is an upper bound for forward and backward together.")
-    return Estimate(trace.peak_bytes, weights, facts.flops, not notes, "\n".join(lines))
+    if step:
+        lines.append("Gradients are on: the figures are for the forward and backward passes together.")
+    return Estimate(trace.peak_bytes, weights, facts.flops, not notes, *items, state, "\n".join(lines))
 
 
 def _parameter_bytes(model: Callable[..., Any], trace: Trace) -> int:
@@ -85,8 +102,12 @@ def _parameter_bytes(model: Callable[..., Any], trace: Trace) -> int:
     return sum(meta["tensor_meta"].nbytes for meta in used if meta.get("is_parameter"))
 
 
-def _largest(trace: Trace) -> list[str]:
-    facts = trace.facts
+def _trained(trace: Trace) -> list[TensorMetadata]:
+    used = (node.meta for node in trace.capture.graph.find_nodes(op="placeholder"))
+    return [meta["tensor_meta"] for meta in used if meta.get("is_parameter") and meta.get("requires_grad")]
+
+
+def _largest(facts: GraphFacts) -> list[str]:
     tensors = [node for node in facts.at_peak if isinstance(facts.nodes[node].value, TensorMetadata)]
     tensors.sort(key=lambda node: -facts.nodes[node].allocated_bytes)
     rows = [

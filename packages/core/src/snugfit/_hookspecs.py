@@ -61,6 +61,9 @@ def snugfit_fit_graph(
 
     With no budget: the fastest within 2% of the smallest peak. `similar` is the answer for the same
     operators at nearby sizes.
+
+    For a graph that needs gradients, the budget covers the backward pass too. If its output node has
+    `meta["saves_nothing"]`, little but its inputs may stay alive between the two passes.
     """
 
 

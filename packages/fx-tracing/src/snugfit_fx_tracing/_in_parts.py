@@ -20,8 +20,9 @@ from snugfit.plugin import Call
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
 from snugfit_fx_tracing._reach import reach_from
-from snugfit_fx_tracing._recorder import Recorder, is_ordinary
+from snugfit_fx_tracing._recorder import Recorder, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
+from snugfit_fx_tracing._state import StateGuard
 from snugfit_fx_tracing._traced import Traced, become, value_of
 
 _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
@@ -30,9 +31,13 @@ _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlp
 class _PartRecorder(Recorder):
     runs_as_it_goes = True
 
-    def __init__(self, name_of: Callable[[object], str | None], run: RunPart) -> None:
+    def __init__(
+        self, name_of: Callable[[object], str | None], run: RunPart, weights: Sequence[torch.Tensor]
+    ) -> None:
         super().__init__(name_of)
         self._run = run
+        self._unused = {id(each): each.nbytes for each in weights if gradient_state(each) == (True, False)}
+        """The weights that will get new gradients if later parts use them."""
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -98,10 +103,18 @@ class _PartRecorder(Recorder):
         # The gap may lie in a `no_grad` block that the pending operators do not.
         gradients = torch.set_grad_enabled(is_differentiable(graph))
         with gradients, self.outside(), MODULE_CALLS.handled_by(None), real_autograd():
-            outputs = self._run(graph, inputs, sum(self._held.values()))
+            held = sum(self._held.values()) + self._later_gradients(inputs) * is_differentiable(graph)
+            outputs = self._run(graph, inputs, held)
             self._hold(outputs, inputs)
         for traced, output in zip(pending, outputs, strict=True):
             traced.computed, traced.node, traced.memory = output, None, None
+
+    def _later_gradients(self, inputs: Sequence[torch.Tensor]) -> int:
+        """What may be alive beside this part's backward pass, from those of the parts that follow it."""
+        for tensor in inputs:
+            self._unused.pop(id(tensor), None)
+        earlier = (each.computed for each in self.alive.values() if each.computed is not None)
+        return sum(self._unused.values()) + sum(each.nbytes for each in earlier if each.requires_grad)
 
     def _hold(self, results: Any, inputs: Sequence[torch.Tensor]) -> None:
         old = {storage_id(tensor) for tensor in inputs if is_ordinary(tensor)}
@@ -111,8 +124,10 @@ class _PartRecorder(Recorder):
 
 
 def run_in_parts(call: Call, run: RunPart) -> Any:
-    names = reach_from([inspect.unwrap(call.function), call.function, *call._foreign], ()).names
-    recorder = _PartRecorder(lambda value: names.get(id(value)), run)
+    reach = reach_from([inspect.unwrap(call.function), call.function, *call._foreign], ())
+    names, weights = reach.names, filter(is_ordinary, StateGuard(reach).tensors())
+    recorder = _PartRecorder(lambda value: names.get(id(value)), run, list(weights))
+    del reach, weights  # They would keep alive what the call replaces.
     try:
         result = run_recorded(recorder, call)
         recorder.flush()

@@ -110,7 +110,7 @@ class Program:
         known = self.facts.nodes[node]
         operands = tuple(self.operand(each) for each in self.tensors_of(node))
         several = isinstance(known.value, list | tuple) and not isinstance(known.value, TensorMetadata)
-        results = tuple(node.users) if several else (node,)
+        results = tuple(each for each in node.users if self.value(each) is not None) if several else (node,)
         aliases = {self.facts.nodes[each].storage for each in results} - set(results)
         if not known.writes:
             self.written |= aliases

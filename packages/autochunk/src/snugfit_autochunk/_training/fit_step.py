@@ -47,7 +47,7 @@ def fit_step(
         raise SnugfitError(f"The training step cannot be fitted: {step.obstacle}.")
     like = similar.structure if similar is not None and isinstance(similar.structure, Recipe) else None
     plans = StepPlans(step, device, budget, fuse, compile)
-    plan = plans.first(like)
+    plan = plans.first(like, saves="saves_nothing" not in source.output_node().meta)
     graph = fx.Graph()
     inputs = [graph.placeholder(node.name) for node in source.find_nodes(op="placeholder")]
     runner = Runner(step, plans, devices_of(step.forward))
@@ -107,20 +107,25 @@ class StepPlans:
         self._made: dict[tuple[tuple[int, ...], bool], StepPlan | None] = {}
         self._lock = threading.Lock()
         self.expected = tuple(step.seeds)
-        self.draws = self.splits_dropout = False
+        self.draws = self.splits_dropout = self._saves = False
 
-    def first(self, like: Recipe | None) -> StepPlan:
-        """Raises `BudgetError`."""
-        joint, plan = self._plan(self.expected, False, like)
-        self._made[self.expected, False], self.draws = plan, bool(joint.draws)
+    def first(self, like: Recipe | None, saves: bool) -> StepPlan:
+        """Raises `BudgetError`. Unless it `saves`, every backward pass starts over from the inputs."""
+        joint, plan = self._plan(self.expected, not saves, like)
+        self._made[self.expected, not saves], self.draws, self._saves = plan, bool(joint.draws), saves
         self.splits_dropout = any(node.target is _KEYED_MASK for node in joint.graph.nodes)
         # Another plan for the same call must draw the same numbers.
         self._forms = (joint.divided,) if joint.draws else self._forms
+        if not saves:
+            self._made[(), False] = forward = self._plan((), False, None)[1]
+            peak, seconds = max(plan.peak_bytes, forward.peak_bytes), plan.seconds + forward.seconds
+            plan = replace(plan, peak_bytes=peak, seconds=seconds)
         return plan
 
     def ahead(self) -> tuple[tuple[int, ...], StepPlan]:
         """The seeds that the next backward pass most likely has, and their plan."""
         with self._lock:
+            self.expected = self.expected if self._saves else ()
             if (self.expected, False) not in self._made:
                 try:
                     self._made[self.expected, False] = self._plan(self.expected, False, None)[1]

@@ -22,7 +22,7 @@ def run_by_modules(
     """Tensors that pass into or out of a module count as held while they live. Others are not seen."""
     function = call.function.__wrapped__ if isinstance(call.function, Selecting) else call.function
     owner, outermost = getattr(function, "__self__", function), [function]
-    before = share.held_bytes - sum(share.returned.values())
+    share.is_part, before = True, share.held_bytes - sum(share.returned.values())
     old = weakref.WeakSet(_storages(call.tensors))
     if isinstance(owner, torch.nn.Module):
         old.update(_storages([*owner.parameters(), *owner.buffers()]))

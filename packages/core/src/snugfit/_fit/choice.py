@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from snugfit._fit.budgets import Budget
 from snugfit._fit.plans import Plans
 from snugfit._fit.traces import Analysed, Trace
 from snugfit._graph.facts import NEAR_MINIMUM, FittedGraph
+from snugfit._graph.steps import TrainingStep
 from snugfit._sizes import format_size
 
 _WORTH_PLANNING_AGAIN = 1.5
@@ -28,6 +30,9 @@ class Share:
 
     held_bytes: int = 0
     """What earlier parts returned and is still alive."""
+    saved_bytes: int = 0
+    """What autograd holds for earlier parts that ran as they are."""
+    is_part: bool = False
     high_water_bytes: int = 0
     """The most that any part has needed. Under "min" there is no gain in staying below that."""
     returned: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
@@ -56,11 +61,13 @@ class Chooser:
         if budget is None:
             return None
         if not self.budget.is_auto:
-            return budget - share.held_bytes
+            return budget - share.held_bytes - share.saved_bytes
         return budget if source.ceiling is None else min(budget, source.ceiling)
 
     def for_call(self, trace: Trace, share: Share) -> FittedGraph | None:
         """None where the model runs as it is."""
+        if share.is_part and trace.differentiable:
+            return self.for_part(trace, share)
         try:
             return self._within(trace, self.limit(trace, share), share)
         except BudgetError as error:
@@ -74,6 +81,8 @@ class Chooser:
         """The same for what lies between two gaps."""
         limit = self.limit(part, share)
         more = "That is for the call so far: it has a gap, and what follows may need more."
+        if (step := part.facts.step) is not None:
+            return self._for_part_of_a_step(part, step, limit, share, more)
         if share.fits(part.peak_bytes, limit):
             return None
         try:
@@ -82,6 +91,25 @@ class Chooser:
             minimum = min(error.minimum_bytes or 0, part.peak_bytes)
             raise self._refusal(limit, minimum, part, share, f"\n{error}\n{more}") from None
         return fitted if fitted.peak_bytes < part.peak_bytes else None
+
+    def _for_part_of_a_step(
+        self, part: Analysed, step: TrainingStep, limit: int | None, share: Share, more: str
+    ) -> FittedGraph | None:
+        """What a part saves is lost to the parts that follow, which are not known yet. So parts run as they
+        are only until they have saved as much as is left. Later ones save nothing, and run again in backward."""
+        if limit is not None and share.saved_bytes + 2 * part.peak_bytes <= limit:
+            share.saved_bytes += step.saved_bytes
+            return None
+        part.graph.output_node().meta["saves_nothing"] = True
+        try:
+            # Like layers have a little less room each, and should share a plan.
+            with suppress(BudgetError):
+                return self._plans.get(part, None if limit is None else _rounded_down(max(limit, 1)))
+            return self._plans.get(part, max(limit or 0, 1))
+        except BudgetError as error:
+            raise self._refusal(limit, error.minimum_bytes or 0, part, share, f"\n{error}\n{more}") from None
+        finally:
+            del part.graph.output_node().meta["saves_nothing"]
 
     def _within(self, trace: Trace, limit: int | None, share: Share) -> FittedGraph | None:
         fits = share.fits(trace.peak_bytes, limit)
@@ -112,7 +140,7 @@ class Chooser:
     def _refusal(
         self, limit: int | None, minimum: int, source: Analysed, share: Share, details: str
     ) -> BudgetError:
-        held = 0 if self.budget.is_auto else share.held_bytes
+        held = 0 if self.budget.is_auto else share.held_bytes + share.saved_bytes
         given = f"{format_size((limit or 0) + held)}{' that is free' * self.budget.is_auto}"
         minimum += held
         return BudgetError(
@@ -121,6 +149,12 @@ class Chooser:
             f"{self.budget.hint}{_TRAINING * source.differentiable}{details}",
             minimum_bytes=minimum,
         )
+
+
+def _rounded_down(size: int) -> int:
+    """To its four leading bits."""
+    spare = max(size.bit_length() - 4, 0)
+    return size >> spare << spare
 
 
 def _still_serves(trace: Trace, then: int | None, fitted: FittedGraph, now: int | None) -> bool:

@@ -98,7 +98,7 @@ class Fitter(Sealed):
 
     def _known_to_fit(self, call: Call, share: Share) -> tuple[Trace, int] | None:
         like = None if self._chooser.always_plans else self._envelopes.around(call)
-        if like is None or like[0].ceiling is not None:
+        if like is None or like[0].ceiling is not None or (share.is_part and like[0].differentiable):
             return None
         return like if share.fits(like[1], self._chooser.limit(like[0], share, like[1])) else None
 
@@ -141,11 +141,13 @@ class Fitter(Sealed):
         if trace.seen_peak is not None and share.fits(2 * trace.seen_peak, limit):
             with self._lock.shared(), self._running(trace, 0, retry=False):
                 return call.run()
-        before, seen = share.held_bytes, [0]
+        before, seen, saved = share.held_bytes, [0], 0
 
         def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Any:
+            nonlocal saved
             part, share.held_bytes = Analysed(graph), before + held
-            seen.append(held + part.peak_bytes)
+            seen.append(held + saved + part.peak_bytes)
+            saved += part.facts.step.saved_bytes if part.facts.step else 0
             return self._run_part(part, inputs, share)
 
         # Until the last part has run, the model's attributes may hold tensors with no data.

@@ -29,7 +29,7 @@ class Plans:
 
     def get(self, source: Analysed, budget: int | None) -> FittedGraph:
         """Raises `BudgetError`."""
-        key = (_contents(source), budget)
+        key = (_contents(source), budget, "saves_nothing" in source.graph.output_node().meta)
         with self._lock:
             if key not in self._made:
                 fitted = self._fit(source, budget)

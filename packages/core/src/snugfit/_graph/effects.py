@@ -21,7 +21,11 @@ _UPDATES_STATISTICS = {
     aten.instance_norm.default: "use_input_stats",
 }
 # Tagged as random, but they draw only when this argument is not zero.
-_DRAWS_IF = {aten.scaled_dot_product_attention.default: "dropout_p", aten.dropout.default: "train"}
+_DRAWS_IF = {
+    aten.scaled_dot_product_attention.default: "dropout_p",
+    aten._scaled_dot_product_flash_attention_for_cpu.default: "dropout_p",
+    aten.dropout.default: "train",
+}
 
 
 def is_operator(target: object) -> bool:

@@ -11,7 +11,7 @@ from torch import fx
 
 from snugfit._graph.facts import node_name
 from snugfit._graph.infer import infer
-from snugfit._graph.values import OpCall, TensorMetadata, substitute
+from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
 
 aten = torch.ops.aten
 PROVENANCE = ("module", "source")
@@ -38,7 +38,8 @@ class Emitter:
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         output = infer(OpCall(op, *substitute((args, kwargs), fx.Node, self.value))).output
         node = self.add(op, args, kwargs, op.overloadpacket.__name__.strip("_"), output)
-        return node if output is None or isinstance(output, TensorMetadata) else self.items(node, output)
+        several = not isinstance(output, TensorMetadata) and any(instances(output, TensorMetadata))
+        return self.items(node, output) if several else node
 
     def items(self, node: fx.Node, values: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(

@@ -116,10 +116,13 @@ def concrete_device(device: torch.device) -> torch.device:
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The meta kernel takes only what the fast CUDA kernel does; the real one falls back for the rest."""
-    if left.ndim == 2 and right.ndim == 3 and kwargs.get("out_dtype") is None and len(args) < 3:
-        aligned = 16 // left.element_size()
-        pitch = -(-right.shape[-1] // aligned) * aligned
-        return left.new_empty_strided((left.shape[0], right.shape[-1]), (pitch, 1))
+    if left.ndim == 2 and kwargs.get("out_dtype") is None and len(args) < 3:
+        aligned, rows, columns = 16 // left.element_size(), left.shape[0], right.shape[-1]
+        pitch = -(-columns // aligned) * aligned
+        if right.ndim == 3:
+            return left.new_empty_strided((rows, columns), (pitch, 1))
+        if right.ndim == 2 and args and args[0] is not None:
+            return left.new_empty_strided((len(args[0]), rows, columns), (rows * pitch, pitch, 1))
     return _aten._grouped_mm.default(left, right, *args, **kwargs)  # type: ignore[no-any-return]
 
 

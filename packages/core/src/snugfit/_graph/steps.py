@@ -40,7 +40,8 @@ class Differentiate(Protocol):
 @dataclass(frozen=True)
 class TrainingStep:
     forward: fx.Graph
-    """The call with no write into any tensor. Its results share no memory with each other or the inputs."""
+    """The call with no write into any tensor. Its results share no memory with each other or the inputs.
+    Gradients stop only at `detach`, and `meta["needs_gradient"]` marks the nodes that they reach."""
     epilogue: fx.Graph
     """From the inputs and those results to the call's outputs. It makes the call's writes into its inputs."""
     written: Sequence[int]
@@ -62,3 +63,5 @@ class TrainingStep:
     """What autograd holds between the two passes, besides the results."""
     gradient_bytes: int
     """The gradients that are new: those that are added to an existing `.grad` are not."""
+    backward_bytes: int
+    """The most that the backward pass holds besides those: activations' gradients, and temporaries."""

@@ -11,6 +11,7 @@ from torch import fx
 from snugfit._graph.steps import give_gradient, give_results
 from snugfit.plugin import GraphFacts, NodeFacts, TrainingStep
 from snugfit_meta_prop._derivatives import Form
+from snugfit_meta_prop._step.items import itemised
 from snugfit_meta_prop._step.joint import joint_graph, tracked_nodes
 from snugfit_meta_prop._step.pure import purified
 
@@ -23,6 +24,8 @@ def step_of(
 ) -> TrainingStep:
     pure = purified(graph, facts, analyse)
     tracked = tracked_nodes(pure.graph)
+    for node in tracked:
+        node.meta["needs_gradient"] = True
     results: Any = pure.graph.output_node().args[0]
     differentiable = [at for at, node in enumerate(results) if node in tracked]
     scalars = [results[at] for at in differentiable if results[at].meta["tensor_meta"].numel == 1]
@@ -51,8 +54,7 @@ def step_of(
         obstacle=pure.obstacle,
         differentiate=differentiate,
         eager=eager,
-        saved_bytes=_saved_bytes(eager),
-        gradient_bytes=_gradient_bytes(eager),
+        **itemised(eager),
     )
 
 
@@ -80,17 +82,3 @@ def _ancestors(nodes: Sequence[fx.Node], tracked: set[fx.Node]) -> set[fx.Node]:
             found.add(node)
             waiting += node.all_input_nodes
     return found
-
-
-def _saved_bytes(eager: GraphFacts) -> int:
-    turn = next(node for node in eager.nodes if node.target is give_results)
-    later = (node for node in eager.nodes if node > turn and node.op != "output")
-    saved = {eager.nodes[source].storage for node in later for source in node.all_input_nodes}
-    saved -= {eager.nodes[result].storage for result in turn.all_input_nodes}
-    return sum(eager.nodes[node].allocated_bytes for node in saved if node < turn)
-
-
-def _gradient_bytes(eager: GraphFacts) -> int:
-    given = (node.all_input_nodes[0] for node in eager.nodes if node.target is give_gradient)
-    staying = (node for node in given if any(user.op == "output" for user in node.users))
-    return sum(eager.nodes[eager.nodes[node].storage].allocated_bytes for node in staying)

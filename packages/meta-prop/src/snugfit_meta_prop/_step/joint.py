@@ -24,6 +24,7 @@ from snugfit._graph.values import (
 )
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._derivatives import Form, Linearised, Site, linearise
+from snugfit_meta_prop._derivatives.shapes import added
 from snugfit_meta_prop._step.tapes import Tapes
 from snugfit_meta_prop._step.versions import carries_gradient, is_inexact, with_gradient_of
 
@@ -183,7 +184,7 @@ class _Joint:
         if node in self._gradients:
             late = self._emit.meta["late"]
             self._emit.meta["late"] = late or node in self._static
-            gradient = self._emit.one(aten.add.Tensor, self._gradients[node], gradient)
+            gradient = added(self._emit, self._gradients[node], gradient)
             self._emit.meta["late"] = late
         self._gradients[node] = gradient
 

@@ -21,7 +21,7 @@ def updated_statistics(
     """The norm's result, and the new running mean and variance."""
     per_sample, source = RUNNING_STATISTICS[op], emit.value(named["input"])
     count = source.numel // max(source.shape[1] * (source.shape[0] if per_sample else 1), 1)
-    variance, mean = batch_moments(emit, named["input"], per_sample)
+    variance, mean = batch_moments(emit, emit.detached(named["input"]), per_sample)
     args, kwargs = positional(op, {**named, "running_mean": None, "running_var": None})
     result, updated = emit(op, *args, **kwargs), []
     for name, moment, factor in (
@@ -29,7 +29,7 @@ def updated_statistics(
         ("running_var", variance, count / max(count - 1, 1)),
     ):
         if (old := named[name]) is not None:
-            new = emit(aten.mul.Tensor, emit.detached(moment), factor)
+            new = emit(aten.mul.Tensor, moment, factor)
             new = emit(aten.mean.dim, new, [0]) if per_sample else new
             wide = emit.cast(emit.detached(old), emit.value(new).dtype)
             updated.append(
