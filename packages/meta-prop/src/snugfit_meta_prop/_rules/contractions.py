@@ -72,7 +72,7 @@ def _add_product(
     else:
         batch, rows = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), math.prod(left.shape[-2:-1])
     columns = right.shape[-1] if right.ndim > 1 else 1
-    stack = [math.prod(batch)] if batch else []
+    stack: list[int] = [math.prod(batch)] if batch else []
 
     def as_matrices(piece: Any, whole: TensorMetadata, shape: list[int]) -> Any:
         if batch and whole.shape[:-2] != batch:
