@@ -84,15 +84,19 @@ def _begin_function(recorder: Recorder, undo: ExitStack, original: Any, context:
         given = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
         if not any(tensor.requires_grad for tensor in instances(given, torch.Tensor)):
             return original(*args, **kwargs)
-        return _record_function(recorder, cls, partial(original, *args, **kwargs), given, kwargs)
+        return _record_function(recorder, context, partial(original, *args, **kwargs), given, kwargs)
 
     once.enter_context(ThreadPatch(cls, "forward", static=True).handled_by(forward))
 
 
 def _record_function(
-    recorder: Recorder, cls: Any, forward: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    recorder: Recorder,
+    context: Any,
+    forward: Callable[[], Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
-    tensors = list(instances(args, torch.Tensor))
+    cls, tensors = private.function_of(context), list(instances(args, torch.Tensor))
     before = {recorder.node_of(tensor) for tensor in tensors}
     last, graph = next(iter(reversed(recorder.graph.nodes))), recorder.graph
     result = forward()
@@ -122,13 +126,18 @@ def _record_function(
     node = _statement(recorder, "function", named(call, cls.__name__), tuple(tensors))
     node.meta.update(body=body, grad_enabled=True, tensor_meta=tuple(map(metadata_of, outputs)))
     node.meta.update(apply=apply, slots=slots)
+    for memory in {recorder.locate(tensor)[1] for tensor in tensors}:
+        memory.writes[:] = [node if each in inner else each for each in memory.writes]
     for erased in reversed(inner):
         graph.erase_node(erased)
-    count = iter(range(len(outputs)))
+    # Autograd takes a traced tensor for a leaf, and would refuse the write.
+    count, dirty, context.dirty_tensors = iter(range(len(outputs))), context.dirty_tensors or (), ()
 
     def output(tensor: torch.Tensor) -> Traced:
         metadata, (source, memory) = metadata_of(tensor), recorder.locate(tensor)
         item = recorder.item_of(node, next(count), metadata)
+        if any(tensor is each for each in dirty):  # As after any write, it stays the node that it was.
+            return recorder.wrap(source, metadata, memory, requires_grad=False)
         shared = source in before or memory.owner not in inner
         memory = memory if shared else Storage(item, external=False)
         return recorder.wrap(item, metadata, memory, requires_grad=False)  # `apply` sets that.

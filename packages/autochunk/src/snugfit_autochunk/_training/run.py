@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from snugfit import SnugfitError
 from snugfit._graph.infer import plain_dispatch
+from snugfit._graph.steps import ABSENCES, Absence
 from snugfit._graph.values import has_strides
 from snugfit.plugin import TensorMetadata, TrainingStep
 from snugfit_autochunk._autograd_private import after_backward, hooks_of, retains_graph, version_of
@@ -117,6 +118,7 @@ class _Call:
         self._scale: Tensor | None = None
         self._ready: dict[int, Tensor] = {}
         self._coming: set[int] = set()
+        self._absences: set[Absence] = set()
 
     def results(self) -> list[Tensor]:
         assert self._code is not None
@@ -138,7 +140,7 @@ class _Call:
         self._refuse_what_cannot_be_kept(tuple(given))
         after_backward(self._pause if retains_graph() else self._release)
         is_intact = all(version_of(result) == version for result, version in self._results)
-        self._ready, self._coming = {}, set()
+        self._ready, self._coming, self._absences = {}, set(), set()
         if not given:
             self._pause()
             return
@@ -198,12 +200,17 @@ class _Call:
 
     def _advance(self, code: Generator[Any, Any, Any]) -> None:
         sending, self._sending = self._sending, None
+        outer = ABSENCES.set(self._absences)
         try:
             target, gradient = code.send(sending)
         except StopIteration:
             self._code = None
             return
+        finally:
+            ABSENCES.reset(outer)
         self._coming.discard(target)
+        if self._absences and target in self._plan.absent(frozenset(self._absences)):
+            return
         if self._scale is not None:
             _scale(gradient, self._scale)
         if target >= 0:

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import fx
 
-from snugfit._graph.steps import give_gradient, give_results
+from snugfit._graph.steps import Absence, give_gradient, give_results
 from snugfit.plugin import GraphFacts, LoopSummary, TensorMetadata
 from snugfit_autochunk import _building as building
 from snugfit_autochunk._planner import Planner
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue, Structure
+from snugfit_autochunk._training.absences import absent_gradients
 from snugfit_autochunk._training.draws import devices_of, replay_draws
 from snugfit_autochunk._training.orders import Orders
 
@@ -47,6 +48,7 @@ class StepPlan:
     """None where the one seed's gradient is taken as 1, and what is yielded must be scaled."""
     groups: Sequence[Sequence[int]]
     """The targets of the gradients, in runs that are ready at once."""
+    absent: Callable[[frozenset[Absence]], set[int]]
     inputs_read_later: Sequence[int]
     results_read_later: Sequence[int]
 
@@ -93,6 +95,7 @@ def finished(built: building.Built, early: bool) -> StepPlan:
         "recipe": Recipe(_outline(program), [places[step] for step in schedule.steps], built.structure),
         "seed_layouts": None if early else facts.nodes[turn].value,
         "groups": [[node.args[0] for node in run] for gives, run in runs if gives],
+        "absent": absent_gradients(program.graph),
         "inputs_read_later": [
             at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in read
         ],

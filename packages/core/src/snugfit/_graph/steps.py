@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,6 +11,12 @@ from torch import fx
 
 if TYPE_CHECKING:
     from snugfit._graph.facts import GraphFacts
+
+
+Absence = tuple[object, int]
+"""A node's target, and the number of one of its results."""
+ABSENCES: ContextVar[set[Absence]] = ContextVar("absences")
+"""While a joint graph runs: the gradients that a custom backward gave as None, and that zeros stand for."""
 
 
 def give_results(*results: Any) -> Any:
@@ -31,7 +38,7 @@ class Differentiate(Protocol):
         so the backward pass need not wait for the caller, who must scale what it gives.
 
         A node's `meta` has `origin`, the position in `forward` that it stems from, and may have these flags:
-        `backward`; `late`, for work on a finished gradient of a weight; and, where the target is no
+        `backward`; `is_seed`; `late`, for work on a finished gradient of a weight; and, where the target is no
         operator, `repeatable` and `draws`. A result with `holds_operands` keeps the operands and the other
         results of its call alive, so it must not outlive them.
         """

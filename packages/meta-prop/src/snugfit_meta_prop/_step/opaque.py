@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from snugfit._graph.infer import storage_id
+from snugfit._graph.steps import ABSENCES
 from snugfit._graph.values import has_strides, instances, substitute
 from snugfit.plugin import TensorMetadata
 
@@ -51,8 +52,11 @@ class PulledBack:
         if self._by_users_code:
             # It may write into what it is given, or keep it or its results for later.
             seeds, taken = [None if each is None else each.clone() for each in seeds], None
-        pairs = zip(pull(seeds, held), self._gradients, strict=True)
-        return tuple(_settled(found, value, taken) for found, value in pairs if value is not None)
+        pairs = [
+            (found, v) for found, v in zip(pull(seeds, held), self._gradients, strict=True) if v is not None
+        ]
+        ABSENCES.get(set()).update((self, at) for at, (found, _) in enumerate(pairs) if found is None)
+        return tuple(_settled(found, value, taken) for found, value in pairs)
 
 
 def _settled(tensor: Tensor | None, value: TensorMetadata, taken: set[int] | None) -> Tensor:

@@ -1,0 +1,435 @@
+"""What a model and its loop say to autograd means the same in a fitted step."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import Function
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import snugfit
+from training_checks import assert_same_gradients, check_step, take_step
+
+pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
+WIDTH = 24
+
+
+class Block(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.middle = middle
+
+    def forward(self, x):
+        return x + self.middle(self.down(F.gelu(self.up(x))))
+
+
+class Net(nn.Module):
+    def __init__(self, middle=nn.Identity, device="cpu", dtype=torch.float64):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = nn.Linear(WIDTH, WIDTH)
+        self.blocks = nn.Sequential(*(Block(middle()) for _ in range(4)))
+        self.to(device, dtype)
+
+    def forward(self, x):
+        return self.blocks(self.first(x)).sin().mean()
+
+
+def batch(device="cpu", dtype=torch.float64):
+    return torch.randn(1009 if device == "cpu" else 100_003, WIDTH, device=device, dtype=dtype)
+
+
+def tight(model, x, share=0.4):
+    twin = copy.deepcopy(model)
+    return int(take_step(twin, twin, x).peak_bytes * share)
+
+
+def gradients(model):
+    return {name: weight.grad for name, weight in model.named_parameters()}
+
+
+class Reverse(Function):
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.strength * grad, None
+
+
+class StraightThrough(Function):
+    @staticmethod
+    def forward(x):
+        return (x * 8).round() / 8, x > 0
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        return grad.mul_(ctx.saved_tensors[0].abs() < 0.3)
+
+
+class Clip(Function):
+    """Its backward is not linear."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-1e-5, 1e-5)
+
+
+class Noisy(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.noise = torch.rand_like(x)
+        return x * ctx.noise
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.noise
+
+
+class DoubleInPlace(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+class Stop(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+class OwnCheckpoint(Function):
+    """As diffusion code bases write it: the weights are arguments, but the module uses its own."""
+
+    @staticmethod
+    def forward(ctx, module, x, *weights):
+        ctx.module, ctx.x, ctx.weights = module, x, weights
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.x.detach().requires_grad_()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.module(x), [x, *ctx.weights], grad, allow_unused=True)
+
+
+class Around(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.inner, self.how = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()), how
+
+    def forward(self, x):
+        return self.how(self.inner, x)
+
+
+class LoRA(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+        self.a, self.b = nn.Linear(WIDTH, 2, bias=False), nn.Linear(2, WIDTH, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + 4 * self.b(self.a(F.dropout(x, 0.1)))
+
+
+def hooked(x):
+    before = x.sin()
+    x.register_hook(lambda grad: grad * 3)
+    x.register_hook(lambda grad: grad + 1e-6)
+    return x + before
+
+
+def partly_frozen(x):
+    with torch.no_grad():
+        scale = x.exp()
+        with torch.enable_grad():
+            square = x * x
+    return x * scale + square + x.detach().sin()
+
+
+def filled_in(x):
+    whole = torch.zeros_like(x)
+    whole[:, ::2] = x[:, 1::2].cos()
+    return Reverse.apply(whole, 0.5)
+
+
+def unseen_write(x):
+    y = x + 1
+    with torch.no_grad():
+        y.clamp_(0.9, 1.1)
+    return y.square()
+
+
+def module_hooks():
+    module = nn.Linear(WIDTH, WIDTH)
+    module.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 2 + outputs[0],))
+    module.register_full_backward_pre_hook(lambda _, outputs: (outputs[0] + 1e-6,))
+    return module
+
+
+MIDDLES = {
+    "reversal": lambda: lambda x: Reverse.apply(x, 0.5),
+    "straight-through": lambda: lambda x: torch.mul(*StraightThrough.apply(x)),
+    "clipped gradient": lambda: Clip.apply,
+    "random Function": lambda: Noisy.apply,
+    "in-place Function": lambda: DoubleInPlace.apply,
+    "Function that gives no gradient": lambda: Stop.apply,
+    "Function of a filled-in tensor": lambda: filled_in,
+    "tensor hooks": lambda: hooked,
+    "module hooks": module_hooks,
+    "detach and no_grad": lambda: partly_frozen,
+    "unseen write": lambda: unseen_write,
+    "checkpoint": lambda: Around(lambda inner, x: checkpoint(inner, x, use_reentrant=False)),
+    "reentrant checkpoint": lambda: Around(lambda inner, x: checkpoint(inner, x, use_reentrant=True)),
+    "own checkpoint": lambda: Around(lambda inner, x: OwnCheckpoint.apply(inner, x, *inner.parameters())),
+    "unused weights": lambda: Around(lambda inner, x: x),
+    "LoRA": LoRA,
+    "dropout": lambda: nn.Dropout(0.3),
+    "batch norm": lambda: nn.BatchNorm1d(WIDTH),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
+}
+
+
+@pytest.mark.parametrize("middle", MIDDLES)
+def test_the_gradients_are_eagers(middle, device):
+    check_step(Net(MIDDLES[middle], device), batch(device), share=0.55)
+
+
+@pytest.mark.parametrize("middle", ["batch norm", "random Function", "tensor hooks"])
+def test_at_the_minimum_too(middle, device):
+    """Here everything is run again, some of it several times."""
+    check_step(Net(MIDDLES[middle], device), batch(device), share="min")
+
+
+def test_tied_and_frozen_weights(device):
+    model = Net(device=device)
+    model.blocks[3].up.weight = model.blocks[0].up.weight
+    model.blocks[2].down = model.blocks[1].down
+    model.first.requires_grad_(False)
+    check_step(model, batch(device))
+
+
+def test_a_hook_on_a_weight_runs_once_with_the_whole_gradient():
+    model, x, seen = Net(MIDDLES["own checkpoint"]), batch(), []
+    model.blocks[3].up.weight = model.blocks[0].up.weight
+    fitted = snugfit.fit(model, tight(model, x, 0.6))
+    model.blocks[0].up.weight.register_hook(seen.append)
+    (fitted(x) * 0.3).backward()
+    assert len(seen) == 1
+    assert_close(seen[0], model.blocks[0].up.weight.grad)
+
+
+def test_accumulated_gradients_need_no_room():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(12))).double()
+    twin, batches = copy.deepcopy(model), torch.randn(3, 128, 256, dtype=torch.float64)
+    weights = sum(each.nbytes for each in model.parameters())
+    fitted = snugfit.fit(lambda x: model(x).square().mean(), weights // 2)
+    with pytest.raises(snugfit.BudgetError, match="backward pass too"):
+        fitted(batches[0])
+    for each in (model, twin):
+        each(batches[0]).sum().backward()
+    for x in batches[1:]:
+        (twin(x).square().mean() / 3).backward()
+        with snugfit.watch(weights // 2):
+            loss = fitted(x)
+            loss /= 3
+            loss.backward()
+    assert_same_gradients(gradients(model), gradients(twin))
+
+
+def test_the_inputs_gradient_reaches_what_made_it():
+    model, x = Net(), batch().requires_grad_()
+    fitted = snugfit.fit(model, tight(model, x, 0.5))
+    assert_close(torch.autograd.grad(fitted(x.cos()), x), torch.autograd.grad(model(x.cos()), x))
+    assert all(each is None for each in gradients(model).values())
+
+
+def test_two_calls_before_one_backward():
+    model, x, y = Net(MIDDLES["batch norm"]), batch(), batch()
+    twin, fitted = copy.deepcopy(model), snugfit.fit(model, tight(model, x))
+    for each in (fitted, twin):
+        (each(x) * each(y)).backward()
+    assert_same_gradients(gradients(model), gradients(twin))
+    assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
+
+
+class TwoHeads(Net):
+    def forward(self, x):
+        hidden = self.blocks[:3](self.first(x))
+        last = self.blocks[3](hidden)
+        return {"loss": last.sin().mean(), "hidden": hidden, "accuracy": (last > 0).double().mean()}
+
+
+@pytest.mark.parametrize("used", [("loss",), ("hidden",), ("loss", "hidden")])
+def test_any_output_can_be_trained_on(used):
+    model, x = TwoHeads(lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout(0.2))), batch()
+    twin, budget = copy.deepcopy(model), int(0.6 * snugfit.estimate(model, (x,)).peak_bytes)
+    fitted, draws = snugfit.fit(model, budget), []
+    for _ in range(2):  # The second time, the plan expects what the first time showed.
+        for run, owner in ((fitted, model), (twin, twin)):
+            owner.zero_grad()
+            torch.manual_seed(2)
+            with snugfit.watch(budget if run is fitted else None):
+                result = run(x)
+                sum(result[name].sum() for name in used).backward()
+            assert not result["accuracy"].requires_grad
+            draws.append(torch.rand(()))
+        assert_same_gradients(gradients(model), gradients(twin))
+    assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
+    assert len(set(map(float, draws))) == 1
+
+
+def test_a_retained_graph_can_be_used_again_and_a_freed_one_cannot():
+    model, x = Net(MIDDLES["dropout"]), batch()
+    twin, fitted = copy.deepcopy(model), snugfit.fit(model, tight(model, x))
+    for each in (twin, fitted):
+        torch.manual_seed(0)
+        loss = each(x)
+        loss.backward(retain_graph=True)
+        (2 * loss).backward()
+    assert_same_gradients(gradients(model), gradients(twin))
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        loss.backward()
+
+
+def test_retain_grad_in_a_forward_hook():
+    """As Grad-CAM uses it."""
+    model, x, found = Net(), batch(), []
+
+    def keep(module, inputs, output):
+        output.retain_grad()
+        module.kept = output
+
+    budget = tight(model, x, 0.5)
+    model.blocks[1].register_forward_hook(keep)
+    for run in (snugfit.fit(model, budget), model):
+        (run(x) * 3).backward()
+        found.append(model.blocks[1].kept.grad)
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("observe", [lambda t: t.register_hook(print), torch.Tensor.retain_grad])
+def test_a_hook_that_would_miss_a_gradient_is_refused(observe):
+    model, x = TwoHeads(), batch()
+    result = snugfit.fit(model, snugfit.estimate(model, (x,)).peak_bytes // 2)(x)
+    observe(result["hidden"])
+    with pytest.raises(snugfit.SnugfitError, match="register_hook or retain_grad"):
+        result["loss"].backward()
+
+
+def test_double_backward_is_refused_by_name_unless_the_model_runs_as_it_is():
+    model, x = Net(), batch().requires_grad_()
+    with pytest.raises(snugfit.SnugfitError, match="double backward"):
+        torch.autograd.grad(snugfit.fit(model, tight(model, x, 0.5))(x), x, create_graph=True)
+    (slope,) = torch.autograd.grad(snugfit.fit(model, "1GiB")(x), x, create_graph=True)
+    assert slope.requires_grad
+
+
+def test_a_weight_that_changes_between_the_passes_is_named():
+    model, x = Net(), batch()
+    loss = snugfit.fit(model.blocks, tight(model, x))(x).sum()
+    with torch.no_grad():
+        model.blocks[1].up.weight.add_(1)
+    with pytest.raises(RuntimeError, match=r"1\.up\.weight.*inplace"):
+        loss.backward()
+
+
+def test_an_output_can_be_changed_before_backward():
+    model, x = Net().blocks, batch()
+    twin = copy.deepcopy(model)
+    snugfit.fit(lambda x: model(x).tanh(), tight(Net(), x, 0.6))(x).mul_(2).sum().backward()
+    (twin(x).tanh() * 2).sum().backward()
+    assert_same_gradients(gradients(model), gradients(twin))
+
+
+@pytest.mark.parametrize("ends", ["backward", "dropped"])
+def test_a_step_lets_go_of_its_tensors_with_no_collection(ends):
+    model, x = Net(), batch()
+    fitted = snugfit.fit(model, tight(model, x))
+    fitted.plan(x)
+    gc.collect()
+    gc.disable()
+    try:
+        loss, memory = fitted(x), weakref.ref(x.untyped_storage())
+        del x
+        assert memory() is not None
+        loss = loss.backward() or loss if ends == "backward" else None
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_with_a_scaler(dtype, device):
+    """The loss is so small that its gradients underflow in float16 unless the scale reaches them."""
+    exact, x = Net(lambda: nn.LayerNorm(WIDTH), device), batch(device, torch.float32)
+    plain, model = (copy.deepcopy(exact).float() for _ in range(2))
+    (exact(x.double()) * 1e-4).backward()
+    with torch.autocast(device, dtype):
+        budget = tight(plain, x, 0.5)
+    errors = []
+    for owner, limit in ((plain, None), (model, budget)):
+        run = snugfit.fit(lambda x, owner=owner: owner(x).float() * 1e-4, limit or "8GiB")
+        scaler, optimizer = torch.amp.GradScaler(device, 2.0**22), torch.optim.SGD(owner.parameters(), 0)
+        with snugfit.watch(limit, device=device):
+            with torch.autocast(device, dtype):
+                loss = run(x)
+            scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        pairs = zip(owner.parameters(), exact.parameters(), strict=True)
+        errors.append(torch.cat([(ours.grad - theirs.grad).flatten() for ours, theirs in pairs]).norm())
+    assert errors[1] <= 2 * errors[0]
+    assert errors[0] < 0.05 * torch.cat([each.grad.flatten() for each in exact.parameters()]).norm()
+
+
+def _rank(rank, store):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    model = Net(MIDDLES["batch norm"])
+    twin = copy.deepcopy(model)
+    torch.manual_seed(rank)
+    fitted = snugfit.fit(model, tight(model, batch()))
+    for module in (fitted, twin):
+        parallel = nn.parallel.DistributedDataParallel(module, bucket_cap_mb=0.01)
+        optimizer = torch.optim.SGD(parallel.parameters(), 0.1)
+        torch.manual_seed(rank)
+        for _ in range(2):
+            optimizer.zero_grad()
+            with parallel.no_sync():
+                parallel(batch()).backward()
+            loss = parallel(batch())
+            assert (type(loss.grad_fn).__name__ == "MeanBackward0") == (module is twin)
+            loss.backward()
+            optimizer.step()
+    assert_same_gradients(gradients(model), gradients(twin))
+    assert_close(model.state_dict(), twin.state_dict())
+    torch.distributed.destroy_process_group()
+
+
+def test_ddp_around_a_fitted_model(tmp_path):
+    torch.multiprocessing.start_processes(_rank, (tmp_path / "store",), 2, start_method="fork")
