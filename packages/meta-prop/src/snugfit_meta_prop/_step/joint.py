@@ -167,6 +167,7 @@ class _Joint:
         emit.meta["late"] = False
         ones = (emit(aten.full.default, list(v.shape), 1, dtype=v.dtype, device=v.device) for v in values)
         for seed, gradient in zip(seeds, ones if early else emit.items(turn, values), strict=True):
+            gradient.meta["is_seed"] = True
             self._add(seed, gradient)
 
     def _off_the_path(self, seeds: list[fx.Node]) -> list[fx.Node]:
