@@ -212,7 +212,13 @@ def onednn_workspace(
         + one_image // pixels
     )
     if transposed:
-        scratch += torch.get_num_threads() * 8 * min(columns, 1 << 19) * strided * (half or len(kernel) == 1)
+        scratch += (
+            torch.get_num_threads()
+            * 8
+            * min(columns, 1 << 19)
+            * strided
+            * (half or dilated or len(kernel) == 1)
+        )
         return [scratch, 2 * blocked_image, blocked_output * (2 + half)]
     if is_channels_last(output):
         return [scratch]

@@ -119,6 +119,9 @@ def _onednn_weight_workspace(
     strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
     blocked = padded_bytes(weight, 16, (0,) if depthwise else (0, 1))
     images = [padded_bytes(image, 16), padded_bytes(gradient, 16)]
+    first_layer = groups == 1 and image.shape[1] <= 3 and weight.shape[0] >= 16
+    if first_layer and 1 < min(kernel) <= max(kernel) <= 7 and not (half or dilated):
+        images[0] = image.nbytes  # A first layer's few channels are not put into blocks.
     one_sample = sum(images) // image.shape[0]
     sizes = [blocked * (1 + threads * (1 + half)), *images * (not last)]
     each_thread = 1 << 16
@@ -133,6 +136,7 @@ def _onednn_weight_workspace(
         each_thread += _columns(gradient, weight) * image.dtype.itemsize + one_sample * (
             last or not depthwise
         )
+        each_thread += 3 * blocked * (half and strided and dilated)
         sizes += [256 * 4 * weight.numel] * (last and groups > 1)  # Partial weights, at any size.
     return [*sizes, threads * each_thread]
 
