@@ -75,13 +75,17 @@ class _Joint:
         self._static = {node for node in self._inputs if node.meta.get("state")}
         """What depends on the weights alone, as their casts do."""
         self._position = -1
+        self._parts: dict[fx.Node, list[fx.Node]] = {}
+        """What each node's forward pass was spelled out as."""
 
     def build(self, seeds: Sequence[int], early: bool) -> fx.Graph:
         emit, nodes = self._emit, list(self._forward.nodes)
         held: dict[int, list[fx.Node]] = defaultdict(list)
         for at, node in enumerate(nodes[:-1]):
             self._enter(node, at)
+            before = _last(emit.graph)
             self._values[node] = self._run(node)
+            self._parts[node] = _after(before) if before else []
             if self._form is Form.EAGER:
                 held[node.meta.get("held_to", -1)] += instances(self._values[node], fx.Node)
                 reached = nodes[at + 1].meta.get("position", float("inf"))
@@ -177,9 +181,8 @@ class _Joint:
             if node in reached and node in self._tracked:
                 reached.update(node.all_input_nodes)
         idle = (node for node in self._pull_backs if node not in reached)
-        return list(
-            instances([self._values[n] for node in idle for n in (node, *node.all_input_nodes)], fx.Node)
-        )
+        held = [(self._parts[node], [self._values[each] for each in node.all_input_nodes]) for node in idle]
+        return list(instances(held, fx.Node))
 
     def _add(self, node: fx.Node, gradient: fx.Node) -> None:
         if node in self._gradients:
@@ -193,7 +196,7 @@ class _Joint:
         if node not in self._pull_backs:
             return
         sources, pull_back = self._pull_backs[node]
-        result, graph = self._values[node], self._emit.graph
+        result = self._values[node]
         if isinstance(result, fx.Node):
             given = [self._gradients.pop(node, None)]
         else:
@@ -203,7 +206,7 @@ class _Joint:
                 given[at] = self._gradients.pop(item)
         if not any(given):
             return
-        before = next(iter(reversed(graph.nodes)))
+        before = _last(self._emit.graph)
         found = list(zip(sources, pull_back(given), strict=True))
         if self._form is Form.EAGER:
             self._hold([n for each in _after(before) for n in each.all_input_nodes if not n > before])
@@ -239,6 +242,10 @@ class _Joint:
 
 def _cloned(node: fx.Node) -> TensorMetadata:
     return infer(OpCall(aten.clone.default, (node.meta["tensor_meta"],))).output  # type: ignore[no-any-return]
+
+
+def _last(graph: fx.Graph) -> Any:
+    return next(iter(reversed(graph.nodes)), None)
 
 
 def _after(node: fx.Node) -> list[fx.Node]:

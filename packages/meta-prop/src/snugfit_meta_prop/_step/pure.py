@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from snugfit import SnugfitError
@@ -19,9 +20,11 @@ from snugfit._graph.values import dense_like, instances, named_arguments, substi
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._step.opaque import CustomFunction, by_autograd, with_copies
 from snugfit_meta_prop._step.statistics import RUNNING_STATISTICS, updated_statistics
-from snugfit_meta_prop._step.versions import TrackingEmitter, Versions, opaque
+from snugfit_meta_prop._step.versions import TrackingEmitter, Versions, opaque, with_gradient_of
 
 AnalyseBody = Callable[[fx.Graph], GraphFacts]
+
+_OVERWRITES = {aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Pure:
     written: list[int]
     outputs: list[fx.Node]
     """For each of the call's outputs: its node in `graph`."""
+    returned: list[int]
+    """The results that the call's outputs are made of. The others are only written into inputs."""
     obstacle: str | None
 
 
@@ -48,6 +53,7 @@ class _Purifier:
         self._watchers: dict[fx.Node, list[dict[str, Any]]] = defaultdict(list)
         self._hooks_on_inputs: list[fx.Node] = []
         self._obstacle: str | None = None
+        self._statistics: set[fx.Node] = set()
 
     def run(self) -> Pure:
         positions = {node.name: at for at, node in enumerate(self._source.nodes)}
@@ -122,9 +128,13 @@ class _Purifier:
         emit, versions, op = self._emit, self._versions, node.target
         targets = list(instances(written_arguments(op, node.args, node.kwargs), fx.Node))
         args, kwargs = versions.arguments(node)
+        if op in _OVERWRITES and targets[0].target in (aten.slice.Tensor, aten.select.int):
+            # Putting the part back into its base gives the old values their zero gradient.
+            args = emit.detached(args[0]), *args[1:]
         if op in RUNNING_STATISTICS:
             result, values = updated_statistics(emit, op, named_arguments(op, args, kwargs))
             versions.roots[node] = result
+            self._statistics.update(map(versions.root, targets))
         elif targets == [node.args[0]] and (value := self._out_of_place(op, args, kwargs)) is not None:
             values = [value]
         else:
@@ -136,18 +146,31 @@ class _Purifier:
     def _out_of_place(self, op: Any, args: Any, kwargs: Any) -> fx.Node | None:
         emit, name = self._emit, op.overloadpacket.__name__
         before = emit.value(args[0])
-        if op is aten.copy_.default and isinstance(args[1], fx.Node):
-            given = emit.value(args[1])
-            if given.device == before.device and given.ndim <= before.ndim:
-                spread = emit(aten.expand.default, emit.cast(args[1], before.dtype), list(before.shape))
-                return emit.copy(spread)
-        pure = aten.zeros_like.default if op is aten.zero_.default else sibling(op, name[:-1])
-        if pure is None or not name.endswith("_") or is_random(op, args, kwargs) or op is aten.copy_.default:
+        if op is aten.copy_.default:
+            return self._copied(*args[:2])
+        if op is aten.zero_.default:
+            return emit.one(aten.fill.Scalar, args[0], 0)
+        pure = sibling(op, name[:-1])
+        if pure is None or not name.endswith("_") or is_random(op, args, kwargs):
             return None
         found = infer(OpCall(pure, *substitute((args, kwargs), fx.Node, emit.value)))
         if found.aliases != (None,) or found.output.shape != before.shape:
             return None
         return emit.cast(emit(pure, *args, **kwargs), before.dtype)
+
+    def _copied(self, old: fx.Node, new: Any) -> fx.Node | None:
+        """`aten.copy` would clone the whole storage of a view."""
+        emit, before = self._emit, self._emit.value(old)
+        if not isinstance(new, fx.Node):
+            return None
+        if emit.value(new).device != before.device or emit.value(new).ndim > before.ndim:
+            return None
+        spread = emit(aten.expand.default, emit.cast(new, before.dtype), list(before.shape))
+        if old not in emit.tracked:
+            return emit.copy(spread)
+        # What is overwritten gets a gradient of zeros, and an optimizer tells that from None.
+        always = emit(aten.full.default, [], True, dtype=torch.bool, device=before.device)
+        return emit.one(aten.where.self, always, spread, old)
 
     def _on_copies(self, node: fx.Node, targets: list[fx.Node], args: Any, kwargs: Any) -> list[fx.Node]:
         emit, op, known = self._emit, node.target, self._facts[node]
@@ -221,14 +244,10 @@ class _Purifier:
             epilogue.node_copy(node, made.__getitem__)
         written = [node for node, first in self._inputs.items() if versions.roots[node] is not first]
         for node in written:
-            value, target = versions.roots[node], made[node]
-            if value not in self._emit.tracked or _is_unseen_write(value) or node.meta.get("is_leaf"):
-                value, target = (
-                    self._emit.detached(value),
-                    epilogue.call_function(aten.detach.default, (target,)),
-                )
-            epilogue.call_function(aten.copy_.default, (target, result(value)))
+            write, value = self._write_back(node)
+            epilogue.call_function(write, (made[node], result(value)))
         sharers = Counter(map(versions.root, outputs))
+        returned = [at for at, node in enumerate(written) if node in sharers]
         values = [versions.read(node) for node in outputs]
         for node, value in zip(outputs, values, strict=True):
             root = versions.root(node)
@@ -241,10 +260,17 @@ class _Purifier:
         epilogue.output(tuple(map(view, outputs)))
         self._emit.graph.output(tuple(results))
         self._attach_watchers()
-        inputs = list(self._inputs)
-        return Pure(
-            self._emit.graph, epilogue, [inputs.index(node) for node in written], values, self._obstacle
-        )
+        places = list(map(list(self._inputs).index, written))
+        returned += range(len(written), len(results))
+        return Pure(self._emit.graph, epilogue, places, values, returned, self._obstacle)
+
+    def _write_back(self, node: fx.Node) -> tuple[Callable[..., Any], fx.Node]:
+        """How the last version of an input gets into it, and that version."""
+        value = self._versions.roots[node]
+        is_unseen = _before_unseen_writes(value) is self._inputs[node] or node.meta.get("is_leaf")
+        if value in self._emit.tracked and not is_unseen:
+            return aten.copy_.default, value
+        return (set_statistic if node in self._statistics else set_values), self._emit.detached(value)
 
     def _attach_watchers(self) -> None:
         """Every reader goes through them, the earlier ones too. Hooks run in order, then `.grad` is kept."""
@@ -264,5 +290,16 @@ def _items(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if user.target is operator.getitem]
 
 
-def _is_unseen_write(value: fx.Node) -> bool:
-    return value.target is operator.getitem and value.all_input_nodes[0].meta.get("passes_through") == 0
+def _before_unseen_writes(value: fx.Node) -> fx.Node:
+    while value.target is operator.getitem and value.all_input_nodes[0].target is with_gradient_of:
+        value = value.all_input_nodes[0].all_input_nodes[-1]
+    return value
+
+
+def set_values(target: torch.Tensor, values: torch.Tensor) -> None:
+    target.detach().copy_(values)
+
+
+def set_statistic(target: torch.Tensor, values: torch.Tensor) -> None:
+    """A norm saves its running statistics, and updates them uncounted. A count would fail an earlier call."""
+    target.data.copy_(values)

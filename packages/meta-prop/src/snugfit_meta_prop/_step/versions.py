@@ -23,9 +23,15 @@ from snugfit._graph.values import (
     substitute,
 )
 from snugfit.plugin import NodeFacts, TensorMetadata
+from snugfit_meta_prop._operators import operators
 from snugfit_meta_prop._step.opaque import by_autograd
 
-_NO_GRADIENT = {aten.detach.default, aten.rand_like.default, aten.randn_like.default}
+_NO_GRADIENT = set(
+    operators(
+        "detach rand_like randn_like randint_like zeros_like ones_like full_like empty_like "
+        "new_zeros new_ones new_full new_empty new_empty_strided"
+    )
+)
 
 
 def with_gradient_of(value: Any, source: Any) -> Any:
@@ -169,7 +175,7 @@ class Versions:
 
         result = self._emit.value(base)
         node = self._emit.add(opaque, (value, base, *others), {}, "scatter", (result,))
-        node.meta.update(recording=by_autograd(scatter), name="scatter", repeatable=True)
+        node.meta.update(recording=by_autograd(scatter), name="scatter", repeatable=True, draws=False)
         node.meta["inner_bytes"] = result.nbytes
         return self._emit.items(node, (result,))[0]  # type: ignore[no-any-return]
 
