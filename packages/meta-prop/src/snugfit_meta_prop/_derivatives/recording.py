@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -23,6 +23,7 @@ from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.spellings import SPELLINGS
 from snugfit_meta_prop._operators import operators
 
+T = TypeVar("T")
 Cotangents = tuple[TensorMetadata | None, ...]
 
 # What these give depends on where a tensor lies in its storage, which a plan is free to change.
@@ -53,10 +54,28 @@ def recorded(call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | No
 def _recorded(
     call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | None, settings: Hashable
 ) -> Recording | None:
-    # A new thread has none of the caller's modes, hooks or running backward pass. Anomaly mode is global.
+    return _apart(lambda: _Recorder(output_device(call)).run(call, wanted, cotangents))
+
+
+@lru_cache(maxsize=1 << 12)
+def need_gradients(call: OpCall, wanted: tuple[bool, ...]) -> tuple[list[bool], list[bool]] | None:
+    """After the call: which of its tensors require a gradient, and which of its results. None if unknown."""
+
+    def run() -> tuple[list[bool], list[bool]]:
+        arguments, flags = meta_arguments(call), iter(wanted)
+        args, kwargs = substitute(arguments, torch.Tensor, lambda t: t.requires_grad_(next(flags)).clone())
+        results = instances(call.op(*args, **kwargs), torch.Tensor)
+        tensors = instances((args, kwargs), torch.Tensor)
+        return [each.requires_grad for each in tensors], [each.requires_grad for each in results]
+
+    return _apart(run)
+
+
+def _apart(function: Callable[[], T]) -> T | None:
+    """A new thread has none of the caller's modes, hooks or running backward pass. None if it raises."""
     quiet = torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext()
     with quiet, ThreadPoolExecutor(1) as pool:
-        outcome = pool.submit(lambda: _Recorder(output_device(call)).run(call, wanted, cotangents))
+        outcome = pool.submit(function)
         return None if outcome.exception() else outcome.result()
 
 

@@ -18,9 +18,10 @@ from snugfit._graph.facts import place_of
 from snugfit._graph.infer import infer
 from snugfit._graph.values import dense_like, instances, named_arguments, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
+from snugfit_meta_prop._step.epilogue import Epilogue
 from snugfit_meta_prop._step.opaque import CustomFunction, by_autograd, with_copies
 from snugfit_meta_prop._step.statistics import RUNNING_STATISTICS, updated_statistics
-from snugfit_meta_prop._step.versions import TrackingEmitter, Versions, opaque, with_gradient_of
+from snugfit_meta_prop._step.versions import TrackingEmitter, Versions, opaque
 
 AnalyseBody = Callable[[fx.Graph], GraphFacts]
 
@@ -189,6 +190,10 @@ class _Purifier:
         call.meta.update(repeatable=not is_foreign(op), draws=is_random(op, args, kwargs), work=known.cost)
         call.meta["inner_bytes"] = known.cost.temporary_bytes
         results = emit.items(call, values)
+        if (flags := emit.need_gradients(op, args, kwargs)) is not None:
+            places: list[Any] = [0 if each is node else each.args[1] for each in own]
+            kept = [*(flags[1][at] for at in places), *(flags[0][at] for at in written)]
+            results = tuple(x if flag else emit.detached(x) for x, flag in zip(results, kept, strict=True))
         self._versions.roots.update(zip(own, results, strict=False))
         return list(results[len(own) :])
 
@@ -221,56 +226,30 @@ class _Purifier:
             versions.write(tensors[at], result)
 
     def _finish(self) -> Pure:
-        """Outputs that share memory are made in the epilogue, as views of one result or of an input."""
         versions, outputs = self._versions, self._source.output_node().args[0]
-        epilogue, results = fx.Graph(), list[fx.Node]()
-        made = {node: epilogue.placeholder(node.name) for node in self._inputs}
-        taken = epilogue.placeholder("results")
-
-        def result(value: fx.Node) -> fx.Node:
-            results.append(value)
-            return epilogue.call_function(operator.getitem, (taken, len(results) - 1))
-
-        def view(node: fx.Node) -> fx.Node:
-            if node not in made and node in versions.roots:
-                made[node] = result(versions.read(node))
-            elif node not in made:
-                made[node] = epilogue.node_copy(node, view)
-                if not node.meta.get("grad_enabled", True) and node.target is not operator.getitem:
-                    made[node] = epilogue.call_function(aten.detach.default, (made[node],))
-            return made[node]
-
+        epilogue = Epilogue(self._emit, versions, self._inputs, self._statistics)
         for node in self._hooks_on_inputs:
-            epilogue.node_copy(node, made.__getitem__)
+            epilogue.copy(node)
         written = [node for node, first in self._inputs.items() if versions.roots[node] is not first]
         for node in written:
-            write, value = self._write_back(node)
-            epilogue.call_function(write, (made[node], result(value)))
+            epilogue.write_back(node)
         sharers = Counter(map(versions.root, outputs))
-        returned = [at for at, node in enumerate(written) if node in sharers]
         values = [versions.read(node) for node in outputs]
         for node, value in zip(outputs, values, strict=True):
             root = versions.root(node)
             if sharers[root] == 1 and root.op != "placeholder":
-                made[node] = result(value)
-            elif node is not root and value in self._watchers:
+                epilogue.take(node)
+            elif node is not root and value in self._watchers and not versions.has_own_history(node):
                 self._obstacle = (
                     f"an output {place_of(node)} has a hook and shares memory with another tensor"
                 )
-        epilogue.output(tuple(map(view, outputs)))
-        self._emit.graph.output(tuple(results))
+        epilogue.graph.output(tuple(map(epilogue.tensor, outputs)))
+        self._emit.graph.output(tuple(epilogue.results))
         self._attach_watchers()
+        returned = [at for at, node in enumerate(written) if node in sharers]
+        returned += range(len(written), len(epilogue.results))
         places = list(map(list(self._inputs).index, written))
-        returned += range(len(written), len(results))
-        return Pure(self._emit.graph, epilogue, places, values, returned, self._obstacle)
-
-    def _write_back(self, node: fx.Node) -> tuple[Callable[..., Any], fx.Node]:
-        """How the last version of an input gets into it, and that version."""
-        value = self._versions.roots[node]
-        is_unseen = _before_unseen_writes(value) is self._inputs[node] or node.meta.get("is_leaf")
-        if value in self._emit.tracked and not is_unseen:
-            return aten.copy_.default, value
-        return (set_statistic if node in self._statistics else set_values), self._emit.detached(value)
+        return Pure(self._emit.graph, epilogue.graph, places, values, returned, self._obstacle)
 
     def _attach_watchers(self) -> None:
         """Every reader goes through them, the earlier ones too. Hooks run in order, then `.grad` is kept."""
@@ -288,18 +267,3 @@ class _Purifier:
 
 def _items(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if user.target is operator.getitem]
-
-
-def _before_unseen_writes(value: fx.Node) -> fx.Node:
-    while value.target is operator.getitem and value.all_input_nodes[0].target is with_gradient_of:
-        value = value.all_input_nodes[0].all_input_nodes[-1]
-    return value
-
-
-def set_values(target: torch.Tensor, values: torch.Tensor) -> None:
-    target.detach().copy_(values)
-
-
-def set_statistic(target: torch.Tensor, values: torch.Tensor) -> None:
-    """A norm saves its running statistics, and updates them uncounted. A count would fail an earlier call."""
-    target.data.copy_(values)

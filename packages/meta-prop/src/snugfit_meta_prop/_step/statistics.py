@@ -20,9 +20,12 @@ def updated_statistics(
 ) -> tuple[fx.Node, list[fx.Node]]:
     """The norm's result, and the new running mean and variance."""
     per_sample, source = RUNNING_STATISTICS[op], emit.value(named["input"])
+    args, kwargs = positional(op, {**named, "running_mean": None, "running_var": None})
+    if not source.numel:
+        unchanged = (named["running_mean"], named["running_var"])
+        return emit(op, *args, **kwargs), [each for each in unchanged if each is not None]
     count = source.numel // max(source.shape[1] * (source.shape[0] if per_sample else 1), 1)
     variance, mean = batch_moments(emit, emit.detached(named["input"]), per_sample)
-    args, kwargs = positional(op, {**named, "running_mean": None, "running_var": None})
     result, updated = emit(op, *args, **kwargs), []
     for name, moment, factor in (
         ("running_mean", mean, 1),

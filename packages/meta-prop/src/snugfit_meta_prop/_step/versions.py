@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._graph.effects import is_operator
+from snugfit._graph.effects import NO_GRADIENT, is_foreign, is_operator
 from snugfit._graph.emitter import Emitter, aten, provenance
 from snugfit._graph.values import (
     instances,
@@ -22,16 +22,9 @@ from snugfit._graph.values import (
     same_layout,
     substitute,
 )
-from snugfit.plugin import NodeFacts, TensorMetadata
-from snugfit_meta_prop._operators import operators
+from snugfit.plugin import NodeFacts, OpCall, TensorMetadata
+from snugfit_meta_prop._derivatives.recording import need_gradients
 from snugfit_meta_prop._step.opaque import by_autograd
-
-_NO_GRADIENT = set(
-    operators(
-        "detach rand_like randn_like randint_like zeros_like ones_like full_like empty_like "
-        "new_zeros new_ones new_full new_empty new_empty_strided"
-    )
-)
 
 
 def with_gradient_of(value: Any, source: Any) -> Any:
@@ -64,6 +57,12 @@ class TrackingEmitter(Emitter):
     def detached(self, node: fx.Node) -> fx.Node:
         return self.one(aten.detach.default, node) if node in self.tracked else node
 
+    def need_gradients(self, op: Any, args: Any, kwargs: Any) -> tuple[list[bool], list[bool]] | None:
+        """For the call's tensors afterwards, and for its results. Of several, some may need none."""
+        wanted = tuple(each in self.tracked for each in instances((args, kwargs), fx.Node))
+        call = OpCall(op, *substitute((args, kwargs), fx.Node, self.value))
+        return need_gradients(call, wanted) if any(wanted) and not is_foreign(op) else None
+
     def regarded_as(self, value: fx.Node, source: fx.Node) -> fx.Node:
         if source not in self.tracked:
             return value
@@ -81,7 +80,7 @@ def carries_gradient(node: fx.Node, tracked: set[fx.Node]) -> bool:
         return sources[0].args[1 + node.args[1]] in tracked  # type: ignore[operator]
     results = instances(node.meta.get("tensor_meta"), TensorMetadata)
     return (
-        node.target not in _NO_GRADIENT and not tracked.isdisjoint(sources) and any(map(is_inexact, results))
+        node.target not in NO_GRADIENT and not tracked.isdisjoint(sources) and any(map(is_inexact, results))
     )
 
 
@@ -118,7 +117,15 @@ class Versions:
         name = node.target.overloadpacket.__name__ if is_operator(node.target) else "item"  # type: ignore[union-attr]
         copy = self._emit.add(node.target, *self.arguments(node), name, self._facts[node].value)
         copy.meta.update(provenance(node))
-        return copy
+        return copy if node.target is not operator.getitem else self._as_autograd_has_it(copy)
+
+    def _as_autograd_has_it(self, item: fx.Node) -> fx.Node:
+        maker, at = item.all_input_nodes[0], item.args[1]
+        if item not in self._emit.tracked or not is_operator(maker.target):
+            return item
+        before = len(list(instances(maker.meta["tensor_meta"][:at], TensorMetadata)))
+        flags = self._emit.need_gradients(maker.target, maker.args, dict(maker.kwargs))
+        return item if flags is None or flags[1][before] else self._emit.detached(item)
 
     def parent(self, view: fx.Node) -> fx.Node:
         maker = view.all_input_nodes[0] if view.target is operator.getitem else view
@@ -127,6 +134,9 @@ class Versions:
 
     def root(self, node: fx.Node) -> fx.Node:
         return node if node in self.roots else self.root(self.parent(node))
+
+    def has_own_history(self, view: fx.Node) -> bool:
+        return view in self._histories and self.read(view) in self._emit.tracked
 
     def rename(self, node: fx.Node, value: fx.Node) -> None:
         """The same values, with another history."""
