@@ -188,6 +188,31 @@ def test_gradients_cross_a_gap_inside_no_grad():
         assert_close(*[torch.autograd.grad(loss, list(model.parameters())) for loss in losses])
 
 
+@pytest.mark.parametrize("gap", ["item", "boolean index"])
+@torch.enable_grad()
+def test_a_training_step_holds_its_budget_around_gaps(gap):
+    middles = {"item": lambda x: x / x.abs().max().item(), "boolean index": lambda x: x[x[:, 0] > -0.3]}
+    model = nn.Sequential(*(Around(middles[gap]) for _ in range(3)), nn.Dropout(0.2)).double()
+    x, found = torch.randn(2003, 32, dtype=torch.float64), []
+    for share in (None, 1 / 4, 1 / 2):
+        budget = share and int(found[0][0] * share)
+        model.zero_grad()
+        torch.manual_seed(1)
+        with snugfit.watch(budget) as usage:
+            (snugfit.fit(model, budget) if share else model)(x).square().mean().backward()
+        found.append((usage.peak_bytes, [weight.grad for weight in model.parameters()]))
+        assert_close(found[-1][1], found[0][1])
+
+
+def test_layer_drop_is_a_gap_only_if_it_can_happen():
+    def plan(rate):
+        model = Around(lambda x: x if torch.rand([]) < rate else x.sin())
+        return snugfit.fit(model, BUDGET).plan(torch.randn(4001, 32))
+
+    assert [plan(rate).verified for rate in (0.0, 0.1, 1.0)] == [True, False, True]
+    assert ["aten.sin" in plan(rate).code for rate in (0.0, 1.0)] == [True, False]
+
+
 def test_autocast_crosses_a_gap(device):
     model, x = Around(GAPS["item"][0]).to(device), torch.randn(4001, 32, device=device)
     with torch.autocast(device, torch.bfloat16):

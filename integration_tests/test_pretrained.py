@@ -101,6 +101,35 @@ def test_gpt2_generate(gpt2, text, plugin):
     assert any(seconds(fitted) < 1.1 * seconds(gpt2) for _ in range(40))
 
 
+@torch.enable_grad()
+def test_distilgpt2_learns_as_it_does_plainly():
+    name = "distilbert/distilgpt2"
+    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:20_000]
+    batches = hf.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids[0, : 20 * 160]
+
+    def train(budget):
+        model = hf.AutoModelForCausalLM.from_pretrained(name).train()
+        # Its gradient alone, 147 MiB, is more than all the activations of a batch this short.
+        model.transformer.wte.requires_grad_(False)
+        run = snugfit.fit(model, budget, outputs=("loss",)) if budget else model
+        optimizer, losses, peaks = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), [], []
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        torch.manual_seed(0)
+        for ids in batches.view(20, 1, -1):
+            with snugfit.watch(budget) as usage:
+                (loss := run(ids, labels=ids, use_cache=False).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            losses.append(loss.item())
+            peaks.append(usage.peak_bytes)
+        return torch.tensor(losses), max(peaks)
+
+    expected, peak = train(None)
+    assert_close(train(peak // 3)[0], expected, atol=1e-3, rtol=0)
+    assert expected[-5:].mean() < expected[:5].mean()
+
+
 def test_whisper():
     name = "openai/whisper-tiny"
     seconds = torch.arange(5 * 16000) / 16000

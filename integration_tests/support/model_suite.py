@@ -323,3 +323,39 @@ def run(case, device, budget=None):
     seconds = time.perf_counter() - began
     args, kwargs = case.arguments()
     return Run(tensors, usage.peak_bytes, seconds, budget and entry.plan(*args, **kwargs).peak_bytes)
+
+
+def for_training(case):
+    """A function that returns a loss, and the tensors that get gradients: the weights, or else the inputs."""
+    is_module = isinstance(case.model, nn.Module)
+    leaves = (
+        list(case.model.train().parameters()) if is_module else [each.requires_grad_() for each in case.args]
+    )
+    entry = case.entry()
+
+    def loss(*args, **kwargs):
+        result = entry(*args, **kwargs)
+        if case.outputs:
+            return result["loss"]
+        tensors = [each for each in tensors_of(result.logits if case.fresh else result) if each.requires_grad]
+        return sum(each.sin().mean() for each in tensors)
+
+    return loss, leaves
+
+
+def train(case, device, budget=None):
+    """One step, eager or fitted, that adds to gradients which exist. The tensors are the loss and those."""
+    loss, leaves = for_training(case)
+    entry = loss if budget is None else snugfit.fit(loss, budget)
+    for leaf in leaves:
+        leaf.grad = torch.zeros_like(leaf)
+    with torch.no_grad():
+        args, kwargs = case.arguments()
+    planned = budget and entry.plan(*args, **kwargs).peak_bytes
+    torch.manual_seed(1)
+    began = time.perf_counter()
+    with snugfit.watch(device=device) as usage:
+        (result := entry(*args, **kwargs)).backward()
+        torch.get_device_module(device).synchronize()
+    seconds = time.perf_counter() - began
+    return Run([result.detach(), *(leaf.grad for leaf in leaves)], usage.peak_bytes, seconds, planned)

@@ -37,11 +37,11 @@ def test_a_forgotten_unit_is_pointed_out(wide):
         snugfit.fit(wide, 3)(torch.randn(1009, 8))
 
 
-def test_a_call_that_needs_gradients_is_refused_with_advice(wide):
+def test_a_refusal_says_that_gradients_are_on_and_names_a_budget_for_both_passes(wide):
     x = torch.randn(1009, 8)
     with torch.enable_grad():
         with pytest.raises(snugfit.BudgetError, match=r"torch\.no_grad") as caught:
-            snugfit.fit(wide, "1MiB")(x)
+            snugfit.fit(wide, "16KiB")(x)
         with snugfit.watch(caught.value.minimum_bytes):
             snugfit.fit(wide, caught.value.minimum_bytes)(x).sum().backward()
 

@@ -19,6 +19,7 @@ from snugfit.plugin import TensorMetadata
 # Enough for the checks that models make on masks and positions; far too little for a layer's activations.
 _MOST_NODES, _FLAT_BYTES, _BYTES_PER_POSITION = 200, 1 << 18, 96
 _ALLOCATION_BYTES = 512
+_IS_BELOW = {torch.ops.aten.lt.Scalar: True, torch.ops.aten.ge.Scalar: False}
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,21 @@ def question_about(
     nodes = sorted(found)
     leaves = [node for node in nodes if node.op == "placeholder"]
     return Question(function, tuple(args), leaves, [node for node in nodes if node.op != "placeholder"])
+
+
+def foregone(args: Sequence[Any]) -> torch.Tensor | None:
+    """The value of `torch.rand(()) < p` where no draw can change it, as in layer drop that is set to 0."""
+    test: Any = args[0] if len(args) == 1 else None
+    if not isinstance(test, fx.Node) or test.target not in _IS_BELOW or test.meta["tensor_meta"].numel != 1:
+        return None
+    draw, bound = test.args[:2]
+    if not isinstance(draw, fx.Node) or draw.target is not torch.ops.aten.rand.default:
+        return None
+    if not isinstance(bound, int | float) or not (bound <= 0 or bound >= 1):
+        return None
+    if draw.meta["storage_writes"] or test.meta["storage_writes"]:
+        return None
+    return torch.full(test.meta["tensor_meta"].shape, (bound >= 1) == _IS_BELOW[test.target], device="cpu")
 
 
 def same_answer(a: Any, b: Any) -> bool:

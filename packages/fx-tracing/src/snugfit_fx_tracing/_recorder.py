@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit._graph.effects import is_foreign, is_random, written_arguments
+from snugfit._graph.effects import NO_GRADIENT, is_foreign, is_random, written_arguments
 from snugfit._graph.facts import node_name
 from snugfit._graph.infer import Inferred, MixedDevices, infer, storage_id
 from snugfit._graph.values import instances, named_arguments, substitute
@@ -21,7 +21,7 @@ from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
 from snugfit_fx_tracing._provenance import source_line
-from snugfit_fx_tracing._questions import Question, question_about
+from snugfit_fx_tracing._questions import Question, foregone, question_about
 from snugfit_fx_tracing._traced import NeedsValues, Storage, Traced, Untraceable
 
 aten = torch.ops.aten
@@ -43,7 +43,6 @@ _FAILS_ON_VALUES = {
     aten.linalg_solve.default,
 }
 _ATTENTION = {aten.scaled_dot_product_attention.default, aten.softmax.int}
-_NO_GRADIENT = {aten.detach.default, aten.rand_like.default, aten.randn_like.default}
 
 
 class GraphTooLarge(SnugfitError):
@@ -108,7 +107,10 @@ class Recorder:
     def answer(self, function: Any, args: Sequence[Any]) -> Any:
         """`function(*args)`, which reads the values of tensors."""
         with self.outside():
-            question = question_about(function, substitute(tuple(args), torch.Tensor, self.node_of))
+            nodes = substitute(tuple(args), torch.Tensor, self.node_of)
+            if (value := foregone(nodes)) is not None:
+                return function(value)
+            question = question_about(function, nodes)
             if (
                 question
                 and question.is_cheap(self._positions())
@@ -254,7 +256,7 @@ class Recorder:
     ) -> Any:
         tensors: list[torch.Tensor] = list(instances((args, kwargs), torch.Tensor))
         node = self.add_node(op, args, kwargs, op.overloadpacket.__name__.strip("_"))
-        tracked = torch.is_grad_enabled() and op not in _NO_GRADIENT and any(t.requires_grad for t in tensors)
+        tracked = torch.is_grad_enabled() and op not in NO_GRADIENT and any(t.requires_grad for t in tensors)
         node.meta.update(tensor_meta=found.output, requires_grad=tracked, allocates=None in found.aliases)
         node.meta["draws"] = is_random(op, args, kwargs)
         node.meta["unrepeatable"] = node.meta["draws"] or is_foreign(op)

@@ -111,6 +111,9 @@ class StepPlans:
 
     def first(self, like: Recipe | None, saves: bool) -> StepPlan:
         """Raises `BudgetError`. Unless it `saves`, every backward pass starts over from the inputs."""
+        if not saves:  # A part of a longer call, whose scalars are mostly what its Python branches on.
+            large = [at for at in self._step.differentiable if self._results[at].numel > 1]
+            self.expected = tuple(large) or self.expected
         joint, plan = self._plan(self.expected, not saves, like)
         self._made[self.expected, not saves], self.draws, self._saves = plan, bool(joint.draws), saves
         self.splits_dropout = any(node.target is _KEYED_MASK for node in joint.graph.nodes)
@@ -201,5 +204,5 @@ class StepPlans:
             prune(graph)
         facts, draws = prepared_joint(graph, self._device, self._fuse), number_draws(graph)
         beside = self._copy_bytes + state_bytes(draws, self._device) + self._result_bytes * again
-        # The gradient that scales an early plan's is the caller's, and a copy of it may be made.
-        return _Joint(graph, facts, divided, early, draws, beside + 2 * facts.rounded(256) * early)
+        # A few scalars are the caller's: a loss made of the results, its scale, and their gradients.
+        return _Joint(graph, facts, divided, early, draws, beside + 4 * facts.rounded(256))

@@ -129,11 +129,21 @@ class Windows:
                 waiting += [operand.storage for operand in step.operands]
         return sorted(found, key=self._order.__getitem__)
 
+    def _leading_to(self, wanted: Iterable[fx.Node], steps: Iterable[Operation] = ()) -> list[Operation]:
+        """`steps` of the forward pass, and those before them that they or `wanted` depend on."""
+        wanted, found = set(wanted), set(steps)
+        for step in reversed(self._segment.forward):
+            if step in found or not wanted.isdisjoint(step.results):
+                found.add(step)
+                wanted.update(operand.storage for operand in step.operands)
+        return [step for step in self._segment.forward if step in found]
+
     def _passes(self, kept: Collection[fx.Node]) -> Passes:
         segment, wanted = self._segment, [*self._segment.outputs, *kept]
-        first = self._window(segment.forward, segment.inputs, [*wanted, *segment.lasting])
+        needed = self._leading_to([*wanted, *segment.lasting], [s for s in segment.forward if s.has_effect])
+        first = self._window(needed, segment.inputs, [*wanted, *segment.lasting])
         steps = self._missing(wanted, ())
-        if steps == segment.forward and not segment.lasting:
+        if steps == needed and not segment.lasting:
             return Passes(first, first)
         return Passes(first, self._window(steps, segment.inputs, wanted))
 
@@ -149,12 +159,7 @@ class Windows:
     def _merged(self) -> Window:
         segment, program = self._segment, self._program
         reads = (o.storage for step in segment.backward if not step.node.meta["late"] for o in step.operands)
-        makers = {result: step for step in segment.forward for result in step.results}
-        needed, waiting = set(), list(reads)
-        while waiting:
-            if (step := makers.get(waiting.pop())) is not None and step not in needed:
-                needed.add(step)
-                waiting += [operand.storage for operand in step.operands]
+        needed = set(self._leading_to(reads))
         late = {step for step in segment.backward if step.node.meta["late"]}
         late.update(
             step

@@ -27,6 +27,26 @@ _DRAWS_IF = {
     aten.dropout.default: "train",
 }
 
+NO_GRADIENT = {
+    getattr(aten, name).default
+    for name in [
+        "detach",
+        "rand_like",
+        "randn_like",
+        "randint_like",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "empty_like",
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+        "new_empty_strided",
+    ]
+}
+"""Their results do not require a gradient, whatever their inputs do."""
+
 
 def is_operator(target: object) -> bool:
     return hasattr(target, "_schema")

@@ -28,11 +28,12 @@ def step_of(
         node.meta["needs_gradient"] = True
     results: Any = pure.graph.output_node().args[0]
     differentiable = [at for at, node in enumerate(results) if node in tracked]
-    scalars = [results[at] for at in differentiable if results[at].meta["tensor_meta"].numel == 1]
+    returned = [at for at in differentiable if at in pure.returned]
+    scalars = [results[at] for at in returned if results[at].meta["tensor_meta"].numel == 1]
     before_scalars = _ancestors(scalars, tracked)
     seeds = [
         at
-        for at in differentiable
+        for at in returned
         if _base(results[at]) not in before_scalars or _is_only(results[at], scalars, tracked)
     ]
     before_results = _ancestors([results[at] for at in differentiable], tracked)

@@ -1,0 +1,181 @@
+"""What is kept and what is made again: each solver against trying everything, then whole models."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import snugfit
+from snugfit_autochunk._training.chain import Chain, Keeping, Link, Passes
+from snugfit_autochunk._training.keeps import Saving, cheapest, worth_keeping
+
+
+class Window:
+    """Two ways to run: small and slow, or large and fast."""
+
+    def __init__(self, draw, role):
+        self.role = role
+        least, fastest = draw.randint(1, 6), draw.uniform(1, 3)
+        self.ways = [(least, fastest + draw.uniform(0, 2)), (least + draw.randint(0, 5), fastest)]
+
+    def seconds(self, rooms):
+        return np.array(
+            [min([t for size, t in self.ways if size <= room], default=math.inf) for room in rooms]
+        )
+
+
+def random_chain(draw, count):
+    def passes(*role):
+        return Passes(Window(draw, ("first", *role)), Window(draw, ("again", *role)))
+
+    links = []
+    for at in range(count):
+        sizes = [draw.randint(1, 3), draw.randint(2, 7)]
+        keepings = [Keeping(size, passes(at, size), Window(draw, ("back", at, size))) for size in sizes]
+        links.append(Link(keepings, passes(at, 0), *(draw.randint(0, 2) for _ in range(3))))
+    return links
+
+
+def every_plan(links, start, end, held):
+    """Each is a list of windows, with the bytes that are alive beside them."""
+    link, is_first = links[start], end == len(links) - 1
+
+    def forward(passes, at, held):
+        if is_first:
+            return passes.first, held + links[at].beside_first
+        return passes.again, held + links[end].beside_revisit
+
+    if start == end and not is_first:
+        yield [(link.keepings[0].backward, held + link.beside_backward)]
+        return
+    for keeping in link.keepings:
+        for rest in every_plan(links, start + 1, end, held + keeping.kept_bytes) if start < end else [[]]:
+            yield [
+                forward(keeping.forward, start, held),
+                *rest,
+                (keeping.backward, held + link.beside_backward),
+            ]
+    more = held + link.keepings[0].kept_bytes
+    for k in range(start + 2, end + 1):
+        opening = [forward(link.keepings[0].forward, start, held)]
+        opening += [forward(links[at].passing, at, more) for at in range(start + 1, k)]
+        for later, earlier in itertools.product(
+            every_plan(links, k, end, more), every_plan(links, start, k - 1, held)
+        ):
+            yield [*opening, *later, *earlier]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_chain_is_as_fast_as_the_best_of_all_plans(seed):
+    links, budgets = random_chain(random.Random(seed), 1 + seed % 6), np.arange(51)
+    plans = every_plan(links, 0, len(links) - 1, 0)
+    best = np.min(
+        [sum(window.seconds(budgets - beside) for window, beside in plan) for plan in plans], axis=0
+    )
+    chain = Chain(links, 1, 50)
+    np.testing.assert_allclose(chain.seconds, best)
+    assert np.isfinite(best[-1])
+    assert (best[1:] <= best[:-1]).all()
+    for budget in budgets[np.isfinite(best)]:
+        visits = chain.visits(budget)
+        assert sum(each.window.seconds([each.room_bytes])[0] for each in visits) == pytest.approx(
+            best[budget]
+        )
+        order = list(range(len(links)))
+        assert [each.segment for each in visits if each.window.role[0] == "first"] == order
+        assert [each.segment for each in visits if each.window.role[0] == "back"] == order[::-1]
+
+
+def random_saving(draw, count):
+    """Tensor 0 is the input; operation `n` makes tensor `n + 1`."""
+    return Saving(
+        sizes=[draw.randint(1, 50) for _ in range(count + 1)],
+        makers={at + 1: at for at in range(count) if draw.random() < 0.9},
+        seconds=[draw.choice([0.1, 1, 30]) * draw.random() for _ in range(count)],
+        reads=[set(draw.sample(range(at + 1), min(at + 1, 2))) for at in range(count)],
+        needed=set(draw.sample(range(count + 1), 5)),
+    )
+
+
+def every_set(saving):
+    """The bytes and seconds of each set of tensors from which all that is needed can be made."""
+    for flags in itertools.product((False, True), repeat=len(saving.sizes)):
+        wanted, seconds = set(saving.needed), 0
+        for tensor in reversed(range(len(flags))):
+            if tensor in wanted and not flags[tensor]:
+                seconds += saving.seconds[tensor - 1] if tensor in saving.makers else math.inf
+                wanted |= saving.reads[tensor - 1]
+        yield sum(itertools.compress(saving.sizes, flags)), seconds
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_kept_sets_are_the_best_of_all_sets(seed):
+    saving = random_saving(random.Random(seed), 9)
+    everything = [each for each in every_set(saving) if each[1] < math.inf]
+    for price in (0.001, 0.02, 0.3, 10):
+        found = cheapest(saving, price)
+        assert found.seconds + price * found.size == pytest.approx(min(t + price * b for b, t in everything))
+    offered = worth_keeping(saving)
+    assert (offered[0].size, offered[-1].seconds) == (min(everything)[0], 0)
+    for kept in offered:
+        assert not any(size <= kept.size and seconds < kept.seconds - 1e-9 for size, seconds in everything)
+
+
+class Layer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        heads = self.qkv(self.norms[0](x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norms[1](x))))
+
+
+@pytest.fixture(scope="module")
+def plan_at():
+    model, x = nn.Sequential(*(Layer(256) for _ in range(6))), torch.randn(2, 2048, 256)
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight)
+    eager = snugfit.estimate(model, (x,)).peak_bytes
+    return lambda share: snugfit.fit(model, int(share * eager)).plan(x)
+
+
+def test_cheap_operators_run_again_before_products_and_attention(plan_at):
+    def counts(share):
+        code = plan_at(share).code
+        return [
+            code.count(f"aten.{name}.default(")
+            for name in ("gelu", "linear", "_scaled_dot_product_flash_attention_for_cpu")
+        ]
+
+    gelu, products, attention = counts(0.8)
+    assert (gelu > 6, products, attention) == (True, 24, 6)
+    gelu, products, attention = counts(0.4)
+    assert (products > 24, attention) == (True, 6)
+
+
+def test_more_budget_is_never_slower(plan_at):
+    seconds = [plan_at(share).seconds for share in (0.14, 0.18, 0.24, 0.32, 0.42, 0.55, 0.7, 0.97)]
+    assert seconds == sorted(seconds, reverse=True)
+    assert seconds[0] > 1.1 * seconds[-1]
+
+
+def test_a_deep_model_keeps_fewer_tensors_than_it_has_layers():
+    model, x = (
+        nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(60))),
+        torch.randn(4096, 64),
+    )
+    model(x).sum().backward()
+    expected = [weight.grad.clone() for weight in model.parameters()]
+    with snugfit.watch(budget := 14 * x.nbytes):
+        snugfit.fit(model, budget)(x).sum().backward()
+    for weight, once in zip(model.parameters(), expected, strict=True):
+        assert (weight.grad - 2 * once).norm() <= 1e-4 * once.norm()
