@@ -1,11 +1,10 @@
 """Fused kernels for snugfit, each beside the plain PyTorch twin that defines its meaning."""
 
 # Importing these defines their operators.
-from . import _add_product, _channel_norms, _cross_entropy, _keyed_mask  # noqa: F401
+from . import _add_product, _channel_norms, _cross_entropy, _keyed_mask, _windows  # noqa: F401
 from ._attention import attention, attention_workspace
 from ._dense_copy import dense_copy, dense_copy_twin
 from ._twin import attention_twin
-from ._windows import framed, is_thin_volume, works_channels_last
 
 __all__ = [
     "attention",
@@ -13,7 +12,4 @@ __all__ = [
     "attention_workspace",
     "dense_copy",
     "dense_copy_twin",
-    "framed",
-    "is_thin_volume",
-    "works_channels_last",
 ]

@@ -24,7 +24,9 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
     def guarded(first: Tensor, *rest: Any) -> Any:
         tensors = [first]
         for each in rest:
-            tensors += each if isinstance(each, list) else [each] if isinstance(each, Tensor) else ()
+            tensors += [
+                item for item in (each if isinstance(each, list) else [each]) if isinstance(item, Tensor)
+            ]
         device = common_device(name, tensors)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise NotImplementedError(

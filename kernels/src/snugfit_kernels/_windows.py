@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._definitions import define
+from ._operator import define
 from ._image_layouts import dense, empty, lies_channels_last
 
 aten = torch.ops.aten

@@ -24,6 +24,8 @@ def split_group_norms(graph: fx.Graph, facts: GraphFacts) -> bool:
     for op in (aten.group_norm.default, aten.instance_norm.default):
         for node in graph.find_nodes(op="call_function", target=op):
             named, value = named_arguments(op, node.args, node.kwargs), facts.nodes[node].value
+            if node.meta.get("needs_gradient"):
+                continue  # Its derivative has two passes of its own.
             if value.ndim > 2 and value.nbytes * _NEGLIGIBLE > peak and named.get("running_mean") is None:
                 node.replace_all_uses_with(_two_passes(Editor(node, facts), named))
                 changed = True

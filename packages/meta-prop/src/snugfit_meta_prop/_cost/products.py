@@ -57,6 +57,8 @@ def _gemm(operands: Sequence[TensorMetadata], output: TensorMetadata) -> list[in
     packed = 2 * depth * (min(columns, 512) + 256) + 4 * min(output.numel + 4096, 1 << 18)
     if not private.cpu_has_amx():
         packed = 2 * depth * 64 + (1 << 17)
+    # It packs a transposed left operand too, as in every weight's gradient, which took up to 208 KB more.
+    packed += (1 << 18) * (operands[0].stride[-1] != 1)
     return [*sizes, torch.get_num_threads() * (packed + 8192)]
 
 

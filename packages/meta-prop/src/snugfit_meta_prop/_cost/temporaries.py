@@ -32,8 +32,7 @@ _NO_WORKSPACE = set(
         "scatter_.value scatter_add glu pixel_shuffle pixel_unshuffle _softmax _log_softmax nll_loss_forward "
         "nll_loss2d_forward native_batch_norm native_layer_norm reflection_pad1d replication_pad1d dot "
         "fill_.Scalar fill_.Tensor zero_.default bernoulli_.float uniform_.default normal_.default "
-        "masked_fill_.Scalar masked_fill_.Tensor gelu_.default silu_.default mish_.default elu_.default "
-        "hardswish_.default hardtanh_.default leaky_relu_.default floor_divide_.Tensor _prelu_kernel "
+        "masked_fill_.Scalar masked_fill_.Tensor floor_divide_.Tensor _prelu_kernel "
         "grid_sampler_2d grid_sampler_3d histc _assert_async _assert_tensor_metadata"
     )
 )
@@ -48,7 +47,8 @@ def own_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
 
 def usual_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     if call.op in _CONVERTS_ITSELF:
-        return copies(call.inputs) if len({t.device for t in (*call.inputs, *outputs)}) > 1 else []
+        moves = len({t.device for t in (*call.inputs, *outputs)}) > 1
+        return copies(call.inputs) if moves else _transposing_tile(call.inputs)
     if is_pointwise(call.op):
         if outputs[0].device.type == "cpu":
             return _promoted(call, outputs[0])
@@ -65,7 +65,18 @@ def usual_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 
 
 def copies(tensors: Sequence[TensorMetadata]) -> list[int]:
-    return [tensor.nbytes for tensor in tensors if not is_contiguous(tensor)]
+    return [tensor.nbytes for tensor in tensors if not is_contiguous(tensor)] + _transposing_tile(tensors)
+
+
+def _transposing_tile(tensors: Sequence[TensorMetadata]) -> list[int]:
+    """The CPU transposes a matrix through a buffer of 60 × 60 elements, or 120 × 120 bytes."""
+    turned = (t for t in tensors if t.ndim == 2 and t.stride == (1, t.shape[0]) and not is_contiguous(t))
+    sizes = [
+        3600 * (t.dtype.itemsize if t.dtype.itemsize > 1 else 4)
+        for t in turned
+        if t.device.type == "cpu" and t.numel >= 3600
+    ]
+    return sorted(sizes)[-1:]
 
 
 def _wide(tensor: TensorMetadata) -> int:
@@ -180,6 +191,8 @@ def _gather(call: OpCall, outputs: Outputs) -> list[int]:
     return [4 * outputs[0].numel] * (outputs[0].device.type == "cpu" and outputs[0].dtype in HALF)
 
 
+@entry(TEMPORARIES, "gelu_.default silu_.default mish_.default elu_.default hardswish_.default")
+@entry(TEMPORARIES, "hardtanh_.default leaky_relu_.default")
 @entry(TEMPORARIES, "empty_strided constant_pad_nd flip repeat select_scatter slice_scatter")
 def _reads_any_strides(call: OpCall, outputs: Outputs) -> list[int]:
     return []

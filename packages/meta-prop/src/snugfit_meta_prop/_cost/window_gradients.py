@@ -18,7 +18,7 @@ from snugfit._graph.layouts import (
 )
 from snugfit._graph.values import dense_strides, has_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_kernels import framed, is_thin_volume, works_channels_last
+from snugfit_kernels._windows import framed, is_thin_volume, works_channels_last
 from snugfit_meta_prop._cost.products import cudnn_workspace, onednn_workspace, padded_bytes
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
