@@ -186,6 +186,10 @@ def unseen_write(x):
     return y.square()
 
 
+def own_checkpoint():
+    return Around(lambda inner, x: OwnCheckpoint.apply(inner, x, *inner.parameters()))
+
+
 def module_hooks():
     module = nn.Linear(WIDTH, WIDTH)
     module.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 2 + outputs[0],))
@@ -207,7 +211,6 @@ MIDDLES = {
     "unseen write": lambda: unseen_write,
     "checkpoint": lambda: Around(lambda inner, x: checkpoint(inner, x, use_reentrant=False)),
     "reentrant checkpoint": lambda: Around(lambda inner, x: checkpoint(inner, x, use_reentrant=True)),
-    "own checkpoint": lambda: Around(lambda inner, x: OwnCheckpoint.apply(inner, x, *inner.parameters())),
     "unused weights": lambda: Around(lambda inner, x: x),
     "LoRA": LoRA,
     "dropout": lambda: nn.Dropout(0.3),
@@ -235,12 +238,52 @@ def test_tied_and_frozen_weights(device):
     check_step(model, batch(device))
 
 
+def test_a_backward_that_cannot_be_traced_is_right_but_unverified():
+    with pytest.warns(UserWarning, match="unverified.*Function OwnCheckpoint"):
+        assert not check_step(Net(own_checkpoint), batch(), share=0.55).verified
+
+
+def test_what_a_custom_backward_allocates_is_counted():
+    class Hungry(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.repeat(12, 1, 1).mean(0)
+
+    assert check_step(Net(lambda: Hungry.apply), batch(), share="min").verified
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_model_that_fits_by_its_own_checkpoints_runs_as_it_is(reentrant):
+    class Checkpointed(Net):
+        def forward(self, x):
+            x = self.first(x)
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=reentrant)
+            return x.sin().mean()
+
+    model, x = Checkpointed(), batch()
+    peak = tight(model, x, 1)
+    assert peak <= snugfit.estimate(model, (x,)).peak_bytes <= 1.1 * peak < tight(Net(), x, 0.6)
+    assert "runs as it is" in repr(snugfit.fit(model, int(1.1 * peak)).plan(x))
+
+
+def test_a_sparse_gradient_is_refused_by_name():
+    model = nn.Sequential(nn.Embedding(50, WIDTH, sparse=True), Net()).double()
+    with pytest.raises(snugfit.SnugfitError, match="sparse gradient"):
+        snugfit.fit(model, "min")(torch.randint(50, (1009,)))
+
+
 def test_a_hook_on_a_weight_runs_once_with_the_whole_gradient():
-    model, x, seen = Net(MIDDLES["own checkpoint"]), batch(), []
+    model, x, seen = Net(own_checkpoint), batch(), []
     model.blocks[3].up.weight = model.blocks[0].up.weight
     fitted = snugfit.fit(model, tight(model, x, 0.6))
     model.blocks[0].up.weight.register_hook(seen.append)
-    (fitted(x) * 0.3).backward()
+    with pytest.warns(UserWarning, match="unverified"):
+        (fitted(x) * 0.3).backward()
     assert len(seen) == 1
     assert_close(seen[0], model.blocks[0].up.weight.grad)
 

@@ -7,8 +7,8 @@ import snugfit
 from model_suite import SUITE, build, for_training, train
 from training_checks import assert_same_gradients
 
-# With random weights, rounding flips ReLUs and maxima, and so moves whole gradients. Eager's float32 is itself
-# 2.3% from float64 for ResNet-50, and ours is 2.0%. `test_resnet_in_float64` is the close check.
+# With random weights, rounding flips ReLUs and maxima, and so moves whole gradients. Eager's float32 is
+# itself 2.3% from float64 for ResNet-50, and ours is 2.0%. `test_resnet_in_float64` is the close check.
 TOLERANCES = {"ResNet-50": 5e-2}
 
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import BackwardHook
 
 from snugfit._call.patches import ThreadPatch
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.values import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._checkpoints import real_checkpoints, tracing_checkpoints
+from snugfit_fx_tracing._functions import Application
 from snugfit_fx_tracing._recorder import Recorder, metadata_of
 from snugfit_fx_tracing._traced import Storage, Traced
 
 _INPUT_HOOKS = ThreadPatch(BackwardHook, "setup_input_hook")
 _OUTPUT_HOOKS = ThreadPatch(BackwardHook, "setup_output_hook")
-_REENTRANT_CHECKPOINTS = ThreadPatch(CheckpointFunction, "apply", static=True)
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def recording_autograd(recorder: Recorder) -> Iterator[None]:
         private.FUNCTION_CONTEXTS.handled_by(partial(_begin_function, recorder, undo)),
         _INPUT_HOOKS.handled_by(partial(hooks.attach, hook_module_inputs)),
         _OUTPUT_HOOKS.handled_by(partial(hooks.attach, hook_module_outputs)),
-        _REENTRANT_CHECKPOINTS.handled_by(_checkpoint),
+        tracing_checkpoints(recorder),
     ):
         yield
 
@@ -43,17 +43,9 @@ def real_autograd() -> Iterator[None]:
         private.FUNCTION_CONTEXTS.handled_by(None),
         _INPUT_HOOKS.handled_by(None),
         _OUTPUT_HOOKS.handled_by(None),
-        _REENTRANT_CHECKPOINTS.handled_by(None),
+        real_checkpoints(),
     ):
         yield
-
-
-def _checkpoint(original: Any, function: Any, preserves_draws: bool, *args: Any) -> Any:
-    """It is traced through, as a plan chooses what to recompute. Its results need a gradient only if one of
-    its arguments does, whatever weights it uses."""
-    needed = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
-    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
-        return function(*args)
 
 
 def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -106,26 +98,18 @@ def _record_function(
     inner = [node for node in graph.nodes if node > last and node.op != "placeholder"]
     body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
 
-    def apply(*given: Any) -> Any:
-        supply = iter(given)
-        with ExitStack() as modes:
-            for device, dtype in autocast.items():
-                modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-            return cls.apply(*substitute(frozen, type(...), lambda _: next(supply)), **kwargs)
-
-    def call(*given: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(instances(apply(*given), torch.Tensor))
-
-    frozen = substitute(args, torch.Tensor, lambda _: ...)
+    wanted = tuple(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
     autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
-    slots = [
-        at if tensor is arg else None
-        for at, arg in enumerate(args)
-        for tensor in instances(arg, torch.Tensor)
-    ]
-    node = _statement(recorder, "function", named(call, cls.__name__), tuple(tensors))
+    apply = Application(cls, substitute(args, torch.Tensor, lambda _: ...), kwargs, wanted, autocast)
+    call = named(lambda *given: tuple(instances(apply(*given), torch.Tensor)), cls.__name__)
+    # What the forward made and has not let go of, it has saved.
+    saved = {
+        each.memory.owner for each in recorder.alive.values() if each.memory and each.memory.owner in inner
+    }
+    saved -= {recorder.locate(each)[1].owner for each in outputs}
+    node = _statement(recorder, "function", call, tuple(tensors))
     node.meta.update(body=body, grad_enabled=True, tensor_meta=tuple(map(metadata_of, outputs)))
-    node.meta.update(apply=apply, slots=slots)
+    node.meta.update(apply=apply, slots=apply.slots, saves={each.name for each in saved})
     for memory in {recorder.locate(tensor)[1] for tensor in tensors}:
         memory.writes[:] = [node if each in inner else each for each in memory.writes]
     for erased in reversed(inner):

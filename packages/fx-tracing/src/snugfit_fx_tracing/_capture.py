@@ -5,8 +5,10 @@ from __future__ import annotations
 import gc
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
+from operator import getitem
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from snugfit._call.call import with_leaves
 from snugfit._call.capture import RunPart
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.infer import CPU
-from snugfit._graph.values import dense_strides, memory_order
+from snugfit._graph.values import dense_strides, freeze, instances, memory_order
 from snugfit.plugin import Call, Gap, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._autograd import spell_out_grad_mode
@@ -55,6 +57,7 @@ class RecordedCall:
         self._note_inputs(recorder, tensors)
         recorder.graph.output(tuple(outputs))
         spell_out_grad_mode(recorder.graph)
+        _capture_backwards(recorder.graph, self._device)
         self.graph, self.constant_bytes = recorder.graph, recorder.constant_bytes
         self._module: fx.GraphModule | None = None
         self.guard_bytes = max((question.peak_bytes for question, _ in recorder.guards), default=0)
@@ -239,6 +242,25 @@ class RecordedCall:
 
     def run_in_parts(self, call: Call, run: RunPart) -> Any:
         return run_in_parts(call, run)
+
+
+def _capture_backwards(graph: fx.Graph, device: torch.device) -> None:
+    """Gives each custom `Function` a `meta["both_passes"]`, where that can be traced. It is only priced."""
+    made: dict[Hashable, fx.Graph | None] = {}
+    for node in (node for node in graph.nodes if "apply" in node.meta and node.target is not getitem):
+        apply, values = (
+            node.meta["apply"],
+            [each.meta["tensor_meta"] for each in instances(node.args, fx.Node)],
+        )
+        if (key := freeze((apply.cls, apply.args, apply.wanted, values))) not in made:
+            inputs = [torch.empty_strided(v.shape, v.stride, dtype=v.dtype, device="meta") for v in values]
+            with warnings.catch_warnings(), torch.no_grad(), suppress(SnugfitError):
+                warnings.simplefilter("ignore")
+                made[key] = None
+                both = RecordedCall(Call(apply.both_passes, inputs, {}), None, device)
+                made[key] = both.graph if both.gap is None else None
+        if made[key] is not None:
+            node.meta["both_passes"] = made[key]
 
 
 def _gap_for(stop: BaseException, place: str) -> Gap:

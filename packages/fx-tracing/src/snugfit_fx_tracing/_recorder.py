@@ -53,6 +53,8 @@ class Recorder:
     """Records one graph. Real tensors that the model uses become its placeholders, in `inputs`."""
 
     runs_as_it_goes = False
+    checkpoint: object = None
+    """The outermost of the model's own checkpoints that is running."""
     left_fast_path = False
     """Only tracing keeps the attention that comes next from running as torch's one fused operator."""
 
@@ -186,6 +188,7 @@ class Recorder:
             "call_function", target, args, kwargs, node_name(self.module_path, name)
         )
         node.meta.update(module=self.module_path, source=source_line(), grad_enabled=torch.is_grad_enabled())
+        node.meta["checkpoint"] = self.checkpoint
         return node
 
     def _dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

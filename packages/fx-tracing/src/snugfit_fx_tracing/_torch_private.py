@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -30,6 +31,16 @@ NO_STORAGE = "this tensor has no data while snugfit traces the model"
 
 FUNCTION_CONTEXTS = ThreadPatch(BackwardCFunction, "__init__")
 """`Function.apply` is C++ and often bound at import, so cannot be patched. It first makes a context."""
+
+CHECKPOINT_ENTRIES, CHECKPOINT_EXITS = (
+    ThreadPatch(torch.utils.checkpoint._checkpoint_hook, name) for name in ("__enter__", "__exit__")
+)
+"""`checkpoint` is often bound at import. Its usual kind runs the function inside this context."""
+
+
+def checkpoint_saves_nothing() -> bool:
+    """From a handler of `CHECKPOINT_ENTRIES`. A `context_fn`, as in selective checkpointing, may save."""
+    return sys._getframe(3).f_locals.get("context_fn") is torch.utils.checkpoint.noop_context_fn
 
 
 def function_of(context: Any) -> Any:

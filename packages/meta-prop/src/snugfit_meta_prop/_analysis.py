@@ -120,7 +120,7 @@ class _Propagation:
         self._items[node] = [
             (outer.get(each.storage.meta.get("outer", "")), each.allocated_bytes) for each in results
         ]
-        self.unknown += [node] * bool(inner.unknown)
+        self.unknown += [node] * (bool(inner.unknown) or "both_passes" not in node.meta)
         cost = Cost(inner.flops, inner.peak_bytes, inner.seconds)
         return NodeFacts(node.meta["tensor_meta"], None, node, 0, (), cost)
 

@@ -155,9 +155,9 @@ class StepPlans:
         except BudgetError as error:
             least = error.minimum_bytes or 0
             raise BudgetError(
-                "This backward pass starts from other outputs than the plan expected, or is a second one, and it "
-                f"needs a budget of {format_size(least)} ({least:,} bytes). If the fitted function computes the "
-                f"loss and returns it, the plan is certain to be the right one.\n{error}",
+                "The backward pass has to start over from the inputs: it is a second one, or it begins at "
+                f"other outputs than the plan expected. That needs a budget of {format_size(least)} "
+                f"({least:,} bytes).\n{error}",
                 minimum_bytes=least,
             ) from None
 

@@ -110,7 +110,7 @@ class _Call:
         self._versions = list(map(version_of, self._inputs))
         self._states = generator_states(runner.devices) if runner.plans.draws else []
         self._code: Generator[Any, Any, Any] | None = plan.start(*self._inputs)
-        self._is_fresh = True
+        self._is_fresh, self._is_retained = True, False
         self._results: list[tuple[Tensor, int]] = []
         self._outputs: list[weakref.ref[Tensor]] = []
         self._inner: list[tuple[int, dict[int, Any], int | None]] = []
@@ -138,7 +138,8 @@ class _Call:
         pairs = zip(self._runner.differentiable, gradients, strict=True)
         given = {at: gradient for at, gradient in pairs if gradient is not None}
         self._refuse_what_cannot_be_kept(tuple(given))
-        after_backward(self._pause if retains_graph() else self._release)
+        after_backward(self._end)  # Autograd skips the stages whose gradients were not asked for.
+        self._is_retained = retains_graph()
         is_intact = all(version_of(result) == version for result, version in self._results)
         self._ready, self._coming, self._absences = {}, set(), set()
         if not given:
@@ -196,7 +197,10 @@ class _Call:
         with plain_dispatch():
             while self._code is not None and (is_last or not self._coming.isdisjoint(group)):
                 self._advance(self._code)
-        return [self._ready.pop(at, None) for at in group]
+        found = [self._ready.pop(at, None) for at in group]
+        if is_last:
+            self._end()
+        return found
 
     def _advance(self, code: Generator[Any, Any, Any]) -> None:
         sending, self._sending = self._sending, None
@@ -224,9 +228,10 @@ class _Call:
         self._code, self._is_fresh, self._scale, self._sending = None, False, None, None
         self._results, self._ready = [], {}
 
-    def _release(self) -> None:
+    def _end(self) -> None:
         self._pause()
-        self._inputs, self._states = None, []
+        if not self._is_retained:
+            self._inputs, self._states = None, []
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The passes over one segment that a plan can be made of, and what each costs in the room that it is given."""
+"""The passes over one segment that a plan is made of, and what each costs in the room that it is given."""
 
 from __future__ import annotations
 

@@ -81,10 +81,14 @@ class Trace(Analysed):
 
 def _unverified_because(gap: Gap | None, facts: GraphFacts) -> list[str]:
     reasons = [str(gap)] if gap else []
-    unknown: dict[Any, fx.Node] = {node.target: node for node in reversed(facts.unknown)}
+    unknown = {_name_of(node.target): node for node in reversed(facts.unknown)}
     return reasons + [
         f"the workspace of {target} is not known, {place_of(node)}" for target, node in unknown.items()
     ]
+
+
+def _name_of(target: Any) -> str:
+    return str(target) if is_operator(target) else f"the autograd Function {target.__name__}"
 
 
 class TraceCache:

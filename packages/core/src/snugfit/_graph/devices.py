@@ -38,8 +38,9 @@ def retargeted(graph: fx.Graph, device: torch.device) -> tuple[fx.Graph, torch.d
             copy.args, copy.kwargs = substitute((copy.args, copy.kwargs), torch.device, move)
             if "tensor_meta" in node.meta:
                 copy.meta["tensor_meta"] = substitute(node.meta["tensor_meta"], TensorMetadata, move)
-            if "body" in node.meta:
-                copy.meta["body"] = copy_of(node.meta["body"])
+            copy.meta.update(
+                {key: copy_of(node.meta[key]) for key in ("body", "both_passes") if key in node.meta}
+            )
         return result
 
     return (graph if old == new else copy_of(graph)), new

@@ -27,23 +27,11 @@ _DRAWS_IF = {
     aten.dropout.default: "train",
 }
 
+_LIKE = ("rand", "randn", "randint", "zeros", "ones", "full", "empty")
+_NEW = ("zeros", "ones", "full", "empty", "empty_strided")
 NO_GRADIENT = {
     getattr(aten, name).default
-    for name in [
-        "detach",
-        "rand_like",
-        "randn_like",
-        "randint_like",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "empty_like",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "new_empty",
-        "new_empty_strided",
-    ]
+    for name in ("detach", *(f"{each}_like" for each in _LIKE), *(f"new_{each}" for each in _NEW))
 }
 """Their results do not require a gradient, whatever their inputs do."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import torch
@@ -62,7 +63,13 @@ def _infer(call: OpCall, default_dtype: torch.dtype, backend: str | None) -> Inf
             torch.broadcast_shapes(*(each.shape for each in call.inputs)).numel() * output.dtype.itemsize,
         )
     if call.op in OUTPUT_LAYOUTS:
-        output = OUTPUT_LAYOUTS[call.op](call, output)
+        laid_out = OUTPUT_LAYOUTS[call.op](call, output)
+        if not isinstance(
+            output, TensorMetadata
+        ):  # A meta kernel may return a result that was not asked for.
+            kept = [new is not None for old, new in zip(output, laid_out, strict=True) if old is not None]
+            aliases, sizes = tuple(compress(aliases, kept)), tuple(compress(sizes, kept))
+        output = laid_out
     elif is_iterated(call.op) and call.inputs and aliases == (None,) and output.numel:
         output = output._replace(stride=elementwise_strides(call, output.shape))
     return Inferred(output, aliases, sizes, bool(inputs) and result is inputs[0] and aliases == (0,))

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._graph.steps import give_gradient, give_results
+from snugfit._graph.effects import is_operator
+from snugfit._graph.facts import place_of
+from snugfit._graph.values import named_arguments
 from snugfit.plugin import GraphFacts, NodeFacts, TrainingStep
 from snugfit_meta_prop._derivatives import Form
 from snugfit_meta_prop._step.items import itemised
@@ -52,7 +54,7 @@ def step_of(
             at for at, node in enumerate(pure.outputs) if node in before_results and node.op != "placeholder"
         ],
         is_linear=not any(key in n.meta for n in pure.graph.nodes for key in _SEES_GRADIENTS),
-        obstacle=pure.obstacle,
+        obstacle=pure.obstacle or _sparse_gradient(tracked),
         differentiate=differentiate,
         eager=eager,
         **itemised(eager),
@@ -60,6 +62,14 @@ def step_of(
 
 
 _SEES_GRADIENTS = ("by_users_code", "register", "passes_through")
+
+
+def _sparse_gradient(tracked: set[fx.Node]) -> str | None:
+    for node in sorted(node for node in tracked if is_operator(node.target)):
+        named = named_arguments(node.target, node.args, node.kwargs)
+        if named.get("sparse") is True or named.get("sparse_grad") is True:
+            return f"{node.target} {place_of(node)} asks for a sparse gradient, and a plan's are dense"
+    return None
 
 
 def _base(node: fx.Node) -> fx.Node:

@@ -29,6 +29,7 @@ from snugfit_meta_prop._step.versions import is_inexact
 
 # A backward pass does the forward's products twice over; attention's also makes the scores again.
 _BACKWARD_WORK = 2.5
+_RECURRENT = {aten.lstm.input: 2, aten.gru.input: 1, aten.rnn_tanh.input: 1, aten.rnn_relu.input: 1}
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class Tapes:
         if call.op is aten.scaled_dot_product_attention.default:
             sizes = taped_attention(call, site.wanted)
             saved, workspace = (sum(rounded(self._device, each) for each in part) for part in sizes)
+        elif call.op in _RECURRENT:
+            # On the CPU an LSTM saved twice its forward's temporaries, and its backward took a fifth of that.
+            saved = work.temporary_bytes * _RECURRENT[call.op]
+            workspace = saved // 2 + sum(map(self.size, (*call.inputs, *results)))
         else:
             # Any temporary may be saved, and have a gradient. Unknown is not zero.
             saved = work.temporary_bytes
@@ -69,7 +74,13 @@ class Tapes:
         name, draws = call.op.overloadpacket.__name__.strip("_"), is_random(call.op, call.args, call.kwargs)
         results = [each if 0 not in each.stride else dense_like(each) for each in results]
         taped = _Taped(name, by_autograd(function), results, work, saved, workspace, draws=draws)
-        taped = replace(taped, repeatable=not is_foreign(call.op), kind=(call, site.wanted))
+        # cuDNN's recurrent layers draw from a state of their own, which cannot be rewound.
+        has_own_state = (
+            results[0].device.type == "cuda" and call.named().get("dropout") and call.named().get("train")
+        )
+        taped = replace(
+            taped, repeatable=not (is_foreign(call.op) or has_own_state), kind=(call, site.wanted)
+        )
         found = self._call(taped, site.inputs, site.wanted)
         if isinstance(output, TensorMetadata):
             return found._replace(result=found.result[0])
@@ -97,9 +108,14 @@ class Tapes:
         copies = [OpCall(aten.clone.default, (each,)) for each in results]
         work = meta.get("work", Cost(seconds=sum(self._price(each).seconds for each in copies)))
         workspace = 2 * inner + sum(map(self.size, values))
-        taped = _Taped(meta["name"], meta["recording"], results, work, inner, workspace)
+        saved = meta.get("saved_bytes", inner)
+        if "both_passes_bytes" in meta:  # That counts the tape, the results and their gradients too.
+            workspace = max(meta["both_passes_bytes"] - saved - 2 * sum(map(self.size, results)), 0)
+        taped = _Taped(meta["name"], meta["recording"], results, work, saved, workspace)
         flags_ = {name: bool(meta.get(name)) for name in ("repeatable", "draws", "by_users_code")}
-        return self._call(replace(taped, **flags_, kind=(meta["name"], *values, *wanted, work)), args, wanted)  # type: ignore[arg-type]
+        return self._call(
+            replace(taped, **flags_, kind=(meta["name"], *values, *wanted, work, workspace)), args, wanted
+        )  # type: ignore[arg-type]
 
     def watched(self, node: fx.Node, value: fx.Node, retain: Callable[[int, fx.Node], None]) -> Linearised:
         """An alias, which may stand for a hook on a tensor or for `retain_grad`."""
