@@ -25,8 +25,14 @@ from snugfit._graph.values import (
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._derivatives import Form, Linearised, Site, linearise
 from snugfit_meta_prop._derivatives.shapes import added
+from snugfit_meta_prop._operators import REDUCTIONS, is_pointwise
 from snugfit_meta_prop._step.tapes import Tapes
 from snugfit_meta_prop._step.versions import carries_gradient, is_inexact, with_gradient_of
+
+
+# These copy all of the storage that their first argument lies in.
+_COPIES_STORAGE = {aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default}
+_WHOLE_VIEWS = (aten.reshape.default, aten.permute.default)
 
 
 def still_held(*tensors: Any) -> None:
@@ -41,6 +47,8 @@ class _SharingEmitter(Emitter):
         self.made: dict[Hashable, Any] = {}
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if op in _COPIES_STORAGE and _is_part(args[0]):
+            args = self(aten.clone.default, args[0]), *args[1:]
         key = op, freeze((args, kwargs))
         if key not in self.made or is_random(op, args, kwargs):
             self.made[key] = super().__call__(op, *args, **kwargs)
@@ -72,7 +80,7 @@ class _Joint:
         self._pull_backs: dict[fx.Node, tuple[list[fx.Node], Callable[..., Any]]] = {}
         self._gradients: dict[fx.Node, fx.Node] = {}
         self._staying: list[fx.Node] = []
-        self._static = {node for node in self._inputs if node.meta.get("state")}
+        self._static = {node for node in self._inputs if node.meta.get("is_parameter")}
         """What depends on the weights alone, as their casts do."""
         self._position = -1
         self._parts: dict[fx.Node, list[fx.Node]] = {}
@@ -80,30 +88,51 @@ class _Joint:
 
     def build(self, seeds: Sequence[int], early: bool) -> fx.Graph:
         emit, nodes = self._emit, list(self._forward.nodes)
-        held: dict[int, list[fx.Node]] = defaultdict(list)
-        for at, node in enumerate(nodes[:-1]):
-            self._enter(node, at)
-            before = _last(emit.graph)
-            self._values[node] = self._run(node)
-            self._parts[node] = _after(before) if before else []
-            if self._form is Form.EAGER:
-                held[node.meta.get("held_to", -1)] += instances(self._values[node], fx.Node)
-                reached = nodes[at + 1].meta.get("position", float("inf"))
-                self._hold([each for to in list(held) if to < reached for each in held.pop(to)])
+        checkpoints = _checkpoints(nodes) if self._form is Form.EAGER else {}
+        if checkpoints:  # Each keeps the state of the CPU's generator, and a rerun sets one aside.
+            size = (len(checkpoints) + 1) * torch.default_generator.get_state().nbytes
+            states = emit(aten.empty.memory_format, [size], dtype=torch.uint8, device=torch.device("cpu"))
+        self._run_all(nodes, range(len(nodes) - 1))
         results: Any = nodes[-1].args[0]
         self._staying += [self._values[each] for each in results]
         self._seed([results[at] for at in seeds], early)
         first_reader = {source: node for node in reversed(nodes) for source in node.all_input_nodes}
+        holds: dict[int, list[fx.Node]] = {}
         for at, node in reversed(list(enumerate(nodes[:-1]))):
+            if at in checkpoints:
+                holds[checkpoints[at].start] = self._run_again(nodes, checkpoints[at])
             if node.op != "placeholder":
                 self._enter(node, at, backward=True)
                 self._pull_back(node)
                 for source in node.all_input_nodes:
                     if source.op == "placeholder" and first_reader[source] is node:
                         self._hand_over(source)
+                self._hold(holds.pop(at, ()))
+        self._hold([states] if checkpoints else ())
         emit.graph.output(tuple(self._staying))
         prune(emit.graph)
         return emit.graph
+
+    def _run_all(self, nodes: Sequence[fx.Node], positions: range) -> None:
+        held: dict[int, list[fx.Node]] = defaultdict(list)
+        for at in positions:
+            self._enter(node := nodes[at], at)
+            before = _last(self._emit.graph)
+            self._values[node] = self._run(node)
+            self._parts[node] = _after(before) if before else []
+            if self._form is Form.EAGER:
+                held[node.meta.get("held_to", -1)] += instances(self._values[node], fx.Node)
+                reached = nodes[at + 1].meta.get("position", float("inf"))
+                self._hold([each for to in list(held) if to < reached for each in held.pop(to)])
+
+    def _run_again(self, nodes: Sequence[fx.Node], positions: range) -> list[fx.Node]:
+        """As the model's own checkpoint does. Returns what that holds until its backward pass has ended."""
+        inside = set(nodes[positions.start : positions.stop])
+        self._run_all(nodes, positions)
+        held = [self._values[each] for node in inside for each in node.all_input_nodes if each not in inside]
+        if nodes[positions.start].meta["checkpoint"].is_reentrant:
+            held += [(self._values[node], self._gradients[node]) for node in inside if node in self._gradients]
+        return list(instances(held, fx.Node))
 
     def _enter(self, node: fx.Node, at: int, backward: bool = False) -> None:
         position = node.meta.get("position", self._position)
@@ -124,7 +153,7 @@ class _Joint:
             copy.meta.update(node.meta)
             return copy
         sources: list[fx.Node] = list(instances((node.args, node.kwargs), fx.Node))
-        if sources and self._static.issuperset(sources):
+        if sources and self._static.issuperset(sources) and _is_light(target):
             self._static.add(node)
         args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, self._values.__getitem__)
         wanted = tuple(each in self._tracked for each in sources)
@@ -152,7 +181,7 @@ class _Joint:
             wanted = tuple(map(is_inexact, call.inputs))
         elif not is_needed:
             wanted = ()
-        site = Site(emit, call, args, kwargs, wanted, self._form)
+        site = Site(emit, call, args, kwargs, wanted, self._form, node.meta.get("in_place", False))
         if any(wanted) and (found := linearise(site)) is not None:
             return found
         return self._tapes.operator(site) if is_needed else Linearised(site.forward(), lambda _: ())
@@ -207,6 +236,9 @@ class _Joint:
         if not any(given):
             return
         before = _last(self._emit.graph)
+        if self._form is Form.EAGER and node.meta.get("through_view"):
+            # Autograd spreads a view's gradient over its base, and then copies that to undo the write.
+            given = [each and self._emit.copy(self._emit.copy(each)) for each in given]
         found = list(zip(sources, pull_back(given), strict=True))
         if self._form is Form.EAGER:
             self._hold([n for each in _after(before) for n in each.all_input_nodes if not n > before])
@@ -223,7 +255,7 @@ class _Joint:
         self._give(~output, copy)
 
     def _hand_over(self, source: fx.Node) -> None:
-        """`.grad` may become this very tensor, so it is laid out as its owner and shares memory with nothing."""
+        """`.grad` may become this very tensor, so it is laid out as its owner, in memory of its own."""
         if (gradient := self._gradients.pop(source, None)) is None:
             return
         emit, value = self._emit, dense_like(source.meta["tensor_meta"])
@@ -244,8 +276,28 @@ def _cloned(node: fx.Node) -> TensorMetadata:
     return infer(OpCall(aten.clone.default, (node.meta["tensor_meta"],))).output  # type: ignore[no-any-return]
 
 
+def _is_part(node: fx.Node) -> bool:
+    while node.target in _WHOLE_VIEWS:
+        node = node.all_input_nodes[0]
+    return getattr(node.target, "is_view", False)
+
+
 def _last(graph: fx.Graph) -> Any:
     return next(iter(reversed(graph.nodes)), None)
+
+
+def _checkpoints(nodes: Sequence[fx.Node]) -> dict[int, range]:
+    """The positions that each of the model's own checkpoints covers, by the last of them."""
+    places = defaultdict(list)
+    for at, node in enumerate(nodes):
+        if node.op == "call_function" and node.meta.get("checkpoint"):
+            places[node.meta["checkpoint"]].append(at)
+    return {each[-1]: range(each[0], each[-1] + 1) for each in places.values()}
+
+
+def _is_light(target: Any) -> bool:
+    """A weight may be the data, as when an image is optimised, so only such work on it counts as its own."""
+    return is_operator(target) and (target.is_view or is_pointwise(target) or target in REDUCTIONS)
 
 
 def _after(node: fx.Node) -> list[fx.Node]:
@@ -274,7 +326,7 @@ def _is_unshared(gradient: fx.Node, pending: dict[fx.Node, fx.Node]) -> bool:
     while node.meta.get("backward") and node not in waiting:
         if sum(user.target is not still_held for user in node.users) > readers:
             return False
-        if node.target not in (aten.reshape.default, aten.permute.default):
+        if node.target not in _WHOLE_VIEWS:
             maker: Any = (node.all_input_nodes[0] if node.target is operator.getitem else node).target
             return not maker.is_view if is_operator(maker) else maker is not give_results
         node, readers = node.all_input_nodes[0], 1

@@ -59,7 +59,7 @@ class _Purifier:
     def run(self) -> Pure:
         positions = {node.name: at for at, node in enumerate(self._source.nodes)}
         for at, node in enumerate(self._source.nodes):
-            self._emit.meta = {**provenance(node), "position": at}
+            self._emit.meta = {**provenance(node), "position": at, "checkpoint": node.meta.get("checkpoint")}
             if node.op == "placeholder":
                 self._input(node)
             elif node.op == "call_function":
@@ -157,7 +157,9 @@ class _Purifier:
         found = infer(OpCall(pure, *substitute((args, kwargs), fx.Node, emit.value)))
         if found.aliases != (None,) or found.output.shape != before.shape:
             return None
-        return emit.cast(emit(pure, *args, **kwargs), before.dtype)
+        result = emit.one(pure, *args, **kwargs)
+        result.meta["in_place"] = True
+        return emit.cast(result, before.dtype)
 
     def _copied(self, old: fx.Node, new: Any) -> fx.Node | None:
         """`aten.copy` would clone the whole storage of a view."""
@@ -220,6 +222,10 @@ class _Purifier:
             work=Cost(body.flops, body.peak_bytes, body.seconds),
             inner_bytes=sum(known.allocated_bytes for known in body.nodes.values()),
         )
+        saves = (known for each, known in body.nodes.items() if each.name in node.meta["saves"])
+        call.meta["saved_bytes"] = sum(known.allocated_bytes for known in saves)
+        if "both_passes" in node.meta:
+            call.meta["both_passes_bytes"] = self._analyse(node.meta["both_passes"]).peak_bytes
         for at, result in zip(
             written, emit.items(call, values)[-len(written) :] if written else (), strict=True
         ):

@@ -14,6 +14,7 @@ from torch import fx
 
 from snugfit._graph.effects import NO_GRADIENT, is_foreign, is_operator
 from snugfit._graph.emitter import Emitter, aten, provenance
+from snugfit._graph.infer import infer
 from snugfit._graph.values import (
     instances,
     is_dense,
@@ -24,11 +25,11 @@ from snugfit._graph.values import (
 )
 from snugfit.plugin import NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._derivatives.recording import need_gradients
-from snugfit_meta_prop._step.opaque import by_autograd
+from snugfit_meta_prop._step.opaque import by_autograd, with_copies
 
 
 def with_gradient_of(value: Any, source: Any) -> Any:
-    """A node's target: `value`, whose gradient goes to `source`, as after a write that autograd did not see."""
+    """A node's target: `value`, whose gradient goes to `source`, as after a write unseen by autograd."""
     return value, source
 
 
@@ -127,10 +128,19 @@ class Versions:
         flags = self._emit.need_gradients(maker.target, maker.args, dict(maker.kwargs))
         return item if flags is None or flags[1][before] else self._emit.detached(item)
 
+    def _origin(self, view: fx.Node) -> tuple[fx.Node, list[fx.Node], int]:
+        """The call that made a view, its tensors, and which of them is viewed. Two may share a storage."""
+        origin: Any = view.args if view.target is operator.getitem else (view, 0)
+        maker, item = origin
+        tensors = list(instances((maker.args, maker.kwargs), fx.Node))
+        call = self._facts[maker].call
+        place = call and infer(call).aliases[item]
+        assert place is not None, f"{view} is no view"
+        return maker, tensors, place
+
     def parent(self, view: fx.Node) -> fx.Node:
-        maker = view.all_input_nodes[0] if view.target is operator.getitem else view
-        storage = self._facts[view].storage
-        return next(each for each in maker.all_input_nodes if self._facts[each].storage is storage)
+        _, tensors, place = self._origin(view)
+        return tensors[place]
 
     def root(self, node: fx.Node) -> fx.Node:
         return node if node in self.roots else self.root(self.parent(node))
@@ -156,7 +166,9 @@ class Versions:
         parent = self.parent(target)
         base = self.read(parent)
         if target.target is not aten.detach.default and _sees_gradients(target):
-            self.write(parent, self._scattered(target, base, value))
+            changed = self._scattered(target, base, value)
+            changed.meta["through_view"] = parent in self.roots
+            self.write(parent, changed)
             return
         changed = self._scattered(target, emit.detached(base), emit.detached(value))
         self.write(parent, emit.regarded_as(changed, base))
@@ -167,24 +179,19 @@ class Versions:
         if view.target in _SCATTERS:
             named = named_arguments(view.target, view.args, view.kwargs)
             return _SCATTERS[view.target](self._emit, base, value, named)
-        maker, parent = (
-            view.all_input_nodes[0] if view.target is operator.getitem else view,
-            self.parent(view),
-        )
-        op: Any = maker.target
-        item = view.args[1] if maker is not view else None
-        others = [self.read(each) for each in maker.all_input_nodes if each is not parent]
-        order = [parent, *(each for each in maker.all_input_nodes if each is not parent)]
-        arguments = substitute((maker.args, dict(maker.kwargs)), fx.Node, lambda each: {order.index(each)})
+        maker, tensors, place = self._origin(view)
+        item: Any = 0 if maker is view else view.args[1]
+        blank = substitute((maker.args, dict(maker.kwargs)), fx.Node, lambda _: ...)
+        take_views = with_copies(maker.target, *blank, ())
+        others = [base if at == place else self.read(each) for at, each in enumerate(tensors)]
 
-        def scatter(value: torch.Tensor, base: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-            tensors = base.clone(), *others
-            args, kwargs = substitute(arguments, set, lambda at: tensors[min(at)])
-            (op(*args, **kwargs) if item is None else op(*args, **kwargs)[item]).copy_(value)
-            return tensors[0]
+        def scatter(value: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+            copy = tensors[place].clone()
+            take_views(*tensors[:place], copy, *tensors[place + 1 :])[item].copy_(value)
+            return copy
 
         result = self._emit.value(base)
-        node = self._emit.add(opaque, (value, base, *others), {}, "scatter", (result,))
+        node = self._emit.add(opaque, (value, *others), {}, "scatter", (result,))
         node.meta.update(recording=by_autograd(scatter), name="scatter", repeatable=True, draws=False)
         node.meta["inner_bytes"] = result.nbytes
         return self._emit.items(node, (result,))[0]  # type: ignore[no-any-return]
