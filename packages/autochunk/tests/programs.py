@@ -4,6 +4,7 @@ A program is grown by running it, so a step that torch refuses is simply left ou
 Python, which a failing test prints.
 """
 
+import itertools
 import math
 import random
 
@@ -45,7 +46,7 @@ class _Grower:
         self.pick, self.chance = self.random.choice, lambda p: self.random.random() < p
         self.scope = {"torch": torch, "F": F, "inf": math.inf, "DEVICE": "cpu"}
         self.inputs, self.lines, self.pool, self.results = {}, [], [], []
-        self.layers = self.pick((1,) * 9 + (2, 6))
+        self.layers, self.mixes = self.pick((1,) * 9 + (2, 6)), MIXES
 
     def source(self):
         lines = self.lines
@@ -57,7 +58,7 @@ class _Grower:
         return f"def program({', '.join(self.inputs)}):\n    {used}\n"
 
     def grow(self):
-        mix = self.pick(MIXES)
+        mix = self.pick(self.mixes)
         with torch.random.fork_rng(devices=[]):
             if "convolution" in mix:
                 space = [self.random.randint(9, 41) for _ in range(self.pick((1, 2, 2)))]
@@ -94,7 +95,7 @@ class _Grower:
         return True
 
     def new(self, shape, classes=None, scale=1.0):
-        shape, name = list(shape), f"x{len(self.inputs)}"
+        shape, name = list(shape), next(f"x{at}" for at in itertools.count() if f"x{at}" not in self.inputs)
         if math.prod(shape) > MOST_ELEMENTS:
             raise ValueError(shape)
         if classes is None:

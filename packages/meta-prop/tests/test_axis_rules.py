@@ -104,6 +104,7 @@ CASES = [
     case("group_norm", 2, r(2, 6, 5), 3, r(6), r(6)),
     case("prelu", 3, r(3, 3, 3), r(3)),
     case("embedding", 3, r(7, 5), i(7, 3, 7)),
+    case("one_hot", 2, i(7, 3, 7), 7),
     case("index_select", 2, r(5, 5), 1, i(5, 7)),
     case("gather", 2, r(5, 5, 5), 1, i(5, 5, 7, 3)),
     case("gather", 3, r(3, 7, 5), -2, i(7, 3, 1, 5)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from snugfit_meta_prop._derivatives import (
+    activations,
     attention,
     dropout,
     kernels,
@@ -19,6 +20,7 @@ __all__ = [
     "Form",
     "Linearised",
     "Site",
+    "activations",
     "attention",
     "dropout",
     "kernels",

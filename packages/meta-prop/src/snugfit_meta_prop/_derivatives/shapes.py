@@ -14,6 +14,9 @@ from snugfit_meta_prop._rules.table import dims_of
 
 aten = torch.ops.aten
 
+# Each join lists its pieces anew, so planning would take quadratic time. This many become one piece.
+_MOST_PIECES = 32
+
 
 @derivative("slice.Tensor")
 def _slice(site: Site) -> Linearised | None:
@@ -32,6 +35,23 @@ def _slice(site: Site) -> Linearised | None:
     return Linearised(site.forward(), pull_back)
 
 
+@derivative("select.int")
+def _select(site: Site) -> Linearised | None:
+    """As a slice of one, so that the steps of a recurrence have their gradients joined."""
+    emit, call, shape = site.emit, site.call, site.call.inputs[0].shape
+    if site.form is Form.EAGER or not call.inputs[0].numel:
+        return None
+    dim = call["dim"] % len(shape)
+    start = call["index"] % shape[dim]
+    widths = [*[0, 0] * (len(shape) - 1 - dim), start, shape[dim] - start - 1]
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        piece = cotangents[0] and emit.reshape(cotangents[0], [*shape[:dim], 1, *shape[dim + 1 :]])
+        return [emit.one(aten.constant_pad_nd.default, piece, widths) if piece and any(widths) else piece]
+
+    return Linearised(site.forward(), pull_back)
+
+
 class _Padded(NamedTuple):
     """Tensors side by side along one dimension, between zeros. `widths` is `constant_pad_nd`'s argument."""
 
@@ -46,7 +66,8 @@ def _as_padded(emit: Emitter, node: fx.Node) -> _Padded | None:
     if not widths or any(widths[:-2]) or min(widths) < 0:
         return None
     joined = source.target is aten.cat.default and source.args[1:] == (-len(widths) // 2,)
-    return _Padded(list(widths), list(source.args[0]) if joined else [source])
+    pieces = list(source.args[0]) if joined else [source]
+    return _Padded(list(widths), pieces if len(pieces) < _MOST_PIECES else [source])
 
 
 def added(emit: Emitter, total: fx.Node, gradient: fx.Node) -> fx.Node:

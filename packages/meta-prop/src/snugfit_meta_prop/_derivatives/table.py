@@ -36,6 +36,8 @@ class Site:
     wanted: tuple[bool, ...]
     """For each of `inputs`: whether it needs a gradient. At least one does."""
     form: Form
+    in_place: bool = False
+    """The model made this call in place, into its first argument."""
 
     @property
     def inputs(self) -> list[fx.Node]:

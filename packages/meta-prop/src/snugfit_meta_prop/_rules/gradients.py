@@ -11,21 +11,25 @@ import torch
 from snugfit._graph.axes import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD
-from snugfit_meta_prop._rules.table import aten, broadcast, dims_of, pointwise, resizing, rule
+from snugfit_meta_prop._rules.table import again, aten, broadcast, dims_of, pointwise, resizing, rule
 
 
 @rule("_softmax_backward_data.default _log_softmax_backward_data.default _safe_softmax.default")
-@rule("glu_backward.default slice_scatter.default")
+@rule("glu_backward.default")
 def _along_one_dim(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     for dim in sorted(set(range(output.ndim)) - set(dims_of(call["dim"], output.ndim))):
         yield Axis(output.shape[dim], [Along(dim)] * len(call.inputs), Along(dim))
 
 
-@rule("select_scatter.default")
-def _select_scatter(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    gone = call["dim"] % output.ndim
-    for at, dim in enumerate(dim for dim in range(output.ndim) if dim != gone):
-        yield Axis(output.shape[dim], [Along(dim), Along(at)], Along(dim))
+@rule("slice_scatter.default select_scatter.default")
+def _scatter_into_view(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
+        """Given the piece itself, the kernel would copy all of the storage that it lies in."""
+        return again(emit, call.op, named, self=emit(aten.clone.default, named["self"]))
+
+    cut, keeps_dim = call["dim"] % output.ndim, call.inputs[1].ndim == output.ndim
+    for at, dim in enumerate(dim for dim in range(output.ndim) if dim != cut):
+        yield Axis(output.shape[dim], [Along(dim), Along(dim if keeps_dim else at)], Along(dim), apply)
 
 
 @rule("slice_backward.default select_backward.default")

@@ -8,7 +8,7 @@ from typing import Any
 from snugfit._graph.axes import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._rules.contractions import add_into
-from snugfit_meta_prop._rules.table import again, aten, broadcast, rule
+from snugfit_meta_prop._rules.table import again, aten, broadcast, first_input, rule
 
 
 @rule("embedding.default")
@@ -16,6 +16,11 @@ def _embedding(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     for dim, size in enumerate(output.shape[:-1]):
         yield Axis(size, [None, Along(dim)], Along(dim))
     yield Axis(output.shape[-1], [Along(1), None], Along(output.ndim - 1))
+
+
+@rule("one_hot.default")
+def _one_hot(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return first_input(call, output, range(output.ndim - 1))
 
 
 @rule("index_select.default")

@@ -29,7 +29,6 @@ from snugfit_meta_prop._operators import REDUCTIONS, is_pointwise
 from snugfit_meta_prop._step.tapes import Tapes
 from snugfit_meta_prop._step.versions import carries_gradient, is_inexact, with_gradient_of
 
-
 # These copy all of the storage that their first argument lies in.
 _COPIES_STORAGE = {aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default}
 _WHOLE_VIEWS = (aten.reshape.default, aten.permute.default)
@@ -131,7 +130,9 @@ class _Joint:
         self._run_all(nodes, positions)
         held = [self._values[each] for node in inside for each in node.all_input_nodes if each not in inside]
         if nodes[positions.start].meta["checkpoint"].is_reentrant:
-            held += [(self._values[node], self._gradients[node]) for node in inside if node in self._gradients]
+            held += [
+                (self._values[node], self._gradients[node]) for node in inside if node in self._gradients
+            ]
         return list(instances(held, fx.Node))
 
     def _enter(self, node: fx.Node, at: int, backward: bool = False) -> None:

@@ -1,0 +1,100 @@
+"""Random training steps match eager and hold their budgets, as do the cases that such steps once broke."""
+
+import random
+
+import pytest
+import torch
+
+import snugfit
+
+from .training_programs import Case, Checker, random_case
+
+AMPLE = 1 << 40
+
+
+def check_estimate(checker, estimate):
+    """It leaves out some of what autograd saves for results that nothing uses, which these programs have."""
+    assert not checker.eager.is_foreseen or checker.eager.peak_bytes <= 1.05 * estimate, "the estimate is low"
+
+
+def minimum_of(checker):
+    with pytest.raises(snugfit.BudgetError) as refusal:
+        checker.plan(1, fuse=True)
+    return refusal.value.minimum_bytes
+
+
+def check_budgets(case, draw):
+    checker = Checker(case)
+    high, low = checker.check(AMPLE, fuse=True).eager_peak_bytes, minimum_of(checker)
+    checker.check(low, fuse=True)
+    checker.check(max(low, int(low * (high / low) ** draw.random())))
+    check_estimate(checker, high)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_step_matches_eager(seed, device):
+    checker = Checker(random_case(seed, device))
+    check_estimate(checker, checker.check(AMPLE, fuse=True).eager_peak_bytes)
+
+
+@pytest.mark.parametrize("seed", range(22, 27))
+def test_a_step_holds_its_budgets(seed, device):
+    check_budgets(random_case(seed, device), random.Random(seed))
+
+
+def written(body, device, size=6, **options):
+    """Statements over two weights `w` and `v`, a result `x`, data `d`, and two buffers `m` and `s`."""
+    w, v, x, d = torch.randn(4, size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    tensors = {"w": ("weight", w), "v": ("weight", v.T), "x": ("result", x), "d": ("data", d)}
+    tensors |= {"m": ("buffer", d[0]), "s": ("buffer", d[1].abs())}
+    return Case(f"def program(w, v, x, d, m, s): {body},", tensors, device, [range(8)], **options)
+
+
+MEANINGS = {
+    "a zeroed tensor's gradient is zeros": "return (x * w).zero_() + v",
+    "an overwritten tensor's gradient is zeros": "return (x * w).copy_(d)",
+    "an overwritten slice's gradient is zeros": "y = x * w; y[:] = d; return y",
+    "a constant like a transposed weight": "return torch.ones_like(v), w * 2",
+    "a write that autograd sees, then one that it does not": "x.add_(w); x.detach().add_(1); return v * 2",
+    "a detached input gets a history": "return x.detach().add_(w)",
+    "a detached output gets a history": "y = x + w; z = y.detach(); z.add_(v); return y, z",
+    "a write through a view with no table entry": "y = x * w; y.diagonal().mul_(2); return y",
+    "one of two views of a storage": "y = x + w; torch.broadcast_tensors(y, y.T)[1].sub_(v); return y",
+    "one result of several has no gradient": "a, b = torch.broadcast_tensors(m, w); return a * 2, b * 2",
+    "statistics get none": "return torch.native_batch_norm(x * w, None, None, m, s, True, 0.1, 0.1)[0]",
+    "each of a list has its own history": "y = x * w; torch._foreach_mul_([y, m], 2); return y",
+    "an empty batch": "return F.batch_norm((x * w)[:0], m, s, training=True).sum() + v",
+    "an activation in place": "return F.leaky_relu(x * w, 0.2, inplace=True) @ v",
+    "the steps of a recurrence": "return sum(t.sin() * at for at, t in enumerate((x * w).flatten().unbind()))",
+}
+
+
+@pytest.mark.parametrize("name", MEANINGS)
+def test_autograds_meaning_is_kept(name, device):
+    Checker(written(MEANINGS[name], device, reads_inputs=True)).check(AMPLE, fuse=True)
+
+
+BUDGETS = {
+    "a write into a row of a row": "y = x * w; y[0][:1] = v[0, 0]; return y.sin().sum()",
+    "a write into a column, in a loop": "y = x * w; y[:, 0] = y[:, 1] * 2; return y.sin().sum()",
+    "an input that is written and not returned": "y = (x * w).sin().sum(); d[0] = w[0]; return y",
+}
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_the_minimum_holds(name, device):
+    checker = Checker(written(BUDGETS[name], device, size=48))
+    checker.check(minimum_of(checker), fuse=True)
+
+
+def test_the_estimate_counts_the_copies_that_undo_a_write_through_a_view(device):
+    checker = Checker(written("y = x.clone().T; y[:, :1] = 0.25; return y", device, size=48))
+    assert checker.eager.peak_bytes <= checker.estimate()
+
+
+def test_updated_statistics_do_not_fail_an_earlier_plain_call(device):
+    case = written("return F.batch_norm(x * w, m, s, training=True).sin().sum()", device)
+    model = case.model()
+    arguments, _ = case.start(model)
+    (model(**arguments)[0] + snugfit.fit(model, AMPLE, fuse=True)(**arguments)[0]).backward()
+    assert model.w.grad is not None
