@@ -35,6 +35,8 @@ def tensors_of(result: Any) -> list[torch.Tensor]:
 class Table:
     """Prints a line for each way. The first is the reference for speed, and for error unless one is given."""
 
+    shows_plans = False
+
     def __init__(self, title: str, runs: int = 5, reference: Any = ()) -> None:
         print(f"\n{title}", flush=True)
         self._runs, self._eager_seconds = runs, 0.0
@@ -68,24 +70,37 @@ class Table:
         return Result(seconds, max(first.peak_bytes, later.peak_bytes))
 
     def fitted(
-        self, model: Any, budget_mib: int, args: Sequence[Any], kwargs: Any = None, **options: Any
-    ) -> Any:
-        """Measures snugfit, then holds its plan against the measurement, and runs it under a hard cap."""
+        self,
+        model: Any,
+        budget_mib: int,
+        args: Sequence[Any],
+        kwargs: Any = None,
+        then: Callable[[Any], Any] = lambda result: result,
+        **options: Any,
+    ) -> None:
+        """Measures snugfit, then holds its plan against the measurement, and runs it under a hard cap.
+
+        `then` is given each call's result, and may run its backward pass.
+        """
         fitted, kwargs = snugfit.fit(model, budget_mib * MIB, **options), kwargs or {}
+
+        def call() -> Any:
+            return then(fitted(*args, **kwargs))
+
         began = time.perf_counter()
         plan = fitted.plan(*args, **kwargs)
         planning = time.perf_counter() - began
         name = f"snugfit, {budget_mib} MiB" + ", compile=True" * options.get("compile", False)
-        result = self.measure(name, lambda: fitted(*args, **kwargs))
+        result = self.measure(name, call)
         _release()
         with snugfit.watch() as usage:
             before = torch.cuda.memory_reserved()
             used = torch.cuda.device_memory_used()
             for _ in range(3):
-                fitted(*args, **kwargs)
+                call()
             torch.cuda.synchronize()
             growth = torch.cuda.device_memory_used() - used
-        capped = _runs_under_cap(lambda: fitted(*args, **kwargs), int(CAP_OVER_BUDGET * budget_mib * MIB))
+        capped = _runs_under_cap(call, int(CAP_OVER_BUDGET * budget_mib * MIB))
         print(
             f"    planned in {planning:.1f} s; predicted {plan.seconds / result.seconds:.2f}× the time and "
             f"{plan.peak_bytes / result.peak_bytes:.3f}× the peak; from an empty cache "
@@ -93,7 +108,8 @@ class Table:
             f"and NVML grows {growth / MIB / budget_mib:.2f}×; under a cap: {capped}",
             flush=True,
         )
-        return fitted
+        if self.shows_plans:
+            print(plan)
 
 
 def _relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:

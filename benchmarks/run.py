@@ -6,9 +6,13 @@ python benchmarks/run.py [--no-compile] [--no-peers] [--plans] [workload ...]
 import argparse
 import copy
 import importlib.util
+import subprocess
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import training
 from evoformer_by_hand import by_hand
 from measure import Table
 
@@ -33,7 +37,7 @@ def _evoformer(dtype: torch.dtype, budget_mib: int, options: Options) -> None:
     for name, way in ways.items() if options.peers else ():
         table.measure(name, lambda way=way: way(*inputs))
     for compile in (False, True)[: 1 + options.compile]:
-        _show(table.fitted(model, budget_mib, inputs, compile=compile).plan(*inputs), options)
+        table.fitted(model, budget_mib, inputs, compile=compile)
 
 
 def esmfold(options: Options) -> None:
@@ -53,10 +57,10 @@ def esmfold(options: Options) -> None:
     table.measure("eager", lambda: block(*inputs))
     if options.peers:
         table.measure("its own chunk_size=16", lambda: block(*inputs, chunk_size=16))
-    _show(table.fitted(block, 2500, inputs).plan(*inputs), options)
+    table.fitted(block, 2500, inputs)
 
 
-def llama(options: Options) -> None:
+def _llama_1b() -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     sizes = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
@@ -68,12 +72,16 @@ def llama(options: Options) -> None:
         tie_word_embeddings=True,
     )
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        tokens = torch.randint(config.vocab_size, (1, 32768))
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def llama(options: Options) -> None:
+    model = _llama_1b()
+    tokens = torch.randint(model.config.vocab_size, (1, 32768), device="cuda")
     inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
     table = Table("Llama 1B shape, loss of 32,768 tokens, bfloat16", runs=3)
     table.measure("eager", lambda: model(**inputs).loss)
-    _show(table.fitted(model, 1500, (), inputs, outputs=("loss",)).plan(**inputs), options)
+    table.fitted(model, 1500, (), inputs, outputs=("loss",))
     if options.peers and importlib.util.find_spec("liger_kernel") is None:
         print("  Liger is not installed: pip install liger-kernel")
     elif options.peers:
@@ -96,15 +104,10 @@ def vae(options: Options) -> None:
     exact = copy.deepcopy(model).float().decode(latent.float()).sample.cpu()
     table = Table("Stable Diffusion VAE shape, decode 2,048 px, bfloat16; error against float32", 3, exact)
     table.measure("eager", lambda: model.decode(latent))
-    _show(table.fitted(model.decode, 3300, [latent]).plan(latent), options)
+    table.fitted(model.decode, 3300, [latent])
     if options.peers:
         model.enable_tiling()
         table.measure("enable_tiling()", lambda: model.decode(latent))
-
-
-def _show(plan: object, options: Options) -> None:
-    if options.plans:
-        print(plan)
 
 
 WORKLOADS: dict[str, Callable[[Options], None]] = {
@@ -113,6 +116,8 @@ WORKLOADS: dict[str, Callable[[Options], None]] = {
     "esmfold": esmfold,
     "llama": llama,
     "vae": vae,
+    "evoformer-training": torch.enable_grad()(training.evoformer),
+    "llama-training": torch.enable_grad()(lambda options: training.llama(_llama_1b(), options)),
 }
 
 
@@ -132,10 +137,17 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA device, and torch finds none")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    Table.shows_plans = options.plans
+    names = options.workloads or list(WORKLOADS)
+    if options.peers and {"llama", "llama-training"} <= set(names):
+        # Liger patches transformers for the rest of the process.
+        names.remove("llama-training")
+        flags = [flag for flag in sys.argv[1:] if flag.startswith("--")]
+        subprocess.run([sys.executable, __file__, "llama-training", *flags], check=True)
     torch._dynamo.config.recompile_limit = 64
     torch.manual_seed(0)
     with torch.no_grad():
-        for name in options.workloads or WORKLOADS:
+        for name in names:
             WORKLOADS[name](options)
 
 

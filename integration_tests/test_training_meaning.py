@@ -179,6 +179,12 @@ def filled_in(x):
     return Reverse.apply(whole, 0.5)
 
 
+def new_leaf(x):
+    leaf = x.detach()[:, None]
+    leaf.requires_grad = True
+    return x * leaf[:, 0]
+
+
 def unseen_write(x):
     y = x + 1
     with torch.no_grad():
@@ -208,6 +214,7 @@ MIDDLES = {
     "tensor hooks": lambda: hooked,
     "module hooks": module_hooks,
     "detach and no_grad": lambda: partly_frozen,
+    "a new leaf": lambda: new_leaf,
     "unseen write": lambda: unseen_write,
     "checkpoint": lambda: Around(lambda inner, x: checkpoint(inner, x, use_reentrant=False)),
     "reentrant checkpoint": lambda: Around(lambda inner, x: checkpoint(inner, x, use_reentrant=True)),

@@ -353,9 +353,9 @@ def train(case, device, budget=None):
         args, kwargs = case.arguments()
     planned = budget and entry.plan(*args, **kwargs).peak_bytes
     torch.manual_seed(1)
-    began = time.perf_counter()
     with snugfit.watch(device=device) as usage:
+        began = time.perf_counter()
         (result := entry(*args, **kwargs)).backward()
         torch.get_device_module(device).synchronize()
-    seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - began
     return Run([result.detach(), *(leaf.grad for leaf in leaves)], usage.peak_bytes, seconds, planned)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -160,6 +161,33 @@ def test_cheap_operators_run_again_before_products_and_attention(plan_at):
     assert (gelu > 6, products, attention) == (True, 24, 6)
     gelu, products, attention = counts(0.4)
     assert (products > 24, attention) == (True, 6)
+
+
+def test_attention_that_autograd_differentiates_is_kept_while_its_operands_are_made_again():
+    """In float64 it runs under autograd itself, as torch's fused kernels do on CUDA."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(Layer(32) for _ in range(4))).double(), torch.randn(1, 2048, 32).double()
+    with snugfit.watch() as eager:
+        expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    fitted = snugfit.fit(model, budget := int(0.3 * eager.peak_bytes))
+    code = fitted.plan(x).code
+    assert len(re.findall(r"= scaled_dot_product_attention_\d+__\(", code)) == 4
+    assert len(re.findall(r"qkv_linear\w* = aten", code)) > 4
+    with snugfit.watch(budget):
+        found = torch.autograd.grad(fitted(x).sum(), list(model.parameters()))
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_nearby_size_reuses_the_order(monkeypatch):
+    model, x = nn.Sequential(*(Layer(32) for _ in range(3))), torch.randn(2, 500, 32)
+    fitted = snugfit.fit(model, budget := snugfit.estimate(model, (x,)).peak_bytes // 3)
+    fitted.plan(x)
+    monkeypatch.setattr(Chain, "__init__", lambda *_: pytest.fail("it searched again"))
+    shorter = x[:, :471].clone()
+    with snugfit.watch(budget):
+        found = torch.autograd.grad(fitted(shorter).sum(), list(model.parameters()))
+    expected = torch.autograd.grad(model(shorter).sum(), list(model.parameters()))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_more_budget_is_never_slower(plan_at):

@@ -65,7 +65,7 @@ class _Interceptor(TorchFunctionMode):
             _Tensor.register_hook: lambda tensor, hook: _autograd.record_tensor_hook(recorder, tensor, hook),
             _Tensor.retain_grad: lambda tensor: _autograd.record_retain_grad(recorder, tensor),
             _Tensor.requires_grad_: self._requires_grad,
-            _Tensor.requires_grad.__set__: self._requires_grad,
+            _Tensor.requires_grad.__set__: self._set_requires_grad,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -94,6 +94,10 @@ class _Interceptor(TorchFunctionMode):
                 return torch.tensor(values, dtype=dtype)
 
         return (*args[:at], substitute(args[at], torch.Tensor, known), *args[at + 1 :])
+
+    def _set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool) -> None:
+        """Torch never frees what a setter returns."""
+        self._requires_grad(tensor, requires_grad)
 
     def _requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
         if isinstance(tensor, Traced) and tensor.computed is None:

@@ -13,7 +13,8 @@ from snugfit._graph.facts import NEAR_MINIMUM
 from snugfit_autochunk._search.program import Operation
 from snugfit_autochunk._search.select import Catalogue, Structure
 from snugfit_autochunk._training.chain import Chain, Link, Visit
-from snugfit_autochunk._training.segments import Segment, segmentations, signature
+from snugfit_autochunk._training.cuts import segmentations
+from snugfit_autochunk._training.segments import Segment, signature
 from snugfit_autochunk._training.windows import Window, Windows
 
 # A budget is between this many cells and twice as many. Each segment that is kept can waste one.

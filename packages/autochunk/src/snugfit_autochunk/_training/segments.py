@@ -1,25 +1,19 @@
-"""Cuts a joint graph into a chain of segments, each a stretch of the forward pass with its derivative."""
+"""A joint graph as a chain of segments, each a stretch of the forward pass with its derivative."""
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from torch import fx
 
 from snugfit._graph.effects import is_foreign
 from snugfit._graph.steps import give_results
 from snugfit_autochunk._search.program import Operation, Program
-
-# A cut is dropped if narrower ones lie on both sides, within so many operations of each other. The widths
-# suit a feed-forward block, an attention block and a stage of a small network.
-_REACHES = (8, 24, 72)
-_NARROWER = 0.85
-_MOST_SEGMENTS = 140
-_FLOPS_PER_ELEMENT = 16
 
 
 @dataclass(eq=False)
@@ -29,7 +23,7 @@ class Segment:
     forward: list[Operation] = field(default_factory=list)
     backward: list[Operation] = field(default_factory=list)
     inputs: list[fx.Node] = field(default_factory=list)
-    """Made by the segment before, and read by no later one. A revisit makes them again."""
+    """What the segment before hands on. A revisit makes them again."""
     outputs: list[fx.Node] = field(default_factory=list)
     lasting: list[fx.Node] = field(default_factory=list)
     """Its other results that outlive it. They are kept from the first pass, whatever is chosen."""
@@ -58,116 +52,77 @@ def is_repeatable(step: Operation) -> bool:
     return not (step.is_barrier or is_foreign(call.op) or not call.op._schema.returns)
 
 
-def segmentations(program: Program) -> Iterator[list[Segment]]:
-    """From coarse to fine, as the narrowest cuts are not always enough."""
-    forward = [step for step in program.operations if not step.node.meta["backward"]]
-    widths, seen = _widths(program, forward), list[list[int]]()
-    candidates = _between_products(program, forward, widths)
-    for reach in reversed(_REACHES):
-        cuts = [cut for cut in candidates if not _is_dominated(cut, widths, reach)]
-        if cuts not in seen and (not seen or len(cuts) < _MOST_SEGMENTS):
-            seen.append(cuts)
-            yield _segments(program, [forward[cut].node.meta["origin"] for cut in cuts])
-
-
-def _widths(program: Program, forward: Sequence[Operation]) -> list[int]:
-    """The bytes that cross each cut of the forward pass, were it run alone."""
-    last = {operand.storage: at for at, step in enumerate(forward) for operand in step.operands}
-    changes = [0] * (len(forward) + 1)
-    for at, step in enumerate(forward):
-        for storage in storages_of(program, step):
-            changes[at + 1] += program.size(storage)
-            changes[max(last.get(storage, at), at) + 1] -= program.size(storage)
-    return list(accumulate(changes))
-
-
-def _between_products(program: Program, forward: Sequence[Operation], widths: Sequence[int]) -> list[int]:
-    """The first narrowest cut after each product, so that what a segment starts with is cheap to redo."""
-    products = [at for at, step in enumerate(forward) if _is_product(program, step)]
-    # With no products to go by, any few operations are a segment.
-    marks = sorted({*products, *_filling(products, len(forward))})
-    origins = [step.node.meta["origin"] for step in forward]
-    cuts = []
-    for before, after in pairwise(marks):
-        allowed = [cut for cut in range(before + 1, after + 1) if origins[cut] != origins[cut - 1]]
-        cuts += [min(allowed, key=widths.__getitem__)] if allowed else []
-    return cuts
-
-
-def _filling(products: Sequence[int], count: int) -> Iterator[int]:
-    for before, after in pairwise([0, *products, count - 1]):
-        yield from range(before, after, _REACHES[0]) if after - before > _REACHES[1] else ()
-
-
-def _is_product(program: Program, step: Operation) -> bool:
-    sizes = [
-        getattr(program.value(node), "numel", 0) for node in (*step.results, *(o.node for o in step.operands))
-    ]
-    return step.facts.cost.flops > _FLOPS_PER_ELEMENT * max(sizes, default=0)
-
-
-def _is_dominated(cut: int, widths: Sequence[int], reach: int) -> bool:
-    limit = widths[cut] * _NARROWER
-    before = next((at for at in range(cut, max(cut - reach, -1), -1) if widths[at] < limit), None)
-    return before is not None and any(width < limit for width in widths[cut : before + reach + 1])
-
-
-def _segments(program: Program, starts: Sequence[int]) -> list[Segment]:
+def segments_of(program: Program, starts: Sequence[int], least_handed_on: float = math.inf) -> list[Segment]:
+    """`starts` are the origins that segments begin at. A tensor that skips segments is kept from the first
+    pass, unless it has `least_handed_on` bytes: then each segment hands it on, and a revisit can drop it."""
     segments = [Segment() for _ in range(len(starts) + 1)]
     for step in program.operations:
-        at = (
-            len(starts)
-            if step.node.target is give_results
-            else bisect_right(starts, step.node.meta["origin"])
-        )
-        (segments[at].backward if step.node.meta["backward"] else segments[at].forward).append(step)
+        meta = step.node.meta
+        at = len(starts) if step.node.target is give_results else bisect_right(starts, meta["origin"])
+        (segments[at].backward if meta["backward"] else segments[at].forward).append(step)
     for segment in segments:
         segment.backward = sunk(
-            segment.backward, {step for step in segment.backward if step.node.meta["late"]}
+            segment.backward, {each for each in segment.backward if each.node.meta["late"]}
         )
-    readers: dict[fx.Node, set[int]] = defaultdict(set)
-    for at, segment in enumerate(segments):
-        for operand in (operand for step in segment.operations for operand in step.operands):
-            readers[operand.storage].add(at)
-    staying = {operand.storage for operand in program.outputs}
-    held = {
-        operand.storage
-        for step in program.operations
-        if not is_repeatable(step) and any(result.meta.get("holds_operands") for result in step.results)
-        for operand in step.operands
-    }
-    # How the bytes that do not depend on any choice change, going forward and then coming back.
-    ahead, back = [0] * len(segments), [0] * len(segments)
-    for at, segment in enumerate(segments):
-        for step, storage in (
-            (step, each) for step in segment.forward for each in storages_of(program, step)
-        ):
-            later = {each for each in readers[storage] if each > at}
-            is_pinned = (
-                storage in staying or storage in held or (not is_repeatable(step) and bool(readers[storage]))
-            )
-            if later == {at + 1} and not is_pinned:
-                segment.outputs.append(storage)
-                segments[at + 1].inputs.append(storage)
-            elif later or is_pinned:
-                segment.lasting.append(storage)
-                segment.pinned.update([storage] * is_pinned)
-                ahead[at] += program.size(storage)
-                back[at if is_pinned else min(later)] -= program.size(storage) * (storage not in staying)
-        for storage in (each for step in segment.backward for each in storages_of(program, step)):
-            last = min(readers[storage], default=at)
-            if last < at or storage in staying:
-                segment.gradients_out.append(storage)
-                back[at] += program.size(storage)
-            if last < at and storage not in staying:
-                segments[last].gradients_in.append(storage)
-    alive = 0
-    for segment, size in zip(segments, ahead, strict=True):
-        segment.beside_first, alive = alive, alive + size
-    for segment, size in zip(reversed(segments), reversed(back), strict=True):
-        alive -= sum(map(program.size, segment.gradients_in))
-        segment.beside_backward, alive = alive, alive + size
+    _Crossings(program, segments, least_handed_on).note()
     return segments
+
+
+class _Crossings:
+    """Finds what passes between segments, and the bytes that are alive whatever is chosen."""
+
+    def __init__(self, program: Program, segments: Sequence[Segment], least_handed_on: float) -> None:
+        self._program, self._segments, self._least_handed_on = program, segments, least_handed_on
+        self._readers: dict[fx.Node, set[int]] = defaultdict(set)
+        for at, segment in enumerate(segments):
+            for operand in (operand for step in segment.operations for operand in step.operands):
+                self._readers[operand.storage].add(at)
+        self._staying = {operand.storage for operand in program.outputs}
+        self._on_tapes = {
+            operand.storage
+            for step in program.operations
+            if not is_repeatable(step) and any(result.meta.get("holds_operands") for result in step.results)
+            for operand in step.operands
+        }
+        self._ahead, self._back = [0] * len(segments), [0] * len(segments)
+        """How those bytes change with each segment's first pass, and with its backward pass."""
+
+    def note(self) -> None:
+        for at, segment in enumerate(self._segments):
+            for step in segment.operations:
+                for storage in storages_of(self._program, step):
+                    if step.node.meta["backward"]:
+                        self._gradient(at, storage)
+                    else:
+                        self._activation(at, storage, is_repeatable(step))
+        alive = 0
+        for segment, size in zip(self._segments, self._ahead, strict=True):
+            segment.beside_first, alive = alive, alive + size
+        for segment, size in zip(reversed(self._segments), reversed(self._back), strict=True):
+            alive -= sum(map(self._program.size, segment.gradients_in))
+            segment.beside_backward, alive = alive, alive + size
+
+    def _activation(self, at: int, storage: fx.Node, repeatable: bool) -> None:
+        size, readers, stays = self._program.size(storage), self._readers[storage], storage in self._staying
+        later = {each for each in readers if each > at}
+        is_pinned = stays or storage in self._on_tapes or (not repeatable and bool(readers))
+        if later and not is_pinned and (later == {at + 1} or size >= self._least_handed_on):
+            for before, after in pairwise(self._segments[at : max(later) + 1]):
+                before.outputs.append(storage)
+                after.inputs.append(storage)
+        elif later or is_pinned:
+            self._segments[at].lasting.append(storage)
+            self._segments[at].pinned.update([storage] * is_pinned)
+            self._ahead[at] += size
+            self._back[at if is_pinned else min(later)] -= size * (not stays)
+
+    def _gradient(self, at: int, storage: fx.Node) -> None:
+        last, stays = min(self._readers[storage], default=at), storage in self._staying
+        if last < at or stays:
+            self._segments[at].gradients_out.append(storage)
+            self._back[at] += self._program.size(storage)
+        if last < at and not stays:
+            self._segments[last].gradients_in.append(storage)
 
 
 def sunk(steps: Sequence[Operation], late: set[Operation]) -> list[Operation]:
@@ -176,7 +131,9 @@ def sunk(steps: Sequence[Operation], late: set[Operation]) -> list[Operation]:
     made: set[fx.Node] = set()
     first, last = [], []
     for step in steps:
-        if step in late or any(operand.storage in made for operand in step.operands):
+        # Effects, such as draws, keep their order.
+        follows = step.has_effect and any(each.has_effect and each not in late for each in last)
+        if step in late or follows or any(operand.storage in made for operand in step.operands):
             last.append(step)
             made.update(step.results)
         else:
@@ -190,6 +147,8 @@ def signature(program: Program, segment: Segment) -> Hashable:
     for step in segment.operations:
         for storage in (*(operand.storage for operand in step.operands), *step.results):
             numbers.setdefault(storage, len(numbers))
+    for storage in segment.inputs:
+        numbers.setdefault(storage, len(numbers))
     groups = (segment.inputs, segment.outputs, segment.lasting, segment.pinned)
     roles = [set(group) for group in (*groups, segment.gradients_in, segment.gradients_out)]
     traits = [(program.size(s), program.is_owned(s), *(s in role for role in roles)) for s in numbers]

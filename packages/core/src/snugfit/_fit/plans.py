@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import fx
@@ -44,7 +46,7 @@ class Plans:
         for outline, peak, its_budget, fitted in self._made.values():
             if outline == source.outline and _near(peak, source.peak_bytes) and _near(its_budget, budget):
                 similar = fitted
-        with unobserved():
+        with unobserved(), _without_collections():
             arguments = {
                 "graph": source.graph,
                 "device": source.device,
@@ -55,6 +57,18 @@ class Plans:
                 return ask("snugfit_fit_graph", **arguments, **self._options)  # type: ignore[no-any-return]
             except BudgetError as error:
                 raise error.with_traceback(None) from None
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes millions of small objects, and looking through them took a fifth of its time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _near(a: int | None, b: int | None) -> bool:
