@@ -63,9 +63,11 @@ MEANINGS = {
     "one result of several has no gradient": "a, b = torch.broadcast_tensors(m, w); return a * 2, b * 2",
     "statistics get none": "return torch.native_batch_norm(x * w, None, None, m, s, True, 0.1, 0.1)[0]",
     "each of a list has its own history": "y = x * w; torch._foreach_mul_([y, m], 2); return y",
+    "a list of views with no gradient": "a, b = torch.meshgrid(m * 2, s * 2, indexing='ij'); return a * w + b",
+    "a list of views": "a, b = (x * w).tensor_split([2]); return torch.mul(*torch.atleast_3d(a, b[2:]))",
     "an empty batch": "return F.batch_norm((x * w)[:0], m, s, training=True).sum() + v",
     "an activation in place": "return F.leaky_relu(x * w, 0.2, inplace=True) @ v",
-    "the steps of a recurrence": "return sum(t.sin() * at for at, t in enumerate((x * w).flatten().unbind()))",
+    "a recurrence": "return sum(t.sin() * at for at, t in enumerate((x * w).flatten().unbind()))",
 }
 
 

@@ -34,7 +34,7 @@ class Site:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     wanted: tuple[bool, ...]
-    """For each of `inputs`: whether it needs a gradient. At least one does."""
+    """For each of `inputs`: whether it needs a gradient. An entry in the table is given at least one."""
     form: Form
     in_place: bool = False
     """The model made this call in place, into its first argument."""

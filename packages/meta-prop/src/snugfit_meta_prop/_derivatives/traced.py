@@ -72,6 +72,12 @@ def traced(site: Site) -> Linearised | None:
     return Linearised(tuple(result) if isinstance(result, list) else result, pull_back)
 
 
+def gives_views(call: OpCall) -> bool:
+    """It returns a list of views, as `meshgrid` does. A plan follows only those that are taken singly."""
+    found = infer(call)
+    return not isinstance(found.output, TensorMetadata) and any(each is not None for each in found.aliases)
+
+
 def _is_traceable(call: OpCall) -> bool:
     if is_foreign(call.op) or call.op in _BY_DEVICE or written_arguments(call.op, call.args, call.kwargs):
         return False
@@ -85,6 +91,8 @@ def _is_traceable(call: OpCall) -> bool:
 def _stays_whole(call: OpCall, recording: Recording) -> bool:
     """A composite has better rules than its parts. It will do if the backward pass reads none of them."""
     if not private.is_composite(call.op) or is_random(call.op, call.args, call.kwargs):
+        return False
+    if gives_views(call):
         return False
 
     def is_outer(node: fx.Node) -> bool:

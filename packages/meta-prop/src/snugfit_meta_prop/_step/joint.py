@@ -25,6 +25,7 @@ from snugfit._graph.values import (
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._derivatives import Form, Linearised, Site, linearise
 from snugfit_meta_prop._derivatives.shapes import added
+from snugfit_meta_prop._derivatives.traced import gives_views
 from snugfit_meta_prop._operators import REDUCTIONS, is_pointwise
 from snugfit_meta_prop._step.tapes import Tapes
 from snugfit_meta_prop._step.versions import carries_gradient, is_inexact, with_gradient_of
@@ -181,9 +182,9 @@ class _Joint:
         if not is_needed and self._form is Form.DIVIDED and is_random(op, args, kwargs):
             wanted = tuple(map(is_inexact, call.inputs))
         elif not is_needed:
-            wanted = ()
+            wanted = (False,) * len(wanted)
         site = Site(emit, call, args, kwargs, wanted, self._form, node.meta.get("in_place", False))
-        if any(wanted) and (found := linearise(site)) is not None:
+        if (any(wanted) or gives_views(call)) and (found := linearise(site)) is not None:
             return found
         return self._tapes.operator(site) if is_needed else Linearised(site.forward(), lambda _: ())
 
