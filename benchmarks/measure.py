@@ -49,7 +49,7 @@ class Table:
             outputs = tensors_of(call())
             torch.cuda.synchronize()
         first_seconds = time.perf_counter() - began
-        self._reference = self._reference or [each.cpu() for each in outputs]
+        self._reference = self._reference or [each.to("cpu", copy=True) for each in outputs]
         error = max(_relative_error(a, b) for a, b in zip(outputs, self._reference, strict=True))
         del outputs
         times = []

@@ -14,6 +14,7 @@ from torch import nn
 import snugfit
 from snugfit_autochunk._training.chain import Chain, Keeping, Link, Passes
 from snugfit_autochunk._training.keeps import Saving, cheapest, worth_keeping
+from snugfit_meta_prop._step import joint
 
 
 class Window:
@@ -163,13 +164,15 @@ def test_cheap_operators_run_again_before_products_and_attention(plan_at):
     assert (products > 24, attention) == (True, 6)
 
 
-def test_attention_that_autograd_differentiates_is_kept_while_its_operands_are_made_again():
-    """In float64 it runs under autograd itself, as torch's fused kernels do on CUDA."""
+def test_attention_that_autograd_differentiates_is_kept_while_its_operands_are_made_again(monkeypatch):
+    """Torch's fused kernels run that way on CUDA. Here the CPU's is made to."""
+    spelled_out, fused = joint.linearise, torch.ops.aten.scaled_dot_product_attention.default
+    monkeypatch.setattr(joint, "linearise", lambda site: None if site.call.op is fused else spelled_out(site))
     torch.manual_seed(0)
     model, x = nn.Sequential(*(Layer(32) for _ in range(4))).double(), torch.randn(1, 2048, 32).double()
     with snugfit.watch() as eager:
         expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
-    fitted = snugfit.fit(model, budget := int(0.3 * eager.peak_bytes))
+    fitted = snugfit.fit(model, budget := int(0.4 * eager.peak_bytes))
     code = fitted.plan(x).code
     assert len(re.findall(r"= scaled_dot_product_attention_\d+__\(", code)) == 4
     assert len(re.findall(r"qkv_linear\w* = aten", code)) > 4
