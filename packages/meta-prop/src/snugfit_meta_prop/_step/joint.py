@@ -224,6 +224,9 @@ class _Joint:
         self._gradients[node] = gradient
 
     def _pull_back(self, node: fx.Node) -> None:
+        if self._form is Form.EAGER and node.meta.get("is_leaf") and node in self._gradients:
+            # Autograd keeps a leaf that the model makes, and its gradient, though nothing reads them.
+            self._staying += [self._values[node], self._emit.copy(self._gradients[node])]
         if node not in self._pull_backs:
             return
         sources, pull_back = self._pull_backs[node]
