@@ -1,11 +1,15 @@
 """Random training steps match eager and hold their budgets, as do the cases that such steps once broke."""
 
+import math
 import random
 
 import pytest
 import torch
 
 import snugfit
+from snugfit._call.call import Call
+from snugfit._fit.traces import Trace
+from snugfit._graph.steps import give_results
 
 from .training_programs import Case, Checker, random_case
 
@@ -63,7 +67,7 @@ MEANINGS = {
     "one result of several has no gradient": "a, b = torch.broadcast_tensors(m, w); return a * 2, b * 2",
     "statistics get none": "return torch.native_batch_norm(x * w, None, None, m, s, True, 0.1, 0.1)[0]",
     "each of a list has its own history": "y = x * w; torch._foreach_mul_([y, m], 2); return y",
-    "a list of views with no gradient": "a, b = torch.meshgrid(m * 2, s * 2, indexing='ij'); return a * w + b",
+    "views with no gradient": "a, b = torch.meshgrid(m * 2, s * 2, indexing='ij'); return a * w + b",
     "a list of views": "a, b = (x * w).tensor_split([2]); return torch.mul(*torch.atleast_3d(a, b[2:]))",
     "an empty batch": "return F.batch_norm((x * w)[:0], m, s, training=True).sum() + v",
     "an activation in place": "return F.leaky_relu(x * w, 0.2, inplace=True) @ v",
@@ -87,6 +91,25 @@ BUDGETS = {
 def test_the_minimum_holds(name, device):
     checker = Checker(written(BUDGETS[name], device, size=48))
     checker.check(minimum_of(checker), fuse=True)
+
+
+EXTREMES = {
+    "amax": lambda y: y.amax(1),
+    "min": lambda y: y.min(),
+    "median": lambda y: y.median(),
+    "norm": lambda y: y.norm(math.inf, dim=1),
+    "cdist": lambda y: torch.cdist(y, y[:3] * 0.5, math.inf),
+    "scatter": lambda y: y.new_zeros(2, 7).scatter_reduce(0, (y > 0).long(), y, "amax", include_self=False),
+}
+
+
+@pytest.mark.parametrize("name", EXTREMES)
+def test_the_backward_pass_finds_an_extreme_anew(name):
+    """Its input may have been made again with other rounding, and then no longer holds the first result."""
+    step = Trace(Call(EXTREMES[name], (torch.randn(5, 7, requires_grad=True),), {})).facts.step
+    joint = step.differentiate(step.forward, step.seeds, divided=False, early=False)
+    (turn,) = (node for node in joint.nodes if node.target is give_results)
+    assert set(turn.args[0].users) == {turn, joint.output_node()}
 
 
 def test_the_estimate_counts_the_copies_that_undo_a_write_through_a_view(device):

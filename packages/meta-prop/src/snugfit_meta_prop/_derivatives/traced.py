@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +61,8 @@ def traced(site: Site) -> Linearised | None:
             given = [seed and _dense(emit, each, seed) for each, seed in zip(given, own.seeds, strict=True)]
         pairs = zip([*own.inputs, *own.forward], [*whole.inputs, *whole.forward], strict=True)
         known = {ours: copies[theirs] for ours, theirs in pairs}
+        if site.form is not Form.EAGER and _looks_for_its_result(call, own):
+            _replay(site, own, own.forward, known)
         known.update((seed, each) for seed, each in zip(own.seeds, given, strict=True) if seed and each)
         _replay(site, own, own.backward, known)
         return [
@@ -103,6 +106,15 @@ def _stays_whole(call: OpCall, recording: Recording) -> bool:
     backward = set(recording.backward)
     draws = any(is_random(n.target, n.args, n.kwargs) for n in recording.forward if hasattr(n.target, "tags"))
     return not draws and all(is_outer(node) for node in recording.forward if backward & set(node.users))
+
+
+def _looks_for_its_result(call: OpCall, recording: Recording) -> bool:
+    """As a maximum's formula does, to find where it came from. The result must then be taken anew.
+
+    An input that a plan makes again, in other pieces, is rounded otherwise, and nothing in it would be equal.
+    """
+    compares = any(node.target is aten.eq.Tensor for node in recording.backward)
+    return (compares or call.named().get("p") == math.inf) and not is_random(call.op, call.args, call.kwargs)
 
 
 def _replay(site: Site, recording: Recording, steps: Sequence[fx.Node], copies: dict[fx.Node, Any]) -> None:
