@@ -179,3 +179,11 @@ def test_an_endless_graph_is_refused_at_the_stated_size(monkeypatch):
 
     with pytest.raises(snugfit.SnugfitError, match="more than 500 operators"):
         snugfit.fit(model, "1MiB")(torch.randn(3))
+
+
+def test_a_conjugate_is_resolved():
+    def parts(z):
+        return torch.view_as_real(z.conj()[1:].resolve_conj())
+
+    z = torch.randn(5, dtype=torch.complex64)
+    assert torch.equal(symbolic_trace(parts, {"z": z})(z), parts(z))

@@ -74,3 +74,16 @@ def test_another_device_needs_no_card():
 def test_a_graph_of_modules_is_refused_with_advice():
     with pytest.raises(snugfit.SnugfitError, match="meta_args"):
         MetaInfoProp(symbolic_trace(nn.Sequential(nn.Linear(2, 2)))).run()
+
+
+@torch.enable_grad()
+def test_with_gradients_on_it_follows_the_whole_step():
+    model, x = (
+        torch.nn.Sequential(torch.nn.Linear(8, 512), torch.nn.Tanh(), torch.nn.Linear(512, 1)),
+        torch.randn(999, 8),
+    )
+    facts = MetaInfoProp(symbolic_trace(model, {"input": x})).run()
+    with snugfit.watch() as usage:
+        model(x).sum().backward()
+    assert usage.peak_bytes <= facts.peak_bytes == max(facts.step.eager.timeline) <= 1.05 * usage.peak_bytes
+    assert facts.step.saved_bytes == 999 * 512 * 4

@@ -211,6 +211,8 @@ class Recorder:
         with private.without_torch_function():
             if op is aten.lift_fresh.default:
                 return self._constant(args[0])
+            if op is aten.resolve_conj.default and _is_conjugated(self.node_of(args[0])):
+                op = aten.clone.default
             if op is aten.detach_.default and not args[0].requires_grad:
                 return args[0]
             if torch.Tag.inplace_view in op.tags:
@@ -336,6 +338,14 @@ def metadata_of(tensor: torch.Tensor) -> TensorMetadata:
     if not is_ordinary(tensor):
         raise NotImplementedError("an input is sparse, nested, quantised or of a tensor subclass")
     return TensorMetadata.of(tensor)
+
+
+def _is_conjugated(node: Any) -> bool:
+    """Metadata leaves out the flag that `conj` sets on its view."""
+    flipped = False
+    while getattr(node.target, "is_view", False) and not node.meta["allocates"]:
+        flipped, node = flipped != (node.target in (aten.conj.default, aten._conj.default)), node.args[0]
+    return flipped
 
 
 def _history(node: Any) -> Any:
