@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -53,7 +53,8 @@ class Epilogue:
         return self._made[node]
 
     def write_back(self, node: fx.Node) -> None:
-        value, write = self._versions.roots[node], aten.copy_.default
+        value = self._versions.roots[node]
+        write: Callable[..., Any] = aten.copy_.default
         is_unseen = _before_unseen_writes(value) is self._inputs[node] or node.meta.get("is_leaf")
         if is_unseen or value not in self._emit.tracked:
             value = self._emit.detached(value)

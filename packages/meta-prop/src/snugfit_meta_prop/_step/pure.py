@@ -48,6 +48,7 @@ def purified(source: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: Anal
 class _Purifier:
     def __init__(self, source: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: AnalyseBody) -> None:
         self._source, self._facts, self._analyse = source, facts, analyse
+        self._outputs = list(instances(source.output_node().args, fx.Node))
         self._emit = TrackingEmitter(fx.Graph())
         self._versions = Versions(self._emit, facts)
         self._inputs: dict[fx.Node, fx.Node] = {}
@@ -112,7 +113,7 @@ class _Purifier:
             )
             return
         tensor = node.all_input_nodes[0]
-        value, outputs = versions.read(tensor), self._source.output_node().args[0]
+        value, outputs = versions.read(tensor), self._outputs
         if kind == "requires_grad":
             value = emit.one(aten.detach.default, value)
             versions.rename(tensor, value)
@@ -185,10 +186,10 @@ class _Purifier:
             *(self._facts[each].value for each in own),
             *(dense_like(self._facts[each].value) for each in targets),
         ]
-        blank = substitute((args, kwargs), fx.Node, lambda _: ...)
+        blanks, options = substitute((args, kwargs), fx.Node, lambda _: ...)
         name = op.overloadpacket.__name__.strip("_")  # type: ignore[union-attr]
         call = emit.add(opaque, tuple(instances((args, kwargs), fx.Node)), {}, name, tuple(values))
-        call.meta.update(recording=by_autograd(with_copies(op, *blank, written)), name=name)
+        call.meta.update(recording=by_autograd(with_copies(op, blanks, options, written)), name=name)
         call.meta.update(repeatable=not is_foreign(op), draws=is_random(op, args, kwargs), work=known.cost)
         call.meta["inner_bytes"] = known.cost.temporary_bytes
         results = emit.items(call, values)
@@ -232,7 +233,7 @@ class _Purifier:
             versions.write(tensors[at], result)
 
     def _finish(self) -> Pure:
-        versions, outputs = self._versions, self._source.output_node().args[0]
+        versions, outputs = self._versions, self._outputs
         epilogue = Epilogue(self._emit, versions, self._inputs, self._statistics)
         for node in self._hooks_on_inputs:
             epilogue.copy(node)

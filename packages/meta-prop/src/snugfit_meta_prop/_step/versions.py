@@ -78,7 +78,8 @@ def carries_gradient(node: fx.Node, tracked: set[fx.Node]) -> bool:
         return True
     sources = node.all_input_nodes
     if node.target is operator.getitem and sources[0].meta.get("passes_through") == 1:
-        return sources[0].args[1 + node.args[1]] in tracked  # type: ignore[operator]
+        at: Any = node.args[1]
+        return sources[0].args[1 + at] in tracked
     results = instances(node.meta.get("tensor_meta"), TensorMetadata)
     return (
         node.target not in NO_GRADIENT and not tracked.isdisjoint(sources) and any(map(is_inexact, results))
@@ -134,7 +135,7 @@ class Versions:
         maker, item = origin
         tensors = list(instances((maker.args, maker.kwargs), fx.Node))
         call = self._facts[maker].call
-        place = call and infer(call).aliases[item]
+        place = None if call is None else infer(call).aliases[item]
         assert place is not None, f"{view} is no view"
         return maker, tensors, place
 
@@ -181,8 +182,8 @@ class Versions:
             return _SCATTERS[view.target](self._emit, base, value, named)
         maker, tensors, place = self._origin(view)
         item: Any = 0 if maker is view else view.args[1]
-        blank = substitute((maker.args, dict(maker.kwargs)), fx.Node, lambda _: ...)
-        take_views = with_copies(maker.target, *blank, ())
+        args, kwargs = substitute((maker.args, dict(maker.kwargs)), fx.Node, lambda _: ...)
+        take_views = with_copies(maker.target, args, kwargs, ())
         others = [base if at == place else self.read(each) for at, each in enumerate(tensors)]
 
         def scatter(value: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
