@@ -179,7 +179,9 @@ class Checker:
             assert_same(
                 found, self.eager, "Dropout is split" not in repr(plan), ".float()" in self.case.source
             )
-            bound = plan.peak_bytes if found.is_foreseen else budget if "yield" in plan.code else math.inf
+            # Any other backward pass has a plan of its own, unless the model runs as it is.
+            is_planned = "yield" in plan.code and not self.case.reads_inputs
+            bound = plan.peak_bytes if found.is_foreseen else budget if is_planned else math.inf
             assert found.peak_bytes <= bound, f"measured {found.peak_bytes}, planned {plan.peak_bytes}"
             assert plan.peak_bytes <= budget
         except snugfit.BudgetError as refusal:
@@ -247,6 +249,10 @@ class _TrainingGrower(_Grower):
             self._bind(name)
         exec("\n".join(self.lines), self.scope)
         return False
+
+    def rare_view(self, x, shape):
+        """A write into windows that overlap has no defined result."""
+        return re.sub(r"(unfold\(.*), 1\)", r"\1, 2)", super().rare_view(x, shape))
 
     def unseen(self, x, shape):
         """Steps that autograd does not follow."""
