@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It rises with each write. A tensor made in inference mode has none, and cannot be written outside it."""
+    """It rises with each write. A tensor from inference mode has none, and cannot be written outside it."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -20,6 +21,25 @@ def retains_graph() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_stepped_in_backward(tensor: torch.Tensor) -> bool:
+    """Whether it has the kind of hook from which an optimizer changes it as soon as it has its gradient."""
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd: Any = torch._C._autograd
+    outer = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        outer.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(outer):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:

@@ -16,7 +16,7 @@ from snugfit._graph.effects import is_differentiable
 from snugfit._graph.values import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._checkpoints import real_checkpoints, tracing_checkpoints
-from snugfit_fx_tracing._functions import Application
+from snugfit_fx_tracing._functions import Application, refers_to_the_call
 from snugfit_fx_tracing._recorder import Recorder, metadata_of
 from snugfit_fx_tracing._traced import Storage, Traced
 
@@ -35,6 +35,7 @@ def recording_autograd(recorder: Recorder) -> Iterator[None]:
         tracing_checkpoints(recorder),
     ):
         yield
+    _check_that_they_stay(recorder.graph)
 
 
 @contextmanager
@@ -101,6 +102,8 @@ def _record_function(
     wanted = tuple(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
     autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
     apply = Application(cls, substitute(args, torch.Tensor, lambda _: ...), kwargs, wanted, autocast)
+    read = {each for node in inner for each in node.all_input_nodes} | set(map(recorder.node_of, outputs))
+    _check_what_it_reads(recorder, apply, read.difference(inner, before))
     call = named(lambda *given: tuple(instances(apply(*given), torch.Tensor)), cls.__name__)
     # What the forward made and has not let go of, it has saved.
     saved = {
@@ -127,6 +130,31 @@ def _record_function(
         return recorder.wrap(item, metadata, memory, requires_grad=False)  # `apply` sets that.
 
     return substitute(result, torch.Tensor, output)
+
+
+def _check_what_it_reads(recorder: Recorder, apply: Application, others: set[fx.Node]) -> None:
+    """A plan runs the `Function` itself, and gives it only its arguments. It reads `others` as they are."""
+    name = f"{apply.cls.__name__}, a custom autograd Function,"
+    if any(node.op != "placeholder" for node in others):
+        raise NotImplementedError(f"{name} reads a computed tensor that is not among its arguments")
+    if not recorder.runs_as_it_goes and (
+        any(node.meta["state"] is None for node in others)
+        or refers_to_the_call((apply.args, apply.kwargs), recorder.name_of, collects=False)
+    ):
+        recorder.interrupt(f"{name} refers to a tensor that is not among its arguments", apply, (), {})
+    for node in others:
+        node.meta["read_by"] = name
+
+
+def _check_that_they_stay(graph: fx.Graph) -> None:
+    """A plan makes its writes at the end of the forward pass, and may run a `Function` on either side."""
+    nodes = set(graph.nodes)
+    for node in graph.find_nodes(op="placeholder"):
+        if "read_by" in node.meta and not nodes.isdisjoint(node.meta["storage_writes"]):
+            raise NotImplementedError(
+                f"{node.meta['read_by']} reads {node.meta['state']!r}, which the call changes, other than "
+                "through its arguments"
+            )
 
 
 def _extract(nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
@@ -182,6 +210,9 @@ class _ModuleHooks:
 def record_tensor_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> Any:
     if not tensor.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+    # A graph would keep this call's hook for all later calls. A call that runs in parts makes its own.
+    if not recorder.runs_as_it_goes and refers_to_the_call(hook, recorder.name_of, collects=True):
+        recorder.interrupt("a tensor hook refers to this call's own data", hook, (), {})
     _statement(recorder, "hook", named(lambda real: real.register_hook(hook), "register_hook"), (tensor,))
     return _Unremovable()
 

@@ -26,6 +26,17 @@ class Checkpoint:
 
 
 @contextmanager
+def _hiding_saved_tensor_hooks(hidden: bool) -> Iterator[None]:
+    """What a custom `Function` saves as it is traced has no data, and a checkpoint must not count it."""
+    switch = torch._C._autograd._saved_tensors_hooks_set_tracing  # type: ignore[attr-defined]
+    before = switch(hidden)
+    try:
+        yield
+    finally:
+        switch(before)
+
+
+@contextmanager
 def tracing_checkpoints(recorder: Recorder) -> Iterator[None]:
     outer: list[object] = []
 
@@ -51,6 +62,7 @@ def tracing_checkpoints(recorder: Recorder) -> Iterator[None]:
         return original(context, *error)
 
     with (
+        _hiding_saved_tensor_hooks(True),
         _REENTRANT.handled_by(reentrant),
         private.CHECKPOINT_ENTRIES.handled_by(enter),
         private.CHECKPOINT_EXITS.handled_by(leave),
@@ -61,6 +73,7 @@ def tracing_checkpoints(recorder: Recorder) -> Iterator[None]:
 @contextmanager
 def real_checkpoints() -> Iterator[None]:
     with (
+        _hiding_saved_tensor_hooks(False),
         _REENTRANT.handled_by(None),
         private.CHECKPOINT_ENTRIES.handled_by(None),
         private.CHECKPOINT_EXITS.handled_by(None),

@@ -1,15 +1,50 @@
-"""Both passes of a custom autograd `Function` as a plain function, so that its backward can be priced."""
+"""The user's Python that a graph runs: a call of a custom autograd `Function`, and what it refers to."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
+from snugfit._call import objects
 from snugfit._graph.values import instances, substitute
+
+
+def refers_to_the_call(value: Any, name_of: Callable[[object], str | None], collects: bool) -> bool:
+    """Whether `value` holds a tensor that is not the model's, so that another call would make another.
+
+    For what `collects`, as a hook may, a new list, dict or set counts too.
+    """
+    waiting, seen = [value], {}
+    while waiting:
+        if id(item := waiting.pop()) in seen or name_of(item) is not None:
+            continue
+        if isinstance(item, torch.Tensor) or (collects and isinstance(item, list | dict | set | deque)):
+            return True
+        seen[id(item)] = item
+        waiting += _parts(item)
+    return False
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    if isinstance(value, FunctionType):
+        return [*(value.__closure__ or ()), value.__defaults__, *(value.__kwdefaults__ or {}).values()]
+    if isinstance(value, CellType):
+        with suppress(ValueError):
+            return [value.cell_contents]
+    if isinstance(value, MethodType | BuiltinMethodType):
+        return [value.__self__, getattr(value, "__func__", None)]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, type | ModuleType) or not objects.base_of(type(value)):
+        return ()
+    return objects.read(value).values
 
 
 @dataclass(frozen=True)
@@ -25,7 +60,7 @@ class Application:
 
     @property
     def slots(self) -> list[int | None]:
-        """For each tensor: its position among the arguments; None inside a list, where it gets no gradient."""
+        """For each tensor: its place among the arguments; None inside a list, where it gets no gradient."""
         return [
             at if arg is ... else None for at, arg in enumerate(self.args) for _ in instances(arg, type(...))
         ]

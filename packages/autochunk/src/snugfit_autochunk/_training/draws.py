@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,7 +14,13 @@ from snugfit._graph.effects import is_operator, is_random
 from snugfit._graph.infer import CPU
 from snugfit._graph.values import TensorMetadata, instances
 
-States = list[tuple[torch.device, torch.Tensor]]
+_ATTENTION_BACKENDS = ("flash", "mem_efficient", "cudnn", "math")
+
+
+class States(NamedTuple):
+    generators: dict[torch.device, torch.Tensor]
+    backends: dict[str, bool]
+    """Each of attention's draws its dropout in its own way, and `sdpa_kernel` may end before the backward."""
 
 
 def number_draws(graph: fx.Graph) -> int:
@@ -69,15 +75,17 @@ def same_draws(
 
 
 def generator_states(devices: Sequence[torch.device]) -> States:
-    return [
-        (each, torch.get_rng_state() if each == CPU else torch.get_device_module(each).get_rng_state(each))
+    generators = {
+        each: torch.get_rng_state() if each == CPU else torch.get_device_module(each).get_rng_state(each)
         for each in devices
-    ]
+    }
+    backends = {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_BACKENDS}
+    return States(generators, backends)
 
 
 @contextmanager
 def rewound(states: States) -> Iterator[None]:
-    now = generator_states([device for device, _ in states])
+    now = generator_states(list(states.generators))
     _restore(states)
     try:
         yield
@@ -86,7 +94,9 @@ def rewound(states: States) -> Iterator[None]:
 
 
 def _restore(states: States) -> None:
-    for device, state in states:
+    for name, enabled in states.backends.items():
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(enabled)
+    for device, state in states.generators.items():
         if device == CPU:
             torch.set_rng_state(state)
         else:

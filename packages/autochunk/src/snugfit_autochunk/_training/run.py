@@ -8,19 +8,27 @@ gradient reaches `.grad`, and any hook that waits for it, without waiting for th
 from __future__ import annotations
 
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.forward_ad import unpack_dual
 
 from snugfit import SnugfitError
-from snugfit._graph.infer import plain_dispatch
+from snugfit._graph.infer import CPU, plain_dispatch
 from snugfit._graph.steps import ABSENCES, Absence
 from snugfit._graph.values import has_strides
 from snugfit.plugin import TensorMetadata, TrainingStep
-from snugfit_autochunk._autograd_private import after_backward, hooks_of, retains_graph, version_of
+from snugfit_autochunk._autograd_private import (
+    after_backward,
+    hooks_of,
+    is_stepped_in_backward,
+    retains_graph,
+    version_of,
+    without_saved_tensor_hooks,
+)
 from snugfit_autochunk._training.draws import generator_states, rewound
 from snugfit_autochunk._training.step_plan import StepPlan
 
@@ -37,19 +45,48 @@ class Runner:
         self._epilogue = fx.GraphModule(torch.nn.Module(), step.epilogue).forward
         inputs = list(step.forward.find_nodes(op="placeholder"))
         self.names = [node.meta.get("state") or node.name for node in inputs]
-        self._learning = [
-            at for at, node in enumerate(inputs) if node.meta.get("requires_grad") and node.users
+        self._forward = step.forward
+        self._learning = self.inputs_of(step.differentiable, by_gradient=True)
+        self._also_detached = [at for at in self._learning if not all(map(_needs_gradient, inputs[at].users))]
+
+    def inputs_of(self, results: Sequence[int], by_gradient: bool = False) -> list[int]:
+        """The inputs that `results` are computed from; or only those that their gradients reach."""
+        nodes: Any = self._forward.output_node().args[0]
+        reached = {nodes[at] for at in results}
+        for node in reversed(self._forward.nodes):
+            if node in reached:
+                reached.update(
+                    each for each in node.all_input_nodes if not by_gradient or _needs_gradient(each)
+                )
+        return [at for at, node in enumerate(self._forward.find_nodes(op="placeholder")) if node in reached]
+
+    def _groups(self, plan: StepPlan, inputs: Sequence[Tensor]) -> list[list[int]]:
+        """The inputs in the order in which they get their gradients.
+
+        A weight that is also used detached may be read after its gradient is ready, when a hook may change
+        it. So that gradient waits for the end, which costs nothing if it is a new one.
+        """
+        leaves = (at for at in self._also_detached if inputs[at].is_leaf)
+        last = {at for at in leaves if inputs[at].grad is None or is_stepped_in_backward(inputs[at])}
+        groups = [
+            kept for group in plan.groups if (kept := [at for at in group if at >= 0 and at not in last])
         ]
+        return [*groups, sorted(set(self._learning).difference(*groups))]
 
     def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if any(unpack_dual(each).tangent is not None for each in inputs):
+            raise SnugfitError(
+                f"A fitted step has no forward-mode AD, so dual tensors are refused. {_OTHERWISE}"
+            )
         seeds, plan = self.plans.ahead()
         call = _Call(self, inputs, seeds, plan)
         results = call.results()
         with torch.enable_grad():
             if self.differentiable:
-                groups = [kept for group in plan.groups if (kept := [at for at in group if at >= 0])]
-                groups.append(sorted(set(self._learning).difference(*groups)))
-                token = torch.empty(0, device=results[self.differentiable[0]].device, requires_grad=True)
+                groups = self._groups(plan, inputs)
+                # Its device gives the stages the forward's stream, even if the loss was moved to the CPU.
+                device = min(results[self.differentiable[0]].device, *self.devices, key=CPU.__eq__)
+                token = torch.empty(0, device=device, requires_grad=True)
                 for group in reversed(groups):
                     token = _Stage.apply(
                         call, group, group is groups[-1], token, *(inputs[at] for at in group)
@@ -60,6 +97,10 @@ class Runner:
             outputs: Sequence[Tensor] = self._epilogue(*inputs, results)
         call.watch(outputs, self._inner)
         return outputs
+
+
+def _needs_gradient(node: fx.Node) -> bool:
+    return bool(node.meta.get("needs_gradient"))
 
 
 class _Head(torch.autograd.Function):
@@ -108,7 +149,7 @@ class _Call:
             for at in runner.written:
                 self._inputs[at] = _copy_of(inputs[at])
         self._versions = list(map(version_of, self._inputs))
-        self._states = generator_states(runner.devices) if runner.plans.draws else []
+        self._states = generator_states(runner.devices) if runner.plans.draws else None
         self._code: Generator[Any, Any, Any] | None = plan.start(*self._inputs)
         self._is_fresh, self._is_retained = True, False
         self._results: list[tuple[Tensor, int]] = []
@@ -119,10 +160,12 @@ class _Call:
         self._ready: dict[int, Tensor] = {}
         self._coming: set[int] = set()
         self._absences: set[Absence] = set()
+        self._read_later: set[int] = set()
 
     def results(self) -> list[Tensor]:
         assert self._code is not None
-        with plain_dispatch():
+        # A checkpoint around the call would run all of it again as soon as a custom backward read a tensor.
+        with plain_dispatch(), without_saved_tensor_hooks():
             results = next(self._code)
         self._results = [(results[at], version_of(results[at])) for at in self._plan.results_read_later]
         return [result.detach() for result in results]
@@ -141,7 +184,7 @@ class _Call:
         after_backward(self._end)  # Autograd skips the stages whose gradients were not asked for.
         self._is_retained = retains_graph()
         is_intact = all(version_of(result) == version for result, version in self._results)
-        self._ready, self._coming, self._absences = {}, set(), set()
+        self._ready, self._coming, self._absences, self._read_later = {}, set(), set(), set()
         if not given:
             self._pause()
             return
@@ -153,13 +196,14 @@ class _Call:
             self._start_over(tuple(given))
         self._is_fresh, layouts = False, self._plan.seed_layouts
         self._coming = {target for group in self._plan.groups for target in group}
+        self._read_later = self._coming.intersection(self._plan.inputs_read_later)
         self._scale = None if layouts is not None else next(iter(given.values()))
         self._sending = _Once(map(_laid_out, given.values(), layouts or ()))
 
     def _refuse_what_cannot_be_kept(self, seeds: tuple[int, ...]) -> None:
         if torch.is_grad_enabled():
             raise SnugfitError(
-                f"A fitted training step has no double backward, so create_graph=True is refused. {_OTHERWISE}"
+                f"A fitted step has no double backward, so create_graph=True is refused. {_OTHERWISE}"
             )
         if self._inputs is None:
             raise RuntimeError(
@@ -175,7 +219,7 @@ class _Call:
                     f"as in a forward hook. {_OTHERWISE}"
                 )
 
-    def _check_inputs(self, positions: Sequence[int]) -> None:
+    def _check_inputs(self, positions: Iterable[int]) -> None:
         assert self._inputs is not None
         for at in positions:
             if version_of(self._inputs[at]) != self._versions[at]:
@@ -187,7 +231,7 @@ class _Call:
     def _start_over(self, seeds: tuple[int, ...]) -> None:
         assert self._inputs is not None
         self._pause()
-        self._check_inputs(range(len(self._inputs)))
+        self._check_inputs(self._runner.inputs_of(seeds))
         self._plan = self._runner.plans.again(seeds)
         self._code = self._plan.start(*self._inputs)
         with plain_dispatch(), rewound(self._states) if self._states else nullcontext():
@@ -197,6 +241,7 @@ class _Call:
         with plain_dispatch():
             while self._code is not None and (is_last or not self._coming.isdisjoint(group)):
                 self._advance(self._code)
+        self._check_inputs(self._read_later.intersection(group))  # An earlier stage's hook may have run.
         found = [self._ready.pop(at, None) for at in group]
         if is_last:
             self._end()
@@ -231,7 +276,7 @@ class _Call:
     def _end(self) -> None:
         self._pause()
         if not self._is_retained:
-            self._inputs, self._states = None, []
+            self._inputs = self._states = None
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
