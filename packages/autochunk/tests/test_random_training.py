@@ -69,6 +69,8 @@ MEANINGS = {
     "each of a list has its own history": "y = x * w; torch._foreach_mul_([y, m], 2); return y",
     "views with no gradient": "a, b = torch.meshgrid(m * 2, s * 2, indexing='ij'); return a * w + b",
     "a list of views": "a, b = (x * w).tensor_split([2]); return torch.mul(*torch.atleast_3d(a, b[2:]))",
+    "a write into one of many repeats": "y = x * w; y.expand(3, 6, 6)[1, 2:].mul_(2); return y",
+    "a write into one of many windows": "y = x * w; y.unfold(1, 3, 1)[:, 1].add_(v[0, :3]); return y",
     "an empty batch": "return F.batch_norm((x * w)[:0], m, s, training=True).sum() + v",
     "an activation in place": "return F.leaky_relu(x * w, 0.2, inplace=True) @ v",
     "a recurrence": "return sum(t.sin() * at for at, t in enumerate((x * w).flatten().unbind()))",

@@ -164,35 +164,49 @@ class Versions:
                 value = emit.copy(value, memory_order(before))
             self.roots[target] = value
             return
-        parent = self.parent(target)
+        views = self._way_down(target)
+        parent = self.parent(views[0])
         base = self.read(parent)
         if target.target is not aten.detach.default and _sees_gradients(target):
-            changed = self._scattered(target, base, value)
+            changed = self._scattered(views, base, value)
             changed.meta["through_view"] = parent in self.roots
             self.write(parent, changed)
             return
-        changed = self._scattered(target, emit.detached(base), emit.detached(value))
+        changed = self._scattered(views, emit.detached(base), emit.detached(value))
         self.write(parent, emit.regarded_as(changed, base))
         self.rename(target, value)
 
-    def _scattered(self, view: fx.Node, base: fx.Node, value: fx.Node) -> fx.Node:
-        """`base` with `value` where `view` is."""
-        if view.target in _SCATTERS:
+    def _way_down(self, view: fx.Node) -> list[fx.Node]:
+        """The views that a write undoes at once. One that repeats elements has no inverse of its own."""
+        views = [view]
+        while (parent := self.parent(views[0])) not in self.roots:
+            views.insert(0, parent)
+        repeating = (at for at, each in enumerate(views) if _may_repeat(each, self._facts[each].value))
+        return views[next(repeating, -1) :]
+
+    def _scattered(self, views: list[fx.Node], base: fx.Node, value: fx.Node) -> fx.Node:
+        """`base` with `value` where the last of `views` is, each being a view of the one before."""
+        if len(views) == 1 and (view := views[0]).target in _SCATTERS:
             named = named_arguments(view.target, view.args, view.kwargs)
             return _SCATTERS[view.target](self._emit, base, value, named)
-        maker, tensors, place = self._origin(view)
-        item: Any = 0 if maker is view else view.args[1]
-        args, kwargs = substitute((maker.args, dict(maker.kwargs)), fx.Node, lambda _: ...)
-        take_views = with_copies(maker.target, args, kwargs, ())
-        others = [base if at == place else self.read(each) for at, each in enumerate(tensors)]
+        steps: list[tuple[Callable[..., Any], int, int, Any]] = []
+        others: list[fx.Node] = []
+        for view in views:
+            maker, tensors, place = self._origin(view)
+            args, kwargs = substitute((maker.args, dict(maker.kwargs)), fx.Node, lambda _: ...)
+            item = 0 if maker is view else view.args[1]
+            steps.append((with_copies(maker.target, args, kwargs, ()), len(tensors) - 1, place, item))
+            others += [self.read(each) for at, each in enumerate(tensors) if at != place]
 
-        def scatter(value: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
-            copy = tensors[place].clone()
-            take_views(*tensors[:place], copy, *tensors[place + 1 :])[item].copy_(value)
+        def scatter(value: torch.Tensor, base: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+            part = copy = base.clone()
+            for take, count, place, item in steps:
+                part, others = take(*others[:place], part, *others[place:count])[item], others[count:]
+            part.copy_(value)
             return copy
 
         result = self._emit.value(base)
-        node = self._emit.add(opaque, (value, *others), {}, "scatter", (result,))
+        node = self._emit.add(opaque, (value, base, *others), {}, "scatter", (result,))
         node.meta.update(recording=by_autograd(scatter), name="scatter", repeatable=True, draws=False)
         node.meta["inner_bytes"] = result.nbytes
         return self._emit.items(node, (result,))[0]  # type: ignore[no-any-return]
@@ -200,6 +214,11 @@ class Versions:
 
 def _sees_gradients(node: fx.Node) -> bool:
     return node.target is operator.getitem or node.meta.get("grad_enabled", True)
+
+
+def _may_repeat(view: fx.Node, value: TensorMetadata) -> bool:
+    spread = any(size > 1 and not step for size, step in zip(value.shape, value.stride, strict=True))
+    return spread or view.target is aten.unfold.default
 
 
 def _inverse(order: list[int]) -> list[int]:
