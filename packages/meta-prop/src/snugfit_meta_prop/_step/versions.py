@@ -196,7 +196,7 @@ class Versions:
             args, kwargs = substitute((maker.args, dict(maker.kwargs)), fx.Node, lambda _: ...)
             item = 0 if maker is view else view.args[1]
             steps.append((with_copies(maker.target, args, kwargs, ()), len(tensors) - 1, place, item))
-            others += [self.read(each) for at, each in enumerate(tensors) if at != place]
+            others += [self._emit.detached(self.read(each)) for at, each in enumerate(tensors) if at != place]
 
         def scatter(value: torch.Tensor, base: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
             part = copy = base.clone()
