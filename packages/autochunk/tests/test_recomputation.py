@@ -181,6 +181,19 @@ def test_attention_that_autograd_differentiates_is_kept_while_its_operands_are_m
     torch.testing.assert_close(found, expected)
 
 
+def test_an_index_is_kept_and_never_chosen_again():
+    class Quantised(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(x)
+            return x * self.weight[scores.argmax(-1)] + scores.topk(32).values
+
+    model = nn.Sequential(*(Quantised(32, 256) for _ in range(3)))
+    code = snugfit.fit(model, "min").plan(torch.randn(999, 32)).code
+    forward, _, backward = code.partition(" = yield ")
+    assert re.search("argmax|max.dim", forward)
+    assert not re.search(r"aten\.(argmax|max.dim|topk|sort)", backward)
+
+
 def test_a_nearby_size_reuses_the_order(monkeypatch):
     model, x = nn.Sequential(*(Layer(32) for _ in range(3))), torch.randn(2, 500, 32)
     fitted = snugfit.fit(model, budget := snugfit.estimate(model, (x,)).peak_bytes // 3)

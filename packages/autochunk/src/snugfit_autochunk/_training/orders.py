@@ -14,7 +14,7 @@ from snugfit_autochunk._search.program import Operation
 from snugfit_autochunk._search.select import Catalogue, Structure
 from snugfit_autochunk._training.chain import Chain, Link, Visit
 from snugfit_autochunk._training.cuts import segmentations
-from snugfit_autochunk._training.segments import Segment, signature
+from snugfit_autochunk._training.segments import Segment, mark_decisions, signature
 from snugfit_autochunk._training.windows import Window, Windows
 
 # A budget is between this many cells and twice as many. Each segment that is kept can waste one.
@@ -33,6 +33,7 @@ class Orders:
     def __init__(self, catalogue: Catalogue, early: bool) -> None:
         """`early`: the last segment's backward pass does not wait for the caller."""
         self._program, self._chains = catalogue.program, list[tuple[list[Segment], list[Link]]]()
+        mark_decisions(self._program)
         made: dict[Hashable, Windows] = {}
         for segments in segmentations(self._program):
             links = []

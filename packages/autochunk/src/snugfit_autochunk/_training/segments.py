@@ -9,11 +9,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+import torch
 from torch import fx
 
 from snugfit._graph.effects import is_foreign
 from snugfit._graph.steps import give_results
 from snugfit_autochunk._search.program import Operation, Program
+
+_INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 @dataclass(eq=False)
@@ -45,8 +48,29 @@ def storages_of(program: Program, step: Operation) -> list[fx.Node]:
     return [node for node in step.results if program.facts.nodes[node].storage is node]
 
 
+def mark_decisions(program: Program) -> None:
+    """Marks the operations that make integers of computed floats, as `argmax` and `topk` do.
+
+    Made again from inputs that were rounded otherwise, an index could change, and send a token to another
+    expert than the forward pass did.
+    """
+    rounded: set[fx.Node] = set()
+    for step in program.operations:
+        kinds = {getattr(program.value(result), "dtype", torch.bool) for result in step.results}
+        if any(operand.storage in rounded for operand in step.operands):
+            step.node.meta["decides"] = any(kind in _INTEGERS for kind in kinds)
+            rounded.update(() if step.node.meta["decides"] and kinds <= _INTEGERS else step.results)
+        elif any(
+            o.storage.op == "placeholder" and program.value(o.node).dtype.is_floating_point
+            for o in step.operands
+        ):
+            rounded.update(step.results)
+
+
 def is_repeatable(step: Operation) -> bool:
     """A random operator is: it is run again with the same state of its generator."""
+    if step.node.meta.get("decides") and step.facts.call is not None:
+        return False
     if (call := step.facts.call) is None:
         return bool(step.node.meta.get("repeatable"))
     return not (step.is_barrier or is_foreign(call.op) or not call.op._schema.returns)
@@ -129,7 +153,7 @@ def sunk(steps: Sequence[Operation], late: set[Operation]) -> list[Operation]:
     """With `late` at the end, and whatever reads them. Such a step reads a sum that a loop would still be
     adding to, so the loop could not reach past it."""
     made: set[fx.Node] = set()
-    first, last = [], []
+    first, last = list[Operation](), list[Operation]()
     for step in steps:
         # Effects, such as draws, keep their order.
         follows = step.has_effect and any(each.has_effect and each not in late for each in last)
