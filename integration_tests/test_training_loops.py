@@ -1,6 +1,7 @@
 """Training loops that do more than call `backward` once give what they give with the plain model."""
 
 import copy
+import random
 import warnings
 
 import pytest
@@ -38,13 +39,14 @@ def batch(device="cpu"):
     return torch.randn(503, WIDTH, dtype=torch.float64, device=device)
 
 
-def check_loop(how, loop, device="cpu", unverified=None):
+def check_loop(how, loop, unverified=None, budget="min"):
     """`loop` is given what to call and the model, and may return more to compare."""
-    model, twin, found = Net(how, device), Net(how, device), []
+    model, twin, found = Net(how), Net(how), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for run, owner in ((snugfit.fit(model, "min", fuse=True), model), (twin, twin)):
+        for run, owner in ((snugfit.fit(model, budget, fuse=True), model), (twin, twin)):
             torch.manual_seed(1)
+            random.seed(1)
             found.append(loop(run, owner))
     messages = [str(each.message) for each in caught if "unverified" in str(each.message)]
     assert any(unverified in each for each in messages) if unverified else not messages
@@ -114,6 +116,18 @@ def function_of_a_changing_buffer(net, x):
     return net.rest(Mapped.apply(net.first(x), lambda y: y * net.factor, torch.clone))
 
 
+def function_that_stores(net, x):
+    def forward(y):
+        net.seen = y.abs().max()
+        return y / net.seen
+
+    return net.rest(Mapped.apply(net.first(x), forward, torch.clone))
+
+
+def function_that_draws_in_python(net, x):
+    return net.rest(Mapped.apply(net.first(x), lambda y: y * random.random(), torch.clone))
+
+
 @pytest.mark.parametrize(
     "how",
     [
@@ -122,10 +136,40 @@ def function_of_a_changing_buffer(net, x):
         backward_of_the_batch,
         function_of_an_attribute,
         function_of_a_changing_buffer,
+        function_that_stores,
+        function_that_draws_in_python,
     ],
 )
 def test_code_that_a_plan_runs_never_sees_an_earlier_calls_data(how):
     check_loop(how, accumulate, unverified="hook" if "hook" in how.__name__ else "Mapped")
+
+
+@pytest.mark.parametrize("budget", ["min", "1GiB"])
+def test_a_function_with_a_raw_kernel_inside_the_models_checkpoint(budget):
+    def kernel(y):
+        return torch.from_numpy(y.numpy() ** 2)
+
+    def how(net, x):
+        def block(y):
+            return Sine.apply(Mapped.apply(y.exp(), kernel, torch.neg)).tanh()
+
+        return net.rest(checkpoint(block, net.first(x).tanh(), use_reentrant=False))
+
+    check_loop(how, accumulate, "Mapped needs its tensors' values", budget)
+
+
+def test_a_function_that_declines_zeros_is_given_none():
+    class Pair(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            return x * 2, x * 3
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first if second is None else 5 * first
+
+    check_loop(lambda net, x: net.rest(Pair.apply(net.first(x))[0]), accumulate)
 
 
 def test_what_made_a_detached_input_keeps_its_graph():

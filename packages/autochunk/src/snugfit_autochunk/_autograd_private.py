@@ -16,16 +16,11 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def retains_graph() -> bool:
     """Whether the backward pass that is running was given `retain_graph=True`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def is_stepped_in_backward(tensor: torch.Tensor) -> bool:
-    """Whether it has the kind of hook from which an optimizer changes it as soon as it has its gradient."""
-    return bool(tensor._post_accumulate_grad_hooks)
 
 
 @contextmanager
@@ -44,5 +39,5 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
     """The table that hooks on `tensor` will be put in. It outlives the tensor, as they do."""
-    tensor.register_hook(lambda _: None).remove()  # type: ignore[no-untyped-call]
+    tensor.register_hook(lambda _: None).remove()
     return tensor._backward_hooks  # type: ignore[return-value]

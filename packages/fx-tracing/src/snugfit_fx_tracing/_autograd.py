@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.hooks import BackwardHook
 
-from snugfit._call.patches import ThreadPatch
+from snugfit._call.patches import MODULE_CALLS, ThreadPatch
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.values import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
-from snugfit_fx_tracing._checkpoints import real_checkpoints, tracing_checkpoints
+from snugfit_fx_tracing._checkpoints import only_saves_inputs, real_checkpoints, tracing_checkpoints
+from snugfit_fx_tracing._effects import Undo
 from snugfit_fx_tracing._functions import Application, refers_to_the_call
+from snugfit_fx_tracing._reach import reach_from
 from snugfit_fx_tracing._recorder import Recorder, metadata_of
-from snugfit_fx_tracing._traced import Storage, Traced
+from snugfit_fx_tracing._traced import NeedsValues, Storage, Traced, Untraceable
 
 _INPUT_HOOKS = ThreadPatch(BackwardHook, "setup_input_hook")
 _OUTPUT_HOOKS = ThreadPatch(BackwardHook, "setup_output_hook")
@@ -35,7 +38,6 @@ def recording_autograd(recorder: Recorder) -> Iterator[None]:
         tracing_checkpoints(recorder),
     ):
         yield
-    _check_that_they_stay(recorder.graph)
 
 
 @contextmanager
@@ -68,9 +70,10 @@ def _statement(recorder: Recorder, kind: str, target: Any, args: tuple[Any, ...]
 
 def _begin_function(recorder: Recorder, undo: ExitStack, original: Any, context: Any) -> None:
     """With no gradient at stake a `Function` is its forward. Otherwise it is one node, with that inside."""
-    if not torch.is_grad_enabled():
+    cls = private.function_of(context)
+    if not torch.is_grad_enabled() or only_saves_inputs(cls):
         return
-    cls, once = private.function_of(context), undo.enter_context(ExitStack())
+    once = undo.enter_context(ExitStack())
 
     def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
         once.close()
@@ -92,18 +95,20 @@ def _record_function(
     cls, tensors = private.function_of(context), list(instances(args, torch.Tensor))
     before = {recorder.node_of(tensor) for tensor in tensors}
     last, graph = next(iter(reversed(recorder.graph.nodes))), recorder.graph
-    result = forward()
-    if recorder.graph is not graph:
-        raise NotImplementedError(f"{cls.__name__}, a custom autograd Function, needs its tensors' values")
-    outputs = list(instances(result, torch.Tensor))
-    inner = [node for node in graph.nodes if node > last and node.op != "placeholder"]
-    body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
-
     wanted = tuple(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
     autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
     apply = Application(cls, substitute(args, torch.Tensor, lambda _: ...), kwargs, wanted, autocast)
-    read = {each for node in inner for each in node.all_input_nodes} | set(map(recorder.node_of, outputs))
-    _check_what_it_reads(recorder, apply, read.difference(inner, before))
+    try:
+        if refers_to_the_call((apply.args, kwargs), recorder.name_of, collects=False):
+            raise NeedsValues("refers to a tensor that is not among its arguments")
+        result = _traced_alone(recorder, forward, [cls, args, kwargs])
+    except Untraceable:
+        raise
+    except NeedsValues as stop:
+        _forget(recorder, context, _since(last))
+        return _run_at_once(recorder, apply, tensors, stop.reason)
+    outputs, inner = list(instances(result, torch.Tensor)), _since(last)
+    body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
     call = named(lambda *given: tuple(instances(apply(*given), torch.Tensor)), cls.__name__)
     # What the forward made and has not let go of, it has saved.
     saved = {
@@ -132,29 +137,69 @@ def _record_function(
     return substitute(result, torch.Tensor, output)
 
 
-def _check_what_it_reads(recorder: Recorder, apply: Application, others: set[fx.Node]) -> None:
-    """A plan runs the `Function` itself, and gives it only its arguments. It reads `others` as they are."""
-    name = f"{apply.cls.__name__}, a custom autograd Function,"
-    if any(node.op != "placeholder" for node in others):
-        raise NotImplementedError(f"{name} reads a computed tensor that is not among its arguments")
-    if not recorder.runs_as_it_goes and (
-        any(node.meta["state"] is None for node in others)
-        or refers_to_the_call((apply.args, apply.kwargs), recorder.name_of, collects=False)
-    ):
-        recorder.interrupt(f"{name} refers to a tensor that is not among its arguments", apply, (), {})
-    for node in others:
-        node.meta["read_by"] = name
+def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequence[Any]) -> Any:
+    """A plan runs a `Function` itself, later and perhaps twice. Raises `NeedsValues` if that would differ."""
+    first = len(recorder.inputs)
+    last = next(iter(reversed(recorder.graph.nodes)))
+
+    def stop(original: Any, reason: str, *call: Any) -> None:
+        raise NeedsValues(f"needs its tensors' values ({reason})")
+
+    with recorder.outside():
+        undo, undoing = Undo(reach_from(roots, ()), ()), ExitStack()
+        undoing.enter_context(undo.undone())
+    try:
+        with ThreadPatch(recorder, "interrupt").handled_by(stop):
+            result = forward()
+    finally:
+        with recorder.outside():
+            undoing.close()
+    if undo.changes or undo.printed or undo.random_after or undo.gap:
+        raise NeedsValues("changes Python state")
+    inner = _since(last)
+    read = {each for node in inner for each in node.all_input_nodes}
+    read.update(map(recorder.node_of, instances(result, torch.Tensor)))
+    read.difference_update(inner, map(recorder.node_of, instances(roots, torch.Tensor)))
+    new = list(recorder.inputs.items())[first:]
+    read.difference_update(node for node, tensor in new if recorder.name_of(tensor) is None)  # Constants.
+    if any(not node.meta.get("is_parameter") or node.meta["storage_writes"] for node in read):
+        raise NeedsValues("reads a tensor that is neither an argument nor a weight")
+    return result
 
 
-def _check_that_they_stay(graph: fx.Graph) -> None:
-    """A plan makes its writes at the end of the forward pass, and may run a `Function` on either side."""
-    nodes = set(graph.nodes)
-    for node in graph.find_nodes(op="placeholder"):
-        if "read_by" in node.meta and not nodes.isdisjoint(node.meta["storage_writes"]):
-            raise NotImplementedError(
-                f"{node.meta['read_by']} reads {node.meta['state']!r}, which the call changes, other than "
-                "through its arguments"
-            )
+def _since(last: fx.Node) -> list[fx.Node]:
+    later = takewhile(lambda node: node is not last, reversed(last.graph.nodes))
+    return [node for node in later if node.op != "placeholder"][::-1]
+
+
+def _forget(recorder: Recorder, context: Any, inner: Sequence[fx.Node]) -> None:
+    vars(context).clear()
+    context.to_save = context.dirty_tensors = context.non_differentiable = ()
+    for key, traced in list(recorder.alive.items()):
+        if traced.node in inner:
+            del recorder.alive[key]
+    for node in recorder.graph.nodes:
+        if writes := node.meta.get("storage_writes"):
+            writes[:] = [each for each in writes if each not in inner]
+    for node in reversed(inner):
+        recorder.graph.erase_node(node)
+
+
+def _run_at_once(recorder: Recorder, apply: Application, tensors: Sequence[torch.Tensor], reason: str) -> Any:
+    """As a gap. The results are wrapped, or the `apply` that is under way would replace their history."""
+
+    def run(*real: torch.Tensor) -> Any:
+        with torch.enable_grad(), MODULE_CALLS.handled_by(None), real_autograd():
+            return apply(*real)
+
+    def wrapped(real: torch.Tensor) -> Traced:
+        node, memory = recorder.locate(real)
+        traced = recorder.wrap(node, metadata_of(real), memory, requires_grad=False)
+        traced.computed, traced.node, traced.memory = real, None, None
+        return traced
+
+    result = recorder.interrupt(f"the autograd Function {apply.cls.__name__} {reason}", run, tensors, {})
+    return substitute(result, torch.Tensor, wrapped)
 
 
 def _extract(nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:

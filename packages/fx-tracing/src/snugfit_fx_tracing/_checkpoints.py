@@ -25,10 +25,15 @@ class Checkpoint:
     is_reentrant: bool
 
 
+def only_saves_inputs(function: type) -> bool:
+    """Torch 2.11 begins a checkpoint with such a `Function`, whose backward never runs."""
+    return function is getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+
+
 @contextmanager
 def _hiding_saved_tensor_hooks(hidden: bool) -> Iterator[None]:
     """What a custom `Function` saves as it is traced has no data, and a checkpoint must not count it."""
-    switch = torch._C._autograd._saved_tensors_hooks_set_tracing  # type: ignore[attr-defined]
+    switch = torch._C._autograd._saved_tensors_hooks_set_tracing
     before = switch(hidden)
     try:
         yield
@@ -52,6 +57,8 @@ def tracing_checkpoints(recorder: Recorder) -> Iterator[None]:
             recorder.checkpoint = before
 
     def enter(original: Any, context: Any) -> Any:
+        # A part that runs at a gap inside it saves as usual: it is not what the checkpoint would run again.
+        context.pack_hook, context.unpack_hook = lambda tensor: tensor.detach(), lambda saved: saved
         outer.append(recorder.checkpoint)
         if recorder.checkpoint is None and private.checkpoint_saves_nothing():
             recorder.checkpoint = Checkpoint(is_reentrant=False)

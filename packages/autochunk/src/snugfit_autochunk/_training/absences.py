@@ -29,6 +29,6 @@ def absent_gradients(joint: fx.Graph) -> Callable[[frozenset[Absence]], set[int]
             elif sources or node.meta.get("is_seed"):
                 present[node] = any(sources) or not sources
         given = (node for node in joint.nodes if node.target is give_gradient)
-        return {node.args[0] for node in given if not present.get(node, True)}  # type: ignore[misc]
+        return {node.args[0] for node in given if not present.get(node, True)}
 
     return targets

@@ -24,7 +24,6 @@ from snugfit.plugin import TensorMetadata, TrainingStep
 from snugfit_autochunk._autograd_private import (
     after_backward,
     hooks_of,
-    is_stepped_in_backward,
     retains_graph,
     version_of,
     without_saved_tensor_hooks,
@@ -47,7 +46,6 @@ class Runner:
         self.names = [node.meta.get("state") or node.name for node in inputs]
         self._forward = step.forward
         self._learning = self.inputs_of(step.differentiable, by_gradient=True)
-        self._also_detached = [at for at in self._learning if not all(map(_needs_gradient, inputs[at].users))]
 
     def inputs_of(self, results: Sequence[int], by_gradient: bool = False) -> list[int]:
         """The inputs that `results` are computed from; or only those that their gradients reach."""
@@ -60,19 +58,6 @@ class Runner:
                 )
         return [at for at, node in enumerate(self._forward.find_nodes(op="placeholder")) if node in reached]
 
-    def _groups(self, plan: StepPlan, inputs: Sequence[Tensor]) -> list[list[int]]:
-        """The inputs in the order in which they get their gradients.
-
-        A weight that is also used detached may be read after its gradient is ready, when a hook may change
-        it. So that gradient waits for the end, which costs nothing if it is a new one.
-        """
-        leaves = (at for at in self._also_detached if inputs[at].is_leaf)
-        last = {at for at in leaves if inputs[at].grad is None or is_stepped_in_backward(inputs[at])}
-        groups = [
-            kept for group in plan.groups if (kept := [at for at in group if at >= 0 and at not in last])
-        ]
-        return [*groups, sorted(set(self._learning).difference(*groups))]
-
     def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if any(unpack_dual(each).tangent is not None for each in inputs):
             raise SnugfitError(
@@ -83,7 +68,8 @@ class Runner:
         results = call.results()
         with torch.enable_grad():
             if self.differentiable:
-                groups = self._groups(plan, inputs)
+                groups = [kept for group in plan.groups if (kept := [at for at in group if at >= 0])]
+                groups.append(sorted(set(self._learning).difference(*groups)))
                 # Its device gives the stages the forward's stream, even if the loss was moved to the CPU.
                 device = min(results[self.differentiable[0]].device, *self.devices, key=CPU.__eq__)
                 token = torch.empty(0, device=device, requires_grad=True)

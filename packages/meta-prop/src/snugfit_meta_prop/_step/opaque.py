@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import get_gradient_edge
 
+from snugfit._call.patches import ThreadPatch
 from snugfit._graph.infer import storage_id
 from snugfit._graph.steps import ABSENCES
 from snugfit._graph.values import has_strides, instances, substitute
@@ -22,6 +24,8 @@ Pull = Callable[[Sequence[Tensor | None], Sequence[Tensor]], Sequence[Tensor | N
 """From the gradients of a call's results, and its tensors and results, to the gradients of its tensors."""
 Recording = Callable[[Sequence[Tensor], Sequence[bool]], tuple[Sequence[Tensor], Pull]]
 """Makes a call with gradients on, given its tensors and which of them need a gradient."""
+_ASKS_FOR_ZEROS = ThreadPatch(FunctionCtx, "set_materialize_grads")
+"""A context does not tell what it was set to."""
 
 
 class Recorded:
@@ -157,7 +161,8 @@ def _puller(leaves: Sequence[Tensor | None], results: Sequence[Tensor | None]) -
         if not pairs:
             return [None] * len(leaves)
         outputs, given = zip(*pairs, strict=True)
-        found = dict(zip(map(id, wanted), torch.autograd.grad(outputs, wanted, given, allow_unused=True)))
+        gradients = torch.autograd.grad(outputs, wanted, given, allow_unused=True)
+        found = dict(zip(map(id, wanted), gradients, strict=True))
         return [found.get(id(leaf)) for leaf in leaves]
 
     return pull
@@ -199,7 +204,8 @@ class CustomFunction:
             for each, flag in zip(tensors, wanted, strict=True)
         ]
         given = [each.clone() if at in self.written else each for at, each in enumerate(given)]
-        returned = self.apply(*given)
+        with _ASKS_FOR_ZEROS.handled_by(_note_zeros):
+            returned = self.apply(*given)
         items = returned if isinstance(returned, tuple) else (returned,)
         results = [*instances(returned, Tensor), *(given[at] for at in self.written)]
 
@@ -211,7 +217,9 @@ class CustomFunction:
             context: Any = next((each.grad_fn for each in items if id(each) in totals), None)
             if context is None:
                 return [None] * len(given)
-            filled = (totals.pop(id(each)) if id(each) in totals else _zeros_for(each) for each in items)
+            filled = (
+                totals.pop(id(each)) if id(each) in totals else _absent(context, each) for each in items
+            )
             found = context.apply(*filled)
             found = found if isinstance(found, tuple) else (found,)
             return [None if slot is None else found[slot] for slot in self.slots]
@@ -219,5 +227,11 @@ class CustomFunction:
         return results, pull
 
 
-def _zeros_for(item: object) -> Tensor | None:
-    return torch.zeros_like(item) if isinstance(item, Tensor) else None
+def _note_zeros(original: Any, context: Any, value: bool) -> None:
+    context._wants_zeros = value
+    original(context, value)
+
+
+def _absent(context: Any, item: object) -> Tensor | None:
+    wants_zeros = isinstance(item, Tensor) and getattr(context, "_wants_zeros", True)
+    return torch.zeros_like(item) if wants_zeros else None  # type: ignore[arg-type]

@@ -70,7 +70,8 @@ class Tapes:
             # Any temporary may be saved, and have a gradient. Unknown is not zero.
             saved = work.temporary_bytes
             workspace = 2 * saved + sum(map(self.size, (*call.inputs, *results)))
-        function = with_copies(call.op, *substitute((site.args, site.kwargs), fx.Node, lambda _: ...), ())
+        args, kwargs = substitute((site.args, site.kwargs), fx.Node, lambda _: ...)
+        function = with_copies(call.op, args, kwargs, ())
         name, draws = call.op.overloadpacket.__name__.strip("_"), is_random(call.op, call.args, call.kwargs)
         results = [each if 0 not in each.stride else dense_like(each) for each in results]
         taped = _Taped(name, by_autograd(function), results, work, saved, workspace, draws=draws)
@@ -111,11 +112,10 @@ class Tapes:
         saved = meta.get("saved_bytes", inner)
         if "both_passes_bytes" in meta:  # That counts the tape, the results and their gradients too.
             workspace = max(meta["both_passes_bytes"] - saved - 2 * sum(map(self.size, results)), 0)
-        taped = _Taped(meta["name"], meta["recording"], results, work, saved, workspace)
-        flags_ = {name: bool(meta.get(name)) for name in ("repeatable", "draws", "by_users_code")}
-        return self._call(
-            replace(taped, **flags_, kind=(meta["name"], *values, *wanted, work, workspace)), args, wanted
-        )  # type: ignore[arg-type]
+        known: Any = {name: bool(meta.get(name)) for name in ("repeatable", "draws", "by_users_code")}
+        known["kind"] = (meta["name"], *values, *wanted, work, workspace)
+        taped = _Taped(meta["name"], meta["recording"], results, work, saved, workspace, **known)
+        return self._call(taped, args, wanted)
 
     def watched(self, node: fx.Node, value: fx.Node, retain: Callable[[int, fx.Node], None]) -> Linearised:
         """An alias, which may stand for a hook on a tensor or for `retain_grad`."""
