@@ -248,9 +248,12 @@ def test_attention_draws_again_as_it_did_inside_sdpa_kernel(device):
     assert torch.backends.cuda.flash_sdp_enabled()
 
 
-def test_forward_mode_is_refused_by_name():
-    fitted, x = snugfit.fit(Net(Net.rest), "1GiB", fuse=True), batch()
-    with warnings.catch_warnings(action="ignore"), forward_ad.dual_level():
+@pytest.mark.parametrize("gradients", [True, False])
+def test_forward_mode_runs_the_model_as_it_is(gradients):
+    model, x = Net(Net.rest), batch()
+    with warnings.catch_warnings(action="ignore"), forward_ad.dual_level(), torch.set_grad_enabled(gradients):
         dual = forward_ad.make_dual(x, x)
-        with pytest.raises(snugfit.SnugfitError, match="forward-mode"):
-            fitted(dual)
+        expected = forward_ad.unpack_dual(model(dual))
+        with pytest.warns(UserWarning, match="no budget.*dual level"):
+            found = forward_ad.unpack_dual(snugfit.fit(model, "min")(dual))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

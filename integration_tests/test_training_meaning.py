@@ -393,6 +393,13 @@ def test_a_hook_that_would_miss_a_gradient_is_refused(observe):
         result["loss"].backward()
 
 
+def test_a_gradient_that_would_miss_a_share_is_refused():
+    model, x = TwoHeads(), batch()
+    result = snugfit.fit(model, snugfit.estimate(model, (x,)).peak_bytes // 2)(x)
+    with pytest.raises(snugfit.SnugfitError, match="would miss their share"):
+        torch.autograd.grad(result["loss"] + result["hidden"].sum(), result["hidden"])
+
+
 def test_double_backward_is_refused_by_name_unless_the_model_runs_as_it_is():
     model, x = Net(), batch().requires_grad_()
     with pytest.raises(snugfit.SnugfitError, match="double backward"):

@@ -31,7 +31,7 @@ def take_step(run, model, *inputs):
 
 
 def assert_same_gradients(found, expected, tolerance=1e-9):
-    """Each is compared by its norm. One that is nearly zero is rounding noise, so the largest sets a floor."""
+    """Each is compared by its norm. One that is nearly zero is noise, so the largest sets a floor."""
     assert [each is None for each in found.values()] == [each is None for each in expected.values()]
     floor = 1e-3 * max(each.double().norm() for each in expected.values() if each is not None)
     for name, theirs in expected.items():

@@ -7,8 +7,8 @@ Statistics have shape (C,) if they span the batch, and else (N, groups). None ha
 import torch
 from torch import Tensor
 
-from ._operator import define
 from ._image_layouts import dense, empty, lies_channels_last
+from ._operator import define
 
 aten = torch.ops.aten
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._operator import define
 from ._image_layouts import dense, empty, lies_channels_last
+from ._operator import define
 
 aten = torch.ops.aten
 

@@ -19,6 +19,11 @@ def retains_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is running needs this node of autograd's graph."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -24,7 +24,8 @@ def state_bytes(optimizer: OptimizerLike, weights: Sequence[TensorMetadata]) -> 
     """An instance has its own weights. A class, or a function of the parameters, is given `weights`."""
     if not isinstance(optimizer, Optimizer) and not callable(optimizer):
         raise TypeError(
-            f"optimizer must be a torch.optim optimizer or its class, such as torch.optim.AdamW, but got {optimizer!r}."
+            "optimizer must be a torch.optim optimizer or its class, such as torch.optim.AdamW, "
+            f"but got {optimizer!r}."
         )
     with unobserved(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
         return sum(

@@ -15,8 +15,8 @@ def unobserved() -> Iterator[None]:
 
 
 def is_transformed() -> bool:
-    """Inside `torch.func.grad`, `vmap` or their kind."""
-    return torch._C._are_functorch_transforms_active()
+    """Inside `torch.func.grad`, `vmap` or their kind, or under forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

@@ -14,9 +14,9 @@ from torch.utils.hooks import BackwardHook
 
 from snugfit._call.patches import MODULE_CALLS, ThreadPatch
 from snugfit._graph.effects import is_differentiable
-from snugfit._graph.values import instances, substitute
+from snugfit._graph.values import freeze, instances, substitute
 from snugfit_fx_tracing import _torch_private as private
-from snugfit_fx_tracing._checkpoints import only_saves_inputs, real_checkpoints, tracing_checkpoints
+from snugfit_fx_tracing._checkpoints import real_checkpoints, tracing_checkpoints
 from snugfit_fx_tracing._effects import Undo
 from snugfit_fx_tracing._functions import Application, refers_to_the_call
 from snugfit_fx_tracing._reach import reach_from
@@ -71,7 +71,7 @@ def _statement(recorder: Recorder, kind: str, target: Any, args: tuple[Any, ...]
 def _begin_function(recorder: Recorder, undo: ExitStack, original: Any, context: Any) -> None:
     """With no gradient at stake a `Function` is its forward. Otherwise it is one node, with that inside."""
     cls = private.function_of(context)
-    if not torch.is_grad_enabled() or only_saves_inputs(cls):
+    if not torch.is_grad_enabled() or private.only_saves_inputs(cls):
         return
     once = undo.enter_context(ExitStack())
 
@@ -117,6 +117,7 @@ def _record_function(
     saved -= {recorder.locate(each)[1].owner for each in outputs}
     node = _statement(recorder, "function", call, tuple(tensors))
     node.meta.update(body=body, grad_enabled=True, tensor_meta=tuple(map(metadata_of, outputs)))
+    node.meta["same_as"] = freeze((cls, apply.args, kwargs, wanted, autocast))
     node.meta.update(apply=apply, slots=apply.slots, saves={each.name for each in saved})
     for memory in {recorder.locate(tensor)[1] for tensor in tensors}:
         memory.writes[:] = [node if each in inner else each for each in memory.writes]

@@ -25,22 +25,6 @@ class Checkpoint:
     is_reentrant: bool
 
 
-def only_saves_inputs(function: type) -> bool:
-    """Torch 2.11 begins a checkpoint with such a `Function`, whose backward never runs."""
-    return function is getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
-
-
-@contextmanager
-def _hiding_saved_tensor_hooks(hidden: bool) -> Iterator[None]:
-    """What a custom `Function` saves as it is traced has no data, and a checkpoint must not count it."""
-    switch = torch._C._autograd._saved_tensors_hooks_set_tracing
-    before = switch(hidden)
-    try:
-        yield
-    finally:
-        switch(before)
-
-
 @contextmanager
 def tracing_checkpoints(recorder: Recorder) -> Iterator[None]:
     outer: list[object] = []
@@ -69,7 +53,7 @@ def tracing_checkpoints(recorder: Recorder) -> Iterator[None]:
         return original(context, *error)
 
     with (
-        _hiding_saved_tensor_hooks(True),
+        private.hiding_saved_tensor_hooks(True),
         _REENTRANT.handled_by(reentrant),
         private.CHECKPOINT_ENTRIES.handled_by(enter),
         private.CHECKPOINT_EXITS.handled_by(leave),
@@ -80,7 +64,7 @@ def tracing_checkpoints(recorder: Recorder) -> Iterator[None]:
 @contextmanager
 def real_checkpoints() -> Iterator[None]:
     with (
-        _hiding_saved_tensor_hooks(False),
+        private.hiding_saved_tensor_hooks(False),
         _REENTRANT.handled_by(None),
         private.CHECKPOINT_ENTRIES.handled_by(None),
         private.CHECKPOINT_EXITS.handled_by(None),

@@ -43,6 +43,22 @@ def checkpoint_saves_nothing() -> bool:
     return sys._getframe(3).f_locals.get("context_fn") is torch.utils.checkpoint.noop_context_fn
 
 
+def only_saves_inputs(function: type) -> bool:
+    """Torch 2.11 begins a checkpoint with such a `Function`, whose backward never runs."""
+    return function is getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+
+
+@contextmanager
+def hiding_saved_tensor_hooks(hidden: bool) -> Iterator[None]:
+    """What a custom `Function` saves as it is traced has no data, and a checkpoint must not count it."""
+    switch = torch._C._autograd._saved_tensors_hooks_set_tracing
+    before = switch(hidden)
+    try:
+        yield
+    finally:
+        switch(before)
+
+
 def function_of(context: Any) -> Any:
     return context._forward_cls
 

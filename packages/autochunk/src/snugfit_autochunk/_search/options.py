@@ -79,7 +79,7 @@ def options_ending(
 
 
 def _finishing_bytes(schedule: Schedule, at: int, state_bytes: int) -> int:
-    """A total that is as large as the result is that result. A wider one is converted, after a step or two."""
+    """A product's total becomes its result, converted if it is wider. Other totals take a step more."""
     result = sum(schedule.sizes[value] for value in schedule.makes[at])
     is_product = schedule.steps[at].facts.cost.flops > 2 * sum(
         schedule.program.value(each.node).numel for each in schedule.steps[at].operands

@@ -16,7 +16,7 @@ class Schedule:
     """A value is one result of one step, by number. A step reads the latest value of each storage.
 
     Cut `p` is the moment before step `p`. The steps may be only a stretch of the program: then the storages
-    `given` count as alive at its start, those `kept` outlive it, and all else from outside counts for nothing.
+    `given` count as alive at its start, those `kept` outlive it, and nothing else from outside counts.
     """
 
     def __init__(

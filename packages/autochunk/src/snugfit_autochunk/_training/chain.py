@@ -6,7 +6,7 @@ input of `i`. It is the least of
     keep     forward i, keeping one of its sets;  T(i + 1, j, m - that set);  backward i
     revisit  forward i..k-1, keeping only the input of i;  T(k, j, m - that input);  T(i, k - 1, m)
 
-for every set and every `k`, as in Rotor (arXiv 1911.13214). Each pass over a segment is a `Window`, whose time
+for every set and every `k`, as in Rotor (arXiv 1911.13214). A pass over a segment is a `Window`, whose time
 depends on the room left to it, since loops trade time for memory. `T` is a vector over `m`, in whole cells.
 """
 
@@ -28,7 +28,7 @@ LONGEST_REVISIT = 14
 
 class Window(Protocol):
     def seconds(self, rooms: NDArray[np.int64]) -> Times:
-        """For each number of bytes, what it is given included. It never rises, and is infinite for too few."""
+        """For each number of bytes, its inputs included. It never rises, and is infinite for too few."""
 
 
 class Passes(NamedTuple):

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ def worth_keeping(saving: Saving) -> list[Kept]:
     settled: set[tuple[Kept, Kept]] = set()
     while len(found) < _MOST_SETS:
         ordered = sorted(found, key=lambda each: each[:2])
-        gaps = [pair for pair in zip(ordered, ordered[1:], strict=False) if pair not in settled]
+        gaps = [pair for pair in pairwise(ordered) if pair not in settled]
         if not gaps:
             break
         small, large = max(

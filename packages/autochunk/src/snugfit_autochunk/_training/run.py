@@ -10,11 +10,11 @@ from __future__ import annotations
 import weakref
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.forward_ad import unpack_dual
 
 from snugfit import SnugfitError
 from snugfit._graph.infer import CPU, plain_dispatch
@@ -26,6 +26,7 @@ from snugfit_autochunk._autograd_private import (
     hooks_of,
     retains_graph,
     version_of,
+    will_run,
     without_saved_tensor_hooks,
 )
 from snugfit_autochunk._training.draws import generator_states, rewound
@@ -59,10 +60,6 @@ class Runner:
         return [at for at, node in enumerate(self._forward.find_nodes(op="placeholder")) if node in reached]
 
     def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if any(unpack_dual(each).tangent is not None for each in inputs):
-            raise SnugfitError(
-                f"A fitted step has no forward-mode AD, so dual tensors are refused. {_OTHERWISE}"
-            )
         seeds, plan = self.plans.ahead()
         call = _Call(self, inputs, seeds, plan)
         results = call.results()
@@ -83,6 +80,16 @@ class Runner:
             outputs: Sequence[Tensor] = self._epilogue(*inputs, results)
         call.watch(outputs, self._inner)
         return outputs
+
+
+def _refuse_if_only_captured(first_stage: object, gradient: Tensor | None) -> None:
+    """A hook on an output that others were computed from. If no stage will run, that output was the goal."""
+    if not will_run(first_stage):
+        raise SnugfitError(
+            "A gradient was asked for an output from which a fitted call computed other outputs, and it "
+            "would miss their share. Call retain_grad on it inside the model, as in a forward hook. "
+            f"{_OTHERWISE}"
+        )
 
 
 def _needs_gradient(node: fx.Node) -> bool:
@@ -159,9 +166,12 @@ class _Call:
     def watch(self, outputs: Sequence[Tensor], inner: Sequence[int]) -> None:
         self._outputs = list(map(weakref.ref, outputs))
         for at in (at for at in inner if outputs[at].requires_grad):
-            own = getattr(outputs[at].grad_fn, "call", None) is self
+            head: Any = outputs[at].grad_fn
+            own = getattr(head, "call", None) is self
             result = self._runner.differentiable[outputs[at].output_nr] if own else None
             self._inner.append((at, hooks_of(outputs[at]), result))
+            if own:
+                outputs[at].register_hook(partial(_refuse_if_only_captured, head.next_functions[0][0]))
 
     def begin_backward(self, gradients: Sequence[Tensor | None]) -> None:
         pairs = zip(self._runner.differentiable, gradients, strict=True)
@@ -197,7 +207,9 @@ class _Call:
                 "Pass retain_graph=True to the first backward."
             )
         for at, hooks, result in self._inner:
-            is_observed = hooks or getattr(self._outputs[at](), "retains_grad", False)
+            is_observed = len(hooks) > (result is not None) or getattr(
+                self._outputs[at](), "retains_grad", False
+            )
             if is_observed and seeds != (result,):
                 raise SnugfitError(
                     "register_hook or retain_grad was called on an output from which a fitted call computed "

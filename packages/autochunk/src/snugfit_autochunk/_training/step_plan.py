@@ -99,7 +99,7 @@ def finished(built: building.Built, early: bool) -> StepPlan:
         "inputs_read_later": [
             at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in read
         ],
-        "results_read_later": [at for at, node in enumerate(turn.args) if facts.nodes[node].storage in read],  # type: ignore[index]
+        "results_read_later": [at for at, node in enumerate(turn.args) if facts.nodes[node].storage in read],
     }
     replay_draws(graph, devices_of(program.graph))
     module = building.module_of(graph)

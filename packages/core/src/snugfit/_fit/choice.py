@@ -96,7 +96,7 @@ class Chooser:
         self, part: Analysed, step: TrainingStep, limit: int | None, share: Share, more: str
     ) -> FittedGraph | None:
         """What a part saves is lost to the parts that follow, which are not known yet. So parts run as they
-        are only until they have saved as much as is left. Later ones save nothing, and run again in backward."""
+        are only until they have saved as much as is left. Later ones save nothing, and run again."""
         if limit is not None and share.saved_bytes + 2 * part.peak_bytes <= limit:
             share.saved_bytes += step.saved_bytes
             return None

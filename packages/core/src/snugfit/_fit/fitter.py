@@ -59,7 +59,9 @@ class Fitter(Sealed):
 
     def call(self, call: Call, share: Share | None = None) -> Any:
         if is_transformed():
-            self._warn_once("The model runs as it is, with no budget, inside a torch.func transform.")
+            self._warn_once(
+                "The model runs as it is, with no budget, inside a torch.func transform or a dual level."
+            )
             return call.run()
         share = share or Share()
         for _ in range(_OUT_OF_MEMORY_TRIES):

@@ -12,7 +12,7 @@ from typing import Any
 from torch import fx
 
 from snugfit._errors import BudgetError
-from snugfit._fit.traces import Analysed
+from snugfit._fit.traces import Analysed, callee_of
 from snugfit._graph.facts import FittedGraph
 from snugfit._graph.values import freeze, substitute
 from snugfit._registry import ask
@@ -35,6 +35,8 @@ class Plans:
         with self._lock:
             if key not in self._made:
                 fitted = self._fit(source, budget)
+                if any(node.meta.get("autograd") in ("hook", "module hook") for node in source.graph.nodes):
+                    return fitted  # A hook is new in each trace, and may hold a batch.
                 self._made[key] = source.outline, source.peak_bytes, budget, fitted
                 if len(self._made) > _MOST_PLANS:
                     self._made.popitem(last=False)
@@ -83,7 +85,7 @@ def _contents(source: Analysed) -> Hashable:
         if node.op == "placeholder":
             return node.meta["tensor_meta"], *(node.meta.get(key) for key in flags)
         arguments = substitute((node.args, node.kwargs), fx.Node, position.__getitem__)
-        return node.target, freeze(arguments), source.differentiable and node.meta.get("grad_enabled")
+        return callee_of(node), freeze(arguments), source.differentiable and node.meta.get("grad_enabled")
 
     # The prices stand for torch's settings, such as its number of threads.
     return tuple(map(describe, source.graph.nodes)), tuple(

@@ -38,7 +38,7 @@ class Analysed:
     @cached_property
     def outline(self) -> int:
         """Equal for graphs of the same operators, whatever their sizes."""
-        return hash(tuple(node.target for node in self.graph.nodes if node.op == "call_function"))
+        return hash(tuple(callee_of(node) for node in self.graph.nodes if node.op == "call_function"))
 
     @cached_property
     def is_repeatable(self) -> bool:
@@ -85,6 +85,11 @@ def _unverified_because(gap: Gap | None, facts: GraphFacts) -> list[str]:
     return reasons + [
         f"the workspace of {target} is not known, {place_of(node)}" for target, node in unknown.items()
     ]
+
+
+def callee_of(node: fx.Node) -> Hashable:
+    """A custom `Function`'s node has a new target in each trace, and says which of those are the same."""
+    return node.meta.get("same_as", node.target)  # type: ignore[no-any-return]
 
 
 def _name_of(target: Any) -> str:

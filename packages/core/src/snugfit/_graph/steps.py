@@ -38,8 +38,8 @@ class Differentiate(Protocol):
         so the backward pass need not wait for the caller, who must scale what it gives.
 
         A node's `meta` has `origin`, the position in `forward` that it stems from, and may have these flags:
-        `backward`; `is_seed`; `late`, for work on a finished gradient of a weight; and, where the target is no
-        operator, `repeatable` and `draws`. A result with `holds_operands` keeps the operands and the other
+        `backward`; `is_seed`; `late`, for work on a finished gradient of a weight; and, where the target is
+        no operator, `repeatable` and `draws`. A result with `holds_operands` keeps the operands and the other
         results of its call alive, so it must not outlive them.
         """
 
