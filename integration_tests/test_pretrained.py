@@ -104,8 +104,8 @@ def test_gpt2_generate(gpt2, text, plugin):
 @torch.enable_grad()
 def test_distilgpt2_learns_as_it_does_plainly():
     name = "distilbert/distilgpt2"
-    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:20_000]
-    batches = hf.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids[0, : 20 * 160]
+    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:4000]
+    batches = hf.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids[0, : 5 * 128]
 
     def train(budget):
         model = hf.AutoModelForCausalLM.from_pretrained(name).train()
@@ -116,7 +116,7 @@ def test_distilgpt2_learns_as_it_does_plainly():
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         torch.manual_seed(0)
-        for ids in batches.view(20, 1, -1):
+        for ids in batches.view(5, 1, -1).repeat(4, 1, 1):
             with snugfit.watch(budget) as usage:
                 (loss := run(ids, labels=ids, use_cache=False).loss).backward()
             optimizer.step()
@@ -127,7 +127,7 @@ def test_distilgpt2_learns_as_it_does_plainly():
 
     expected, peak = train(None)
     assert_close(train(peak // 3)[0], expected, atol=1e-3, rtol=0)
-    assert expected[-5:].mean() < expected[:5].mean()
+    assert expected[-5:].mean() < 0.7 * expected[:5].mean()
 
 
 def test_whisper():

@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import os
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -489,4 +492,15 @@ def _rank(rank, store):
 
 
 def test_ddp_around_a_fitted_model(tmp_path):
-    torch.multiprocessing.start_processes(_rank, (tmp_path / "store",), 2, start_method="fork")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    commands = ([sys.executable, __file__, str(rank), tmp_path / "store"] for rank in range(2))
+    ranks = [subprocess.Popen(command, env=environment) for command in commands]
+    try:
+        assert [each.wait(240) for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()
+
+
+if __name__ == "__main__":
+    _rank(int(sys.argv[1]), sys.argv[2])

@@ -32,7 +32,8 @@ def test_each_node_gets_its_metadata_storage_and_temporaries():
     assert (made.allocated_bytes, turned.allocated_bytes) == (60000, 0)
     assert turned.storage is made.storage is not softmax.storage
     assert facts[aten.mul_.Tensor].writes == (made.storage,)
-    assert softmax.cost.temporary_bytes == pytest.approx(60000, abs=512)  # It copies a transposed input.
+    # It copies a transposed input, through a buffer of 60 × 60.
+    assert softmax.cost.temporary_bytes == pytest.approx(60000 + 14400, abs=512)
 
 
 @torch.no_grad()

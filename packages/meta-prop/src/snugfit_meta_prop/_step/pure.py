@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit import SnugfitError
 from snugfit._graph.effects import is_foreign, is_operator, is_random, sibling, written_arguments
 from snugfit._graph.emitter import aten, provenance
 from snugfit._graph.facts import place_of
@@ -48,7 +47,7 @@ def purified(source: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: Anal
 class _Purifier:
     def __init__(self, source: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: AnalyseBody) -> None:
         self._source, self._facts, self._analyse = source, facts, analyse
-        self._outputs = list(instances(source.output_node().args, fx.Node))
+        self._outputs = _returned(source.output_node(), facts)
         self._emit = TrackingEmitter(fx.Graph())
         self._versions = Versions(self._emit, facts)
         self._inputs: dict[fx.Node, fx.Node] = {}
@@ -61,7 +60,8 @@ class _Purifier:
         positions = {node.name: at for at, node in enumerate(self._source.nodes)}
         for at, node in enumerate(self._source.nodes):
             self._emit.meta = {**provenance(node), "position": at, "checkpoint": node.meta.get("checkpoint")}
-            if node.op == "placeholder":
+            # In a graph from `symbolic_trace`, inputs are attributes, or are taken out of the arguments.
+            if "state" in node.meta or (node.op == "placeholder" and self._facts[node].value is not None):
                 self._input(node)
             elif node.op == "call_function":
                 self._visit(node)
@@ -98,7 +98,7 @@ class _Purifier:
             else:
                 versions.read(node)
         else:
-            raise SnugfitError(f"{node.name} {place_of(node)} is no operator, and cannot be differentiated.")
+            self._obstacle = f"{node.name} {place_of(node)} is no operator"
 
     def _item(self, node: fx.Node) -> None:
         if node not in self._versions.roots and self._facts[node].storage is node:
@@ -244,7 +244,7 @@ class _Purifier:
         values = [versions.read(node) for node in outputs]
         for node, value in zip(outputs, values, strict=True):
             root = versions.root(node)
-            if sharers[root] == 1 and root.op != "placeholder":
+            if sharers[root] == 1 and root not in self._inputs:
                 epilogue.take(node)
             elif node is not root and value in self._watchers and not versions.has_own_history(node):
                 self._obstacle = (
@@ -270,6 +270,15 @@ class _Purifier:
                     alias = self._emit.one(aten.alias.default, value)
                 for user in users:
                     user.replace_input_with(value, alias)
+
+
+def _returned(node: fx.Node, facts: Mapping[fx.Node, NodeFacts]) -> list[fx.Node]:
+    """The tensors that go into the output, through any Python that builds a result of them."""
+    return [
+        tensor
+        for each in instances(node.args, fx.Node)
+        for tensor in ([each] if isinstance(facts[each].value, TensorMetadata) else _returned(each, facts))
+    ]
 
 
 def _items(node: fx.Node) -> list[fx.Node]:
