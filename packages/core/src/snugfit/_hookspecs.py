@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     import torch
     from torch import fx
@@ -64,6 +64,15 @@ def snugfit_fit_graph(
 
     For a graph that needs gradients, the budget covers the backward pass too. If its output node has
     `meta["saves_nothing"]`, little but its inputs may stay alive between the two passes.
+    """
+
+
+@hookspec(firstresult=True)
+def snugfit_lazy_values(model: torch.nn.Module) -> Mapping[str, Callable[[], torch.Tensor]] | None:
+    """For each parameter and buffer of `model` on the meta device, a function that makes its value.
+
+    Names are those of `named_parameters` and `named_buffers`. Each call makes the same value on the CPU, in
+    any order. The model is left as it is. A tensor whose value cannot be had raises a `SnugfitError`.
     """
 
 
