@@ -15,9 +15,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from snugfit_kernels._attention_gradients import pull_back
+from snugfit_kernels._optimizer_steps import adam_step, sgd_step
 
 SHARED_BYTES = {90: 227 * 1024, 80: 163 * 1024}
 ours = torch.ops.snugfit
+launched = []
 
 
 def attention(dtype, head, length=384, biases="pair padding", keep=False):
@@ -43,6 +45,31 @@ def cross_entropy(dtype, rows, classes, off=0.0, transposed=False):
     ours.cross_entropy_gradient(logits, labels, *statistics, losses, 1.0, off)
 
 
+def optimizers(dtype, full, length=4096, offset=0, number=1):
+    """`full` adds the optional tensors. `number` varies every scalar."""
+    master, gradient = (
+        torch.empty(offset + length, dtype=each, device="meta" if length > 2**20 else "cpu")[offset:]
+        for each in (torch.float32, dtype)
+    )
+    extra, rounded = (master, gradient) if full else (None, None)
+    odd = number % 2 == 1
+    shared = {"rounded": rounded, "lr": number, "weight_decay": number - 1, "gradient_scale": number}
+    adam = {"step": number, "betas": (1 - 1 / number, 0.9), "eps": number, "decoupled": odd}
+    adam_step(master, gradient, master, master, extra, **adam, **shared)
+    sgd = {"first": odd, "momentum": number * full, "dampening": number - 1, "nesterov": odd}
+    sgd_step(master, gradient, extra, **sgd, **shared)
+
+
+def optimizers_compile_once():
+    launched.clear()
+    for length, offset, number in [(4096, 0, 1), (1, 0, 2), (1031, 3, 16), (2**31 + 5, 4, 3)]:
+        optimizers(torch.bfloat16, True, length, offset, number)
+    assert len(launched) == 8 and len(set(map(id, launched))) == 2
+    adam, sgd = (compiled.asm["ptx"] for compiled in launched[:2])
+    assert "div.rn" in adam and "sqrt.rn" in adam and "approx" not in adam and "div.full" not in adam
+    assert "cvt.rn.bf16" in adam and "cvt.rn.bf16" in sgd
+
+
 CASES = {
     "loss": partial(cross_entropy, torch.bfloat16, 512, 128_256),
     "loss odd": partial(cross_entropy, torch.float16, 77, 50_257, 1e-6),
@@ -50,6 +77,9 @@ CASES = {
     "loss of one": partial(cross_entropy, torch.float32, 1, 1),
     "mask": partial(keyed_mask, 3, 70, 512),
     "mask of one": partial(keyed_mask, 1, 1),
+    "optimizers": optimizers_compile_once,
+    "optimizers odd": partial(optimizers, torch.float16, True, 1031, 3),
+    "optimizers of one": partial(optimizers, torch.float32, False, 1),
     **{
         f"attention {dtype} {head}": partial(attention, dtype, head)
         for dtype in (torch.bfloat16, torch.float32)
@@ -64,6 +94,7 @@ CASES = {
 def compile_instead(capability, kernel, grid):
     def launch(*args, **options):
         compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+        launched.append(compiled)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(compiled.asm["cubin"])
             file.flush()
