@@ -7,6 +7,10 @@ from typing import TYPE_CHECKING
 from snugfit.plugin import hookimpl
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    import torch
+
     from snugfit.plugin import Call, Capture
 
 
@@ -15,3 +19,10 @@ def snugfit_capture(call: Call) -> Capture:
     from snugfit_fx_tracing._capture import RecordedCall
 
     return RecordedCall(call)
+
+
+@hookimpl
+def snugfit_lazy_values(model: torch.nn.Module) -> Mapping[str, Callable[[], torch.Tensor]]:
+    from snugfit_fx_tracing._lazy.values import lazy_values
+
+    return lazy_values(model)

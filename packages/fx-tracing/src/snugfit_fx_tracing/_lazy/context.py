@@ -1,0 +1,60 @@
+"""`LazyInitContext`: build a model with no memory, and give it values later."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import nn
+
+from snugfit_fx_tracing._lazy import _torch_private as private
+from snugfit_fx_tracing._lazy.checkpoint import point_at
+from snugfit_fx_tracing._lazy.materialise import materialise
+from snugfit_fx_tracing._lazy.recorder import recording
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class LazyInitContext:
+    """Tensors made inside it are on the meta device, with a record of how to make each one's value.
+
+    It records only its own thread. Enter it again to change the model, as in `with context: model.half()`.
+    """
+
+    __module__ = "snugfit_fx_tracing"
+
+    def __init__(self) -> None:
+        self._open: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> Self:
+        recorder = recording()
+        recorder.__enter__()
+        self._open.append(recorder)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.pop().__exit__(None, None, None)
+
+    def lazy_init_parameters(self, model: M, device: torch.device | str = "cpu") -> M:
+        """Gives the model's meta tensors their values on `device`, in place and one at a time.
+
+        Parameters stay the same objects. One that `fully_shard` has sharded gets this rank's shard, on the
+        device of its mesh. If any value cannot be had, a `SnugfitError` names it and nothing changes.
+        """
+        with private.unobserved():
+            target = torch.empty(0, device=device).device  # Fails now if there is no such device.
+        if target.type == "meta":
+            raise ValueError("device must be one that holds values, such as 'cpu', but got 'meta'.")
+        materialise(model, target)
+        return model
+
+    def load_safetensors(self, model: nn.Module, path: str | os.PathLike[str]) -> None:
+        """Points the model's meta parameters and buffers at a checkpoint, and reads no tensor yet.
+
+        `path` is a .safetensors file, an `*.index.json`, or a folder with either. It must stay in place until
+        the values are made. If it does not fit the model, a `SnugfitError` says how and nothing changes.
+        """
+        point_at(model, Path(path))

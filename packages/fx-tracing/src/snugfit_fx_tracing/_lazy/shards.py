@@ -1,0 +1,64 @@
+"""This rank's part of a parameter that `fully_shard` has turned into a DTensor.
+
+Every rank makes the whole value from the same recipe and keeps its part, so the world size changes nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugfit_fx_tracing._lazy import _torch_private as private
+from snugfit_fx_tracing._lazy import tripwires
+
+
+def original(module: nn.Module, attribute: str, sharded: Any) -> torch.Tensor | None:
+    """The recorded parameter that `sharded` was cut from, unless something else may have happened to it.
+
+    `fully_shard` goes round the module's `__setattr__`, which leaves the module's mark on the old parameter.
+    It writes to the new shard once. A DTensor that was assigned, converted or written to fails one of these.
+    """
+    from torch.distributed.tensor import Replicate, Shard
+
+    whole: torch.Tensor | None = vars(module).get(tripwires.MARK, {}).get(attribute)
+    local = private.local_shard(sharded)
+    if whole is None or local is None or (whole.shape, whole.dtype) != (sharded.shape, sharded.dtype):
+        return None
+    if private.version(sharded) or (local.numel() and private.version(local) != 1):
+        return None
+    if any(type(placement) not in (Shard, Replicate) for placement in sharded.placements):
+        return None
+    with private.unobserved():
+        return whole if _part(whole, sharded).shape == local.shape else None
+
+
+def why_not(tensor: torch.Tensor) -> str:
+    if private.local_shard(tensor) is None:
+        return "is a sparse tensor or a tensor subclass, which has no recipe. Make it once the model is real"
+    return (
+        "is a DTensor whose values are unknown. Build the model inside LazyInitContext, call `fully_shard` "
+        "after the context, and change nothing more until the model is real"
+    )
+
+
+def shard_of(value: torch.Tensor, sharded: Any) -> torch.Tensor:
+    """A DTensor like `sharded`, on its mesh's device, that holds a copy of this rank's part of `value`."""
+    from torch.distributed.tensor import DTensor
+
+    mesh = sharded.device_mesh
+    local = _part(value, sharded).to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
+    shape, stride = sharded.shape, sharded.stride()
+    return DTensor.from_local(local, mesh, sharded.placements, shape=shape, stride=stride).detach()
+
+
+def _part(value: torch.Tensor, sharded: Any) -> torch.Tensor:
+    mesh = sharded.device_mesh
+    for axis, placement in enumerate(sharded.placements):
+        if placement.is_shard():
+            length = value.size(placement.dim)
+            each = -(-length // mesh.size(axis))
+            start = min(each * mesh.get_local_rank(axis), length)
+            value = value.narrow(placement.dim, start, min(each, length - start))
+    return value
