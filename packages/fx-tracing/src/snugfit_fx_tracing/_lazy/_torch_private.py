@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -137,7 +138,24 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
 def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
     """Of a DTensor. Its module is slow to import, and none can exist until it has been."""
     cls = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    return tensor._local_tensor if isinstance(tensor, cls) else None  # type: ignore[attr-defined]
+    return tensor._local_tensor if isinstance(tensor, cls) else None
+
+
+def fully_sharded_storages(model: torch.nn.Module) -> set[int]:
+    """The `id` of each storage that `fully_shard` made for a shard. A conversion makes another."""
+    found = set()
+    for module in model.modules():
+        if hasattr(type(module), "_get_fsdp_state"):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            shards = (each._sharded_param_data for group in groups if group for each in group.fsdp_params)
+            found |= {id(shard.untyped_storage()) for shard in shards}
+    return found
+
+
+def import_dynamo() -> None:
+    """On import it copies `Tensor`'s attributes for good, so it must not first meet them patched."""
+    importlib.import_module("torch._dynamo")
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:

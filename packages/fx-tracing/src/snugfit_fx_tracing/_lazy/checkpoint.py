@@ -8,7 +8,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,10 +15,10 @@ from torch import nn
 from snugfit import SnugfitError
 from snugfit._errors import SnugfitWarning
 from snugfit_fx_tracing._lazy import _torch_private as private
-from snugfit_fx_tracing._lazy import ledger, shards, tripwires
+from snugfit_fx_tracing._lazy import ledger, tripwires
 from snugfit_fx_tracing._lazy.initialisers import initial_recipes
 from snugfit_fx_tracing._lazy.recipes import Layout, made_by
-from snugfit_fx_tracing._lazy.values import Slot, listed, meta_slots, refuse, slots, was_recorded
+from snugfit_fx_tracing._lazy.values import Slot, listed, refuse, slots, was_recorded, whole_tensors
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -57,17 +56,10 @@ class _Stored:
 
 
 def point_at(model: nn.Module, path: Path) -> None:
-    wholes = {slot: slot.whole for slot in meta_slots(model)}
-    stored = _catalogue(path.absolute())
-    refuse({slot.name: shards.why_not(slot.tensor) for slot, whole in wholes.items() if whole is None})
+    wholes, stored = whole_tensors(model), _catalogue(path.absolute())
     keys = _keys(model, stored)
-    ties: dict[Any, tuple[torch.Tensor, list[Slot]]] = {}
-    with private.unobserved():
-        for slot, whole in wholes.items():
-            assert whole is not None
-            ties.setdefault((id(whole.untyped_storage()), Layout.of(whole)), (whole, []))[1].append(slot)
     sources, others, problems = [], [], {}
-    for tensor, tied in ties.values():
+    for tensor, tied in _ties(wholes):
         names = [slot.name for slot in tied if private.is_persistent(slot.module, slot.attribute)]
         entries = [stored[keys[name]] for name in names if keys[name] in stored]
         if names:
@@ -76,21 +68,31 @@ def point_at(model: nn.Module, path: Path) -> None:
         else:
             others.append(tensor)
     refuse(problems)
-    real = [
-        slot.name for slot in slots(model) if keys[slot.name] in stored and not private.is_meta(slot.tensor)
-    ]
-    if real:
-        message = f"load_safetensors does not load what is not on the meta device: {listed(real)}."
+    real = [slot.name for slot in slots(model) if not private.is_meta(slot.tensor)]
+    if skipped := [name for name in real if keys[name] in stored]:
+        message = f"load_safetensors does not load what is not on the meta device: {listed(skipped)}."
         warnings.warn(message, SnugfitWarning, stacklevel=3)
+    # Once it has a checkpoint the model counts as recorded, so its other buffers need their recipes now.
     initial = initial_recipes(model) if others and not was_recorded(model) else {}
+    ledger.notice_writes(wholes.values())
     with private.unobserved():
         for tensor in others if initial else ():
             ledger.assign(tensor, initial[id(tensor)])
         for tensor, entries in sources:
             layout = Layout.of(torch.empty(tensor.shape, dtype=_DTYPES[entries[0].dtype], device="meta"))
             ledger.assign(tensor, made_by(partial(_read_tied, entries), layout))
-    for module in {slot.module for slot in wholes}:
-        tripwires.mark(module)
+        for slot, whole in wholes.items():
+            private.clear_version(whole)
+            tripwires.mark(slot.module)
+
+
+def _ties(wholes: dict[Slot, torch.Tensor]) -> list[tuple[torch.Tensor, list[Slot]]]:
+    """Slots that see the same elements, whether or not through the same object."""
+    ties: dict[tuple[int, Layout], tuple[torch.Tensor, list[Slot]]] = {}
+    with private.unobserved():
+        for slot, whole in wholes.items():
+            ties.setdefault((id(whole.untyped_storage()), Layout.of(whole)), (whole, []))[1].append(slot)
+    return list(ties.values())
 
 
 def _problem(tensor: torch.Tensor, entries: list[_Stored], path: Path) -> str | None:

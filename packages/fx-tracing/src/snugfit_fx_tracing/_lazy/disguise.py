@@ -23,8 +23,23 @@ class Disguise(TorchFunctionMode):
     in_recorded_call = False
     """One of torch's functions is running, with a recorded tensor among its arguments."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.unseen: list[Tensor] = []
+        """Written by a recorded operator that did not pass through here, such as `set_`."""
+
+    def clear_unseen(self) -> None:
+        """Torch counts a write after its operator has returned, so the recorder cannot clear the count."""
+        while self.unseen:
+            private.clear_version(self.unseen.pop())
+
+    def __exit__(self, *error: Any) -> None:
+        self.clear_unseen()
+        super().__exit__(*error)
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.clear_unseen()
         recorded = _recorded((args, kwargs))
         if not recorded:
             return _with_clear_versions(func(*args, **kwargs))
@@ -129,7 +144,7 @@ def _set_data(func: Any, tensor: Tensor, value: Tensor) -> None:
 _ANSWERS: dict[Any, Any] = {
     private.GET_IS_META: False,
     Tensor.is_cpu.__get__: True,  # type: ignore[attr-defined]
-    Tensor.device.__get__: _CPU,  # type: ignore[attr-defined]
+    Tensor.device.__get__: _CPU,
 }
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.tolist, Tensor.__format__), _read),

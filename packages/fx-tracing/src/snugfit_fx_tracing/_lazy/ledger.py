@@ -84,7 +84,7 @@ def record(
     returned: Iterable[torch.Tensor | None] = (),
     seed: int | None = None,
 ) -> None:
-    """Notes a call. `writes` names the arguments that it writes, with True for those that it does not read."""
+    """Notes a call. `writes` names the arguments that it writes, with True for those it does not read."""
     returned = list(returned)
     recipes = {name: private.substitute(value, torch.Tensor, _kept) for name, value in arguments.items()}
     read = [recipe for name, recipe in recipes.items() if not writes.get(name)]

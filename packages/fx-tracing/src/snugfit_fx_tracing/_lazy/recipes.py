@@ -1,8 +1,8 @@
 """How a value is made, as an immutable graph, and the replay of that graph on the CPU.
 
-Each write to a storage gives it new `Contents`, which name the `Step` that wrote them. A step reads `Recipe`s:
-contents, seen through a tensor's layout. Views are therefore not steps. To make a value, the steps that it
-depends on run in their first order, so a write can reuse the memory of the contents that it replaces.
+Each write to a storage gives it new `Contents`, which name the `Step` that wrote them. A step reads
+`Recipe`s: contents, seen through a tensor's layout. Views are therefore not steps. To make a value, the steps
+that it depends on run in their first order, so a write can reuse the memory of the contents that it replaces.
 
 Nothing here refers to a recorded tensor, so a recipe outlives its model and never keeps it alive.
 """

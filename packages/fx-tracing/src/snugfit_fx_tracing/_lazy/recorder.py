@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -21,18 +23,33 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 @contextmanager
 def recording() -> Iterator[None]:
+    private.import_dynamo()
     disguise = Disguise()
     # A tensor made in inference mode has no version counter to show a later write.
     grad_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
-    with torch.inference_mode(False), grad_mode, disguise, DispatchMode(partial(_dispatch, disguise)):
+    with (
+        torch.inference_mode(False),
+        grad_mode,
+        disguise,
+        DispatchMode(partial(_dispatch, disguise, _import_depth())),
+    ):
         yield
 
 
-def _dispatch(disguise: Disguise, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _import_depth() -> int:
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code.co_filename == "<frozen importlib._bootstrap>" for frame, _ in frames)
+
+
+def _dispatch(
+    disguise: Disguise, import_depth: int, op: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     tensors = private.instances((args, kwargs), torch.Tensor)
     if any(map(private.has_dispatch, tensors)):
         return NotImplemented  # The subclass turns it into plain operators, which come back here.
     with private.without_torch_function():
+        if not any(tensor.is_meta for tensor in tensors) and _import_depth() > import_depth:
+            return op(*args, **kwargs)  # The constants of a module imported on demand outlive the model.
         if op is torch.ops.aten.lift_fresh.default:
             # `torch.tensor(...)`. What `from_numpy` makes stays real: the array can still change it.
             owned = not tensors[0].is_meta and tensors[0].untyped_storage().resizable()
@@ -49,6 +66,11 @@ def _dispatch(disguise: Disguise, op: Any, args: Sequence[Any], kwargs: dict[str
         written = private.instances([arguments.get(name) for name in writes], torch.Tensor)
         if not all(tensor.is_meta for tensor in written):
             return _write_to_real(op, arguments, written)
+        if not disguise.in_recorded_call:
+            disguise.clear_unseen()
+            ledger.notice_writes(tensors)
+            counted = [arguments.get(name) for name in private.written_arguments(op)]
+            disguise.unseen += private.instances(counted, torch.Tensor)
         return _record(op, arguments, writes)
 
 
@@ -99,7 +121,7 @@ def _record(op: Any, arguments: dict[str, Any], writes: dict[str, bool]) -> Any:
 
 
 def _shapes(op: Any, arguments: dict[str, Any], seed: int | None) -> Any:
-    """The result on the meta device. Values are made only if its shape, or a Python value, depends on them."""
+    """The result on the meta device. Values are made only if a shape or a Python value needs them."""
     on_meta = private.substitute(arguments, torch.Tensor, lambda t: t if t.is_meta else t.to(_META))
     on_meta |= {"device": _META} if "device" in arguments else {}
     try:

@@ -14,11 +14,11 @@ from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import tripwires
 
 
-def original(module: nn.Module, attribute: str, sharded: Any) -> torch.Tensor | None:
+def original(module: nn.Module, attribute: str, sharded: Any, storages: set[int]) -> torch.Tensor | None:
     """The recorded parameter that `sharded` was cut from, unless something else may have happened to it.
 
     `fully_shard` goes round the module's `__setattr__`, which leaves the module's mark on the old parameter.
-    It writes to the new shard once. A DTensor that was assigned, converted or written to fails one of these.
+    `storages` are those that it made: a DTensor that was assigned or converted has another.
     """
     from torch.distributed.tensor import Replicate, Shard
 
@@ -26,7 +26,7 @@ def original(module: nn.Module, attribute: str, sharded: Any) -> torch.Tensor | 
     local = private.local_shard(sharded)
     if whole is None or local is None or (whole.shape, whole.dtype) != (sharded.shape, sharded.dtype):
         return None
-    if private.version(sharded) or (local.numel() and private.version(local) != 1):
+    if private.version(sharded) or private.version(local) or id(private.meta_storage(local)) not in storages:
         return None
     if any(type(placement) not in (Shard, Replicate) for placement in sharded.placements):
         return None

@@ -103,6 +103,7 @@ def _on_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor | None) 
 
 
 def _install(record: RecordCall) -> None:
+    private.import_dynamo()
     original = getattr(torch.nn.init, private.TRUNCATED_NORMAL)
 
     def truncated_normal(

@@ -26,13 +26,6 @@ class Slot:
     attribute: str
     tensor: torch.Tensor
 
-    @property
-    def whole(self) -> torch.Tensor | None:
-        """The plain meta tensor that stands for the whole value: for a DTensor, the one it was cut from."""
-        if private.local_shard(self.tensor) is not None:
-            return shards.original(self.module, self.attribute, self.tensor)
-        return self.tensor if private.meta_storage(self.tensor) is not None else None
-
 
 def slots(model: nn.Module) -> Iterator[Slot]:
     if not isinstance(model, nn.Module):
@@ -46,6 +39,20 @@ def meta_slots(model: nn.Module) -> list[Slot]:
     return [slot for slot in slots(model) if private.is_meta(slot.tensor)]
 
 
+def whole_tensors(model: nn.Module) -> dict[Slot, torch.Tensor]:
+    """The plain meta tensor behind each meta slot: for a DTensor, the one that it was cut from."""
+    storages = private.fully_sharded_storages(model)
+
+    def whole(slot: Slot) -> torch.Tensor | None:
+        if private.local_shard(slot.tensor) is not None:
+            return shards.original(slot.module, slot.attribute, slot.tensor, storages)
+        return slot.tensor if private.meta_storage(slot.tensor) is not None else None
+
+    found = {slot: whole(slot) for slot in meta_slots(model)}
+    refuse({slot.name: shards.why_not(slot.tensor) for slot, tensor in found.items() if tensor is None})
+    return {slot: tensor for slot, tensor in found.items() if tensor is not None}
+
+
 def was_recorded(model: nn.Module) -> bool:
     """If so, its initialisers are no substitute for a lost recipe: they would give other values."""
     marked = any(tripwires.MARK in vars(module) for module in model.modules())
@@ -54,9 +61,7 @@ def was_recorded(model: nn.Module) -> bool:
 
 def recipes_of(model: nn.Module) -> dict[Slot, Recipe]:
     """For every meta slot, or a `SnugfitError`."""
-    wholes = {slot: slot.whole for slot in meta_slots(model)}
-    refuse({slot.name: shards.why_not(slot.tensor) for slot, whole in wholes.items() if whole is None})
-    plain = {slot: whole for slot, whole in wholes.items() if whole is not None}
+    plain = whole_tensors(model)
     ledger.notice_writes(plain.values())
     if plain and not was_recorded(model):
         initial = initial_recipes(model)
