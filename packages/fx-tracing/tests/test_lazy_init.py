@@ -290,6 +290,13 @@ def test_initialisers_do_not_stand_in_for_lost_recipes(lose):
         hook(lose(lazily(lambda: nn.Linear(3, 3))[1]))
 
 
+def test_an_attribute_with_no_recipe_is_refused():
+    context, model = lazily(small)
+    model[2].scale = model[2].running_var * 2
+    with pytest.raises(snugfit.SnugfitError, match=r"^2\.scale was made"):
+        context.lazy_init_parameters(model)
+
+
 def test_a_later_tie_view_or_truncated_normal_is_honoured():
     context, model = lazily(small)
     model[1].weight = nn.Parameter(model[3].weight.t())

@@ -35,7 +35,7 @@ class Disguise(TorchFunctionMode):
 
     def __exit__(self, *error: Any) -> None:
         self.clear_unseen()
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

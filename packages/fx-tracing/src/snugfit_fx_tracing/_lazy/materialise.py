@@ -53,7 +53,9 @@ def _recorded_in(name: str, value: Any, seen: set[int], depth: int) -> Iterator[
         return
     if isinstance(value, torch.Tensor):
         seen.add(id(value))
-        if ledger.entry_of(value):
+        # With no record, a module's own constant is refused. What lies deeper may be a library's scratch.
+        constant = depth == _ATTRIBUTE_DEPTH and private.meta_storage(value) is not None and value.is_leaf
+        if constant or ledger.entry_of(value):
             yield name, value
     elif depth:
         if isinstance(value, dict):
