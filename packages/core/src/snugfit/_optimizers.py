@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,17 +40,15 @@ def _groups(optimizer: OptimizerLike, weights: Sequence[TensorMetadata]) -> Iter
     if not isinstance(optimizer, Optimizer):
         yield (lambda weight: optimizer([weight])), [(each.shape, each.dtype) for each in weights]
         return
+    accepted = inspect.signature(type(optimizer)).parameters
+    settings = {
+        name: value for name, value in optimizer.defaults.items() if name in accepted and name not in _PLAIN
+    }
     for group in optimizer.param_groups:
 
         def make(weight: torch.nn.Parameter, group: dict[str, Any] = group) -> Optimizer:
-            # As unpickling does, which leaves out hooks and a scheduler's wrapper.
-            copy: Any = object.__new__(type(optimizer))
-            own = {
-                name: value for name, value in vars(optimizer).items() if isinstance(value, int | float | str)
-            }
-            state = {"defaults": dict(optimizer.defaults), "state": defaultdict(dict)}
-            copy.__setstate__({**own, **state, "param_groups": [{**group, "params": [weight]}]})
-            return copy  # type: ignore[no-any-return]
+            own = {name: value for name, value in group.items() if name not in (*_PLAIN, "param_names")}
+            return type(optimizer)([{**own, "params": [weight]}], **settings)
 
         yield make, [(tuple(each.shape), each.dtype) for each in group["params"] if each.requires_grad]
 
