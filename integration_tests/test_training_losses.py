@@ -67,6 +67,18 @@ def test_a_loss_in_pieces_gives_eagers_gradients(loss, fuse, device):
     assert "for start in" in plan.code
 
 
+def test_a_tied_tables_two_gradients_share_their_memory():
+    torch.manual_seed(0)
+    model, tokens = Scored(LOSSES["mean"]), torch.randint(CLASSES, (1, 64))
+    model.embed, model.mix = nn.Embedding(CLASSES, 256).double(), nn.Linear(256, 256).double()
+    model.head.weight = model.embed.weight
+    expected = take_step(model, model, tokens, tokens, None).gradients
+    expected = {name: 2 * gradient for name, gradient in expected.items()}
+    with snugfit.watch(budget := int(1.5 * model.embed.weight.nbytes)):
+        snugfit.fit(model, budget)(tokens, tokens, None).backward()
+    assert_same_gradients({name: weight.grad for name, weight in model.named_parameters()}, expected)
+
+
 def test_the_large_product_is_not_done_twice():
     plan = check_step(Scored(LOSSES["mean"]), *batch(), share=0.1)
     assert plan.code.count("head_linear = ") + plan.code.count("head_linear_1 = ") == 1

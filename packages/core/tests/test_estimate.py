@@ -58,6 +58,20 @@ def test_a_training_step_is_itemised(wide):
     assert snugfit.estimate(loss, (x,)).gradient_bytes == 0
 
 
+@torch.enable_grad()
+def test_a_tensor_that_autograd_saves_only_for_its_shape_counts():
+    def shuffle(x, order):
+        for _ in range(8):
+            x = torch.empty_like(x).index_copy_(0, order, x * 2)
+        return x.sum()
+
+    inputs = torch.randn(509, 64, requires_grad=True), torch.randperm(509)
+    estimate = snugfit.estimate(shuffle, inputs)
+    with snugfit.watch() as usage:
+        shuffle(*inputs).backward()
+    assert usage.peak_bytes <= estimate.peak_bytes <= 1.6 * usage.peak_bytes
+
+
 OPTIMIZERS = {
     "AdamW": torch.optim.AdamW,
     "amsgrad, fused": lambda weights: torch.optim.Adam(weights, amsgrad=True, fused=True),

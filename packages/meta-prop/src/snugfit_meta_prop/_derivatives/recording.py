@@ -71,6 +71,21 @@ def need_gradients(call: OpCall, wanted: tuple[bool, ...]) -> tuple[list[bool], 
     return _apart(run)
 
 
+@lru_cache(maxsize=1 << 12)
+def saved_inputs(call: OpCall, wanted: tuple[bool, ...]) -> list[bool]:
+    """Which of the call's tensors autograd saves for the backward pass."""
+
+    def run() -> list[bool]:
+        args, kwargs = meta_arguments(call)
+        pairs = zip(instances((args, kwargs), torch.Tensor), wanted, strict=True)
+        tensors, saved = [tensor.requires_grad_(want) for tensor, want in pairs], set[int]()
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.add(storage_id(each)), torch.empty):
+            call.op(*args, **kwargs)
+        return [storage_id(tensor) in saved for tensor in tensors]
+
+    return _apart(run) or []
+
+
 def _apart(function: Callable[[], T]) -> T | None:
     """A new thread has none of the caller's modes, hooks or running backward pass. None if it raises."""
     quiet = torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext()

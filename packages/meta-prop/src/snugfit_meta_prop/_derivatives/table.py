@@ -63,6 +63,8 @@ class Linearised(NamedTuple):
 
     None stands for no gradient. Each has its tensor's shape and dtype, with any strides, and may be a view.
     """
+    saved: Sequence[fx.Node] = ()
+    """Inputs that autograd keeps until then, though its formula may read only their shapes."""
 
 
 DERIVATIVES: dict[Any, Callable[[Site], Linearised | None]] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from snugfit._graph.infer import infer
 from snugfit._graph.values import has_strides, instances, is_dense, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
-from snugfit_meta_prop._derivatives.recording import Recording, recorded
+from snugfit_meta_prop._derivatives.recording import Recording, recorded, saved_inputs
 from snugfit_meta_prop._derivatives.spellings import filled, laid_out_like
 from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site
 from snugfit_meta_prop._operators import operators
@@ -72,7 +73,8 @@ def traced(site: Site) -> Linearised | None:
 
     supply = iter(results)
     result = substitute(output, TensorMetadata, lambda _: next(supply))
-    return Linearised(tuple(result) if isinstance(result, list) else result, pull_back)
+    saved = list(compress(site.inputs, saved_inputs(call, site.wanted))) if site.form is Form.EAGER else []
+    return Linearised(tuple(result) if isinstance(result, list) else result, pull_back, saved)
 
 
 def gives_views(call: OpCall) -> bool:

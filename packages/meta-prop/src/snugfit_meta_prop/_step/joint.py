@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ from snugfit_meta_prop._step.versions import carries_gradient, is_inexact, with_
 # These copy all of the storage that their first argument lies in.
 _COPIES_STORAGE = {aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default}
 _WHOLE_VIEWS = (aten.reshape.default, aten.permute.default)
+
+_SPREADS = 4
 
 
 def still_held(*tensors: Any) -> None:
@@ -77,7 +80,7 @@ class _Joint:
         self._tapes = Tapes(self._emit, device, form is Form.EAGER)
         self._inputs = list(forward.find_nodes(op="placeholder"))
         self._values: dict[fx.Node, Any] = {}
-        self._pull_backs: dict[fx.Node, tuple[list[fx.Node], Callable[..., Any]]] = {}
+        self._pull_backs: dict[fx.Node, tuple[list[fx.Node], Linearised]] = {}
         self._gradients: dict[fx.Node, fx.Node] = {}
         self._staying: list[fx.Node] = []
         self._static = {node for node in self._inputs if node.meta.get("is_parameter")}
@@ -172,7 +175,7 @@ class _Joint:
         else:
             found = self._tapes.unknown(node, args, wanted)
         if node in self._tracked:
-            self._pull_backs[node] = sources, found.pull_back
+            self._pull_backs[node] = sources, found
         return found.result
 
     def _operator(self, node: fx.Node, args: Any, kwargs: Any, wanted: tuple[bool, ...]) -> Linearised:
@@ -229,7 +232,7 @@ class _Joint:
             self._staying += [self._values[node], self._emit.copy(self._gradients[node])]
         if node not in self._pull_backs:
             return
-        sources, pull_back = self._pull_backs[node]
+        sources, linearised = self._pull_backs[node]
         result = self._values[node]
         if isinstance(result, fx.Node):
             given = [self._gradients.pop(node, None)]
@@ -244,9 +247,10 @@ class _Joint:
         if self._form is Form.EAGER and node.meta.get("through_view"):
             # Autograd spreads a view's gradient over its base, and then copies that to undo the write.
             given = [each and self._emit.copy(self._emit.copy(each)) for each in given]
-        found = list(zip(sources, pull_back(given), strict=True))
+        found = list(zip(sources, linearised.pull_back(given), strict=True))
         if self._form is Form.EAGER:
-            self._hold([n for each in _after(before) for n in each.all_input_nodes if not n > before])
+            read = [n for each in _after(before) for n in each.all_input_nodes if not n > before]
+            self._hold([*read, *linearised.saved])
         for source, gradient in found:
             if gradient is not None and source in self._tracked:
                 if source in self._static:
@@ -313,16 +317,19 @@ def _after(node: fx.Node) -> list[fx.Node]:
 
 
 def _mark_late(gradient: fx.Node, before: fx.Node, others: Sequence[fx.Node | None]) -> None:
-    """The casts and copies that finish a weight's gradient, after the operator that reduces to it."""
+    """The casts and copies that finish a weight's gradient, after the operator that reduces to it.
+
+    An operator that spreads a little over the whole weight, as an embedding's does, waits too. It then stands
+    beside the sum of a tied weight's gradients, and a loop can add it in with no second table.
+    """
     node = gradient
     while node > before and node not in others and all(user.meta["late"] for user in node.users):
-        sources = node.all_input_nodes
-        if (
-            len(sources) != 1
-            or getattr(sources[0].meta["tensor_meta"], "numel", None) != node.meta["tensor_meta"].numel
-        ):
+        sizes = [getattr(each.meta["tensor_meta"], "numel", math.inf) for each in node.all_input_nodes]
+        own = node.meta["tensor_meta"].numel
+        if sizes != [own]:
+            node.meta["late"] |= sum(sizes) * _SPREADS < own
             return
-        node.meta["late"], node = True, sources[0]
+        node.meta["late"], node = True, node.all_input_nodes[0]
 
 
 def _is_unshared(gradient: fx.Node, pending: dict[fx.Node, fx.Node]) -> bool:
