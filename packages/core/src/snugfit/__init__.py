@@ -10,11 +10,12 @@ from snugfit._watch import watch
 if TYPE_CHECKING:
     from snugfit._estimate import estimate
     from snugfit._fit.api import fit
+    from snugfit._offload import offload
 
-__all__ = ["BudgetError", "SnugfitError", "estimate", "fit", "plugin", "watch"]
+__all__ = ["BudgetError", "SnugfitError", "estimate", "fit", "offload", "plugin", "watch"]
 
 # These import torch, which takes seconds.
-_LAZY = {"estimate": "snugfit._estimate", "fit": "snugfit._fit.api"}
+_LAZY = {"estimate": "snugfit._estimate", "fit": "snugfit._fit.api", "offload": "snugfit._offload"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from snugfit._call.call import Call
+from snugfit._call.call import example_call
 from snugfit._errors import SnugfitError, SnugfitWarning
 from snugfit._fit.traces import Trace
 from snugfit._graph.facts import GraphFacts, describe_tensor, place_of
@@ -59,11 +59,7 @@ def estimate(
     """
     if not callable(model):
         raise TypeError(f"model must be a module or another callable, but got {type(model).__name__}.")
-    if not isinstance(args, tuple | list):
-        if isinstance(args, Mapping):
-            raise TypeError("args takes the positional arguments; pass a dict of named ones as kwargs.")
-        args = (args,)
-    trace = Trace(Call(model, args, kwargs or {}), None if device is None else torch.device(device))
+    trace = Trace(example_call(model, args, kwargs), None if device is None else torch.device(device))
     gap, step = trace.capture.gap, trace.facts.step
     facts = step.eager if step else trace.facts
     if gap is not None and not gap.resumable:

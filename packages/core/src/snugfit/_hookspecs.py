@@ -4,7 +4,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -65,6 +65,18 @@ def snugfit_fit_graph(
     For a graph that needs gradients, the budget covers the backward pass too. If its output node has
     `meta["saves_nothing"]`, little but its inputs may stay alive between the two passes.
     """
+
+
+@hookspec(firstresult=True)
+def snugfit_offload(
+    call: Call,
+    optimizer: torch.optim.Optimizer | None,
+    device_budget: int | float | str,
+    host_budget: int | float | str,
+    dtype: torch.dtype | None,
+    max_grad_norm: float | None,
+) -> tuple[Any, Any] | None:
+    """The model and optimizer that `snugfit.offload` returns. `call` is the example call of the model."""
 
 
 @hookspec(firstresult=True)

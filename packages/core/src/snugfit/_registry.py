@@ -15,6 +15,7 @@ _PROVIDERS = {
     "snugfit_capture": ("snugfit-fx-tracing", "packages/fx-tracing"),
     "snugfit_analyse": ("snugfit-meta-prop", "packages/meta-prop"),
     "snugfit_fit_graph": ("snugfit-autochunk", "packages/autochunk"),
+    "snugfit_offload": ("snugfit-elixir-chunk", "packages/elixir-chunk"),
     "snugfit_lazy_values": ("snugfit-fx-tracing", "packages/fx-tracing"),
     "snugfit_meter": ("snugfit-monitor", "packages/monitor"),
     "snugfit_model_source": ("snugfit-models", "plugins/models"),

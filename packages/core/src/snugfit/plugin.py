@@ -44,7 +44,14 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # These import torch, which a plugin that only adds a command should not have to wait for.
     if name in __all__:
-        for module in ("_call.call", "_call.capture", "_graph.axes", "_graph.facts", "_graph.values"):
+        for module in (
+            "_call.call",
+            "_call.capture",
+            "_graph.axes",
+            "_graph.facts",
+            "_graph.steps",
+            "_graph.values",
+        ):
             if found := vars(import_module(f"snugfit.{module}")).get(name):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

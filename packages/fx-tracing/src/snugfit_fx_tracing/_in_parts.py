@@ -12,6 +12,7 @@ import torch
 
 from snugfit import SnugfitError
 from snugfit._call.capture import RunPart
+from snugfit._call.objects import Fetched
 from snugfit._call.patches import MODULE_CALLS
 from snugfit._graph.effects import is_differentiable, written_arguments
 from snugfit._graph.infer import storage_id
@@ -119,7 +120,7 @@ class _PartRecorder(Recorder):
     def _hold(self, results: Any, inputs: Sequence[torch.Tensor]) -> None:
         old = {storage_id(tensor) for tensor in inputs if is_ordinary(tensor)}
         for tensor in instances(results, torch.Tensor):
-            if is_ordinary(tensor) and storage_id(tensor) not in old:
+            if is_ordinary(tensor) and not isinstance(tensor, Fetched) and storage_id(tensor) not in old:
                 self._held[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
 
 

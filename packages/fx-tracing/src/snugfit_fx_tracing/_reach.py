@@ -128,7 +128,7 @@ class _Walk:
             self._class(value)
         elif issubclass(kind, np.ndarray):
             self.reach.arrays.append(value)
-        elif kind in (torch.Tensor, torch.nn.Parameter):
+        elif kind in (torch.Tensor, torch.nn.Parameter) or issubclass(kind, objects.Fetched):
             self.visit(vars(value), name)
         elif issubclass(kind, tuple(RANDOM_STATES)) and kind is not random.SystemRandom:
             self.reach.generators.append(value)

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from snugfit import SnugfitError
+from snugfit._call.objects import Fetched
 from snugfit._graph.effects import NO_GRADIENT, is_foreign, is_random, written_arguments
 from snugfit._graph.facts import node_name
 from snugfit._graph.infer import Inferred, MixedDevices, infer, storage_id
@@ -360,7 +361,7 @@ def _history(node: Any) -> Any:
 def gradient_state(tensor: torch.Tensor) -> tuple[bool, bool]:
     """Whether it is a leaf that collects a gradient, and whether it already has one to add to."""
     collects = tensor.requires_grad and tensor.is_leaf
-    return collects, collects and tensor.grad is not None
+    return collects, collects and (isinstance(tensor, Fetched) or tensor.grad is not None)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

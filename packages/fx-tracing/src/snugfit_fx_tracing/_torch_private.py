@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode_stack,
 )
 
+from snugfit._call.objects import Fetched
 from snugfit._call.patches import ThreadPatch
 from snugfit.plugin import TensorMetadata
 
@@ -192,7 +193,7 @@ def global_hook_tables() -> list[dict[Any, Any]]:
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     """A subclass that changes what operators do, such as a quantised weight. A fake tensor does not."""
     cls = type(tensor)
-    if cls is torch.Tensor or cls is torch.nn.Parameter or is_fake(tensor):
+    if cls is torch.Tensor or cls is torch.nn.Parameter or issubclass(cls, Fetched) or is_fake(tensor):
         return False
     function = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
     plain = function in (NO_TORCH_FUNCTION, torch.Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]

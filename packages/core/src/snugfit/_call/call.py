@@ -79,6 +79,13 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
 
+def example_call(function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None) -> Call:
+    """As users give it: a lone argument needs no tuple."""
+    if isinstance(args, Mapping):
+        raise TypeError("args takes the positional arguments; pass a dict of named ones as kwargs.")
+    return Call(function, args if isinstance(args, tuple | list) else (args,), kwargs or {})
+
+
 def with_leaves(
     call: Call, tensor_for: Callable[[torch.Tensor], Any], size_for: Callable[[int], int] = lambda size: size
 ) -> Call:

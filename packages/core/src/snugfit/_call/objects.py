@@ -25,6 +25,13 @@ class Sealed:
     """Snugfit's own bookkeeping, which is no part of a model's state."""
 
 
+class Fetched(torch.Tensor):
+    """A weight that is kept elsewhere, and fetched by each operator that reads it.
+
+    A graph takes it like any other tensor. Its gradient is added to one that exists already.
+    """
+
+
 _SEALED = (
     Sealed,
     type,

@@ -12,7 +12,7 @@ from snugfit._errors import SnugfitError
 from snugfit._sizes import forgotten_unit_hint, parse_size
 
 # The allocator's cached blocks split and scatter, and libraries load kernels and take workspaces as they go.
-_USABLE, _CUDA_RESERVE_BYTES = 0.85, 256 << 20
+USABLE, _CUDA_RESERVE_BYTES = 0.85, 256 << 20
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Budget:
 
     def on(self, device: torch.device) -> int | None:
         """In bytes, now; None for "min"."""
-        return max(int(_free_bytes(device) * _USABLE), 0) if self.is_auto else self.fixed_bytes
+        return max(int(free_bytes(device) * USABLE), 0) if self.is_auto else self.fixed_bytes
 
     @property
     def is_min(self) -> bool:
@@ -39,7 +39,7 @@ class Budget:
         return "" if self.fixed_bytes is None else forgotten_unit_hint(self.given)
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         counters = torch.cuda.memory_stats_as_nested_dict(device)

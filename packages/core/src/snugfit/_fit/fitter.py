@@ -17,7 +17,6 @@ from snugfit._call.call import Call
 from snugfit._call.capture import ACTIVITY
 from snugfit._call.objects import Sealed
 from snugfit._errors import SnugfitError, SnugfitWarning
-from snugfit._fit.budgets import Budget
 from snugfit._fit.by_modules import run_by_modules
 from snugfit._fit.choice import Chooser, Share
 from snugfit._fit.envelopes import Envelopes
@@ -32,8 +31,8 @@ _OVERLAP = "the call writes into a tensor that shares memory with another of its
 
 
 class Fitter(Sealed):
-    def __init__(self, budget: Budget, fuse: bool | None, compile: bool) -> None:
-        self._chooser = Chooser(budget, fuse, compile)
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser = chooser
         self._traces, self._envelopes = TraceCache(), Envelopes()
         self._lock, self._thread, self._warned = SharedLock(), threading.local(), set[str]()
 

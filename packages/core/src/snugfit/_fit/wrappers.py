@@ -16,6 +16,7 @@ from snugfit._call.call import Call
 from snugfit._call.objects import Sealed
 from snugfit._errors import SnugfitError
 from snugfit._fit.budgets import Budget
+from snugfit._fit.choice import Chooser
 from snugfit._fit.fitter import Fitter
 from snugfit._fit.outputs import Selecting
 from snugfit._fit.plan import Plan
@@ -29,12 +30,12 @@ class Options:
     compile: bool
 
 
-class _Core(Sealed):
+class Core(Sealed):
     """What both kinds of wrapper do."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, chooser: Chooser | None = None) -> None:
         self.options = options
-        self._fitter = Fitter(options.budget, options.fuse, options.compile)
+        self._fitter = Fitter(chooser or Chooser(options.budget, options.fuse, options.compile))
         self._gaps: dict[str, str | None] = {}
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
@@ -78,7 +79,7 @@ class _Core(Sealed):
 class FittedFunction:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.__wrapped__, self._core = function, _Core(options)
+        self.__wrapped__, self._core = function, Core(options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._core.call(self.__wrapped__, args, kwargs)
@@ -109,13 +110,13 @@ class FittedModule(torch.nn.Module):
     """Every attribute is the model's, `__class__` included, so `isinstance` holds as it did."""
 
     __slots__ = ("_fitted_core", "_fitted_model")
-    _fitted_core: _Core
+    _fitted_core: Core
     _fitted_model: torch.nn.Module
 
-    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+    def __init__(self, model: torch.nn.Module, core: Core) -> None:
         object.__setattr__(self, "__dict__", model.__dict__)
         object.__setattr__(self, "_fitted_model", model)
-        object.__setattr__(self, "_fitted_core", _Core(options))
+        object.__setattr__(self, "_fitted_core", core)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._fitted_core.call(self._fitted_model, args, kwargs)
@@ -173,24 +174,36 @@ def _pickled(model: Callable[..., Any], options: Options) -> Any:
 
 
 @functools.cache
-def _wrapper_class(methods: tuple[str, ...]) -> type[FittedModule]:
+def _wrapper_class(base: type[FittedModule], methods: tuple[str, ...]) -> type[FittedModule]:
     """Python looks `len(x)` and `x[0]` up on the class, so a fitted `Sequential` needs one that has them."""
 
     def forwarding(name: str) -> Callable[..., Any]:
         return lambda self, *args: getattr(self._fitted_model, name)(*args)
 
     members = {name: forwarding(name) for name in methods}
-    return type("FittedModule", (FittedModule,), {**members, "__slots__": ()}) if methods else FittedModule
+    return type(base.__name__, (base,), {**members, "__slots__": ()}) if methods else base
+
+
+def window_onto(model: torch.nn.Module, core: Core, base: Any = FittedModule) -> Any:
+    methods = tuple(name for name in _CONTAINER_METHODS if hasattr(type(model), name))
+    return _wrapper_class(base, methods)(model, core)
+
+
+def unwrap(model: Any) -> tuple[Any, Options | None]:
+    """What `fit` was given, if it made `model`."""
+    if type(model) is FittedFunction:
+        return model.__wrapped__, model._core.options
+    if not issubclass(type(model), FittedModule):
+        return model, None
+    if type(model._fitted_core) is not Core:
+        raise SnugfitError(
+            "The model is offloaded already. Call snugfit.fit first, and snugfit.offload once."
+        )
+    return model._fitted_model, model._fitted_core.options
 
 
 def wrap(model: Callable[..., Any], options: Options) -> Any:
     """Fitting a fitted model again replaces its options."""
-    if issubclass(type(model), FittedModule):
-        model = model._fitted_model  # type: ignore[attr-defined]
-    elif type(model) is FittedFunction:
-        model = model.__wrapped__
-    if not isinstance(model, torch.nn.Module):
-        return FittedFunction(model, options)
-    return _wrapper_class(tuple(name for name in _CONTAINER_METHODS if hasattr(type(model), name)))(
-        model, options
-    )
+    model = unwrap(model)[0]
+    is_module = isinstance(model, torch.nn.Module)
+    return window_onto(model, Core(options)) if is_module else FittedFunction(model, options)

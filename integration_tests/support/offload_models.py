@@ -1,0 +1,78 @@
+"""A small language model with switches for what is hard to offload, and ways to look inside the result."""
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import snugfit
+
+VOCABULARY, WIDTH = 101, 48
+
+
+class Lora(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down, self.up = nn.Linear(base.in_features, 3, bias=False), nn.Linear(3, base.out_features)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+class Block(nn.Module):
+    def __init__(self, width, lora):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 127), nn.Linear(127, width)
+        self.up = Lora(self.up) if lora else self.up
+
+    def forward(self, x):
+        return x + self.down(torch.tanh(self.up(self.norm(x))))
+
+
+class Net(nn.Module):
+    def __init__(self, features=(), layers=6, width=WIDTH):
+        super().__init__()
+        self.features = frozenset(features)
+        self.embed = nn.Embedding(VOCABULARY, width)
+        self.blocks = nn.ModuleList(Block(width, "LoRA" in features and at % 2) for at in range(layers))
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
+        nn.init.normal_(self.embed.weight, std=0.3)
+        if "tied" in features:
+            self.head.weight = self.embed.weight
+        if "unused" in features:
+            self.never = nn.Linear(width, 7)
+
+    def forward(self, tokens, skip=()):
+        x = self.embed(tokens)
+        for block in (each for at, each in enumerate(self.blocks) if at not in skip):
+            if "checkpointing" in self.features and self.training:
+                x = checkpoint(block, x, use_reentrant=False)
+            elif "reentrant checkpointing" in self.features and self.training:
+                x = checkpoint(block, x, use_reentrant=True)
+            else:
+                x = block(x)
+        if "read outside" in self.features:
+            x = x + x @ self.blocks[0].down.weight[:, : x.shape[-1]].T
+        return nn.functional.cross_entropy(self.head(x).flatten(0, 1).float(), tokens.roll(1, 1).flatten())
+
+
+def net(*features, seed=0, **sizes):
+    torch.manual_seed(seed)
+    return Net(features, **sizes)
+
+
+def tokens(seed=0, rows=2, length=7, device="cpu"):
+    return torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def tight_budget(model, optimizer, args, factor=1.0, **options):
+    """`factor` times the smallest device budget."""
+    try:
+        snugfit.offload(model, optimizer, args, device_budget=1, **options)
+    except snugfit.BudgetError as error:
+        return int(error.minimum_bytes * factor)
+    raise AssertionError("one byte was enough")
+
+
+def engine_of(model):
+    return model._fitted_core.engine

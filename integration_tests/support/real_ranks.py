@@ -1,0 +1,77 @@
+"""Runs a test's function in real processes that share a gloo group. A hang fails the test."""
+
+import multiprocessing
+import runpy
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+# Imported once, by the process that all ranks are forked from. An optimizer's first step imports dynamo.
+_PRELOADED = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "snugfit_autochunk._fit_graph",
+    "snugfit_autochunk._training.fit_step",
+    "snugfit_elixir_chunk._offload",
+    "snugfit_fx_tracing._capture",
+    "snugfit_meta_prop._analysis",
+    "snugfit_meta_prop._step",
+]
+
+
+def on_ranks(world, function, *args, seconds=240):
+    """`function(*args)` on each rank; it is at the top level of its file. Returns what they return."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with tempfile.TemporaryDirectory() as folder:
+        job = (world, folder, function.__code__.co_filename, function.__name__)
+        torch.save(args, f"{folder}/args")
+        processes = [context.Process(target=_run, args=(rank, *job), daemon=True) for rank in range(world)]
+        try:
+            for process in processes:
+                process.start()
+            running, deadline = processes, time.monotonic() + seconds
+            while running and not any(each.exitcode for each in processes):
+                assert wait([each.sentinel for each in running], deadline - time.monotonic()), (
+                    "the ranks hang"
+                )
+                running = [each for each in processes if each.is_alive()]
+            codes = [each.exitcode for each in processes]
+        finally:
+            for process in (each for each in processes if each.is_alive()):
+                process.kill()
+                process.join()
+        results = [_load(f"{folder}/{rank}") for rank in range(world)]
+    if failures := [f"Rank {rank}: {each[1]}" for rank, each in enumerate(results) if each and not each[0]]:
+        raise AssertionError("\n".join(failures))
+    assert codes == [0] * world, f"the ranks' exit codes are {codes}"
+    return [each[1] for each in results]
+
+
+def _load(path):
+    try:
+        return torch.load(path, weights_only=False)
+    except (OSError, RuntimeError, EOFError):
+        return None
+
+
+def _run(rank, world, folder, path, name):
+    torch.set_num_threads(1)
+    try:
+        store = dist.FileStore(f"{folder}/store", world)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(minutes=3)
+        )
+        result = runpy.run_path(path)[name](*_load(f"{folder}/args"))
+        dist.barrier()
+    except BaseException:
+        torch.save((False, traceback.format_exc()), f"{folder}/{rank}")
+        raise SystemExit(1) from None
+    torch.save((True, result), f"{folder}/{rank}")
+    dist.destroy_process_group()

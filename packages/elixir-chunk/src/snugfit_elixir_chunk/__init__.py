@@ -1,0 +1,26 @@
+"""Keeps a model's weights, gradients and optimizer state in chunks, on the device or the host."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from snugfit_elixir_chunk._chunk import Chunk, ChunkFullError
+    from snugfit_elixir_chunk._pool import BlockSpec, MemoryPool
+    from snugfit_elixir_chunk._states import TensorState
+
+__all__ = ["BlockSpec", "Chunk", "ChunkFullError", "MemoryPool", "TensorState"]
+
+_MODULES = {
+    "BlockSpec": "_pool",
+    "Chunk": "_chunk",
+    "ChunkFullError": "_chunk",
+    "MemoryPool": "_pool",
+    "TensorState": "_states",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Loading the plugin should not import torch.
+    if name in _MODULES:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

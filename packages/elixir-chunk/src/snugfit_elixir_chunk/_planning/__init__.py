@@ -1,0 +1,1 @@
+"""Decides, before training, what lives where."""

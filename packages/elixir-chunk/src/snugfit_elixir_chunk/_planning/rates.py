@@ -1,0 +1,102 @@
+"""Measures how fast this machine moves and updates state. Each figure is the best of a few short runs."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from snugfit_elixir_chunk._collectives import Group
+from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
+from snugfit_kernels._optimizer_steps import adam_step
+
+_RUNS = 3
+# In elements, of which the probe holds 16 bytes each on both sides. On the CPU the choice matters little.
+_LARGEST_PROBE = {"cuda": 1 << 23, "cpu": 1 << 18}
+_PROBE_SHARE = 128
+_SETTINGS: dict[str, Any] = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.0, "gradient_scale": 1.0}
+
+
+@dataclass(frozen=True)
+class Rates:
+    """In bytes a second. Those of an update count each byte of state, values and gradients once."""
+
+    up: float
+    down: float
+    both_ways: float
+    """Each way."""
+    device_update: float
+    cpu_update: float
+    latency_seconds: float
+    """Of one transfer, with its bookkeeping."""
+    gather: float = float("inf")
+
+
+def measure(device: torch.device, group: Group, budget_bytes: int) -> Rates:
+    """A collective. It takes an eighth of the budget at most, which is the same on all ranks."""
+    numel = min(1 << max((budget_bytes // _PROBE_SHARE).bit_length() - 1, 6), _LARGEST_PROBE[device.type])
+    rates = _measure_alone(device, numel, torch.get_num_threads())
+    if group.size == 1:
+        return rates
+    lanes = Lanes(device)
+    whole = lanes.zeros(16 * numel // group.size * group.size, torch.uint8, on_host=False)
+    latency, seconds = (
+        _seconds(lanes, functools.partial(group.gather, each)) for each in (whole[: group.size], whole)
+    )
+    latency += rates.latency_seconds
+    return replace(rates, gather=whole.nbytes / seconds, latency_seconds=2 * latency)
+
+
+@functools.cache
+def _measure_alone(device: torch.device, numel: int, threads: int) -> Rates:
+    lanes, fence = Lanes(device), Fence()
+    here, there = (
+        lanes.zeros(4 * numel, torch.float32, on_host=on_host).chunk(4) for on_host in (False, True)
+    )
+
+    def copy(up: bool, down: bool, length: int = numel) -> None:
+        other = Fence()
+        with lanes.on(Lane.STATE_UP, fence):
+            for at in (0, 1) * up:
+                here[at][:length].copy_(there[at][:length], non_blocking=True)
+        with lanes.on(Lane.STATE_DOWN, other):
+            for at in (2, 3) * down:
+                there[at][:length].copy_(here[at][:length], non_blocking=True)
+        lanes.join(fence, other)
+
+    def update(rows: tuple[torch.Tensor, ...]) -> None:
+        gradient, rounded = rows[3].view(torch.bfloat16).chunk(2)
+        master, first, second = rows[:3]
+        adam_step(
+            master,
+            gradient,
+            first,
+            second,
+            rounded=rounded,
+            step=1,
+            betas=(0.9, 0.99),
+            decoupled=True,
+            **_SETTINGS,
+        )
+
+    ways = ((True, False), (False, True), (True, True))
+    up, down, both = [8 * numel / _seconds(lanes, functools.partial(copy, *way)) for way in ways]
+    on_device, on_cpu = [
+        16 * numel / _seconds(lanes, functools.partial(update, rows)) for rows in (here, there)
+    ]
+    return Rates(up, down, both, on_device, on_cpu, _seconds(lanes, lambda: copy(True, True, 1)))
+
+
+def _seconds(lanes: Lanes, work: Callable[[], None]) -> float:
+    times = []
+    for _ in range(_RUNS):
+        lanes.finish()
+        start = time.perf_counter()
+        work()
+        lanes.finish()
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,220 @@
+"""Finds the fastest layout of the model state within a device and a host budget.
+
+For each chunk size, a layout is five numbers: the cache's blocks, and how many chunks, counted from the
+first that is used, have their values fused, their values on the device, their gradients there, and their
+optimizer state there. The first chunks gain most: the forward pass waits for their update, and the step for
+their gradients. Every layout on a grid is priced, and the grid does not depend on the budgets, so a reported
+minimum works.
+
+    passes = max(compute, traffic)        with blocks to prefetch into, else compute + traffic
+    update = 1 / (1 / streamed + 1 / on the CPU), of which the next forward pass hides its own length
+    step   = passes + update on the device + what is not hidden
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from snugfit_elixir_chunk._planning.layout import (
+    STAGING_SLOTS,
+    Layout,
+    Packing,
+    Place,
+    Places,
+    WeightSpec,
+    pack,
+    padded_bytes,
+    piece_for,
+    slot_bytes,
+)
+from snugfit_elixir_chunk._planning.rates import Rates
+
+Array = Any
+_MOST_CHUNKS = 256
+_VALUE_COUNTS, _GRADIENT_COUNTS = 33, 9
+# One for the next chunk of values, and two for gradients: one fills while the other is reduced.
+_BLOCKS_TO_OVERLAP = 3
+_FORWARD_SHARE = 1 / 3
+# Hidden work is never quite free. This also makes the search use the device memory that it has.
+_HIDDEN_COST = 0.05
+# An update's two temporaries of up to eight bytes an element, where no fused kernel runs.
+_SCRATCH_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What does not depend on the layout."""
+
+    world: int
+    rates: Rates
+    uses: Sequence[Collection[str]]
+    """For each operator, the weights that it reads."""
+    rounded: Callable[[int], int]
+    """The most that the device's allocator counts for a request."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    device_bytes: int
+    host_bytes: int
+    seconds: float
+
+
+def packings(weights: Sequence[WeightSpec], world: int) -> list[Packing]:
+    """Blocks that just hold the largest weights, and multiples of those."""
+    sizes = [padded_bytes(each, world) for each in weights]
+    largest, total = sorted(set(sizes), reverse=True)[:4], sum(sizes)
+    wanted = {*largest, *(n * size for size in largest[:2] for n in (2, 4) if n * size <= total // 8)}
+    unit = 1024 * world
+    blocks = sorted({-(-max(size, total // _MOST_CHUNKS) // unit) * unit for size in wanted})
+    return [Packing(size, pack(weights, size, world), piece_for(size, world)) for size in blocks]
+
+
+class Table:
+    """Every layout of one packing. Arrays have an axis for the cache, the grid, and the state's count."""
+
+    def __init__(self, packing: Packing, setting: Setting) -> None:
+        self.packing, self._setting = packing, setting
+        chunks, world = packing.chunks, setting.world
+        self._order = np.arange(len(chunks))
+        self._whole = np.array([chunk.nbytes for chunk in chunks])
+        self._shard = self._whole // world
+        self._state = np.array([chunk.size // world * chunk.kind.state_bytes for chunk in chunks])
+        self._has_gradient = np.array([chunk.kind.has_gradient for chunk in chunks])
+        self._is_trained = np.array([chunk.kind.state is not None for chunk in chunks])
+        self._has_master = np.array([chunk.kind.has_master for chunk in chunks])
+        self._values, self._gradients = self._grid()
+        owner = {
+            name: at
+            for at, chunk in enumerate(chunks)
+            if chunk.nbytes <= packing.block_bytes
+            for name in chunk.offsets
+        }
+        together = max(
+            (len({owner[name] for name in use if name in owner}) for use in setting.uses), default=1
+        )
+        is_cached = (self._values != Place.WHOLE) | (self._gradients != Place.WHOLE)
+        least = max(together, 1) + (world > 1)
+        self._blocks = np.array([[least], [least + _BLOCKS_TO_OVERLAP]]) * is_cached.any(-1)
+        self._count_bytes()
+        self._count_seconds(is_cached)
+
+    def _grid(self) -> tuple[Array, Array]:
+        count, is_alone = len(self._order), self._setting.world == 1
+        fused, gradients = (
+            np.unique(np.linspace(0, count, n).round()) for n in (_VALUE_COUNTS, _GRADIENT_COUNTS)
+        )
+        if not self._has_gradient.any():
+            fused, gradients = np.arange(count + 1.0), gradients[:1]
+        rows = {(f, d, g) for f in fused for d in ([f] if is_alone else [f, count]) for g in gradients}
+        rows |= {(0, d, g) for d in fused for g in gradients if not is_alone}
+        first = self._order < np.array(sorted(rows)).T[..., None]
+        is_large = self._whole > self.packing.block_bytes
+        values = np.where(first[0] | is_large, Place.WHOLE, np.where(first[1], Place.DEVICE, Place.HOST))
+        kept = np.where(first[2], Place.WHOLE if is_alone else Place.DEVICE, Place.HOST)
+        return values, np.where(is_large | ~self._has_gradient, Place.WHOLE, kept)
+
+    def _by_state(self, on_device: Array, on_host: Array) -> Array:
+        """The sum over chunks, for each count of chunks whose state is on the device."""
+        shape = self._values.shape
+        gain = np.cumsum(np.broadcast_to(on_device, shape) - on_host, -1)
+        return np.broadcast_to(on_host, shape).sum(-1, keepdims=True) + np.pad(gain, ((0, 0), (1, 0)))
+
+    def _count_bytes(self) -> None:
+        rounded, packing = self._setting.rounded, self.packing
+        whole, shard, state = (
+            np.array([rounded(int(n)) for n in each]) for each in (self._whole, self._shard, self._state)
+        )
+        device = host = np.zeros(self._values.shape, np.int64)
+        for places, exists in ((self._values, 1), (self._gradients, self._has_gradient)):
+            # Each chunk also has a scalar that its tensors point at, and one for its norm.
+            device = device + exists * (np.choose(places, [0, shard, whole]) + 2 * rounded(8))
+            host = host + exists * (places == Place.HOST) * self._shard
+        self._travels = self._is_trained & ((self._values == Place.HOST) | (self._gradients == Place.HOST))
+        is_staged = self._by_state(1 * self._travels, 1 * (self._travels | (self._state > 0))) > 0
+        slot, scratch = slot_bytes(packing), rounded(_SCRATCH_BYTES * packing.piece) * self._is_trained.any()
+        staging = is_staged * STAGING_SLOTS * rounded(slot) + scratch
+        cache = self._blocks[..., None] * rounded(packing.block_bytes)
+        self.device_bytes = self._by_state(device + state, device) + staging + cache
+        self.host_bytes = self._by_state(host, host + self._state) + is_staged * slot
+
+    def _count_seconds(self, is_cached: Array) -> None:
+        rates, trains = self._setting.rates, bool(self._has_gradient.any())
+        values_away, gradients_away = self._values == Place.HOST, self._gradients == Place.HOST
+        fetches = np.where(self._values == Place.WHOLE, self._is_trained, 1 + trains)
+        collectives = (fetches + self._has_gradient) * self._whole / rates.gather
+        copies = self._shard * (fetches * values_away / rates.up + gradients_away / rates.down)
+        self._traffic = (collectives + copies).sum(-1)[:, None]
+        self._latency = (is_cached * (fetches + self._has_gradient)).sum(-1)[:, None] * rates.latency_seconds
+        touched = self._is_trained * (self._state + 2 * self._shard)
+        up = self._is_trained * self._shard * (1 * gradients_away + (values_away & ~self._has_master))
+        moved = np.maximum(up, self._is_trained * self._shard * values_away)
+        self._streamed = (moved + self._state) / rates.both_ways
+        bounced = self._shard * (
+            ~gradients_away / rates.down + ~values_away * (2 - self._has_master) / rates.up
+        )
+        self._by_cpu = (self._state > 0) * (touched / rates.cpu_update + bounced)
+        streamed, by_cpu = (
+            self._by_state(0.0, self._streamed * (self._state > 0)),
+            self._by_state(0.0, self._by_cpu),
+        )
+        shared = streamed * by_cpu / np.maximum(streamed + by_cpu, 1e-30)
+        self._update = shared + self._by_state(
+            moved / rates.both_ways, moved / rates.both_ways * (self._state == 0)
+        )
+        self._on_device = self._by_state(touched / rates.device_update, 0.0)
+
+    def fastest(
+        self, device_bytes: int, host_bytes: int, compute_seconds: float, below: Layout | None = None
+    ) -> Choice | None:
+        """With `below`, nothing may be nearer to the device than it is in that layout."""
+        fits = (self.device_bytes <= device_bytes) & self._allowed(host_bytes, below)
+        if not fits.any():
+            return None
+        hidden = np.minimum(self._traffic, compute_seconds) * np.array([0, 1 - _HIDDEN_COST])[:, None, None]
+        update = self._update - np.minimum(self._update, _FORWARD_SHARE * compute_seconds) * (
+            1 - _HIDDEN_COST
+        )
+        seconds = compute_seconds + self._traffic - hidden + self._latency + self._on_device + update
+        at = np.unravel_index(np.where(fits, seconds, np.inf).argmin(), seconds.shape)
+        layout = Layout(self.packing, self._places(int(at[1]), int(at[2])), int(self._blocks[at[:2]]))
+        return Choice(layout, int(self.device_bytes[at]), int(self.host_bytes[at[1:]]), float(seconds[at]))
+
+    def least_device_bytes(self, host_bytes: float, below: Layout | None = None) -> float:
+        return float(np.where(self._allowed(host_bytes, below), self.device_bytes, np.inf).min())
+
+    def least_host_bytes(self, device_bytes: int) -> float:
+        return float(np.where(self.device_bytes <= device_bytes, self.host_bytes, np.inf).min())
+
+    def _allowed(self, host_bytes: float, below: Layout | None) -> Array:
+        allowed = self.host_bytes <= host_bytes
+        if below is None:
+            return allowed
+        values, gradients, state = np.array(
+            [(each.values, each.gradients, each.state) for each in below.places]
+        ).T
+        is_lower = ((self._values <= values) & (self._gradients <= gradients)).all(-1)
+        return (
+            allowed
+            & is_lower[:, None]
+            & (self._by_state(1 * ((state == Place.HOST) & (self._state > 0)), 0) == 0)
+        )
+
+    def _places(self, row: int, state_count: int) -> tuple[Places, ...]:
+        """Each chunk whose state is on the host goes to whichever of the two would finish it first."""
+        places, busy = [], [0.0, 0.0]
+        for at in self._order:
+            on_host = bool(at >= state_count and self._state[at])
+            ends = busy[0] + self._streamed[row, at], busy[1] + self._by_cpu[row, at]
+            by_cpu = on_host and bool(ends[1] < ends[0])
+            busy[by_cpu] = ends[by_cpu] if on_host else busy[by_cpu]
+            state = Place.HOST if on_host else Place.DEVICE
+            places.append(
+                Places(Place(self._values[row, at]), Place(self._gradients[row, at]), state, by_cpu)
+            )
+        return tuple(places)

@@ -1,0 +1,1 @@
+"""Holds the model state, and moves it while the model runs."""

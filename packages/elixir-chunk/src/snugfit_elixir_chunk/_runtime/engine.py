@@ -1,0 +1,206 @@
+"""Ties the runtime together: it knows which pass is running, and serves reads, gradients and steps."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+
+from snugfit import SnugfitError
+from snugfit._call.objects import Sealed
+from snugfit_elixir_chunk._planning.layout import Layout
+from snugfit_elixir_chunk._pool import Block, BlockSpec
+from snugfit_elixir_chunk._runtime.cache import Cache
+from snugfit_elixir_chunk._runtime.gradients import Gradients
+from snugfit_elixir_chunk._runtime.lanes import Lanes
+from snugfit_elixir_chunk._runtime.ranks import Ranks, Request, Stage, Task
+from snugfit_elixir_chunk._runtime.rules import Rule, Settings
+from snugfit_elixir_chunk._runtime.scaling import LossScale
+from snugfit_elixir_chunk._runtime.schedule import Schedule
+from snugfit_elixir_chunk._runtime.stores import Bundle, StoredChunk, Weight
+from snugfit_elixir_chunk._runtime.updates import Updates, runs_of
+from snugfit_elixir_chunk._states import TensorState
+from snugfit_elixir_chunk._torch_private import after_backward, is_in_backward
+
+# As in torch.nn.utils.clip_grad_norm_.
+_CLIP_EPSILON = 1e-6
+
+
+class Engine(Sealed):
+    """It refers to neither the model nor autograd's nodes, so that Python can collect it with them."""
+
+    def __init__(
+        self,
+        bundles: Sequence[Bundle],
+        layout: Layout,
+        lanes: Lanes,
+        ranks: Ranks,
+        schedule: Schedule,
+        max_grad_norm: float | None,
+    ) -> None:
+        self.bundles, self.layout, self.lanes, self.ranks = bundles, layout, lanes, ranks
+        self.weights = {weight.spec.name: weight for bundle in bundles for weight in bundle.weights}
+        self._trained = [bundle for bundle in bundles if bundle.spec.kind.state is not None]
+        self.scale = LossScale(any(bundle.spec.kind.dtype is torch.float16 for bundle in self._trained))
+        self._max_grad_norm = max_grad_norm
+        self.grad_norm: float | None = None
+        self.cache = Cache(bundles, lanes, ranks, schedule)
+        takes_norms = max_grad_norm is not None or self.scale.is_dynamic
+        self.gradients = Gradients(bundles, lanes, ranks, self.cache, self.scale, takes_norms)
+        self._updates = Updates(lanes, layout.packing)
+        self.lock, self._pass_lock = threading.RLock(), threading.RLock()
+        self._has_moved_on = False
+        ranks.serve = self._serve
+        self.rearrange(layout)
+
+    def __reduce__(self) -> NoReturn:
+        raise SnugfitError(
+            "An offloaded model or optimizer cannot be pickled or copied. Use its state_dict()."
+        )
+
+    def rearrange(self, layout: Layout) -> None:
+        """Only towards the host. It is this rank's own affair."""
+        with self.lock:
+            self.gradients.flush_all()
+            self.cache.resize(0, layout.packing.block_bytes)
+            for bundle, places in zip(self.bundles, layout.places, strict=True):
+                bundle.move(places)
+            self.cache.resize(layout.blocks, layout.packing.block_bytes)
+            self._updates.prepare(self.bundles)
+            self.layout = layout
+
+    @contextmanager
+    def forward_pass(self, kind: Hashable) -> Iterator[None]:
+        if is_in_backward():  # A checkpoint around the model runs it again.
+            yield
+            return
+        with self._pass_lock:
+            if self.cache.stage is Stage.FORWARD:
+                yield
+                return
+            self._end_backward()
+            self.cache.stage = Stage.FORWARD
+            self.cache.schedule.start(kind)
+            try:
+                yield
+            finally:
+                self.cache.stage = None
+                self.ranks.ask(Request(Stage.AFTER_FORWARD, 0, Task.END_FORWARD))
+
+    def notice_pass(self) -> None:
+        if not is_in_backward():
+            self._end_backward()  # One that raised has not called back.
+        elif self.cache.stage is None:
+            self.cache.stage = Stage.BACKWARD
+            after_backward(self._end_backward)
+
+    def _end_backward(self) -> None:
+        if self.cache.stage is Stage.BACKWARD:
+            with self.lock:
+                self.gradients.flush_all()
+                self.cache.stage = None
+                self.ranks.ask(Request(Stage.AFTER_BACKWARD, 0, Task.END_BACKWARD))
+                self.gradients.share_flags()
+
+    def meet(self, purpose: str) -> None:
+        """Before all ranks change or read their shards together."""
+        self.notice_pass()
+        self.gradients.flush_all()
+        self.ranks.meet(purpose)
+
+    def _serve(self, request: Request) -> None:
+        if request.task == Task.END_BACKWARD:
+            self.gradients.share_flags()
+        elif request.task == Task.REDUCE:
+            self.gradients.reduce(self.cache.chunk(request.subject))
+        elif request.task == Task.GATHER:
+            chunk, block = self.cache.chunk(request.subject), None
+            if chunk is chunk.bundle.gradients:
+                self.gradients.settle(chunk.bundle)
+            if chunk.rcache_fused and self.gradients.is_open(chunk):
+                block = Block(BlockSpec(chunk.chunk_size, chunk.chunk_dtype), self.lanes.device)
+                self.lanes.share(block.payload)
+            self.cache.lend(chunk, block)
+
+    def hold(self, weight: Weight, of_gradient: bool) -> torch.Tensor | None:
+        """The weight or its gradient on the device, until `let_go`. None if every block is held."""
+        self.notice_pass()
+        chunk = weight.bundle.chunks[of_gradient]
+        if of_gradient:
+            self.before_gradient_is_used(chunk)
+        elif self.cache.stage is not None:
+            self._has_moved_on |= self.cache.schedule.note(chunk.number)
+        if not self.cache.bring(chunk):
+            return None
+        chunk.tensor_trans_state(chunk.tensors[weight], TensorState.COMPUTE)
+        return chunk.tensors[weight]
+
+    def prefetch(self) -> None:
+        if self._has_moved_on:
+            self._has_moved_on = False
+            self.cache.prefetch()
+
+    def let_go(self, weight: Weight, of_gradient: bool) -> None:
+        chunk = weight.bundle.chunks[of_gradient]
+        chunk.tensor_trans_state(chunk.tensors[weight], TensorState.HOLD)
+
+    def before_gradient_is_used(self, chunk: StoredChunk) -> None:
+        if self.scale.is_dynamic:
+            raise SnugfitError(
+                "With float16, gradients are stored scaled, so .grad cannot be read or written. Pass "
+                "max_grad_norm to snugfit.offload to clip them, and read optimizer.grad_norm after the step."
+            )
+        if self.ranks.size > 1 and is_in_backward():
+            raise SnugfitError("On several ranks, .grad is not complete until the backward pass has ended.")
+        self.gradients.flush(chunk)
+        self.gradients.settle(chunk.bundle)
+
+    def receive(self, weight: Weight, gradient: torch.Tensor) -> None:
+        if weight.bundle.gradients is None:
+            raise SnugfitError(
+                f"{weight.spec.name!r} got a gradient, but was frozen when the model was offloaded. "
+                "Unfreeze it before snugfit.offload; it can then be frozen and unfrozen at will."
+            )
+        with self.lock, torch.no_grad():
+            self.notice_pass()
+            self.gradients.add(weight, gradient)
+
+    def step(self, rule: Rule, groups: Sequence[Settings]) -> None:
+        with self.lock, torch.no_grad():
+            self.meet("optimizer.step()")
+            self.gradients.share_flags()
+            bundles = [each for each in self._trained if any(w.has_gradient for w in each.weights)]
+            for bundle in bundles:
+                self.gradients.settle(bundle)
+            if (clip := self._clip_factor(bundles)) is not None:
+                for bundle in bundles:
+                    self._update(bundle, rule, groups, clip / bundle.gradient_scale)
+
+    def _clip_factor(self, bundles: Sequence[Bundle]) -> float | None:
+        """None if the step is skipped."""
+        if self._max_grad_norm is None and not self.scale.is_dynamic:
+            return 1.0
+        norm = self.grad_norm = self.gradients.norm(bundles)
+        if self.scale.is_dynamic:
+            self.scale.update(math.isfinite(norm))
+            if not math.isfinite(norm):
+                return None
+        factor = 1.0 if self._max_grad_norm is None else self._max_grad_norm / (norm + _CLIP_EPSILON)
+        return 1.0 if factor > 1 else factor
+
+    def _update(self, bundle: Bundle, rule: Rule, groups: Sequence[Settings], factor: float) -> None:
+        def settings(weight: Weight) -> Mapping[str, Any]:
+            assert weight.spec.group is not None
+            return groups[weight.spec.group]
+
+        for weight in bundle.weights:
+            weight.steps += weight.has_gradient and bool(rule.state(settings(weight)))
+        runs = runs_of(
+            bundle, lambda w: (w.spec.group, w.steps), lambda w: rule.step(settings(w), w.steps, factor)
+        )
+        self.cache.discard(bundle.values)
+        self._updates.queue(bundle, runs)

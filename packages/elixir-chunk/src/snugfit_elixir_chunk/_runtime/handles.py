@@ -1,0 +1,101 @@
+"""What an offloaded tensor stands for: one weight or its gradient, wherever that is kept."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from snugfit import SnugfitError
+from snugfit._call.objects import Sealed
+from snugfit_elixir_chunk._runtime import shards
+from snugfit_elixir_chunk._runtime.engine import Engine
+from snugfit_elixir_chunk._runtime.stores import Weight
+
+
+class Handle(Sealed):
+    engine: Engine
+
+    def __init__(
+        self, weight: Weight, device: torch.device, source: Callable[[], torch.Tensor] | None
+    ) -> None:
+        self.weight, self.device, self.dtype = weight, device, weight.spec.kind.dtype
+        self.source = source
+        """Makes the value that the weight was given, until there is an engine."""
+        self.epoch: int | None = None
+        """For a gradient: the weight's `gradient_epoch` that it belongs to."""
+        self.gradient: Any = None
+        """For a weight: its latest `.grad`."""
+        self._copy: weakref.ref[torch.Tensor] | None = None
+
+    def of_gradient(self) -> Handle:
+        handle = Handle(self.weight, self.device, None)
+        handle.engine, handle.epoch = self.engine, self.weight.gradient_epoch
+        return handle
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.epoch is not None
+
+    @property
+    def name(self) -> str:
+        return self.weight.spec.name + ".grad" * self.is_gradient
+
+    def check(self) -> None:
+        if self.epoch not in (None, self.weight.gradient_epoch):
+            raise SnugfitError(f"{self.name} was cleared since it was taken. To keep its values, clone it.")
+
+    def meet_to_write(self) -> None:
+        self.check()
+        self.engine.meet(f"a write into {self.name}")
+
+    def write_back(self, held: torch.Tensor, is_copy: bool) -> None:
+        """`held` is in the chunk's replica, or is a copy."""
+        chunk = self.weight.bundle.chunks[self.is_gradient]
+        if is_copy and chunk.is_replica:
+            self.engine.cache.wait_for(chunk)
+            chunk.tensors[self.weight].copy_(held)
+        if is_copy or not chunk.rcache_fused:
+            shards.put(self.weight, chunk.shard, held)
+        if self.is_gradient:
+            chunk.forget_norm()
+        else:
+            self.engine.lanes.finish(*self.weight.bundle.fences)
+            shards.follow_values(self.weight)
+
+    def assign(self, whole: torch.Tensor) -> None:
+        """A master gets all of the precision that `whole` has."""
+        engine, chunk = self.engine, self.weight.bundle.chunks[self.is_gradient]
+        whole = whole.expand(self.weight.spec.shape)
+        with engine.lock, torch.no_grad():
+            self.meet_to_write()
+            if self.is_gradient:
+                engine.before_gradient_is_used(chunk)
+                shards.put(self.weight, chunk.shard, whole)
+                chunk.forget_norm()
+                self.weight.has_gradient = True
+            else:
+                shards.put_values(self.weight, whole)
+            engine.cache.discard(chunk)
+
+    def clear(self, set_to_none: bool) -> None:
+        with self.engine.lock:
+            self.engine.notice_pass()
+            self.engine.gradients.clear([self.weight], set_to_none)
+
+    def copy_for(self, state: dict[str, Any]) -> torch.Tensor:
+        """The copy that `state` has already, under the name of a tied weight, or a new one."""
+        copy = None if self._copy is None else self._copy()
+        if copy is None or not any(each is copy for each in state.values()):
+            self._copy = weakref.ref(copy := self.on_cpu())
+        return copy
+
+    def on_cpu(self) -> torch.Tensor:
+        """A copy of the weight at its best precision, in the dtype that it was given in."""
+        with self.engine.lock, torch.no_grad():
+            self.engine.meet("a copy of the weights, as in state_dict()")
+            return shards.gathered(
+                self.weight, self.weight.bundle.master, self.engine.ranks, self.weight.given_dtype
+            )

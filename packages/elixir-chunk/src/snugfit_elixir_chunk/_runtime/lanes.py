@@ -1,0 +1,164 @@
+"""Work beside the model's own: side streams and a host thread, and the order between them.
+
+The model computes on the caller's stream. Other work first waits for all that this stream has been given,
+and for the fence of each buffer that it touches; it then becomes what those fences wait for. The caller's
+stream waits for a buffer's fence before it touches the buffer. Nothing else orders anything.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from snugfit import SnugfitError
+from snugfit._sizes import format_size
+
+
+class Lane(Enum):
+    FETCH = auto()
+    REDUCE = auto()
+    STATE_UP = auto()
+    UPDATE = auto()
+    STATE_DOWN = auto()
+    CPU_UPDATE = auto()
+
+
+class Fence:
+    """The last work on a buffer that may not have ended: an event of a stream, or a job's future."""
+
+    __slots__ = ("pending",)
+
+    def __init__(self) -> None:
+        self.pending: Any = None
+
+    @property
+    def would_block(self) -> bool:
+        return isinstance(self.pending, Future) and not self.pending.done()
+
+
+class _NoStream:
+    """On the CPU, an operator has ended when it returns."""
+
+    def record_event(self) -> None: ...
+
+    def wait_stream(self, other: object) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class _NoStreams:
+    @staticmethod
+    def Stream(device: torch.device) -> _NoStream:
+        return _NoStream()
+
+    current_stream = Stream
+    stream = nullcontext
+
+
+def streams_of(device: torch.device) -> Any:
+    return torch.cuda if device.type == "cuda" else _NoStreams
+
+
+class Lanes:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._api = device, streams_of(device)
+        self._streams = {lane: self._api.Stream(device) for lane in Lane}
+        self._worker = ThreadPoolExecutor(1, "snugfit-update")
+
+    @contextmanager
+    def on(self, lane: Lane, *fences: Fence, after: Iterable[Fence] = ()) -> Iterator[None]:
+        """The fences in `after` are waited for, but left as they are."""
+        stream = self._streams[lane]
+        stream.wait_stream(self._api.current_stream(self.device))
+        for fence in (*fences, *after):
+            _wait(stream, fence.pending)
+        try:
+            with self._api.stream(stream):
+                yield
+        finally:
+            event = stream.record_event()
+            for fence in fences:
+                fence.pending = event
+
+    def join(self, *fences: Fence) -> None:
+        """Before the caller's stream touches those buffers."""
+        for fence in fences:
+            if fence.pending is not None:
+                _wait(self._api.current_stream(self.device), fence.pending)
+                fence.pending = None
+
+    def finish(self, *fences: Fence) -> None:
+        """Before the calling thread itself touches them."""
+        self.join(*fences)
+        self._api.current_stream(self.device).synchronize()
+
+    def in_background(self, job: Callable[[], None], *fences: Fence) -> None:
+        """Jobs run in order, and must use only copies that block."""
+        earlier = [self._api.current_stream(self.device).record_event(), *(each.pending for each in fences)]
+        stream = self._streams[Lane.CPU_UPDATE]
+
+        def run() -> None:
+            for pending in earlier:
+                _wait(stream, pending)
+            stream.synchronize()
+            with self._api.stream(stream), torch.no_grad():
+                job()
+
+        future = self._worker.submit(run)
+        for fence in fences:
+            fence.pending = future
+
+    def share(self, buffer: torch.Tensor) -> torch.Tensor:
+        """Once it is freed, the allocator must not reuse it while a lane is still at work."""
+        for stream in self._streams.values() if buffer.is_cuda else ():
+            buffer.record_stream(stream)
+        return buffer
+
+    def zeros(self, numel: int, dtype: torch.dtype, *, on_host: bool) -> torch.Tensor:
+        with torch.inference_mode(False):
+            if on_host:
+                return host_zeros(numel, dtype, self.device)
+            return self.share(torch.zeros(numel, dtype=dtype, device=self.device))
+
+
+def _wait(stream: Any, pending: Any) -> None:
+    if isinstance(pending, Future):
+        pending.result()
+    elif pending is not None:
+        stream.wait_event(pending)
+
+
+class _Pages(mmap.mmap):
+    pinned: tuple[int, torch.device] | None = None
+
+    def __del__(self) -> None:
+        if self.pinned is not None:
+            with suppress(Exception):  # The driver may be gone, as Python exits.
+                torch.cuda.synchronize(self.pinned[1])
+                torch.cuda.cudart().cudaHostUnregister(self.pinned[0])
+
+
+def host_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory of just that size, pinned for `device`. torch's own pinning rounds up to a power of two."""
+    if numel == 0:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    pages = _Pages(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    tensor = torch.frombuffer(pages, dtype=dtype)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            code = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+        if code:
+            raise SnugfitError(
+                f"{format_size(tensor.nbytes)} more of host memory could not be pinned (CUDA error {code}). "
+                "Give a smaller host_budget."
+            )
+        pages.pinned = tensor.data_ptr(), device
+    return tensor

@@ -1,0 +1,57 @@
+"""When each chunk will be used next, judged by the last pass of the same kind."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+# A longer pass is a loop over the model, such as generation, and its start says all there is to know.
+_LONGEST = 1 << 16
+
+
+class Schedule:
+    """A wrong guess costs time, never correctness. Chunks are known by their numbers."""
+
+    def __init__(self, guesses: dict[Hashable, Sequence[int]]) -> None:
+        self._passes, self._kind = dict(guesses), next(iter(guesses))
+        self._seen: list[int] = []
+        self._expect(self._passes[self._kind])
+
+    def start(self, kind: Hashable) -> None:
+        if self._seen:
+            self._passes[self._kind] = self._seen
+        self._kind, self._seen = kind, []
+        self._expect(self._passes.get(kind, self._order))
+
+    def _expect(self, order: Sequence[int]) -> None:
+        self._order, self.position = order, -1
+        self._uses: dict[int, list[int]] = defaultdict(list)
+        for at, number in enumerate(order):
+            self._uses[number].append(at)
+
+    def note(self, number: int) -> bool:
+        """Says whether this use follows one of another chunk."""
+        if self._seen and self._seen[-1] == number:
+            return False
+        if len(self._seen) < _LONGEST:
+            self._seen.append(number)
+        else:
+            self._seen[-1] = number
+        if number in self._uses:
+            self.position = self.next_use(number) % len(self._order)
+        return True
+
+    def next_use(self, number: int) -> int:
+        """A position after the present one. Past the end lies the next pass."""
+        if not (uses := self._uses.get(number)):
+            return 2 * len(self._order) + 1
+        at = bisect_right(uses, self.position)
+        return uses[at] if at < len(uses) else uses[0] + len(self._order)
+
+    def needed_at(self, number: int) -> int:
+        """As `next_use`, but the latest chunk is taken to be still in use."""
+        return max(self.position, 0) if self._seen[-1:] == [number] else self.next_use(number)
+
+    def upcoming(self, count: int) -> Sequence[int]:
+        return self._order[self.position + 1 : self.position + 1 + count]

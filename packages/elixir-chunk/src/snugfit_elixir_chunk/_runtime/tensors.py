@@ -1,0 +1,282 @@
+"""Weights with a shape but no memory. Each operator that is given one brings its chunk in.
+
+Autograd saves these same objects, so the backward pass, a checkpoint's second run, and code outside the
+weight's module all get true values, with no hook on any module. A view of one is again such a tensor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from snugfit import SnugfitError
+from snugfit._call.objects import Fetched
+from snugfit._graph.effects import written_arguments
+from snugfit._graph.values import instances, substitute
+from snugfit_elixir_chunk import _torch_private as private
+from snugfit_elixir_chunk._runtime.handles import Handle
+from snugfit_elixir_chunk._runtime.scaling import LossScale
+
+aten = torch.ops.aten
+T = TypeVar("T", bound="OffloadedTensor")
+_Tensor: Any = torch.Tensor
+# Their last argument has an element for each tensor of the lists.
+_INDIVISIBLE = (aten._foreach_addcdiv, aten._foreach_addcmul, aten._foreach_addcdiv_, aten._foreach_addcmul_)
+
+
+class OffloadedTensor(Fetched):
+    """Its storage offset counts from the start of the weight."""
+
+    _handle: Handle
+    __torch_function__ = private.NO_TORCH_FUNCTION
+
+    @classmethod
+    def whole(cls: type[T], handle: Handle) -> T:
+        with torch.inference_mode(False):
+            tensor = private.without_data(
+                cls, handle.weight.spec.shape, None, None, handle.dtype, handle.device
+            )
+        tensor._handle = handle
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if private.is_pure_view(op) and isinstance(first := args[0], OffloadedTensor):
+            views = op(_geometry(first), *args[1:], **kwargs)
+            return substitute(views, torch.Tensor, lambda view: _view(first, view, view.storage_offset()))
+        if not private.is_mutable(op):
+            return _by_item(op, args, kwargs) if _is_foreach(op) else _run(op, args, kwargs, ())
+        return _by_item(op, args, kwargs) if _is_foreach(op) else _write(op, args, kwargs)
+
+    def _plain(self) -> torch.Tensor:
+        return self.detach().clone()
+
+    def data_ptr(self) -> NoReturn:
+        raise SnugfitError(
+            f"{self._handle.name!r} is offloaded and has no address. A kernel that takes pointers needs "
+            "torch.library.custom_op around it, or a clone of the weight."
+        )
+
+    def tolist(self) -> Any:
+        return self._plain().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False  # It is a copy, so a write would be lost.
+        return array
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
+        """It shows no values, as reading them takes every rank."""
+        return f"offloaded {self._handle.name}: {str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._plain()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _Tensor.data.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise SnugfitError(f"{self._handle.name!r} is offloaded, and keeps its shape, dtype and device.")
+        if value is not self:
+            self.data.copy_(value.detach())
+
+
+class OffloadedParameter(OffloadedTensor, torch.nn.Parameter):
+    @property
+    def _loss_scale(self) -> LossScale:
+        return self._handle.engine.scale
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if not self._handle.weight.has_gradient:
+            return _Tensor.grad.__get__(self)  # type: ignore[no-any-return]
+        return self._stored_gradient()
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if value is None:
+            _Tensor.grad.__set__(self, None)
+            self._handle.clear(set_to_none=True)
+        elif self._handle.weight.bundle.gradients is None:
+            raise SnugfitError(
+                f"{self._handle.name!r} was frozen when it was offloaded, and has no gradient."
+            )
+        elif value.shape != self.shape:
+            raise RuntimeError(f"{self._handle.name!r} is {list(self.shape)}, but got {list(value.shape)}.")
+        elif value is not self._stored_gradient():
+            self._stored_gradient()._handle.assign(_real(value))
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def _stored_gradient(self) -> OffloadedTensor:
+        handle = self._handle
+        if handle.gradient is None or handle.gradient._handle.epoch != handle.weight.gradient_epoch:
+            handle.gradient = OffloadedTensor.whole(handle.of_gradient())
+        return handle.gradient  # type: ignore[no-any-return]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return torch.nn.Parameter(self._handle.on_cpu().to(self.device), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.nn.Parameter(self._handle.on_cpu(), self.requires_grad).__reduce_ex__(protocol)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._plain() if isinstance(tensor, OffloadedTensor) else tensor
+
+
+def _geometry(tensor: OffloadedTensor) -> torch.Tensor:
+    handle = tensor._handle
+    length = handle.weight.numel * handle.dtype.itemsize // tensor.dtype.itemsize
+    base = torch.empty(length, dtype=tensor.dtype, device="meta")
+    return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _view(base: OffloadedTensor, like: torch.Tensor, offset: Any) -> OffloadedTensor:
+    if like.is_conj() or like.is_neg():
+        raise SnugfitError(f"{base._handle.name!r} is offloaded, and has no conjugated view. Clone it first.")
+    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        view = private.without_data(
+            OffloadedTensor, like.shape, like.stride(), offset, like.dtype, base.device
+        )
+    view._handle = base._handle
+    return view
+
+
+def _start_of(held: torch.Tensor, dtype: torch.dtype) -> int:
+    return int(held.storage_offset()) * held.dtype.itemsize // dtype.itemsize
+
+
+def _inside(held: torch.Tensor, tensor: OffloadedTensor) -> torch.Tensor:
+    offset = _start_of(held, tensor.dtype) + tensor.storage_offset()
+    if tensor.dtype == held.dtype:
+        return held.as_strided(tensor.shape, tensor.stride(), offset)
+    empty = held.new_empty(0, dtype=tensor.dtype)
+    return empty.set_(held.untyped_storage(), offset, tensor.shape, tensor.stride())
+
+
+def _is_foreach(op: Any) -> bool:
+    return "_foreach_" in op.__name__ and not (op.overloadpacket in _INDIVISIBLE and "Tensor" in op.__name__)
+
+
+def _by_item(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An operator over lists of tensors would need all of them on the device at once."""
+    results: list[Any] = []
+    for at in range(len(args[0])):
+        own = [each[at : at + 1] if isinstance(each, list) else each for each in args]
+        results += _run(op, own, kwargs, _written(op, own, kwargs)) or ()
+    return results if op._schema.returns else None
+
+
+def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[OffloadedTensor]:
+    return list(instances(written_arguments(op, args, kwargs), OffloadedTensor))
+
+
+def _write(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not (written := _written(op, args, kwargs)):
+        return _run(op, args, kwargs, ())
+    target, handle = written[0], written[0]._handle
+    if op is aten.detach_.default:
+        return target
+    if torch.Tag.inplace_view in op.tags:
+        raise SnugfitError(f"{handle.name!r} is offloaded, so {op} cannot change its shape or storage.")
+    is_whole = (target.shape, target.dtype) == (
+        handle.weight.spec.shape,
+        handle.dtype,
+    ) and target.is_contiguous()
+    if is_whole and op is aten.copy_.default and handle.source is None:
+        handle.assign(_real(args[1]))
+    elif is_whole and op is aten.zero_.default and handle.is_gradient:
+        handle.check()
+        handle.clear(set_to_none=False)
+    else:
+        return _run(op, args, kwargs, written)
+    return target
+
+
+def _run(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[OffloadedTensor]) -> Any:
+    tensors = {each._handle: each for each in (*written, *instances((args, kwargs), OffloadedTensor))}
+    targets = list(dict.fromkeys(each._handle for each in written))
+    with _Holding() as holding:
+        for handle in tensors:
+            holding.add(handle)
+        for engine in {handle.engine for handle in holding.pinned}:
+            engine.prefetch()
+        for handle in targets:
+            handle.meet_to_write()
+        given: dict[int, OffloadedTensor] = {}
+
+        def real(tensor: OffloadedTensor) -> torch.Tensor:
+            given[id(inner := _inside(holding.values[tensor._handle], tensor))] = tensor
+            return inner
+
+        real_args, real_kwargs = substitute((tuple(args), kwargs), OffloadedTensor, real)
+        result = op(*real_args, **real_kwargs)
+        for handle in targets:
+            handle.write_back(holding.values[handle], is_copy=handle not in holding.pinned)
+
+        def outside(tensor: torch.Tensor) -> torch.Tensor:
+            """No reference into a block may outlive the operator."""
+            if id(tensor) in given:
+                return given[id(tensor)]
+            for handle, held in holding.values.items():
+                offset = (
+                    tensor.storage_offset() - _start_of(held, tensor.dtype)
+                    if private.shares_memory(tensor, held)
+                    else -1
+                )
+                if 0 <= offset * tensor.dtype.itemsize < max(held.nbytes, 1):
+                    return _view(tensors[handle], tensor, offset)
+            return tensor
+
+        return substitute(result, torch.Tensor, outside)
+
+
+class _Holding:
+    """Keeps an operator's chunks in their blocks. If those run out, it is given copies."""
+
+    def __init__(self) -> None:
+        self._locks = contextlib.ExitStack()
+        self.values: dict[Handle, torch.Tensor] = {}
+        self.pinned: list[Handle] = []
+
+    def __enter__(self) -> _Holding:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._locks:
+            for handle in self.pinned:
+                handle.engine.let_go(handle.weight, handle.is_gradient)
+
+    def add(self, handle: Handle) -> None:
+        if handle.source is not None:
+            self.values[handle] = handle.source().to(handle.device, handle.dtype).contiguous()
+            return
+        handle.check()
+        self._locks.enter_context(handle.engine.lock)
+        held = handle.engine.hold(handle.weight, handle.is_gradient)
+        if held is None:
+            self._copy_out()
+            held = handle.engine.hold(handle.weight, handle.is_gradient)
+        assert held is not None
+        self.values[handle] = held
+        self.pinned.append(handle)
+
+    def _copy_out(self) -> None:
+        for handle in self.pinned:
+            self.values[handle] = self.values[handle].clone()
+            handle.engine.let_go(handle.weight, handle.is_gradient)
+        self.pinned.clear()

@@ -1,0 +1,123 @@
+"""Carries an optimizer step out: on the device, streamed through it, or on the CPU.
+
+A step is only queued here, in the order of the forward pass. Whatever next touches a chunk waits at its
+fence, so the next forward pass overlaps the step and never sees a stale weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import cycle, groupby
+
+import torch
+
+from snugfit_elixir_chunk._planning.layout import STAGING_SLOTS, Packing, Place, slot_bytes
+from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
+from snugfit_elixir_chunk._runtime.rules import Step
+from snugfit_elixir_chunk._runtime.stores import Bundle, Weight, pieces
+
+Run = tuple[slice, Step]
+"""A part of a shard, and the step for all of it."""
+Rows = dict[str, torch.Tensor]
+
+
+class Updates:
+    def __init__(self, lanes: Lanes, packing: Packing) -> None:
+        self._lanes, self._piece, self._slot_bytes = lanes, packing.piece, slot_bytes(packing)
+        self._slots: Iterator[tuple[torch.Tensor, Fence]] | None = None
+        self._host_slot: torch.Tensor | None = None
+
+    def prepare(self, bundles: Sequence[Bundle]) -> None:
+        """Allocates the staging buffers, once a part of any update lies on the host."""
+        if self._slots is None and any(
+            _on_host(each) for each in bundles if each.spec.kind.state is not None
+        ):
+            make = partial(self._lanes.zeros, self._slot_bytes, torch.uint8)
+            self._slots = cycle([(make(on_host=False), Fence()) for _ in range(STAGING_SLOTS)])
+            self._host_slot = make(on_host=True)
+
+    def queue(self, bundle: Bundle, runs: Sequence[Run]) -> None:
+        rows, on_host = _rows(bundle), _on_host(bundle)
+        if not on_host:
+            self._lanes.join(*bundle.fences)
+            for part, step in runs:
+                # Only Triton's kernels have no temporaries.
+                is_fused = bundle.master.is_cuda and bundle.master.dtype is torch.float32
+                for piece in [part] if is_fused else pieces(part, self._piece):
+                    step({name: row[piece] for name, row in rows.items()})
+        elif bundle.places.is_updated_by_cpu:
+            job = partial(self._on_cpu, rows, [name for name in rows if name not in on_host], runs)
+            self._lanes.in_background(job, *bundle.fences)
+        else:
+            self._stream(rows, on_host, runs, bundle.fences)
+
+    def _stream(self, rows: Rows, away: Sequence[str], runs: Sequence[Run], fences: Sequence[Fence]) -> None:
+        assert self._slots is not None
+        last = None
+        for here, step in self._pieces(rows, runs):
+            slot, last = next(self._slots)
+            staged = self._carve(slot, here, away)
+            with self._lanes.on(Lane.STATE_UP, last, after=fences):
+                for name in _read(rows, away):
+                    staged[name].copy_(here[name], non_blocking=True)
+            with self._lanes.on(Lane.UPDATE, last):
+                step(here | staged)
+            with self._lanes.on(Lane.STATE_DOWN, last):
+                for name in _written(away):
+                    here[name].copy_(staged[name], non_blocking=True)
+        for fence in fences if last else ():
+            assert last is not None
+            fence.pending = last.pending  # Lanes work in order, so the last piece ends after the others.
+
+    def _on_cpu(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> None:
+        assert self._host_slot is not None
+        for there, step in self._pieces(rows, runs):
+            staged = self._carve(self._host_slot, there, away)
+            for name in _read(rows, away):
+                staged[name].copy_(there[name])
+            step(there | staged)
+            for name in _written(away):
+                there[name].copy_(staged[name])
+
+    def _pieces(self, rows: Rows, runs: Sequence[Run]) -> Iterator[tuple[Rows, Step]]:
+        for part, step in runs:
+            for piece in pieces(part, self._piece):
+                yield {name: row[piece] for name, row in rows.items()}, step
+
+    def _carve(self, slot: torch.Tensor, rows: Rows, names: Sequence[str]) -> Rows:
+        staged, used = {}, 0
+        for name in names:
+            staged[name] = slot[used : used + rows[name].nbytes].view(rows[name].dtype)
+            used += self._piece * rows[name].dtype.itemsize
+        return staged
+
+
+def runs_of(bundle: Bundle, key: Callable[[Weight], Hashable], step: Callable[[Weight], Step]) -> list[Run]:
+    """Neighbours with equal keys share a run. A weight with no gradient is left alone, as torch leaves it."""
+    runs = []
+    for shared, group in groupby(bundle.weights, lambda each: key(each) if each.has_gradient else None):
+        weights = list(group)
+        parts = [part for each in weights if (part := each.owned_by(bundle.group.rank)[1]).stop]
+        if shared is not None and parts:
+            runs.append((slice(parts[0].start, parts[-1].stop), step(weights[0])))
+    return runs
+
+
+def _rows(bundle: Bundle) -> Rows:
+    assert bundle.gradients is not None
+    return {**bundle.state, "values": bundle.values.shard, "gradients": bundle.gradients.shard}
+
+
+def _on_host(bundle: Bundle) -> list[str]:
+    at = bundle.places
+    places = {**dict.fromkeys(bundle.state, at.state), "values": at.values, "gradients": at.gradients}
+    return [name for name, place in places.items() if place is Place.HOST]
+
+
+def _read(rows: Rows, names: Sequence[str]) -> list[str]:
+    return [name for name in names if name != "values" or "master" not in rows]
+
+
+def _written(names: Sequence[str]) -> list[str]:
+    return [name for name in names if name != "gradients"]

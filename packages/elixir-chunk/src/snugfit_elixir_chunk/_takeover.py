@@ -1,0 +1,119 @@
+"""Turns a model's parameters into offloaded ones, in place, so that every reference to them holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugfit._registry import ask
+from snugfit_elixir_chunk import _torch_private as private
+from snugfit_elixir_chunk._planning.layout import WeightSpec
+from snugfit_elixir_chunk._runtime import shards
+from snugfit_elixir_chunk._runtime.engine import Engine
+from snugfit_elixir_chunk._runtime.handles import Handle
+from snugfit_elixir_chunk._runtime.ranks import Ranks
+from snugfit_elixir_chunk._runtime.stores import Bundle, Weight
+from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter
+
+
+class Takeover:
+    """`undo` leaves the model as it was, until `fill` has begun."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device = model, device
+        is_lazy = any(each.is_meta for each in (*model.parameters(), *model.buffers()))
+        self._lazy: dict[str, Callable[[], torch.Tensor]] = (
+            dict(ask("snugfit_lazy_values", model=model)) if is_lazy else {}
+        )
+        self.parameters: dict[str, Any] = dict(model.named_parameters())
+        self.weights: dict[str, Weight] = {}
+        self.originals: dict[str, torch.Tensor] = {}
+        self._buffers = [
+            (module, name, each) for module in model.modules() for name, each in _buffers_of(module)
+        ]
+
+    def replace_weights(self, specs: list[WeightSpec]) -> None:
+        for spec in specs:
+            parameter = self.parameters[spec.name]
+            weight = self.weights[spec.name] = Weight(spec, parameter.dtype)
+            handle = Handle(weight, self._device, None)
+            other = OffloadedParameter.whole(handle).requires_grad_(spec.kind.has_gradient)
+            private.exchange(parameter, other)
+            parameter._handle = vars(other).pop("_handle")
+            handle.source, self.originals[spec.name] = self._lazy.get(spec.name, other.detach), other
+
+    def place_buffers(self, dtype: torch.dtype | None = None) -> None:
+        """With `dtype`, floating buffers other than running statistics are cast."""
+        names = {id(each): name for name, each in self._with_own_buffers()}
+        placed: dict[int, torch.Tensor] = {}
+        for module, name, buffer in self._buffers:
+            if id(buffer) not in placed:
+                value = self._lazy[names[id(buffer)]]() if buffer.is_meta else buffer
+                is_cast = value.is_floating_point() and not isinstance(module, private.RUNNING_NORMS)
+                placed[id(buffer)] = value.to(self._device, dtype if is_cast else None)
+            private.buffers_of(module)[name] = placed[id(buffer)]
+
+    def _with_own_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for module, name, buffer in self._buffers:
+            private.buffers_of(module)[name] = buffer
+        return self._model.named_buffers()
+
+    def undo(self) -> None:
+        for name, original in self.originals.items():
+            private.exchange(self.parameters[name], original)
+            del self.parameters[name]._handle
+        self._with_own_buffers()
+
+    def fill(self, bundle: Bundle, ranks: Ranks) -> None:
+        """Every rank takes rank 0's values. Each weight's own memory goes as soon as it is stored."""
+        for weight in bundle.weights:
+            handle, original = self.parameters[weight.spec.name]._handle, self.originals.pop(weight.spec.name)
+            value = handle.source() if ranks.rank == 0 else torch.empty_like(original, device="cpu")
+            shards.put_values(weight, _from_first(value, ranks))
+            handle.source = None
+            self._lazy.pop(weight.spec.name, None)
+
+    def connect(self, engine: Engine) -> None:
+        for parameter in self.parameters.values():
+            parameter._handle.engine = engine
+        for buffer in self._model.buffers() if engine.ranks.size > 1 else ():
+            if (first := _from_first(buffer, engine.ranks)).data_ptr() != buffer.data_ptr():
+                buffer.copy_(first)
+
+
+def _buffers_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return list(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def _from_first(value: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    if ranks.size > 1:
+        value = value.cpu().contiguous()
+        ranks.broadcast(value.view(-1), 0)
+    return value
+
+
+def collect_gradients(parameters: Mapping[str, Any]) -> list[Any]:
+    """Diverts each gradient to the engine, for as long as the returned nodes of autograd are kept.
+
+    Autograd might copy a gradient on its way into `.grad`, so it is taken just before.
+    """
+    nodes = []
+    for parameter in (each for each in parameters.values() if each.is_floating_point()):
+        wanted = parameter.requires_grad
+        with torch.enable_grad():
+            nodes.append(torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node)
+        parameter.requires_grad_(wanted)
+        nodes[-1].register_prehook(partial(_divert, parameter))
+    return nodes
+
+
+def _divert(parameter: OffloadedParameter, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
+    if gradients[0] is not None and parameter.requires_grad:
+        parameter._handle.engine.receive(parameter._handle.weight, gradients[0])
+        for hook in private.post_accumulate_hooks(parameter):
+            hook(parameter)
+    return (None,)

@@ -1,0 +1,97 @@
+"""Every use of torch's private interfaces in this package."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.modules.batchnorm import _NormBase
+
+T = TypeVar("T", bound=torch.Tensor)
+
+_C: Any = torch._C
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+RUNNING_NORMS = _NormBase
+"""Their kernels want the weights in the dtype of the running statistics."""
+
+
+def without_data(
+    cls: type[T],
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    offset: int | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> T:
+    tensor: T = torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def exchange(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Each object becomes the other tensor, but keeps its attributes. Hooks stay with `one`."""
+    hooks = one._backward_hooks, one._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(one, other)
+    one.__class__, other.__class__ = other.__class__, one.__class__
+    for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+        if table is not None:
+            setattr(one, name, table)
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(one, other))
+
+
+@functools.cache
+def is_pure_view(op: Any) -> bool:
+    """Not `reshape`, `to` and their kind, which arrive whole in inference mode and may copy."""
+    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return bool(op.is_view) and not composite
+
+
+@functools.cache
+def is_mutable(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def as_plain_tensors() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def take_over(optimizer: torch.optim.Optimizer, cls: type) -> None:
+    """Makes `optimizer` an instance of `cls`, also for a scheduler that has wrapped its `step`."""
+    own = vars(optimizer)
+    optimizer.__class__ = cls
+    optimizer._patch_step_function()
+    own["_step_supports_amp_scaling"] = False  # GradScaler would leave the unscaling to a fused step.
+    if getattr(own.pop("step", None), "_wrapped_by_lr_sched", False):
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            own["_opt_called"] = True
+            return type(optimizer).step(optimizer, *args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = True
+        own["step"] = step
