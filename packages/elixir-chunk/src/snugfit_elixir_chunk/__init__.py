@@ -4,11 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snugfit_elixir_chunk._checkpoint.api import load_training_state, save_training_state
     from snugfit_elixir_chunk._chunk import Chunk, ChunkFullError
     from snugfit_elixir_chunk._pool import BlockSpec, MemoryPool
     from snugfit_elixir_chunk._states import TensorState
 
-__all__ = ["BlockSpec", "Chunk", "ChunkFullError", "MemoryPool", "TensorState"]
+__all__ = [
+    "BlockSpec",
+    "Chunk",
+    "ChunkFullError",
+    "MemoryPool",
+    "TensorState",
+    "load_training_state",
+    "save_training_state",
+]
 
 _MODULES = {
     "BlockSpec": "_pool",
@@ -16,6 +25,8 @@ _MODULES = {
     "ChunkFullError": "_chunk",
     "MemoryPool": "_pool",
     "TensorState": "_states",
+    "load_training_state": "_checkpoint.api",
+    "save_training_state": "_checkpoint.api",
 }
 
 

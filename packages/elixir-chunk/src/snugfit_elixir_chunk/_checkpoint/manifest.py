@@ -1,0 +1,88 @@
+"""The manifest: what a checkpoint holds, and in which files. It carries a checksum of itself."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+
+from snugfit import SnugfitError
+
+NAME = "snugfit-training-state.json"
+VERSION = 1
+# Every version has this envelope, so that any release can tell a newer checkpoint from a damaged one.
+_ENVELOPE = re.compile(rb'\{"sha256": "([0-9a-f]{64})", "content": (.*)\}\n', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    nbytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class WeightEntry:
+    shape: list[int]
+    steps: int
+    rows: list[str]
+    """Of optimizer state. A weight that has had no step has none."""
+
+
+@dataclass(frozen=True)
+class ScaleEntry:
+    value: float
+    good_steps: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    weights: dict[str, WeightEntry]
+    buffers: dict[str, list[int]]
+    """Their shapes."""
+    optimizer: str
+    groups: list[list[str]]
+    """The names of the weights in each."""
+    loss_scale: ScaleEntry | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The names of its fields, and of theirs, are the format."""
+
+    generation: str
+    files: dict[str, FileEntry]
+    state: Contents
+
+
+def encode(manifest: Manifest) -> bytes:
+    content = json.dumps({"version": VERSION, **asdict(manifest)}).encode()
+    return b'{"sha256": "%s", "content": %s}\n' % (hashlib.sha256(content).hexdigest().encode(), content)
+
+
+def decode(data: bytes) -> Manifest:
+    match = _ENVELOPE.fullmatch(data)
+    if match is None or hashlib.sha256(match[2]).hexdigest().encode() != match[1]:
+        raise damaged(f"{NAME} does not match its checksum")
+    content = json.loads(match[2])
+    if content["version"] > VERSION:
+        raise SnugfitError(
+            f"It has format version {content['version']}, and this release reads versions up to {VERSION}. "
+            "Upgrade snugfit."
+        )
+    state = content["state"]
+    return Manifest(
+        content["generation"],
+        {name: FileEntry(**each) for name, each in content["files"].items()},
+        Contents(
+            {name: WeightEntry(**each) for name, each in state["weights"].items()},
+            state["buffers"],
+            state["optimizer"],
+            state["groups"],
+            state["loss_scale"] and ScaleEntry(**state["loss_scale"]),
+        ),
+    )
+
+
+def damaged(finding: str) -> SnugfitError:
+    return SnugfitError(f"It is damaged: {finding}. Copy it again, or load an earlier one.")
