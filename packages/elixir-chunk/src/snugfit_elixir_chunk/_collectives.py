@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -26,7 +28,7 @@ class Group:
             return
         raw = whole.view(torch.uint8)
         if self._is_nccl(whole):
-            dist.all_gather_into_tensor(raw, self.own(raw), self.handle)
+            _collective("all_gather_single", "all_gather_into_tensor")(raw, self.own(raw), self.handle)
             return
         # gloo's all-gather and reduce-scatter each allocate a second whole buffer.
         slices = enumerate(raw.chunk(self.size))
@@ -37,12 +39,19 @@ class Group:
     def add_up(self, whole: torch.Tensor) -> None:
         """This rank's slice becomes the sum over all ranks. The other slices are left undefined."""
         if self.size > 1 and self._is_nccl(whole):
-            dist.reduce_scatter_tensor(self.own(whole), whole, group=self.handle)
+            reduce_scatter = _collective("reduce_scatter_single", "reduce_scatter_tensor")
+            reduce_scatter(self.own(whole), whole, group=self.handle)
         elif self.size > 1:
             dist.all_reduce(whole, group=self.handle)
 
     def _is_nccl(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_cuda and "nccl" in str(dist.get_backend(self.handle))
+        """`get_backend` has no name for a group that was started without one."""
+        return tensor.is_cuda and "cuda:nccl" in dist.get_backend_config(self.handle)
+
+
+def _collective(name: str, older_name: str) -> Any:
+    """Where torch has the new name, the older one warns."""
+    return getattr(dist, name, None) or getattr(dist, older_name)
 
 
 def squared_norm(flat: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 The model computes on the caller's stream. Other work first waits for all that this stream has been given,
 and for the fence of each buffer that it touches; it then becomes what those fences wait for. The caller's
-stream waits for a buffer's fence before it touches the buffer. Nothing else orders anything.
+stream waits for a buffer's fence before it touches the buffer. If the caller changes streams, the new one
+waits for the old. Nothing else orders anything.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ import torch
 
 from snugfit import SnugfitError
 from snugfit._sizes import format_size
+
+_PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class Lane(Enum):
@@ -53,9 +56,14 @@ class _NoStream:
 
 
 class _NoStreams:
+    _only = _NoStream()
+
+    @classmethod
+    def Stream(cls, device: torch.device, priority: int = 0) -> _NoStream:
+        return cls._only
+
     @staticmethod
-    def Stream(device: torch.device) -> _NoStream:
-        return _NoStream()
+    def set_device(device: torch.device) -> None: ...
 
     current_stream = Stream
     stream = nullcontext
@@ -68,14 +76,25 @@ def streams_of(device: torch.device) -> Any:
 class Lanes:
     def __init__(self, device: torch.device) -> None:
         self.device, self._api = device, streams_of(device)
-        self._streams = {lane: self._api.Stream(device) for lane in Lane}
-        self._worker = ThreadPoolExecutor(1, "snugfit-update")
+        # A lane's short kernels hold its transfers up, so they go ahead of the model's long ones.
+        self._streams = {lane: self._api.Stream(device, priority=-1) for lane in Lane}
+        self._latest = self._api.current_stream(device)
+        # A new thread is on card 0, where leaving a stream's context would make a CUDA context.
+        self._worker = ThreadPoolExecutor(1, "snugfit-update", self._api.set_device, (device,))
+
+    def _callers_stream(self) -> Any:
+        """Autograd delivers gradients on the stream of the `offload` call, whichever the model runs on."""
+        stream = self._api.current_stream(self.device)
+        if stream != self._latest:
+            stream.wait_stream(self._latest)
+            self._latest = stream
+        return stream
 
     @contextmanager
     def on(self, lane: Lane, *fences: Fence, after: Iterable[Fence] = ()) -> Iterator[None]:
         """The fences in `after` are waited for, but left as they are."""
         stream = self._streams[lane]
-        stream.wait_stream(self._api.current_stream(self.device))
+        stream.wait_stream(self._callers_stream())
         for fence in (*fences, *after):
             _wait(stream, fence.pending)
         try:
@@ -87,20 +106,20 @@ class Lanes:
                 fence.pending = event
 
     def join(self, *fences: Fence) -> None:
-        """Before the caller's stream touches those buffers."""
+        """Before the caller's stream touches those buffers, or with no fences, one that no lane has."""
+        stream = self._callers_stream()
         for fence in fences:
-            if fence.pending is not None:
-                _wait(self._api.current_stream(self.device), fence.pending)
-                fence.pending = None
+            _wait(stream, fence.pending)
+            fence.pending = None
 
     def finish(self, *fences: Fence) -> None:
         """Before the calling thread itself touches them."""
         self.join(*fences)
-        self._api.current_stream(self.device).synchronize()
+        self._latest.synchronize()
 
     def in_background(self, job: Callable[[], None], *fences: Fence) -> None:
         """Jobs run in order, and must use only copies that block."""
-        earlier = [self._api.current_stream(self.device).record_event(), *(each.pending for each in fences)]
+        earlier = [self._callers_stream().record_event(), *(each.pending for each in fences)]
         stream = self._streams[Lane.CPU_UPDATE]
 
         def run() -> None:
@@ -153,12 +172,21 @@ def host_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Te
         pages.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(pages, dtype=dtype)
     if device.type == "cuda":
-        with torch.cuda.device(device):
-            code = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
-        if code:
-            raise SnugfitError(
-                f"{format_size(tensor.nbytes)} more of host memory could not be pinned (CUDA error {code}). "
-                "Give a smaller host_budget."
-            )
-        pages.pinned = tensor.data_ptr(), device
+        _pin(pages, tensor.data_ptr(), device)
     return tensor
+
+
+def _pin(pages: _Pages, address: int, device: torch.device) -> None:
+    # A fork, as for a DataLoader's worker, would copy pinned pages or part them from the card's mapping.
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_DONTFORK)
+    with torch.cuda.device(device):
+        code = int(torch.cuda.cudart().cudaHostRegister(address, len(pages), _PORTABLE))
+    if code:
+        with suppress(RuntimeError):  # CUDA keeps the error, and torch raises it at the next launch.
+            torch.ones(1, device=device)
+        raise SnugfitError(
+            f"{format_size(len(pages))} more of host memory could not be pinned (CUDA error {code}). "
+            "Give a smaller host_budget."
+        )
+    pages.pinned = address, device

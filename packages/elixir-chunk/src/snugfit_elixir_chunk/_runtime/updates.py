@@ -16,6 +16,7 @@ from snugfit_elixir_chunk._planning.layout import STAGING_SLOTS, Packing, Place,
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
 from snugfit_elixir_chunk._runtime.rules import Step
 from snugfit_elixir_chunk._runtime.stores import Bundle, Weight, pieces
+from snugfit_kernels._operator import uses_triton
 
 Run = tuple[slice, Step]
 """A part of a shard, and the step for all of it."""
@@ -43,7 +44,7 @@ class Updates:
             self._lanes.join(*bundle.fences)
             for part, step in runs:
                 # Only Triton's kernels have no temporaries.
-                is_fused = bundle.master.is_cuda and bundle.master.dtype is torch.float32
+                is_fused = uses_triton(self._lanes.device.type) and bundle.master.dtype is torch.float32
                 for piece in [part] if is_fused else pieces(part, self._piece):
                     step({name: row[piece] for name, row in rows.items()})
         elif bundle.places.is_updated_by_cpu:
