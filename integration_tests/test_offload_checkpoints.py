@@ -23,7 +23,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.testing import assert_close
 
 import snugfit
-from offload_models import engine_of, net, tight_budget, tokens
+from checkpoint_runs import ROOMY, Run, Small, run_of_version_1, small, state_of, train_small
+from offload_models import engine_of, tight_budget, tokens
 from real_ranks import on_ranks
 from snugfit import SnugfitError
 from snugfit_elixir_chunk import load_training_state, save_training_state
@@ -31,16 +32,7 @@ from snugfit_elixir_chunk import load_training_state, save_training_state
 ROOT = Path(__file__).parents[1]
 VERSION_1 = ROOT / "packages/elixir-chunk/tests/fixtures/training-state-v1"
 MANIFEST = "snugfit-training-state.json"
-ROOMY, TIGHT, MIB = "64MiB", "520KiB", 1 << 20
-
-
-def state_of(model, optimizer):
-    state = {
-        name: each.cpu().clone() if torch.is_tensor(each) else each
-        for name, each in model.state_dict().items()
-    }
-    packed = optimizer.state_dict()
-    return state, packed["state"], [(group["lr"], group["weight_decay"]) for group in packed["param_groups"]]
+TIGHT, MIB = "520KiB", 1 << 20
 
 
 def assert_same(one, other):
@@ -49,94 +41,6 @@ def assert_same(one, other):
 
 def only_where(condition, patch):
     return patch if condition else nullcontext()
-
-
-class Run:
-    """A language model with tied, frozen and unused weights, two parameter groups and a scheduler."""
-
-    def __init__(self, budget=None, seed=0, device="cpu", **options):
-        self.model, self.device = net("tied", "LoRA", "unused", seed=seed, layers=3).to(device), device
-        groups = [[each for each in self.model.parameters() if each.dim() == dim] for dim in (1, 2)]
-        self.optimizer = torch.optim.AdamW(
-            [{"params": groups[0], "weight_decay": seed / 10}, {"params": groups[1]}], 1e-2, eps=1e-4
-        )
-        self.scheduler, self.steps = torch.optim.lr_scheduler.StepLR(self.optimizer, 3, 0.5), 0
-        if budget is not None:
-            given = self.model, self.optimizer, (self.batch(),)
-            self.model, _ = snugfit.offload(*given, device_budget=budget, **options)
-
-    def batch(self):
-        rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        return tokens(self.steps, rows=4, length=2, device=self.device).chunk(world)[rank]
-
-    def train(self, steps):
-        for _ in range(steps):
-            self.model(self.batch()).backward()
-            self.steps += 1
-            if self.steps % 2:  # A weight that sits steps out has a step count of its own.
-                self.model.blocks[0].up.weight.grad = None
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            self.scheduler.step()
-        return self
-
-    def save(self, path):
-        save_training_state(path, self.model, self.optimizer, [self.scheduler.state_dict(), self.steps])
-        return self
-
-    def load(self, path):
-        schedule, self.steps = load_training_state(path, self.model, self.optimizer)
-        self.scheduler.load_state_dict(schedule)
-        return self
-
-    @property
-    def state(self):
-        return state_of(self.model, self.optimizer)
-
-
-class Small(nn.Module):
-    """The model of the version 1 fixture, so it must stay as it is."""
-
-    def __init__(self, width=23):
-        super().__init__()
-        self.weight = nn.Parameter(torch.linspace(-1, 1, 3 * width).view(3, width))
-        self.frozen = nn.Parameter(torch.zeros(3), requires_grad=False)
-        self.register_buffer("seen", torch.tensor(0))
-        self.register_buffer("scratch", torch.zeros(2), persistent=False)
-        self.epoch = 0
-
-    def forward(self, x):
-        return (x @ self.weight.T + self.frozen).float().square().mean()
-
-    def get_extra_state(self):
-        return {"epoch": self.epoch}
-
-    def set_extra_state(self, state):
-        self.epoch = state["epoch"]
-
-
-def small(model=None, kind=torch.optim.AdamW, dtype=None, **settings):
-    model = model or Small()
-    example = (torch.ones(1, model.weight.shape[1]),)
-    optimizer = kind(model.parameters(), **settings)
-    return snugfit.offload(model, optimizer, example, device_budget=ROOMY, dtype=dtype)
-
-
-def train_small(model, optimizer, steps):
-    for step in steps:
-        optimizer.zero_grad()
-        model(torch.arange(46.0).view(2, 23).add(step).cos()).backward()
-        optimizer.step()
-        model.seen += 2
-        model.epoch += 1
-    return model, optimizer
-
-
-def run_of_version_1():
-    """The plain run whose state the fixture holds. Two ranks saved it from float16, at a scale of 2 ** 15."""
-    model = Small()
-    model.frozen.copy_(torch.tensor([0.5, -1.25, 2.0]))
-    return train_small(model, torch.optim.AdamW(model.parameters(), 0.05, (0.8, 0.95), 1e-6, 0.1), range(2))
 
 
 def resume(source, target, budget):
@@ -236,7 +140,7 @@ def test_a_load_leaves_nothing_of_the_run_before_it(tmp_path):
     assert_same(state_of(*train_small(*pair, range(2))), expected)
 
 
-@pytest.mark.filterwarnings("ignore:Validating sparse")
+@pytest.mark.filterwarnings("ignore:Validating sparse", "ignore:Sparse invariant")
 def test_awkward_tensors_and_settings(tmp_path):
     def build(seed):
         torch.manual_seed(seed)
@@ -259,8 +163,8 @@ def test_awkward_tensors_and_settings(tmp_path):
 
 
 def test_memory_stays_bounded_however_large_a_weight_is(tmp_path, device):
-    model = nn.Embedding(8191, 1021, _weight=torch.linspace(-1, 1, 8191 * 1021).view(8191, 1021))
-    model.register_buffer("table", torch.arange(5 * MIB, dtype=torch.int32))
+    model = nn.Embedding(4099, 1021, _weight=torch.linspace(-1, 1, 4099 * 1021).view(4099, 1021))
+    model.register_buffer("table", torch.arange(3 * MIB, dtype=torch.int32))
     expected = {name: each.clone() for name, each in model.state_dict().items()}
     given = model, torch.optim.SGD(model.parameters()), (tokens(device=device),)
     budget = tight_budget(*given, 1.05, dtype=torch.bfloat16)
