@@ -1,6 +1,7 @@
 """Losses and dropouts that a training step has to divide."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -79,7 +80,10 @@ def test_a_tied_tables_two_gradients_share_their_memory():
     assert_same_gradients({name: weight.grad for name, weight in model.named_parameters()}, expected)
 
 
-def test_the_large_product_is_not_done_twice():
+def test_the_large_product_is_not_done_twice(request):
+    # With more threads, a product this narrow is predicted to cost less than the alternative.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     plan = check_step(Scored(LOSSES["mean"]), *batch(), share=0.1)
     assert plan.code.count("head_linear = ") + plan.code.count("head_linear_1 = ") == 1
 

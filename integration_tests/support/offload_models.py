@@ -76,3 +76,20 @@ def tight_budget(model, optimizer, args, factor=1.0, **options):
 
 def engine_of(model):
     return model._fitted_core.engine
+
+
+def offloaded(model, make=torch.optim.AdamW, args=None, device="cpu", **options):
+    """With `make`'s optimizer, on a budget that keeps most of a `net` on the host."""
+    optimizer = make and make(model.parameters())
+    args = (tokens(device=device),) if args is None else args
+    return snugfit.offload(model, optimizer, args, **{"device_budget": 620_000, **options})
+
+
+def take_steps(model, optimizer, count=3, device="cpu"):
+    losses = []
+    for step in range(count):
+        (loss := model(tokens(step, device=device))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses

@@ -1,6 +1,7 @@
 """Runs a test's function in real processes that share a gloo group. A hang fails the test."""
 
 import multiprocessing
+import os
 import runpy
 import tempfile
 import time
@@ -63,6 +64,9 @@ def _load(path):
 
 def _run(rank, world, folder, path, name):
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # gloo's thread spins on a lock if it preempts the holder, as it does with more ranks than cores.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         store = dist.FileStore(f"{folder}/store", world)
         dist.init_process_group(

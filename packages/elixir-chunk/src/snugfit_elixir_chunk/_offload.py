@@ -56,6 +56,8 @@ def offload(
     casts = {each.dtype: dtype for each in model.parameters() if dtype and each.is_floating_point()}
     with torch.inference_mode(False), torch.set_grad_enabled(optimizer is not None):
         takeover, core = Takeover(model, device), OffloadedCore(model, options, device, casts)
+        owners = [each for each in model.modules() if next(each.parameters(recurse=False), None) is not None]
+        hooks = [each.register_state_dict_post_hook(give_plain_state) for each in owners]
         try:
             takeover.replace_weights(specs)
             trace = _trace(core, takeover, example, dtype)
@@ -63,14 +65,12 @@ def offload(
             problem, division = _agree(ranks, _problem(core, trace, specs, uses, limits, ranks))
         except BaseException:
             takeover.undo()
+            for hook in hooks:
+                hook.remove()
             raise
         core.engine = _build(takeover, division.choice.layout, uses, Lanes(device), ranks, max_grad_norm)
         core.room.start(core.engine, problem, division, trace)
         core.nodes = collect_gradients(takeover.parameters)
-    for module in (
-        each for each in model.modules() if next(each.parameters(recurse=False), None) is not None
-    ):
-        module.register_state_dict_post_hook(give_plain_state)
     if optimizer is not None:
         hand_over(optimizer, core)
     for name, gradient in gradients.items():

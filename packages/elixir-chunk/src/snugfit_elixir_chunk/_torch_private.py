@@ -42,7 +42,21 @@ def exchange(one: torch.Tensor, other: torch.Tensor) -> None:
 
 
 def post_accumulate_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
-    return list((tensor._post_accumulate_grad_hooks or {}).values())
+    """Those that autograd leaves out when it has no gradient to accumulate."""
+    hooks = tensor._post_accumulate_grad_hooks
+    return list(hooks.values()) if hooks and not _calls_hooks_with_no_gradient() else []
+
+
+@functools.cache
+def _calls_hooks_with_no_gradient() -> bool:
+    calls: list[torch.Tensor] = []
+    with torch.enable_grad():
+        leaf = torch.ones((), device="cpu", requires_grad=True)
+        leaf.register_post_accumulate_grad_hook(calls.append)
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        node.register_prehook(lambda _: (None,))
+        leaf.clone().backward()
+    return bool(calls)
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -12,8 +12,10 @@ from snugfit_elixir_chunk._planning.budgets import Limit
 from snugfit_elixir_chunk._planning.search import Choice, Table
 
 # Planning loops takes seconds, and its times are predictions: a small gain is not worth either.
-_CROWDED_SHARE, _WORTHWHILE = 0.25, 0.9
-_MOST_HALVINGS = 3
+_CROWDED_SHARE, _WORTHWHILE_SHARE, _WORTHWHILE_SECONDS = 0.25, 0.05, 0.02
+_SHARES, _MOST_TRIES = (0.5, 0.8), 3
+# A plan also has fused kernels, which were predicted to save up to a fifth of a language model's step.
+_FUSED_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -53,26 +55,31 @@ class Problem:
             raise self._refusal(int(state), error) from None
         if (best := self._with(first)) is None:
             raise self._refusal(int(state), BudgetError("", minimum_bytes=first.nbytes))
-        for _ in range(_MOST_HALVINGS):
-            is_slowed = best.activations.seconds < _WORTHWHILE * best.choice.seconds
-            if not is_slowed or best.activations.nbytes < _CROWDED_SHARE * self.device.nbytes:
+        shares = list(_SHARES)
+        for _ in range(_MOST_TRIES):
+            if other := self._with_less(best, shares[0]):
+                best = other
+            elif not (shares := shares[1:]):
                 break
-            # With the state in the room that it gives up and no cost of its own, could half gain enough?
-            half = best.activations.nbytes // 2
-            if not self._beats(Activations(half, best.activations.seconds), best):
-                break
-            try:
-                other = self._beats(self.fit(half), best)
-            except BudgetError:
-                break
-            if other is None:
-                break
-            best = other
         return best
 
-    def _beats(self, activations: Activations, best: Division) -> Division | None:
-        other = self._with(activations)
-        return other if other and other.choice.seconds < _WORTHWHILE * best.choice.seconds else None
+    def _with_less(self, best: Division, share: float) -> Division | None:
+        """A part of the activations' room may serve the state better, even if they need not be chunked."""
+        activations, seconds = best.activations, best.choice.seconds
+        if not best.choice.host_bytes or activations.nbytes < _CROWDED_SHARE * self.device.nbytes:
+            return None
+        less = int(share * activations.nbytes)
+        goal = seconds - max(_WORTHWHILE_SHARE * seconds, _WORTHWHILE_SECONDS)
+        hope = self._with(
+            Activations(less, activations.seconds * (1 if activations.is_chunked else _FUSED_SHARE))
+        )
+        if hope is None or hope.choice.seconds > goal:
+            return None
+        try:
+            other = self._with(self.fit(less))
+        except BudgetError:
+            return None
+        return other if other and other.choice.seconds <= goal else None
 
     def _with(self, activations: Activations) -> Division | None:
         room = self.device.nbytes - self.other_bytes - activations.nbytes

@@ -7,8 +7,8 @@ their gradients. Every layout on a grid is priced, and the grid does not depend 
 minimum works.
 
     passes = max(compute, traffic)        with blocks to prefetch into, else compute + traffic
-    update = 1 / (1 / streamed + 1 / on the CPU), of which the next forward pass hides its own length
-    step   = passes + update on the device + what is not hidden
+    update = 1 / (1 / streamed + 1 / on the CPU), hidden under the next forward pass while the link is idle
+    step   = passes + the update's kernels + what is not hidden
 """
 
 from __future__ import annotations
@@ -38,7 +38,8 @@ _MOST_CHUNKS = 256
 _VALUE_COUNTS, _GRADIENT_COUNTS = 33, 9
 # One for the next chunk of values, and two for gradients: one fills while the other is reduced.
 _BLOCKS_TO_OVERLAP = 3
-_FORWARD_SHARE = 1 / 3
+# Of a step's compute with checkpointing; without, it is a third.
+_FORWARD_SHARE = 1 / 4
 # Hidden work is never quite free. This also makes the search use the device memory that it has.
 _HIDDEN_COST = 0.05
 # An update's two temporaries of up to eight bytes an element, where no fused kernel runs.
@@ -84,6 +85,7 @@ class Table:
         self._order = np.arange(len(chunks))
         self._whole = np.array([chunk.nbytes for chunk in chunks])
         self._shard = self._whole // world
+        self._itemsize = np.array([chunk.kind.dtype.itemsize for chunk in chunks])
         self._state = np.array([chunk.size // world * chunk.kind.state_bytes for chunk in chunks])
         self._has_gradient = np.array([chunk.kind.has_gradient for chunk in chunks])
         self._is_trained = np.array([chunk.kind.state is not None for chunk in chunks])
@@ -150,11 +152,13 @@ class Table:
         collectives = (fetches + self._has_gradient) * self._whole / rates.gather
         copies = self._shard * (fetches * values_away / rates.up + gradients_away / rates.down)
         self._traffic = (collectives + copies).sum(-1)[:, None]
+        self._forward_copies = (self._shard * values_away).sum(-1)[:, None] / rates.up
         self._latency = (is_cached * (fetches + self._has_gradient)).sum(-1)[:, None] * rates.latency_seconds
         touched = self._is_trained * (self._state + 2 * self._shard)
         up = self._is_trained * self._shard * (1 * gradients_away + (values_away & ~self._has_master))
         moved = np.maximum(up, self._is_trained * self._shard * values_away)
-        self._streamed = (moved + self._state) / rates.both_ways
+        pieces = -(-self._shard // self._itemsize // self.packing.piece)
+        self._streamed = (moved + self._state) / rates.both_ways + pieces * rates.latency_seconds
         bounced = self._shard * (
             ~gradients_away / rates.down + ~values_away * (2 - self._has_master) / rates.up
         )
@@ -167,7 +171,7 @@ class Table:
         self._update = shared + self._by_state(
             moved / rates.both_ways, moved / rates.both_ways * (self._state == 0)
         )
-        self._on_device = self._by_state(touched / rates.device_update, 0.0)
+        self._kernel_seconds = touched.sum() / rates.device_update
 
     def fastest(
         self, device_bytes: int, host_bytes: int, compute_seconds: float, below: Layout | None = None
@@ -177,10 +181,9 @@ class Table:
         if not fits.any():
             return None
         hidden = np.minimum(self._traffic, compute_seconds) * np.array([0, 1 - _HIDDEN_COST])[:, None, None]
-        update = self._update - np.minimum(self._update, _FORWARD_SHARE * compute_seconds) * (
-            1 - _HIDDEN_COST
-        )
-        seconds = compute_seconds + self._traffic - hidden + self._latency + self._on_device + update
+        idle = np.maximum(_FORWARD_SHARE * compute_seconds - self._forward_copies, 0)
+        update = self._update - np.minimum(self._update, idle) * (1 - _HIDDEN_COST)
+        seconds = compute_seconds + self._traffic - hidden + self._latency + self._kernel_seconds + update
         at = np.unravel_index(np.where(fits, seconds, np.inf).argmin(), seconds.shape)
         layout = Layout(self.packing, self._places(int(at[1]), int(at[2])), int(self._blocks[at[:2]]))
         return Choice(layout, int(self.device_bytes[at]), int(self.host_bytes[at[1:]]), float(seconds[at]))

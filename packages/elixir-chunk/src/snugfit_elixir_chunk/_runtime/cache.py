@@ -103,6 +103,8 @@ class Cache:
         fence = chunk.fence if block is not self.spare else self.fence_of(chunk, block)
         with self._lanes.on(Lane.FETCH, chunk.fence, fence):
             chunk.lend_shard(block)
+        if block is None and chunk.is_replica:  # An operator may hold it.
+            self._lanes.join(chunk.fence)
 
     def _vacate(self, later_than: int) -> Block | None:
         """A free block, or that of a chunk that is not needed until after that position."""

@@ -167,6 +167,7 @@ class Engine(Sealed):
             )
         with self.lock, torch.no_grad():
             self.notice_pass()
+            self.lanes.join()  # Autograd delivers on the stream that `offload` was called on.
             self.gradients.add(weight, gradient)
 
     def step(self, rule: Rule, groups: Sequence[Settings]) -> None:

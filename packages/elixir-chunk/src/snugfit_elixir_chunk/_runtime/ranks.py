@@ -71,8 +71,9 @@ class Ranks:
     def ask(self, mine: Request) -> bool:
         """Serves others until it is this request's turn. Says whether any rank needs its collective."""
         while self.size > 1:
-            table = torch.empty(self.size, len(mine), dtype=torch.int64, device="cpu")
-            dist.all_gather(list(table), torch.tensor(mine, device="cpu"), self.control)
+            # One hop, where gloo's all-gather takes a hop for each rank.
+            sent = torch.tensor([mine] * self.size, device="cpu")
+            dist.all_to_all_single(table := torch.empty_like(sent), sent, group=self.control)
             requests = [Request(*row) for row in table.tolist()]
             first = min(requests)
             alike = [(each.task, each.subject) == (first.task, first.subject) for each in requests]
