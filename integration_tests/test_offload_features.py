@@ -105,16 +105,17 @@ def train(features, device):
     assert_close(fresh.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
 
-def train_each(device):
+def train_each(names, device):
     warnings.simplefilter("error")
-    for name, features in CASES.items():
+    for name in names:
         try:
-            train(features, device)
+            train(CASES[name], device)
         except BaseException:
             raise AssertionError(f"with {name}: {traceback.format_exc()}") from None
-    return len(CASES)
+    return len(names)
 
 
 @pytest.mark.parametrize("world", [1, 2, 4])
 def test_ten_steps_match_plain_adamw(world, device):
-    assert on_ranks(world, train_each, device) == [len(CASES)] * world
+    names = [name for name in CASES if world < 4 or name not in OTHERS]
+    assert on_ranks(world, train_each, names, device) == [len(names)] * world

@@ -102,12 +102,12 @@ def test_gpt2_generate(gpt2, text, plugin):
 
 
 @torch.enable_grad()
-def test_distilgpt2_learns_as_it_does_plainly():
+def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded():
     name = "distilbert/distilgpt2"
     prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:4000]
     batches = hf.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids[0, : 5 * 128]
 
-    def train(budget):
+    def train(budget=None, device_budget=None, passes=4):
         model = hf.AutoModelForCausalLM.from_pretrained(name).train()
         # Its gradient alone, 147 MiB, is more than all the activations of a batch this short.
         model.transformer.wte.requires_grad_(False)
@@ -115,8 +115,12 @@ def test_distilgpt2_learns_as_it_does_plainly():
         optimizer, losses, peaks = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), [], []
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        if device_budget:
+            example = dict.fromkeys(("input_ids", "labels"), batches[None, :128]) | {"use_cache": False}
+            run, _ = snugfit.offload(model, optimizer, (), example, device_budget=device_budget)
+            assert run.offload_plan.host_bytes > 2**28
         torch.manual_seed(0)
-        for ids in batches.view(5, 1, -1).repeat(4, 1, 1):
+        for ids in batches.view(5, 1, -1).repeat(passes, 1, 1):
             with snugfit.watch(budget) as usage:
                 (loss := run(ids, labels=ids, use_cache=False).loss).backward()
             optimizer.step()
@@ -125,8 +129,9 @@ def test_distilgpt2_learns_as_it_does_plainly():
             peaks.append(usage.peak_bytes)
         return torch.tensor(losses), max(peaks)
 
-    expected, peak = train(None)
+    expected, peak = train()
     assert_close(train(peak // 3)[0], expected, atol=1e-3, rtol=0)
+    assert_close(train(device_budget="450MiB", passes=2)[0], expected[:10], atol=1e-3, rtol=0)
     assert expected[-5:].mean() < 0.7 * expected[:5].mean()
 
 

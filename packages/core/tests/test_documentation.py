@@ -6,7 +6,16 @@ import pytest
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.parametrize("page", ["docs/fit.md", "docs/training.md", "packages/fx-tracing/README.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "docs/fit.md",
+        "docs/training.md",
+        "docs/offload.md",
+        "packages/elixir-chunk/README.md",
+        "packages/fx-tracing/README.md",
+    ],
+)
 def test_the_example_runs(page):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     exec(compile(example, page, "exec"), {"__name__": "example"})

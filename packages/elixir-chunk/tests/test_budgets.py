@@ -17,6 +17,10 @@ def sgd(weights):
     return torch.optim.SGD(weights, 0.1, momentum=0.9)
 
 
+def stack():
+    return nn.Sequential(*(nn.Linear(*sizes, bias=False) for sizes in [(64, 256), (256, 64)] * 2))
+
+
 def host_bytes(model):
     stores = (
         each for b in engine_of(model).bundles for each in (*b.state.values(), *(c.shard for c in b.chunks))
@@ -42,7 +46,7 @@ def test_the_device_budget_holds_from_start_up(budget, dtype, device):
 
 
 def test_a_refusal_changes_nothing_and_its_minimum_works():
-    model, plain = net(layers=2), net(layers=2)
+    model, plain = net(layers=1), net(layers=1)
     optimizer, state = sgd(model.parameters()), torch.get_rng_state()
     minimum = tight_budget(model, optimizer, tokens())
     assert {type(each) for each in model.parameters()} == {nn.Parameter} and type(
@@ -60,16 +64,18 @@ def test_a_refusal_changes_nothing_and_its_minimum_works():
 
 def test_the_host_budget_holds_and_has_a_minimum():
     with pytest.raises(BudgetError, match="smallest host_budget") as refusal:
-        offloaded(net(), device_budget="1MB", host_budget="1KB")
-    model, _ = offloaded(net(), device_budget="1MB", host_budget=refusal.value.minimum_bytes)
+        offloaded(stack(), args=torch.ones(64), device_budget="900KB", host_budget="1KB")
+    model, _ = offloaded(
+        stack(), args=torch.ones(64), device_budget="900KB", host_budget=refusal.value.minimum_bytes
+    )
     assert 0 < host_bytes(model) <= refusal.value.minimum_bytes
 
 
 def test_a_containers_limit_cuts_the_budgets(monkeypatch):
-    files = {"/sys/fs/cgroup/memory.max": "900000", "/sys/fs/cgroup/memory.current": "400000"}
+    files = {"/sys/fs/cgroup/memory.max": "900000", "/sys/fs/cgroup/memory.current": "800000"}
     monkeypatch.setattr("snugfit._fit.budgets._read", lambda path: files.get(path, ""))
     with pytest.raises(BudgetError, match="all that is free for this rank"):
-        offloaded(net(), host_budget="64GiB")
+        offloaded(stack(), args=torch.ones(64), host_budget="64GiB")
 
 
 def test_activations_that_crowd_the_budget_are_chunked(device):

@@ -102,7 +102,7 @@ def test_what_it_cannot_do_is_refused_by_name():
     with pytest.raises(SnugfitError, match="1 parameters that are not the model's"):
         offloaded(net(), lambda weights: optim.SGD([*weights, torch.ones(1, requires_grad=True)]))
     model, optimizer = offloaded(net(), optim.SGD)
-    with pytest.raises(SnugfitError, match="before snugfit.offload"):
+    with pytest.raises(SnugfitError, match="Add every parameter group"):
         optimizer.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
     with pytest.raises(SnugfitError, match="state_dict"):
         optimizer.state[model.head.weight]

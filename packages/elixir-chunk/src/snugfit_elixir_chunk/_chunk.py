@@ -177,10 +177,9 @@ class Chunk:
             raise SnugfitError("The chunk needs a block. Pass one from pop_public_block.")
         if block._is_occupied:
             raise SnugfitError("Another chunk is in that block. Release it first.")
-        whole = self._room_in(block)
+        whole = block.payload if self.rcache_fused else self._room_in(block)
         self._block, self._whole, self.is_replica, block._is_occupied = block, whole, True, True
-        for member in self._members.values():
-            member.tensor.data = member.inside(whole)
+        self._point_tensors()
         return whole
 
     def _gather_into(self, whole: torch.Tensor) -> None:
@@ -220,5 +219,12 @@ class Chunk:
     def _leave(self) -> None:
         self.is_replica, self._whole = False, None
         self._block = self._block if self.rcache_fused else None
+        self._point_tensors()
+
+    def _point_tensors(self) -> None:
         for member in self._members.values():
-            member.tensor.data = self._absent.expand(member.tensor.shape)
+            member.tensor.data = (
+                self._absent.expand(member.tensor.shape)
+                if self._whole is None
+                else member.inside(self._whole)
+            )

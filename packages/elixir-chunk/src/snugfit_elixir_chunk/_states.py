@@ -10,6 +10,8 @@ class TensorState(Enum):
     HOLD_AFTER_BWD = auto()
     READY_FOR_REDUCE = auto()
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each operator on a weight needs six.
+
 
 MOVES = {
     TensorState.FREE: (TensorState.HOLD, TensorState.COMPUTE),

@@ -123,9 +123,9 @@ class Table:
 
     def _by_state(self, on_device: Array, on_host: Array) -> Array:
         """The sum over chunks, for each count of chunks whose state is on the device."""
-        shape = self._values.shape
-        gain = np.cumsum(np.broadcast_to(on_device, shape) - on_host, -1)
-        return np.broadcast_to(on_host, shape).sum(-1, keepdims=True) + np.pad(gain, ((0, 0), (1, 0)))
+        first, last = (np.broadcast_to(each, self._values.shape) for each in (on_device, on_host))
+        before, after = np.cumsum(first, -1), np.cumsum(last[:, ::-1], -1)[:, ::-1]
+        return np.pad(before, ((0, 0), (1, 0))) + np.pad(after, ((0, 0), (0, 1)))
 
     def _count_bytes(self) -> None:
         rounded, packing = self._setting.rounded, self.packing
@@ -153,7 +153,8 @@ class Table:
         copies = self._shard * (fetches * values_away / rates.up + gradients_away / rates.down)
         self._traffic = (collectives + copies).sum(-1)[:, None]
         self._forward_copies = (self._shard * values_away).sum(-1)[:, None] / rates.up
-        self._latency = (is_cached * (fetches + self._has_gradient)).sum(-1)[:, None] * rates.latency_seconds
+        transfers = is_cached * fetches + self._has_gradient
+        self._latency = transfers.sum(-1)[:, None] * rates.latency_seconds
         touched = self._is_trained * (self._state + 2 * self._shard)
         up = self._is_trained * self._shard * (1 * gradients_away + (values_away & ~self._has_master))
         moved = np.maximum(up, self._is_trained * self._shard * values_away)

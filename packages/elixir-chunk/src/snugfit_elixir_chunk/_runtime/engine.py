@@ -137,7 +137,7 @@ class Engine(Sealed):
         if not self.cache.bring(chunk):
             return None
         chunk.tensor_trans_state(chunk.tensors[weight], TensorState.COMPUTE)
-        return chunk.tensors[weight]
+        return chunk.view_of(weight)
 
     def prefetch(self) -> None:
         if self._has_moved_on:

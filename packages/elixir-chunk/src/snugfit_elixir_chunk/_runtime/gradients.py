@@ -42,7 +42,9 @@ class Gradients:
         if chunk not in self._open:
             self._start(chunk, None if chunk.rcache_fused else self._take_block(chunk))
         tensor, arrived = chunk.tensors[weight], self._open[chunk][1]
-        tensor.add_(gradient, alpha=weight.bundle.gradient_scale / LossScale.running / self._ranks.size)
+        chunk.view_of(weight).add_(
+            gradient, alpha=weight.bundle.gradient_scale / LossScale.running / self._ranks.size
+        )
         weight.has_gradient = True
         if weight not in arrived:
             arrived.add(weight)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class Handle(Sealed):
         chunk = self.weight.bundle.chunks[self.is_gradient]
         if is_copy and chunk.is_replica:
             self.engine.cache.wait_for(chunk)
-            chunk.tensors[self.weight].copy_(held)
+            chunk.view_of(self.weight).copy_(held)
         if is_copy or not chunk.rcache_fused:
             shards.put(self.weight, chunk.shard, held)
         if self.is_gradient:
@@ -99,3 +99,46 @@ class Handle(Sealed):
             return shards.gathered(
                 self.weight, self.weight.bundle.master, self.engine.ranks, self.weight.given_dtype
             )
+
+
+class Holding:
+    """Keeps an operator's chunks in their blocks. If those run out, the operator is given copies."""
+
+    def __init__(self) -> None:
+        self.values: dict[Handle, torch.Tensor] = {}
+        self.pinned: list[Handle] = []
+        self._engines: list[Engine] = []
+
+    def take(self, handles: Iterable[Handle]) -> None:
+        for handle in handles:
+            if handle.source is None:
+                self._pin(handle)
+            else:
+                self.values[handle] = handle.source().to(handle.device, handle.dtype).contiguous()
+        for engine in self._engines:
+            engine.prefetch()
+
+    def let_go(self) -> None:
+        try:
+            self._unpin()
+        finally:
+            for engine in self._engines:
+                engine.lock.release()
+
+    def _pin(self, handle: Handle) -> None:
+        handle.check()
+        if (engine := handle.engine) not in self._engines:
+            engine.lock.acquire()
+            self._engines.append(engine)
+        if (held := engine.hold(handle.weight, handle.is_gradient)) is None:
+            self.values.update({each: self.values[each].clone() for each in self.pinned})
+            self._unpin()
+            held = engine.hold(handle.weight, handle.is_gradient)
+        assert held is not None
+        self.values[handle] = held
+        self.pinned.append(handle)
+
+    def _unpin(self) -> None:
+        while self.pinned:
+            handle = self.pinned.pop()
+            handle.engine.let_go(handle.weight, handle.is_gradient)

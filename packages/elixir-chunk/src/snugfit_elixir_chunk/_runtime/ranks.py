@@ -63,7 +63,8 @@ class Ranks:
             dist.init_process_group("nccl" if device.type == "cuda" and not is_shared else "gloo")
         self.data = Group(None)
         self.rank, self.size = self.data.rank, self.data.size
-        self.control: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+        new_group: Any = dist.new_group
+        self.control = new_group(backend="gloo") if self.size > 1 else None
         if self.size > 1 and device.type == "cpu":
             self.data = Group(self.control)
         self.serve: Callable[[Request], None] = lambda request: None

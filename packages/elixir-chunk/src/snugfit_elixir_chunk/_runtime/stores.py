@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from snugfit._graph.values import dense_strides
 from snugfit_elixir_chunk._chunk import Chunk
 from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._planning.layout import ChunkSpec, Place, Places, WeightSpec
@@ -19,6 +20,7 @@ class Weight:
 
     def __init__(self, spec: WeightSpec, given_dtype: torch.dtype) -> None:
         self.spec, self.given_dtype, self.numel = spec, given_dtype, spec.numel
+        self.strides = dense_strides(spec.shape)
         self.has_gradient = False
         """Its `.grad` is not None."""
         self.gradient_epoch = 0
@@ -34,7 +36,10 @@ class Weight:
 
 
 class StoredChunk(Chunk):
-    """A chunk that is born closed, with its shard at `place`."""
+    """A chunk that is born closed, with its shard at `place`.
+
+    Its tensors only carry the states. Pointing them all at a block would cost more than `view_of` does.
+    """
 
     def __init__(self, bundle: Bundle, number: int, place: Place) -> None:
         spec, lanes = bundle.spec, bundle.lanes
@@ -52,6 +57,14 @@ class StoredChunk(Chunk):
         for weight, tensor in self.tensors.items():
             self._add(tensor, weight.offset)
         self._leave()
+
+    def _point_tensors(self) -> None:
+        pass
+
+    def view_of(self, weight: Weight) -> torch.Tensor:
+        """In the replica, which starts its block."""
+        assert self._whole is not None
+        return self._whole.as_strided(weight.spec.shape, weight.strides, weight.offset)
 
     def lend_shard(self, block: Block | None) -> None:
         """Takes part in a gather that only other ranks need. None is the chunk's own block."""

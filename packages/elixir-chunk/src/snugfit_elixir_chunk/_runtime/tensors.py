@@ -6,8 +6,8 @@ weight's module all get true values, with no hook on any module. A view of one i
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from snugfit._call.objects import Fetched
 from snugfit._graph.effects import written_arguments
 from snugfit._graph.values import instances, substitute
 from snugfit_elixir_chunk import _torch_private as private
-from snugfit_elixir_chunk._runtime.handles import Handle
+from snugfit_elixir_chunk._runtime.handles import Handle, Holding
 from snugfit_elixir_chunk._runtime.scaling import LossScale
 
 aten = torch.ops.aten
@@ -46,8 +46,13 @@ class OffloadedTensor(Fetched):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if private.is_pure_view(op) and isinstance(first := args[0], OffloadedTensor):
+            if op is aten.detach.default or (op is aten.t.default and first.ndim <= 2):  # The usual ones.
+                order = slice(None, None, -1 if op is aten.t.default else 1)
+                return _view(
+                    first, first.shape[order], first.stride()[order], first.storage_offset(), first.dtype
+                )
             views = op(_geometry(first), *args[1:], **kwargs)
-            return substitute(views, torch.Tensor, lambda view: _view(first, view, view.storage_offset()))
+            return substitute(views, torch.Tensor, lambda view: _like(first, view, view.storage_offset()))
         if not private.is_mutable(op):
             return _by_item(op, args, kwargs) if _is_foreach(op) else _run(op, args, kwargs, ())
         return _by_item(op, args, kwargs) if _is_foreach(op) else _write(op, args, kwargs)
@@ -144,14 +149,20 @@ def _geometry(tensor: OffloadedTensor) -> torch.Tensor:
     return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _view(base: OffloadedTensor, like: torch.Tensor, offset: Any) -> OffloadedTensor:
+def _like(base: OffloadedTensor, like: torch.Tensor, offset: Any) -> OffloadedTensor:
     if like.is_conj() or like.is_neg():
         raise SnugfitError(f"{base._handle.name!r} is offloaded, and has no conjugated view. Clone it first.")
-    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-        view = private.without_data(
-            OffloadedTensor, like.shape, like.stride(), offset, like.dtype, base.device
-        )
+    return _view(base, like.shape, like.stride(), offset, like.dtype)
+
+
+def _view(
+    base: OffloadedTensor, shape: Sequence[int], strides: Sequence[int], offset: Any, dtype: torch.dtype
+) -> OffloadedTensor:
+    if torch.is_inference_mode_enabled():
+        # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+        with torch.inference_mode(False):
+            return _view(base, shape, strides, offset, dtype)
+    view = private.without_data(OffloadedTensor, shape, strides, offset, dtype, base._handle.device)
     view._handle = base._handle
     return view
 
@@ -161,6 +172,8 @@ def _start_of(held: torch.Tensor, dtype: torch.dtype) -> int:
 
 
 def _inside(held: torch.Tensor, tensor: OffloadedTensor) -> torch.Tensor:
+    if type(tensor) is OffloadedParameter:
+        return held
     offset = _start_of(held, tensor.dtype) + tensor.storage_offset()
     if tensor.dtype == held.dtype:
         return held.as_strided(tensor.shape, tensor.stride(), offset)
@@ -168,6 +181,7 @@ def _inside(held: torch.Tensor, tensor: OffloadedTensor) -> torch.Tensor:
     return empty.set_(held.untyped_storage(), offset, tensor.shape, tensor.stride())
 
 
+@functools.cache
 def _is_foreach(op: Any) -> bool:
     return "_foreach_" in op.__name__ and not (op.overloadpacket in _INDIVISIBLE and "Tensor" in op.__name__)
 
@@ -208,75 +222,51 @@ def _write(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _run(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[OffloadedTensor]) -> Any:
-    tensors = {each._handle: each for each in (*written, *instances((args, kwargs), OffloadedTensor))}
-    targets = list(dict.fromkeys(each._handle for each in written))
-    with _Holding() as holding:
-        for handle in tensors:
-            holding.add(handle)
-        for engine in {handle.engine for handle in holding.pinned}:
-            engine.prefetch()
+    operands = _Operands((*written, *_offloaded_in(args), *_offloaded_in(kwargs.values())))
+    targets = dict.fromkeys([each._handle for each in written])
+    try:
+        operands.take(operands.tensors)
         for handle in targets:
             handle.meet_to_write()
-        given: dict[int, OffloadedTensor] = {}
-
-        def real(tensor: OffloadedTensor) -> torch.Tensor:
-            given[id(inner := _inside(holding.values[tensor._handle], tensor))] = tensor
-            return inner
-
-        real_args, real_kwargs = substitute((tuple(args), kwargs), OffloadedTensor, real)
+        real_args = list(map(operands.real, args))
+        real_kwargs = {name: operands.real(each) for name, each in kwargs.items()}
         result = op(*real_args, **real_kwargs)
         for handle in targets:
-            handle.write_back(holding.values[handle], is_copy=handle not in holding.pinned)
-
-        def outside(tensor: torch.Tensor) -> torch.Tensor:
-            """No reference into a block may outlive the operator."""
-            if id(tensor) in given:
-                return given[id(tensor)]
-            for handle, held in holding.values.items():
-                offset = (
-                    tensor.storage_offset() - _start_of(held, tensor.dtype)
-                    if private.shares_memory(tensor, held)
-                    else -1
-                )
-                if 0 <= offset * tensor.dtype.itemsize < max(held.nbytes, 1):
-                    return _view(tensors[handle], tensor, offset)
-            return tensor
-
-        return substitute(result, torch.Tensor, outside)
+            handle.write_back(operands.values[handle], is_copy=handle not in operands.pinned)
+        return operands.outside(result)
+    finally:
+        operands.let_go()
 
 
-class _Holding:
-    """Keeps an operator's chunks in their blocks. If those run out, it is given copies."""
+class _Operands(Holding):
+    def __init__(self, tensors: Sequence[OffloadedTensor]) -> None:
+        super().__init__()
+        self.tensors = {each._handle: each for each in tensors}
+        self._given: dict[int, OffloadedTensor] = {}
 
-    def __init__(self) -> None:
-        self._locks = contextlib.ExitStack()
-        self.values: dict[Handle, torch.Tensor] = {}
-        self.pinned: list[Handle] = []
+    def real(self, value: Any) -> Any:
+        if isinstance(value, OffloadedTensor):
+            self._given[id(inner := _inside(self.values[value._handle], value))] = value
+            return inner
+        return list(map(self.real, value)) if isinstance(value, list) else value
 
-    def __enter__(self) -> _Holding:
-        return self
+    def outside(self, value: Any) -> Any:
+        """No reference into a block may outlive the operator."""
+        if not isinstance(value, torch.Tensor):
+            return type(value)(map(self.outside, value)) if isinstance(value, list | tuple) else value
+        if id(value) in self._given:
+            return self._given[id(value)]
+        for handle, held in self.values.items():
+            if private.shares_memory(value, held):
+                offset = value.storage_offset() - _start_of(held, value.dtype)
+                if 0 <= offset * value.dtype.itemsize < max(held.nbytes, 1):
+                    return _like(self.tensors[handle], value, offset)
+        return value
 
-    def __exit__(self, *_: object) -> None:
-        with self._locks:
-            for handle in self.pinned:
-                handle.engine.let_go(handle.weight, handle.is_gradient)
 
-    def add(self, handle: Handle) -> None:
-        if handle.source is not None:
-            self.values[handle] = handle.source().to(handle.device, handle.dtype).contiguous()
-            return
-        handle.check()
-        self._locks.enter_context(handle.engine.lock)
-        held = handle.engine.hold(handle.weight, handle.is_gradient)
-        if held is None:
-            self._copy_out()
-            held = handle.engine.hold(handle.weight, handle.is_gradient)
-        assert held is not None
-        self.values[handle] = held
-        self.pinned.append(handle)
-
-    def _copy_out(self) -> None:
-        for handle in self.pinned:
-            self.values[handle] = self.values[handle].clone()
-            handle.engine.let_go(handle.weight, handle.is_gradient)
-        self.pinned.clear()
+def _offloaded_in(values: Iterable[Any]) -> Iterator[OffloadedTensor]:
+    for value in values:
+        if isinstance(value, OffloadedTensor):
+            yield value
+        elif isinstance(value, list):
+            yield from _offloaded_in(value)

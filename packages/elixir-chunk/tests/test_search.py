@@ -1,0 +1,107 @@
+"""The choice of a layout, on the sizes of a large model and made-up rates."""
+
+import itertools
+
+import pytest
+import torch
+
+from offload_models import engine_of, net, offloaded, take_steps
+from snugfit import BudgetError
+from snugfit_elixir_chunk._planning.budgets import Limit
+from snugfit_elixir_chunk._planning.choice import Activations, Problem
+from snugfit_elixir_chunk._planning.layout import Kind, Place, WeightSpec
+from snugfit_elixir_chunk._planning.rates import Rates
+from snugfit_elixir_chunk._planning.search import Setting, Table, packings
+from snugfit_elixir_chunk._runtime.cache import Cache
+from snugfit_elixir_chunk._runtime.schedule import Schedule
+
+GIB = 2**30
+KIND = Kind(torch.bfloat16, True, ("master", "exp_avg", "exp_avg_sq"))
+SHAPES = [(50257, 1600), *[(1600, 4800), (1600,), (1600, 6400), (6400, 1600)] * 24]
+WEIGHTS = [WeightSpec(str(at), shape, KIND, 0) for at, shape in enumerate(SHAPES)]
+
+
+def tables(world=1, cpu_update=6e10):
+    rates = Rates(4e10, 4e10, 3e10, 2e12, cpu_update, 1e-4, float("inf") if world == 1 else 1e11)
+    setting = Setting(world, rates, [[each.name] for each in WEIGHTS], int)
+    return [Table(each, setting) for each in packings(WEIGHTS, world)]
+
+
+def solve(tables, device, host=100, activations=1, fit=None):
+    limits = Limit("device_budget", "auto", int(device * GIB)), Limit("host_budget", "auto", int(host * GIB))
+
+    def refuse(_):
+        raise BudgetError("", minimum_bytes=activations * GIB)
+
+    return Problem(tables, *limits, 0, lambda: Activations(activations * GIB, 0.15), fit or refuse).solve()
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_more_memory_is_never_slower_and_ends_on_the_device(world):
+    found = tables(world)
+    choices = [solve(found, device).choice for device in (2, 3, 5, 8, 20)]
+    assert all(a.seconds >= b.seconds for a, b in itertools.pairwise(choices))
+    assert choices[0].seconds > 1.1 * choices[-1].seconds and choices[-1].host_bytes == 0
+    for choice in choices:
+        chunks = choice.layout.packing.chunks
+        assert sorted(name for chunk in chunks for name in chunk.offsets) == sorted(w.name for w in WEIGHTS)
+        assert all(chunk.size % world == 0 for chunk in chunks)
+
+
+def test_the_cpus_share_of_the_update_follows_its_speed():
+    def share(rate):
+        away = [at for at in solve(tables(cpu_update=rate), 3).choice.layout.places if at.state is Place.HOST]
+        return sum(each.is_updated_by_cpu for each in away) / len(away)
+
+    assert share(1e8) == 0 and 0.3 < share(4e10) < 0.7 and share(1e13) > 0.9
+
+
+@pytest.mark.parametrize(("seconds", "is_chunked"), [(0.155, True), (0.6, False)])
+def test_activations_give_way_to_state_only_where_that_is_faster(seconds, is_chunked):
+    division = solve(tables(), 10, activations=9, fit=lambda size: Activations(size, seconds, True))
+    assert division.activations.is_chunked is is_chunked
+
+
+def fewest_loads(order, capacity):
+    """By trying every eviction."""
+    costs = {frozenset(): 0}
+    for number in order:
+        after = {}
+        for held, cost in costs.items():
+            options = [held] if number in held or len(held) < capacity else [held - {each} for each in held]
+            for kept in options:
+                after[kept | {number}] = min(after.get(kept | {number}, 1e9), cost + (number not in held))
+        costs = after
+    return min(costs.values())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_evicting_by_next_use_is_optimal_once_a_pass_is_known(seed):
+    draws = torch.randint(7, (60,), generator=torch.Generator().manual_seed(seed))
+    order, schedule = draws.unique_consecutive().tolist(), Schedule({"pass": [0, 1, 2]})
+    for _ in range(2):
+        schedule.start("pass")
+        held, loads = set(), 0
+        for number in order:
+            schedule.note(number)
+            if number not in held and len(held) == 3:
+                held.remove(max(held, key=schedule.needed_at))
+            loads += number not in held
+            held.add(number)
+    assert loads == fewest_loads(order, 3)
+
+
+def test_chunks_are_fetched_before_they_are_needed(monkeypatch):
+    model, optimizer = offloaded(net(layers=12), device_budget="900KB")
+    take_steps(model, optimizer, 2)
+    misses, bring, cache = [], Cache.bring, engine_of(model).cache
+
+    def noting(self, chunk):
+        misses.append(not chunk.is_replica and not chunk.rcache_fused)
+        return bring(self, chunk)
+
+    monkeypatch.setattr(Cache, "bring", noting)
+    engine_of(model).lanes.finish(*(fence for each in engine_of(model).bundles for fence in each.fences))
+    before = cache.evictions
+    take_steps(model, optimizer, 1)
+    assert cache.evictions - before > 10 and sum(misses) <= 2
