@@ -2,6 +2,8 @@
 
 import os
 import socket
+import time
+import warnings
 
 import pytest
 import torch
@@ -65,8 +67,67 @@ def refusals(rank, device):
         offloaded(torch.nn.Linear(64, 64), args=torch.ones(1 + 9999 * rank, 64, device=device))
 
 
+def differing_writes(rank, device):
+    (model, optimizer), plain = offloaded(net(), sgd, device=device), net().to(device)
+    for each, value in ((model, 0.1 + rank), (plain, 0.1)):
+        each.blocks[0].up.weight.data.fill_(value)
+        each.blocks[1].up.weight.data.copy_(torch.tensor(value))
+    model.head.weight.grad = torch.full((101, 48), 2.0 * rank, device=device)
+    model.head.weight.grad.add_(rank)
+    with pytest.raises(SnugfitError, match="same on all ranks"):
+        dist.all_reduce(model.head.weight.grad)
+    optimizer.step()
+    plain.head.weight.data.sub_(0.1 * 1.5)
+    assert_close(model(tokens(device=device)), plain(tokens(device=device)))
+    assert_close(model.state_dict(), plain.state_dict(), check_device=False)
+
+
+class Stack(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(96, 96) for _ in range(8))
+
+    def forward(self, x, step=1):
+        for layer in self.layers[::step]:
+            x = layer(x).tanh()
+        return x
+
+
+def two_models_in_one_pass(rank, device):
+    """Rank 1 skips half of the second model, and then all of it."""
+
+    def loss(first, second, rank, step):
+        hidden = first(torch.full((1 + 5 * rank, 96), 0.5, device=device))
+        return (hidden if rank and step else second(hidden, 1 + rank)).square().mean()
+
+    pairs = [offloaded(Stack(), sgd, torch.ones(1, 96, device=device), device_budget="550KB") for _ in "ab"]
+    plain = torch.nn.ModuleList([Stack(), Stack()]).to(device)
+    for step in range(2):
+        loss(pairs[0][0], pairs[1][0], rank, step).backward()
+        dist.barrier()
+        (sum(loss(*plain, each, step) for each in range(2)) / 2).backward()
+        for optimizer in (pairs[0][1], pairs[1][1], sgd(plain.parameters())):
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(
+        [model.state_dict() for model, _ in pairs], [each.state_dict() for each in plain], check_device=False
+    )
+
+
+def a_long_wait_is_explained(rank, device):
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        patch.setattr("snugfit_elixir_chunk._runtime.ranks._PATIENCE_SECONDS", 0.05)
+        model, _ = offloaded(torch.nn.Linear(2, 2), sgd, torch.ones(2, device=device))
+        time.sleep(rank)
+        model.state_dict()
+    assert rank or any("all must take part" in str(each.message) for each in found)
+
+
 def disagree(device):
-    for scenario in (uneven_work, overflow_on_one_rank, refusals):
+    first = (a_long_wait_is_explained, uneven_work, overflow_on_one_rank)
+    for scenario in (*first, differing_writes, two_models_in_one_pass, refusals):
         scenario(dist.get_rank(), device)
     return "done"
 

@@ -154,9 +154,9 @@ def test_a_model_that_routes_by_its_data_trains_and_is_marked():
     assert_close(model.state_dict(), plain.state_dict())
 
 
-def sharing():
+def sharing(kind):
     model = net()
-    model.head.weight = nn.Parameter(model.embed.weight.data)
+    model.alias = kind(model.embed.weight.data[1:])
     return model
 
 
@@ -176,7 +176,8 @@ def sharing():
         ),
         (SnugfitError, "example call fails.*tokens", lambda: offloaded(net(), args=())),
         (SnugfitError, "meta", lambda: offloaded(net(), device="meta")),
-        (SnugfitError, "share memory", lambda: offloaded(sharing())),
+        (SnugfitError, "share memory", lambda: offloaded(sharing(nn.Parameter))),
+        (SnugfitError, "share memory", lambda: offloaded(sharing(torch.detach))),
         (SnugfitError, "no parameters", lambda: offloaded(nn.ReLU(), None)),
         (SnugfitError, "no shape yet", lambda: offloaded(nn.LazyLinear(3))),
         (SnugfitError, "compile", lambda: offloaded(snugfit.fit(net(), compile=True))),
@@ -185,3 +186,13 @@ def sharing():
 def test_bad_input_is_named(error, message, action):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_calls_that_wait_for_one_backward_pass_share_the_budget():
+    model = net()
+    with snugfit.watch(budget := 1_600_000):
+        model, _ = offloaded(model, sgd, tokens(rows=8), device_budget=budget)
+        before = model.offload_plan.host_bytes
+        for _ in range(2):
+            sum(model(tokens(each, rows=8)) for each in range(3)).backward()
+    assert model.offload_plan.host_bytes > before

@@ -112,3 +112,16 @@ def test_what_it_cannot_do_is_refused_by_name():
     optimizer.param_groups[0]["momentum"] = 0.9
     with pytest.raises(SnugfitError, match="momentum_buffer"):
         optimizer.step()
+
+
+def test_sparse_gradients_and_their_momentum():
+    found = []
+    for is_offloaded in (True, False):
+        model = net(layers=1)
+        model.embed.sparse = True
+        take_steps(model, optimizer := optim.SGD(model.parameters(), 0.1, 0.9), 1)
+        if is_offloaded:
+            model, optimizer = snugfit.offload(model, optimizer, tokens())
+        take_steps(model, optimizer)
+        found.append(model.state_dict())
+    assert_close(*found)

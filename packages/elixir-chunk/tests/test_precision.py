@@ -1,12 +1,14 @@
 """bfloat16 and float16 over float32 masters."""
 
 import copy
+import io
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import snugfit
 from offload_models import net, offloaded, take_steps, tokens
@@ -142,3 +144,37 @@ def test_torchs_own_autocast_and_scaler_work():
         found.append((model.state_dict(), scaler.get_scale()))
     assert 2**14 < found[0][1] < 2**19
     assert_close(*found, atol=1e-3, rtol=0)
+
+
+def test_a_decay_too_small_for_bfloat16_reaches_the_master():
+    (model, _), plain = offloaded(net(), dtype=torch.bfloat16, **ROOM), net()
+    for each in (model, plain):
+        for _ in range(5):
+            each.head.weight.data[2:].mul_(0.999)
+            torch._foreach_lerp_([each.embed.weight.data], [torch.ones(101, 48).to(each.head.weight)], 1e-4)
+    assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+class Conditioned(nn.Linear):
+    def forward(self, x, time):
+        return super().forward(x).float() * time.float().sin()[:, None]
+
+
+def test_an_input_that_the_model_widens_is_not_rounded():
+    plain, x, time = Conditioned(8, 4), torch.randn(2, 8), torch.tensor([997.0, 999.0])
+    model, _ = offloaded(copy.deepcopy(plain), args=(x, time), dtype=torch.bfloat16, **ROOM)
+    assert_close([model(x, time), model(x, time=time)], [plain(x, time)] * 2, atol=0.03, rtol=0)
+
+
+def test_a_float16_loss_is_an_ordinary_tensor_and_refuses_foreign_weights():
+    model, optimizer = offloaded(WithAuxiliary(), sgd, torch.ones(8), dtype=torch.float16, **ROOM)
+    loss, head, file = model(torch.ones(8)).float().sum(), nn.Linear(4, 1), io.BytesIO()
+    torch.save(loss, file)
+    assert f"{loss:.2f}" == f"{torch.load(io.BytesIO(file.getvalue())).item():.2f}"
+    for outer in (head, partial(checkpoint, head, use_reentrant=True)):
+        with pytest.raises(SnugfitError, match="outside the offloaded model"):
+            (outer(result := model(torch.ones(8)).float()) + result.sum()).backward()
+    before = model.state_dict()["last.bias"]
+    (model.last.bias.float().sum() / 8).backward()  # This is not scaled.
+    optimizer.step()
+    assert_close(model.state_dict()["last.bias"], before - 1 / 8)

@@ -191,3 +191,37 @@ def test_the_memory_goes_with_the_model():
     for _ in range(3):  # Autograd's nodes let go of the weights only as they are collected.
         gc.collect()
     assert engine() is None
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_data_can_be_swapped_for_an_average_and_back(dtype):
+    (model, _), shadow = offloaded(net(), dtype=dtype, device_budget="1.4MB"), net(seed=1).to(dtype)
+    backup = [each.data for each in model.parameters()]
+    for weight, other in zip(model.parameters(), shadow.parameters(), strict=True):
+        weight.data = other.data
+    assert_close(model(tokens()), shadow(tokens()), atol=0.02, rtol=0)
+    assert torch.equal(backup[0], net().embed.weight.to(dtype))
+    with pytest.raises(SnugfitError, match="former value"):
+        backup[0].zero_()
+    for weight, old in zip(model.parameters(), backup, strict=True):
+        weight.data = old
+        weight.data *= 1
+    assert_close(model.state_dict(), net().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_what_a_stored_gradient_cannot_do_raises():
+    model, _ = offloaded(net())
+    model(tokens()).backward()
+    kept = model.head.weight.grad
+    model.head.weight.grad = torch.zeros(kept.shape)
+    with pytest.raises(SnugfitError, match="replaced"):
+        kept.norm()
+    with pytest.raises(SnugfitError, match="create_graph"):
+        model(tokens()).backward(create_graph=True)
+
+
+def test_a_functional_call_uses_the_weights_that_it_is_given():
+    model, other = offloaded(net())[0], net(seed=1)
+    with torch.no_grad():
+        assert_close(torch.func.functional_call(model, other.state_dict(), tokens()), other(tokens()))

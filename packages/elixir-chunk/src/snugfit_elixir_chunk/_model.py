@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,11 +15,12 @@ from snugfit import SnugfitError
 from snugfit._call.call import Call
 from snugfit._fit.traces import Trace
 from snugfit._fit.wrappers import Core, FittedModule, Options
-from snugfit_elixir_chunk._room import Room
+from snugfit_elixir_chunk._inputs import Inputs
+from snugfit_elixir_chunk._room import LiveGraph, Room
 from snugfit_elixir_chunk._runtime import scaling
 from snugfit_elixir_chunk._runtime.engine import Engine
 from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter, OffloadedTensor
-from snugfit_elixir_chunk._torch_private import parameters_of
+from snugfit_elixir_chunk._torch_private import node_number, parameters_of
 
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "half", "bfloat16", "float", "double", "type", "to_empty"})
 
@@ -31,7 +33,7 @@ class OffloadedCore(Core):
     def __init__(
         self, model: nn.Module, options: Options, device: torch.device, casts: dict[torch.dtype, torch.dtype]
     ) -> None:
-        self.model, self.room, self._device, self._casts = model, Room(options), device, casts
+        self.model, self.room, self._device, self.inputs = model, Room(options), device, Inputs(casts)
         super().__init__(options, self.room)
         self.parameters = dict(model.named_parameters())
         self._slots = [
@@ -41,7 +43,7 @@ class OffloadedCore(Core):
         ]
 
     def trace(self, example: Call) -> Trace:
-        args, kwargs = self._prepared(example.args, example.kwargs)
+        args, kwargs = self._prepared(example.args, example.kwargs, self.model)
         return self._fitter.trace(self._call(self.model, args, kwargs))
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -53,44 +55,32 @@ class OffloadedCore(Core):
         return self._as_pass(super().method, method, args, kwargs)
 
     def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return super().plan(function, *self._prepared(args, kwargs))
+        return super().plan(function, *self._prepared(args, kwargs, function))
 
     def _as_pass(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         if self._fitter.is_bypassed:
             return function(*args, **kwargs)
-        self.check_weights()
+        first = node_number()
         with self._forward_pass(function):
-            result = run(function, *self._prepared(args, kwargs))
-        if torch.is_grad_enabled():
-            outputs = [each for each in Call(function, [result], {}).tensors if each.grad_fn is not None]
-            # A reentrant checkpoint runs a backward pass of its own, whose end is not the end of this one.
-            for node in {each.grad_fn for each in outputs}:
-                node.register_prehook(lambda _, engine=self.engine: engine.notice_pass())  # type: ignore[union-attr]
-            scaling.mark(outputs if self.engine.scale.is_dynamic else ())
+            self.room.start_call()
+            result = run(function, *self._prepared(args, kwargs, function))
+            graph = self.room.end_call()
+        outputs = Call(function, [result], {}).tensors if torch.is_grad_enabled() else []
+        outputs = [each for each in outputs if each.grad_fn is not None]
+        for node in {each.grad_fn for each in outputs}:
+            node.register_prehook(partial(_begin_backward, self.engine, graph))  # type: ignore[union-attr]
+        if self.engine.scale.is_dynamic:
+            scaling.mark_outputs(outputs, range(first, node_number()))
         return result
 
     def _forward_pass(self, function: Any) -> AbstractContextManager[None]:
         return self.engine.forward_pass((getattr(function, "__name__", "forward"), torch.is_grad_enabled()))
 
-    def _prepared(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        args, kwargs = self._cast((tuple(args), kwargs))
-        tensors = Call(self.model, args, kwargs).tensors
-        self.room.input_bytes = sum(
-            each.numel() * each.element_size() for each in tensors if each.device == self._device
-        )
+    def _prepared(self, args: Any, kwargs: Any, function: Any) -> tuple[Any, Any]:
+        args, kwargs = self.inputs.cast(function, args, kwargs)
+        here = (each for each in Call(function, args, kwargs).tensors if each.device == self._device)
+        self.room.input_bytes = sum(each.numel() * each.element_size() for each in here)
         return args, kwargs
-
-    def _cast(self, value: Any) -> Any:
-        """A container is rebuilt only if it has to be, as the model may write into it."""
-        if isinstance(value, torch.Tensor):
-            return scaling.unmarked(value).to(self._casts.get(value.dtype, value.dtype))
-        if type(value) not in (tuple, list, dict):
-            return value
-        old = list(value.values()) if isinstance(value, dict) else value
-        new = [self._cast(each) for each in old]
-        if all(a is b for a, b in zip(old, new, strict=True)):
-            return value
-        return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
 
     def check_weights(self) -> None:
         for module, name, parameter, path in self._slots:
@@ -109,6 +99,12 @@ class OffloadedCore(Core):
             raise SnugfitError(
                 f"An offloaded model keeps its device and dtype: .{name}() is refused. Use state_dict()."
             )
+
+
+def _begin_backward(engine: Engine, graph: LiveGraph, gradients: object) -> None:
+    """Seen here, at the outputs: a reentrant checkpoint's own backward pass ends before this one does."""
+    graph.nbytes = 0
+    engine.notice_pass()
 
 
 class OffloadedModule(FittedModule):

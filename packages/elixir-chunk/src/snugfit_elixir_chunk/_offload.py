@@ -111,6 +111,8 @@ def _trace(core: OffloadedCore, takeover: Takeover, example: Call, dtype: torch.
     if dtype is not None and profile.mixes_precisions(trace, dtype):
         takeover.place_buffers(dtype)
         trace = core.trace(example)
+    if core.inputs.keep_what_is_widened(example, trace):
+        trace = core.trace(example)
     if isinstance(error := getattr(trace.capture, "error", None), TypeError):
         raise SnugfitError(f"The example call fails: {error}") from error
     return trace

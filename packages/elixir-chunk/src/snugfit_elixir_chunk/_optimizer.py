@@ -129,7 +129,9 @@ class OffloadedOptimizer(Optimizer):
             names = [name for name in weight.bundle.state if name != "master"]
             for name in names:
                 value = state.get(name)
-                shards.put(weight, weight.bundle.state[name], torch.zeros(()) if value is None else value)
+                shards.put(
+                    weight, weight.bundle.state[name], torch.zeros(()) if value is None else value.to_dense()
+                )
             weight.steps = int(state.get("step", 1)) * any(state.get(name) is not None for name in names)
 
 

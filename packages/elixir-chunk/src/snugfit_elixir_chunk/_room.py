@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,13 @@ _UNLIMITED = 1 << 62
 _SHARE_WITHOUT_GRADIENTS = 0.25
 
 
+class LiveGraph:
+    """What a call keeps for its backward pass. It lives as long as the call's autograd nodes do."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+
 class Room(Chooser):
     """`budget` is the one that the user gave `fit`, if any. It holds as well."""
 
@@ -34,6 +42,15 @@ class Room(Chooser):
         """Of the call in progress."""
         self._engine: Engine | None = None
         self._allowed_bytes = _UNLIMITED
+        self._graph, self._earlier = LiveGraph(), weakref.WeakSet[LiveGraph]()
+
+    def start_call(self) -> None:
+        self._graph = LiveGraph()
+
+    def end_call(self) -> LiveGraph:
+        graph, self._graph = self._graph, LiveGraph()
+        self._earlier.add(graph)
+        return graph
 
     def as_asked(self, trace: Trace) -> Activations:
         """The call under the user's own options alone."""
@@ -75,6 +92,8 @@ class Room(Chooser):
         asked = super().limit(source, share, need)
         if asked is None or self._engine is None:
             return asked
+        if need is not None and source.differentiable:  # It may now run as it is, with no trace of its own.
+            self._graph.nbytes = need
         free = self._device.nbytes - self._division.choice.device_bytes - self._beside(source, share, need)
         return min(asked, free, self._allowed_bytes if _is_whole(source, share) else free)
 
@@ -93,7 +112,10 @@ class Room(Chooser):
             if "output_allowance" not in (known := source.graph.output_node().meta):
                 known["output_allowance"] = output_allowance(source)
             results = known["output_allowance"] * (need or 1) // (max(source.peak_bytes, 1) if need else 1)
-        return self._buffer_bytes + self.input_bytes + results + share.held_bytes + share.saved_bytes
+        earlier = sum(each.nbytes for each in self._earlier)
+        return (
+            self._buffer_bytes + self.input_bytes + earlier + results + share.held_bytes + share.saved_bytes
+        )
 
     def _with_room(
         self, choose: Callable[[Any, Share], FittedGraph | None], source: Analysed, share: Share
@@ -120,6 +142,9 @@ class Room(Chooser):
             peak = source.with_overheads(peak)
         self._require(beside + peak)  # Under "min", no limit has held it.
         self._most_bytes = max(self._most_bytes, beside + peak)
+        if step := source.facts.step:
+            kept = step.saved_bytes if fitted is None else peak
+            self._graph.nbytes = kept if _is_whole(source, share) else share.held_bytes + share.saved_bytes
         return fitted
 
     def _least_state_bytes(self) -> int:

@@ -73,7 +73,7 @@ class Takeover:
         for weight in bundle.weights:
             handle, original = self.parameters[weight.spec.name]._handle, self.originals.pop(weight.spec.name)
             value = handle.source() if ranks.rank == 0 else torch.empty_like(original, device="cpu")
-            shards.put_values(weight, _from_first(value, ranks))
+            shards.put_values(weight, ranks.from_first(value))
             handle.source = None
             self._lazy.pop(weight.spec.name, None)
 
@@ -81,19 +81,11 @@ class Takeover:
         for parameter in self.parameters.values():
             parameter._handle.engine = engine
         for buffer in self._model.buffers() if engine.ranks.size > 1 else ():
-            if (first := _from_first(buffer, engine.ranks)).data_ptr() != buffer.data_ptr():
-                buffer.copy_(first)
+            buffer.copy_(engine.ranks.from_first(buffer))
 
 
 def _buffers_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     return list(module.named_buffers(recurse=False, remove_duplicate=False))
-
-
-def _from_first(value: torch.Tensor, ranks: Ranks) -> torch.Tensor:
-    if ranks.size > 1:
-        value = value.cpu().contiguous()
-        ranks.broadcast(value.view(-1), 0)
-    return value
 
 
 def collect_gradients(parameters: Mapping[str, Any]) -> list[Any]:

@@ -91,6 +91,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def node_number(node: Any = None) -> int:
+    """Autograd numbers the nodes of a thread as it makes them. With no node, the next number."""
+    return int(_C._autograd._get_sequence_nr() if node is None else node._sequence_nr())
+
+
 def as_plain_tensors() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 

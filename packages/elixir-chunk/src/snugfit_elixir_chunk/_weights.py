@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import combinations
 
 import torch
 from torch import nn
@@ -88,15 +88,23 @@ def _check(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
 
 def _check_sharing(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
     spans = defaultdict(list)
-    for name, each in (*parameters.items(), *model.named_buffers()):
+    # The hooks of `spectral_norm` and `prune` make `weight` anew from `weight_orig` in each call.
+    attributes = {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) is torch.Tensor and not hasattr(module, f"{name}_orig")
+    }
+    for name, each in (*parameters.items(), *model.named_buffers(), *attributes.items()):
         if each.layout is torch.strided and each.numel():
             start = each.storage_offset() * each.dtype.itemsize
             length = 1 + sum(
                 (size - 1) * stride for size, stride in zip(each.shape, each.stride(), strict=True)
             )
             spans[storage_id(each)].append((start, start + length * each.dtype.itemsize, name))
-    for (_, stop, one), (start, _, other) in (
-        pair for each in spans.values() for pair in pairwise(sorted(each))
-    ):
-        if start < stop and (one in parameters or other in parameters):
-            raise SnugfitError(f"{one!r} and {other!r} share memory. To tie them, make them one Parameter.")
+    for found in (each for each in spans.values() if len(each) > 1):
+        for (_, stop, one), (start, _, other) in combinations(sorted(found), 2):
+            if start < stop and (one in parameters or other in parameters):
+                raise SnugfitError(
+                    f"{one!r} and {other!r} share memory. To tie them, make them one Parameter."
+                )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 
 import torch
 
@@ -127,8 +126,5 @@ class Cache:
             self._replicas[chunk] = block
 
     def _ask(self, chunk: StoredChunk, is_needed: bool) -> bool:
-        is_outside = self.stage is None
         where = (Stage.FORWARD, 0) if self.stage is None else (self.stage, self.schedule.position)
-        is_risky = is_outside and self._ranks.size > 1
-        with self._ranks.patiently("a read of a weight or a gradient") if is_risky else nullcontext():
-            return self._ranks.ask(Request(*where, Task.GATHER, chunk.number, is_needed))
+        return self._ranks.ask(Request(*where, Task.GATHER, chunk.number, is_needed))

@@ -54,7 +54,7 @@ class Engine(Sealed):
         self._updates = Updates(lanes, layout.packing)
         self.lock, self._pass_lock = threading.RLock(), threading.RLock()
         self._has_moved_on = False
-        ranks.serve = self._serve
+        ranks.engine = self
         self.rearrange(layout)
 
     def __reduce__(self) -> NoReturn:
@@ -99,12 +99,23 @@ class Engine(Sealed):
             after_backward(self._end_backward)
 
     def _end_backward(self) -> None:
-        if self.cache.stage is Stage.BACKWARD:
-            with self.lock:
-                self.gradients.flush_all()
-                self.cache.stage = None
-                self.ranks.ask(Request(Stage.AFTER_BACKWARD, 0, Task.END_BACKWARD))
-                self.gradients.share_flags()
+        if self.cache.stage is not Stage.BACKWARD:
+            return
+        with self.lock:
+            engines = {
+                n: each for n, each in self.ranks.engines().items() if each.cache.stage is Stage.BACKWARD
+            }
+            for engine in engines.values():
+                engine.gradients.flush_all()
+                engine.cache.stage = None
+            self.ranks.ask(Request(Stage.AFTER_BACKWARD, 0, Task.END_BACKWARD))
+            self._share_flags(list(engines))
+
+    def _share_flags(self, numbers: Sequence[int]) -> None:
+        """For each model that any rank's backward pass went through."""
+        engines = self.ranks.engines()
+        for number in sorted({number for each in self.ranks.collect(numbers) for number in each}):
+            engines[number].gradients.share_flags()
 
     def meet(self, purpose: str) -> None:
         """Before all ranks change or read their shards together."""
@@ -112,9 +123,10 @@ class Engine(Sealed):
         self.gradients.flush_all()
         self.ranks.meet(purpose)
 
-    def _serve(self, request: Request) -> None:
+    def serve(self, request: Request) -> None:
+        """Takes part in a collective that another rank needs."""
         if request.task == Task.END_BACKWARD:
-            self.gradients.share_flags()
+            self._share_flags([])
         elif request.task == Task.REDUCE:
             self.gradients.reduce(self.cache.chunk(request.subject))
         elif request.task == Task.GATHER:
@@ -164,6 +176,11 @@ class Engine(Sealed):
             raise SnugfitError(
                 f"{weight.spec.name!r} got a gradient, but was frozen when the model was offloaded. "
                 "Unfreeze it before snugfit.offload; it can then be frozen and unfrozen at will."
+            )
+        if gradient.requires_grad:
+            raise SnugfitError(
+                "An offloaded weight's .grad keeps no graph, so backward(create_graph=True) is refused. "
+                "Use torch.autograd.grad."
             )
         with self.lock, torch.no_grad():
             self.notice_pass()

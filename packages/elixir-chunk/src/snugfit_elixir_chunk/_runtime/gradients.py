@@ -42,9 +42,10 @@ class Gradients:
         if chunk not in self._open:
             self._start(chunk, None if chunk.rcache_fused else self._take_block(chunk))
         tensor, arrived = chunk.tensors[weight], self._open[chunk][1]
-        chunk.view_of(weight).add_(
-            gradient, alpha=weight.bundle.gradient_scale / LossScale.running / self._ranks.size
-        )
+        factor = weight.bundle.gradient_scale / LossScale.running / self._ranks.size
+        if factor > torch.finfo(gradient.dtype).max:  # A backward pass that was not scaled.
+            gradient, factor = gradient.float() * factor, 1.0
+        chunk.view_of(weight).add_(gradient, alpha=factor)
         weight.has_gradient = True
         if weight not in arrived:
             arrived.add(weight)

@@ -23,12 +23,31 @@ class Handle(Sealed):
     ) -> None:
         self.weight, self.device, self.dtype = weight, device, weight.spec.kind.dtype
         self.source = source
-        """Makes the value that the weight was given, until there is an engine."""
+        """Makes the value while no chunk has it: before there is an engine, or once `.data` was replaced."""
         self.epoch: int | None = None
         """For a gradient: the weight's `gradient_epoch` that it belongs to."""
         self.gradient: Any = None
         """For a weight: its latest `.grad`."""
-        self._copy: weakref.ref[torch.Tensor] | None = None
+        self._views: weakref.ref[Handle] | None = None
+        self._is_of_views = False
+
+    def for_views(self) -> Handle:
+        """A weight's views share a handle, which keeps its old values if its `.data` is replaced."""
+        if self._is_of_views or self.epoch is not None or self.source is not None:
+            return self
+        handle = None if self._views is None else self._views()
+        if handle is None:
+            handle = Handle(self.weight, self.device, None)
+            handle.engine, handle._is_of_views, self._views = self.engine, True, weakref.ref(handle)
+        return handle
+
+    def part_from_views(self) -> None:
+        views, self._views = None if self._views is None else self._views(), None
+        self.meet_to_write()
+        if any(self.engine.ranks.collect(views is not None)):
+            old = self.on_cpu()
+            if views is not None:
+                views.source = lambda: old
 
     def of_gradient(self) -> Handle:
         handle = Handle(self.weight, self.device, None)
@@ -45,20 +64,31 @@ class Handle(Sealed):
 
     def check(self) -> None:
         if self.epoch not in (None, self.weight.gradient_epoch):
-            raise SnugfitError(f"{self.name} was cleared since it was taken. To keep its values, clone it.")
+            raise SnugfitError(
+                f"{self.name} was cleared or replaced since it was taken. To keep its values, clone it."
+            )
 
     def meet_to_write(self) -> None:
         self.check()
+        if self.source is not None:
+            raise SnugfitError(
+                f"This is a former value of {self.name}, and cannot be written into. Clone it."
+            )
         self.engine.meet(f"a write into {self.name}")
+
+    def _agreed(self, whole: torch.Tensor) -> torch.Tensor:
+        """Ranks that wrote different values get rank 0's weight, or the mean gradient."""
+        return self.engine.ranks.mean(whole) if self.is_gradient else self.engine.ranks.from_first(whole)
 
     def write_back(self, held: torch.Tensor, is_copy: bool) -> None:
         """`held` is in the chunk's replica, or is a copy."""
-        chunk = self.weight.bundle.chunks[self.is_gradient]
+        chunk, agreed = self.weight.bundle.chunks[self.is_gradient], self._agreed(held)
+        is_copy |= agreed is not held
         if is_copy and chunk.is_replica:
             self.engine.cache.wait_for(chunk)
-            chunk.view_of(self.weight).copy_(held)
+            chunk.view_of(self.weight).copy_(agreed)
         if is_copy or not chunk.rcache_fused:
-            shards.put(self.weight, chunk.shard, held)
+            shards.put(self.weight, chunk.shard, agreed)
         if self.is_gradient:
             chunk.forget_norm()
         else:
@@ -68,16 +98,16 @@ class Handle(Sealed):
     def assign(self, whole: torch.Tensor) -> None:
         """A master gets all of the precision that `whole` has."""
         engine, chunk = self.engine, self.weight.bundle.chunks[self.is_gradient]
-        whole = whole.expand(self.weight.spec.shape)
+        whole = whole.detach().expand(self.weight.spec.shape)
         with engine.lock, torch.no_grad():
             self.meet_to_write()
             if self.is_gradient:
                 engine.before_gradient_is_used(chunk)
-                shards.put(self.weight, chunk.shard, whole)
+                shards.put(self.weight, chunk.shard, self._agreed(whole))
                 chunk.forget_norm()
                 self.weight.has_gradient = True
             else:
-                shards.put_values(self.weight, whole)
+                shards.put_values(self.weight, self._agreed(whole))
             engine.cache.discard(chunk)
 
     def clear(self, set_to_none: bool) -> None:
@@ -87,18 +117,17 @@ class Handle(Sealed):
 
     def copy_for(self, state: dict[str, Any]) -> torch.Tensor:
         """The copy that `state` has already, under the name of a tied weight, or a new one."""
-        copy = None if self._copy is None else self._copy()
+        copy = None if self.weight.latest_copy is None else self.weight.latest_copy()
         if copy is None or not any(each is copy for each in state.values()):
-            self._copy = weakref.ref(copy := self.on_cpu())
+            self.weight.latest_copy = weakref.ref(copy := self.on_cpu(self.weight.given_dtype))
         return copy
 
-    def on_cpu(self) -> torch.Tensor:
-        """A copy of the weight at its best precision, in the dtype that it was given in."""
+    def on_cpu(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A copy of the weight's most precise values."""
+        master = self.weight.bundle.master
         with self.engine.lock, torch.no_grad():
             self.engine.meet("a copy of the weights, as in state_dict()")
-            return shards.gathered(
-                self.weight, self.weight.bundle.master, self.engine.ranks, self.weight.given_dtype
-            )
+            return shards.gathered(self.weight, master, self.engine.ranks, dtype or master.dtype)
 
 
 class Holding:

@@ -9,18 +9,19 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import torch
 
-from snugfit._errors import SnugfitWarning
+from snugfit._errors import SnugfitError, SnugfitWarning
 from snugfit._graph.values import instances
-from snugfit_elixir_chunk._torch_private import as_plain_tensors
+from snugfit_elixir_chunk._torch_private import as_plain_tensors, node_number
 
 # As torch.amp.GradScaler has them.
 _FIRST_SCALE, _STEPS_TO_GROW = 2.0**16, 2000
+_SPAN = "snugfit call"
 
 
 class LossScale:
@@ -56,11 +57,25 @@ class Scaled(torch.Tensor):
             if func is torch.autograd.backward:
                 return _backward(*args, **kwargs or {})
             result = func(*args, **kwargs or {})
-            mark(instances(result, torch.Tensor))
+            _mark(instances(result, torch.Tensor))
         return result
 
+    def __format__(self, specification: str) -> str:
+        return format(self.detach(), specification)
 
-def mark(tensors: Iterable[torch.Tensor]) -> None:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+
+def mark_outputs(outputs: Sequence[torch.Tensor], span: range) -> None:
+    """`span` has the numbers of the autograd nodes that the model's call made."""
+    for output in outputs:
+        assert output.grad_fn is not None
+        output.grad_fn.metadata[_SPAN] = span  # type: ignore[index]
+    _mark(outputs)
+
+
+def _mark(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if type(tensor) is torch.Tensor and tensor.grad_fn is not None:
             tensor.__class__ = Scaled
@@ -73,7 +88,9 @@ def unmarked(tensor: torch.Tensor) -> torch.Tensor:
 def _backward(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     roots = list(instances(tensors, torch.Tensor))
     seeds = [grad_tensors] * len(roots) if not isinstance(grad_tensors, Sequence) else grad_tensors
-    leaves = list(_leaves(roots))
+    nodes = _nodes_under(roots)
+    leaves = [each.variable for each in nodes if hasattr(each, "variable") and each.variable.requires_grad]
+    _refuse_other_weights(nodes, leaves)
     ours = {id(leaf): scale for leaf in leaves if (scale := getattr(leaf, "_loss_scale", None))}
     # A reentrant checkpoint hides its weights.
     dynamic = [each for each in ours.values() if each.is_dynamic] or list(LossScale.all)
@@ -90,11 +107,24 @@ def _backward(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
         torch.autograd.backward(roots, scaled, **options)
 
 
-def _leaves(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+def _nodes_under(roots: Sequence[torch.Tensor]) -> set[Any]:
     waiting, seen = [root.grad_fn for root in roots], set[Any]()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-            if (leaf := getattr(node, "variable", None)) is not None and leaf.requires_grad:
-                yield leaf
+    return seen
+
+
+def _refuse_other_weights(nodes: set[Any], leaves: Sequence[torch.Tensor]) -> None:
+    """Their optimizers would step on the overflows by which the scale is found."""
+    weights = (each for each in leaves if isinstance(each, torch.nn.Parameter))
+    is_shared = any(not getattr(getattr(each, "_loss_scale", None), "is_dynamic", False) for each in weights)
+    if checkpoints := [node_number(each) for each in nodes if each.name() == "CheckpointFunctionBackward"]:
+        spans = [each.metadata[_SPAN] for each in nodes if _SPAN in each.metadata]
+        is_shared |= any(all(number not in span for span in spans) for number in checkpoints)
+    if is_shared:
+        raise SnugfitError(
+            "This loss is scaled for float16, but also reaches parameters, or a reentrant checkpoint, "
+            "outside the offloaded model. Make them part of it, or use bfloat16."
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -24,8 +25,9 @@ class Weight:
         self.has_gradient = False
         """Its `.grad` is not None."""
         self.gradient_epoch = 0
-        """How often that was set to None."""
+        """How often that was cleared or replaced."""
         self.steps = 0
+        self.latest_copy: weakref.ref[torch.Tensor] | None = None
 
     def owned_by(self, rank: int) -> tuple[slice, slice]:
         """What that rank keeps: as a part of the flat weight, and as a part of the rank's shard."""

@@ -7,7 +7,7 @@ weight's module all get true values, with no hook on any module. A view of one i
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -53,9 +53,7 @@ class OffloadedTensor(Fetched):
                 )
             views = op(_geometry(first), *args[1:], **kwargs)
             return substitute(views, torch.Tensor, lambda view: _like(first, view, view.storage_offset()))
-        if not private.is_mutable(op):
-            return _by_item(op, args, kwargs) if _is_foreach(op) else _run(op, args, kwargs, ())
-        return _by_item(op, args, kwargs) if _is_foreach(op) else _write(op, args, kwargs)
+        return _handler(op)(op, args, kwargs)
 
     def _plain(self) -> torch.Tensor:
         return self.detach().clone()
@@ -92,8 +90,14 @@ class OffloadedTensor(Fetched):
     def data(self, value: torch.Tensor) -> None:
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise SnugfitError(f"{self._handle.name!r} is offloaded, and keeps its shape, dtype and device.")
-        if value is not self:
-            self.data.copy_(value.detach())
+        if isinstance(value, OffloadedTensor) and _is_whole(value) and _is_whole(self):
+            ours, theirs = self._handle, value._handle
+            if (theirs.weight, theirs.epoch, theirs.source) == (ours.weight, ours.epoch, ours.source):
+                return
+        precise = _real(value)
+        if type(self) is OffloadedParameter:
+            self._handle.part_from_views()
+        self.data.copy_(precise.detach())
 
 
 class OffloadedParameter(OffloadedTensor, torch.nn.Parameter):
@@ -119,7 +123,9 @@ class OffloadedParameter(OffloadedTensor, torch.nn.Parameter):
         elif value.shape != self.shape:
             raise RuntimeError(f"{self._handle.name!r} is {list(self.shape)}, but got {list(value.shape)}.")
         elif value is not self._stored_gradient():
-            self._stored_gradient()._handle.assign(_real(value))
+            precise = _real(value)
+            self._handle.weight.gradient_epoch += 1
+            self._stored_gradient()._handle.assign(precise)
 
     @grad.deleter
     def grad(self) -> None:
@@ -132,14 +138,26 @@ class OffloadedParameter(OffloadedTensor, torch.nn.Parameter):
         return handle.gradient  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return torch.nn.Parameter(self._handle.on_cpu().to(self.device), self.requires_grad)
+        return torch.nn.Parameter(
+            self._handle.on_cpu(self._handle.weight.given_dtype).to(self.device), self.requires_grad
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return torch.nn.Parameter(self._handle.on_cpu(), self.requires_grad).__reduce_ex__(protocol)
+        return torch.nn.Parameter(
+            self._handle.on_cpu(self._handle.weight.given_dtype), self.requires_grad
+        ).__reduce_ex__(protocol)
+
+
+def _is_whole(tensor: OffloadedTensor) -> bool:
+    spec = tensor._handle.weight.spec
+    return (tensor.shape, tensor.dtype) == (spec.shape, spec.kind.dtype) and tensor.is_contiguous()
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._plain() if isinstance(tensor, OffloadedTensor) else tensor
+    if not isinstance(tensor, OffloadedTensor):
+        return tensor
+    source = tensor._handle.source
+    return source() if source is not None and _is_whole(tensor) else tensor._plain()
 
 
 def _geometry(tensor: OffloadedTensor) -> torch.Tensor:
@@ -163,7 +181,7 @@ def _view(
         with torch.inference_mode(False):
             return _view(base, shape, strides, offset, dtype)
     view = private.without_data(OffloadedTensor, shape, strides, offset, dtype, base._handle.device)
-    view._handle = base._handle
+    view._handle = base._handle.for_views()
     return view
 
 
@@ -182,8 +200,14 @@ def _inside(held: torch.Tensor, tensor: OffloadedTensor) -> torch.Tensor:
 
 
 @functools.cache
-def _is_foreach(op: Any) -> bool:
-    return "_foreach_" in op.__name__ and not (op.overloadpacket in _INDIVISIBLE and "Tensor" in op.__name__)
+def _handler(op: Any) -> Callable[[Any, Sequence[Any], dict[str, Any]], Any]:
+    if "c10d" in op.namespace:  # They write with no word of it in their schemas, and after they return.
+        raise SnugfitError(
+            f"{op} cannot take an offloaded weight or gradient. Those are the same on all ranks already."
+        )
+    if "_foreach_" in op.__name__ and not (op.overloadpacket in _INDIVISIBLE and "Tensor" in op.__name__):
+        return _by_item
+    return _write if private.is_mutable(op) else _run
 
 
 def _by_item(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -191,37 +215,53 @@ def _by_item(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     results: list[Any] = []
     for at in range(len(args[0])):
         own = [each[at : at + 1] if isinstance(each, list) else each for each in args]
-        results += _run(op, own, kwargs, _written(op, own, kwargs)) or ()
+        result = (_write if private.is_mutable(op) else _run)(op, own, kwargs)
+        results += result if op._schema.returns else ()
     return results if op._schema.returns else None
 
 
-def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[OffloadedTensor]:
-    return list(instances(written_arguments(op, args, kwargs), OffloadedTensor))
-
-
 def _write(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not (written := _written(op, args, kwargs)):
-        return _run(op, args, kwargs, ())
+    if not (written := list(instances(written_arguments(op, args, kwargs), OffloadedTensor))):
+        return _run(op, args, kwargs)
     target, handle = written[0], written[0]._handle
     if op is aten.detach_.default:
         return target
     if torch.Tag.inplace_view in op.tags:
         raise SnugfitError(f"{handle.name!r} is offloaded, so {op} cannot change its shape or storage.")
-    is_whole = (target.shape, target.dtype) == (
-        handle.weight.spec.shape,
-        handle.dtype,
-    ) and target.is_contiguous()
-    if is_whole and op is aten.copy_.default and handle.source is None:
+    is_pointwise = len(written) == 1 and (torch.Tag.pointwise in op.tags or "_foreach_" in op.__name__)
+    has_master = handle.weight.spec.kind.has_master and not handle.is_gradient and handle.source is None
+    if _is_whole(target) and op is aten.copy_.default:
         handle.assign(_real(args[1]))
-    elif is_whole and op is aten.zero_.default and handle.is_gradient:
+    elif _is_whole(target) and op is aten.zero_.default and handle.is_gradient:
         handle.check()
         handle.clear(set_to_none=False)
+    elif is_pointwise and has_master and target.dtype == handle.dtype:
+        _write_master(op, args, kwargs, handle)
     else:
         return _run(op, args, kwargs, written)
-    return target
+    return target if op._schema.returns else None
 
 
-def _run(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[OffloadedTensor]) -> Any:
+def _write_master(op: Any, args: Sequence[Any], kwargs: dict[str, Any], handle: Handle) -> None:
+    """A small change, such as a decay, would vanish in the rounded values."""
+    master = handle.on_cpu().to(handle.device)
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype != handle.dtype:
+            return tensor
+        own = tensor._handle if isinstance(tensor, OffloadedTensor) else None
+        if own and own.weight is handle.weight and not own.is_gradient and own.source is None:
+            return master.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return tensor.to(master.dtype)
+
+    wide_args, wide_kwargs = substitute((tuple(args), kwargs), torch.Tensor, widened)
+    op(*wide_args, **wide_kwargs)
+    handle.assign(master)
+
+
+def _run(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[OffloadedTensor] = ()
+) -> Any:
     operands = _Operands((*written, *_offloaded_in(args), *_offloaded_in(kwargs.values())))
     targets = dict.fromkeys([each._handle for each in written])
     try:
