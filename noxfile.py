@@ -43,7 +43,8 @@ def install(session: nox.Session) -> None:
 def run(session: nox.Session, program: str, *args: str | Path) -> None:
     install(session)
     path = os.pathsep.join([str(SCRIPTS), os.environ.get("PATH", "")])
-    session.run(SCRIPTS / program, *args, env={"PATH": path})
+    # Nothing was compiled at install, so without a cache each process of the tests compiles torch anew.
+    session.run(SCRIPTS / program, *args, env={"PATH": path, "PYTHONDONTWRITEBYTECODE": None})
 
 
 @nox.session

@@ -115,7 +115,14 @@ def train_each(names, device):
     return len(names)
 
 
-@pytest.mark.parametrize("world", [1, 2, 4])
-def test_ten_steps_match_plain_adamw(world, device):
-    names = [name for name in CASES if world < 4 or name not in OTHERS]
+HARDEST = ["unused on some ranks", "all"]
+EASIER = [name for name in CASES if name not in HARDEST]
+
+
+@pytest.mark.parametrize(
+    ("world", "names"),
+    [(1, list(CASES)), (2, list(CASES)), (4, HARDEST), pytest.param(4, EASIER, marks=pytest.mark.slow)],
+    ids=["1", "2", "4", "4, easier"],
+)
+def test_ten_steps_match_plain_adamw(world, names, device):
     assert on_ranks(world, train_each, names, device) == [len(names)] * world

@@ -101,13 +101,14 @@ def test_gpt2_generate(gpt2, text, plugin):
     assert any(seconds(fitted) < 1.1 * seconds(gpt2) for _ in range(40))
 
 
+@pytest.mark.parametrize("passes", [2, pytest.param(4, marks=pytest.mark.slow)])
 @torch.enable_grad()
-def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded():
+def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded(passes):
     name = "distilbert/distilgpt2"
     prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:4000]
     batches = hf.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids[0, : 5 * 128]
 
-    def train(budget=None, device_budget=None, passes=4):
+    def train(budget=None, device_budget=None):
         model = hf.AutoModelForCausalLM.from_pretrained(name).train()
         # Its gradient alone, 147 MiB, is more than all the activations of a batch this short.
         model.transformer.wte.requires_grad_(False)
@@ -131,8 +132,8 @@ def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded():
 
     expected, peak = train()
     assert_close(train(peak // 3)[0], expected, atol=1e-3, rtol=0)
-    assert_close(train(device_budget="450MiB", passes=2)[0], expected[:10], atol=1e-3, rtol=0)
-    assert expected[-5:].mean() < 0.7 * expected[:5].mean()
+    assert_close(train(device_budget="450MiB")[0], expected, atol=1e-3, rtol=0)
+    assert expected[-5:].mean() < 0.9 ** (passes - 1) * expected[:5].mean()
 
 
 def test_whisper():

@@ -2,9 +2,6 @@
 
 import copy
 import gc
-import os
-import subprocess
-import sys
 import weakref
 
 import pytest
@@ -16,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
+from real_ranks import on_ranks
 from training_checks import assert_same_gradients, check_step, take_step
 
 pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
@@ -468,8 +466,8 @@ def test_autocast_with_a_scaler(dtype, device):
     assert errors[0] < 0.05 * torch.cat([each.grad.flatten() for each in exact.parameters()]).norm()
 
 
-def _rank(rank, store):
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+def train_in_parallel():
+    rank = torch.distributed.get_rank()
     model = Net(MIDDLES["batch norm"])
     twin = copy.deepcopy(model)
     torch.manual_seed(rank)
@@ -488,19 +486,9 @@ def _rank(rank, store):
             optimizer.step()
     assert_same_gradients(gradients(model), gradients(twin))
     assert_close(model.state_dict(), twin.state_dict())
-    torch.distributed.destroy_process_group()
+    return model.state_dict()
 
 
-def test_ddp_around_a_fitted_model(tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    commands = ([sys.executable, __file__, str(rank), tmp_path / "store"] for rank in range(2))
-    ranks = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [each.wait(240) for each in ranks] == [0, 0]
-    finally:
-        for each in ranks:
-            each.kill()
-
-
-if __name__ == "__main__":
-    _rank(int(sys.argv[1]), sys.argv[2])
+def test_ddp_around_a_fitted_model():
+    first, second = on_ranks(2, train_in_parallel)
+    assert all(torch.equal(first[name], second[name]) for name in first if name.endswith("weight"))

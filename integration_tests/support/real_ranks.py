@@ -1,5 +1,6 @@
 """Runs a test's function in real processes that share a gloo group. A hang fails the test."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -63,6 +64,8 @@ def _load(path):
 
 
 def _run(rank, world, folder, path, name):
+    gc.freeze()
+    gc.set_threshold(20_000)
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):
         # gloo's thread spins on a lock if it preempts the holder, as it does with more ranks than cores.

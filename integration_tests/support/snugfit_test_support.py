@@ -1,5 +1,6 @@
 """Markers, options and fixtures that every package's tests share. `pyproject.toml` loads this with `-p`."""
 
+import gc
 import os
 import sys
 
@@ -10,10 +11,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--gpu", action="store_true", help="also run the tests marked gpu; they fail with no GPU"
     )
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a CUDA device; runs only with --gpu")
+    config.addinivalue_line("markers", "slow: a longer form of another test; runs only with --slow")
     config.addinivalue_line("markers", "pretrained: downloads a model from Hugging Face by name")
     if hasattr(config, "workerinput"):
         # xdist already runs a worker a core. The variable reaches the processes that tests start.
@@ -30,9 +33,16 @@ def pytest_collectstart() -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     pytest_collectstart()
-    if not config.getoption("--gpu"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    for marker in (each for each in ("gpu", "slow") if not config.getoption(f"--{each}")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+        items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
+def pytest_collection_finish() -> None:
+    """The imported libraries are millions of objects, and looking through them takes seconds each time."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(tryfirst=True)

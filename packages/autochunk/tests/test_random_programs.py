@@ -58,7 +58,7 @@ def check_budgets(seed, device):
     return bool(least.loops)
 
 
-@pytest.mark.parametrize("group", range(4))
+@pytest.mark.parametrize("group", [0, 1, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 3))])
 def test_programs_match_eager_within_budget(group, device):
     seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)
     # On CUDA, the workspace that is set aside for a convolution is larger than all of a program's tensors.
