@@ -1,12 +1,27 @@
 """A small language model with switches for what is hard to offload, and ways to look inside the result."""
 
+import functools
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
+from snugfit_elixir_chunk._planning import rates
 
 VOCABULARY, WIDTH = 101, 48
+
+# Tests count on evictions and on state on the host, so a layout must not depend on the machine's load.
+measure_rates = getattr(rates.measure, "__wrapped__", rates.measure)
+
+
+@functools.wraps(measure_rates)
+def _steady_rates(device, group, budget_bytes):
+    measure_rates(device, group, budget_bytes)
+    return rates.Rates(4e9, 4e9, 2e9, 2e9, 2e9, 3e-5, 1e9 if group.size > 1 else float("inf"))
+
+
+rates.measure = _steady_rates
 
 
 class Lora(nn.Module):

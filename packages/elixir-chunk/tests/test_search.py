@@ -5,8 +5,10 @@ import itertools
 import pytest
 import torch
 
-from offload_models import engine_of, net, offloaded, take_steps
+import snugfit
+from offload_models import engine_of, measure_rates, net, offloaded, take_steps
 from snugfit import BudgetError
+from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._planning.budgets import Limit
 from snugfit_elixir_chunk._planning.choice import Activations, Problem
 from snugfit_elixir_chunk._planning.layout import Kind, Place, WeightSpec
@@ -60,6 +62,14 @@ def test_the_cpus_share_of_the_update_follows_its_speed():
 def test_activations_give_way_to_state_only_where_that_is_faster(seconds, is_chunked):
     division = solve(tables(), 10, activations=9, fit=lambda size: Activations(size, seconds, True))
     assert division.activations.is_chunked is is_chunked
+
+
+def test_rates_are_measured_in_an_eighth_of_the_budget(device):
+    where = torch.empty(0, device=device).device
+    with snugfit.watch(2**23 // 8 + 2**19, device=device):  # And the temporaries of an update.
+        found = measure_rates(where, Group(None), 2**23)
+    speeds = (found.up, found.down, found.both_ways, found.device_update, found.cpu_update)
+    assert all(1e6 < each < 1e14 for each in speeds) and 0 < found.latency_seconds < 1
 
 
 def fewest_loads(order, capacity):

@@ -20,6 +20,8 @@ from snugfit_elixir_chunk._planning.profile import output_allowance
 from snugfit_elixir_chunk._runtime.engine import Engine
 
 _UNLIMITED = 1 << 62
+# A call with a gap has no known minimum, but a refusal should not name a budget that leaves it nothing.
+_LEAST_FOR_PARTS = 1 << 20
 # State never moves back. So evaluation, which chunks cheaply, claims only this much unless it must.
 _SHARE_WITHOUT_GRADIENTS = 0.25
 
@@ -61,7 +63,7 @@ class Room(Chooser):
 
     def within(self, trace: Trace, limit: int) -> Activations:
         if trace.capture.gap is not None:  # Its parts are fitted as they come, and may yet be refused.
-            return Activations(max(limit, min(trace.peak_bytes, 1 << 20)), trace.seconds)
+            return Activations(max(limit, min(trace.peak_bytes, _LEAST_FOR_PARTS)), trace.seconds)
         fitted = self._plan_or_refuse(trace, limit, Share())
         note = f"Activations are chunked, from {format_size(trace.peak_bytes)}."
         return Activations(limit, fitted.seconds, True, (note, *fitted.notes))
