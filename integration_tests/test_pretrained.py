@@ -101,9 +101,9 @@ def test_gpt2_generate(gpt2, text, plugin):
     assert any(seconds(fitted) < 1.1 * seconds(gpt2) for _ in range(40))
 
 
-@pytest.mark.parametrize("passes", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("passes", "share"), [(2, 0.9), pytest.param(4, 0.7, marks=pytest.mark.slow)])
 @torch.enable_grad()
-def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded(passes):
+def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded(passes, share):
     name = "distilbert/distilgpt2"
     prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:4000]
     batches = hf.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids[0, : 5 * 128]
@@ -133,7 +133,7 @@ def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded(passes):
     expected, peak = train()
     assert_close(train(peak // 3)[0], expected, atol=1e-3, rtol=0)
     assert_close(train(device_budget="450MiB")[0], expected, atol=1e-3, rtol=0)
-    assert expected[-5:].mean() < 0.9 ** (passes - 1) * expected[:5].mean()
+    assert expected[-5:].mean() < share * expected[:5].mean()
 
 
 def test_whisper():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ class Takeover:
         self._buffers = [
             (module, name, each) for module in model.modules() for name, each in _buffers_of(module)
         ]
+        self._buffer_names = {id(each): name for name, each in model.named_buffers()}
 
     def replace_weights(self, specs: list[WeightSpec]) -> None:
         for spec in specs:
@@ -48,25 +49,20 @@ class Takeover:
 
     def place_buffers(self, dtype: torch.dtype | None = None) -> None:
         """With `dtype`, floating buffers other than running statistics are cast."""
-        names = {id(each): name for name, each in self._with_own_buffers()}
         placed: dict[int, torch.Tensor] = {}
         for module, name, buffer in self._buffers:
             if id(buffer) not in placed:
-                value = self._lazy[names[id(buffer)]]() if buffer.is_meta else buffer
+                value = self._lazy[self._buffer_names[id(buffer)]]() if buffer.is_meta else buffer
                 is_cast = value.is_floating_point() and not isinstance(module, private.RUNNING_NORMS)
                 placed[id(buffer)] = value.to(self._device, dtype if is_cast else None)
             private.buffers_of(module)[name] = placed[id(buffer)]
-
-    def _with_own_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for module, name, buffer in self._buffers:
-            private.buffers_of(module)[name] = buffer
-        return self._model.named_buffers()
 
     def undo(self) -> None:
         for name, original in self.originals.items():
             private.exchange(self.parameters[name], original)
             del self.parameters[name]._handle
-        self._with_own_buffers()
+        for module, name, buffer in self._buffers:
+            private.buffers_of(module)[name] = buffer
 
     def fill(self, bundle: Bundle, ranks: Ranks) -> None:
         """Every rank takes rank 0's values. Each weight's own memory goes as soon as it is stored."""

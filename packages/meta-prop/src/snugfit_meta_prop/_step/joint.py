@@ -35,6 +35,7 @@ from snugfit_meta_prop._step.versions import carries_gradient, is_inexact, with_
 _COPIES_STORAGE = {aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default}
 _WHOLE_VIEWS = (aten.reshape.default, aten.permute.default)
 
+# An operator whose result is this many times its inputs is cheaper to delay than to hold.
 _SPREADS = 4
 
 
