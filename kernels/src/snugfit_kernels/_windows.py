@@ -131,13 +131,29 @@ def _unpooled(gradient: Tensor, spare: Sequence[int], stride: Sequence[int]) -> 
     return _empty(gradient, [*gradient.shape[:2], *sizes])
 
 
+def averages_channels_last(padding: Sequence[int], device_type: str) -> bool:
+    """Whether average pooling's gradient can be taken with the channels last.
+
+    Torch has no such kernel in 3-D, and CUDA's in torch 2.11 ignores the padding as it looks for windows.
+    """
+    return len(padding) == 2 and not (device_type == "cuda" and any(padding))
+
+
 def _avg_pool_gradient(
-    gradient: Tensor, spare: list[int], kernel_size: list[int], stride: list[int], *options: object
+    gradient: Tensor,
+    spare: list[int],
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    *options: object,
 ) -> Tensor:
     """Along each dimension the input has `spare` elements more than a stride for each window."""
     backward = getattr(aten, f"avg_pool{len(stride)}d_backward").default
-    unread = _unpooled(gradient, spare, stride)
-    return _dense(backward(_dense(gradient, gradient), unread, kernel_size, stride, *options), gradient)
+    pooled = dense(
+        gradient, lies_channels_last(gradient) and averages_channels_last(padding, gradient.device.type)
+    )
+    unread = _unpooled(pooled, spare, stride)
+    return _dense(backward(pooled, unread, kernel_size, stride, padding, *options), gradient)
 
 
 def _unpadded(gradient: Tensor, pad: Sequence[int]) -> Tensor:

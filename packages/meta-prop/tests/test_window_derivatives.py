@@ -9,7 +9,8 @@ from torch import fx
 import snugfit
 from derivative_checks import check_derivative, derivative_graph
 from snugfit._graph.infer import plain_dispatch
-from snugfit._graph.values import instances
+from snugfit._graph.values import TensorMetadata, instances
+from snugfit_meta_prop._analysis import analyse
 from snugfit_meta_prop._derivatives import DERIVATIVES, Form
 from snugfit_meta_prop._oracle import check_axis_rules
 from snugfit_meta_prop._rules import RULES
@@ -19,6 +20,10 @@ SLAB_CONVOLUTION = torch.ops.snugfit.slab_convolution.default
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.bfloat16: 6e-2}
 
 
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def cases(dtype, device, k):
     """`k` scales the images."""
 
@@ -26,7 +31,7 @@ def cases(dtype, device, k):
         return torch.randn(shape, dtype=dtype, device=device).requires_grad_(grad)
 
     def last(tensor):
-        return tensor.detach().movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+        return channels_last(tensor.detach()).requires_grad_()
 
     line, image, volume = r(2, 4, 11 * k), r(2, 4, 7 * k, 6 * k), r(1, 4, 5 * k, 4, 5)
     conv, square = aten.conv2d.default, r(6, 4, 3, 3)
@@ -58,7 +63,8 @@ def cases(dtype, device, k):
         "max_pool3d": (aten.max_pool3d.default, volume, [2]),
         "max_pool3d last": (aten.max_pool3d.default, last(volume), [2]),
         "avg_pool1d": (aten.avg_pool1d.default, line, [3], [1], [1], False, False),
-        "avg_pool2d": (aten.avg_pool2d.default, last(image), [3], [2], [1], True),
+        "avg_pool2d": (aten.avg_pool2d.default, image, [3], [2], [1], True),
+        "avg_pool2d last": (aten.avg_pool2d.default, last(image), [3], [2], [0], True),
         "global1d": (aten.adaptive_avg_pool1d.default, line, [1]),
         "global2d": (aten.adaptive_avg_pool2d.default, image, [1, 1]),
         "global3d": (aten.adaptive_avg_pool3d.default, volume, [1, 1, 1]),
@@ -88,6 +94,40 @@ def test_derivatives_match_autograd(dtype, device, subtests):
     for name, (op, *args) in cases(dtype, device, 6).items():
         with subtests.test(name):
             check_derivative(op, *args, tolerance=max(TOLERANCES[dtype], 1e-2 * (device == "cuda")))
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_padded_average_with_the_channels_last(rank, device):
+    """The reference has them first, as CUDA's own kernel for this is wrong in torch 2.11."""
+    op, window = getattr(aten, f"avg_pool{rank}d").default, ([3], [2], [1])
+    image = torch.randn(2, 16, *[61] * rank, dtype=torch.float64, device=device, requires_grad=True)
+    seed = channels_last(torch.randn_like(op(image, *window)))
+    graph = derivative_graph(op, (image, *window), {}, Form.PLANNED)
+    graph.find_nodes(op="placeholder")[1].meta["tensor_meta"] = TensorMetadata.of(seed)
+    module = fx.GraphModule(torch.nn.Module(), graph)
+    with plain_dispatch(), snugfit.watch(analyse(graph, seed.device).peak_bytes, device=device):
+        found = module(image, seed)[1]
+    torch.testing.assert_close(found, torch.autograd.grad(op(image, *window), image, seed.contiguous()))
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_pools_gradient_does_not_depend_on_the_layout(rank, device):
+    """Each layout has its own kernels, and a piece of an image may lie otherwise than the whole."""
+    image = torch.randn(2, 3, *(13, 11, 9)[:rank], dtype=torch.float64, device=device, requires_grad=True)
+    for kernel, stride, padding, ceil, flag in itertools.product((2, 3), (1, 2, 3), *[(0, 1)] * 3):
+        window = [kernel] * rank, [stride] * rank, [padding] * rank
+        for name, options in (
+            ("max", ([1 + flag] * rank, bool(ceil))),
+            ("avg", (bool(ceil), bool(flag), None)),
+        ):
+            result = getattr(aten, f"{name}_pool{rank}d")(image, *window, *options)
+            (expected,) = torch.autograd.grad(result, image, seed := torch.randn_like(result))
+            spare = [
+                size - count * stride for size, count in zip(image.shape[2:], seed.shape[2:], strict=True)
+            ]
+            second = channels_last(image.detach()) if name == "max" else spare
+            op = getattr(torch.ops.snugfit, f"{name}_pool_gradient")
+            torch.testing.assert_close(op(channels_last(seed), second, *window, *options), expected)
 
 
 class RuleChecker(fx.Interpreter):

@@ -18,7 +18,7 @@ from snugfit._graph.layouts import (
 )
 from snugfit._graph.values import dense_strides, has_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_kernels._windows import framed, is_thin_volume, works_channels_last
+from snugfit_kernels._windows import averages_channels_last, framed, is_thin_volume, works_channels_last
 from snugfit_meta_prop._cost.products import cudnn_workspace, onednn_workspace, padded_bytes
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
@@ -217,9 +217,10 @@ def _max_pool(call: OpCall, outputs: Outputs) -> list[int]:
 
 @entry(TEMPORARIES, [ours.avg_pool_gradient.default, ours.pad_gradient.default])
 def _with_unread_input(call: OpCall, outputs: Outputs) -> list[int]:
-    """Torch's kernel wants a tensor like the result, and in 3-D it has only channels first."""
+    """Torch's kernel wants a tensor like the result, and may need the channels first."""
     gradient, output = call.inputs[0], outputs[0]
-    turned = [gradient.nbytes, output.nbytes] * (is_channels_last(output) and output.ndim == 5)
+    as_it_lies = "pad" in call.named() or averages_channels_last(call["padding"], output.device.type)
+    turned = [gradient.nbytes, output.nbytes] * (is_channels_last(output) and not as_it_lies)
     return [output.nbytes, *[gradient.nbytes] * (not _as_it_is(gradient, output)), *turned]
 
 
