@@ -68,14 +68,36 @@ def _sums(
 ) -> tuple[Tensor, Tensor]:
     """The weight's and the bias's gradients; for each sample, if samples have their own statistics."""
     per_sample = mean.ndim == 2
-    batches = (_as_batch(each, _last(source, per_sample), per_sample) for each in (gradient, source))
+    last = _last(source, per_sample)
     scale = _per_channel(source, variance, per_sample).add(eps).rsqrt_()
     centre = _per_channel(source, mean, per_sample)
+    if widens_to_sum(source.dtype, last, source.device.type):
+        return _wide_sums(gradient, source, centre, scale, per_sample)
+    batches = (_as_batch(each, last, per_sample) for each in (gradient, source))
     # Only the dtype of the weight matters here.
     _, dots, sums = aten.native_batch_norm_backward.default(
         *batches, scale, None, None, centre, scale, True, eps, [False, True, True]
     )
     return (dots.view(source.shape[:2]), sums.view(source.shape[:2])) if per_sample else (dots, sums)
+
+
+def widens_to_sum(dtype: torch.dtype, channels_last: bool, device_type: str) -> bool:
+    """With the channels first, CUDA's batch norm rounds each product and partial sum to the image's dtype."""
+    return device_type == "cuda" and dtype.itemsize < 4 and not channels_last
+
+
+def _wide_sums(
+    gradient: Tensor, source: Tensor, centre: Tensor, scale: Tensor, per_sample: bool
+) -> tuple[Tensor, Tensor]:
+    """The same in the dtype of `centre`, beside one image of that dtype."""
+    shape = source.shape[0 if per_sample else 1 : 2]
+    dims = [*[0] * (not per_sample), *range(2, source.ndim + 1)]
+    # The added dimension leaves vectors something to sum over.
+    gradient, source = gradient[..., None], source[..., None]
+    products = centre.new_empty(source.shape)
+    torch.sub(source, centre.view(*shape, *[1] * (source.ndim - 2)), out=products)
+    dots = products.mul_(gradient).sum(dims).mul_(scale.view(shape))
+    return dots, products.copy_(gradient).sum(dims)
 
 
 def _input_gradient(

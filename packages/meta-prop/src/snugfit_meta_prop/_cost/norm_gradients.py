@@ -6,12 +6,14 @@ import math
 
 import torch
 
+from snugfit._graph.infer import infer
 from snugfit._graph.layouts import HALF, is_channels_last, is_dense_channels_last
-from snugfit._graph.values import is_contiguous
+from snugfit._graph.values import dense_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_kernels._channel_norms import widens_to_sum
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
-from snugfit_meta_prop._cost.temporaries import copies
+from snugfit_meta_prop._cost.temporaries import copies, usual_temporaries
 from snugfit_meta_prop._operators import entry, operators
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
@@ -70,15 +72,39 @@ def _channels(call: OpCall, outputs: Outputs) -> list[int]:
     return [*sizes, *_staging(source, channels), *[channels * _wide(source)] * 6]
 
 
+def _is_per_sample(call: OpCall) -> bool:
+    named = call.named()
+    return bool(named["mean"].ndim == 2 if "mean" in named else named["groups"] is not None)
+
+
+def _works_channels_last(call: OpCall) -> bool:
+    source: TensorMetadata = call["source"]
+    last = source.ndim in (4, 5) and source.stride[1] == 1 < source.shape[1] <= source.stride[-1]
+    return last and not (_is_per_sample(call) and source.shape[0] > 1)
+
+
+def _sums_widely(call: OpCall) -> bool:
+    source, last = call["source"], _works_channels_last(call)
+    return call.op is ours.norm_sums.default and widens_to_sum(source.dtype, last, source.device.type)
+
+
+def _summing(source: TensorMetadata, per_sample: bool) -> list[int]:
+    """What it takes to sum a contiguous float32 image to its channels."""
+    shape = (*source.shape, 1)
+    products = source._replace(shape=shape, stride=dense_strides(shape), dtype=torch.float32)
+    call = OpCall(aten.sum.dim_IntList, (products, [*[0] * (not per_sample), *range(2, len(shape))]))
+    return usual_temporaries(call, [infer(call).output])
+
+
 @entry(TEMPORARIES, _IN_TWO_PASSES)
 def _two_passes(call: OpCall, outputs: Outputs) -> list[int]:
     named = call.named()
     source, gradient = named["source"], named.get("gradient")
-    per_sample = named["mean"].ndim == 2 if "mean" in named else named["groups"] is not None
-    samples, wide = source.shape[0] if per_sample else 1, source.numel * _wide(source)
-    last = source.ndim in (4, 5) and samples == 1 == source.stride[1] < source.shape[1] <= source.stride[-1]
-    as_it_is = is_dense_channels_last if last else is_contiguous
+    samples, wide = source.shape[0] if _is_per_sample(call) else 1, source.numel * _wide(source)
+    as_it_is = is_dense_channels_last if _works_channels_last(call) else is_contiguous
     vectors = [samples * source.shape[1] * _wide(source)] * 10
+    if _sums_widely(call):
+        return [wide, *vectors, *_summing(source, _is_per_sample(call))]
     if call.op is not ours.norm_input_gradient.default:
         sizes = [each.nbytes for each in (source, gradient) if each and not as_it_is(each)]
         reduces = call.op is not ours.normalise.default
@@ -99,6 +125,8 @@ def _flops(call: OpCall, output: TensorMetadata) -> int:
 @entry(WORK, _IN_TWO_PASSES)
 def _two_pass_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     """Each launches several small kernels, and the reductions read their images twice or slowly."""
+    if _sums_widely(call):  # Five passes move 30 bytes for each 4 of the two images.
+        return max(7.5 * moving, 10 * rates.launch_seconds)
     launches = 10 if call.op is ours.norm_input_gradient.default else 4
     return max(2 * moving, launches * rates.launch_seconds)
 
