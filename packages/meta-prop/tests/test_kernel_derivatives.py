@@ -7,6 +7,7 @@ import snugfit
 from derivative_checks import check_derivative, derivative_graph
 from snugfit._graph.values import substitute
 from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_kernels import _attention
 from snugfit_meta_prop._cost import pricer
 from snugfit_meta_prop._derivatives import DERIVATIVES, Form, kernels
 from snugfit_meta_prop._oracle import check_axis_rules
@@ -142,7 +143,8 @@ def test_the_derivative_of_attention(learning, saves, monkeypatch, device):
     for tensor, flag in zip((*call[:3], *call[3]), learning, strict=True):
         tensor.requires_grad_(flag == "1")
     if saves:  # as on CUDA
-        monkeypatch.setattr(kernels, "saves_statistics", lambda *_: True)
+        for module in (kernels, _attention):
+            monkeypatch.setattr(module, "saves_statistics", lambda *_: True)
     graph = check_derivative(ours.attention.default, *call, tolerance=1e-5)
     assert not saves or graph.find_nodes(op="call_function", target=ours.attention_with_statistics.default)
 

@@ -15,7 +15,7 @@ from snugfit._graph.values import dense_strides, has_strides
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
-from snugfit_meta_prop._cost.temporaries import copies, cpu_flash_temporaries
+from snugfit_meta_prop._cost.temporaries import copies, cpu_flash_temporaries, mask_copies
 from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD, entry
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
@@ -34,7 +34,7 @@ def taped_attention(call: OpCall, wanted: Sequence[bool]) -> tuple[list[int], li
     heads, queries, keys = math.prod(query.shape[:-2]), query.shape[-2], key.shape[-2]
     size, backend = query.dtype.itemsize, attention_backend(call)
     output, statistics = heads * queries * value.shape[-1] * size, heads * _up(queries, 128) * max(size, 4)
-    saved = [statistics, *[mask.numel * size if mask else 0] * bool(mask and mask.dtype == torch.bool)]
+    saved = [statistics, *mask_copies(call)[-1:]]  # Only the last copy is kept.
     # The kernels make all three gradients, and want a dense cotangent.
     backward = [
         output,
@@ -57,8 +57,6 @@ def taped_attention(call: OpCall, wanted: Sequence[bool]) -> tuple[list[int], li
     if width % 8:
         padded = [each.nbytes // each.shape[-1] * _up(width, 8) for each in (query, key, value, query)]
         saved, backward = saved + padded, backward + padded
-    if mask is not None and (keys % 8 or mask.stride[-1] != 1 or any(step % 8 for step in mask.stride[:-1])):
-        saved.append(mask.numel // max(mask.shape[-1], 1) * (keys + 8) * size)
     if mask is not None and wanted[3]:
         # The mask's gradient is made for every head, summed, and padded as the mask was.
         backward += [heads * queries * _up(keys, 16) * size, *[mask.nbytes + 8 * heads * queries * size] * 2]

@@ -18,6 +18,8 @@ from snugfit_meta_prop._operators import entry
 
 # Kernels that split the inner axis over the whole card took up to 6.6 MiB for that on an H100, at any size.
 _CUDNN_SCRATCH_BYTES = 7 << 20
+# CUTLASS keeps 512 bytes of descriptors for each multiprocessor: 66 KiB on an H100. This allows for 256.
+_GROUPED_SCRATCH_BYTES = 128 << 10
 
 
 def _blas_reads(matrix: TensorMetadata) -> bool:
@@ -101,7 +103,11 @@ def repeated_weight_bytes(call: OpCall) -> int:
 
 @entry(TEMPORARIES, "_grouped_mm.default")
 def _grouped(call: OpCall, outputs: Outputs) -> list[int]:
-    return [4096, *_gemm(call.inputs[:1], outputs[0])]
+    """CUDA's kernel for bfloat16 has each group's addresses and strides in memory, and a workspace."""
+    first, output = call.inputs[0], outputs[0]
+    groups = call["offs"].numel if call["offs"] is not None else first.shape[0]
+    workspace = [128 * groups, _GROUPED_SCRATCH_BYTES] * (output.device.type == "cuda")
+    return [4096, *workspace, *_gemm([first], output)]
 
 
 @entry(TEMPORARIES, CONVOLUTIONS)

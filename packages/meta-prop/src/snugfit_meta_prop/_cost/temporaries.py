@@ -374,15 +374,12 @@ def _fused_attention(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(TEMPORARIES, "scaled_dot_product_attention.default")
 def _attention(call: OpCall, outputs: Outputs) -> list[int]:
     named, output = call.named(), outputs[0]
-    query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
+    query, key, value = named["query"], named["key"], named["value"]
     rows, keys, wide = math.prod(output.shape[:-1]), key.shape[-2], _wide(query)
-    sizes = [mask.numel * query.dtype.itemsize] if mask is not None and mask.dtype == torch.bool else []
-    backend = attention_backend(call)
+    sizes, backend = mask_copies(call), attention_backend(call)
     if backend == "math":
         return sizes + _math_attention(call, output)
     if output.device.type == "cuda":
-        if mask is not None and any(step % 8 for step in mask.stride[:-1]):
-            sizes.append(mask.numel // max(mask.shape[-1], 1) * (keys + 8) * query.dtype.itemsize)
         if backend == "cudnn":
             return [*sizes, 1 << 16]
         if backend == "efficient":
@@ -392,6 +389,18 @@ def _attention(call: OpCall, outputs: Outputs) -> list[int]:
         splits = min(128, keys // 128 + 1, 2 * 132 * 64 * 2 // max(math.prod(output.shape[:2]) * 64, rows))
         return [*padded, 4 * rows, 1024, *[splits * 4 * (output.numel + rows)] * (splits > 1)]
     return [*sizes, rows * wide, *cpu_flash_temporaries(call)]
+
+
+def mask_copies(call: OpCall) -> list[int]:
+    """Attention turns a mask of booleans into numbers. CUDA's fused kernels then pad its rows to eights."""
+    (query, key), mask = call.inputs[:2], call["attn_mask"]
+    if mask is None:
+        return []
+    keys, size, converts = key.shape[-2], query.dtype.itemsize, mask.dtype == torch.bool
+    ragged = mask.stride[-1] != 1 or any(step % 8 for step in mask.stride[:-1])
+    ragged |= converts and mask.shape[-1] % 8 != 0
+    pads = ragged and query.device.type == "cuda" and attention_backend(call) != "math"
+    return [mask.numel * size] * converts + [mask.numel // max(mask.shape[-1], 1) * (keys + 8) * size] * pads
 
 
 def cpu_flash_temporaries(call: OpCall) -> list[int]:

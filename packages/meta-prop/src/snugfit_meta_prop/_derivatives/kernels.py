@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from snugfit._graph.emitter import Emitter
+from snugfit._graph.values import instances
 from snugfit_kernels._attention_gradients import pull_back as attention_gradients
 from snugfit_kernels._attention_gradients import saves_statistics
 from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site, derivative
@@ -37,10 +38,16 @@ def _attention(site: Site) -> Linearised:
         inputs = site.inputs
         if gradients[0] is None:
             return [None] * len(inputs)
-        floating = 3 + len(call["biases"])
-        found = attention_gradients(
-            emit, gradients[0], operands, saved or with_statistics(), site.wanted[:floating]
-        )
+        floating, statistics, made = 3 + len(call["biases"]), saved or with_statistics(), list[Any]()
+
+        def record(*arguments: Any) -> Any:
+            made.append(emit(*arguments))
+            return made[-1]
+
+        found = attention_gradients(record, gradients[0], operands, statistics, site.wanted[:floating])
+        if site.form is Form.EAGER:  # Python holds all of these to the end, wanted or not.
+            for node in instances((statistics, made), fx.Node):
+                emit(aten._assert_tensor_metadata.default, node)
         summed = [
             each and _sum_to(emit, each, emit.value(node).shape)
             for each, node in zip(found, inputs, strict=False)
