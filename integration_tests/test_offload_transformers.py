@@ -24,7 +24,7 @@ def test_a_checkpoint_is_loaded_lazily_trained_and_saved(tmp_path, device):
     batch = {"input_ids": tokens(device=device), "labels": tokens(1, device=device), "use_cache": False}
     optimizer, reference = (torch.optim.SGD(each.parameters(), 0.5) for each in (model, plain.to(device)))
     model = snugfit.fit(model, outputs=("loss",))
-    model, optimizer = snugfit.offload(model, optimizer, (), batch, device_budget="1.5MB")
+    model, optimizer = snugfit.offload(model, optimizer, (), batch, device_budget="1.8MB")
     for each, its in ((model, optimizer), (plain, reference)):
         for _ in range(2):
             each(**batch).loss.backward(), its.step(), its.zero_grad()

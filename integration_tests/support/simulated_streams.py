@@ -56,6 +56,16 @@ class Memory:
         return ctypes.string_at(self.address + start, stop - start)
 
 
+class Event(dict):
+    def __init__(self, clock, card):
+        super().__init__(clock)
+        self._card = card
+
+    def synchronize(self):
+        self._card.thread.follow(self)
+        self._card.stalls[self._card.thread.name] += 1
+
+
 class Stream(Actor):
     def __init__(self, name, card):
         super().__init__(name)
@@ -63,7 +73,7 @@ class Stream(Actor):
 
     def record_event(self):
         self.follow(self._card.thread.clock)
-        return dict(self.clock)
+        return Event(self.clock, self._card)
 
     def wait_event(self, event):
         self.follow(event)
@@ -72,8 +82,7 @@ class Stream(Actor):
         self.wait_event(other.record_event())
 
     def synchronize(self):
-        self._card.thread.follow(self.clock)
-        self._card.stalls[self._card.thread.name] += 1
+        self.record_event().synchronize()
 
 
 class Thread(Actor):
@@ -92,6 +101,7 @@ class Job(Future):
         while not self.done():
             self._worker.run_next()
         self._card.thread.follow(self.clock)
+        return super().result()
 
 
 class Worker:
@@ -111,11 +121,11 @@ class Worker:
         self._thread.follow(job.clock)
         self._card.thread = self._thread
         try:
-            job.function()
+            result = job.function()
         finally:
             self._card.thread = caller
         job.clock = dict(self._thread.clock)
-        job.set_result(None)
+        job.set_result(result)
 
 
 class Card(TorchDispatchMode):

@@ -57,6 +57,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request: pytest.FixtureRequest) -> str:
     """Runs a test on "cpu" and, with --gpu, on "cuda"."""
+    if request.param == "cuda":
+        gc.collect()  # What an earlier test left would lower the allocator's count when it goes.
     return request.param
 
 

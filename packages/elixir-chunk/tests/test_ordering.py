@@ -161,13 +161,14 @@ def test_nothing_races_on_two_ranks_that_use_different_weights():
 
 
 def _without_fence(lane, at):
-    on = Lanes.on
+    def mutant(self, which, *fences, behind=Lanes.behind):
+        return behind(self, which, *(each for n, each in enumerate(fences) if (which, n) != (lane, at)))
 
-    def mutant(self, which, *fences, after=()):
-        kept = [each for n, each in enumerate(fences) if (which, n) != (lane, at)]
-        return on(self, which, *kept, after=() if (which, at) == (lane, "after") else after)
+    return patch.object(Lanes, "behind", mutant)
 
-    return patch.object(Lanes, "on", mutant)
+
+def _upload_that_waits_for_nothing():
+    return patch.multiple(Lanes, behind=_without_fence(Lane.STATE_UP, 0).new, pause=lambda self, fence: None)
 
 
 def _not_after_the_caller(lane):
@@ -180,9 +181,9 @@ def _not_after_the_caller(lane):
     return patch.object(Lanes, "on", mutant)
 
 
-def _in_background(change):
-    original = Lanes.in_background
-    return patch.object(Lanes, "in_background", lambda *args: change(original, *args))
+def _in_background(change, name="in_background"):
+    original = getattr(Lanes, name)
+    return patch.object(Lanes, name, lambda *args: change(original, *args))
 
 
 def _job_that_waits_for_nothing(in_background, self, job, *fences):
@@ -198,8 +199,9 @@ MUTATIONS = {
     "a reduction ignores its shard": _without_fence(Lane.REDUCE, 0),
     "a reduction ignores its block": _without_fence(Lane.REDUCE, 1),
     "a reduction ignores the model": _not_after_the_caller(Lane.REDUCE),
-    "an upload ignores the reduction": _without_fence(Lane.STATE_UP, "after"),
-    "an upload ignores its slot": _without_fence(Lane.STATE_UP, 0),
+    "an upload ignores the reduction": _in_background(_job_that_waits_for_nothing, "feed"),
+    "an upload ignores its slot": _upload_that_waits_for_nothing(),
+    "a streamed update leaves no fence": _in_background(lambda feed, self, job, *_: feed(self, job), "feed"),
     "an update ignores its slot": _without_fence(Lane.UPDATE, 0),
     "a download ignores its slot": _without_fence(Lane.STATE_DOWN, 0),
     "a job ignores the reduction": _in_background(_job_that_waits_for_nothing),

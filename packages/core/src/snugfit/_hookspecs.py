@@ -84,7 +84,8 @@ def snugfit_lazy_values(model: torch.nn.Module) -> Mapping[str, Callable[[], tor
     """For each parameter and buffer of `model` on the meta device, a function that makes its value.
 
     Names are those of `named_parameters` and `named_buffers`. Each call makes the same value on the CPU, in
-    any order. The model is left as it is. A tensor whose value cannot be had raises a `SnugfitError`.
+    any order, and beside others on other threads. The model is left as it is. A tensor whose value cannot be
+    had raises a `SnugfitError`.
     """
 
 

@@ -15,6 +15,7 @@ from snugfit import SnugfitError
 from snugfit._call.call import Call
 from snugfit._fit.traces import Trace
 from snugfit._fit.wrappers import Core, FittedModule, Options
+from snugfit._graph.devices import in_blocks
 from snugfit_elixir_chunk._inputs import Inputs
 from snugfit_elixir_chunk._room import LiveGraph, Room
 from snugfit_elixir_chunk._runtime import scaling
@@ -79,7 +80,7 @@ class OffloadedCore(Core):
     def _prepared(self, args: Any, kwargs: Any, function: Any) -> tuple[Any, Any]:
         args, kwargs = self.inputs.cast(function, args, kwargs)
         here = (each for each in Call(function, args, kwargs).tensors if each.device == self._device)
-        self.room.input_bytes = sum(each.numel() * each.element_size() for each in here)
+        self.room.input_bytes = sum(in_blocks(self._device, each.numel() * each.itemsize) for each in here)
         return args, kwargs
 
     def check_weights(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -158,17 +158,22 @@ def _as_asked(core: OffloadedCore, trace: Trace, device_bytes: int) -> Activatio
 
 def _agree(ranks: Ranks, problem: Problem) -> tuple[Problem, Division]:
     """Ranks may have examples of different sizes. The most crowded one chooses the packing for all."""
+    first = _refused_together(ranks, problem.solve)
+    crowding = first.activations.nbytes + problem.other_bytes, problem.tables.index(first.table)
+    table = problem.tables[max(ranks.collect(crowding))[1]]
+    problem = replace(problem, tables=[table])
+    return problem, _refused_together(ranks, lambda: first if table is first.table else problem.solve())
+
+
+def _refused_together(ranks: Ranks, solve: Callable[[], Division]) -> Division:
+    refusal = None
     try:
-        division = problem.solve()
-        answer: Any = division.activations.nbytes + problem.other_bytes, problem.tables.index(division.table)
+        division = solve()
     except BudgetError as error:
-        answer = str(error), error.minimum_bytes
-    answers = ranks.collect(answer)
-    if refusals := [(minimum, message) for message, minimum in answers if isinstance(message, str)]:
+        refusal = error.minimum_bytes, str(error)
+    if refusals := [each for each in ranks.collect(refusal) if each]:
         raise BudgetError(max(refusals)[1], minimum_bytes=max(refusals)[0])
-    if (table := problem.tables[max(answers)[1]]) is not division.table:
-        division = replace(problem, tables=[table]).solve()
-    return replace(problem, tables=[table]), division
+    return division
 
 
 def _build(
@@ -182,10 +187,12 @@ def _build(
     # The first chunks go to the device and the last to the host. Begin with those that free memory.
     is_on_card = any(each.is_cuda for each in takeover.originals.values())
     order, bundles = list(enumerate(layout.packing.chunks)), {}
+    filled = order[::-1] if is_on_card else order
+    values = takeover.values([name for _, chunk in filled for name in chunk.offsets], ranks)
     with torch.no_grad():
-        for index, chunk in reversed(order) if is_on_card else order:
+        for index, chunk in filled:
             bundles[index] = Bundle(index, chunk, takeover.weights, lanes, ranks.data, layout.places[index])
-            takeover.fill(bundles[index], ranks)
+            takeover.fill(bundles[index], values)
         numbers = [takeover.weights[name].bundle.values.number for use in uses for name in use]
         forward = [number for at, number in enumerate(numbers) if numbers[at - 1 : at] != [number]]
         schedule = Schedule({("forward", False): forward, ("forward", True): [*forward, *forward[-2::-1]]})

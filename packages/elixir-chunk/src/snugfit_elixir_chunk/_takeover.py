@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from snugfit._registry import ask
 from snugfit_elixir_chunk import _torch_private as private
+from snugfit_elixir_chunk._ahead import made_ahead
 from snugfit_elixir_chunk._planning.layout import WeightSpec
 from snugfit_elixir_chunk._runtime import shards
 from snugfit_elixir_chunk._runtime.engine import Engine
@@ -18,6 +20,8 @@ from snugfit_elixir_chunk._runtime.handles import Handle
 from snugfit_elixir_chunk._runtime.ranks import Ranks
 from snugfit_elixir_chunk._runtime.stores import Bundle, Weight
 from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter
+
+_SHARE_AHEAD, _MOST_AHEAD_BYTES = 16, 2 << 30
 
 
 class Takeover:
@@ -64,13 +68,21 @@ class Takeover:
         for module, name, buffer in self._buffers:
             private.buffers_of(module)[name] = buffer
 
-    def fill(self, bundle: Bundle, ranks: Ranks) -> None:
-        """Every rank takes rank 0's values. Each weight's own memory goes as soon as it is stored."""
+    def values(self, names: Sequence[str], ranks: Ranks) -> Iterator[torch.Tensor]:
+        """Rank 0's, in that order. Beside a card, lazy ones are made ahead: the CPU's memory is not its."""
+        if ranks.rank:
+            return (ranks.from_first(torch.empty_like(self.originals[name], device="cpu")) for name in names)
+        sources = deque((self.parameters[name]._handle.source, self.originals[name].nbytes) for name in names)
+        lazy_bytes = sum(self.originals[name].nbytes for name in names if name in self._lazy)
+        room = min(lazy_bytes // _SHARE_AHEAD, _MOST_AHEAD_BYTES) * (self._device.type == "cuda")
+        return map(ranks.from_first, made_ahead(sources, room))
+
+    def fill(self, bundle: Bundle, values: Iterator[torch.Tensor]) -> None:
+        """Each weight's own memory goes as soon as it is stored."""
         for weight in bundle.weights:
-            handle, original = self.parameters[weight.spec.name]._handle, self.originals.pop(weight.spec.name)
-            value = handle.source() if ranks.rank == 0 else torch.empty_like(original, device="cpu")
-            shards.put_values(weight, ranks.from_first(value))
-            handle.source = None
+            shards.put_values(weight, next(values))
+            self.parameters[weight.spec.name]._handle.source = None
+            del self.originals[weight.spec.name]
             self._lazy.pop(weight.spec.name, None)
 
     def connect(self, engine: Engine) -> None:

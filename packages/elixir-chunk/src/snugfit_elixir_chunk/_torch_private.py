@@ -78,6 +78,12 @@ def is_pure_view(op: Any) -> bool:
     return bool(op.is_view) and not composite
 
 
+def may_alias(op: Any) -> bool:
+    """Whether a result can share an operand's memory, even where the schema does not say so."""
+    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return bool(op.is_view or composite) or op.namespace != "aten" or "unsafe" in op.__name__
+
+
 @functools.cache
 def is_mutable(op: Any) -> bool:
     return bool(op._schema.is_mutable)

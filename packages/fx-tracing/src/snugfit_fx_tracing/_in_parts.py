@@ -14,6 +14,7 @@ from snugfit import SnugfitError
 from snugfit._call.capture import RunPart
 from snugfit._call.objects import Fetched
 from snugfit._call.patches import MODULE_CALLS
+from snugfit._graph.devices import in_blocks
 from snugfit._graph.effects import is_differentiable, written_arguments
 from snugfit._graph.infer import storage_id
 from snugfit._graph.values import instances, substitute
@@ -121,7 +122,8 @@ class _PartRecorder(Recorder):
         old = {storage_id(tensor) for tensor in inputs if is_ordinary(tensor)}
         for tensor in instances(results, torch.Tensor):
             if is_ordinary(tensor) and not isinstance(tensor, Fetched) and storage_id(tensor) not in old:
-                self._held[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+                storage = tensor.untyped_storage()
+                self._held[storage] = in_blocks(storage.device, storage.nbytes())
 
 
 def run_in_parts(call: Call, run: RunPart) -> Any:

@@ -13,6 +13,7 @@ from snugfit._call.call import Call
 from snugfit._call.patches import MODULE_CALLS
 from snugfit._fit.choice import Share
 from snugfit._fit.outputs import Selecting
+from snugfit._graph.devices import in_blocks
 from snugfit._torch_private import has_storage
 
 
@@ -28,7 +29,8 @@ def run_by_modules(
         old.update(_storages([*owner.parameters(), *owner.buffers()]))
 
     def hold(tensors: Iterable[torch.Tensor]) -> None:
-        share.returned.update((each, each.nbytes()) for each in _storages(tensors) if each not in old)
+        new = (each for each in _storages(tensors) if each not in old)
+        share.returned.update((each, in_blocks(each.device, each.nbytes())) for each in new)
 
     def enter(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_bypassed() or (outermost and module is outermost.pop()):

@@ -44,3 +44,8 @@ def retargeted(graph: fx.Graph, device: torch.device) -> tuple[fx.Graph, torch.d
         return result
 
     return (graph if old == new else copy_of(graph)), new
+
+
+def in_blocks(device: torch.device, size: int) -> int:
+    """The least that the allocator counts for so many bytes. CUDA's deals in blocks of 512."""
+    return -(-size // 512) * 512 if device.type == "cuda" else size

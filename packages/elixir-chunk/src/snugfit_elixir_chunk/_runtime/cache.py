@@ -47,6 +47,11 @@ class Cache:
         if blocks and self._ranks.size > 1:
             self.spare, self.capacity = self._pool.pop_public_block(), blocks - 1
 
+    @property
+    def is_idle(self) -> bool:
+        """A pass is running, and there is no block to fill or rank to serve."""
+        return self.stage is not None and not self.capacity and self._ranks.size == 1
+
     def chunk(self, number: int) -> StoredChunk:
         return self._bundles[number // 2].chunks[number % 2]
 

@@ -83,6 +83,7 @@ class Engine(Sealed):
                 yield
                 return
             self._end_backward()
+            self.lanes.join()  # The caller may have changed streams.
             self.cache.stage = Stage.FORWARD
             self.cache.schedule.start(kind)
             try:

@@ -62,6 +62,13 @@ class Handle(Sealed):
     def name(self) -> str:
         return self.weight.spec.name + ".grad" * self.is_gradient
 
+    def resident(self) -> torch.Tensor | None:
+        """The weight on the device, if a pass has it ready there and nothing is ever fetched."""
+        if self.source is not None or self.epoch is not None or not self.engine.cache.is_idle:
+            return None
+        chunk = self.weight.bundle.values
+        return chunk.view_of(self.weight) if chunk.is_replica and chunk.fence.pending is None else None
+
     def check(self) -> None:
         if self.epoch not in (None, self.weight.gradient_epoch):
             raise SnugfitError(

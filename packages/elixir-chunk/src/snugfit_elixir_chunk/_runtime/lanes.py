@@ -1,4 +1,4 @@
-"""Work beside the model's own: side streams and a host thread, and the order between them.
+"""Work beside the model's own: side streams and host threads, and the order between them.
 
 The model computes on the caller's stream. Other work first waits for all that this stream has been given,
 and for the fence of each buffer that it touches; it then becomes what those fences wait for. The caller's
@@ -9,9 +9,9 @@ waits for the old. Nothing else orders anything.
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from typing import Any
 
@@ -33,7 +33,7 @@ class Lane(Enum):
 
 
 class Fence:
-    """The last work on a buffer that may not have ended: an event of a stream, or a job's future."""
+    """The last work on a buffer that may not have ended: an event, or a job's future, which may give one."""
 
     __slots__ = ("pending",)
 
@@ -80,7 +80,10 @@ class Lanes:
         self._streams = {lane: self._api.Stream(device, priority=-1) for lane in Lane}
         self._latest = self._api.current_stream(device)
         # A new thread is on card 0, where leaving a stream's context would make a CUDA context.
-        self._worker = ThreadPoolExecutor(1, "snugfit-update", self._api.set_device, (device,))
+        self._worker, self._feeder = (
+            ThreadPoolExecutor(1, f"snugfit-{name}", self._api.set_device, (device,))
+            for name in ("update", "feed")
+        )
 
     def _callers_stream(self) -> Any:
         """Autograd delivers gradients on the stream of the `offload` call, whichever the model runs on."""
@@ -90,12 +93,15 @@ class Lanes:
             self._latest = stream
         return stream
 
+    def on(self, lane: Lane, *fences: Fence) -> AbstractContextManager[None]:
+        self._streams[lane].wait_stream(self._callers_stream())
+        return self.behind(lane, *fences)
+
     @contextmanager
-    def on(self, lane: Lane, *fences: Fence, after: Iterable[Fence] = ()) -> Iterator[None]:
-        """The fences in `after` are waited for, but left as they are."""
+    def behind(self, lane: Lane, *fences: Fence) -> Iterator[None]:
+        """For a job of `feed`: it does not wait for the caller's stream."""
         stream = self._streams[lane]
-        stream.wait_stream(self._callers_stream())
-        for fence in (*fences, *after):
+        for fence in fences:
             _wait(stream, fence.pending)
         try:
             with self._api.stream(stream):
@@ -119,17 +125,35 @@ class Lanes:
 
     def in_background(self, job: Callable[[], None], *fences: Fence) -> None:
         """Jobs run in order, and must use only copies that block."""
-        earlier = [self._callers_stream().record_event(), *(each.pending for each in fences)]
         stream = self._streams[Lane.CPU_UPDATE]
 
         def run() -> None:
-            for pending in earlier:
-                _wait(stream, pending)
             stream.synchronize()
-            with self._api.stream(stream), torch.no_grad():
+            with self._api.stream(stream):
                 job()
 
-        future = self._worker.submit(run)
+        self._submit(self._worker, stream, run, fences)
+
+    def feed(self, job: Callable[[], Fence], *fences: Fence) -> None:
+        """For a job that queues work on the lanes, from `STATE_UP` on, and returns the fence of the last."""
+        self._submit(self._feeder, self._streams[Lane.STATE_UP], lambda: job().pending, fences)
+
+    @staticmethod
+    def pause(fence: Fence) -> None:
+        """Holds a job of `feed` back until its own earlier work has ended."""
+        if fence.pending is not None:
+            fence.pending.synchronize()
+
+    def _submit(self, thread: Executor, stream: Any, job: Callable[[], Any], fences: Sequence[Fence]) -> None:
+        earlier = [self._callers_stream().record_event(), *(each.pending for each in fences)]
+
+        def run() -> Any:
+            for pending in earlier:
+                _wait(stream, pending)
+            with torch.no_grad():
+                return job()
+
+        future = thread.submit(run)
         for fence in fences:
             fence.pending = future
 
@@ -148,8 +172,8 @@ class Lanes:
 
 def _wait(stream: Any, pending: Any) -> None:
     if isinstance(pending, Future):
-        pending.result()
-    elif pending is not None:
+        pending = pending.result()
+    if pending is not None:
         stream.wait_event(pending)
 
 
@@ -172,7 +196,8 @@ def host_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Te
         pages.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(pages, dtype=dtype)
     if device.type == "cuda":
-        _pin(pages, tensor.data_ptr(), device)
+        # The driver would fault the pages in on one core.
+        _pin(pages, tensor.zero_().data_ptr(), device)
     return tensor
 
 

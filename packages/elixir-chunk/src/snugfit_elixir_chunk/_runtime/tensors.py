@@ -207,7 +207,21 @@ def _handler(op: Any) -> Callable[[Any, Sequence[Any], dict[str, Any]], Any]:
         )
     if "_foreach_" in op.__name__ and not (op.overloadpacket in _INDIVISIBLE and "Tensor" in op.__name__):
         return _by_item
-    return _write if private.is_mutable(op) else _run
+    if private.is_mutable(op):
+        return _write
+    return _run if private.may_alias(op) else _read
+
+
+def _read(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Weights that never leave the device need no holding, which would slow the launches down."""
+    real = None
+    for at, each in enumerate(args):
+        if isinstance(each, OffloadedTensor):
+            if (held := each._handle.resident()) is None:
+                return _run(op, args, kwargs)
+            real = real or list(args)
+            real[at] = _inside(held, each)
+    return _run(op, args, kwargs) if real is None else op(*real, **kwargs)
 
 
 def _by_item(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -50,26 +50,26 @@ class Updates:
         elif bundle.places.is_updated_by_cpu:
             job = partial(self._on_cpu, rows, [name for name in rows if name not in on_host], runs)
             self._lanes.in_background(job, *bundle.fences)
-        else:
-            self._stream(rows, on_host, runs, bundle.fences)
+        elif runs:
+            self._lanes.feed(partial(self._stream, rows, on_host, runs), *bundle.fences)
 
-    def _stream(self, rows: Rows, away: Sequence[str], runs: Sequence[Run], fences: Sequence[Fence]) -> None:
+    def _stream(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> Fence:
+        """A piece is queued only once its slot is free. A card serves a queue of copies to its end, so with
+        all of them queued at once, the next forward pass could fetch nothing until the step was over."""
         assert self._slots is not None
-        last = None
         for here, step in self._pieces(rows, runs):
             slot, last = next(self._slots)
             staged = self._carve(slot, here, away)
-            with self._lanes.on(Lane.STATE_UP, last, after=fences):
+            self._lanes.pause(last)
+            with self._lanes.behind(Lane.STATE_UP, last):
                 for name in _read(rows, away):
                     staged[name].copy_(here[name], non_blocking=True)
-            with self._lanes.on(Lane.UPDATE, last):
+            with self._lanes.behind(Lane.UPDATE, last):
                 step(here | staged)
-            with self._lanes.on(Lane.STATE_DOWN, last):
+            with self._lanes.behind(Lane.STATE_DOWN, last):
                 for name in _written(away):
                     here[name].copy_(staged[name], non_blocking=True)
-        for fence in fences if last else ():
-            assert last is not None
-            fence.pending = last.pending  # Lanes work in order, so the last piece ends after the others.
+        return last  # Lanes work in order, so the last piece ends after the others.
 
     def _on_cpu(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> None:
         assert self._host_slot is not None

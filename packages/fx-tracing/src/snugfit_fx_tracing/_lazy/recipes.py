@@ -10,6 +10,7 @@ Nothing here refers to a recorded tensor, so a recipe outlives its model and nev
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from snugfit_fx_tracing._lazy import _torch_private as private
 Span = tuple[int, int]
 _Key = tuple[int, int]
 _CLOCK = count()
+_PROCESS_STATE = threading.RLock()
+"""Held by a step that depends on the default dtype or the global generator, which all threads share."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,12 +132,17 @@ class Step:
         return Contents(self, (self.time, index), unknown, why)
 
     def call(self, arguments: dict[str, Any]) -> Any:
-        with _default_dtype(self.default_dtype if self.returns else torch.get_default_dtype()):
-            if self.seed is None:
+        generator = None if self.seed is None else private.seeded_generator(self.seed)
+        if generator is not None and "generator" in arguments:
+            arguments, generator = arguments | {"generator": generator}, None
+        if generator is None and not self.returns:
+            return self.function(**arguments)
+        with (
+            _PROCESS_STATE,
+            _default_dtype(self.default_dtype if self.returns else torch.get_default_dtype()),
+        ):
+            if generator is None:
                 return self.function(**arguments)
-            generator = private.seeded_generator(self.seed)
-            if "generator" in arguments:
-                return self.function(**arguments | {"generator": generator})
             with torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(generator.get_state())
                 return self.function(**arguments)
