@@ -13,46 +13,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
-from real_ranks import on_ranks
-from training_checks import assert_same_gradients, check_step, take_step
+from training_checks import assert_same_gradients, check_step
+from training_net import WIDTH, Net, batch, gradients, tight
 
 pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
-WIDTH = 24
-
-
-class Block(nn.Module):
-    def __init__(self, middle):
-        super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
-        self.middle = middle
-
-    def forward(self, x):
-        return x + self.middle(self.down(F.gelu(self.up(x))))
-
-
-class Net(nn.Module):
-    def __init__(self, middle=nn.Identity, device="cpu", dtype=torch.float64):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first = nn.Linear(WIDTH, WIDTH)
-        self.blocks = nn.Sequential(*(Block(middle()) for _ in range(4)))
-        self.to(device, dtype)
-
-    def forward(self, x):
-        return self.blocks(self.first(x)).sin().mean()
-
-
-def batch(device="cpu", dtype=torch.float64):
-    return torch.randn(1009 if device == "cpu" else 100_003, WIDTH, device=device, dtype=dtype)
-
-
-def tight(model, x, share=0.4):
-    twin = copy.deepcopy(model)
-    return int(take_step(twin, twin, x).peak_bytes * share)
-
-
-def gradients(model):
-    return {name: weight.grad for name, weight in model.named_parameters()}
 
 
 class Reverse(Function):
@@ -441,54 +405,3 @@ def test_a_step_lets_go_of_its_tensors_with_no_collection(ends):
         assert memory() is None
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast_with_a_scaler(dtype, device):
-    """The loss is so small that its gradients underflow in float16 unless the scale reaches them."""
-    exact, x = Net(lambda: nn.LayerNorm(WIDTH), device), batch(device, torch.float32)
-    plain, model = (copy.deepcopy(exact).float() for _ in range(2))
-    (exact(x.double()) * 1e-4).backward()
-    with torch.autocast(device, dtype):
-        budget = tight(plain, x, 0.5)
-    errors = []
-    for owner, limit in ((plain, None), (model, budget)):
-        run = snugfit.fit(lambda x, owner=owner: owner(x).float() * 1e-4, limit or "8GiB")
-        scaler, optimizer = torch.amp.GradScaler(device, 2.0**22), torch.optim.SGD(owner.parameters(), 0)
-        with snugfit.watch(limit, device=device):
-            with torch.autocast(device, dtype):
-                loss = run(x)
-            scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        pairs = zip(owner.parameters(), exact.parameters(), strict=True)
-        errors.append(torch.cat([(ours.grad - theirs.grad).flatten() for ours, theirs in pairs]).norm())
-    assert errors[1] <= 2 * errors[0]
-    assert errors[0] < 0.05 * torch.cat([each.grad.flatten() for each in exact.parameters()]).norm()
-
-
-def train_in_parallel():
-    rank = torch.distributed.get_rank()
-    model = Net(MIDDLES["batch norm"])
-    twin = copy.deepcopy(model)
-    torch.manual_seed(rank)
-    fitted = snugfit.fit(model, tight(model, batch()))
-    for module in (fitted, twin):
-        parallel = nn.parallel.DistributedDataParallel(module, bucket_cap_mb=0.01)
-        optimizer = torch.optim.SGD(parallel.parameters(), 0.1)
-        torch.manual_seed(rank)
-        for _ in range(2):
-            optimizer.zero_grad()
-            with parallel.no_sync():
-                parallel(batch()).backward()
-            loss = parallel(batch())
-            assert (type(loss.grad_fn).__name__ == "MeanBackward0") == (module is twin)
-            loss.backward()
-            optimizer.step()
-    assert_same_gradients(gradients(model), gradients(twin))
-    assert_close(model.state_dict(), twin.state_dict())
-    return model.state_dict()
-
-
-def test_ddp_around_a_fitted_model():
-    first, second = on_ranks(2, train_in_parallel)
-    assert all(torch.equal(first[name], second[name]) for name in first if name.endswith("weight"))

@@ -1,0 +1,35 @@
+"""A fitted step under autocast and a gradient scaler."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import snugfit
+from training_net import WIDTH, Net, batch, tight
+
+pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_with_a_scaler(dtype, device):
+    """The loss is so small that its gradients underflow in float16 unless the scale reaches them."""
+    exact, x = Net(lambda: nn.LayerNorm(WIDTH), device), batch(device, torch.float32)
+    plain, model = (copy.deepcopy(exact).float() for _ in range(2))
+    (exact(x.double()) * 1e-4).backward()
+    with torch.autocast(device, dtype):
+        budget = tight(plain, x, 0.5)
+    errors = []
+    for owner, limit in ((plain, None), (model, budget)):
+        run = snugfit.fit(lambda x, owner=owner: owner(x).float() * 1e-4, limit or "8GiB")
+        scaler, optimizer = torch.amp.GradScaler(device, 2.0**22), torch.optim.SGD(owner.parameters(), 0)
+        with snugfit.watch(limit, device=device):
+            with torch.autocast(device, dtype):
+                loss = run(x)
+            scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        pairs = zip(owner.parameters(), exact.parameters(), strict=True)
+        errors.append(torch.cat([(ours.grad - theirs.grad).flatten() for ours, theirs in pairs]).norm())
+    assert errors[1] <= 2 * errors[0]
+    assert errors[0] < 0.05 * torch.cat([each.grad.flatten() for each in exact.parameters()]).norm()
