@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import snugfit
-from training_checks import assert_same_gradients, check_step, take_step
+from training_checks import assert_same_gradients, check_step, split_dropouts, take_step
 
 pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
 CLASSES = 1511
@@ -168,7 +168,10 @@ def test_a_split_dropout_by_finite_differences(device):
     budget = len(x) ** 2 * 3 // 4  # Less than the mask alone.
     fitted = snugfit.fit(model, budget)
     assert "Dropout is split" in repr(fitted.plan(x))
-    assert "Dropout is split" not in repr(snugfit.fit(model, 20 * budget).plan(x))
+    # CUDA draws a mask only with the whole input and result beside it, at 17 bytes an element here.
+    roomy = len(x) ** 2 * (15 if device == "cpu" else 20)
+    plan = snugfit.fit(model, roomy).plan(x)
+    assert "yield" in plan.code and "Dropout is split" not in repr(plan)
 
     def at(step, seed=0):
         with torch.no_grad():
@@ -190,6 +193,24 @@ def test_a_split_dropout_by_finite_differences(device):
     for step in 1e-6 * torch.randn(3, 12, 4, device=device, dtype=torch.float64):
         slope = (at(step)[0].item() - at(-step)[0].item()) / 2
         assert slope == pytest.approx((gradient * step).sum().item(), rel=1e-5)
+
+
+def test_split_dropouts_give_the_gradients_of_their_masks(device):
+    torch.manual_seed(0)
+    layer, length = nn.TransformerEncoderLayer(16, 2, 32, device=device), 701 if device == "cpu" else 7001
+    x, padding = torch.randn(length, 16, device=device), torch.arange(length, device=device) > length - 99
+
+    def loss(x):
+        return F.dropout(layer(x, src_key_padding_mask=padding) @ x.T).sin().square().mean()
+
+    with split_dropouts():
+        expected = take_step(loss, layer, x)
+    layer.zero_grad()
+    fitted = snugfit.fit(loss, 2 * length**2)
+    assert "Dropout is split" in repr(fitted.plan(x))
+    found = take_step(fitted, layer, x)
+    torch.testing.assert_close(found.loss, expected.loss)
+    assert_same_gradients(found.gradients, expected.gradients, 1e-4)
 
 
 def test_a_split_dropout_is_the_same_in_a_second_backward():

@@ -5,7 +5,7 @@ import torch
 
 import snugfit
 from model_suite import SUITE, build, for_training, train
-from training_checks import assert_same_gradients
+from training_checks import assert_same_gradients, split_dropouts
 
 # With random weights, rounding flips ReLUs and maxima, and so moves whole gradients. Eager's float32 is
 # itself 2.3% from float64 for ResNet-50, and ours is 2.0%. `test_resnet_in_float64` is the close check.
@@ -22,6 +22,11 @@ def check(case, device, tolerance):
     assert eager.peak_bytes <= estimate.peak_bytes <= 1.35 * eager.peak_bytes
     fitted = train(case, device, eager.peak_bytes // 3)
     assert fitted.peak_bytes <= fitted.planned_bytes <= eager.peak_bytes // 3
+    # The CPU can draw eager's mask alone. CUDA needs the dropout's whole input and result beside it.
+    assert device == "cuda" or not fitted.splits_dropout
+    if fitted.splits_dropout:
+        with split_dropouts():
+            eager = train(case, device)
     torch.testing.assert_close(fitted.tensors[0], eager.tensors[0], rtol=tolerance / 10, atol=1e-7)
     assert_same_gradients(*(dict(enumerate(run.tensors[1:])) for run in (fitted, eager)), tolerance)
 

@@ -304,6 +304,7 @@ class Run:
     peak_bytes: int
     seconds: float
     planned_bytes: int | None
+    splits_dropout: bool = False
 
 
 def run(case, device, budget=None):
@@ -351,11 +352,12 @@ def train(case, device, budget=None):
         leaf.grad = torch.zeros_like(leaf)
     with torch.no_grad():
         args, kwargs = case.arguments()
-    planned = budget and entry.plan(*args, **kwargs).peak_bytes
+    plan = budget and entry.plan(*args, **kwargs)
     torch.manual_seed(1)
     with snugfit.watch(device=device) as usage:
         began = time.perf_counter()
         (result := entry(*args, **kwargs)).backward()
         torch.get_device_module(device).synchronize()
         seconds = time.perf_counter() - began
-    return Run([result.detach(), *(leaf.grad for leaf in leaves)], usage.peak_bytes, seconds, planned)
+    tensors = [result.detach(), *(leaf.grad for leaf in leaves)]
+    return Run(tensors, usage.peak_bytes, seconds, plan and plan.peak_bytes, "Dropout is split" in repr(plan))

@@ -2,10 +2,14 @@
 
 import copy
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snugfit
+from snugfit_kernels._keyed_mask import keyed_mask_twin
 
 
 @dataclass
@@ -61,3 +65,27 @@ def check_step(model, *inputs, share=0.4, tolerance=1e-9, **options):
     torch.testing.assert_close(found.buffers, expected.buffers, rtol=tolerance, atol=tolerance)
     assert found.next_draw == expected.next_draw
     return plan
+
+
+def split_dropouts():
+    """A context in which a plain model draws the masks that a plan with split dropouts draws."""
+    fused = F.scaled_dot_product_attention
+
+    def dropout(x, p=0.5, training=True, inplace=False):
+        if not training or not p:
+            return x
+        *rows, columns = (
+            torch.randint(1 << 62, (size, *[1] * (x.ndim - 1 - dim)), device=x.device)
+            for dim, size in enumerate(x.shape)
+        )
+        return x * keyed_mask_twin(sum(rows), columns, p) / (1 - p)
+
+    def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+        if not dropout_p or (attn_mask is None and query.is_cuda):
+            return fused(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        identity = torch.eye(key.shape[-2], dtype=key.dtype, device=key.device).expand(*key.shape[:-1], -1)
+        with sdpa_kernel(SDPBackend.MATH):
+            weights = fused(query, key, identity, attn_mask, 0.0, is_causal, **options)
+        return dropout(weights, dropout_p) @ value
+
+    return mock.patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attention)
