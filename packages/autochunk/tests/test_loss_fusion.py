@@ -93,7 +93,9 @@ def test_two_losses_share_one_loop(device):
         logits, labels = a @ b.T, torch.arange(len(a), device=device)
         return F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)
 
-    outcome = check(contrastive, list(torch.randn(2, 1009, 8, device=device)), 1 << 21)
+    # A small product would cost less to repeat than a loss does to merge over pieces.
+    shape, budget = ((1009, 128), 1 << 21) if device == "cpu" else ((8191, 128), 1 << 27)
+    outcome = check(contrastive, list(torch.randn(2, *shape, device=device)), budget)
     assert len(outcome.loops) == outcome.plan.code.count("aten.matmul") == 1
 
 
