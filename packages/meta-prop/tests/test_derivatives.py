@@ -326,6 +326,27 @@ def test_a_taped_attention_needs_no_more_than_predicted(name, dtype, device):
     assert saved and usage.peak_bytes <= sum(rounded(seed.device, size) for size in sizes)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 4), (torch.float32, 16), (torch.bfloat16, 12)])
+def test_a_tape_is_predicted_closely(dtype, width, masked):
+    operands = [torch.randn(4, 8, 4099, width, device="cuda", dtype=dtype).requires_grad_() for _ in range(3)]
+    mask = torch.rand(4099, 4099, device="cuda") > 0.1 if masked else None
+    call = OpCall(operator_of(SDPA), substitute((*operands, mask), torch.Tensor, TensorMetadata.of))
+    if attention_backend(call) == "math":
+        pytest.skip("no fused kernel takes this call")
+    saved, backward = (
+        sum(rounded(operands[0].device, size) for size in part)
+        for part in taped_attention(call, [True, True, True, False])
+    )
+    before = torch.cuda.memory_allocated()
+    result = call.op(*operands, mask)
+    kept, seed = torch.cuda.memory_allocated() - before - result.nbytes, torch.randn_like(result)
+    assert kept - 2**20 <= saved <= 1.1 * kept + 6 * 2**20
+    with snugfit.watch(backward + 3 * rounded(seed.device, seed.nbytes), device="cuda"):
+        torch.autograd.grad(result, operands, seed)
+
+
 def _inside_a_backward_pass(function):
     x = torch.ones((), requires_grad=True)
     x.register_hook(lambda _: function() and None)

@@ -54,7 +54,7 @@ def taped_attention(call: OpCall, wanted: Sequence[bool]) -> tuple[list[int], li
         # Wide heads accumulate their keys' and values' gradients in memory, and float32 multiplies out first.
         backward += [heads * _up(keys, 128) * wide_row] * 2 * (width > 128 and query.dtype in HALF)
         backward += [output] * (query.dtype not in HALF)
-    if width % 8:
+    if width % 8 and backend == "flash":  # The others take a head as it is, or not at all.
         padded = [each.nbytes // each.shape[-1] * _up(width, 8) for each in (query, key, value, query)]
         saved, backward = saved + padded, backward + padded
     if mask is not None and wanted[3]:
