@@ -33,7 +33,9 @@ def check(case, device, tolerance):
 
 @pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
 @pytest.mark.parametrize("name", SUITE)
-def test_the_loss_and_every_gradient_match_within_the_budget(name, device):
+def test_the_loss_and_every_gradient_match_within_the_budget(name, device, monkeypatch):
+    if name in TOLERANCES:  # TF32 would flip so many that no gradient could be compared.
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     # CUDA convolves float32 in TF32 by default, and pieces get other kernels than the whole.
     check(build(name, device), device, max(TOLERANCES.get(name, 1e-4), 1e-2 * (device == "cuda")))
 
