@@ -3,6 +3,7 @@
 import copy
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice, product
 from unittest.mock import patch
 
@@ -167,10 +168,6 @@ def _without_fence(lane, at):
     return patch.object(Lanes, "behind", mutant)
 
 
-def _upload_that_waits_for_nothing():
-    return patch.multiple(Lanes, behind=_without_fence(Lane.STATE_UP, 0).new, pause=lambda self, fence: None)
-
-
 def _not_after_the_caller(lane):
     @contextmanager
     def mutant(self, which, *fences, on=Lanes.on, **options):
@@ -181,15 +178,22 @@ def _not_after_the_caller(lane):
     return patch.object(Lanes, "on", mutant)
 
 
-def _in_background(change, name="in_background"):
-    original = getattr(Lanes, name)
-    return patch.object(Lanes, name, lambda *args: change(original, *args))
+def _jobs_that(computes, change):
+    def mutant(*args, original=Lanes.in_background, **kind):
+        submit = partial(original, **kind)
+        return change(submit, *args) if kind["computes"] is computes else submit(*args)
+
+    return patch.object(Lanes, "in_background", mutant)
 
 
-def _job_that_waits_for_nothing(in_background, self, job, *fences):
-    in_background(self, job, done := Fence())
+def _wait_for_nothing(submit, self, job, *fences):
+    submit(self, job, done := Fence())
     for fence in fences:
         fence.pending = done.pending
+
+
+def _leave_no_fence(submit, self, job, *fences):
+    submit(self, job)
 
 
 MUTATIONS = {
@@ -199,13 +203,15 @@ MUTATIONS = {
     "a reduction ignores its shard": _without_fence(Lane.REDUCE, 0),
     "a reduction ignores its block": _without_fence(Lane.REDUCE, 1),
     "a reduction ignores the model": _not_after_the_caller(Lane.REDUCE),
-    "an upload ignores the reduction": _in_background(_job_that_waits_for_nothing, "feed"),
-    "an upload ignores its slot": _upload_that_waits_for_nothing(),
-    "a streamed update leaves no fence": _in_background(lambda feed, self, job, *_: feed(self, job), "feed"),
+    "an upload ignores the reduction": _jobs_that(False, _wait_for_nothing),
+    "a streamed update leaves no fence": _jobs_that(False, _leave_no_fence),
+    "an upload ignores its slot": patch.multiple(
+        Lanes, behind=_without_fence(Lane.FETCH, 0).new, pause=lambda self, fence: None
+    ),
     "an update ignores its slot": _without_fence(Lane.UPDATE, 0),
     "a download ignores its slot": _without_fence(Lane.STATE_DOWN, 0),
-    "a job ignores the reduction": _in_background(_job_that_waits_for_nothing),
-    "a job leaves no fence": _in_background(lambda original, self, job, *fences: original(self, job)),
+    "a job ignores the reduction": _jobs_that(True, _wait_for_nothing),
+    "a job leaves no fence": _jobs_that(True, _leave_no_fence),
     "the model ignores a fetch": patch.object(Cache, "wait_for", lambda self, replica: None),
     "the host ignores the card": patch.object(Lanes, "finish", Lanes.join),
 }

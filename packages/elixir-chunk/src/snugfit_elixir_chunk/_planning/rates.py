@@ -60,7 +60,7 @@ def _measure_alone(device: torch.device, numel: int, threads: int) -> Rates:
 
     def copy(up: bool, down: bool, length: int = numel) -> None:
         other = Fence()
-        with lanes.on(Lane.STATE_UP, fence):
+        with lanes.on(Lane.FETCH, fence):
             for at in (0, 1) * up:
                 here[at][:length].copy_(there[at][:length], non_blocking=True)
         with lanes.on(Lane.STATE_DOWN, other):
@@ -68,7 +68,7 @@ def _measure_alone(device: torch.device, numel: int, threads: int) -> Rates:
                 there[at][:length].copy_(here[at][:length], non_blocking=True)
         lanes.join(fence, other)
 
-    def update(rows: tuple[torch.Tensor, ...]) -> None:
+    def update(rows: tuple[torch.Tensor, ...]) -> Fence:
         gradient, rounded = rows[3].view(torch.bfloat16).chunk(2)
         master, first, second = rows[:3]
         adam_step(
@@ -82,16 +82,19 @@ def _measure_alone(device: torch.device, numel: int, threads: int) -> Rates:
             decoupled=True,
             **_SETTINGS,
         )
+        return Fence()
+
+    def update_on_cpu() -> None:
+        lanes.in_background(lambda: update(there), fence, computes=True)
+        lanes.join(fence)
 
     ways = ((True, False), (False, True), (True, True))
     up, down, both = [8 * numel / _seconds(lanes, functools.partial(copy, *way)) for way in ways]
-    on_device, on_cpu = [
-        16 * numel / _seconds(lanes, functools.partial(update, rows)) for rows in (here, there)
-    ]
+    on_device, on_cpu = [16 * numel / _seconds(lanes, work) for work in (lambda: update(here), update_on_cpu)]
     return Rates(up, down, both, on_device, on_cpu, _seconds(lanes, lambda: copy(True, True, 1)))
 
 
-def _seconds(lanes: Lanes, work: Callable[[], None]) -> float:
+def _seconds(lanes: Lanes, work: Callable[[], object]) -> float:
     times = []
     for _ in range(_RUNS):
         lanes.finish()

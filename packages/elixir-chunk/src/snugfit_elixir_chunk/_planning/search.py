@@ -143,7 +143,7 @@ class Table:
         staging = is_staged * STAGING_SLOTS * rounded(slot) + scratch
         cache = self._blocks[..., None] * rounded(packing.block_bytes)
         self.device_bytes = self._by_state(device + state, device) + staging + cache
-        self.host_bytes = self._by_state(host, host + self._state) + is_staged * slot
+        self.host_bytes = self._by_state(host, host + self._state) + is_staged * STAGING_SLOTS * slot
 
     def _count_seconds(self, is_cached: Array) -> None:
         rates, trains = self._setting.rates, bool(self._has_gradient.any())

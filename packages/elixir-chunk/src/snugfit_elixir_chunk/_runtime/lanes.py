@@ -9,8 +9,8 @@ waits for the old. Nothing else orders anything.
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from typing import Any
@@ -21,15 +21,17 @@ from snugfit import SnugfitError
 from snugfit._sizes import format_size
 
 _PORTABLE = 1  # cudaHostRegisterPortable
+# For the model's thread, autograd's and the feeder. An update is bound by memory, and as fast on 13 of 16
+# cores, whereas it was 10 times slower when it had to share a few of them.
+_SPARE_CORES = 3
 
 
 class Lane(Enum):
     FETCH = auto()
+    """Also for state. An H100 serves one stream's uploads until it has none left, and starves any other."""
     REDUCE = auto()
-    STATE_UP = auto()
     UPDATE = auto()
     STATE_DOWN = auto()
-    CPU_UPDATE = auto()
 
 
 class Fence:
@@ -84,6 +86,10 @@ class Lanes:
             ThreadPoolExecutor(1, f"snugfit-{name}", self._api.set_device, (device,))
             for name in ("update", "feed")
         )
+        if device.type == "cuda":
+            threads = torch.get_num_threads()
+            self._worker.submit(_use_threads, max(threads - _SPARE_CORES, -(-threads // 2))).result()
+            torch.set_num_threads(threads)  # The worker's call also set the default for new threads.
 
     def _callers_stream(self) -> Any:
         """Autograd delivers gradients on the stream of the `offload` call, whichever the model runs on."""
@@ -99,7 +105,7 @@ class Lanes:
 
     @contextmanager
     def behind(self, lane: Lane, *fences: Fence) -> Iterator[None]:
-        """For a job of `feed`: it does not wait for the caller's stream."""
+        """For a job in the background: it does not wait for the caller's stream."""
         stream = self._streams[lane]
         for fence in fences:
             _wait(stream, fence.pending)
@@ -123,39 +129,27 @@ class Lanes:
         self.join(*fences)
         self._latest.synchronize()
 
-    def in_background(self, job: Callable[[], None], *fences: Fence) -> None:
-        """Jobs run in order, and must use only copies that block."""
-        stream = self._streams[Lane.CPU_UPDATE]
+    def in_background(self, job: Callable[[], Fence], *fences: Fence, computes: bool) -> None:
+        """Jobs that compute run in order on one thread, and those that only queue work on another.
 
-        def run() -> None:
-            stream.synchronize()
-            with self._api.stream(stream):
-                job()
-
-        self._submit(self._worker, stream, run, fences)
-
-    def feed(self, job: Callable[[], Fence], *fences: Fence) -> None:
-        """For a job that queues work on the lanes, from `STATE_UP` on, and returns the fence of the last."""
-        self._submit(self._feeder, self._streams[Lane.STATE_UP], lambda: job().pending, fences)
-
-    @staticmethod
-    def pause(fence: Fence) -> None:
-        """Holds a job of `feed` back until its own earlier work has ended."""
-        if fence.pending is not None:
-            fence.pending.synchronize()
-
-    def _submit(self, thread: Executor, stream: Any, job: Callable[[], Any], fences: Sequence[Fence]) -> None:
+        A job returns the fence of the last work that it queued.
+        """
         earlier = [self._callers_stream().record_event(), *(each.pending for each in fences)]
 
         def run() -> Any:
             for pending in earlier:
-                _wait(stream, pending)
+                _sleep(pending)
             with torch.no_grad():
-                return job()
+                return job().pending
 
-        future = thread.submit(run)
+        future = (self._worker if computes else self._feeder).submit(run)
         for fence in fences:
             fence.pending = future
+
+    @staticmethod
+    def pause(fence: Fence) -> None:
+        """Holds a job back until that work has ended."""
+        _sleep(fence.pending)
 
     def share(self, buffer: torch.Tensor) -> torch.Tensor:
         """Once it is freed, the allocator must not reuse it while a lane is still at work."""
@@ -170,11 +164,23 @@ class Lanes:
             return self.share(torch.zeros(numel, dtype=dtype, device=self.device))
 
 
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # A thread takes the default at its first use, which must not come later.
+    torch.set_num_threads(count)
+
+
+def _event_of(pending: Any) -> Any:
+    return pending.result() if isinstance(pending, Future) else pending
+
+
 def _wait(stream: Any, pending: Any) -> None:
-    if isinstance(pending, Future):
-        pending = pending.result()
-    if pending is not None:
-        stream.wait_event(pending)
+    if (event := _event_of(pending)) is not None:
+        stream.wait_event(event)
+
+
+def _sleep(pending: Any) -> None:
+    if (event := _event_of(pending)) is not None:
+        event.synchronize()
 
 
 class _Pages(mmap.mmap):

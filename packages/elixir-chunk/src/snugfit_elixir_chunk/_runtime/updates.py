@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from itertools import cycle, groupby
+from itertools import chain, cycle, groupby, pairwise
 
 import torch
 
@@ -21,22 +21,24 @@ from snugfit_kernels._operator import uses_triton
 Run = tuple[slice, Step]
 """A part of a shard, and the step for all of it."""
 Rows = dict[str, torch.Tensor]
+Slots = Iterator[tuple[torch.Tensor, Fence]]
 
 
 class Updates:
     def __init__(self, lanes: Lanes, packing: Packing) -> None:
         self._lanes, self._piece, self._slot_bytes = lanes, packing.piece, slot_bytes(packing)
-        self._slots: Iterator[tuple[torch.Tensor, Fence]] | None = None
-        self._host_slot: torch.Tensor | None = None
+        self._is_prepared = False
 
     def prepare(self, bundles: Sequence[Bundle]) -> None:
         """Allocates the staging buffers, once a part of any update lies on the host."""
-        if self._slots is None and any(
+        if not self._is_prepared and any(
             _on_host(each) for each in bundles if each.spec.kind.state is not None
         ):
             make = partial(self._lanes.zeros, self._slot_bytes, torch.uint8)
-            self._slots = cycle([(make(on_host=False), Fence()) for _ in range(STAGING_SLOTS)])
-            self._host_slot = make(on_host=True)
+            self._slots, self._host_slots = (
+                cycle([(make(on_host=side), Fence()) for _ in range(STAGING_SLOTS)]) for side in (False, True)
+            )
+            self._is_prepared = True
 
     def queue(self, bundle: Bundle, runs: Sequence[Run]) -> None:
         rows, on_host = _rows(bundle), _on_host(bundle)
@@ -47,39 +49,52 @@ class Updates:
                 is_fused = uses_triton(self._lanes.device.type) and bundle.master.dtype is torch.float32
                 for piece in [part] if is_fused else pieces(part, self._piece):
                     step({name: row[piece] for name, row in rows.items()})
-        elif bundle.places.is_updated_by_cpu:
+        elif runs and bundle.places.is_updated_by_cpu:
             job = partial(self._on_cpu, rows, [name for name in rows if name not in on_host], runs)
-            self._lanes.in_background(job, *bundle.fences)
+            self._lanes.in_background(job, *bundle.fences, computes=True)
         elif runs:
-            self._lanes.feed(partial(self._stream, rows, on_host, runs), *bundle.fences)
+            job = partial(self._stream, rows, on_host, runs)
+            self._lanes.in_background(job, *bundle.fences, computes=False)
 
     def _stream(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> Fence:
-        """A piece is queued only once its slot is free. A card serves a queue of copies to its end, so with
-        all of them queued at once, the next forward pass could fetch nothing until the step was over."""
-        assert self._slots is not None
-        for here, step in self._pieces(rows, runs):
-            slot, last = next(self._slots)
-            staged = self._carve(slot, here, away)
-            self._lanes.pause(last)
-            with self._lanes.behind(Lane.STATE_UP, last):
-                for name in _read(rows, away):
-                    staged[name].copy_(here[name], non_blocking=True)
-            with self._lanes.behind(Lane.UPDATE, last):
-                step(here | staged)
-            with self._lanes.behind(Lane.STATE_DOWN, last):
-                for name in _written(away):
-                    here[name].copy_(staged[name], non_blocking=True)
-        return last  # Lanes work in order, so the last piece ends after the others.
-
-    def _on_cpu(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> None:
-        assert self._host_slot is not None
         for there, step in self._pieces(rows, runs):
-            staged = self._carve(self._host_slot, there, away)
-            for name in _read(rows, away):
-                staged[name].copy_(there[name])
+            staged, fence = self._stage(self._slots, Lane.FETCH, there, away)
+            with self._lanes.behind(Lane.UPDATE, fence):
+                step(there | staged)
+            self._put_back(Lane.STATE_DOWN, there, staged, fence)
+        return fence  # Lanes work in order, so the last piece ends after the others.
+
+    def _on_cpu(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> Fence:
+        if not away:
+            for part, step in runs:
+                step({name: row[part] for name, row in rows.items()})
+            return Fence()
+        coming = (
+            (there, step, *self._stage(self._host_slots, Lane.STATE_DOWN, there, away))
+            for there, step in self._pieces(rows, runs)
+        )
+        # The next piece travels while this one is updated.
+        for (there, step, staged, fence), _ in pairwise(chain(coming, [None])):  # type: ignore[misc]
+            self._lanes.pause(fence)
             step(there | staged)
-            for name in _written(away):
-                there[name].copy_(staged[name])
+            self._put_back(Lane.FETCH, there, staged, fence)
+        return fence
+
+    def _stage(self, slots: Slots, lane: Lane, rows: Rows, names: Sequence[str]) -> tuple[Rows, Fence]:
+        """A piece is queued only once its slot is free. With all of them queued at once, the next forward
+        pass could fetch nothing until the step was over."""
+        slot, fence = next(slots)
+        staged = self._carve(slot, rows, names)
+        self._lanes.pause(fence)
+        with self._lanes.behind(lane, fence):
+            for name in _read(rows, names):
+                staged[name].copy_(rows[name], non_blocking=True)
+        return staged, fence
+
+    def _put_back(self, lane: Lane, rows: Rows, staged: Rows, fence: Fence) -> None:
+        with self._lanes.behind(lane, fence):
+            for name in staged.keys() - {"gradients"}:
+                rows[name].copy_(staged[name], non_blocking=True)
 
     def _pieces(self, rows: Rows, runs: Sequence[Run]) -> Iterator[tuple[Rows, Step]]:
         for part, step in runs:
@@ -118,7 +133,3 @@ def _on_host(bundle: Bundle) -> list[str]:
 
 def _read(rows: Rows, names: Sequence[str]) -> list[str]:
     return [name for name in names if name != "values" or "master" not in rows]
-
-
-def _written(names: Sequence[str]) -> list[str]:
-    return [name for name in names if name != "gradients"]
