@@ -30,7 +30,7 @@ FEATURES = [
 ]
 OTHERS = ["reentrant checkpointing", "own clipping", "meta", "uneven accumulation"]
 CASES = {"nothing": (), **{name: (name,) for name in (*FEATURES, *OTHERS)}, "all": tuple(FEATURES)}
-BUDGET = 520_000
+BUDGETS = {"cpu": 520_000, "cuda": 570_000}  # CUDA counts every tensor in blocks of 512 bytes.
 
 
 def build(features):
@@ -68,9 +68,11 @@ def train(features, device):
     if "fit" in features:
         for weight in plain.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-        model = snugfit.fit(model, 0.9 * snugfit.estimate(plain, tokens(rows=5, device=device)).peak_bytes)
+        # On CUDA, no plan for so small a batch is smaller than the model's own checkpointing.
+        share = 1.0 if device == "cuda" and "checkpointing" in features else 0.9
+        model = snugfit.fit(model, share * snugfit.estimate(plain, tokens(rows=5, device=device)).peak_bytes)
         plain.zero_grad()
-    options = {"device_budget": BUDGET, "max_grad_norm": 0.5 if "clipping" in features else None}
+    options = {"device_budget": BUDGETS[device], "max_grad_norm": 0.5 if "clipping" in features else None}
     model, optimizer = snugfit.offload(model, optimizer, (tokens(device=device), ()), **options)
     for step in range(10):
         losses = []
