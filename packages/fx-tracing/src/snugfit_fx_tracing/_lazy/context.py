@@ -41,8 +41,9 @@ class LazyInitContext:
     def lazy_init_parameters(self, model: M, device: torch.device | str = "cpu") -> M:
         """Gives the model's meta tensors their values on `device`, in place and one at a time.
 
-        Parameters stay the same objects. One that `fully_shard` has sharded gets this rank's shard, on the
-        device of its mesh. If any value cannot be had, a `SnugfitError` names it and nothing changes.
+        Parameters stay the same objects. One that `fully_shard` or `transformer_mlp_pass` has sharded gets
+        this rank's shard, on the device of its mesh. If any value cannot be had, a `SnugfitError` names it
+        and nothing changes.
         """
         with private.unobserved():
             target = torch.empty(0, device=device).device  # Fails now if there is no such device.

@@ -1,4 +1,4 @@
-"""This rank's part of a parameter that `fully_shard` has turned into a DTensor.
+"""This rank's part of a parameter that `fully_shard` or tensor parallelism has turned into a DTensor.
 
 Every rank makes the whole value from the same recipe and keeps its part, so the world size changes nothing.
 """
@@ -12,6 +12,7 @@ from torch import nn
 
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import tripwires
+from snugfit_fx_tracing._lazy.recipes import Layout
 
 
 def original(module: nn.Module, attribute: str, sharded: Any, storages: set[int]) -> torch.Tensor | None:
@@ -19,6 +20,7 @@ def original(module: nn.Module, attribute: str, sharded: Any, storages: set[int]
 
     `fully_shard` goes round the module's `__setattr__`, which leaves the module's mark on the old parameter.
     `storages` are those that it made: a DTensor that was assigned or converted has another.
+    The one DTensor that may be assigned is a view of this rank's part of the old parameter.
     """
     from torch.distributed.tensor import Replicate, Shard
 
@@ -26,12 +28,16 @@ def original(module: nn.Module, attribute: str, sharded: Any, storages: set[int]
     local = private.local_shard(sharded)
     if whole is None or local is None or (whole.shape, whole.dtype) != (sharded.shape, sharded.dtype):
         return None
-    if private.version(sharded) or private.version(local) or id(private.meta_storage(local)) not in storages:
+    if private.version(sharded) or private.version(local):
         return None
     if any(type(placement) not in (Shard, Replicate) for placement in sharded.placements):
         return None
     with private.unobserved():
-        return whole if _part(whole, sharded).shape == local.shape else None
+        part, storage = _part(whole, sharded), private.meta_storage(local)
+        if id(storage) in storages:
+            return whole if part.shape == local.shape else None
+        is_view = storage is private.meta_storage(whole) and Layout.of(local) == Layout.of(part)
+        return whole if is_view else None
 
 
 def why_not(tensor: torch.Tensor) -> str:
@@ -39,7 +45,7 @@ def why_not(tensor: torch.Tensor) -> str:
         return "is a sparse tensor or a tensor subclass, which has no recipe. Make it once the model is real"
     return (
         "is a DTensor whose values are unknown. Build the model inside LazyInitContext, call `fully_shard` "
-        "after the context, and change nothing more until the model is real"
+        "or `transformer_mlp_pass` after the context, and change nothing more until the model is real"
     )
 
 

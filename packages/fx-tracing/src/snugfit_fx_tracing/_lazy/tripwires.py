@@ -90,7 +90,17 @@ class _IsMeta:
         return answer
 
 
+def _is_cut_from(tensor: torch.Tensor, whole: torch.Tensor | None) -> bool:
+    """A DTensor whose shard lies in the storage of `whole`, which must then stay in the mark."""
+    local = private.local_shard(tensor)
+    return (
+        local is not None and whole is not None and private.meta_storage(local) is private.meta_storage(whole)
+    )
+
+
 def _on_parameter(module: torch.nn.Module, name: str, tensor: torch.Tensor | None) -> None:
+    if tensor is not None and _is_cut_from(tensor, vars(module).get(MARK, {}).get(name)):
+        return
     if tensor is not None and (MARK in vars(module) or _entry(tensor)):
         # A new dict, because a shallow copy of the module shares the old one.
         others = {key: each for key, each in vars(module).get(MARK, {}).items() if key != name}
