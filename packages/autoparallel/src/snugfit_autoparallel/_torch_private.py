@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
 
 def process_group(name: str) -> dist.ProcessGroup:
-    resolve: Callable[[Any], dist.ProcessGroup] = dist.distributed_c10d._resolve_process_group
-    return resolve(name)
+    c10d: Any = dist.distributed_c10d
+    group: dist.ProcessGroup = c10d._resolve_process_group(name)
+    return group
 
 
 def all_gather_single(*args: Any, **kwargs: Any) -> None:
