@@ -81,12 +81,12 @@ class Program:
             if plan.peak_bytes <= self._budget and not is_peak:
                 return plan, bound
             if plan.peak_step not in self._steps:
-                self._steps.add(plan.peak_step)
+                self._steps.update([plan.peak_step, *plan.steps_over(result.x[-1] * self._unit_bytes)])
             elif plan.peak_bytes <= self._budget:
                 return plan, bound
             elif retries:
                 retries -= 1
-                fixed.append(self._not_all_of(chosen))
+                fixed.append(self._smaller_somewhere_than(plan))
             else:
                 margin = 4 * margin or _TOLERANCE
         return None, bound
@@ -128,10 +128,11 @@ class Program:
         upper[-1] = (self._budget + 0.5) * (1 - margin) / self._unit_bytes
         return Bounds(0, upper)
 
-    def _not_all_of(self, chosen: Array) -> LinearConstraint:
-        row = np.zeros((1, self._width))
-        row[0, chosen] = 1
-        return LinearConstraint(sparse.coo_array(row), -np.inf, len(chosen) - 1)
+    def _smaller_somewhere_than(self, plan: Plan) -> LinearConstraint:
+        """Some vertex or edge holds less than in `plan` at its peak. No tolerance blurs this row."""
+        nbytes = self._variables.bytes_at(plan.peak_step, self._columns)
+        is_smaller = nbytes < self._variables.bytes_at(plan.peak_step, plan.taken)[self._owners]
+        return LinearConstraint(sparse.coo_array(np.append(is_smaller, 0.0)[None]), 1, np.inf)
 
     def _run(self, objective: Array, rows: list[LinearConstraint], margin: float, effort: Effort) -> Any:
         options = {

@@ -20,7 +20,8 @@ from snugfit_autoparallel._cost_graph import Array
 from snugfit_autoparallel._elimination import Elimination
 from snugfit_autoparallel._variables import Plan, Variables
 
-_MAX_ROUNDS = 60
+_MAX_ROUNDS = 100
+_DAMPING = 0.7
 _CONVERGED = 1e-5
 
 
@@ -37,44 +38,57 @@ def relax(
     variables: Variables,
     elimination: Elimination,
     budget: int | None,
-    plans: Sequence[Plan] = (),
+    plans: Sequence[Plan],
     deadline: float = math.inf,
+    enough: float = 0.0,
 ) -> Relaxation:
-    """Bounds the seconds within `budget`, or the peak if it is None. One of any `plans` must fit."""
+    """Bounds the seconds within `budget`, or the peak if it is None. One of `plans` must fit.
+
+    Stops early at a plan whose seconds, or peak, are at most `enough`.
+    """
     plans = list(plans)
     if budget is None:
         costs = np.where(np.isinf(variables.seconds), np.inf, 0.0)
         prices = np.full(variables.step_count, 1 / variables.step_count)
     else:
         costs, prices = variables.seconds, np.zeros(variables.step_count)
-    bound, best, best_refund = -math.inf, None, 0.0
+    bound, best, best_prices = -math.inf, None, prices
     for _ in range(_MAX_ROUNDS):
         minimum = elimination.minimise(costs + variables.rent(prices))
         refund = float(prices.sum()) * (budget or 0)
         if best is None or minimum.value - refund > bound:
-            bound, best, best_refund = minimum.value - refund, minimum, refund
+            bound, best, best_prices = minimum.value - refund, minimum, prices
         plan = variables.plan(minimum.choices)
         if math.isinf(plan.seconds):
             break
         is_repeat = any(plan.choices == other.choices for other in plans)
         plans.append(plan)
-        mixture = _mix(plans, budget)
-        if mixture is None or time.monotonic() > deadline:
+        if time.monotonic() > deadline or _best_value(plans, budget) <= max(bound * (1 + _CONVERGED), enough):
+            break
+        if (mixture := _mix(plans, budget)) is None:
             break
         value, new_prices = mixture
         if value - bound <= _CONVERGED * value or (is_repeat and np.array_equal(prices, new_prices)):
             break
-        prices = new_prices
+        # The duals swing widely, so they are damped for as long as that turns up new plans.
+        prices = new_prices if is_repeat else _DAMPING * best_prices + (1 - _DAMPING) * new_prices
     assert best is not None
     if math.isinf(bound):
         return Relaxation(bound, np.full(len(costs), np.inf), plans)
-    return Relaxation(bound, elimination.floors(best) - best_refund, plans)
+    return Relaxation(bound, elimination.floors(best) + (bound - best.value), plans)
+
+
+def _best_value(plans: Sequence[Plan], budget: int | None) -> float:
+    if budget is None:
+        return min(plan.peak_bytes for plan in plans)
+    return min(plan.seconds for plan in plans if plan.peak_bytes <= budget)
 
 
 def _mix(plans: Sequence[Plan], budget: int | None) -> tuple[float, Array] | None:
     """The value of the best weighted mean of `plans`, and the price of a byte at each step there."""
-    steps = sorted({plan.peak_step for plan in plans})
-    unit_bytes = max(min(plan.peak_bytes for plan in plans), 1)
+    least = min(plan.peak_bytes for plan in plans)
+    steps = sorted({step for plan in plans for step in plan.steps_over((budget or least) - 1)} or {0})
+    unit_bytes = max(least, 1)
     rows = np.array([plan.bytes_by_step[steps] for plan in plans]).T / unit_bytes
     # The last variable is the peak.
     if budget is None:

@@ -10,7 +10,8 @@ each pair of edge e = (u, v), and the peak z. Forbidden choices and pairs have n
                 z <= budget                                                      `_peak_within_budget`
 
 The methods are those of `_program.Program`. A time step t gets its row once some plan peaks there, and
-every plan's peak is checked in integers.
+every plan's peak is checked in integers. A plan that passed only by HiGHS's tolerance is cut off by
+`_smaller_somewhere_than`.
 
 HiGHS sees little of this program. `_relaxation` gives each variable a floor, below which no plan that
 takes it can be. The program is solved over the variables of the lowest floors, and widened until those
@@ -62,7 +63,7 @@ class Solution:
 class Solver:
     """Solves `cost_graph` as it is given, and answers in the choices of the graph it was simplified from.
 
-    The time limit ends the search for a faster plan, but never the search for a first one that fits.
+    The time limit is on the search for faster plans, which starts once there is one that fits.
     """
 
     def __init__(
@@ -79,12 +80,11 @@ class Solver:
 
         Raises BudgetError if nothing fits. Its `minimum_bytes` works, given the same known plans.
         """
-        deadline = time.monotonic() + self.time_limit_seconds
         budget = _NO_BUDGET if self.memory_budget is None else self.memory_budget
         plans, bound = [list(choices) for choices in known], math.inf
         if self.cost_graph.vertices:
             search = self._search
-            plan, bound = search.fastest(budget, deadline)
+            plan, bound = search.fastest(budget, self.time_limit_seconds)
             plans.insert(0, search.graph.expand(plan.choices))
         solutions = [self._solution(choices, bound) for choices in plans or [[]]]
         allowed = [solution for solution in solutions if math.isfinite(solution.seconds)]
@@ -101,9 +101,8 @@ class Solver:
         """The plan of least peak, whatever the budget, and the fastest of those."""
         if not self.cost_graph.vertices:
             return self._solution([], 0.0)
-        deadline = time.monotonic() + self.time_limit_seconds
         search = self._search
-        plan, bound = search.fastest(search.least_peak().peak_bytes, deadline)
+        plan, bound = search.fastest(search.shrink().peak_bytes, self.time_limit_seconds)
         return self._solution(search.graph.expand(plan.choices), bound)
 
     @cached_property
@@ -150,35 +149,32 @@ class _Search:
     def has_plan(self) -> bool:
         return self._first_plan is not None
 
-    @cached_property
-    def _peak_relaxation(self) -> Relaxation:
-        assert self._first_plan is not None
-        return relax(self._variables, self._elimination, None, [self._first_plan])
+    def shrink(self, enough_bytes: int = 0) -> Plan:
+        """A plan whose peak is within `enough_bytes`, or else the plan of least peak."""
+        plan = self._least_peak or self._first_plan
+        assert plan is not None
+        if plan is self._least_peak or plan.peak_bytes <= enough_bytes:
+            return plan
+        relaxation = relax(self._variables, self._elimination, None, [plan], enough=enough_bytes)
+        plan = min(relaxation.plans, key=lambda plan: plan.peak_bytes)
+        if plan.peak_bytes <= enough_bytes:
+            return plan
+        effort = Effort(self._gap, self._retries, node_limit=None if self._is_exact else _PEAK_NODE_LIMIT)
+        # HiGHS cannot tell peaks a few bytes apart, so the exact minimum is where nothing smaller fits.
+        while plan.peak_bytes - 1 >= max(relaxation.bound * (1 - _ROUNDING), 0):
+            smaller, _ = self._improve(plan, relaxation, plan.peak_bytes - 1, effort, is_peak=True)
+            is_done, plan = smaller is plan or not self._is_exact, smaller
+            if is_done:
+                break
+        self._least_peak = plan
+        return plan
 
-    def least_peak(self) -> Plan:
-        if self._least_peak is None:
-            relaxation = self._peak_relaxation
-            effort = Effort(self._gap, self._retries, node_limit=None if self._is_exact else _PEAK_NODE_LIMIT)
-            plan = min(relaxation.plans, key=lambda plan: plan.peak_bytes)
-            # HiGHS cannot tell peaks a few bytes apart, so the exact minimum is where nothing smaller fits.
-            while plan.peak_bytes - 1 >= max(relaxation.bound * (1 - _ROUNDING), 0):
-                smaller, _ = self._improve(plan, relaxation, plan.peak_bytes - 1, effort, is_peak=True)
-                is_done, plan = smaller is plan or not self._is_exact, smaller
-                if is_done:
-                    break
-            self._least_peak = plan
-        return self._least_peak
-
-    def fastest(self, budget: int, deadline: float) -> tuple[Plan, float]:
+    def fastest(self, budget: int, time_limit_seconds: float) -> tuple[Plan, float]:
         """The fastest plan that fits and a lower bound on its seconds, or else the plan of least peak."""
-        start = self._first_plan
-        assert start is not None
-        if start.peak_bytes > budget:
-            start = min(self._peak_relaxation.plans, key=lambda plan: plan.peak_bytes)
-        if start.peak_bytes > budget:
-            start = self.least_peak()
+        start = self.shrink(budget)
         if start.peak_bytes > budget:
             return start, math.inf
+        deadline = time.monotonic() + time_limit_seconds
         relaxation = relax(self._variables, self._elimination, budget, [start], deadline)
         best = min((plan for plan in relaxation.plans if plan.peak_bytes <= budget), key=lambda p: p.seconds)
         effort = Effort(self._gap, self._retries, deadline)
@@ -194,7 +190,7 @@ class _Search:
 
         floors, bound = relaxation.floors, relaxation.bound
         ranked = np.sort(floors)
-        steps = {plan.peak_step for plan in relaxation.plans}
+        steps = {step for plan in relaxation.plans for step in plan.steps_over(bound if is_peak else budget)}
         count = len(best.taken)
         while time.monotonic() < effort.deadline:
             # A plan counts as better only below this.

@@ -10,6 +10,8 @@ from scipy import sparse
 
 from snugfit_autoparallel._cost_graph import Array, CostGraph, Edge, Vertex
 
+_MAX_PEAKS = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -27,6 +29,14 @@ class Plan:
     @property
     def peak_step(self) -> int:
         return int(self.bytes_by_step.argmax())
+
+    def steps_over(self, nbytes: float) -> list[int]:
+        """The highest of the local peaks above `nbytes`. The steps beside one would add little to it."""
+        padded = np.pad(self.bytes_by_step, 1, constant_values=-1)
+        steps = np.flatnonzero(
+            (padded[1:-1] > np.maximum(padded[:-2], nbytes)) & (padded[1:-1] >= padded[2:])
+        )
+        return [int(step) for step in steps[np.argsort(-self.bytes_by_step[steps])[:_MAX_PEAKS]]]
 
 
 class Variables:
@@ -64,14 +74,17 @@ class Variables:
                 np.cumsum([0, *(holding.nbytes.size for _, holding in held)]),
             ),
             shape=(len(held), len(self.seconds)),
-        ).tocsc()
+        )
         self._nbytes.eliminate_zeros()
+        self._nbytes_by_variable = self._nbytes.T
 
     def plan(self, choices: Sequence[int]) -> Plan:
         chosen = np.asarray(choices)
         pairs = chosen[self.sources] * np.asarray(self.sizes)[self.targets] + chosen[self.targets]
         taken = self.offsets[:-1] + np.concatenate([chosen, pairs])
-        nbytes = self._nbytes[:, taken] @ np.ones(len(taken), dtype=np.int64)
+        is_taken = np.zeros(len(self.seconds), dtype=np.int64)
+        is_taken[taken] = 1
+        nbytes = self._nbytes @ is_taken
         changes = np.zeros(self.step_count + 1, dtype=np.int64)
         np.add.at(changes, self._starts, nbytes)
         np.subtract.at(changes, self._stops, nbytes)
@@ -80,13 +93,13 @@ class Variables:
     def bytes_at(self, step: int, variables: Array) -> Array:
         """What each of `variables` holds at one step."""
         alive = (self._starts <= step) & (step < self._stops)
-        nbytes: Array = self._nbytes[:, variables].T @ alive.astype(np.int64)
+        nbytes: Array = (self._nbytes_by_variable @ alive.astype(np.int64))[variables]
         return nbytes
 
     def rent(self, prices: Array) -> Array:
         """What each variable pays for its memory, given the price of a byte at each step."""
         totals = np.concatenate([[0.0], prices.cumsum()])
-        rent: Array = self._nbytes.T @ (totals[self._stops] - totals[self._starts])
+        rent: Array = self._nbytes_by_variable @ (totals[self._stops] - totals[self._starts])
         return rent
 
 
