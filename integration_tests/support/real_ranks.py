@@ -20,10 +20,13 @@ _PRELOADED = [
     "torch.distributed.checkpoint",
     "snugfit_autochunk._fit_graph",
     "snugfit_autochunk._training.fit_step",
+    "snugfit_autoparallel._sharded",
     "snugfit_elixir_chunk._offload",
     "snugfit_fx_tracing._capture",
     "snugfit_meta_prop._analysis",
     "snugfit_meta_prop._step",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
 ]
 
 

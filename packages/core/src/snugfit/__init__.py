@@ -11,11 +11,28 @@ if TYPE_CHECKING:
     from snugfit._estimate import estimate
     from snugfit._fit.api import fit
     from snugfit._offload import offload
+    from snugfit._sharding import plan_sharding, shard
 
-__all__ = ["BudgetError", "SnugfitError", "estimate", "fit", "offload", "plugin", "watch"]
+__all__ = [
+    "BudgetError",
+    "SnugfitError",
+    "estimate",
+    "fit",
+    "offload",
+    "plan_sharding",
+    "plugin",
+    "shard",
+    "watch",
+]
 
 # These import torch, which takes seconds.
-_LAZY = {"estimate": "snugfit._estimate", "fit": "snugfit._fit.api", "offload": "snugfit._offload"}
+_LAZY = {
+    "estimate": "snugfit._estimate",
+    "fit": "snugfit._fit.api",
+    "offload": "snugfit._offload",
+    "plan_sharding": "snugfit._sharding",
+    "shard": "snugfit._sharding",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -80,6 +80,22 @@ def snugfit_offload(
 
 
 @hookspec(firstresult=True)
+def snugfit_plan_sharding(
+    call: Call,
+    mesh: Any,
+    device_budget: int | float | str | None,
+    optimizer: Any,
+    placements: Mapping[str, Any],
+) -> Any:
+    """The plan that `snugfit.plan_sharding` returns. `call` is the example call of the model."""
+
+
+@hookspec(firstresult=True)
+def snugfit_shard(model: torch.nn.Module, plan: Any, device_mesh: Any, gather_outputs: bool) -> Any:
+    """The model that `snugfit.shard` returns; None for a plan that this plugin did not make."""
+
+
+@hookspec(firstresult=True)
 def snugfit_lazy_values(model: torch.nn.Module) -> Mapping[str, Callable[[], torch.Tensor]] | None:
     """For each parameter and buffer of `model` on the meta device, a function that makes its value.
 

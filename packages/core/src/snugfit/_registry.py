@@ -16,6 +16,8 @@ _PROVIDERS = {
     "snugfit_analyse": ("snugfit-meta-prop", "packages/meta-prop"),
     "snugfit_fit_graph": ("snugfit-autochunk", "packages/autochunk"),
     "snugfit_offload": ("snugfit-elixir-chunk", "packages/elixir-chunk"),
+    "snugfit_plan_sharding": ("snugfit-autoparallel", "packages/autoparallel"),
+    "snugfit_shard": ("snugfit-autoparallel", "packages/autoparallel"),
     "snugfit_lazy_values": ("snugfit-fx-tracing", "packages/fx-tracing"),
     "snugfit_meter": ("snugfit-monitor", "packages/monitor"),
     "snugfit_model_source": ("snugfit-models", "plugins/models"),

@@ -20,7 +20,7 @@ from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded
 from snugfit_meta_prop._liveness import timeline_of
-from snugfit_meta_prop._step import step_of
+from snugfit_meta_prop._step import pure_call, step_of
 
 _INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
 _FREE = Cost()
@@ -44,6 +44,7 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
         propagation.price,
         partial(rounded, device),
         step,
+        partial(pure_call, graph, propagation.facts, partial(analyse, device=device)),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._graph.steps import TrainingStep
+from snugfit._graph.steps import PureCall, TrainingStep
 from snugfit._graph.values import OpCall
 
 NEAR_MINIMUM = 1.02
@@ -57,6 +57,7 @@ class GraphFacts:
     """The most that the allocator may count for a request of so many bytes."""
     step: TrainingStep | None = None
     """For a graph that needs gradients. The last entry of `timeline` is then the whole step's peak."""
+    purified: Callable[[], PureCall] | None = None
 
     @property
     def peak_bytes(self) -> int:

@@ -45,6 +45,15 @@ class Differentiate(Protocol):
 
 
 @dataclass(frozen=True)
+class PureCall:
+    """A call as data flow. Its fields are those of `TrainingStep`, but a batch norm updates its own statistics."""
+
+    forward: fx.Graph
+    epilogue: fx.Graph
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
 class TrainingStep:
     forward: fx.Graph
     """The call with no write into any tensor. Its results share no memory with each other or the inputs.

@@ -10,6 +10,7 @@ from torch import fx
 
 from snugfit._graph.effects import is_operator
 from snugfit._graph.facts import place_of
+from snugfit._graph.steps import PureCall
 from snugfit._graph.values import named_arguments
 from snugfit.plugin import GraphFacts, NodeFacts, TrainingStep
 from snugfit_meta_prop._derivatives import Form
@@ -59,6 +60,16 @@ def step_of(
         eager=eager,
         **itemised(eager),
     )
+
+
+def pure_call(
+    graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: Callable[[fx.Graph], GraphFacts]
+) -> PureCall:
+    pure = purified(graph, facts, analyse, keeps=(torch.ops.aten.batch_norm.default,))
+    tracked = tracked_nodes(pure.graph)
+    for node in tracked:
+        node.meta["needs_gradient"] = True
+    return PureCall(pure.graph, pure.epilogue, pure.obstacle or _sparse_gradient(tracked))
 
 
 _SEES_GRADIENTS = ("by_users_code", "register", "passes_through")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,14 +39,25 @@ class Pure:
     obstacle: str | None
 
 
-def purified(source: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: AnalyseBody) -> Pure:
-    """A node's `meta["position"]` is that of its source, and `meta["held_to"]` how long Python held it."""
-    return _Purifier(source, facts, analyse).run()
+def purified(
+    source: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: AnalyseBody, keeps: Container[Any] = ()
+) -> Pure:
+    """A node's `meta["position"]` is that of its source, and `meta["held_to"]` how long Python held it.
+
+    The operators in `keeps` go on making their own writes.
+    """
+    return _Purifier(source, facts, analyse, keeps).run()
 
 
 class _Purifier:
-    def __init__(self, source: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: AnalyseBody) -> None:
-        self._source, self._facts, self._analyse = source, facts, analyse
+    def __init__(
+        self,
+        source: fx.Graph,
+        facts: Mapping[fx.Node, NodeFacts],
+        analyse: AnalyseBody,
+        keeps: Container[Any],
+    ) -> None:
+        self._source, self._facts, self._analyse, self._keeps = source, facts, analyse, keeps
         self._outputs = _returned(source.output_node(), facts)
         self._emit = TrackingEmitter(fx.Graph())
         self._versions = Versions(self._emit, facts)
@@ -80,7 +91,7 @@ class _Purifier:
         known, versions = self._facts[node], self._versions
         if node.target is operator.getitem and not is_operator(node.all_input_nodes[0].target):
             versions.roots[node] = versions.copy(node)
-        elif known.writes and known.call is not None:
+        elif known.writes and known.call is not None and node.target not in self._keeps:
             self._write(node)
         elif node.target is operator.getitem:
             self._item(node)

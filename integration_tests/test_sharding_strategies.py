@@ -1,0 +1,78 @@
+"""Every strategy of every node, in random whole plans, against the dense model on real ranks."""
+
+import copy
+import math
+import random
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+
+import snugfit
+from real_ranks import on_ranks
+from sharding_models import assert_same, build, outcome
+from snugfit_autoparallel._collectives import recording
+from snugfit_autoparallel._lowering import Program
+from snugfit_autoparallel._strategies import StrategiesConstructor
+
+FAMILIES = ["resnet", "gpt2", "llama", "evoformer"]
+
+
+def random_placements(model, shape, chance):
+    return {
+        name: [chance.choice([Replicate(), *map(Shard, range(each.ndim))]) for _ in shape]
+        for name, each in model.named_parameters()
+    }
+
+
+def try_every_strategy(shape, families, device="cpu"):
+    mesh, chance, counts = init_device_mesh(device, shape), random.Random(0), []
+    for family in families:
+        model, inputs = build(family, device=device)
+        dense = copy.deepcopy(model)
+        placements = random_placements(model, shape, chance)
+        sharded = snugfit.shard(
+            model, snugfit.plan_sharding(model, (), inputs, mesh=shape, placements=placements), mesh
+        )
+        assert_same(sharded, dense, inputs)
+        core = sharded._fitted_core
+        (prepared,) = core._prepared.values()
+        assert list(core._recipes) == [core._plan._recipe.fingerprint], "the example was planned again"
+        vectors = StrategiesConstructor(prepared.flow, core._plan.mesh, core._specs).vectors
+        shuffled = {node: chance.sample(vector, len(vector)) for node, vector in vectors.items()}
+        for turn in range(max(map(len, vectors.values()))):
+            chosen = {node: vector[turn % len(vector)] for node, vector in shuffled.items()}
+            prepared.program = Program(prepared.flow, chosen, core._manager, core._rank)
+            assert_same(sharded, dense, inputs)
+        counts.append(sum(len(vector) - 1 for vector in vectors.values()))
+    return counts
+
+
+def case(shape, families, *marks):
+    return pytest.param(shape, families, marks=marks, id=f"{'x'.join(map(str, shape))}-{'-'.join(families)}")
+
+
+@pytest.mark.parametrize(
+    ("shape", "families"),
+    [
+        case((1,), FAMILIES[:1]),
+        case((2,), FAMILIES),
+        case((4,), FAMILIES[:3]),
+        case((2, 2), FAMILIES[:2]),
+        case((1,), FAMILIES[1:], pytest.mark.slow),
+        case((3,), FAMILIES, pytest.mark.slow),
+        case((4,), FAMILIES[3:], pytest.mark.slow),
+        case((2, 2), FAMILIES[2:], pytest.mark.slow),
+    ],
+)
+def test_every_strategy_matches_the_dense_model(shape, families):
+    for counts in on_ranks(math.prod(shape), try_every_strategy, shape, families, seconds=600):
+        assert all((count > 30) == (shape != (1,)) for count in counts)
+
+
+@pytest.mark.gpu
+def test_two_ranks_that_share_a_card_match_it_too():
+    assert all(map(all, on_ranks(2, try_every_strategy, (2,), FAMILIES, "cuda")))

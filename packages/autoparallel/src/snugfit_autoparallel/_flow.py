@@ -1,0 +1,106 @@
+"""A captured call as the data flow that is sharded."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from typing import Any
+
+from torch import fx
+
+from snugfit import SnugfitError
+from snugfit._call.objects import Sealed
+from snugfit._fit.traces import Trace
+from snugfit._graph.effects import is_operator, is_random
+from snugfit._graph.facts import place_of
+from snugfit._graph.values import instances
+from snugfit._registry import ask
+from snugfit.plugin import GraphFacts, TensorMetadata
+
+
+class Flow(Sealed):
+    """`nodes` are those that have strategies: the inputs and the operators."""
+
+    def __init__(self, trace: Trace, names: dict[str, str]) -> None:
+        """`names` maps each path to a parameter to its name in `named_parameters`."""
+        if trace.capture.gap is not None:
+            raise SnugfitError(f"Only a call that is traced whole can be sharded: {trace.capture.gap}.")
+        assert trace.facts.purified is not None
+        pure, self.device = trace.facts.purified(), trace.device
+        self.graph, self.epilogue = pure.forward, fx.GraphModule({}, pure.epilogue)
+        if obstacle := pure.obstacle or next(filter(None, map(_obstacle, self.graph.nodes)), None):
+            raise SnugfitError(f"The call cannot be sharded: {obstacle}.")
+        given = list(self.graph.find_nodes(op="placeholder"))
+        later = zip(given, pure.epilogue.find_nodes(op="placeholder"), strict=False)
+        self.kept_whole = {node for node, twin in later if twin.users}
+        """The inputs that the call writes into, or returns."""
+        self.inputs = _in_order_of_use(self.graph, self.kept_whole)
+        self.places = list(map({node: at for at, node in enumerate(given)}.__getitem__, self.inputs))
+        """Of `inputs`, among the capture's."""
+        self.nodes = [n for n in self.graph.nodes if n.op == "placeholder" or is_operator(n.target)]
+        self.results: Any = self.graph.output_node().args[0]
+        self.parameters = {n: names[n.meta["state"]] for n in self.inputs if n.meta.get("state") in names}
+        self.trains = trace.differentiable
+        self.draws = any(is_random(n.target, n.args, n.kwargs) for n in self.nodes if n.op != "placeholder")
+        for node in self.graph.nodes:
+            if node.op != "placeholder":
+                node.meta.pop("requires_grad", None)
+        self.facts: GraphFacts = ask("snugfit_analyse", graph=self.graph, device=self.device)
+
+    def value(self, node: fx.Node) -> TensorMetadata:
+        value: TensorMetadata = self.facts.nodes[node].value
+        return value
+
+    def outputs(self, node: fx.Node) -> list[TensorMetadata]:
+        return list(instances(self.facts.nodes[node].value, TensorMetadata))
+
+    def learns(self, node: fx.Node) -> bool:
+        return self.trains and bool(node.meta.get("needs_gradient"))
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for calls whose nodes have the same strategies, on any device."""
+        places = {node: at for at, node in enumerate(self.graph.nodes)}
+        outline = [
+            (
+                self.parameters.get(node) or str(node.target) * is_operator(node.target),
+                [places[each] for each in operands(node)],
+                [(each.shape, each.dtype) for each in self.outputs(node)],
+                self.learns(node),
+            )
+            for node in self.graph.nodes
+        ]
+        return hashlib.sha256(repr(outline).encode()).hexdigest()[:32]
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """In the order of `OpCall.inputs`."""
+    return list(instances((node.args, node.kwargs), fx.Node))
+
+
+def maker(node: fx.Node) -> fx.Node:
+    """The node whose strategy decides where this value lies."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def _in_order_of_use(graph: fx.Graph, kept: set[fx.Node]) -> list[fx.Node]:
+    """Reorders the inputs and drops idle ones, which differ between a real model and one on the meta device."""
+    given = list(graph.find_nodes(op="placeholder"))
+    arguments = [node for node in given if node.meta.get("state") is None]
+    read = [each for node in graph.nodes for each in node.all_input_nodes if each.op == "placeholder"]
+    inputs = list(dict.fromkeys([*arguments, *read, *sorted(kept, key=lambda n: n.meta.get("state") or "")]))
+    for node in set(given).difference(inputs):
+        graph.erase_node(node)
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in inputs:
+        first.prepend(node)
+    return inputs
+
+
+def _obstacle(node: fx.Node) -> str | None:
+    if "register" in node.meta or "retained_as" in node.meta:
+        return f"a tensor {place_of(node)} has a hook or retains its gradient"
+    if node.op != "call_function" or is_operator(node.target) or node.target is operator.getitem:
+        return None
+    name = node.meta.get("name", node.name)
+    return f"{name} {place_of(node)} is a custom autograd Function, a hook, or a write with no pure form"

@@ -1,0 +1,86 @@
+"""A plan as a table, by module."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from snugfit._sizes import format_size
+from snugfit._tables import format_seconds, table
+from snugfit_autoparallel._axes import is_batch_norm_in_training
+from snugfit_autoparallel._flow import operands
+from snugfit_autoparallel._search import Found, Problem
+
+_MODULES_SHOWN = 40
+
+
+@dataclass
+class _Row:
+    placements: list[str] = field(default_factory=list)
+    compute: float = 0.0
+    communication: float = 0.0
+    batch_norm: float = 0.0
+    parameter_bytes: int = 0
+    activation_bytes: int = 0
+
+    def cells(self, name: str) -> tuple[str, ...]:
+        seconds = map(format_seconds, (self.compute, self.communication, self.batch_norm))
+        sizes = map(format_size, (self.parameter_bytes, self.activation_bytes))
+        return name, " ".join(dict.fromkeys(self.placements)), *seconds, *sizes
+
+
+def report(problem: Problem, found: Found, without_rule: Collection[str]) -> str:
+    paths = {node.meta.get("module", "") for node in problem.flow.nodes}
+    depths = range(1, max(path.count(".") for path in paths) + 2)
+    depth = max((n for n in depths if len({_cut(path, n) for path in paths}) <= _MODULES_SHOWN), default=1)
+    header = (
+        "module",
+        "parameters at",
+        "compute",
+        "communication",
+        "batch norm's",
+        "parameters",
+        "activations",
+    )
+    rows = [row.cells(name or "the top level") for name, row in _rows(problem, found, depth).items()]
+    total = _rows(problem, found, 0)[""]
+    total.placements.clear()
+    budget = "no budget" if problem.budget_bytes is None else f"budget {format_size(problem.budget_bytes)}"
+    lines = [
+        f"Sharding on {' × '.join(map(str, problem.mesh.shape))} of {problem.flow.device.type}, {budget}",
+        *table([header, *rows, total.cells("total")], "<<>>>>>"),
+        f"Peak on a device: {format_size(found.peak_bytes)}, of which {format_size(found.state_bytes)} are "
+        "parameters, optimizer state, buffers and inputs.",
+        f"Modelled time: {format_seconds(found.seconds)}, with a gap of {found.gap:.1%}.",
+    ]
+    if fitted := found.local.fitted:
+        lines += [f"Each rank is fitted, from {format_size(found.local.trace.peak_bytes)}.", *fitted.notes]
+    lines += [f"{name} has no axis rule, so it is replicated." for name in sorted(without_rule)]
+    return "\n".join(lines)
+
+
+def _cut(path: str, depth: int) -> str:
+    return ".".join(path.split(".")[:depth])
+
+
+def _rows(problem: Problem, found: Found, depth: int) -> dict[str, _Row]:
+    flow, rows, seen = problem.flow, defaultdict[str, _Row](_Row), set()
+    for node, moves in found.program.moves.items():
+        if node.op == "placeholder":
+            continue
+        row = rows[_cut(node.meta.get("module", ""), depth)]
+        for source, move in zip(operands(node), moves, strict=True):
+            if (source, move) not in seen:
+                row.communication += sum(route.seconds for route in move if route is not None)
+            if source in flow.parameters and source not in seen:
+                row.placements.append(str(found.program.chosen[source].output))
+                row.parameter_bytes += found.program.chosen[source].output_bytes
+            seen |= {source, (source, move)}
+        if (call := flow.facts.nodes[node].call) is not None:
+            strategy, is_norm = found.program.chosen[node], is_batch_norm_in_training(call)
+            row.compute += strategy.forward_seconds + strategy.backward_seconds
+            row.batch_norm += strategy.communication_seconds * is_norm
+            row.communication += strategy.communication_seconds * (not is_norm)
+            row.activation_bytes += strategy.output_bytes * (flow.facts.nodes[node].storage is node)
+    return rows

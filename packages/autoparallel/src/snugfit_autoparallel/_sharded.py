@@ -1,0 +1,191 @@
+"""The model that `snugfit.shard` returns."""
+
+from __future__ import annotations
+
+import re
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from snugfit import SnugfitError
+from snugfit._call.call import with_leaves
+from snugfit._fit.budgets import Budget
+from snugfit._fit.traces import Trace, TraceCache
+from snugfit._fit.wrappers import Core, FittedModule, Options, window_onto
+from snugfit._graph.infer import concrete_device, plain_dispatch
+from snugfit.plugin import Call
+from snugfit_autoparallel._agreement import checksum, decided_by_first, differing
+from snugfit_autoparallel._collectives import Rank
+from snugfit_autoparallel._consistency import ShapeConsistencyManager
+from snugfit_autoparallel._flow import Flow
+from snugfit_autoparallel._local import LocalTrace
+from snugfit_autoparallel._lowering import Program
+from snugfit_autoparallel._parameters import Parameters, distributed
+from snugfit_autoparallel._plan import Recipe, ShardingPlan, check_model
+from snugfit_autoparallel._planner import names_of, plain_model, problem_of, recipe_of
+from snugfit_autoparallel._search import Search
+from snugfit_autoparallel._strategies import StrategiesConstructor
+
+_DISAGREEMENTS = (
+    "The ranks make different calls: their shapes, modes or paths through the model differ.",
+    "The ranks were given different batches. A sharded model takes the same global batch on every rank, or "
+    "DTensors. Use no DistributedSampler.",
+    "Some ranks have made this call before, and others have not.",
+)
+
+
+def shard(model: nn.Module, plan: Any, device_mesh: Any, gather_outputs: bool) -> Any:
+    if not isinstance(plan, ShardingPlan):
+        raise TypeError(f"plan must come from snugfit.plan_sharding, but got {type(plan).__name__}.")
+    if not isinstance(device_mesh, DeviceMesh):
+        raise TypeError(f"device_mesh must come from init_device_mesh, but got {type(device_mesh).__name__}.")
+    if device_mesh.size() != dist.get_world_size():
+        raise SnugfitError(
+            f"The mesh has {device_mesh.size()} devices, but the world {dist.get_world_size()} ranks."
+        )
+    plan = decided_by_first(lambda: plan)
+    if tuple(device_mesh.shape) != plan.mesh.shape:
+        raise SnugfitError(
+            f"The plan is for a mesh of {plan.mesh.shape}, but this one is {tuple(device_mesh.shape)}."
+        )
+    rank, device = Rank.of(device_mesh), concrete_device(torch.device(device_mesh.device_type))
+    tensors = [(name, t.shape, t.dtype) for name, t in (*model.named_parameters(), *model.named_buffers())]
+    if differing([(tensors, gather_outputs)], rank, device)[0] is not None:
+        raise SnugfitError("The ranks have different models, or differ in gather_outputs.")
+    check_model(plan, plain_model(model))
+    with torch.inference_mode(False):
+        core = ShardedCore(model, plan, device_mesh, rank, device, gather_outputs)
+    return window_onto(model, core, ShardedModule)
+
+
+@dataclass
+class _Prepared:
+    flow: Flow
+    fingerprint: str
+    program: Program | None = None
+    fitted: LocalTrace | None = None
+
+
+class ShardedCore(Core):
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: ShardingPlan,
+        device_mesh: Any,
+        rank: Rank,
+        device: torch.device,
+        gathers: bool,
+    ) -> None:
+        super().__init__(Options(Budget.parse("auto"), None, None, False))
+        self._model, self._plan, self._mesh, self._rank, self._device = model, plan, device_mesh, rank, device
+        self._gathers, self._names = gathers, names_of(model)
+        self._specs = {name: each.spec for name, each in plan._parameters.items()}
+        self._parameters = Parameters(model, self._specs, device_mesh, rank, device)
+        self._recipes = {plan._recipe.fingerprint: plan._recipe}
+        self._manager, self._traces = ShapeConsistencyManager(plan.mesh), TraceCache()
+        self._prepared: dict[int, _Prepared] = {}
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._fitter.is_bypassed:
+            return function(*args, **kwargs)
+        call = Call(function, args, kwargs)
+        if any(isinstance(each, DTensor) for each in call.tensors):
+            call = with_leaves(call, lambda each: each.full_tensor() if isinstance(each, DTensor) else each)
+        trace, inputs, prepared = self._traced(call)
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if prepared.flow.draws else 0
+        facts = prepared.fingerprint, list(map(checksum, call.tensors)), prepared.fingerprint in self._recipes
+        odd, seed = differing(facts, self._rank, self._device, seed)
+        if odd is not None:
+            raise SnugfitError(_DISAGREEMENTS[odd])
+        program = prepared.program or self._lower(prepared)
+        local = [each.to_local() if isinstance(each, DTensor) else each for each in inputs]
+        program.seed = seed
+        with plain_dispatch(), torch.set_grad_enabled(prepared.flow.trains):
+            results = list((prepared.fitted or program)(*(local[at] for at in prepared.flow.places)))
+            outputs = prepared.flow.epilogue(*local, results)
+        if not self._gathers:
+            known = zip(results, prepared.flow.results, program.result_specs, strict=True)
+            layouts = {id(each): (prepared.flow.value(node).shape, spec) for each, node, spec in known}
+            outputs = [
+                distributed(each, *layouts.get(id(each), (tuple(each.shape), program.whole)), self._mesh)
+                for each in outputs
+            ]
+        return trace.capture.finish(call, outputs)
+
+    def method(self, method: types.MethodType, args: Any, kwargs: Any) -> Any:
+        return (
+            self.call(method, args, kwargs) if Call(method, args, kwargs).tensors else method(*args, **kwargs)
+        )
+
+    def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> NoReturn:
+        raise SnugfitError("A sharded model's plan is the one that snugfit.plan_sharding returned.")
+
+    def _traced(self, call: Call) -> tuple[Trace, list[torch.Tensor], _Prepared]:
+        with self._parameters.as_whole():
+            if (found := self._traces.find(call)) is None:
+                flow = Flow(trace := Trace(call), self._names)
+                if trace.device != self._device:
+                    raise SnugfitError(
+                        f"The call's tensors are on {trace.device}, but the mesh is on {self._device}."
+                    )
+                if (inputs := trace.capture.bind(call)) is None:
+                    raise SnugfitError("The model's state changed while it was traced.")
+                self._traces.add(call, trace)
+                self._prepared[id(trace)] = _Prepared(flow, flow.fingerprint)
+                weakref.finalize(trace, self._prepared.pop, id(trace), None)
+                found = trace, inputs
+        trace, inputs = found
+        return (
+            trace,
+            [self._parameters.behind.get(id(each), each) for each in inputs],
+            self._prepared[id(trace)],
+        )
+
+    def _lower(self, prepared: _Prepared) -> Program:
+        """A call that the plan has not seen is planned with the parameters where they are."""
+        flow, plan = prepared.flow, self._plan
+        factors = {name: each.state_factor for name, each in plan._parameters.items() if each.state_factor}
+        problem = problem_of(flow, self._model, plan.mesh, plan._budget_bytes, self._specs, factors)
+        if prepared.fingerprint not in self._recipes:
+            self._recipes[prepared.fingerprint] = decided_by_first(
+                lambda: recipe_of(Search(problem).fastest())
+            )
+        recipe: Recipe = self._recipes[prepared.fingerprint]
+        vectors = StrategiesConstructor(flow, plan.mesh, self._specs).vectors
+        named = zip(vectors.items(), recipe.strategies, strict=False)
+        chosen = {node: each for (node, vector), name in named for each in vector if each.name == name}
+        if len(chosen) < len(vectors):  # The plan's file was edited, or the rules have changed since.
+            del self._recipes[prepared.fingerprint]
+            return self._lower(prepared)
+        program = Program(flow, chosen, self._manager, self._rank, self._gathers)
+        if recipe.room_bytes is not None:
+            fitted = (local := LocalTrace(program)).fit(recipe.room_bytes)
+            outline = (
+                re.sub(r"\d+", "", fitted.listing or fitted.module.code),
+                [each.chunk for each in fitted.loops],
+            )
+            if differing([outline], self._rank, self._device)[0] is not None:
+                raise SnugfitError(
+                    "The ranks fitted their programs differently. Give them like devices and threads."
+                )
+            prepared.fitted = local
+        prepared.program = program
+        return program
+
+
+class ShardedModule(FittedModule):
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise SnugfitError("A sharded model cannot be pickled or copied. Use its state_dict().")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        self.__reduce_ex__(None)
