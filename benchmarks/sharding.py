@@ -68,7 +68,7 @@ def llama():
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=32)).bfloat16()
     tokens = torch.zeros(64, 2048, dtype=torch.long)
     inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-    planned(model, (), inputs, mesh=(8, 8), device_budget="70GiB", optimizer=torch.optim.AdamW)
+    planned(model, (), inputs, mesh=(8, 8), device_budget="70GiB", device="cuda", optimizer=torch.optim.AdamW)
 
 
 @torch.no_grad()

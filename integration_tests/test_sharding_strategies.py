@@ -3,18 +3,14 @@
 import copy
 import math
 import random
-from collections import Counter
-from itertools import product
 
 import pytest
-import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 
 import snugfit
 from real_ranks import on_ranks
-from sharding_models import assert_same, build, outcome
-from snugfit_autoparallel._collectives import recording
+from sharding_models import assert_same, build
 from snugfit_autoparallel._lowering import Program
 from snugfit_autoparallel._strategies import StrategiesConstructor
 

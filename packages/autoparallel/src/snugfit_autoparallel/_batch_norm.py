@@ -1,9 +1,16 @@
-"""Batch norm in training, over an input that is spread across ranks."""
+"""Batch norm in training, over an input that is spread across ranks.
+
+The work on the input is ordinary operators that save only it, so a rank can recompute and chunk them. The work
+on the channels' statistics is one operator, which keeps the graph short.
+"""
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import astuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,82 +18,92 @@ from torch import Tensor
 from snugfit_autoparallel._collectives import Rank, all_gather, all_reduce
 
 
-def synchronised_batch_norm(
-    named: dict[str, Any],
-    shape: Sequence[int],
-    channels: range,
-    axes: tuple[int, ...],
-    channel_axes: tuple[int, ...],
-    rank: Rank,
-) -> Tensor:
-    """`shape` is that of the whole input, and `channels` are this rank's. `axes` are all that split it."""
-    source, count = named["input"], torch.Size(shape).numel() // shape[1]
-    mean, variance = _moments(source.detach(), shape[1], channels, count, axes, rank)
-    for name, moment in (("running_mean", mean), ("running_var", variance * (count / max(count - 1, 1)))):
-        if (running := named[name]) is not None:
-            running.copy_(running.to(moment.dtype).lerp(moment, named["momentum"]))
-    wide = torch.promote_types(source.dtype, torch.float32)
-    mean, variance = (each[channels.start : channels.stop].to(wide) for each in (mean, variance))
-    others = tuple(each for each in axes if each not in channel_axes)
-    scale = (variance + named["eps"]).rsqrt()
-    result: Tensor = _Normalise.apply(
-        source, named["weight"], named["bias"], mean, scale, count, others, rank
+class Layout(NamedTuple):
+    """It crosses the dispatcher as JSON."""
+
+    width: int
+    start: int
+    """This rank's first channel."""
+    share: float
+    """This rank's, of each of its channels' elements."""
+    count: int
+    """Of the elements of a channel, on all ranks."""
+    eps: float
+    axes: Sequence[int]
+    """The mesh axes that split the input."""
+    summed_axes: Sequence[int]
+    """Those of them that do not split the channels."""
+    rank: Any
+
+
+def synchronised_batch_norm(named: dict[str, Any], layout: Layout) -> Tensor:
+    source = named["input"]
+    wide, dims = source.to(torch.promote_types(source.dtype, torch.float32)), [0, *range(2, source.ndim)]
+    # An empty shard's zeros need a gradient, as the other ranks' moments do.
+    moments = (
+        torch.var_mean(wide, dims, correction=0, keepdim=True)
+        if source.numel()
+        else [wide.sum(dims, True)] * 2
     )
-    return result
+    text = json.dumps(layout._replace(rank=astuple(layout.rank)))
+    scale, shift, mean, variance = _affine(*moments, named["weight"], named["bias"], text)
+    for name, moment in (("running_mean", mean), ("running_var", variance)):
+        if (running := named[name]) is not None:
+            running.lerp_(moment.detach().to(running.dtype), named["momentum"])
+    return torch.addcmul(shift, source, scale).to(source.dtype)
 
 
-def _moments(
-    source: Tensor, width: int, channels: range, count: int, axes: tuple[int, ...], rank: Rank
-) -> tuple[Tensor, Tensor]:
-    """Of every channel. The ranks' deviations are combined, so no large sums are subtracted."""
-    own = source.new_zeros((3, len(channels)), dtype=torch.float64)
-    if source.numel():
-        wide = source.to(torch.promote_types(source.dtype, torch.float32))
-        variance, mean = torch.var_mean(wide, _dims(source), correction=0)
-        share = torch.full_like(own[0], source.numel() // len(channels) / count)
-        own = torch.stack([share, mean.double(), variance.double()])
-    padded = torch.nn.functional.pad(own, (channels.start, width - channels.stop))
-    shares, means, variances = all_gather(padded, axes, rank).unbind(1)
+@functools.cache
+def _parsed(text: str) -> Layout:
+    *fields, rank = json.loads(text)
+    return Layout._make([*fields, Rank(*map(tuple, rank))])
+
+
+@torch.library.custom_op("snugfit_collectives::batch_norm_affine", mutates_args=())
+def _affine(
+    own_variance: Tensor, own_mean: Tensor, weight: Tensor | None, bias: Tensor | None, text: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """This rank's scale and shift, and every channel's mean and unbiased variance, in float64.
+
+    The ranks' deviations are combined, so no large sums are subtracted.
+    """
+    layout = _parsed(text)
+    own = slice(layout.start, layout.start + own_mean.numel())
+    rows = own_mean.new_zeros((3, layout.width), dtype=torch.float64)
+    rows[0, own], rows[1, own], rows[2, own] = layout.share, own_mean.flatten(), own_variance.flatten()
+    shares, means, variances = all_gather(rows, layout.axes, layout.rank).unbind(1)
     mean = (shares * means).sum(0)
-    return mean, (shares * (variances + (means - mean).square())).sum(0)
+    variance = (shares * (variances + (means - mean).square())).sum(0)
+    scale = (variance[own] + layout.eps).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean[own] * scale
+    scale, shift = (each.to(own_mean.dtype).view(own_mean.shape) for each in (scale, shift))
+    return scale, shift, mean, variance * (layout.count / (layout.count - 1))
 
 
-def _dims(source: Tensor) -> list[int]:
-    return [0, *range(2, source.ndim)]
+@_affine.register_fake
+def _affine_shapes(variance: Tensor, mean: Tensor, weight: Any, bias: Any, text: str) -> tuple[Tensor, ...]:
+    whole = (mean.new_empty(_parsed(text).width, dtype=torch.float64) for _ in range(2))
+    return mean.new_empty(mean.shape), mean.new_empty(mean.shape), *whole
 
 
-def _spread(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.reshape(len(vector), *[1] * (like.ndim - 2))
+def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.layout = _parsed(inputs[4])
+    ctx.save_for_backward(*inputs[1:3], *output[2:])
 
 
-class _Normalise(torch.autograd.Function):
-    """The gradients of the weight and the bias are this rank's summands."""
+@torch.autograd.function.once_differentiable
+def _gradients(ctx: Any, of_scale: Tensor, of_shift: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    """Those of the weight and the bias are this rank's summands."""
+    (own_mean, weight, mean, variance), layout = ctx.saved_tensors, ctx.layout
+    own, of_bias = slice(layout.start, layout.start + own_mean.numel()), of_shift.flatten().double()
+    root = (variance[own] * ((layout.count - 1) / layout.count) + layout.eps).rsqrt()
+    of_weight = (of_scale.flatten() - mean[own] * of_bias) * root
+    scale = root if weight is None else root * weight
+    summands = torch.stack([-of_bias * scale, -0.5 * of_weight * scale * root])
+    of_mean, of_variance = all_reduce(summands, layout.summed_axes, layout.rank) * layout.share
+    of_mean = of_mean + 2 * of_variance * (own_mean.flatten() - mean[own])
+    found = of_variance.view(own_mean.shape), of_mean.view(own_mean.shape), of_weight, of_bias
+    return *(each if flag else None for each, flag in zip(found, ctx.needs_input_grad, strict=False)), None
 
-    @staticmethod
-    def forward(
-        ctx: Any, source: Tensor, weight: Any, bias: Any, mean: Tensor, scale: Tensor, *rest: Any
-    ) -> Tensor:
-        ctx.save_for_backward(source, weight, mean, scale)
-        ctx.rest = rest
-        result = (source - _spread(mean, source)).mul_(
-            _spread(scale if weight is None else scale * weight, source)
-        )
-        return (result if bias is None else result.add_(_spread(bias, source))).to(source.dtype)
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (source, weight, mean, scale), (count, axes, rank) = ctx.saved_tensors, ctx.rest
-        of_weight = (source - _spread(mean, source)).mul_(gradient).sum(_dims(source)) * scale
-        of_bias, of_source = gradient.sum(_dims(source), dtype=scale.dtype), None
-        if ctx.needs_input_grad[0]:
-            slope, shift = (
-                all_reduce(torch.stack([of_weight * scale, of_bias]), axes, rank) / -count
-            ).unbind()
-            of_source = (source - _spread(mean, source)).mul_(_spread(slope, source))
-            of_source.add_(_spread(shift, source)).add_(gradient)
-            of_source = of_source.mul_(_spread(scale if weight is None else scale * weight, source)).to(
-                source.dtype
-            )
-        wanted = zip((of_source, of_weight, of_bias), ctx.needs_input_grad, strict=False)
-        return *(each if flag else None for each, flag in wanted), *[None] * 5
+_affine.register_autograd(_gradients, setup_context=_keep)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from snugfit import SnugfitError
+from snugfit._call.objects import Sealed
 
 from . import _torch_private
 from ._consistency import Route, padded_shape
@@ -44,7 +45,7 @@ _SUMMED_AS = {
 
 
 @dataclass(frozen=True)
-class Rank:
+class Rank(Sealed):
     """One place in a mesh. `groups` names the process group of each axis, and is empty while planning."""
 
     mesh_shape: tuple[int, ...]
@@ -154,10 +155,13 @@ class _Redistribute(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        result = follow(gradient, ctx.route, ctx.rank)
-        if result.shape != gradient.shape and not _communicates(ctx.route):
-            result = _copied(result)
-        return result, None, None, None
+        return follow_back(gradient, ctx.route, ctx.rank), None, None, None
+
+
+def follow_back(gradient: Tensor, route: Route, rank: Rank) -> Tensor:
+    """A gradient may become `.grad`, so it must not pin a larger storage."""
+    result = follow(gradient, route, rank)
+    return _copied(result) if result.shape != gradient.shape and not _communicates(route) else result
 
 
 def _communicates(route: Route) -> bool:

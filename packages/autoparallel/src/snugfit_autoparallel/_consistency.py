@@ -12,6 +12,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from snugfit._call.objects import Sealed
+
 from ._mesh import Mesh
 from ._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
 
@@ -33,7 +35,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Route:
+class Route(Sealed):
     """The steps between two shardings of a tensor whose whole shape is `shape`.
 
     `temporary_bytes` is rank 0's peak less the route's input and output, for a contiguous input.

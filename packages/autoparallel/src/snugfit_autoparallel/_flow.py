@@ -6,11 +6,13 @@ import hashlib
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 
 from snugfit import SnugfitError
 from snugfit._call.objects import Sealed
 from snugfit._fit.traces import Trace
+from snugfit._graph.devices import retargeted
 from snugfit._graph.effects import is_operator, is_random
 from snugfit._graph.facts import place_of
 from snugfit._graph.values import instances
@@ -21,7 +23,7 @@ from snugfit.plugin import GraphFacts, TensorMetadata
 class Flow(Sealed):
     """`nodes` are those that have strategies: the inputs and the operators."""
 
-    def __init__(self, trace: Trace, names: dict[str, str]) -> None:
+    def __init__(self, trace: Trace, names: dict[str, str], device: torch.device | None = None) -> None:
         """`names` maps each path to a parameter to its name in `named_parameters`."""
         if trace.capture.gap is not None:
             raise SnugfitError(f"Only a call that is traced whole can be sharded: {trace.capture.gap}.")
@@ -46,6 +48,15 @@ class Flow(Sealed):
             if node.op != "placeholder":
                 node.meta.pop("requires_grad", None)
         self.facts: GraphFacts = ask("snugfit_analyse", graph=self.graph, device=self.device)
+        self.priced, graph = self.facts, self.graph
+        """The same facts on the device that is planned for."""
+        if device is not None:
+            graph, device = retargeted(graph, device)
+            self.priced = ask("snugfit_analyse", graph=graph, device=device)
+        self.costs = {
+            node: self.priced.nodes[twin].cost
+            for node, twin in zip(self.graph.nodes, graph.nodes, strict=True)
+        }
 
     def value(self, node: fx.Node) -> TensorMetadata:
         value: TensorMetadata = self.facts.nodes[node].value
@@ -64,7 +75,7 @@ class Flow(Sealed):
         outline = [
             (
                 self.parameters.get(node) or str(node.target) * is_operator(node.target),
-                [places[each] for each in operands(node)],
+                (sorted if node.op == "output" else list)([places[each] for each in operands(node)]),
                 [(each.shape, each.dtype) for each in self.outputs(node)],
                 self.learns(node),
             )

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from operator import getitem
 from typing import Any
 
 import torch
+from torch import fx
 
 from snugfit._call.call import Call
 from snugfit._fit.traces import Trace
 from snugfit._registry import ask, manager
 from snugfit._torch_private import unobserved
 from snugfit.plugin import FittedGraph
+from snugfit_autoparallel._collectives import follow_back
+from snugfit_autoparallel._consistency import Route
 from snugfit_autoparallel._lowering import Program
 
 
@@ -32,10 +36,26 @@ class LocalTrace:
             self._anchor = torch.empty(1, device=flow.device)
         with torch.inference_mode(False), torch.set_grad_enabled(flow.trains), _without_autocast(flow.device):
             self._call = Call(program, [*inputs, self._anchor], {})
-            self.trace = Trace(self._call)
+            with unobserved():
+                capture = ask("snugfit_capture", call=self._call)
+                self._spell_out_backwards(capture.graph)
+            self.trace = Trace(self._call, flow.priced.device, capture)
         if (gap := self.trace.capture.gap) is not None:
             raise getattr(self.trace.capture, "error", None) or AssertionError(str(gap))
         self.fitted: FittedGraph | None = None
+
+    def _spell_out_backwards(self, graph: fx.Graph) -> None:
+        """A redistribution is then analysed and fitted as ordinary operators, which hold nothing."""
+        made: dict[Hashable, fx.Graph] = {}
+        for node in (node for node in graph.nodes if "body" in node.meta and node.target is not getitem):
+            _, *routes = node.meta["apply"].args
+            if routes and isinstance(routes[0], Route):
+                (value,), (_, route, rank) = node.meta["tensor_meta"], routes
+                if (key := (value.shape, value.dtype, route)) not in made:
+                    given = torch.empty(value.shape, dtype=value.dtype, device="meta"), self._anchor
+                    call = Call(lambda each, _: follow_back(each, route, rank), given, {})  # noqa: B023
+                    made[key] = ask("snugfit_capture", call=call).graph
+                node.meta["adjoint"] = made[key]
 
     @property
     def peak_bytes(self) -> int:

@@ -5,6 +5,7 @@ Autograd runs nodes in the reverse of the order that made them, so all ranks mee
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,9 +19,9 @@ from snugfit._call.objects import Sealed
 from snugfit._graph.effects import is_random
 from snugfit._graph.facts import place_of
 from snugfit._graph.values import instances, named_arguments, positional, substitute
-from snugfit.plugin import Along, Part, TensorMetadata
+from snugfit.plugin import Part, TensorMetadata
 from snugfit_autoparallel._axes import SIZE_ARGUMENTS, is_batch_norm_in_training
-from snugfit_autoparallel._batch_norm import synchronised_batch_norm
+from snugfit_autoparallel._batch_norm import Layout, synchronised_batch_norm
 from snugfit_autoparallel._collectives import Rank, redistribute
 from snugfit_autoparallel._consistency import Route, ShapeConsistencyManager
 from snugfit_autoparallel._flow import Flow, maker, operands
@@ -154,11 +155,13 @@ class Program(Sealed):
     def _batch_norm(
         self, named: dict[str, Any], source: TensorMetadata, strategy: ShardingStrategy
     ) -> Tensor:
-        rank, cuts = self._rank, strategy.cuts
-        channels = strategy.output.ranges(source.shape, rank.mesh_shape, rank.coordinate)[1]
-        axes = tuple(sorted(on for cut in cuts for on in cut.over))
-        by_channel = tuple(on for cut in cuts if cut.axis.output == Along(1) for on in cut.over)
-        return synchronised_batch_norm(named, source.shape, channels, axes, by_channel, rank)
+        rank, count = self._rank, source.numel // source.shape[1]
+        own = strategy.output.ranges(source.shape, rank.mesh_shape, rank.coordinate)
+        share = math.prod(map(len, (own[0], *own[2:]))) / count
+        axes = [on for cut in strategy.cuts for on in cut.over]
+        summed = [on for on in axes if strategy.output.placements[on] != Split(1)]
+        layout = Layout(source.shape[1], own[1].start, share, count, named["eps"], axes, summed, rank)
+        return synchronised_batch_norm(named, layout)
 
     @contextmanager
     def _generator(self, node: fx.Node, at: int) -> Iterator[None]:

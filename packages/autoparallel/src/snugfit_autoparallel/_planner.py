@@ -24,14 +24,19 @@ from snugfit_autoparallel._spec import ShardingSpec
 
 
 def plan_sharding(
-    call: Call, mesh: Any, device_budget: Any, optimizer: Any, placements: Mapping[str, Any]
+    call: Call,
+    mesh: Any,
+    device_budget: Any,
+    optimizer: Any,
+    placements: Mapping[str, Any],
+    device: torch.device | None,
 ) -> ShardingPlan:
     model = plain_model(call.function)
     mesh = mesh if isinstance(mesh, Mesh) else Mesh((mesh,) if isinstance(mesh, int) else mesh)
     budget = None if device_budget is None else parse_size(device_budget, what="device_budget")
     names, parameters = names_of(model), dict(model.named_parameters())
     pinned = {_known(name, names): _pin(name, each, model, mesh) for name, each in placements.items()}
-    flow = Flow(Trace(call), names)
+    flow = Flow(Trace(call), names, device)
     if optimizer is not None and not flow.trains:
         raise SnugfitError(
             "An optimizer was given, but the call has no gradients. Plan outside torch.no_grad()."
@@ -96,7 +101,7 @@ def problem_of(
             size = (
                 math.prod(pinned.get(name, whole).local_shape(tuple(each.shape), mesh.shape)) * each.itemsize
             )
-            idle += flow.facts.rounded(math.ceil(size * (1 + factors.get(name, 0))))
+            idle += flow.priced.rounded(math.ceil(size * (1 + factors.get(name, 0))))
     return Problem(flow, mesh, budget, pinned, factors, idle)
 
 

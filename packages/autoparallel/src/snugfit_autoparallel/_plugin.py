@@ -21,10 +21,11 @@ def snugfit_plan_sharding(
     device_budget: int | float | str | None,
     optimizer: Any,
     placements: Mapping[str, Any],
+    device: torch.device | None,
 ) -> Any:
     from snugfit_autoparallel._planner import plan_sharding
 
-    return plan_sharding(call, mesh, device_budget, optimizer, placements)
+    return plan_sharding(call, mesh, device_budget, optimizer, placements, device)
 
 
 @hookimpl

@@ -73,7 +73,7 @@ class Pricing:
             holdings = [_held(sizes * factor, 0, end), _held(sizes * flow.learns(node), first_gradient, end)]
             is_trivial = known.value.nbytes < _SMALL_WEIGHT * self._weight_bytes
         else:
-            temporary, own = shares * known.cost.temporary_bytes, sizes * (not life.is_view)
+            temporary, own = shares * flow.costs[node].temporary_bytes, sizes * (not life.is_view)
             holdings = [
                 _held(own, life.born, life.last_read + 1),
                 _held(own * kept_share, life.last_read + 1, life.dies + 1),

@@ -48,10 +48,10 @@ def report(problem: Problem, found: Found, without_rule: Collection[str]) -> str
     total.placements.clear()
     budget = "no budget" if problem.budget_bytes is None else f"budget {format_size(problem.budget_bytes)}"
     lines = [
-        f"Sharding on {' × '.join(map(str, problem.mesh.shape))} of {problem.flow.device.type}, {budget}",
+        f"Sharding on {' × '.join(map(str, problem.mesh.shape))} of {problem.flow.priced.device.type}, {budget}",
         *table([header, *rows, total.cells("total")], "<<>>>>>"),
         f"Peak on a device: {format_size(found.peak_bytes)}, of which {format_size(found.state_bytes)} are "
-        "parameters, optimizer state, buffers and inputs.",
+        "parameters, optimizer state, buffers, inputs and results.",
         f"Modelled time: {format_seconds(found.seconds)}, with a gap of {found.gap:.1%}.",
     ]
     if fitted := found.local.fitted:

@@ -50,7 +50,7 @@ class Found:
     program: Program
     local: LocalTrace
     state_bytes: int
-    """Parameters, optimizer state, buffers and inputs."""
+    """Parameters, optimizer state, buffers, inputs and results."""
     step_bytes: int
     """The most beside those while the optimizer steps."""
     seconds: float
@@ -117,13 +117,14 @@ class Search:
             f"The model does not fit in {format_size(budget)} on each device of a mesh of "
             f"{' × '.join(map(str, self._problem.mesh.shape))}. The smallest device_budget that works is "
             f"{format_size(minimum)} ({minimum:,} bytes), of which {format_size(plain.state_bytes)} are "
-            "parameters, optimizer state, buffers and inputs.",
+            "parameters, optimizer state, buffers, inputs and results.",
             minimum_bytes=minimum,
         )
 
     def _fitted(self, found: Found, budget: int) -> Found:
         """A `BudgetError` has the smallest budget for this sharding."""
-        if not can_be_fitted(found.program, self._problem.mesh.shape):
+        gains = found.local.peak_bytes > found.step_bytes
+        if not gains or not can_be_fitted(found.program, self._problem.mesh.shape):
             if found.peak_bytes <= budget:
                 return found
             raise BudgetError("", minimum_bytes=found.peak_bytes)
@@ -146,16 +147,21 @@ class Search:
         program = Program(
             flow, chosen, self.pricing.manager, Rank(problem.mesh.shape, (0,) * len(problem.mesh.shape))
         )
-        rounded, factors = flow.facts.rounded, problem.state_factors
+        rounded, factors = flow.priced.rounded, problem.state_factors
         sizes = {node: chosen[node].output_bytes for node in flow.inputs}
         state = sum(map(rounded, sizes.values())) + problem.idle_bytes
+        # In a loop, the previous step's results are alive until this one's replace them.
+        state += sum(rounded(flow.value(node).nbytes) for node in flow.results if flow.learns(node))
         trained = []
         for node, name in flow.parameters.items():
             rows = math.ceil(factor := factors.get(name, 0))
             state += rows * rounded(math.ceil(sizes[node] * factor / max(rows, 1)))
             trained += [rounded(sizes[node])] * flow.learns(node)
-        # An update has two temporaries for one weight, or on CUDA one for all weights at once.
-        temporary = max(3 * max(trained, default=0), sum(trained) * (flow.device.type == "cuda"))
+        # An update has two temporaries for a weight and one of the last, or on CUDA one for all weights.
+        temporary = max(
+            2 * max(trained, default=0) + sum(sorted(trained)[-2:-1]),
+            sum(trained) * (flow.priced.device.type == "cuda"),
+        )
         step = sum(trained) + temporary * bool(factors)
         self._lowered[key] = Found(program, LocalTrace(program), state, step, solution.seconds, solution.gap)
         return self._lowered[key]

@@ -109,7 +109,7 @@ class StrategiesConstructor:
             [c.axis.output for c in cuts], [PARTIAL if is_summed(c.axis) else REPLICATED for c in cuts]
         )
         share = math.prod(-(-cut.axis.size // self._pieces(cut)) / cut.axis.size for cut in cuts)
-        cost, learns = self.flow.facts.nodes[node].cost, self.flow.learns(node)
+        cost, learns = self.flow.costs[node], self.flow.learns(node)
         seconds = max(cost.seconds * share, min(cost.seconds, _LAUNCH_SECONDS))
         backward = seconds * learns * (_BACKWARD_OF_PRODUCTS if cost.flops else _BACKWARD_OF_OTHERS)
         output_bytes = self._bytes(self.flow.outputs(node), output)
@@ -124,11 +124,9 @@ class StrategiesConstructor:
         for cut in cuts:
             for on in cut.over:
                 if is_batch_norm_in_training(call):
-                    row = 8 * call.inputs[0].shape[1]
+                    row, is_summing = 8 * call.inputs[0].shape[1], learns and cut.axis.output != Along(1)
                     seconds += mesh.seconds("all_gather", on, 3 * row * mesh.shape[on])
-                    seconds += mesh.seconds("all_reduce", on, 2 * row) * (
-                        learns and cut.axis.output != Along(1)
-                    )
+                    seconds += mesh.seconds("all_reduce", on, 2 * row) * is_summing
                 elif cut.axis.reduction is not None:
                     seconds += mesh.seconds("all_reduce", on, 2 * output_bytes) * len(
                         cut.axis.reduction.state

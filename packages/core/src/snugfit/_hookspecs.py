@@ -86,6 +86,7 @@ def snugfit_plan_sharding(
     device_budget: int | float | str | None,
     optimizer: Any,
     placements: Mapping[str, Any],
+    device: torch.device | None,
 ) -> Any:
     """The plan that `snugfit.plan_sharding` returns. `call` is the example call of the model."""
 

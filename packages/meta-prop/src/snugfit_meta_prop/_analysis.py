@@ -2,6 +2,7 @@
 
 A node whose target is no operator describes itself in `meta`: `cost`; `writes`, the positions of the
 arguments that it writes into; `describe(inputs)`, its new tensors and a cost that includes them; or `body`.
+A `Function` of one tensor that saves nothing may also have `adjoint`, the graph of its backward pass.
 """
 
 from __future__ import annotations

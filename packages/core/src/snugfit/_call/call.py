@@ -112,7 +112,9 @@ def with_leaves(
         return copies[id(value)]
 
     args = [copy(value) for value in call.args]
-    return Call(call.function, args, {name: copy(value) for name, value in call.kwargs.items()})
+    kwargs = {name: copy(value) for name, value in call.kwargs.items()}
+    del copy  # It refers to itself, and would keep the tensors alive until a collection.
+    return Call(call.function, args, kwargs)
 
 
 def _ambient() -> Hashable:

@@ -39,7 +39,11 @@ def retargeted(graph: fx.Graph, device: torch.device) -> tuple[fx.Graph, torch.d
             if "tensor_meta" in node.meta:
                 copy.meta["tensor_meta"] = substitute(node.meta["tensor_meta"], TensorMetadata, move)
             copy.meta.update(
-                {key: copy_of(node.meta[key]) for key in ("body", "both_passes") if key in node.meta}
+                {
+                    key: copy_of(node.meta[key])
+                    for key in ("body", "both_passes", "adjoint")
+                    if key in node.meta
+                }
             )
         return result
 

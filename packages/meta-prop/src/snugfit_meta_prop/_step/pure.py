@@ -234,6 +234,8 @@ class _Purifier:
             work=Cost(body.flops, body.peak_bytes, body.seconds),
             inner_bytes=sum(known.allocated_bytes for known in body.nodes.values()),
         )
+        if "adjoint" in node.meta:
+            call.meta["spelled"] = node.meta["body"], node.meta["adjoint"]
         saves = (known for each, known in body.nodes.items() if each.name in node.meta["saves"])
         call.meta["saved_bytes"] = sum(known.allocated_bytes for known in saves)
         if "both_passes" in node.meta:

@@ -12,7 +12,7 @@ from torch import fx
 from snugfit._graph.effects import is_foreign, is_random
 from snugfit._graph.emitter import Emitter, aten
 from snugfit._graph.infer import infer
-from snugfit._graph.values import dense_like, instances, span_bytes, substitute
+from snugfit._graph.values import dense_like, instances, is_contiguous, span_bytes, substitute
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._cost import pricer, rounded
 from snugfit_meta_prop._derivatives import Linearised, Site
@@ -102,6 +102,11 @@ class Tapes:
             )
             present = [at for at, each in enumerate(tensors) if each]
             return Linearised(tuple(tensors), lambda given: [None, *map(found(given).__getitem__, present)])
+        if "spelled" in meta:
+            forward, adjoint = meta["spelled"]
+            return Linearised(
+                (self._replay(forward, args[0]),), lambda given: [self._replay(adjoint, given[0])]
+            )
         if "recording" not in meta:
             return Linearised(self._emit.add(node.target, args, {}, node.name, None), lambda _: ())
         results, inner = meta["tensor_meta"], meta["inner_bytes"]
@@ -116,6 +121,18 @@ class Tapes:
         known["kind"] = (meta["name"], *values, *wanted, work, workspace)
         taped = _Taped(meta["name"], meta["recording"], results, work, saved, workspace, **known)
         return self._call(taped, args, wanted)
+
+    def _replay(self, graph: fx.Graph, tensor: Any) -> Any:
+        """Of one tensor to one. It was traced on a contiguous one, which a foreign kernel may need."""
+        if any(is_foreign(node.target) for node in graph.nodes if node.op == "call_function"):
+            tensor = tensor if is_contiguous(self._emit.value(tensor)) else self._emit.copy(tensor)
+        copies = dict.fromkeys(graph.find_nodes(op="placeholder"), tensor)
+        for node in (node for node in graph.nodes if node.op == "call_function"):
+            args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, copies.__getitem__)
+            copies[node] = (
+                args[0] if node.target is aten.detach.default else self._emit(node.target, *args, **kwargs)
+            )
+        return copies[graph.output_node().all_input_nodes[0]]
 
     def watched(self, node: fx.Node, value: fx.Node, retain: Callable[[int, fx.Node], None]) -> Linearised:
         """An alias, which may stand for a hook on a tensor or for `retain_grad`."""
