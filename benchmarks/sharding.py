@@ -1,6 +1,6 @@
-"""Plans shardings on one core, and measures the first rank's peak under a fake process group. It needs no GPU.
+"""Plans shardings on one core, and measures the first rank's peak under a fake process group, with no GPU.
 
-python benchmarks/sharding.py [resnet|llama|evoformer]
+python benchmarks/sharding.py [resnet|llama|peers|evoformer]
 """
 
 import resource
@@ -10,7 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import snugfit
@@ -71,6 +71,31 @@ def llama():
     planned(model, (), inputs, mesh=(8, 8), device_budget="70GiB", device="cuda", optimizer=torch.optim.AdamW)
 
 
+def peers():
+    """Each peer fixes only where the parameters lie. The solver does the rest, which can only help it."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2)).bfloat16()
+    tokens = torch.zeros(8, 2048, dtype=torch.long)
+    inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+
+    def megatron(name, weight):
+        is_row = name.endswith(("o_proj.weight", "down_proj.weight"))
+        return [Replicate(), Shard(int(is_row)) if weight.ndim == 2 else Replicate()]
+
+    ways = {
+        "data parallel": lambda *_: [Replicate()] * 2,
+        "FSDP": lambda *_: [Shard(0)] * 2,
+        "Megatron": megatron,
+    }
+    for title, place in {**ways, "snugfit": None}.items():
+        pins = place and {name: place(name, each) for name, each in model.named_parameters()}
+        options = {"device_budget": "16GiB", "optimizer": torch.optim.AdamW, "device": "cuda"}
+        plan = snugfit.plan_sharding(model, (), inputs, mesh=(2, 8), placements=pins, **options)
+        print(f"{title:14}{plan.seconds * 1e3:7.1f} ms {plan.peak_bytes / 2**30:6.2f} GiB", flush=True)
+
+
 @torch.no_grad()
 def evoformer():
     from snugfit_models import Evoformer
@@ -88,4 +113,6 @@ def evoformer():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    {"resnet": resnet, "llama": llama, "evoformer": evoformer}[sys.argv[1] if sys.argv[1:] else "resnet"]()
+    {"resnet": resnet, "llama": llama, "peers": peers, "evoformer": evoformer}[
+        sys.argv[1] if sys.argv[1:] else "resnet"
+    ]()

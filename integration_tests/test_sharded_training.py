@@ -37,8 +37,8 @@ def train(shape, folder):
     mesh = init_device_mesh("cpu", shape)
     for family in ("resnet", "llama"):
         model, inputs = build(family)
-        dense, (name, batch) = copy.deepcopy(model), next(iter(inputs.items()))
-        inputs |= {"labels": batch} if family == "llama" else {}
+        dense = copy.deepcopy(model)
+        inputs |= {"labels": inputs["input_ids"]} if family == "llama" else {}
         with torch.no_grad():
             next(model.parameters()).add_(dist.get_rank())  # All take rank 0's.
         options = {"mesh": free_links(shape), "optimizer": torch.optim.AdamW}
@@ -144,11 +144,44 @@ def mistakes_are_named_on_every_rank(mesh):
     assert sharded(x).shape == (6, 4)
 
 
+class Odd(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear, self.lstm, self.run = nn.Linear(6, 6), nn.LSTM(6, 6), run
+        self.listed, self.own = [self.linear.weight], torch.full((6,), float(dist.get_rank()))
+
+    def forward(self, x, factor=1.0):
+        return self.run(self, x) * factor
+
+
+def state_outside_the_tables_works_or_is_refused(mesh):
+    x, pins = torch.ones(5, 6), {"linear.weight": Shard(0), "lstm.weight_hh_l0": Shard(0)}
+
+    def sharded(run, **options):
+        plan = snugfit.plan_sharding(model := Odd(run), x, mesh=2, placements=pins)
+        return snugfit.shard(model, plan, mesh, **options)
+
+    def recurrent(model, x):
+        return model.lstm(x)[0]
+
+    assert_same(sharded(recurrent), Odd(recurrent), {"x": x}, 1e-5)
+    with pytest.raises(SnugfitError, match="from before the model was sharded"):
+        sharded(lambda model, x: x @ model.listed[0] + model.linear(x))(x)
+    with pytest.raises(SnugfitError, match="no buffers must be equal"):
+        sharded(lambda model, x: model.linear(x) * model.own)(x)
+    with pytest.raises(SnugfitError, match="numbers"):
+        sharded(lambda model, x: model.linear(x))(x, 2.0 + dist.get_rank())
+    with pytest.raises(SnugfitError, match="needs gather_outputs=True"):
+        sharded(lambda model, x: setattr(model, "last", y := model.linear(x)) or y, gather_outputs=False)(x)
+
+
 def on_two_ranks():
     mesh = init_device_mesh("cpu", (2,))
     dropout_differs_across_shards_and_agrees_across_replicas(mesh)
     a_lazy_model_is_planned_and_then_made(mesh)
     mistakes_are_named_on_every_rank(mesh)
+    state_outside_the_tables_works_or_is_refused(mesh)
 
 
 def test_dropout_lazy_models_and_mistakes():

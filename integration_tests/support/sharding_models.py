@@ -66,6 +66,23 @@ def evoformer(rows):
     return Evoformer(16, 8), inputs
 
 
+class Masked(nn.Module):
+    """An addend with infinities, a norm that is called twice, and a loss with ignored labels."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention, self.norm = nn.MultiheadAttention(6, 2), nn.BatchNorm1d(6)
+
+    def forward(self, x, labels):
+        mask = torch.ones(len(x), len(x), dtype=torch.bool, device=x.device).triu(1)
+        y = self.attention(x, x, x, attn_mask=mask)[0].flatten(0, 1)
+        return nn.functional.cross_entropy(self.norm(self.norm(y).sin()), labels, ignore_index=2)
+
+
+def masked(rows):
+    return Masked(), {"x": torch.randn(rows, 3, 6).double(), "labels": torch.randint(6, (3 * rows,))}
+
+
 def build(family, rows=5, device="cpu"):
     torch.manual_seed(0)
     model, inputs = globals()[family](rows)

@@ -38,6 +38,16 @@ def test_a_card_that_is_not_here_is_planned_for():
     assert set(plan.placements.values()) == {(Replicate(),)} and "of cuda" in repr(plan)
 
 
+@pytest.mark.parametrize("count", [8, 32768])
+def test_no_usual_placement_is_faster(count):
+    def seconds(*placements):
+        pins = dict(zip(("0.weight", "0.bias", "2.weight", "2.bias"), placements, strict=False))
+        return snugfit.plan_sharding(mlp(), rows(count), mesh=4, device="cuda", placements=pins).seconds
+
+    peers = [Replicate()] * 4, [Shard(0)] * 4, [Shard(0), Shard(0), Shard(1), Replicate()]
+    assert seconds() <= min(seconds(*each) for each in peers)
+
+
 def test_a_refusal_names_a_minimum_that_works_and_pins_hold():
     options = {
         "mesh": (2, 2),

@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[3]
         "docs/fit.md",
         "docs/training.md",
         "docs/offload.md",
+        "docs/sharding.md",
+        "packages/autoparallel/README.md",
         "packages/elixir-chunk/README.md",
         "packages/fx-tracing/README.md",
     ],

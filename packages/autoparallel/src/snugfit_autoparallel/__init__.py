@@ -4,13 +4,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snugfit_autoparallel._consistency import ShapeConsistencyManager
+    from snugfit_autoparallel._cost_graph import CostGraph
+    from snugfit_autoparallel._liveness import GraphAnalyser
     from snugfit_autoparallel._mesh import Mesh
     from snugfit_autoparallel._mlp_pass import transformer_mlp_pass
     from snugfit_autoparallel._plan import ShardingPlan
+    from snugfit_autoparallel._solver import Solver
+    from snugfit_autoparallel._spec import ShardingSpec
+    from snugfit_autoparallel._strategies import ShardingStrategy, StrategiesConstructor, StrategiesVector
 
-__all__ = ["Mesh", "ShardingPlan", "transformer_mlp_pass"]
+__all__ = [
+    "CostGraph",
+    "GraphAnalyser",
+    "Mesh",
+    "ShapeConsistencyManager",
+    "ShardingPlan",
+    "ShardingSpec",
+    "ShardingStrategy",
+    "Solver",
+    "StrategiesConstructor",
+    "StrategiesVector",
+    "transformer_mlp_pass",
+]
 
-_MODULES = {"Mesh": "_mesh", "ShardingPlan": "_plan", "transformer_mlp_pass": "_mlp_pass"}
+_MODULES = {
+    "CostGraph": "_cost_graph",
+    "GraphAnalyser": "_liveness",
+    "Mesh": "_mesh",
+    "ShapeConsistencyManager": "_consistency",
+    "ShardingPlan": "_plan",
+    "ShardingSpec": "_spec",
+    "ShardingStrategy": "_strategies",
+    "Solver": "_solver",
+    "StrategiesConstructor": "_strategies",
+    "StrategiesVector": "_strategies",
+    "transformer_mlp_pass": "_mlp_pass",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -48,7 +48,8 @@ def decided_by_first(decide: Callable[[], T]) -> T:
         raise
     finally:
         dist.broadcast_object_list(box, 0)
-    if len(answer := box[0] or ("Rank 0 was interrupted.", None)) == 1:
+    answer: Any = box[0] or ("Rank 0 was interrupted.", None)
+    if len(answer) == 1:
         return answer[0]  # type: ignore[no-any-return]
     raise SnugfitError(answer[0]) if answer[1] is None else BudgetError(answer[0], minimum_bytes=answer[1])
 

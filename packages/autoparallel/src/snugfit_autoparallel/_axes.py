@@ -1,4 +1,4 @@
-"""The axes along which a call can be spread over devices: the shared rules', and those that only sharding has.
+"""The axes along which a call can be spread over devices: the shared rules', and sharding's own.
 
 An axis with no output and no reduction is *summed*: each piece's result is a summand of the whole result.
 """
@@ -87,7 +87,9 @@ def _batch_norm(call: OpCall) -> Iterator[Axis]:
 
 def _adding_once(call: OpCall, size: int, inputs: Sequence[Along | None], addend: str) -> Axis:
     def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-        once = emit(aten.mul.Scalar, named[addend], int(part.start == 0))
+        # A product with 0 would turn a mask's infinities into NaN.
+        is_first = emit(aten.full.default, [], part.start == 0, dtype=torch.bool, device=call[addend].device)
+        once = emit(aten.where.ScalarOther, is_first, named[addend], 0)
         args, kwargs = positional(call.op, named | {addend: once})
         return emit(call.op, *args, **kwargs)
 

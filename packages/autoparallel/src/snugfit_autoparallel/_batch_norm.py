@@ -1,7 +1,7 @@
 """Batch norm in training, over an input that is spread across ranks.
 
-The work on the input is ordinary operators that save only it, so a rank can recompute and chunk them. The work
-on the channels' statistics is one operator, which keeps the graph short.
+The work on the input is ordinary operators that save only it, so a rank can recompute and chunk them. The
+work on the channels' statistics is one operator, which keeps the graph short.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ class Layout(NamedTuple):
     """This rank's first channel."""
     share: float
     """This rank's, of each of its channels' elements."""
-    count: int
-    """Of the elements of a channel, on all ranks."""
+    elements: int
+    """Of a channel, on all ranks."""
     eps: float
     axes: Sequence[int]
     """The mesh axes that split the input."""
@@ -49,7 +49,8 @@ def synchronised_batch_norm(named: dict[str, Any], layout: Layout) -> Tensor:
     scale, shift, mean, variance = _affine(*moments, named["weight"], named["bias"], text)
     for name, moment in (("running_mean", mean), ("running_var", variance)):
         if (running := named[name]) is not None:
-            running.lerp_(moment.detach().to(running.dtype), named["momentum"])
+            # Torch's own kernel saves these, and its update does not count as a write.
+            running.data.lerp_(moment.detach().to(running.dtype), named["momentum"])
     return torch.addcmul(shift, source, scale).to(source.dtype)
 
 
@@ -77,7 +78,7 @@ def _affine(
     scale = (variance[own] + layout.eps).rsqrt() * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - mean[own] * scale
     scale, shift = (each.to(own_mean.dtype).view(own_mean.shape) for each in (scale, shift))
-    return scale, shift, mean, variance * (layout.count / (layout.count - 1))
+    return scale, shift, mean, variance * (layout.elements / (layout.elements - 1))
 
 
 @_affine.register_fake
@@ -96,7 +97,7 @@ def _gradients(ctx: Any, of_scale: Tensor, of_shift: Tensor, *_: Tensor) -> tupl
     """Those of the weight and the bias are this rank's summands."""
     (own_mean, weight, mean, variance), layout = ctx.saved_tensors, ctx.layout
     own, of_bias = slice(layout.start, layout.start + own_mean.numel()), of_shift.flatten().double()
-    root = (variance[own] * ((layout.count - 1) / layout.count) + layout.eps).rsqrt()
+    root = (variance[own] * ((layout.elements - 1) / layout.elements) + layout.eps).rsqrt()
     of_weight = (of_scale.flatten() - mean[own] * of_bias) * root
     scale = root if weight is None else root * weight
     summands = torch.stack([-of_bias * scale, -0.5 * of_weight * scale * root])

@@ -13,9 +13,9 @@ from snugfit import SnugfitError
 from snugfit._call.objects import Sealed
 from snugfit._fit.traces import Trace
 from snugfit._graph.devices import retargeted
-from snugfit._graph.effects import is_operator, is_random
+from snugfit._graph.effects import is_operator, is_random, prune
 from snugfit._graph.facts import place_of
-from snugfit._graph.values import instances
+from snugfit._graph.values import instances, substitute
 from snugfit._registry import ask
 from snugfit.plugin import GraphFacts, TensorMetadata
 
@@ -32,6 +32,7 @@ class Flow(Sealed):
         self.graph, self.epilogue = pure.forward, fx.GraphModule({}, pure.epilogue)
         if obstacle := pure.obstacle or next(filter(None, map(_obstacle, self.graph.nodes)), None):
             raise SnugfitError(f"The call cannot be sharded: {obstacle}.")
+        prune(self.graph)
         given = list(self.graph.find_nodes(op="placeholder"))
         later = zip(given, pure.epilogue.find_nodes(op="placeholder"), strict=False)
         self.kept_whole = {node for node, twin in later if twin.users}
@@ -69,6 +70,13 @@ class Flow(Sealed):
         return self.trains and bool(node.meta.get("needs_gradient"))
 
     @property
+    def constants(self) -> str:
+        """The operators' arguments that are no tensors, which all ranks must share."""
+        calls = [(node.args, node.kwargs) for node in self.nodes]
+        blank = substitute(calls, (fx.Node, torch.device, torch.Generator), lambda _: None)
+        return hashlib.sha256(repr(blank).encode()).hexdigest()
+
+    @property
     def fingerprint(self) -> str:
         """Equal for calls whose nodes have the same strategies, on any device."""
         places = {node: at for at, node in enumerate(self.graph.nodes)}
@@ -95,7 +103,7 @@ def maker(node: fx.Node) -> fx.Node:
 
 
 def _in_order_of_use(graph: fx.Graph, kept: set[fx.Node]) -> list[fx.Node]:
-    """Reorders the inputs and drops idle ones, which differ between a real model and one on the meta device."""
+    """Reorders the inputs and drops idle ones, which differ between a real model and a meta one."""
     given = list(graph.find_nodes(op="placeholder"))
     arguments = [node for node in given if node.meta.get("state") is None]
     read = [each for node in graph.nodes for each in node.all_input_nodes if each.op == "placeholder"]

@@ -15,7 +15,8 @@ from snugfit._graph.infer import plain_dispatch, storage_id
 from snugfit._graph.values import instances, substitute
 from snugfit._torch_private import unobserved
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_autoparallel._flow import Flow, maker, operands
+from snugfit_autoparallel._flow import maker, operands
+from snugfit_autoparallel._strategies import StrategiesConstructor
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,13 @@ class Life:
 
 
 class GraphAnalyser:
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
+    """Finds how long each node's value is alive, whichever strategies are chosen."""
+
+    def __init__(self, strategies: StrategiesConstructor) -> None:
+        self._flow = strategies._flow
 
     def liveness_analysis(self) -> dict[fx.Node, Life]:
+        """A value is alive from `born` to `dies`. Node `i` of `n` runs at `i`, and backward at `2n - i`."""
         flow, turn = self._flow, len(self._flow.nodes)
         lives = {
             node: Life(at, at, at, self._saved(node), maker(flow.facts.nodes[node].storage) is not node)

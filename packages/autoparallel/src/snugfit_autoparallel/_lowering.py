@@ -43,13 +43,13 @@ class Program(Sealed):
         rank: Rank,
         gathers: bool = True,
     ) -> None:
-        self.flow, self.chosen, self._manager, self._rank = flow, chosen, manager, rank
+        self.flow, self.chosen, self._manager, self.rank = flow, chosen, manager, rank
         self.whole = ShardingSpec.replicated(len(rank.mesh_shape))
         self.result_specs = [self.whole if gathers else _plain(chosen[maker(n)].output) for n in flow.results]
         for node in flow.epilogue.graph.nodes:  # What is written back, or viewed again, is whole.
-            if node.target is operator.getitem and node.args[0].name == "results":
-                if any(user.op != "output" for user in node.users):
-                    self.result_specs[node.args[1]] = self.whole
+            is_result = node.target is operator.getitem and node.args[0].name == "results"
+            if is_result and any(user.op != "output" for user in node.users):
+                self.result_specs[node.args[1]] = self.whole
         self.moves: dict[fx.Node, list[Move]] = {}
         for node, strategy in chosen.items():
             specs = zip(operands(node), strategy.inputs, strategy.input_gradients, strict=True)
@@ -71,7 +71,7 @@ class Program(Sealed):
         return self._manager.route(*size, have, spec), back
 
     def local(self, value: TensorMetadata, spec: ShardingSpec) -> tuple[int, ...]:
-        return tuple(spec.local_shape(value.shape, self._rank.mesh_shape, self._rank.coordinate))
+        return tuple(spec.local_shape(value.shape, self.rank.mesh_shape, self.rank.coordinate))
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         values: dict[fx.Node, Any] = dict(zip(self.flow.inputs, inputs, strict=False))
@@ -102,7 +102,7 @@ class Program(Sealed):
         forward, backward = move
         tensor = tensor.detach() if backward is None and tensor.requires_grad else tensor
         stays = not forward.steps and (backward is None or not backward.steps)
-        return tensor if stays else redistribute(tensor, forward, backward, self._rank)
+        return tensor if stays else redistribute(tensor, forward, backward, self.rank)
 
     def _run(self, node: fx.Node, tensors: Sequence[Tensor]) -> Any:
         op: Any = node.target
@@ -140,22 +140,26 @@ class Program(Sealed):
 
     def _part(self, cut: Cut) -> Part:
         spec = self._over(cut.over, Split(0))
-        (own,) = spec.ranges((cut.axis.size,), self._rank.mesh_shape, self._rank.coordinate)
+        (own,) = spec.ranges((cut.axis.size,), self.rank.mesh_shape, self.rank.coordinate)
         return Part(own.start, own.stop)
 
     def _over(self, axes: Sequence[int], placement: Placement) -> ShardingSpec:
-        count = len(self._rank.mesh_shape)
+        count = len(self.rank.mesh_shape)
         return ShardingSpec(tuple(placement if on in axes else REPLICATED for on in range(count)))
+
+    def adding(self, shape: tuple[int, ...], itemsize: int, cut: Cut) -> Route:
+        """For the totals of a reduction."""
+        return self._manager.route(shape, itemsize, self._over(cut.over, PARTIAL), self.whole)
 
     def _added(self, piece: Tensor, cut: Cut) -> Tensor:
         size = tuple(piece.shape), piece.dtype.itemsize
-        forward = self._manager.route(*size, self._over(cut.over, PARTIAL), self.whole)
+        forward = self.adding(*size, cut)
         return self._moved(piece, (forward, self._manager.route(*size, self.whole, self.whole)))
 
     def _batch_norm(
         self, named: dict[str, Any], source: TensorMetadata, strategy: ShardingStrategy
     ) -> Tensor:
-        rank, count = self._rank, source.numel // source.shape[1]
+        rank, count = self.rank, source.numel // source.shape[1]
         own = strategy.output.ranges(source.shape, rank.mesh_shape, rank.coordinate)
         share = math.prod(map(len, (own[0], *own[2:]))) / count
         axes = [on for cut in strategy.cuts for on in cut.over]
@@ -193,7 +197,7 @@ def _plain(spec: ShardingSpec) -> ShardingSpec:
 
 
 class _Nothing(torch.autograd.Function):
-    """The results of an empty piece, which kernels may refuse. Its inputs' collectives still get gradients."""
+    """The results of an empty piece, which kernels may refuse. Its inputs still get gradients."""
 
     @staticmethod
     def forward(ctx: Any, blanks: Sequence[Any], *inputs: Tensor) -> tuple[Tensor, ...]:

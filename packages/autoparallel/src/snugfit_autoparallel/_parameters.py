@@ -18,8 +18,13 @@ from snugfit._registry import ask
 from snugfit_autoparallel._agreement import first_ranks_value
 from snugfit_autoparallel._collectives import Rank
 from snugfit_autoparallel._spec import ShardingSpec
+from snugfit_autoparallel._torch_private import relist_weights, tensor_tables
 
 _REPLACED = "_snugfit_replaced"
+
+
+def is_replaced(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, _REPLACED)
 
 
 def distributed(local: torch.Tensor, shape: tuple[int, ...], spec: ShardingSpec, device_mesh: Any) -> DTensor:
@@ -40,7 +45,7 @@ class Parameters:
     ) -> None:
         tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         lazy = ask("snugfit_lazy_values", model=model) if any(t.is_meta for t in tensors.values()) else {}
-        tables = [(m._parameters, m._buffers) for m in model.modules()]
+        tables = [table for module in model.modules() for table in tensor_tables(module)]
         made: dict[int, Any] = {}
         for name, old in tensors.items():
             whole = first_ranks_value(old, lazy.get(name, old.detach), device)
@@ -56,7 +61,7 @@ class Parameters:
             del whole
         self._slots: list[tuple[dict[str, Any], str, nn.Parameter, nn.Parameter]] = []
         stand_ins: dict[int, nn.Parameter] = {}
-        for table in (each for pair in tables for each in pair):
+        for table in tables:
             for key, old in [item for item in table.items() if item[1] is not None]:
                 table[key] = new = made[id(old)]
                 if isinstance(old, nn.Parameter):
@@ -67,6 +72,9 @@ class Parameters:
                     self._slots.append((table, key, new, stand_ins.setdefault(id(new), blank)))
         self.behind = {id(blank): real for _, _, real, blank in self._slots}
         """The DTensor for each stand-in, by its id."""
+        with self.as_whole():
+            for module in model.modules():
+                relist_weights(module)
         _guard_optimizers()
 
     @contextmanager
@@ -89,7 +97,7 @@ class Parameters:
 @functools.cache
 def _guard_optimizers() -> None:
     def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if any(hasattr(each, _REPLACED) for group in optimizer.param_groups for each in group["params"][:1]):
+        if any(is_replaced(each) for group in optimizer.param_groups for each in group["params"][:1]):
             raise SnugfitError(
                 "The optimizer holds parameters that snugfit.shard has replaced. Make it afterwards."
             )

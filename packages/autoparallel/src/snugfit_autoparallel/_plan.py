@@ -93,7 +93,7 @@ class ShardingPlan:
                 raise ValueError(f"its format is {content['format']!r}")
             if content["version"] != _VERSION:
                 raise SnugfitError(
-                    f"{path} has version {content['version']!r}, and this snugfit reads {_VERSION}. Upgrade it."
+                    f"{path} has version {content['version']!r}, not {_VERSION}. Upgrade snugfit."
                 )
             plan = _plan_from(content)
         except (ValueError, KeyError, TypeError, AttributeError) as error:

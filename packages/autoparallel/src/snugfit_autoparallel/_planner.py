@@ -10,17 +10,16 @@ import torch
 from torch import nn
 
 from snugfit import BudgetError, SnugfitError
-from snugfit._fit.traces import Trace
-from snugfit._fit.wrappers import unwrap
-from snugfit._optimizers import state_bytes
 from snugfit._sizes import forgotten_unit_hint, parse_size
-from snugfit.plugin import Call, TensorMetadata
+from snugfit.plugin import Call
 from snugfit_autoparallel._flow import Flow
+from snugfit_autoparallel._given import plain_model, state_factors
 from snugfit_autoparallel._mesh import Mesh
-from snugfit_autoparallel._plan import Recipe, ShardingPlan, Stored, check_placement
+from snugfit_autoparallel._plan import Recipe, ShardingPlan, Stored
 from snugfit_autoparallel._report import report
 from snugfit_autoparallel._search import Found, Problem, Search
 from snugfit_autoparallel._spec import ShardingSpec
+from snugfit_autoparallel._strategies import StrategiesConstructor
 
 
 def plan_sharding(
@@ -31,20 +30,21 @@ def plan_sharding(
     placements: Mapping[str, Any],
     device: torch.device | None,
 ) -> ShardingPlan:
-    model = plain_model(call.function)
-    mesh = mesh if isinstance(mesh, Mesh) else Mesh((mesh,) if isinstance(mesh, int) else mesh)
     budget = None if device_budget is None else parse_size(device_budget, what="device_budget")
-    names, parameters = names_of(model), dict(model.named_parameters())
-    pinned = {_known(name, names): _pin(name, each, model, mesh) for name, each in placements.items()}
-    flow = Flow(Trace(call), names, device)
+    model = plain_model(call.function)
+    parameters = dict(model.named_parameters())
+    strategies = StrategiesConstructor(
+        model, call.args, call.kwargs, mesh=mesh, placements=placements, device=device
+    )
+    flow, mesh, pinned = strategies._flow, strategies.mesh, strategies._pinned
     if optimizer is not None and not flow.trains:
         raise SnugfitError(
             "An optimizer was given, but the call has no gradients. Plan outside torch.no_grad()."
         )
-    factors = _state_factors(optimizer, parameters)
+    factors = state_factors(optimizer, parameters)
     problem = problem_of(flow, model, mesh, budget, pinned, factors)
     try:
-        found = (search := Search(problem)).fastest()
+        found = Search(problem, strategies).fastest()
     except BudgetError as error:
         raise BudgetError(
             f"{error}{forgotten_unit_hint(device_budget)}", minimum_bytes=error.minimum_bytes
@@ -55,28 +55,10 @@ def plan_sharding(
         name: Stored(tuple(each.shape), specs.get(name, whole), factors.get(name, 0.0))
         for name, each in parameters.items()
     }
-    text = report(problem, found, search.strategies.without_rule)
+    text = report(problem, found, strategies._without_rule)
     return ShardingPlan(
         mesh, found.peak_bytes, found.seconds, found.gap, budget, stored, recipe_of(found), text
     )
-
-
-def plain_model(model: Any) -> nn.Module:
-    inner, options = unwrap(model)
-    if options is not None:
-        raise SnugfitError(
-            "Shard the plain model, not a fitted one: a sharded model chunks by itself if it must."
-        )
-    for name, each in inner.named_parameters():
-        if type(each) is not nn.Parameter:
-            raise SnugfitError(f"{name!r} is a {type(each).__name__}. Only plain parameters can be sharded.")
-    return inner  # type: ignore[no-any-return]
-
-
-def names_of(model: nn.Module) -> dict[str, str]:
-    """For each path to a parameter, its one name."""
-    names = {id(each): name for name, each in model.named_parameters()}
-    return {path: names[id(each)] for path, each in model.named_parameters(remove_duplicate=False)}
 
 
 def problem_of(
@@ -102,37 +84,9 @@ def problem_of(
                 math.prod(pinned.get(name, whole).local_shape(tuple(each.shape), mesh.shape)) * each.itemsize
             )
             idle += flow.priced.rounded(math.ceil(size * (1 + factors.get(name, 0))))
-    return Problem(flow, mesh, budget, pinned, factors, idle)
+    return Problem(flow, mesh, budget, factors, idle)
 
 
 def recipe_of(found: Found) -> Recipe:
     names = tuple(each.name for each in found.program.chosen.values())
     return Recipe(found.program.flow.fingerprint, names, found.room_bytes)
-
-
-def _known(name: str, names: Mapping[str, str]) -> str:
-    if name not in names:
-        raise ValueError(
-            f"placements names {name!r}, which is no parameter. Names are those of named_parameters()."
-        )
-    return names[name]
-
-
-def _pin(name: str, placements: Any, model: nn.Module, mesh: Mesh) -> ShardingSpec:
-    from torch.distributed.tensor import Shard
-
-    ndim = model.get_parameter(name).ndim
-    given = placements if isinstance(placements, tuple | list) else [placements]
-    given = [Shard(each.dim + ndim) if type(each) is Shard and each.dim < 0 else each for each in given]
-    check_placement(name, spec := ShardingSpec.from_dtensor(given), ndim, mesh)
-    return spec
-
-
-def _state_factors(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> dict[str, float]:
-    if optimizer is None:
-        return {}
-    if isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError("optimizer must be a class or a function of the parameters: sharding replaces them.")
-    trained = {name: TensorMetadata.of(each) for name, each in parameters.items() if each.requires_grad}
-    sizes = {value: state_bytes(optimizer, [value]) for value in set(trained.values())}
-    return {name: sizes[value] / max(value.nbytes, 1) for name, value in trained.items()}

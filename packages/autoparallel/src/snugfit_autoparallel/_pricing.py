@@ -29,9 +29,9 @@ _BLOCK_NUMBER = re.compile(r"(?<![^.])\d+\.")
 class Pricing:
     def __init__(self, strategies: StrategiesConstructor, state_factors: Mapping[str, float]) -> None:
         """`state_factors`: for each parameter, its optimizer state as a multiple of itself."""
-        self.strategies, self._factors, self._flow = strategies, state_factors, strategies.flow
+        self.strategies, self._factors, self._flow = strategies, state_factors, strategies._flow
         self.manager = ShapeConsistencyManager(strategies.mesh)
-        self.lives = GraphAnalyser(self._flow).liveness_analysis()
+        self.lives = GraphAnalyser(strategies).liveness_analysis()
         self._turn = len(self._flow.nodes)
         self._weight_bytes = sum(self._flow.value(node).nbytes for node in self._flow.parameters)
         self._matrices: dict[Hashable, Any] = {}

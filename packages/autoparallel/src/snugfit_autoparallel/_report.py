@@ -11,6 +11,7 @@ from snugfit._tables import format_seconds, table
 from snugfit_autoparallel._axes import is_batch_norm_in_training
 from snugfit_autoparallel._flow import operands
 from snugfit_autoparallel._search import Found, Problem
+from snugfit_autoparallel._traffic import collectives_of
 
 _MODULES_SHOWN = 40
 
@@ -47,11 +48,15 @@ def report(problem: Problem, found: Found, without_rule: Collection[str]) -> str
     total = _rows(problem, found, 0)[""]
     total.placements.clear()
     budget = "no budget" if problem.budget_bytes is None else f"budget {format_size(problem.budget_bytes)}"
+    traffic = collectives_of(found.program)
+    moved = sum(size for _, _, size in traffic.elements())
+    kind = problem.flow.priced.device.type
     lines = [
-        f"Sharding on {' × '.join(map(str, problem.mesh.shape))} of {problem.flow.priced.device.type}, {budget}",
+        f"Sharding on {' × '.join(map(str, problem.mesh.shape))} of {kind}, {budget}",
         *table([header, *rows, total.cells("total")], "<<>>>>>"),
         f"Peak on a device: {format_size(found.peak_bytes)}, of which {format_size(found.state_bytes)} are "
         "parameters, optimizer state, buffers, inputs and results.",
+        f"{traffic.total()} collectives move {format_size(moved)}.",
         f"Modelled time: {format_seconds(found.seconds)}, with a gap of {found.gap:.1%}.",
     ]
     if fitted := found.local.fitted:

@@ -1,8 +1,8 @@
 """Finds a sharding whose exact peak is within the budget.
 
-The solver's memory is a model. Its answer is lowered and traced, and the solver is asked again with its budget
-corrected by the difference. If no plan fits as it is, or the one that does is slow, it is also asked for plans
-that keep only a share of what autograd saves, and those go to autochunk with what the state leaves.
+The solver's memory is a model. Its answer is lowered and traced, and the solver is asked again with its
+budget corrected by the difference. If no plan fits as it is, or the one that does is slow, it is also asked
+for plans that keep a share of what autograd saves, and those go to autochunk with what the state leaves.
 """
 
 from __future__ import annotations
@@ -24,7 +24,6 @@ from snugfit_autoparallel._lowering import Program
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._pricing import Pricing
 from snugfit_autoparallel._solver import Solution, Solver
-from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies import ShardingStrategy, StrategiesConstructor
 
 _KEPT_SHARES = (1.0, 0.4, 0.1)
@@ -38,7 +37,6 @@ class Problem:
     flow: Flow
     mesh: Mesh
     budget_bytes: int | None
-    pinned: Mapping[str, ShardingSpec]
     state_factors: Mapping[str, float]
     """For each parameter: its optimizer state, as a multiple of itself."""
     idle_bytes: int
@@ -64,9 +62,9 @@ class Found:
 
 
 class Search:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, strategies: StrategiesConstructor) -> None:
         self._problem = problem
-        self.strategies = StrategiesConstructor(problem.flow, problem.mesh, problem.pinned)
+        self.strategies = strategies
         self.pricing = Pricing(self.strategies, problem.state_factors)
         self._graphs: dict[float, CostGraph] = {}
         self._lowered: dict[tuple[int, ...], Found] = {}

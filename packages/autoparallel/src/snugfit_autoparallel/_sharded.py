@@ -26,18 +26,21 @@ from snugfit_autoparallel._agreement import checksum, decided_by_first, differin
 from snugfit_autoparallel._collectives import Rank
 from snugfit_autoparallel._consistency import ShapeConsistencyManager
 from snugfit_autoparallel._flow import Flow
+from snugfit_autoparallel._given import names_of, plain_model
 from snugfit_autoparallel._local import LocalTrace
 from snugfit_autoparallel._lowering import Program
-from snugfit_autoparallel._parameters import Parameters, distributed
+from snugfit_autoparallel._parameters import Parameters, distributed, is_replaced
 from snugfit_autoparallel._plan import Recipe, ShardingPlan, check_model
-from snugfit_autoparallel._planner import names_of, plain_model, problem_of, recipe_of
+from snugfit_autoparallel._planner import problem_of, recipe_of
 from snugfit_autoparallel._search import Search
 from snugfit_autoparallel._strategies import StrategiesConstructor
 
+_LITERALS = re.compile(r"-?\b(\d+|True|False)\b")
+"""Ranks differ in these, such as the start of a shard."""
 _DISAGREEMENTS = (
-    "The ranks make different calls: their shapes, modes or paths through the model differ.",
+    "The ranks make different calls: their shapes, numbers, modes or paths through the model differ.",
     "The ranks were given different batches. A sharded model takes the same global batch on every rank, or "
-    "DTensors. Use no DistributedSampler.",
+    "DTensors. Use no DistributedSampler. Tensors in the model that are no buffers must be equal too.",
     "Some ranks have made this call before, and others have not.",
 )
 
@@ -70,6 +73,7 @@ def shard(model: nn.Module, plan: Any, device_mesh: Any, gather_outputs: bool) -
 class _Prepared:
     flow: Flow
     fingerprint: str
+    constants: str
     program: Program | None = None
     fitted: LocalTrace | None = None
 
@@ -101,7 +105,10 @@ class ShardedCore(Core):
             call = with_leaves(call, lambda each: each.full_tensor() if isinstance(each, DTensor) else each)
         trace, inputs, prepared = self._traced(call)
         seed = int(torch.randint(1 << 62, (), device="cpu")) if prepared.flow.draws else 0
-        facts = prepared.fingerprint, list(map(checksum, call.tensors)), prepared.fingerprint in self._recipes
+        buffers = set(map(id, self._model.buffers()))
+        read = (inputs[at] for at in prepared.flow.places)
+        sums = [checksum(each) for each in read if id(each) not in buffers and not isinstance(each, DTensor)]
+        facts = (prepared.fingerprint, prepared.constants), sums, prepared.fingerprint in self._recipes
         odd, seed = differing(facts, self._rank, self._device, seed)
         if odd is not None:
             raise SnugfitError(_DISAGREEMENTS[odd])
@@ -114,9 +121,10 @@ class ShardedCore(Core):
         if not self._gathers:
             known = zip(results, prepared.flow.results, program.result_specs, strict=True)
             layouts = {id(each): (prepared.flow.value(node).shape, spec) for each, node, spec in known}
+            found = (layouts.get(id(each), (tuple(each.shape), program.whole)) for each in outputs)
             outputs = [
-                distributed(each, *layouts.get(id(each), (tuple(each.shape), program.whole)), self._mesh)
-                for each in outputs
+                distributed(each, shape, spec, self._mesh)
+                for each, (shape, spec) in zip(outputs, found, strict=True)
             ]
         return trace.capture.finish(call, outputs)
 
@@ -138,8 +146,9 @@ class ShardedCore(Core):
                     )
                 if (inputs := trace.capture.bind(call)) is None:
                     raise SnugfitError("The model's state changed while it was traced.")
+                self._check(trace, flow, inputs)
                 self._traces.add(call, trace)
-                self._prepared[id(trace)] = _Prepared(flow, flow.fingerprint)
+                self._prepared[id(trace)] = _Prepared(flow, flow.fingerprint, flow.constants)
                 weakref.finalize(trace, self._prepared.pop, id(trace), None)
                 found = trace, inputs
         trace, inputs = found
@@ -149,17 +158,28 @@ class ShardedCore(Core):
             self._prepared[id(trace)],
         )
 
+    def _check(self, trace: Trace, flow: Flow, inputs: list[torch.Tensor]) -> None:
+        for node, at in zip(flow.inputs, flow.places, strict=True):
+            if is_replaced(inputs[at]):
+                raise SnugfitError(
+                    f"{node.meta['state']!r} is a parameter from before the model was sharded. It would no "
+                    "longer be trained. Read it from its module, or keep it in an nn.ParameterList."
+                )
+        if trace.capture.has_side_effects and not self._gathers:
+            raise SnugfitError("A call that sets attributes or updates a cache needs gather_outputs=True.")
+
     def _lower(self, prepared: _Prepared) -> Program:
         """A call that the plan has not seen is planned with the parameters where they are."""
         flow, plan = prepared.flow, self._plan
         factors = {name: each.state_factor for name, each in plan._parameters.items() if each.state_factor}
         problem = problem_of(flow, self._model, plan.mesh, plan._budget_bytes, self._specs, factors)
+        strategies = StrategiesConstructor._of(flow, plan.mesh, self._specs)
         if prepared.fingerprint not in self._recipes:
             self._recipes[prepared.fingerprint] = decided_by_first(
-                lambda: recipe_of(Search(problem).fastest())
+                lambda: recipe_of(Search(problem, strategies).fastest())
             )
         recipe: Recipe = self._recipes[prepared.fingerprint]
-        vectors = StrategiesConstructor(flow, plan.mesh, self._specs).vectors
+        vectors = strategies.vectors
         named = zip(vectors.items(), recipe.strategies, strict=False)
         chosen = {node: each for (node, vector), name in named for each in vector if each.name == name}
         if len(chosen) < len(vectors):  # The plan's file was edited, or the rules have changed since.
@@ -169,7 +189,7 @@ class ShardedCore(Core):
         if recipe.room_bytes is not None:
             fitted = (local := LocalTrace(program)).fit(recipe.room_bytes)
             outline = (
-                re.sub(r"\d+", "", fitted.listing or fitted.module.code),
+                _LITERALS.sub("", fitted.listing or fitted.module.code),
                 [each.chunk for each in fitted.loops],
             )
             if differing([outline], self._rank, self._device)[0] is not None:

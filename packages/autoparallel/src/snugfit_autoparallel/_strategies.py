@@ -6,12 +6,18 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
-from torch import fx
+import torch
+from torch import fx, nn
 
+from snugfit._call.call import example_call
+from snugfit._fit.traces import Trace
 from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
 from snugfit_autoparallel._axes import SIZE_ARGUMENTS, axes_of, is_batch_norm_in_training, is_summed
+from snugfit_autoparallel._cost_graph import CostGraph
 from snugfit_autoparallel._flow import Flow
+from snugfit_autoparallel._given import mesh_from, names_of, pins_from, plain_model, state_factors
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
 
@@ -51,32 +57,65 @@ StrategiesVector = tuple[ShardingStrategy, ...]
 
 
 class StrategiesConstructor:
-    def __init__(self, flow: Flow, mesh: Mesh, pinned: Mapping[str, ShardingSpec]) -> None:
-        self.flow, self.mesh, self.pinned = flow, mesh, pinned
-        self.without_rule: set[str] = set()
+    """The strategies of a call's inputs and operators. The arguments are those of `snugfit.plan_sharding`.
+
+    `vectors` maps each node of the traced graph, in order, to its `StrategiesVector`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        mesh: Mesh | Sequence[int] | int,
+        placements: Mapping[str, Any] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self._model, links = plain_model(model), mesh_from(mesh)
+        pinned, target = (
+            pins_from(placements or {}, model, links),
+            None if device is None else torch.device(device),
+        )
+        self._build(Flow(Trace(example_call(model, args, kwargs)), names_of(model), target), links, pinned)
+
+    @classmethod
+    def _of(cls, flow: Flow, mesh: Mesh, pinned: Mapping[str, ShardingSpec]) -> StrategiesConstructor:
+        (made := cls.__new__(cls))._build(flow, mesh, pinned)
+        return made
+
+    def cost_graph(self, optimizer: Any = None) -> CostGraph:
+        """Its vertices and their choices are in the order of `vectors`. Nothing in it is recomputed."""
+        from snugfit_autoparallel._pricing import Pricing
+
+        return Pricing(self, state_factors(optimizer, dict(self._model.named_parameters()))).cost_graph(1.0)
+
+    def _build(self, flow: Flow, mesh: Mesh, pinned: Mapping[str, ShardingSpec]) -> None:
+        self._flow, self.mesh, self._pinned = flow, mesh, pinned
+        self._without_rule: set[str] = set()
         """The operators that stay replicated for want of an axis rule."""
         self._whole = ShardingSpec.replicated(len(mesh.shape))
         self._made: dict[tuple[OpCall, bool], StrategiesVector] = {}
         self.vectors = {node: self._vector(node) for node in flow.nodes}
 
     def _vector(self, node: fx.Node) -> StrategiesVector:
-        if (call := self.flow.facts.nodes[node].call) is None:
-            value = self.flow.value(node)
+        if (call := self._flow.facts.nodes[node].call) is None:
+            value = self._flow.value(node)
             specs = self._storages(node)
             return tuple(ShardingStrategy(str(s), s, output_bytes=self._bytes([value], s)) for s in specs)
-        if (key := (call, self.flow.learns(node))) not in self._made:
+        if (key := (call, self._flow.learns(node))) not in self._made:
             if (axes := axes_of(call)) is None:
-                self.without_rule.add(str(call.op))
+                self._without_rule.add(str(call.op))
             found = (self._strategy(node, call, cuts) for cuts in self._divisions(call, axes or ()))
             self._made[key] = tuple({each.name: each for each in found}.values())
         return self._made[key]
 
     def _storages(self, node: fx.Node) -> list[ShardingSpec]:
-        if (name := self.flow.parameters.get(node)) in self.pinned:
-            return [self.pinned[name]]
-        if name is None or node in self.flow.kept_whole:
+        if (name := self._flow.parameters.get(node, "")) in self._pinned:
+            return [self._pinned[name]]
+        if not name or node in self._flow.kept_whole:
             return [self._whole]
-        dims = [dim for dim, size in enumerate(self.flow.value(node).shape) if size > 1][:2]
+        dims = [dim for dim, size in enumerate(self._flow.value(node).shape) if size > 1][:2]
         options: list[Placement] = [REPLICATED, *map(Split, dims)]
         return list(map(ShardingSpec, product(*(options if n > 1 else options[:1] for n in self.mesh.shape))))
 
@@ -109,10 +148,10 @@ class StrategiesConstructor:
             [c.axis.output for c in cuts], [PARTIAL if is_summed(c.axis) else REPLICATED for c in cuts]
         )
         share = math.prod(-(-cut.axis.size // self._pieces(cut)) / cut.axis.size for cut in cuts)
-        cost, learns = self.flow.costs[node], self.flow.learns(node)
+        cost, learns = self._flow.costs[node], self._flow.learns(node)
         seconds = max(cost.seconds * share, min(cost.seconds, _LAUNCH_SECONDS))
         backward = seconds * learns * (_BACKWARD_OF_PRODUCTS if cost.flops else _BACKWARD_OF_OTHERS)
-        output_bytes = self._bytes(self.flow.outputs(node), output)
+        output_bytes = self._bytes(self._flow.outputs(node), output)
         inside = self._communication(call, cuts, output_bytes, learns)
         name = f"{' '.join(map(str, inputs))} -> {output}".strip()
         return ShardingStrategy(

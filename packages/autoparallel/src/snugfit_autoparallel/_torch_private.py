@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 
@@ -23,3 +24,16 @@ def reduce_scatter_single(*args: Any, **kwargs: Any) -> None:
 
 def _first_of(name: str, older_name: str) -> Any:
     return getattr(dist, name if hasattr(dist, name) else older_name)
+
+
+def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own parameters and buffers. Writing here goes past its hooks."""
+    return module._parameters, module._buffers
+
+
+def relist_weights(module: Any) -> None:
+    """A recurrent layer keeps a list of its weights, and renews it in a trace. That must not be replayed."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._init_flat_weights()
+        lists = {name: vars(module)[name] for name in ("_flat_weights", "_flat_weight_refs")}
+        module.register_forward_hook(lambda layer, *_: vars(layer).update(lists))

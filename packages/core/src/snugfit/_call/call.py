@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,31 +91,30 @@ def with_leaves(
     call: Call, tensor_for: Callable[[torch.Tensor], Any], size_for: Callable[[int], int] = lambda size: size
 ) -> Call:
     """The same call on a copy of its containers, with other tensors and lengths, asked for in order."""
-    copies: dict[int, Any] = {id(value): value for value in call._foreign}
-
-    def copy(value: Any) -> Any:
-        kind = type(value)
-        if objects.is_scalar(kind):
-            return size_for(value) if kind is int and value > _LARGEST_FLAG else value
-        if id(value) in copies and kind is not tuple:
-            return copies[id(value)]
-        if isinstance(value, torch.Tensor):
-            copies[id(value)] = tensor_for(value)
-        elif objects.is_immutable(kind):
-            contents = objects.read(value)
-            contents = contents._replace(values=[copy(item) for item in contents.values])
-            copies[id(value)] = objects.create(kind, contents.values[: len(value)])
-            objects.write(copies[id(value)], contents)
-        else:
-            contents, made = objects.read(value), objects.create(kind)
-            copies[id(value)] = made
-            objects.write(made, contents._replace(values=[copy(item) for item in contents.values]))
-        return copies[id(value)]
-
+    copy = partial(_copied, {id(value): value for value in call._foreign}, tensor_for, size_for)
     args = [copy(value) for value in call.args]
-    kwargs = {name: copy(value) for name, value in call.kwargs.items()}
-    del copy  # It refers to itself, and would keep the tensors alive until a collection.
-    return Call(call.function, args, kwargs)
+    return Call(call.function, args, {name: copy(value) for name, value in call.kwargs.items()})
+
+
+def _copied(copies: dict[int, Any], tensor_for: Any, size_for: Any, value: Any) -> Any:
+    """As a closure it would refer to itself, and keep the tensors alive until a collection."""
+    kind, copy = type(value), partial(_copied, copies, tensor_for, size_for)
+    if objects.is_scalar(kind):
+        return size_for(value) if kind is int and value > _LARGEST_FLAG else value
+    if id(value) in copies and kind is not tuple:
+        return copies[id(value)]
+    if isinstance(value, torch.Tensor):
+        copies[id(value)] = tensor_for(value)
+    elif objects.is_immutable(kind):
+        contents = objects.read(value)
+        contents = contents._replace(values=[copy(item) for item in contents.values])
+        copies[id(value)] = objects.create(kind, contents.values[: len(value)])
+        objects.write(copies[id(value)], contents)
+    else:
+        contents, made = objects.read(value), objects.create(kind)
+        copies[id(value)] = made
+        objects.write(made, contents._replace(values=[copy(item) for item in contents.values]))
+    return copies[id(value)]
 
 
 def _ambient() -> Hashable:

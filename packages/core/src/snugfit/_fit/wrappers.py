@@ -197,7 +197,7 @@ def unwrap(model: Any) -> tuple[Any, Options | None]:
         return model, None
     if type(model._fitted_core) is not Core:
         raise SnugfitError(
-            "The model is sharded or offloaded already. Call snugfit.fit before snugfit.offload, and that once."
+            "The model is sharded or offloaded already. Call snugfit.fit first, and snugfit.offload once."
         )
     return model._fitted_model, model._fitted_core.options
 

@@ -46,7 +46,7 @@ class Differentiate(Protocol):
 
 @dataclass(frozen=True)
 class PureCall:
-    """A call as data flow. Its fields are those of `TrainingStep`, but a batch norm updates its own statistics."""
+    """A call as data flow, as in `TrainingStep`, but a batch norm still updates its own statistics."""
 
     forward: fx.Graph
     epilogue: fx.Graph
