@@ -36,4 +36,4 @@ def relist_weights(module: Any) -> None:
     if isinstance(module, torch.nn.RNNBase):
         module._init_flat_weights()
         lists = {name: vars(module)[name] for name in ("_flat_weights", "_flat_weight_refs")}
-        module.register_forward_hook(lambda layer, *_: vars(layer).update(lists))
+        module.register_forward_hook(lambda layer, *_: layer.__dict__.update(lists))
