@@ -67,3 +67,8 @@ def cpu_draws_through_mkl() -> bool:
         for each in (by_rows, by_columns):
             each.bernoulli_(0.5, generator=torch.Generator().manual_seed(0))
         return torch.equal(by_rows, by_columns)
+
+
+def cpu_emulates_bfloat16() -> bool:
+    """oneDNN takes bfloat16 on any processor with AVX-512, also one with no instructions for it."""
+    return torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()

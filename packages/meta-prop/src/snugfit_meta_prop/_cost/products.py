@@ -61,6 +61,8 @@ def _gemm(operands: Sequence[TensorMetadata], output: TensorMetadata) -> list[in
         packed = 2 * depth * 64 + (1 << 17)
     # It packs a transposed left operand too, as in every weight's gradient, which took up to 208 KB more.
     packed += (1 << 18) * (operands[0].stride[-1] != 1)
+    if output.dtype is torch.bfloat16 and private.cpu_emulates_bfloat16():
+        sizes.append(4 * output.numel)  # It then accumulates the whole result in float32.
     return [*sizes, torch.get_num_threads() * (packed + 8192)]
 
 
