@@ -123,8 +123,11 @@ EASIER = [name for name in CASES if name not in HARDEST]
 
 @pytest.mark.parametrize(
     ("world", "names"),
-    [(1, list(CASES)), (2, list(CASES)), (4, HARDEST), pytest.param(4, EASIER, marks=pytest.mark.slow)],
-    ids=["1", "2", "4", "4, easier"],
+    [
+        *((1, list(CASES)), (2, HARDEST), (4, HARDEST[1:])),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in ((2, EASIER), (4, [*EASIER, HARDEST[0]]))),
+    ],
+    ids=["1", "2", "4", "2, easier", "4, easier"],
 )
 def test_ten_steps_match_plain_adamw(world, names, device):
     assert on_ranks(world, train_each, names, device) == [len(names)] * world

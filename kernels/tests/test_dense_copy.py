@@ -20,13 +20,14 @@ def sources(device):
     yield base[0, 0].T.expand(3, 131, 19)
 
 
-def test_the_kernel_copies_exactly_in_the_interpreter(monkeypatch):
+@pytest.mark.parametrize("step", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_kernel_copies_exactly_in_the_interpreter(step, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # Triton reads it on import, so it gets a process of its own.
-    cases = list(sources("cpu"))
+    cases = list(sources("cpu"))[::-step]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         copies = list(pool.map(copy_in_tiles, cases))
-    assert sum(copy is not None for copy in copies) >= 12
+    assert sum(copy is not None for copy in copies) >= 12 // step
     for source, copy in zip(cases, copies, strict=True):
         assert copy is None or (copy.is_contiguous() and torch.equal(copy, source))
 

@@ -58,7 +58,7 @@ def check_budgets(seed, device):
     return bool(least.loops)
 
 
-@pytest.mark.parametrize("group", [0, 1, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 3))])
+@pytest.mark.parametrize("group", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (1, 2, 3))])
 def test_programs_match_eager_within_budget(group, device):
     seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)
     # On CUDA, the workspace that is set aside for a convolution is larger than all of a program's tensors.
@@ -107,7 +107,7 @@ def check_arbitrary_loops(seed, device, provider):
         return [check(program.function, program.inputs, 1 << 40, fuse=True).loops for _ in range(3)]
 
 
-@pytest.mark.parametrize("group", range(4, 8))
+@pytest.mark.parametrize("group", [4, 6, *(pytest.param(each, marks=pytest.mark.slow) for each in (5, 7))])
 def test_any_loop_that_the_search_finds_is_right(group, device, plugin):
     plugin(provider := ArbitraryLoops())
     seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)

@@ -206,8 +206,9 @@ def test_a_nearby_size_reuses_the_order(monkeypatch):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
-def test_more_budget_is_never_slower(plan_at):
-    seconds = [plan_at(share).seconds for share in (0.14, 0.18, 0.24, 0.32, 0.42, 0.55, 0.7, 0.97)]
+@pytest.mark.parametrize("step", [2, pytest.param(1, marks=pytest.mark.slow)])
+def test_more_budget_is_never_slower(step, plan_at):
+    seconds = [plan_at(share).seconds for share in (0.14, 0.18, 0.24, 0.32, 0.42, 0.55, 0.7, 0.97)[::step]]
     assert seconds == sorted(seconds, reverse=True)
     assert seconds[0] > 1.1 * seconds[-1]
 
