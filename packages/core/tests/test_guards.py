@@ -155,3 +155,11 @@ def test_an_unchanged_call_is_traced_and_planned_once(wide, asked):
         wide.up.weight.add_(0.1)
         check(fitted, wide, torch.randn(1009, 8))
     assert (asked.captures, len(asked.fits)) == (1, 1)
+
+
+def test_a_registration_hook_that_goes_leaves_a_trace_current(wide):
+    from snugfit._fit.traces import Trace
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(lambda *args: None):
+        trace = Trace(snugfit.plugin.Call(wide, (torch.ones(2, 8),), {}))
+    assert trace.capture.is_current()

@@ -184,10 +184,10 @@ def unfused_scripts() -> AbstractContextManager[None]:
 
 
 def global_hook_tables() -> list[dict[Any, Any]]:
-    tables = vars(torch.nn.modules.module)
-    return [
-        table for name, table in tables.items() if name.startswith("_global_") and isinstance(table, dict)
-    ]
+    """Those of calls. A lazy model's registration hooks go when it is collected, even during a trace."""
+    tables = vars(torch.nn.modules.module).items()
+    wanted = (table for name, table in tables if name.startswith("_global_") and "registration" not in name)
+    return [table for table in wanted if isinstance(table, dict)]
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
