@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -69,14 +70,14 @@ class Flow(Sealed):
     def learns(self, node: fx.Node) -> bool:
         return self.trains and bool(node.meta.get("needs_gradient"))
 
-    @property
+    @cached_property
     def constants(self) -> str:
         """The operators' arguments that are no tensors, which all ranks must share."""
         calls = [(node.args, node.kwargs) for node in self.nodes]
         blank = substitute(calls, (fx.Node, torch.device, torch.Generator), lambda _: None)
         return hashlib.sha256(repr(blank).encode()).hexdigest()
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Equal for calls whose nodes have the same strategies, on any device."""
         places = {node: at for at, node in enumerate(self.graph.nodes)}

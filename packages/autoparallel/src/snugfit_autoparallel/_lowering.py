@@ -81,7 +81,7 @@ class Program(Sealed):
             found = []
             for source, move in zip(operands(node), self.moves[node], strict=True):
                 if move not in (known := moved.setdefault(source, {})):
-                    known[move] = self._moved(values[source], move)
+                    known[move] = redistribute(values[source], *move, self.rank)
                 found.append(known[move])
             return found
 
@@ -97,12 +97,6 @@ class Program(Sealed):
                 del values[source]
                 moved.pop(source, None)
         return tuple(fetched(self.flow.graph.output_node()))
-
-    def _moved(self, tensor: Tensor, move: Move) -> Tensor:
-        forward, backward = move
-        tensor = tensor.detach() if backward is None and tensor.requires_grad else tensor
-        stays = not forward.steps and (backward is None or not backward.steps)
-        return tensor if stays else redistribute(tensor, forward, backward, self.rank)
 
     def _run(self, node: fx.Node, tensors: Sequence[Tensor]) -> Any:
         op: Any = node.target
@@ -154,7 +148,7 @@ class Program(Sealed):
     def _added(self, piece: Tensor, cut: Cut) -> Tensor:
         size = tuple(piece.shape), piece.dtype.itemsize
         forward = self.adding(*size, cut)
-        return self._moved(piece, (forward, self._manager.route(*size, self.whole, self.whole)))
+        return redistribute(piece, forward, self._manager.route(*size, self.whole, self.whole), self.rank)
 
     def _batch_norm(
         self, named: dict[str, Any], source: TensorMetadata, strategy: ShardingStrategy

@@ -72,8 +72,6 @@ def shard(model: nn.Module, plan: Any, device_mesh: Any, gather_outputs: bool) -
 @dataclass
 class _Prepared:
     flow: Flow
-    fingerprint: str
-    constants: str
     program: Program | None = None
     fitted: LocalTrace | None = None
 
@@ -104,23 +102,24 @@ class ShardedCore(Core):
         if any(isinstance(each, DTensor) for each in call.tensors):
             call = with_leaves(call, lambda each: each.full_tensor() if isinstance(each, DTensor) else each)
         trace, inputs, prepared = self._traced(call)
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if prepared.flow.draws else 0
+        flow = prepared.flow
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if flow.draws else 0
         buffers = set(map(id, self._model.buffers()))
-        read = (inputs[at] for at in prepared.flow.places)
+        read = (inputs[at] for at in flow.places)
         sums = [checksum(each) for each in read if id(each) not in buffers and not isinstance(each, DTensor)]
-        facts = (prepared.fingerprint, prepared.constants), sums, prepared.fingerprint in self._recipes
+        facts = (flow.fingerprint, flow.constants), sums, flow.fingerprint in self._recipes
         odd, seed = differing(facts, self._rank, self._device, seed)
         if odd is not None:
             raise SnugfitError(_DISAGREEMENTS[odd])
         program = prepared.program or self._lower(prepared)
         local = [each.to_local() if isinstance(each, DTensor) else each for each in inputs]
         program.seed = seed
-        with plain_dispatch(), torch.set_grad_enabled(prepared.flow.trains):
-            results = list((prepared.fitted or program)(*(local[at] for at in prepared.flow.places)))
-            outputs = prepared.flow.epilogue(*local, results)
+        with plain_dispatch(), torch.set_grad_enabled(flow.trains):
+            results = list((prepared.fitted or program)(*(local[at] for at in flow.places)))
+            outputs = flow.epilogue(*local, results)
         if not self._gathers:
-            known = zip(results, prepared.flow.results, program.result_specs, strict=True)
-            layouts = {id(each): (prepared.flow.value(node).shape, spec) for each, node, spec in known}
+            known = zip(results, flow.results, program.result_specs, strict=True)
+            layouts = {id(each): (flow.value(node).shape, spec) for each, node, spec in known}
             found = (layouts.get(id(each), (tuple(each.shape), program.whole)) for each in outputs)
             outputs = [
                 distributed(each, shape, spec, self._mesh)
@@ -148,7 +147,7 @@ class ShardedCore(Core):
                     raise SnugfitError("The model's state changed while it was traced.")
                 self._check(trace, flow, inputs)
                 self._traces.add(call, trace)
-                self._prepared[id(trace)] = _Prepared(flow, flow.fingerprint, flow.constants)
+                self._prepared[id(trace)] = _Prepared(flow)
                 weakref.finalize(trace, self._prepared.pop, id(trace), None)
                 found = trace, inputs
         trace, inputs = found
@@ -174,16 +173,16 @@ class ShardedCore(Core):
         factors = {name: each.state_factor for name, each in plan._parameters.items() if each.state_factor}
         problem = problem_of(flow, self._model, plan.mesh, plan._budget_bytes, self._specs, factors)
         strategies = StrategiesConstructor._of(flow, plan.mesh, self._specs)
-        if prepared.fingerprint not in self._recipes:
-            self._recipes[prepared.fingerprint] = decided_by_first(
+        if flow.fingerprint not in self._recipes:
+            self._recipes[flow.fingerprint] = decided_by_first(
                 lambda: recipe_of(Search(problem, strategies).fastest())
             )
-        recipe: Recipe = self._recipes[prepared.fingerprint]
+        recipe: Recipe = self._recipes[flow.fingerprint]
         vectors = strategies.vectors
         named = zip(vectors.items(), recipe.strategies, strict=False)
         chosen = {node: each for (node, vector), name in named for each in vector if each.name == name}
         if len(chosen) < len(vectors):  # The plan's file was edited, or the rules have changed since.
-            del self._recipes[prepared.fingerprint]
+            del self._recipes[flow.fingerprint]
             return self._lower(prepared)
         program = Program(flow, chosen, self._manager, self._rank, self._gathers)
         if recipe.room_bytes is not None:

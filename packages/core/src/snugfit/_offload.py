@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from snugfit._call.call import example_call
+from snugfit._call.call import check_module, example_call
 from snugfit._registry import ask
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -34,8 +34,7 @@ def offload(
     `dtype` is the one to compute in; narrower than float32, it is backed by float32 masters. With
     `max_grad_norm`, each step clips by the global norm. With no optimizer, the model is frozen for inference.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}.")
+    check_module(model)
     if not isinstance(optimizer, torch.optim.Optimizer | None):
         raise TypeError(
             "optimizer must be an instance, such as torch.optim.AdamW(model.parameters()), or None for "

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from snugfit._call.call import example_call
+from snugfit._call.call import check_module, example_call
 from snugfit._optimizers import OptimizerLike
 from snugfit._registry import ask
 
@@ -30,7 +30,7 @@ def plan_sharding(
     parameters, by name, to DTensor placements. `device` is the kind to plan for, which need not be here; by
     default it is the example's. Grad mode decides between training and inference.
     """
-    _check_module(model)
+    check_module(model)
     options: dict[str, Any] = {
         "device_budget": device_budget,
         "optimizer": optimizer,
@@ -45,12 +45,7 @@ def shard(model: torch.nn.Module, plan: Any, device_mesh: Any, *, gather_outputs
 
     Make the optimizer afterwards. Unless `gather_outputs`, results are DTensors.
     """
-    _check_module(model)
+    check_module(model)
     return ask(
         "snugfit_shard", model=model, plan=plan, device_mesh=device_mesh, gather_outputs=gather_outputs
     )
-
-
-def _check_module(model: object) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}.")

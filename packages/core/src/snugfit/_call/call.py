@@ -80,6 +80,11 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
 
+def check_module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}.")
+
+
 def example_call(function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None) -> Call:
     """As users give it: a lone argument needs no tuple."""
     if isinstance(args, Mapping):
