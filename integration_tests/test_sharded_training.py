@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import snugfit
 from real_ranks import on_ranks
-from sharding_models import assert_same, build, loss_of, resnet, whole
+from sharding_models import assert_same, build, loss_of, outcome, resnet, whole
 from snugfit import SnugfitError
 from snugfit_autoparallel import Mesh
 from snugfit_autoparallel._collectives import recording
@@ -117,7 +117,8 @@ def a_lazy_model_is_planned_and_then_made(mesh):
     sharded = snugfit.shard(model, plan, mesh)
     assert model[7].weight.to_local().shape == (4 - dist.get_rank(), 6)
     assert_same(sharded, dense, inputs, 1e-4)
-    assert_close(sharded(distribute_tensor(inputs["input"], mesh, [Shard(0)])), dense(inputs["input"]))
+    spread = distribute_tensor(inputs["input"].requires_grad_(), mesh, [Shard(0)])
+    assert_close(outcome(sharded, {"input": spread}), outcome(dense, inputs), atol=1e-4, rtol=1e-4)
 
 
 def mistakes_are_named_on_every_rank(mesh):
@@ -127,6 +128,8 @@ def mistakes_are_named_on_every_rank(mesh):
     rank, refused = dist.get_rank(), lambda text: pytest.raises(SnugfitError, match=re.escape(text))
     with refused("mesh of (4,), but this one is (2,)"):
         snugfit.shard(model, snugfit.plan_sharding(model, x, mesh=4), mesh)
+    with refused("mesh has 1 devices, but the world 2 ranks"):
+        snugfit.shard(model, plan, init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b"))["b"])
     with refused("different models"):
         snugfit.shard(nn.Linear(4, 4 + rank), plan, mesh)
     with refused("another model: 'weight' is [5, 4] here"):

@@ -78,5 +78,6 @@ def test_every_strategy_matches_the_dense_model(shape, families):
 
 
 @pytest.mark.gpu
-def test_two_ranks_that_share_a_card_match_it_too():
-    assert all(map(all, on_ranks(2, try_every_strategy, (2,), FAMILIES, "cuda")))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_ranks_that_share_a_card_match_it_too(family):
+    assert all(map(all, on_ranks(2, try_every_strategy, (2,), [family], "cuda")))

@@ -1,5 +1,6 @@
 """Runs a test's function in real processes that share a gloo group. A hang fails the test."""
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -67,6 +68,7 @@ def _load(path):
 
 
 def _run(rank, world, folder, path, name):
+    faulthandler.enable()
     gc.freeze()
     gc.set_threshold(20_000)
     torch.set_num_threads(1)

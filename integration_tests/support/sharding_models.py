@@ -1,7 +1,10 @@
 """Small models in float64, with awkward sizes and random weights, and their comparison with dense ones."""
 
+import functools
+
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
@@ -100,7 +103,19 @@ def loss_of(result):
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if not tensor.is_cuda:
+        return tensor.full_tensor()
+    # Over gloo, full_tensor crashes on CUDA tensors.
+    layout = {"run_check": False, "shape": tensor.shape, "stride": tensor.stride()}
+    mesh = _on_host(tensor.device_mesh.shape)
+    return DTensor.from_local(tensor.to_local().cpu(), mesh, tensor.placements, **layout).full_tensor().cuda()
+
+
+@functools.cache
+def _on_host(shape):
+    return init_device_mesh("cpu", shape)
 
 
 def outcome(model, inputs):

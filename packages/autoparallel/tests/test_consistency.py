@@ -2,11 +2,9 @@
 
 import itertools
 import math
-import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import snugfit
 from snugfit._call.call import example_call
@@ -87,7 +85,6 @@ def test_routes_do_not_depend_on_earlier_questions():
 def test_of_equal_routes_the_shorter_wins():
     route = ShapeConsistencyManager(Mesh((3,))).route((9, 6), 4, parse("P"), parse("R"))
     assert [(step.kind, step.nbytes) for step in route.steps] == [("all_reduce", 216)]
-    assert route.temporary_bytes == 0
 
 
 def test_an_axis_of_one_costs_nothing():
@@ -103,36 +100,11 @@ def test_a_spec_must_suit_the_tensor_and_the_mesh(target):
         ShapeConsistencyManager(Mesh((2,))).route((8, 8), 4, parse("R"), parse(target))
 
 
-class Allocations(TorchDispatchMode):
-    def __init__(self, given):
-        super().__init__()
-        self.live, self.peak = weakref.WeakKeyDictionary({given.untyped_storage(): 0}), 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.live.setdefault(result.untyped_storage(), result.untyped_storage().nbytes())
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
-
-
-@pytest.mark.parametrize("shape", [(36, 36), (37, 11), (2, 25)])
-def test_temporary_bytes_are_what_follow_allocates(shape):
-    manager, rank = ShapeConsistencyManager(Mesh((2, 3), 0)), Rank((2, 3), (0, 0))
-    for source, target in itertools.product(specs(2, 2), repeat=2):
-        if is_reachable(source, target):
-            route = manager.route(shape, 4, source, target)
-            tensor = torch.empty(source.local_shape(shape, (2, 3)), device="meta")
-            with Allocations(tensor) as seen:
-                result = follow(tensor, route, rank)
-            assert route.temporary_bytes == seen.peak - seen.live[result.untyped_storage()], route
-
-
 @pytest.mark.parametrize(
     ("source", "target", "gradient"),
     [("S0,P", "S1,S0", "S1,S0"), ("R,R", "S0,S1", "S0,S1"), ("R,S1", "R,S1", "P,S1")],
 )
-@pytest.mark.filterwarnings("ignore:The estimate is incomplete. the workspace")
-def test_snugfit_traces_both_passes_without_a_group(source, target, gradient):
+def test_a_redistribution_is_traced_without_a_group(source, target, gradient):
     manager, shape = ShapeConsistencyManager(Mesh((2, 2))), (51, 71)
     forward = manager.route(shape, 4, parse(source), parse(target))
     backward = manager.route(shape, 4, parse(gradient), parse(source).summed())
@@ -143,8 +115,7 @@ def test_snugfit_traces_both_passes_without_a_group(source, target, gradient):
 
     capture = Trace(example_call(function, (x,), None)).capture
     assert capture.gap is None
-    assert any("both_passes" in node.meta for node in capture.graph.nodes)
-    assert snugfit.estimate(function, (x,)).peak_bytes >= x.nbytes + backward.temporary_bytes
+    assert any("body" in node.meta for node in capture.graph.nodes)
 
 
 def test_running_needs_a_group_and_the_right_piece():

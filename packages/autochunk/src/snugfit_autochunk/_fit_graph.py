@@ -1,11 +1,10 @@
-"""Fits a graph: rewrite, select loops, generate code."""
+"""Fits a graph that needs no gradients: rewrite, select loops, generate code."""
 
 from __future__ import annotations
 
 import torch
 from torch import fx
 
-from snugfit._graph.effects import is_differentiable
 from snugfit._progress import progress
 from snugfit.plugin import FittedGraph
 from snugfit_autochunk import _building as building
@@ -25,10 +24,6 @@ def fit_graph(
     compile: bool,
     similar: FittedGraph | None,
 ) -> FittedGraph:
-    if is_differentiable(source):
-        from snugfit_autochunk._training.fit_step import fit_step
-
-        return fit_step(source, device, budget, fuse, compile, similar)
     with progress("snugfit: planning") as report:
         graph, facts = prepared(source, device, fuse)
         if fuse and use_tiled_copies(graph, facts):

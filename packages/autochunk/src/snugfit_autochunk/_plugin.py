@@ -21,7 +21,12 @@ def snugfit_fit_graph(
     fuse: bool,
     compile: bool,
     similar: FittedGraph | None,
+    facts: GraphFacts,
 ) -> FittedGraph:
+    if facts.step is not None:
+        from snugfit_autochunk._training.fit_step import fit_step
+
+        return fit_step(graph, facts.step, device, budget_bytes, fuse, compile, similar)
     from snugfit_autochunk._fit_graph import fit_graph
 
     return fit_graph(graph, device, budget_bytes, fuse, compile, similar)

@@ -1,7 +1,7 @@
 """Runs collectives and routes on one rank.
 
 Only the communication is inside the custom operators. Padding, permuting and slicing are ordinary
-operators around them, so a trace sees every buffer. `_consistency._buffers` mirrors those allocations.
+operators around them, so a trace sees every buffer.
 """
 
 from __future__ import annotations
@@ -144,13 +144,13 @@ def redistribute(tensor: Tensor, forward: Route, backward: Route | None, rank: R
     return result
 
 
-class _Redistribute(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function, Sealed):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: Route, backward: Route, rank: Rank) -> Tensor:
         ctx.route, ctx.rank = backward, rank
         result = follow(tensor, forward, rank)
         # Autograd forbids writing to a view made in here. That protects the input; a new buffer needs none.
-        return result.detach() if _communicates(forward) else result
+        return result.detach() if forward.communicates else result
 
     @staticmethod
     @once_differentiable
@@ -161,11 +161,7 @@ class _Redistribute(torch.autograd.Function):
 def follow_back(gradient: Tensor, route: Route, rank: Rank) -> Tensor:
     """A gradient may become `.grad`, so it must not pin a larger storage."""
     result = follow(gradient, route, rank)
-    return _copied(result) if result.shape != gradient.shape and not _communicates(route) else result
-
-
-def _communicates(route: Route) -> bool:
-    return any(step.kind != "slice" for step in route.steps)
+    return _copied(result) if result.shape != gradient.shape and not route.communicates else result
 
 
 def _wide_axes(axes: Iterable[int], rank: Rank) -> list[int]:

@@ -36,15 +36,15 @@ class Step:
 
 @dataclass(frozen=True)
 class Route(Sealed):
-    """The steps between two shardings of a tensor whose whole shape is `shape`.
-
-    `temporary_bytes` is rank 0's peak less the route's input and output, for a contiguous input.
-    """
+    """The steps between two shardings of a tensor whose whole shape is `shape`."""
 
     shape: tuple[int, ...]
     steps: tuple[Step, ...]
     seconds: float
-    temporary_bytes: int
+
+    @property
+    def communicates(self) -> bool:
+        return any(step.kind != "slice" for step in self.steps)
 
 
 class ShapeConsistencyManager:
@@ -87,7 +87,7 @@ class ShapeConsistencyManager:
                 raise ValueError(f"No route leads from {source} to {target}: no step makes a partial sum.")
         source, target = self._simplified(source), self._simplified(target)
         if source == target:
-            return Route(shape, (), 0.0, 0)
+            return Route(shape, (), 0.0)
         blocked = frozenset(
             each
             for each in source.placements + target.placements
@@ -98,7 +98,7 @@ class ShapeConsistencyManager:
             self._graphs[key] = _Graph(self.mesh, *key)
         edges = self._graphs[key].path(source, target)
         steps = tuple(edge.step for edge in edges)
-        return Route(shape, steps, sum(edge.seconds for edge in edges), _temporary_elements(edges) * itemsize)
+        return Route(shape, steps, sum(edge.seconds for edge in edges))
 
     def _simplified(self, spec: ShardingSpec) -> ShardingSpec:
         if 1 not in self.mesh.shape:
@@ -123,10 +123,6 @@ class _Edge:
     end: int
     step: Step
     seconds: float
-    before: _Shape
-    padded: _Shape
-    after: _Shape
-    pieces: int
 
 
 class _Graph:
@@ -185,13 +181,13 @@ class _Graph:
                 end = self._number((*spec.placements[:axis], new, *spec.placements[axis + 1 :]))
                 end_spec, after = self._nodes[end]
                 old = spec.placements[axis]
-                padded, nbytes, seconds = before, 0, 0.0
+                nbytes, seconds = 0, 0.0
                 if kind != "slice":
                     padded = padded_shape(before, after, old, new, pieces)
                     nbytes = math.prod(padded) * self._itemsize * (pieces if isinstance(old, Split) else 1)
                     seconds = self._mesh.seconds(kind, axis, nbytes)
                 step = Step(kind, axis, spec, end_spec, nbytes)
-                yield _Edge(node, end, step, seconds, before, padded, after, pieces)
+                yield _Edge(node, end, step, seconds)
 
     def _moves(self, placements: tuple[Placement, ...], axis: int) -> Iterator[tuple[str, Placement]]:
         old = placements[axis]
@@ -210,42 +206,3 @@ class _Graph:
         for split in self._splits:
             if split.dim not in barred and units.get(split.dim, split.unit) == split.unit:
                 yield kind, split
-
-
-def _temporary_elements(edges: list[_Edge]) -> int:
-    buffers = list(_buffers(edges))
-    # Each buffer is made from the one before, which then dies. The last is the output.
-    peak = max(map(sum, zip([0, *buffers], buffers, strict=False)), default=0)
-    return peak - buffers[-1] if buffers else 0
-
-
-def _buffers(edges: list[_Edge]) -> Iterator[int]:
-    """The elements of each tensor that `follow` allocates on rank 0, in order."""
-    is_view, is_strided = True, False
-    for edge in edges:
-        step = edge.step
-        old, new = step.before.placements[step.axis], step.after.placements[step.axis]
-        if step.kind == "slice":
-            assert isinstance(new, Split)
-            if edge.after != edge.before:
-                if is_view:
-                    is_strided |= math.prod(edge.after[: new.dim]) > 1
-                else:
-                    yield math.prod(edge.after)
-            continue
-        shape, sent = list(edge.padded), math.prod(edge.padded)
-        if edge.padded != edge.before:
-            yield sent
-            is_strided = False
-        if isinstance(new, Split):
-            is_strided |= math.prod(shape[: new.dim]) > 1
-            shape[new.dim] //= edge.pieces
-        if is_strided:
-            yield sent
-        received = math.prod(shape) * (edge.pieces if isinstance(old, Split) else 1)
-        yield received
-        if isinstance(old, Split) and math.prod(shape[: old.dim]) > 1:
-            yield received
-        if math.prod(edge.after) != received:
-            yield math.prod(edge.after)
-        is_view = is_strided = False

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -127,5 +126,5 @@ def _check_costs(name: str, owner: Vertex | Edge, shape: tuple[int, ...]) -> Non
     for array in (owner.seconds, *(holding.nbytes for holding in owner.holdings)):
         if array.shape != shape:
             raise ValueError(f"{name} needs arrays of shape {shape}; got {array.shape}")
-        if not np.all(array >= 0):
+        if not array.min() >= 0:
             raise ValueError(f"{name} has a cost that is negative or NaN")

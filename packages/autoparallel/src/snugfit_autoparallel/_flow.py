@@ -18,7 +18,8 @@ from snugfit._graph.effects import is_operator, is_random, prune
 from snugfit._graph.facts import place_of
 from snugfit._graph.values import instances, substitute
 from snugfit._registry import ask
-from snugfit.plugin import GraphFacts, TensorMetadata
+from snugfit._torch_private import unobserved
+from snugfit.plugin import Call, GraphFacts, TensorMetadata
 
 
 class Flow(Sealed):
@@ -91,6 +92,14 @@ class Flow(Sealed):
             for node in self.graph.nodes
         ]
         return hashlib.sha256(repr(outline).encode()).hexdigest()[:32]
+
+
+def forward_trace(call: Call) -> Trace:
+    """Only each rank's own backward pass is worth the time of analysing it."""
+    with unobserved():
+        capture = ask("snugfit_capture", call=call)
+    capture.graph.output_node().meta["forward_only"] = True
+    return Trace(call, capture=capture)
 
 
 def operands(node: fx.Node) -> list[fx.Node]:

@@ -69,9 +69,8 @@ class LocalTrace:
         """Chunks and recomputes. Raises `BudgetError`."""
         budget = None if budget_bytes is None else max(budget_bytes - self.trace.capture.constant_bytes, 1)
         options = {"budget_bytes": budget, "fuse": True, "compile": False, "similar": None}
-        fitted: FittedGraph = ask(
-            "snugfit_fit_graph", graph=self.trace.graph, device=self.trace.device, **options
-        )
+        source = {"graph": self.trace.graph, "device": self.trace.device, "facts": self.trace.facts}
+        fitted: FittedGraph = ask("snugfit_fit_graph", **source, **options)
         self.fitted = fitted
         return fitted
 

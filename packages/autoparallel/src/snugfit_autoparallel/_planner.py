@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from snugfit import BudgetError, SnugfitError
+from snugfit._collector import without_collections
 from snugfit._sizes import forgotten_unit_hint, parse_size
 from snugfit.plugin import Call
 from snugfit_autoparallel._flow import Flow
@@ -22,6 +23,7 @@ from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies import StrategiesConstructor
 
 
+@without_collections()
 def plan_sharding(
     call: Call,
     mesh: Any,

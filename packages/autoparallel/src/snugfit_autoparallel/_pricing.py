@@ -115,24 +115,31 @@ class Pricing:
         given = tuple(each.output for each in self.strategies.vectors[source])
         key = value.shape, value.dtype, given, tuple(wanted), gradients and tuple(gradients)
         if key not in self._matrices:
-            found = np.zeros((3, len(given), len(wanted)))
-            for row, have in enumerate(given):
-                for column, want in enumerate(wanted):
-                    found[:2, row, column] = self._move(value, have, want, want)
-                    if gradients is not None:
-                        seconds, size = self._move(value, gradients[column], have.summed(), gradients[column])
-                        found[::2, row, column] += seconds, size
-            self._matrices[key] = found
+            found = self._matrices[key] = np.zeros((3, len(given), len(wanted)))
+            found[:2] = self._moves(value, given, wanted)
+            found[1] *= self._sizes(value, wanted)
+            if gradients is not None:
+                seconds, travels = self._moves(value, gradients, [each.summed() for each in given])
+                found[0] += seconds.T
+                found[2] = travels.T * self._sizes(value, gradients)
         return self._matrices[key]
 
-    def _move(
-        self, value: TensorMetadata, source: ShardingSpec, target: ShardingSpec, held: ShardingSpec
-    ) -> tuple[float, int]:
-        if (key := (value.shape, value.dtype, source, target, held)) not in self._matrices:
-            route = self.manager.route(value.shape, value.dtype.itemsize, source, target)
-            travels = any(step.kind != "slice" for step in route.steps)
-            self._matrices[key] = route.seconds, travels * local_bytes(value, held, self.strategies.mesh)
-        return self._matrices[key]  # type: ignore[no-any-return]
+    def _sizes(self, value: TensorMetadata, specs: Sequence[ShardingSpec]) -> Any:
+        return np.array([local_bytes(value, each, self.strategies.mesh) for each in specs])
+
+    def _moves(
+        self, value: TensorMetadata, sources: Sequence[ShardingSpec], targets: Sequence[ShardingSpec]
+    ) -> Any:
+        """For each pair: the seconds, and whether any data travels."""
+        rows, columns = (
+            {spec: at for at, spec in enumerate(dict.fromkeys(each))} for each in (sources, targets)
+        )
+        size = value.shape, value.dtype.itemsize
+        routes = [[self.manager.route(*size, source, target) for target in columns] for source in rows]
+        seconds = np.array([[route.seconds for route in row] for row in routes])
+        travels = np.array([[route.communicates for route in row] for row in routes])
+        pairs = np.ix_([rows[each] for each in sources], [columns[each] for each in targets])
+        return seconds[pairs], travels[pairs]
 
 
 def _held(sizes: Any, start: int, stop: int) -> Holding:

@@ -23,9 +23,9 @@ from snugfit._fit.wrappers import Core, FittedModule, Options, window_onto
 from snugfit._graph.infer import concrete_device, plain_dispatch
 from snugfit.plugin import Call
 from snugfit_autoparallel._agreement import checksum, decided_by_first, differing
-from snugfit_autoparallel._collectives import Rank
+from snugfit_autoparallel._collectives import Rank, redistribute
 from snugfit_autoparallel._consistency import ShapeConsistencyManager
-from snugfit_autoparallel._flow import Flow
+from snugfit_autoparallel._flow import Flow, forward_trace
 from snugfit_autoparallel._given import names_of, plain_model
 from snugfit_autoparallel._local import LocalTrace
 from snugfit_autoparallel._lowering import Program
@@ -33,6 +33,7 @@ from snugfit_autoparallel._parameters import Parameters, distributed, is_replace
 from snugfit_autoparallel._plan import Recipe, ShardingPlan, check_model
 from snugfit_autoparallel._planner import problem_of, recipe_of
 from snugfit_autoparallel._search import Search
+from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies import StrategiesConstructor
 
 _LITERALS = re.compile(r"-?\b(\d+|True|False)\b")
@@ -100,7 +101,7 @@ class ShardedCore(Core):
             return function(*args, **kwargs)
         call = Call(function, args, kwargs)
         if any(isinstance(each, DTensor) for each in call.tensors):
-            call = with_leaves(call, lambda each: each.full_tensor() if isinstance(each, DTensor) else each)
+            call = with_leaves(call, lambda each: self._whole(each) if isinstance(each, DTensor) else each)
         trace, inputs, prepared = self._traced(call)
         flow = prepared.flow
         seed = int(torch.randint(1 << 62, (), device="cpu")) if flow.draws else 0
@@ -135,10 +136,22 @@ class ShardedCore(Core):
     def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> NoReturn:
         raise SnugfitError("A sharded model's plan is the one that snugfit.plan_sharding returned.")
 
+    def _whole(self, tensor: DTensor) -> torch.Tensor:
+        """By our own collectives where they serve: over gloo, `full_tensor` crashes on CUDA tensors."""
+        try:
+            spec = ShardingSpec.from_dtensor(tensor.placements)
+        except ValueError:
+            return tensor.full_tensor()
+        if tensor.device_mesh != self._mesh or spec != spec.summed():
+            return tensor.full_tensor()
+        size, whole = (tensor.shape, tensor.itemsize), ShardingSpec.replicated(self._mesh.ndim)
+        back = self._manager.route(*size, whole, spec) if tensor.requires_grad else None
+        return redistribute(tensor.to_local(), self._manager.route(*size, spec, whole), back, self._rank)
+
     def _traced(self, call: Call) -> tuple[Trace, list[torch.Tensor], _Prepared]:
         with self._parameters.as_whole():
             if (found := self._traces.find(call)) is None:
-                flow = Flow(trace := Trace(call), self._names)
+                flow = Flow(trace := forward_trace(call), self._names)
                 if trace.device != self._device:
                     raise SnugfitError(
                         f"The call's tensors are on {trace.device}, but the mesh is on {self._device}."

@@ -131,9 +131,12 @@ class _Simplifier:
         with np.errstate(invalid="ignore"):
             # loss[a, b] is the most time that taking b instead of a can add.
             loss = sum(_worst_loss(part.seconds) for part in parts)
-        for worse, better in np.argwhere((loss <= 0) & ~np.eye(len(kept), dtype=bool))[::-1]:
-            sizes = (nbytes for part in parts for nbytes in part.held.values())
-            if kept[worse] and kept[better] and all((each[better] <= each[worse]).all() for each in sizes):
+        pairs = np.argwhere((loss <= 0) & ~np.eye(len(kept), dtype=bool))[::-1]
+        for nbytes in (each for part in parts for each in part.held.values()):
+            if len(pairs):
+                pairs = pairs[(nbytes[pairs[:, 1]] <= nbytes[pairs[:, 0]]).all(axis=1)]
+        for worse, better in pairs.tolist():
+            if kept[better]:
                 kept[worse] = False
         return kept
 
@@ -182,7 +185,9 @@ class _Simplifier:
 
 def _worst_loss(seconds: Array) -> Array:
     """By [a, b], the largest `seconds[b] - seconds[a]` over the columns that allow a."""
-    differences = np.where(np.isinf(seconds)[:, None], -np.inf, seconds[None] - seconds[:, None])
+    differences = seconds[None] - seconds[:, None]
+    if (forbidden := np.isinf(seconds)).any():
+        differences = np.where(forbidden[:, None], -np.inf, differences)
     worst: Array = differences.max(axis=2)
     return worst
 

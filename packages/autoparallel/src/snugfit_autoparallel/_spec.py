@@ -18,6 +18,8 @@ class Whole(enum.Enum):
     REPLICATED = "R"
     PARTIAL = "P"
 
+    __hash__ = object.__hash__  # An Enum's own is written in Python.
+
     def __str__(self) -> str:
         return self.value
 
@@ -80,6 +82,12 @@ class ShardingSpec:
                     f"A placement is REPLICATED, PARTIAL or a Split, but got {each!r}. "
                     "ShardingSpec.parse reads text, and ShardingSpec.from_dtensor DTensor's placements."
                 )
+        # Planning looks specs up millions of times. Integers hash alike in every process.
+        key = [(p.dim, p.unit) if isinstance(p, Split) else p is PARTIAL for p in self.placements]
+        object.__setattr__(self, "_hash", hash(tuple(key)))
+
+    def __hash__(self) -> int:
+        return self._hash  # type: ignore[attr-defined, no-any-return]
 
     def __str__(self) -> str:
         return ",".join(map(str, self.placements))

@@ -12,11 +12,10 @@ import torch
 from torch import fx, nn
 
 from snugfit._call.call import example_call
-from snugfit._fit.traces import Trace
 from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
 from snugfit_autoparallel._axes import SIZE_ARGUMENTS, axes_of, is_batch_norm_in_training, is_summed
 from snugfit_autoparallel._cost_graph import CostGraph
-from snugfit_autoparallel._flow import Flow
+from snugfit_autoparallel._flow import Flow, forward_trace
 from snugfit_autoparallel._given import mesh_from, names_of, pins_from, plain_model, state_factors
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
@@ -77,7 +76,9 @@ class StrategiesConstructor:
             pins_from(placements or {}, model, links),
             None if device is None else torch.device(device),
         )
-        self._build(Flow(Trace(example_call(model, args, kwargs)), names_of(model), target), links, pinned)
+        self._build(
+            Flow(forward_trace(example_call(model, args, kwargs)), names_of(model), target), links, pinned
+        )
 
     @classmethod
     def _of(cls, flow: Flow, mesh: Mesh, pinned: Mapping[str, ShardingSpec]) -> StrategiesConstructor:

@@ -32,7 +32,10 @@ def snugfit_capture(call: Call) -> Capture | None:
 
 @hookspec(firstresult=True)
 def snugfit_analyse(graph: fx.Graph, device: torch.device) -> GraphFacts | None:
-    """Facts about a graph whose placeholders have `meta["tensor_meta"]`, counting bytes on `device`."""
+    """Facts about a graph whose placeholders have `meta["tensor_meta"]`, counting bytes on `device`.
+
+    If its output node has `meta["forward_only"]`, the backward pass may be left out.
+    """
 
 
 @hookspec(firstresult=True)
@@ -56,11 +59,12 @@ def snugfit_fit_graph(
     fuse: bool,
     compile: bool,
     similar: FittedGraph | None,
+    facts: GraphFacts,
 ) -> FittedGraph | None:
     """The fastest form of `graph` within the budget, or a `BudgetError`. `graph` is left as it is.
 
     With no budget: the fastest within 2% of the smallest peak. `similar` is the answer for the same
-    operators at nearby sizes.
+    operators at nearby sizes. `facts` are those of `graph` on `device`.
 
     For a graph that needs gradients, the budget covers the backward pass too. If its output node has
     `meta["saves_nothing"]`, little but its inputs may stay alive between the two passes.

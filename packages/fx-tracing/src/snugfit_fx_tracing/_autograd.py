@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.utils.hooks import BackwardHook
 
+from snugfit._call.objects import Sealed
 from snugfit._call.patches import MODULE_CALLS, ThreadPatch
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.values import freeze, instances, substitute
@@ -101,7 +102,9 @@ def _record_function(
     try:
         if refers_to_the_call((apply.args, kwargs), recorder.name_of, collects=False):
             raise NeedsValues("refers to a tensor that is not among its arguments")
-        result = _traced_alone(recorder, forward, [cls, args, kwargs])
+        result = (
+            forward() if issubclass(cls, Sealed) else _traced_alone(recorder, forward, [cls, args, kwargs])
+        )
     except Untraceable:
         raise
     except NeedsValues as stop:
@@ -111,9 +114,8 @@ def _record_function(
     body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
     call = named(lambda *given: tuple(instances(apply(*given), torch.Tensor)), cls.__name__)
     # What the forward made and has not let go of, it has saved.
-    saved = {
-        each.memory.owner for each in recorder.alive.values() if each.memory and each.memory.owner in inner
-    }
+    held = recorder.alive.values() if inner and not issubclass(cls, Sealed) else ()
+    saved = {each.memory.owner for each in held if each.memory}.intersection(inner)
     saved -= {recorder.locate(each)[1].owner for each in outputs}
     node = _statement(recorder, "function", call, tuple(tensors))
     node.meta.update(body=body, grad_enabled=True, tensor_meta=tuple(map(metadata_of, outputs)))

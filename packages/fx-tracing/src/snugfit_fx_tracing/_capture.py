@@ -17,6 +17,7 @@ from torch import fx
 from snugfit import SnugfitError
 from snugfit._call.call import with_leaves
 from snugfit._call.capture import RunPart
+from snugfit._call.objects import Sealed
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.infer import CPU
 from snugfit._graph.values import dense_strides, freeze, instances, memory_order
@@ -252,6 +253,8 @@ def _capture_backwards(graph: fx.Graph, device: torch.device) -> None:
             node.meta["apply"],
             [each.meta["tensor_meta"] for each in instances(node.args, fx.Node)],
         )
+        if issubclass(apply.cls, Sealed):  # Its owner says what its backward pass does.
+            continue
         if (key := freeze((apply.cls, apply.args, apply.wanted, values))) not in made:
             inputs = [torch.empty_strided(v.shape, v.stride, dtype=v.dtype, device="meta") for v in values]
             with warnings.catch_warnings(), torch.no_grad(), suppress(SnugfitError):

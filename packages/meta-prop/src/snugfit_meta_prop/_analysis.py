@@ -33,7 +33,7 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
         propagation.facts[node] = propagation.visit(node)
     timeline, at_peak = timeline_of(graph, propagation.facts)
     step = None
-    if is_differentiable(graph):
+    if is_differentiable(graph) and "forward_only" not in graph.output_node().meta:
         step = step_of(graph, propagation.facts, device, partial(analyse, device=device))
         timeline[-1] = step.eager.peak_bytes
     return GraphFacts(
@@ -122,7 +122,7 @@ class _Propagation:
         self._items[node] = [
             (outer.get(each.storage.meta.get("outer", "")), each.allocated_bytes) for each in results
         ]
-        self.unknown += [node] * (bool(inner.unknown) or "both_passes" not in node.meta)
+        self.unknown += [node] * (bool(inner.unknown) or not node.meta.keys() & {"both_passes", "adjoint"})
         cost = Cost(inner.flops, inner.peak_bytes, inner.seconds)
         return NodeFacts(node.meta["tensor_meta"], None, node, 0, (), cost)
 

@@ -28,7 +28,7 @@ LONGEST_REVISIT = 14
 
 class Window(Protocol):
     def seconds(self, rooms: NDArray[np.int64]) -> Times:
-        """For each number of bytes, its inputs included. It never rises, and is infinite for too few."""
+        """For rising numbers of bytes, its inputs included. It never rises, and is infinite for too few."""
 
 
 class Passes(NamedTuple):
@@ -135,9 +135,11 @@ class Chain:
                 np.zeros(len(self._rooms)),
             )
             for k in range(start + 2, min(end, start + LONGEST_REVISIT) + 1):
-                passed = passed + self._time(*self._forward(self._links[k - 1].passing, k - 1, end))
-                inner = _with_less(passed + self._best[k, end], self._cells(plain.kept_bytes))
-                yield (-1, k), opening + inner + self._best[start, k - 1]
+                passed += self._time(*self._forward(self._links[k - 1].passing, k - 1, end))
+                times = _with_less(passed + self._best[k, end], self._cells(plain.kept_bytes))
+                times += opening
+                times += self._best[start, k - 1]
+                yield (-1, k), times
 
     def _expand(self, start: int, end: int, cells: int) -> list[Visit | tuple[int, int, int]]:
         number, k = min(self._choices(start, end), key=lambda each: each[1][cells])[0]
@@ -161,6 +163,7 @@ class Chain:
 
 def _with_less(times: Times, cells: int) -> Times:
     """The times when so many cells are taken."""
-    shifted = np.full(len(times), math.inf)
+    shifted = np.empty(len(times))
+    shifted[:cells] = math.inf
     shifted[cells:] = times[: max(len(times) - cells, 0)]
     return shifted

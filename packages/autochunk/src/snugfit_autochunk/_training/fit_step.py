@@ -21,7 +21,6 @@ from snugfit._tables import format_seconds
 from snugfit._torch_private import unobserved
 from snugfit.plugin import FittedGraph, GraphFacts, TrainingStep
 from snugfit_autochunk import _building as building
-from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._passes import prepared, prepared_joint
 from snugfit_autochunk._training.draws import devices_of, number_draws, state_bytes
 from snugfit_autochunk._training.run import Runner
@@ -35,14 +34,13 @@ _KEYED_MASK = torch.ops.snugfit.keyed_mask.default
 
 def fit_step(
     source: fx.Graph,
+    step: TrainingStep,
     device: torch.device,
     budget: int | None,
     fuse: bool,
     compile: bool,
     similar: FittedGraph | None,
 ) -> FittedGraph:
-    step = analyse(source, device).step
-    assert step is not None, "the graph needs gradients"
     if step.obstacle is not None:
         raise SnugfitError(f"The training step cannot be fitted: {step.obstacle}.")
     like = similar.structure if similar is not None and isinstance(similar.structure, Recipe) else None

@@ -3,6 +3,8 @@
     minimise   the seconds of the operations that run again  +  price × the bytes that are kept
     such that  what the backward pass reads, or an operation that runs again reads, is kept or made again
 
+The cost is submodular in the operations that run again, so rounding the linear relaxation solves it exactly.
+
 Each price gives a corner of the convex hull of bytes against seconds. So at any size the operations that run
 again are those that free the most bytes for their time: element-wise ones long before products and attention.
 """
@@ -16,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
-from scipy.sparse import lil_array
+from scipy.sparse import csc_array
 
 _MOST_SETS = 6
 
@@ -72,23 +74,25 @@ def cheapest(saving: Saving, price: float) -> Kept:
     tensors, count = len(saving.sizes), len(saving.sizes) + len(saving.seconds)
     demands = [(each, None) for each in saving.needed]
     demands += [(each, step) for step, reads in enumerate(saving.reads) for each in reads]  # type: ignore[misc]
-    rows = lil_array((len(demands), count))
+    entries = []
     for row, (tensor, reader) in enumerate(demands):
-        rows[row, tensor] = 1
+        entries.append((1.0, row, tensor))
         if tensor in saving.makers:
-            rows[row, tensors + saving.makers[tensor]] = 1
+            entries.append((1.0, row, tensors + saving.makers[tensor]))
         if reader is not None:
-            rows[row, tensors + reader] = -1
+            entries.append((-1.0, row, tensors + reader))
+    values, *places = zip(*entries, strict=True)
+    rows = csc_array((values, np.array(places, dtype=np.int32)), shape=(len(demands), count))
     # A tensor of no bytes still has a price, so that it is not kept for nothing.
     costs = np.array([*(price * (size + 1e-3) for size in saving.sizes), *saving.seconds])
     result = milp(
         costs / max(costs.max(), 1e-30) * 1e9,
         constraints=LinearConstraint(rows, lb=[float(reader is None) for _, reader in demands]),
-        integrality=np.ones(count),
         bounds=Bounds(0, [float(each not in saving.fleeting) for each in range(count)]),
-        options={"mip_rel_gap": 0},
+        options={"presolve": False},
     )
-    return _outcome(saving, {each for each in range(tensors) if result.x[each] > 0.5})
+    remade = {tensor for tensor, step in saving.makers.items() if result.x[tensors + step] > 0.5}
+    return _outcome(saving, set(range(tensors)) - remade)
 
 
 def _outcome(saving: Saving, allowed: set[int]) -> Kept:

@@ -47,7 +47,11 @@ class Window:
         self._paths: list[list[Edge]] | None = None
 
     def seconds(self, rooms: NDArray[np.int64]) -> Times:
-        return self._seconds[np.searchsorted(self._peaks, rooms + self._uncounted, side="right")]
+        steps = np.searchsorted(rooms, np.ceil(self._peaks).astype(np.int64) - self._uncounted).tolist()
+        times = np.empty(len(rooms))
+        for start, stop, seconds in zip([0, *steps], [*steps, None], self._seconds, strict=True):
+            times[start:stop] = seconds
+        return times
 
     def is_known(self, room: int) -> bool:
         return self._paths is not None or room + self._uncounted >= self._plain

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from typing import Any
 
 from torch import fx
 
+from snugfit._collector import without_collections
 from snugfit._errors import BudgetError
 from snugfit._fit.traces import Analysed, callee_of
 from snugfit._graph.facts import FittedGraph
@@ -48,29 +47,18 @@ class Plans:
         for outline, peak, its_budget, fitted in self._made.values():
             if outline == source.outline and _near(peak, source.peak_bytes) and _near(its_budget, budget):
                 similar = fitted
-        with unobserved(), _without_collections():
+        with unobserved(), without_collections():
             arguments = {
                 "graph": source.graph,
                 "device": source.device,
                 "budget_bytes": budget,
                 "similar": similar,
+                "facts": source.facts,
             }
             try:
                 return ask("snugfit_fit_graph", **arguments, **self._options)  # type: ignore[no-any-return]
             except BudgetError as error:
                 raise error.with_traceback(None) from None
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Planning makes millions of small objects, and looking through them took a fifth of its time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _near(a: int | None, b: int | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,16 +27,19 @@ def retargeted(graph: fx.Graph, device: torch.device) -> tuple[fx.Graph, torch.d
     """A copy of `graph`, for analysis, in which all that was on its main device is on `device`."""
     old, new = main_device(graph), concrete_device(device)
 
+    @cache
     def move(value: Any) -> Any:
         if isinstance(value, TensorMetadata):
             return value._replace(device=move(value.device))
         return new if concrete_device(value) == old else value
 
+    @cache
     def copy_of(source: fx.Graph) -> fx.Graph:
         result, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in source.nodes:
             copy = copies[node] = result.node_copy(node, lambda each: copies[each])
-            copy.args, copy.kwargs = substitute((copy.args, copy.kwargs), torch.device, move)
+            if any(instances((copy.args, copy.kwargs), torch.device)):
+                copy.args, copy.kwargs = substitute((copy.args, copy.kwargs), torch.device, move)
             if "tensor_meta" in node.meta:
                 copy.meta["tensor_meta"] = substitute(node.meta["tensor_meta"], TensorMetadata, move)
             copy.meta.update(

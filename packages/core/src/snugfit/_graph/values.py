@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+_CONTAINERS = (list, tuple, dict)
 
 
 class TensorMetadata(NamedTuple):
@@ -83,24 +85,27 @@ def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any
     """Operator arguments with each instance of `kind` replaced, in order."""
     if isinstance(value, kind):
         return replace(value)
-    if isinstance(value, TensorMetadata):
+    if not isinstance(value, _CONTAINERS) or type(value) is TensorMetadata:
         return value
-    if isinstance(value, list):
-        return [substitute(item, kind, replace) for item in value]
-    if isinstance(value, tuple):
-        return tuple([substitute(item, kind, replace) for item in value])
     if isinstance(value, dict):
-        return {key: substitute(item, kind, replace) for key, item in value.items()}
-    return value
+        return {key: substitute(item, kind, replace) for key, item in value.items()} if value else {}
+    items = [substitute(item, kind, replace) for item in value]
+    return items if isinstance(value, list) else tuple(items)
 
 
 def instances(value: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
     """Each instance of `kind` in operator arguments, in the order that `substitute` visits them."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, list | tuple | dict) and not isinstance(value, TensorMetadata):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from instances(item, kind)
+    found: list[Any] = []
+    _collect((value,), kind, found)
+    return iter(found)
+
+
+def _collect(items: Iterable[Any], kind: type | tuple[type, ...], found: list[Any]) -> None:
+    for item in items:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS) and item and type(item) is not TensorMetadata:
+            _collect(item.values() if isinstance(item, dict) else item, kind, found)
 
 
 def freeze(value: Any) -> Hashable:
@@ -108,11 +113,11 @@ def freeze(value: Any) -> Hashable:
     kind = type(value)
     if kind is int or kind is TensorMetadata or value is None:
         return value  # type: ignore[no-any-return]
-    if isinstance(value, list | tuple):
-        return tuple([freeze(item) for item in value])
+    if isinstance(value, (list, tuple)):
+        return tuple([item if type(item) is int else freeze(item) for item in value])
     if isinstance(value, dict):
         return tuple([(key, freeze(item)) for key, item in value.items()])
-    if isinstance(value, float | complex | bool | slice):
+    if isinstance(value, (float, complex, bool, slice)):
         return repr(value)
     return value if isinstance(value, Hashable) else id(value)
 
