@@ -118,3 +118,11 @@ def snugfit_meter(device: torch.device) -> Meter | None:
 @hookspec(firstresult=True)
 def snugfit_model_source(name: str) -> ModelSource | None:
     """The model that `name` means on the command line; None for a name that this plugin does not know."""
+
+
+@hookspec
+def snugfit_commands() -> Mapping[str, Callable[..., Any]] | None:
+    """More commands for `snugfit`: names, and functions with typer's conventions. Every plugin is asked.
+
+    A built-in command cannot be replaced.
+    """
