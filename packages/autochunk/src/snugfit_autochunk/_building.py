@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from snugfit import BudgetError
-from snugfit._graph.facts import NEAR_MINIMUM, describe_tensor, place_of
+from snugfit._graph.facts import NEAR_MINIMUM, describe_tensor, place_of, timed
 from snugfit._sizes import format_size
 from snugfit.plugin import GraphFacts, LoopSummary
 from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
@@ -132,7 +132,8 @@ def _reason(facts: GraphFacts) -> str:
 
 
 def summaries(built: Built) -> Iterator[LoopSummary]:
-    graph, facts = built.graph, built.facts
-    for node, peak in zip(graph.nodes, facts.timeline, strict=True):
+    start = 0.0
+    for node, (seconds, peak) in zip(built.graph.nodes, timed(built.facts), strict=True):
         if isinstance(loop := node.target, Loop):
-            yield LoopSummary(loop.title, loop.extent, loop.chunk, peak, facts.nodes[node].cost.seconds)
+            yield LoopSummary(loop.title, loop.extent, loop.chunk, peak, seconds, start)
+        start += seconds

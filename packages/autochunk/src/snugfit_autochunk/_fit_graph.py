@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from snugfit._graph.facts import timed
 from snugfit._progress import progress
 from snugfit.plugin import FittedGraph
 from snugfit_autochunk import _building as building
@@ -37,7 +38,6 @@ def fit_graph(
             built = built or building.smallest_or_refusal(planner, budget or 0)
     if compile:
         built = building.compiled(built, built.facts.peak_bytes if budget is None else budget)
-    loops = list(building.summaries(built))
-    return FittedGraph(
-        building.module_of(built.graph), built.facts.peak_bytes, built.facts.seconds, loops, built.structure
-    )
+    loops, facts = list(building.summaries(built)), built.facts
+    module = building.module_of(built.graph)
+    return FittedGraph(module, facts.peak_bytes, facts.seconds, loops, built.structure, timeline=timed(facts))

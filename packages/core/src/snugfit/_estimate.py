@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from snugfit._fit.traces import Trace
 from snugfit._graph.facts import GraphFacts, describe_tensor, place_of
 from snugfit._graph.values import TensorMetadata
 from snugfit._optimizers import OptimizerLike, state_bytes
+from snugfit._picture import Picture, fragment
+from snugfit._picture.gather import picture_of
 from snugfit._sizes import format_size
 from snugfit._tables import format_seconds, table
 
@@ -39,9 +41,13 @@ class Estimate:
     optimizer_bytes: int | None
     """The optimizer's state, which `peak_bytes` leaves out; None if no optimizer was given."""
     _report: str = field(compare=False)
+    _picture: Picture = field(compare=False)
 
     def __repr__(self) -> str:
         return self._report
+
+    def _repr_html_(self) -> str:
+        return fragment(self._picture, "Estimate")
 
 
 def estimate(
@@ -84,10 +90,17 @@ def estimate(
         "Largest tensors at the peak",
         *_largest(facts),
     ]
-    lines += [f"Incomplete: {note}." for note in notes]
+    incomplete = tuple(f"Incomplete: {note}." for note in notes)
+    lines += incomplete
     if step:
         lines.append("Gradients are on: the figures are for the forward and backward passes together.")
-    return Estimate(trace.peak_bytes, weights, facts.flops, not notes, *items, state, "\n".join(lines))
+    figures = [("parameters", weights)]
+    figures += [("saved for backward", step.saved_bytes), ("gradients", step.gradient_bytes)] if step else []
+    figures += [] if state is None else [("optimizer state", state)]
+    picture = replace(picture_of(trace), figures=tuple(figures), notes=incomplete)
+    return Estimate(
+        trace.peak_bytes, weights, facts.flops, not notes, *items, state, "\n".join(lines), picture
+    )
 
 
 def _parameter_bytes(model: Callable[..., Any], trace: Trace) -> int:

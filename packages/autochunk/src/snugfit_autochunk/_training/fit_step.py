@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -61,7 +61,17 @@ def fit_step(
     )
     notes += [_SPLIT_DROPOUT] * plans.splits_dropout
     module = fx.GraphModule(torch.nn.Module(), graph, "Fitted")
-    return FittedGraph(module, plan.peak_bytes, plan.seconds, plan.loops, plan.recipe, notes, plan.code)
+    return FittedGraph(
+        module,
+        plan.peak_bytes,
+        plan.seconds,
+        plan.loops,
+        plan.recipe,
+        notes,
+        plan.code,
+        plan.timeline,
+        plan.forward_seconds,
+    )
 
 
 @dataclass(frozen=True)
@@ -119,8 +129,7 @@ class StepPlans:
         self._forms = (joint.divided,) if joint.draws else self._forms
         if not saves:
             self._made[(), False] = forward = self._plan((), False, None)[1]
-            peak, seconds = max(plan.peak_bytes, forward.peak_bytes), plan.seconds + forward.seconds
-            plan = replace(plan, peak_bytes=peak, seconds=seconds)
+            plan = plan.after(forward)
         return plan
 
     def ahead(self) -> tuple[tuple[int, ...], StepPlan]:
@@ -187,7 +196,7 @@ class StepPlans:
             if self._compile:
                 built = building.compiled(built, built.facts.peak_bytes if room is None else room)
             plan = finished(built, joint.early)
-        return joint, replace(plan, peak_bytes=plan.peak_bytes + joint.beside_bytes)
+        return joint, plan.beside(joint.beside_bytes)
 
     def _joint(self, seeds: tuple[int, ...], divided: bool, again: bool) -> _Joint:
         values = [self._results[at] for at in seeds]

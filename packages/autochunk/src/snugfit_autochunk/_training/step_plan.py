@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from torch import fx
 
+from snugfit._graph.facts import forward_seconds, timed
 from snugfit._graph.steps import Absence, give_gradient, give_results
 from snugfit.plugin import GraphFacts, LoopSummary, TensorMetadata
 from snugfit_autochunk import _building as building
@@ -43,6 +44,8 @@ class StepPlan:
     """How many operations run more than once."""
     redone_seconds: float
     loops: Sequence[LoopSummary]
+    timeline: Sequence[tuple[float, int]]
+    forward_seconds: float | None
     recipe: Recipe
     seed_layouts: Sequence[TensorMetadata] | None
     """None where the one seed's gradient is taken as 1, and what is yielded must be scaled."""
@@ -51,6 +54,29 @@ class StepPlan:
     absent: Callable[[frozenset[Absence]], set[int]]
     inputs_read_later: Sequence[int]
     results_read_later: Sequence[int]
+
+    def beside(self, size: int) -> StepPlan:
+        """With `size` bytes more alive throughout."""
+        return replace(
+            self,
+            peak_bytes=self.peak_bytes + size,
+            timeline=[(seconds, peak + size) for seconds, peak in self.timeline],
+            loops=[replace(loop, peak_bytes=loop.peak_bytes + size) for loop in self.loops],
+        )
+
+    def after(self, forward: StepPlan) -> StepPlan:
+        """With the figures of both, where this plan starts over once `forward` has given the results."""
+        later = (
+            replace(each, start_seconds=forward.seconds + (each.start_seconds or 0)) for each in self.loops
+        )
+        return replace(
+            self,
+            peak_bytes=max(self.peak_bytes, forward.peak_bytes),
+            seconds=self.seconds + forward.seconds,
+            timeline=[*forward.timeline, *self.timeline],
+            forward_seconds=forward.seconds,
+            loops=[*forward.loops, *later],
+        )
 
 
 def search(
@@ -92,6 +118,8 @@ def finished(built: building.Built, early: bool) -> StepPlan:
         "redone": len(redone),
         "redone_seconds": sum(step.facts.cost.seconds for step in redone),
         "loops": list(building.summaries(built)),
+        "timeline": timed(facts),
+        "forward_seconds": forward_seconds(facts),
         "recipe": Recipe(_outline(program), [places[step] for step in schedule.steps], built.structure),
         "seed_layouts": None if early else facts.nodes[turn].value,
         "groups": [[node.args[0] for node in run] for gives, run in runs if gives],

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from snugfit._fit.traces import Trace
 from snugfit._graph.facts import FittedGraph
+from snugfit._picture import Picture, fragment
+from snugfit._picture.gather import picture_of
 from snugfit._sizes import format_size
 from snugfit._tables import format_seconds, table
 
@@ -23,9 +25,13 @@ class Plan:
     verified: bool
     """False if a part of the call could not be traced: the figures then leave that part out."""
     _report: str = field(compare=False)
+    _picture: Picture = field(compare=False)
 
     def __repr__(self) -> str:
         return self._report
+
+    def _repr_html_(self) -> str:
+        return fragment(self._picture, "Plan")
 
 
 def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) -> Plan:
@@ -41,9 +47,7 @@ def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) 
         f"Plan on {trace.device}, budget {'min' if budget is None else format_size(budget)}",
         *table(rows, "<>>"),
     ]
-    if fitted is None:
-        lines.append("The model runs as it is.")
-    elif fitted.loops:
+    if fitted is not None and fitted.loops:
         loops = [
             (
                 loop.module,
@@ -55,10 +59,12 @@ def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) 
         ]
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
-    lines += fitted.notes if fitted else ()
-    notes = trace.unverified
-    lines += [f"Unverified: {note}." for note in notes]
+    notes = list(fitted.notes) if fitted else ["The model runs as it is."]
+    notes += [f"Unverified: {note}." for note in trace.unverified]
     if trace.capture.gap is not None:
-        lines.append("These figures end at that gap. What follows it is fitted as the call runs.")
+        notes.append("These figures end at that gap. What follows it is fitted as the call runs.")
     code = "# The model runs as it is.\n" if fitted is None else fitted.listing or fitted.module.code
-    return Plan(peak, trace.peak_bytes, seconds, code, not notes, "\n".join(lines))
+    picture = replace(picture_of(trace, fitted), budget_bytes=budget, code=code, notes=tuple(notes))
+    return Plan(
+        peak, trace.peak_bytes, seconds, code, not trace.unverified, "\n".join(lines + notes), picture
+    )

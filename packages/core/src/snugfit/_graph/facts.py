@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._graph.steps import PureCall, TrainingStep
+from snugfit._graph.steps import PureCall, TrainingStep, give_results
 from snugfit._graph.values import OpCall
 
 NEAR_MINIMUM = 1.02
@@ -81,6 +81,8 @@ class LoopSummary:
     chunk: int
     peak_bytes: int
     seconds: float
+    start_seconds: float | None = None
+    """Where it lies on the plan's `timeline`."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,25 @@ class FittedGraph:
     """Sentences for the plan's table."""
     listing: str | None = None
     """The Python that runs, where `module.code` only calls it."""
+    timeline: Sequence[tuple[float, int]] = ()
+    """For the picture: the seconds and the peak bytes of each step, in order. The highest is `peak_bytes`."""
+    forward_seconds: float | None = None
+    """In a training step: where on `timeline` the call returns."""
+
+
+def timed(facts: GraphFacts) -> list[tuple[float, int]]:
+    """The seconds and the peak of each node."""
+    return list(zip((known.cost.seconds for known in facts.nodes.values()), facts.timeline, strict=True))
+
+
+def forward_seconds(facts: GraphFacts) -> float | None:
+    """When a joint graph hands its results to the caller; None for any other graph."""
+    seconds = 0.0
+    for node, known in facts.nodes.items():
+        if node.target is give_results:
+            return seconds
+        seconds += known.cost.seconds
+    return None
 
 
 def place_of(node: fx.Node) -> str:

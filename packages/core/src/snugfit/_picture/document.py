@@ -1,0 +1,168 @@
+"""A picture as HTML, with no script and nothing to fetch. All text from a model goes through `escape`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from html import escape
+from importlib.resources import files
+
+from snugfit._picture.chart import chart
+from snugfit._picture.data import PeakTensor, Picture, Region, Timeline
+from snugfit._sizes import format_size
+from snugfit._tables import format_seconds
+
+_LOOPS_SHOWN = 12
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_PAGE_STYLE = "body{margin:0;background:#fff}@media(prefers-color-scheme:dark){body{background:#14171c}}"
+_KEYWORD = re.compile(r"^( *)(def|for|del|return|yield)\b")
+
+
+def page(picture: Picture, title: str) -> str:
+    """A whole page. It is ASCII, so it can be written in any encoding."""
+    return _as_ascii(
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
+        f"<title>{escape(title)}</title><style>{_PAGE_STYLE}.snugfit{{margin:auto}}</style></head>"
+        f"<body>{fragment(picture, title, show_code=True)}</body></html>\n"
+    )
+
+
+def fragment(picture: Picture, title: str, *, show_code: bool = False) -> str:
+    """One element for another's page, such as a notebook. It has no ids, and its styles reach only itself."""
+    parts = [
+        *_header(picture, title),
+        *_timelines(picture),
+        *_tensors(picture),
+        *_code(picture, show_code),
+    ]
+    # The other two classes stop a notebook from typesetting a name with dollar signs as mathematics.
+    return _as_ascii(
+        f'<div class="snugfit tex2jax_ignore mathjax_ignore"><style>{_style()}</style>{"".join(parts)}</div>'
+    )
+
+
+@cache
+def _style() -> str:
+    return files("snugfit._picture").joinpath("style.css").read_text("utf-8")
+
+
+def _as_ascii(markup: str) -> str:
+    return markup.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _heading(text: str, aside: str = "") -> str:
+    return f'<div class="sf-heading" role="heading" aria-level="2">{text} <span>{aside}</span></div>'
+
+
+def _header(picture: Picture, title: str) -> Iterator[str]:
+    eager, fitted, budget = picture.eager, picture.fitted, picture.budget_bytes
+    what = "one call" if eager.forward_seconds is None else "a forward and a backward pass"
+    yield f'<div class="sf-title" role="heading" aria-level="1">{escape(title)}</div>'
+    yield (
+        f'<div class="sf-quiet">Predicted for {what} on {escape(picture.device)}. '
+        "Peaks leave out weights and inputs.</div>"
+    )
+    yield '<div class="sf-figures">'
+    yield _figure("eager peak", eager.peak_bytes, format_seconds(eager.seconds), "eager")
+    if fitted is not None:
+        share = f", {fitted.peak_bytes / eager.peak_bytes:.0%} of eager's peak" if eager.peak_bytes else ""
+        yield _figure("fitted peak", fitted.peak_bytes, format_seconds(fitted.seconds) + share, "fitted")
+    if budget is not None:
+        spare = budget - (fitted or eager).peak_bytes
+        detail = f"{format_size(abs(spare))} {'short' if spare < 0 else 'to spare'}"
+        yield _figure("budget", budget, detail, "budget")
+    yield from (_figure(escape(label), size, "", "plain") for label, size in picture.figures)
+    yield "</div>"
+    yield from (f'<div class="sf-note">{escape(note)}</div>' for note in picture.notes)
+
+
+def _figure(label: str, size: int, detail: str, kind: str) -> str:
+    return (
+        f'<div class="sf-figure sf-{kind}"><div class="sf-key">{label}</div>'
+        f'<div class="sf-value">{format_size(size)}</div><div class="sf-quiet">{detail}</div></div>'
+    )
+
+
+def _timelines(picture: Picture) -> Iterator[str]:
+    fitted = picture.fitted
+    drawn = {"eager": picture.eager} | ({"fitted": fitted} if fitted and fitted.columns else {})
+    yield _heading("Memory over time", "with eager's modules below" if picture.modules else "")
+    yield chart(drawn, picture.budget_bytes, strip=picture.modules)
+    if fitted is not None:
+        yield from _plan(picture, fitted)
+
+
+def _plan(picture: Picture, fitted: Timeline) -> Iterator[str]:
+    if not fitted.columns:
+        yield '<div class="sf-note">The plugin that made this plan gives its peak, but no timeline.</div>'
+        return
+    count = len(picture.regions)
+    loops = f"{count} chunked region{'s' * (count > 1)}, numbered" if count else "nothing is chunked"
+    yield _heading("The plan, enlarged", loops)
+    yield chart({"fitted": fitted}, picture.budget_bytes, strip=picture.regions, small=True)
+    rows = [_region(number, region) for number, region in enumerate(picture.regions, start=1)]
+    yield f'<div class="sf-loops" role="list">{"".join(rows[:_LOOPS_SHOWN])}</div>'
+    if rest := rows[_LOOPS_SHOWN:]:
+        yield (
+            f"<details><summary>{len(rest)} more</summary>"
+            f'<div class="sf-loops" role="list">{"".join(rest)}</div></details>'
+        )
+
+
+def _region(number: int, region: Region) -> str:
+    return (
+        f'<div class="sf-region" role="listitem"><span class="sf-number">{number}</span>'
+        f'<span class="sf-name">{escape(region.name)}</span>'
+        f'<span class="sf-quiet">{region.chunk:,} of {region.extent:,} at a time</span></div>'
+    )
+
+
+def _tensors(picture: Picture) -> Iterator[str]:
+    peak = picture.eager.peak_bytes
+    held = [*picture.tensors, *filter(None, [picture.temporaries])]
+    yield _heading("What eager holds at its peak", "" if held else "nothing")
+    yield '<div role="list">'
+    yield from (_tensor(each, peak) for each in sorted(held, key=lambda each: -each.nbytes))
+    if held and (rest := peak - sum(each.nbytes for each in held)) > 0:
+        yield _row(rest, peak, '<span class="sf-quiet">all the rest</span>', "")
+    yield "</div>"
+
+
+def _tensor(tensor: PeakTensor, peak: int) -> str:
+    form = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if tensor.dtype else "temporaries"
+    what = f'<span class="sf-name">{escape(tensor.name)}</span> <span class="sf-form">{escape(form)}</span>'
+    where = (
+        f'<span class="sf-source">{escape(tensor.source)}</span> '
+        f'<span class="sf-quiet">in {escape(tensor.module or "the top level")}</span>'
+    )
+    return _row(tensor.nbytes, peak, what, where)
+
+
+def _row(size: int, peak: int, what: str, where: str) -> str:
+    return (
+        f'<div class="sf-tensor" role="listitem"><div class="sf-size">{format_size(size)}'
+        f'<div class="sf-bar"><div style="width:{size / peak:.1%}"></div></div></div>'
+        f'<div>{what}</div><div class="sf-where">{where}</div></div>'
+    )
+
+
+def _code(picture: Picture, is_open: bool) -> Iterator[str]:
+    if picture.fitted is None or picture.code is None:
+        return
+    lines = picture.code.split("\n")
+    marked = "\n".join(map(_highlighted, lines))
+    yield (
+        f'<details{" open" * is_open}><summary class="sf-heading">Generated code '
+        f"<span>{len(picture.code.splitlines()):,} lines</span></summary>"
+        f'<pre class="sf-code" tabindex="0">\n{marked}</pre></details>'
+    )
+
+
+def _highlighted(line: str) -> str:
+    if line.lstrip().startswith("#"):
+        return f'<span class="sf-comment">{escape(line)}</span>'
+    return _KEYWORD.sub(r"\1<b>\2</b>", escape(line))

@@ -1,0 +1,90 @@
+"""Takes a picture's data from a trace and its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from snugfit._fit.traces import Trace
+from snugfit._graph.facts import FittedGraph, GraphFacts, forward_seconds, timed
+from snugfit._graph.values import TensorMetadata
+from snugfit._picture.data import PeakTensor, Picture, Region, Span, Timeline, thinned
+
+_MOST_TENSORS, _MOST_MODULES = 10, 100
+
+
+def picture_of(trace: Trace, fitted: FittedGraph | None = None) -> Picture:
+    facts = trace.facts.step.eager if trace.facts.step else trace.facts
+    steps = timed(facts)
+    picture = Picture(
+        device=str(trace.device),
+        eager=Timeline(trace.peak_bytes, trace.seconds, _columns(trace, steps), forward_seconds(facts)),
+        tensors=_largest(facts),
+        temporaries=_temporaries(facts),
+        modules=_modules(facts),
+    )
+    if fitted is None:
+        return picture
+    peak, columns = trace.with_overheads(fitted.peak_bytes), _columns(trace, fitted.timeline)
+    regions = (
+        Region(loop.module, loop.start_seconds, loop.seconds, loop.extent, loop.chunk, loop.peak_bytes)
+        for loop in fitted.loops
+        if loop.start_seconds is not None
+    )
+    return replace(
+        picture,
+        fitted=Timeline(peak, fitted.seconds, columns, fitted.forward_seconds),
+        regions=tuple(regions),
+    )
+
+
+def _columns(trace: Trace, steps: Sequence[tuple[float, int]]) -> tuple[int, ...]:
+    """Guards are checked before the graph runs, and constants are alive throughout."""
+    if not steps:
+        return ()
+    first, *rest = thinned(steps)
+    return trace.with_overheads(first), *(size + trace.capture.constant_bytes for size in rest)
+
+
+def _largest(facts: GraphFacts) -> tuple[PeakTensor, ...]:
+    nodes = sorted(facts.at_peak, key=lambda node: -facts.nodes[node].allocated_bytes)[:_MOST_TENSORS]
+    return tuple(
+        _described(node, size, str(value.dtype).removeprefix("torch."), tuple(value.shape))
+        for node in nodes
+        if (size := facts.nodes[node].allocated_bytes)
+        and isinstance(value := facts.nodes[node].value, TensorMetadata)
+    )
+
+
+def _temporaries(facts: GraphFacts) -> PeakTensor | None:
+    size = facts.peak_bytes - sum(facts.nodes[node].allocated_bytes for node in facts.at_peak)
+    return _described(facts.at_peak[0], size, "", ()) if facts.at_peak and size > 0 else None
+
+
+def _described(node: fx.Node, size: int, dtype: str, shape: tuple[int, ...]) -> PeakTensor:
+    module, source = node.meta.get("module") or "", node.meta.get("source") or ""
+    return PeakTensor(size, node.name, dtype, shape, module, source)
+
+
+def _modules(facts: GraphFacts) -> tuple[Span, ...]:
+    """The model's parts at the shallowest depth where none takes most of the time, if they are few enough."""
+    runs: list[tuple[list[str], float, float]] = []
+    now = 0.0
+    for node, known in facts.nodes.items():
+        if (seconds := known.cost.seconds) and (module := node.meta.get("module")):
+            runs.append((module.split("."), now, now + seconds))
+        now += seconds
+    chosen: list[tuple[list[str], float, float]] = []
+    for depth in range(1, max((len(path) for path, _, _ in runs), default=0) + 1):
+        merged: list[tuple[list[str], float, float]] = []
+        for path, start, end in runs:
+            joins = merged and merged[-1][0] == path[:depth]
+            merged.append((path[:depth], merged.pop()[1] if joins else start, end))
+        if len(merged) > _MOST_MODULES:
+            break
+        chosen = merged
+        if max(end - start for _, start, end in merged) < now / 4:
+            break
+    return tuple(Span(".".join(path), start, end - start) for path, start, end in chosen)
