@@ -1,0 +1,1 @@
+../../.packaging/sibling_backend.py
