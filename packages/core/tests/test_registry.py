@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +38,8 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(_registry, "entry_points", entry_points)
     monkeypatch.setattr(_registry, "_manager", None)
-    monkeypatch.setattr(_registry, "_failures", {})
+    monkeypatch.setattr(_registry, "_inventory", _registry.Inventory())
+    monkeypatch.delenv(_registry.OFF_VARIABLE, raising=False)
     yield install
     for module in modules:
         sys.modules.pop(module, None)
@@ -90,6 +92,74 @@ def test_a_provider_that_declines_is_not_called_missing(install):
     install("snugfit-models", answering(None))
     with pytest.raises(SnugfitError, match="name='x': snugfit-models does not support it"):
         ask("snugfit_model_source", name="x")
+
+
+@pytest.mark.parametrize("value", ["loud", "Noisy_Plugin", " snugfit-cli,loud ", "snugfit-cli loud"])
+def test_a_plugin_that_is_off_is_not_even_imported(install, monkeypatch, recwarn, value):
+    install("noisy-plugin", answering("noise"), name="loud")
+    install("snugfit-cli", "")
+    install("snugfit-models", answering("built in"))
+    monkeypatch.setenv("SNUGFIT_DISABLE_PLUGINS", value)
+    assert ask("snugfit_model_source", name="x") == "built in"
+    assert "fake_noisy_plugin" not in sys.modules and not recwarn.list
+
+
+def test_turning_a_distribution_off_settles_a_duplicate(install, monkeypatch, recwarn):
+    install("first", answering("first"), name="same")
+    install("second", answering("second"), name="same")
+    monkeypatch.setenv("SNUGFIT_DISABLE_PLUGINS", "first")
+    assert ask("snugfit_model_source", name="x") == "second"
+    assert not recwarn.list
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"), [("snugfit-modles", "Did you mean 'snugfit-models'"), ("zz", "are: snugfit-models")]
+)
+def test_a_misspelt_name_is_reported(install, monkeypatch, typed, advice):
+    install("snugfit-models", answering("built in"))
+    monkeypatch.setenv("SNUGFIT_DISABLE_PLUGINS", typed)
+    with pytest.warns(SnugfitWarning, match=f"'{typed}'.*{advice}"):
+        assert ask("snugfit_model_source", name="x") == "built in"
+
+
+def test_a_provider_that_is_off_is_not_called_missing(install, monkeypatch):
+    install("snugfit-monitor", "")
+    install("snugfit-models", answering(None))
+    monkeypatch.setenv("SNUGFIT_DISABLE_PLUGINS", "snugfit-monitor")
+    with pytest.raises(SnugfitError, match=r"snugfit-monitor, which is turned off.*SNUGFIT_DISABLE_PLUGINS"):
+        ask("snugfit_meter", device="cpu")
+    with pytest.raises(SnugfitError, match=r"does not support it.*snugfit-monitor is turned off"):
+        ask("snugfit_model_source", name="x")
+
+
+def test_the_command_lists_every_plugin(install, monkeypatch, capsys, recwarn):
+    from snugfit_cli._plugins import plugins
+
+    install("broken", "raise RuntimeError('bad [red]build')")
+    install("quiet", answering("quiet"))
+    install("sound", answering("sound"))
+    install("twin", answering("twin"), name="sound")
+    monkeypatch.setenv("SNUGFIT_DISABLE_PLUGINS", "quiet,suond")
+    plugins(as_json=True)
+    report = json.loads(capsys.readouterr().out)
+    assert [(p["distribution"], p["version"], p["status"], p["hooks"]) for p in report["plugins"]] == [
+        ("twin", "1", "failed", []),
+        ("sound", "1", "loaded", ["snugfit_model_source"]),
+        ("quiet", "1", "off", []),
+        ("broken", "1", "failed", []),
+    ]
+    assert "Did you mean 'sound'" in report["warnings"][0]
+    plugins()
+    text = " ".join(capsys.readouterr().out.split())
+    for part in (
+        "sound 1 loaded model_source",
+        "quiet 1 off",
+        "broken failed: RuntimeError: bad [red]build",
+        "sound of twin failed: a plugin of sound has the same name",
+        "'suond'",
+    ):
+        assert part in text
+    assert not recwarn.list
 
 
 def test_threads_share_one_fully_loaded_manager(install):

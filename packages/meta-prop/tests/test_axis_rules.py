@@ -6,8 +6,7 @@ import math
 import pytest
 import torch
 
-from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata, hookimpl
-from snugfit_meta_prop._oracle import check_axis_rules
+from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata, check_axis_rules, hookimpl
 from snugfit_meta_prop._rules import axes_of
 from snugfit_meta_prop._rules.table import RULES
 
@@ -239,7 +238,7 @@ def test_halos_suffice_for_any_geometry(kernel, stride, dilation):
 
 
 def test_an_operator_with_no_rule_stays_whole():
-    assert check_axis_rules(aten.linalg_inv.default, r(3, 3)) == ()
+    assert axes_of(OpCall(aten.linalg_inv.default, (TensorMetadata.of(r(3, 3)),))) is None
 
 
 def test_the_oracle_catches_a_plugins_wrong_rule(plugin):

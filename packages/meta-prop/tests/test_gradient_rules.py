@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from snugfit.plugin import check_axis_rules
 from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD
-from snugfit_meta_prop._oracle import check_axis_rules
 from snugfit_meta_prop._rules import gradients
 from snugfit_meta_prop._rules.table import RULES
 

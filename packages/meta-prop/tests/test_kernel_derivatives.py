@@ -6,11 +6,10 @@ import torch
 import snugfit
 from derivative_checks import check_derivative, derivative_graph
 from snugfit._graph.values import substitute
-from snugfit.plugin import OpCall, TensorMetadata
+from snugfit.plugin import OpCall, TensorMetadata, check_axis_rules
 from snugfit_kernels import _attention
 from snugfit_meta_prop._cost import pricer
 from snugfit_meta_prop._derivatives import DERIVATIVES, Form, kernels
-from snugfit_meta_prop._oracle import check_axis_rules
 from snugfit_meta_prop._rules.table import RULES
 
 aten, ours = torch.ops.aten, torch.ops.snugfit

@@ -7,10 +7,9 @@ from torch import fx
 from derivative_checks import check_derivative, derivative_graph
 from snugfit._graph.infer import plain_dispatch
 from snugfit._graph.values import TensorMetadata, instances
-from snugfit.plugin import OpCall
+from snugfit.plugin import OpCall, check_axis_rules
 from snugfit_kernels import _channel_norms
 from snugfit_meta_prop._derivatives import DERIVATIVES, Form
-from snugfit_meta_prop._oracle import check_axis_rules
 from snugfit_meta_prop._rules import RULES, axes_of
 
 aten = torch.ops.aten

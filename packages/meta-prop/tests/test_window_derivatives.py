@@ -10,9 +10,9 @@ import snugfit
 from derivative_checks import check_derivative, derivative_graph
 from snugfit._graph.infer import plain_dispatch
 from snugfit._graph.values import TensorMetadata, instances
+from snugfit.plugin import check_axis_rules
 from snugfit_meta_prop._analysis import analyse
 from snugfit_meta_prop._derivatives import DERIVATIVES, Form
-from snugfit_meta_prop._oracle import check_axis_rules
 from snugfit_meta_prop._rules import RULES
 
 aten = torch.ops.aten

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from snugfit._call.call import Call
     from snugfit._call.capture import Capture
     from snugfit._graph.axes import Axis
-    from snugfit._graph.facts import FittedGraph, GraphFacts
+    from snugfit._graph.facts import Cost, FittedGraph, GraphFacts
     from snugfit._graph.values import OpCall
     from snugfit._meter import Meter
     from snugfit._sources import ModelSource
@@ -41,6 +41,16 @@ def snugfit_analyse(graph: fx.Graph, device: torch.device) -> GraphFacts | None:
 @hookspec(firstresult=True)
 def snugfit_axis_rules(call: OpCall) -> Sequence[Axis] | None:
     """The axes along which `call` divides; None for an operator that this plugin does not know."""
+
+
+@hookspec(firstresult=True)
+def snugfit_cost(call: OpCall) -> Cost | None:
+    """The price of a call of a custom operator; None for an operator that this plugin does not know.
+
+    Without an answer its workspace is not known, and plans are marked unverified. An answer also says
+    that the operator has no effect beyond its schema's. `seconds` of 0 are worked out from the FLOPs and
+    the bytes moved. It is not asked about torch's own operators.
+    """
 
 
 @hookspec

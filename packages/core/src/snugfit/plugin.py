@@ -1,4 +1,4 @@
-"""Everything that a plugin needs: `hookimpl`, and the types that cross hooks."""
+"""Everything that a plugin needs: `hookimpl`, the types that cross hooks, and a check for its tests."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from snugfit._graph.facts import Cost, FittedGraph, GraphFacts, LoopSummary, NodeFacts
     from snugfit._graph.steps import TrainingStep
     from snugfit._graph.values import OpCall, TensorMetadata
+    from snugfit._oracle import check_axis_rules
 
 hookimpl = pluggy.HookimplMarker("snugfit")
 
@@ -37,6 +38,7 @@ __all__ = [
     "Reduction",
     "TensorMetadata",
     "TrainingStep",
+    "check_axis_rules",
     "hookimpl",
 ]
 
@@ -51,6 +53,7 @@ def __getattr__(name: str) -> Any:
             "_graph.facts",
             "_graph.steps",
             "_graph.values",
+            "_oracle",
         ):
             if found := vars(import_module(f"snugfit.{module}")).get(name):
                 return found

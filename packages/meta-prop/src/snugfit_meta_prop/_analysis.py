@@ -20,6 +20,7 @@ from snugfit._graph.infer import infer
 from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded
+from snugfit_meta_prop._cost.price import declared_cost
 from snugfit_meta_prop._liveness import timeline_of
 from snugfit_meta_prop._step import pure_call, step_of
 
@@ -91,7 +92,7 @@ class _Propagation:
         outputs = list(instances(found.output, TensorMetadata))
         if all(tensor.device != self.device for tensor in (*outputs, *call.inputs)):
             cost = replace(cost, temporary_bytes=0)
-        if is_foreign(node.target):
+        if is_foreign(node.target) and declared_cost(call) is None:
             self.unknown.append(node)
         written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
         writes = tuple(self.facts[each].storage for each in written)

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
+from snugfit._errors import SnugfitError
+from snugfit._graph.effects import is_foreign
 from snugfit._graph.infer import META, infer, meta_arguments, output_device, plain_dispatch, storage_id
 from snugfit._graph.values import instances, substitute
+from snugfit._registry import manager
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost.allocator import rounded
 from snugfit_meta_prop._cost.flops import flops_of
-from snugfit_meta_prop._cost.seconds import seconds_of, view_seconds
+from snugfit_meta_prop._cost.seconds import rates_of, seconds_of, view_seconds
 from snugfit_meta_prop._cost.temporaries import own_temporaries, usual_temporaries
 
 # A Python number becomes a tensor, then one of the right dtype, in the CPU allocator.
@@ -39,8 +42,29 @@ def pricer() -> Callable[[OpCall], Cost]:
     return partial(_price, settings)
 
 
-@lru_cache(maxsize=1 << 16)
+def declared_cost(call: OpCall) -> Cost | None:
+    """What a plugin says that its custom operator takes."""
+    cost = manager().hook.snugfit_cost(call=call) if is_foreign(call.op) else None
+    if cost is None or (isinstance(cost, Cost) and min(cost.flops, cost.temporary_bytes, cost.seconds) >= 0):
+        return cost
+    raise SnugfitError(
+        f"A plugin's snugfit_cost answered {cost!r} for {call.op}. "
+        "It must return None, or a snugfit.plugin.Cost with no negative field."
+    )
+
+
 def _price(settings: Hashable, call: OpCall) -> Cost:
+    if (cost := declared_cost(call)) is None:
+        return _from_tables(settings, call)
+    device, outputs = output_device(call), list(instances(infer(call).output, TensorMetadata))
+    temporary = rounded(device, cost.temporary_bytes) + _CPU_SCALAR_BYTES * (device.type == "cpu")
+    moving = seconds_of(call, outputs, device, cost.flops, cost.temporary_bytes)
+    seconds = cost.seconds or max(moving, cost.flops / rates_of(device).fp32_flops)
+    return Cost(cost.flops, temporary, seconds)
+
+
+@lru_cache(maxsize=1 << 16)
+def _from_tables(settings: Hashable, call: OpCall) -> Cost:
     found, device = infer(call), output_device(call)
     outputs = list(instances(found.output, TensorMetadata))
     if outputs and None not in found.aliases and not call.op._schema.is_mutable:

@@ -7,29 +7,59 @@ from typing import Any
 
 import torch
 
-from snugfit._graph.values import instances, named_arguments, substitute
-from snugfit._registry import manager
-from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
+from snugfit._errors import SnugfitError
+from snugfit._graph.axes import Along, Axis, Part
+from snugfit._graph.effects import is_operator
+from snugfit._graph.values import OpCall, TensorMetadata, instances, named_arguments, substitute
+from snugfit._registry import absent_note, manager
 
 
-def check_axis_rules(op: Any, *args: Any, **kwargs: Any) -> Sequence[Axis]:
-    """Raises AssertionError unless every axis of `op(*args, **kwargs)` divides rightly. Returns the axes.
+def check_axis_rules(op: Any, /, *args: Any, **kwargs: Any) -> Sequence[Axis]:
+    """Raises AssertionError unless `op(*args, **kwargs)` has a rule, and each of its axes divides rightly.
 
-    Give it random, non-zero float64 data: zeros hide wrong indexing, and float32 hides small errors.
+    `op` is an overload, such as `torch.ops.aten.mm.default`. Give it random, non-zero float64 data: zeros
+    hide wrong indexing, and float32 hides small errors. Returns the axes, which may be none.
     """
+    if not is_operator(op) or not hasattr(op, "overloadpacket"):
+        raise SnugfitError(
+            f"check_axis_rules takes one overload of an operator, and got {op!r}. "
+            "Pass torch.ops.LIBRARY.NAME.default."
+        )
     call = OpCall(op, *substitute((args, kwargs), torch.Tensor, TensorMetadata.of))
-    axes: Sequence[Axis] = manager().hook.snugfit_axis_rules(call=call) or ()
+    axes: Sequence[Axis] | None = manager().hook.snugfit_axis_rules(call=call)
+    if axes is None:
+        raise AssertionError(
+            f"No plugin has an axis rule for {op}. `snugfit plugins` lists what is loaded.{absent_note()}"
+        )
+    if not isinstance(axes, Sequence):
+        raise AssertionError(f"The rule for {op} must return a list of axes, not a {type(axes).__name__}.")
     expected = _tensors(op(*args, **kwargs))
     for number, axis in enumerate(axes):
-        for chunk in sorted({1, 2, max(axis.size // 2, 1), axis.size - 1}):
-            where = f"axis {number} of {call}, in pieces of {chunk}"
-            torch.testing.assert_close(
-                _in_pieces(op, args, kwargs, axis, chunk, expected),
-                expected,
-                equal_nan=True,
-                msg=lambda message, where=where: f"{where}: {message}",  # type: ignore[misc]
-            )
+        if problem := _malformed(axis, call):
+            raise AssertionError(f"axis {number} of {call}: {problem}")
+        for chunk in sorted({1, 2, axis.size // 2, axis.size - 1} - {0, -1}):
+            try:
+                found = _in_pieces(op, args, kwargs, axis, chunk, expected)
+                torch.testing.assert_close(found, expected, equal_nan=True)
+            except Exception as error:  # A wrong rule more often gives pieces that the operator refuses.
+                raise AssertionError(f"axis {number} of {call}, in pieces of {chunk}: {error}") from error
     return axes
+
+
+def _malformed(axis: Axis, call: OpCall) -> str | None:
+    if len(axis.inputs) != len(call.inputs):
+        return f"it has places for {len(axis.inputs)} inputs, and the call has {len(call.inputs)} tensors."
+    if axis.output is None and axis.reduction is None:
+        return "an axis needs an output or a reduction."
+    for place, tensor in zip(axis.inputs, call.inputs, strict=True):
+        if place is not None and not 0 <= place.dim < tensor.ndim:
+            return f"{place} is not in a tensor of shape {tensor.shape}. Dimensions count from 0."
+        if place is not None and axis.halo is None:
+            # Where a size is too small, the last piece takes the rest, and may be all that is tried.
+            steps = -(-tensor.shape[place.dim] // (place.outer * place.inner))
+            if steps != axis.size:
+                return f"its size is {axis.size}, but {place} of shape {tensor.shape} has {steps} steps."
+    return None
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:
@@ -62,7 +92,7 @@ def _in_pieces(
         if axis.reduction is not None:
             axis.reduction.merge(_emit, state, result)
             continue
-        assert axis.output is not None, "an axis needs an output or a reduction"
+        assert axis.output is not None
         for output, piece in zip(outputs, _tensors(result), strict=True):
             target = _cut(output, axis.output, axis.size, start, stop)
             piece = piece.unflatten(axis.output.dim, (axis.output.outer, -1))
