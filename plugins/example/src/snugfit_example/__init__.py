@@ -1,0 +1,1 @@
+"""An example snugfit plugin. Importing `snugfit_example.nn` defines its operator."""
