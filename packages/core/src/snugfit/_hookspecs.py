@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from snugfit._graph.axes import Axis
     from snugfit._graph.facts import Cost, FittedGraph, GraphFacts
     from snugfit._graph.values import OpCall
-    from snugfit._meter import Meter
+    from snugfit._meter import CommandReading, Meter
     from snugfit._sources import ModelSource
 
 hookspec = pluggy.HookspecMarker("snugfit")
@@ -123,6 +123,17 @@ def snugfit_lazy_values(model: torch.nn.Module) -> Mapping[str, Callable[[], tor
 @hookspec(firstresult=True)
 def snugfit_meter(device: torch.device) -> Meter | None:
     """A new meter for `device`, not yet started; None for a device that this plugin cannot measure."""
+
+
+@hookspec(firstresult=True)
+def snugfit_watch_command(
+    command: Sequence[str], stdout: int | None, should_stop: Callable[[CommandReading], bool]
+) -> CommandReading | None:
+    """Runs `command` to its end, with signals passed on, and gives the peaks of its process tree.
+
+    `stdout` is a file descriptor for its output; None is this process's own. `should_stop` gets a reading
+    before the command starts, when it may raise, and then each sample. True ends the whole tree.
+    """
 
 
 @hookspec(firstresult=True)

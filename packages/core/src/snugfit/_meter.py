@@ -1,5 +1,6 @@
-"""The types that cross the `snugfit_meter` hook."""
+"""The types that cross the `snugfit_meter` and `snugfit_watch_command` hooks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -27,3 +28,18 @@ class Meter(Protocol):
     def start(self) -> None: ...
 
     def stop(self) -> Reading: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandReading:
+    """The peaks so far of a command and all that it started. None is unknown, and `notes` says why."""
+
+    host_bytes: int | None
+    """Resident memory, with a page that several of the processes share counted once."""
+    card_bytes: Mapping[str, int | None]
+    """By the card's name. Empty only where the machine has no GPU."""
+    whole_cards: frozenset[str] = frozenset()
+    """The cards whose figure is the growth of all their used memory, as the command's share is not known."""
+    returncode: int | None = None
+    """As `subprocess` gives it; None until the command has ended."""
+    notes: tuple[str, ...] = ()

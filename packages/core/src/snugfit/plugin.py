@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from snugfit._meter import Meter, Reading
+from snugfit._meter import CommandReading, Meter, Reading
 from snugfit._sources import ModelSource
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "Axis",
     "Call",
     "Capture",
+    "CommandReading",
     "Cost",
     "FittedGraph",
     "Gap",

@@ -1,3 +1,3 @@
-"""The meters behind `snugfit.watch`: the CUDA allocator and NVML, and the CPU allocator."""
+"""The meters behind `snugfit.watch` and `snugfit watch`: torch's allocators, NVML and resident memory."""
 
 __all__: list[str] = []

@@ -37,11 +37,11 @@ def _handles(uuid: str) -> list[object]:
     for prefix in ("GPU-", "MIG-"):
         with suppress(pynvml.NVMLError_NotFound):
             handle = pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
-            return _mig_instances(handle) or [handle]
+            return mig_instances(handle) or [handle]
     raise UnknownError(f"NVML has no device with CUDA's UUID {uuid}.")
 
 
-def _mig_instances(card: object) -> list[object]:
+def mig_instances(card: object) -> list[object]:
     """CUDA may give a MIG instance its card's UUID, and only root may list a whole card's processes."""
     instances = []
     with suppress(pynvml.NVMLError):  # Not a card that has MIG.

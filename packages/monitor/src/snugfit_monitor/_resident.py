@@ -26,6 +26,11 @@ def resident_reader() -> Callable[[], int]:
     return read
 
 
+def own_record_bytes() -> int | None:
+    """The most that this process has had resident."""
+    return _status().get("VmHWM")
+
+
 def _status() -> dict[str, int]:
     try:
         text = _STATUS.read_text("ascii", "replace")
