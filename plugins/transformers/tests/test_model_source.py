@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import transformers as hf
@@ -35,6 +37,10 @@ def test_the_saved_architecture_runs_on_its_inputs(architecture, tmp_path):
         logits = model(*args, **kwargs).logits
     assert (type(model).__name__, len(logits)) == (architecture, 3)
     assert logits.dtype == (config().dtype or torch.float32)
+    assert source.load is None
+    if architecture != "Wav2Vec2ForCTC":
+        with torch.no_grad():
+            assert model(*args, **kwargs, **source.make_labels(args, kwargs)).loss > 0
 
 
 def test_a_large_model_is_estimated_with_no_memory(tmp_path):
@@ -65,3 +71,66 @@ def test_the_plugin_is_found_by_its_entry_point():
         entry_points(group="snugfit")["snugfit-transformers"].load().snugfit_model_source
         is snugfit_model_source
     )
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification", "QuestionAnswering"])
+def test_a_head_gets_its_labels_and_runs_at_the_stated_maximum(task, tmp_path):
+    config = hf.RobertaConfig(vocab_size=99, max_position_embeddings=34, **SMALL)
+    source = source_of(config, tmp_path, f"RobertaFor{task}")
+    assert (source.length, source.max_sizes) == ("tokens", {"tokens": 32})
+    args, kwargs = source.make_inputs({"batch": 2, "tokens": 32})
+    assert source.build()(**kwargs, **source.make_labels(args, kwargs)).loss > 0
+
+
+def test_saved_weights_are_loaded_only_when_asked_for(tmp_path):
+    saved = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=99, **SMALL))
+    saved.save_pretrained(tmp_path)
+    source = snugfit_model_source(f"hf:{tmp_path}")
+    assert torch.equal(source.load().lm_head.weight, saved.lm_head.weight)
+    assert not torch.equal(source.build().lm_head.weight, saved.lm_head.weight)
+
+
+OWN_CODE = """
+import pathlib
+import transformers
+
+pathlib.Path({marker!r}).touch()
+
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.mark.parametrize("model_type", ["own", "llama"])
+def test_a_repositorys_code_runs_only_when_trusted(model_type, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache"))
+    monkeypatch.syspath_prepend(tmp_path / "cache")
+    marker, classes = (
+        tmp_path / "ran",
+        {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"},
+    )
+    (tmp_path / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
+    settings = {"model_type": model_type, "auto_map": classes, "vocab_size": 99, **SMALL}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    source = snugfit_model_source(f"hf:{tmp_path}")
+    if model_type == "own":
+        with pytest.raises(snugfit.SnugfitError, match="--trust-remote-code"):
+            source.build()
+    else:
+        assert type(source.build()) is hf.LlamaModel
+    assert not marker.exists()
+    trusted = source.with_remote_code()
+    assert (type(trusted.build()).__name__, marker.exists()) == ("OwnModel", True)
+    assert trusted.make_labels is not None
+
+
+def test_a_kernel_from_the_hub_counts_as_remote_code(tmp_path):
+    settings = {"model_type": "llama", "attn_implementation": "someone/kernel", **SMALL}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(snugfit.SnugfitError, match="--trust-remote-code"):
+        snugfit_model_source(f"hf:{tmp_path}").build()

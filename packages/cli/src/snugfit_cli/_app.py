@@ -1,57 +1,240 @@
 """The commands and their options. Each imports its work when it runs, so that `--help` needs no torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer import Option
 
-from snugfit import BudgetError, SnugfitError
 from snugfit._sizes import parse_size
+from snugfit_cli import _options as opt
+from snugfit_cli._group import Commands
+from snugfit_cli._output import Report, check_writable, deliver, working
+from snugfit_cli._plugins import plugins
+from snugfit_cli._shapes import parse_mesh
+from snugfit_cli._watch import watch
 
-_OVER_BUDGET, _BAD_INPUT = 1, 2
+app = typer.Typer(
+    cls=Commands,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Help drawn by rich imports a Markdown parser, and takes twice as long.
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
+)
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"snugfit {version('snugfit-cli')} (torch {version('torch')})")
+        raise typer.Exit
 
 
-@app.callback()
-def snugfit() -> None:
+@app.callback(epilog="Start with: snugfit estimate hf:openai-community/gpt2 --device-memory 8GiB --train")
+def snugfit(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    traceback: Annotated[
+        bool, Option("--traceback", help="With any command: show an error in full.")
+    ] = False,
+) -> None:
     """Fit an unmodified PyTorch model into a memory budget."""
+
+
+def _work(command: str, *args: Any, **kwargs: Any) -> Report:
+    """Each command's work is the function of its name, in the module of its name."""
+    with working("Importing torch"):
+        module = import_module(f"snugfit_cli._{command}")
+    return getattr(module, command)(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+@app.command()
+def estimate(
+    model: opt.Model,
+    device_memory: opt.DeviceMemory = None,
+    check: Annotated[
+        bool | None,
+        Option("--check/--no-check", help="Check all advice by planning, or none.", show_default="if quick"),
+    ] = None,
+    size: opt.Sizes = None,
+    inputs: opt.Inputs = None,
+    dtype: opt.Dtype = None,
+    device: opt.Device = None,
+    train: opt.Train = False,
+    optimizer: opt.Optimizer = None,
+    outputs: opt.Outputs = None,
+    ignore_max: opt.IgnoreMax = False,
+    trust: opt.Trust = False,
+    as_json: opt.Json = False,
+    html: opt.Html = None,
+) -> None:
+    """Say whether a model fits, and what would help.
+
+    It itemises the memory and gives a line to paste. It needs no weights and no GPU.
+    """
+    call = model, size, inputs, dtype, device, train, ignore_max, trust
+    request = opt.request_from(*call, optimizer=optimizer, outputs=outputs)
+    _check_size(device_memory, "--device-memory")
+    deliver(lambda: _work("estimate", request, device_memory, check), as_json, html, model)
+
+
+@app.command()
+def plan(
+    model: opt.Model,
+    budget: opt.Budget = "auto",
+    device_memory: opt.DeviceMemory = None,
+    code: opt.Code = False,
+    size: opt.Sizes = None,
+    inputs: opt.Inputs = None,
+    dtype: opt.Dtype = None,
+    device: opt.Device = None,
+    train: opt.Train = False,
+    optimizer: opt.Optimizer = None,
+    outputs: opt.Outputs = None,
+    ignore_max: opt.IgnoreMax = False,
+    trust: opt.Trust = False,
+    as_json: opt.Json = False,
+    html: opt.Html = None,
+) -> None:
+    """Show how a call would run within a budget.
+
+    It needs no weights and no GPU.
+    """
+    call = model, size, inputs, dtype, device, train, ignore_max, trust
+    request, budget = (
+        opt.request_from(*call, optimizer=optimizer, outputs=outputs),
+        opt.checked_budget(budget),
+    )
+    _check_size(device_memory, "--device-memory")
+    deliver(lambda: _work("plan", request, budget, device_memory, code), as_json, html, model)
+
+
+@app.command()
+def run(
+    model: opt.Model,
+    budget: opt.Budget = "auto",
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Do not fetch or load pretrained weights.")
+    ] = False,
+    code: opt.Code = False,
+    size: opt.Sizes = None,
+    inputs: opt.Inputs = None,
+    dtype: opt.Dtype = None,
+    device: opt.Device = None,
+    train: opt.Train = False,
+    outputs: opt.Outputs = None,
+    ignore_max: opt.IgnoreMax = False,
+    trust: opt.Trust = False,
+    as_json: opt.Json = False,
+    html: opt.Html = None,
+) -> None:
+    """Compare eager and fitted runs: memory, time and error."""
+    call = model, size, inputs, dtype, device, train, ignore_max, trust
+    request, budget = opt.request_from(*call, outputs=outputs), opt.checked_budget(budget)
+    deliver(lambda: _work("run", request, budget, not random_weights, code), as_json, html, model)
+
+
+@app.command()
+def limit(
+    model: opt.Model,
+    budget: Annotated[
+        str, Option(metavar="SIZE", help="What a call may allocate beyond weights and inputs, as in 3GiB.")
+    ],
+    along: Annotated[
+        str | None,
+        Option(
+            metavar="NAMES", help="The size to grow, or several: height,width.", show_default="the length"
+        ),
+    ] = None,
+    confirm: Annotated[
+        bool, Option("--confirm", help="Really run both lengths, measured, and on CUDA under a memory cap.")
+    ] = False,
+    size: opt.Sizes = None,
+    inputs: opt.Inputs = None,
+    dtype: opt.Dtype = None,
+    device: opt.Device = None,
+    train: opt.Train = False,
+    outputs: opt.Outputs = None,
+    ignore_max: opt.IgnoreMax = False,
+    trust: opt.Trust = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Find the longest input that fits, eager and fitted."""
+    request = opt.request_from(model, size, inputs, dtype, device, train, ignore_max, trust, outputs=outputs)
+    _check_size(budget, "--budget")
+    names = (along or "").replace(",", " ").split()
+    deliver(lambda: _work("limit", request, budget, names, confirm), as_json)
+
+
+@app.command()
+def shard(
+    model: opt.Model,
+    mesh: Annotated[str, Option(metavar="SHAPE", help="The devices along each axis, as in 8 or 2x4.")],
+    budget: Annotated[
+        str | None, Option(metavar="SIZE", help="All tensors on one device.", show_default="no limit")
+    ] = None,
+    device_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Take the budget from each card's size.", show_default=False)
+    ] = None,
+    save: Annotated[
+        Path | None, Option(metavar="PATH", help="Write the plan, for snugfit.shard.", show_default=False)
+    ] = None,
+    size: opt.Sizes = None,
+    inputs: opt.Inputs = None,
+    dtype: opt.Dtype = None,
+    device: Annotated[str, Option(metavar="KIND", help="The kind to plan for: cuda or cpu.")] = "cuda",
+    train: opt.Train = False,
+    optimizer: opt.Optimizer = None,
+    ignore_max: opt.IgnoreMax = False,
+    trust: opt.Trust = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Plan a model over a mesh of devices.
+
+    It needs no weights and no GPU.
+    """
+    call = model, size, inputs, dtype, device, train, ignore_max, trust
+    request, shape = opt.request_from(*call, optimizer=optimizer), parse_mesh(mesh)
+    _check_size(budget, "--budget")
+    _check_size(device_memory, "--device-memory")
+    check_writable(save, "--save")
+    deliver(lambda: _work("shard", request, shape, budget, device_memory, save), as_json)
+
+
+app.command()(watch)
+app.command()(plugins)
 
 
 @app.command()
 def demo(
     budget: Annotated[
-        str | None, typer.Option(help="A size such as 60MiB, or min.", show_default="a third of eager's peak")
+        str | None, Option(help="A size such as 60MiB, or min.", show_default="a third of eager's peak")
     ] = None,
     device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")
+        str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")
     ] = None,
     sequences: Annotated[
-        int | None, typer.Option(min=1, help="Rows of the alignment.", show_default="64; 128 on CUDA")
+        int | None, Option(min=1, help="Rows of the alignment.", show_default="64; 128 on CUDA")
     ] = None,
     residues: Annotated[
-        int | None, typer.Option(min=1, help="Length of the protein.", show_default="128; 384 on CUDA")
+        int | None, Option(min=1, help="Length of the protein.", show_default="128; 384 on CUDA")
     ] = None,
-    code: Annotated[bool, typer.Option("--code", help="Also print the generated code.")] = False,
+    code: opt.Code = False,
+    as_json: opt.Json = False,
 ) -> None:
-    """Run an Evoformer block eagerly, then fitted to a budget; compare memory, time and results."""
-    with _errors_as_messages():
-        if budget not in (None, "min", "auto"):
-            parse_size(budget, what="--budget")  # Before the seconds that importing torch takes.
-        from snugfit_cli._demo import run_demo
-
-        chosen = {"sequences": sequences, "residues": residues}
-        run_demo(budget, device, {name: size for name, size in chosen.items() if size}, show_code=code)
+    """Run an Evoformer block eagerly, and fitted to a budget."""
+    checked = None if budget is None else opt.checked_budget(budget)
+    sizes = {name: size for name, size in (("sequences", sequences), ("residues", residues)) if size}
+    deliver(lambda: _work("demo", checked, device, sizes, code), as_json)
 
 
-@contextmanager
-def _errors_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except SnugfitError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(_OVER_BUDGET if isinstance(error, BudgetError) else _BAD_INPUT) from None
+def _check_size(value: str | None, option: str) -> None:
+    if value is not None:
+        parse_size(value, what=option)
 
 
 def main() -> None:

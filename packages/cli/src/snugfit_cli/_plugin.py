@@ -1,1 +1,13 @@
-"""The command's entry in the plugin registry. It calls hooks and answers none."""
+"""The hook that the command answers itself: models in the user's own files and packages."""
+
+from snugfit.plugin import ModelSource, hookimpl
+
+
+# Last, as `timm:resnet18` has the form of `package:factory` too.
+@hookimpl(trylast=True)
+def snugfit_model_source(name: str) -> ModelSource | None:
+    if ":" not in name and not name.endswith(".py"):
+        return None
+    from snugfit_cli._factories import source_for
+
+    return source_for(name)

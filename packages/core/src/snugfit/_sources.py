@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class ModelSource:
     """A model that can be named on the command line, and a way to make inputs for it.
 
-    Both functions create tensors on torch's default device, so the caller chooses where with
+    `build` and `make_inputs` create tensors on torch's default device, so the caller chooses where with
     `with torch.device(...)`; `"meta"` allocates nothing.
     """
 
@@ -24,3 +24,13 @@ class ModelSource:
     """The input sizes that can be chosen, with their defaults, such as `{"batch": 1, "tokens": 512}`."""
     make_inputs: Callable[[Mapping[str, int]], tuple[tuple[Any, ...], dict[str, Any]]]
     """Makes the `(args, kwargs)` of one call, given a value for every key of `sizes`."""
+    length: str | None = None
+    """The size that `snugfit limit` varies by default; None is the last of `sizes`."""
+    max_sizes: Mapping[str, int] = field(default_factory=dict)
+    """The most that the model says it takes of a size, such as its number of positions."""
+    make_labels: Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]] | None = None
+    """Given a call's `(args, kwargs)`, the further keyword arguments with which it returns a `loss` field."""
+    load: Callable[[], torch.nn.Module] | None = None
+    """Makes the model with its pretrained weights, on the CPU. Only `snugfit run` asks for them."""
+    with_remote_code: Callable[[], ModelSource] | None = None
+    """The source to use instead under `--trust-remote-code`. Nothing else may run downloaded code."""

@@ -21,10 +21,16 @@ def _token_ids(config: Any, batch: int, tokens: int) -> torch.Tensor:
     return torch.randint(config.get_text_config().vocab_size, (batch, tokens))
 
 
-def _positions(config: Any) -> int:
+def _most_positions(config: Any) -> int | None:
+    most = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(most, int) or most <= 0:
+        return None
     # Some models keep their first two positions for padding, and say 514 where they take 512.
-    most = getattr(config.get_text_config(), "max_position_embeddings", None) or 512
-    return 512 if most >= 512 else max(most - 2, 1)
+    return most - 2 if most > 2 and most % 8 == 2 else most
+
+
+def _positions(config: Any) -> int:
+    return min(_most_positions(config) or 512, 512)
 
 
 def _image_size(config: Any) -> dict[str, int]:
@@ -53,7 +59,7 @@ _INPUTS = {
     ),
 }
 _DECODER = _Input(
-    lambda config: {"decoder_tokens": 64},
+    lambda config: {"decoder_tokens": min(_positions(config), 64)},
     lambda config, sizes: _token_ids(config, sizes["batch"], sizes["decoder_tokens"]),
 )
 
@@ -70,7 +76,8 @@ def inputs_for(
     except (KeyError, AttributeError, TypeError):
         raise SnugfitError(
             f"The shape of {cls.__name__}'s input {cls.main_input_name!r} cannot be told from its "
-            "configuration. Make the inputs yourself, and call snugfit.estimate or snugfit.fit."
+            "configuration. Write a function that returns the model and its inputs, and name it as "
+            "file.py:function."
         ) from None
 
     def make(chosen: Sizes) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -78,3 +85,14 @@ def inputs_for(
         return (), {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
 
     return {"batch": 1, **sizes}, make
+
+
+def length_of(sizes: Sizes) -> str:
+    """Images and spectrograms mostly have one size only, so there it is the batch that grows."""
+    return next((name for name in ("tokens", "samples") if name in sizes), "batch")
+
+
+def max_sizes_of(config: Any, sizes: Sizes) -> Sizes:
+    most = _most_positions(config)
+    known = {"tokens": most, "decoder_tokens": getattr(config, "max_target_positions", most)}
+    return {name: size for name, size in known.items() if size and name in sizes}

@@ -1,0 +1,122 @@
+"""`snugfit estimate`: will it fit, what takes the memory, and what would help."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from snugfit._fit.traces import Trace
+from snugfit._picture import PeakTensor
+from snugfit._picture.gather import picture_of
+from snugfit._sizes import format_size
+from snugfit._tables import table
+from snugfit_cli._advice import Advice, Adviser
+from snugfit_cli._devices import Capacity, capacity_of, choose_device
+from snugfit_cli._failures import short_path
+from snugfit_cli._needs import OPTIMIZERS, Needs, needs_of
+from snugfit_cli._options import Request
+from snugfit_cli._output import Exit, Report, verdict, working
+from snugfit_cli._planning import trace_of
+from snugfit_cli._workload import Workload, prepare
+
+_TENSORS_SHOWN = 5
+_HELPS = {True: "helps", False: "does not help", None: "may help"}
+
+
+def estimate(request: Request, device_memory: str | None, check: bool | None) -> Report:
+    device = choose_device(request.device, is_card=device_memory is not None)
+    capacity = capacity_of(device, device_memory)
+    workload = prepare(request, device)
+    with working("Tracing"):
+        trace = trace_of(workload, request.outputs)
+        needs = needs_of(workload, trace)
+        picture = picture_of(trace)
+    word, code, sentence = _verdict(needs, capacity, trace)
+    advice = [] if word in ("fits", "unknown") else Adviser(workload, trace, needs, capacity, check).advise()
+    tensors = list(picture.tensors)[:_TENSORS_SHOWN]
+    lines = [
+        *workload.heading(),
+        f"On {capacity.description}",
+        "",
+        *table(_items(workload, needs), "<><"),
+        "",
+        *_largest(tensors),
+        *(f"Incomplete: {note}." for note in trace.unverified),
+        verdict(sentence, code),
+        *(line for each in advice for line in _advice_lines(each)),
+    ]
+    data = {
+        **workload.data(),
+        "verdict": word,
+        "available_bytes": capacity.available_bytes,
+        "total_bytes": needs.total_bytes,
+        **asdict(needs),
+        "verified": not trace.unverified,
+        "notes": trace.unverified,
+        "tensors": [_tensor_data(each) for each in tensors],
+        "advice": [{name: value for name, value in vars(each).items() if name != "plan"} for each in advice],
+    }
+    shown = next((each.plan._picture for each in advice if each.plan), picture)
+    figures = [("weights", needs.weight_bytes), ("optimizer state", needs.optimizer_bytes)]
+    notes = (sentence, *(f"Incomplete: {note}." for note in trace.unverified))
+    shown = replace(shown, figures=tuple(each for each in figures if each[1]), notes=(*notes, *shown.notes))
+    return Report(data, lines, code, shown)
+
+
+def _verdict(needs: Needs, capacity: Capacity, trace: Trace) -> tuple[str, Exit, str]:
+    is_whole = trace.capture.gap is None
+    figures = f"{'' if is_whole else 'at least '}{format_size(needs.total_bytes)}"
+    figures = f"it needs {figures}, and there is {format_size(capacity.available_bytes)}"
+    if needs.total_bytes > capacity.available_bytes:
+        return "too large", Exit.OVER_BUDGET, f"It does not fit: {figures}."
+    if not is_whole:
+        advice = "`snugfit run` measures the whole call."
+        return "unknown", Exit.UNKNOWN, f"It cannot be told whether it fits: {figures}. {advice}"
+    if needs.passing_bytes > capacity.room_beside(needs.resident_bytes):
+        return "tight", Exit.UNKNOWN, f"It is tight: {figures}. Fragmentation may take the rest."
+    return "fits", Exit.FITS, f"It fits as it is: {figures}."
+
+
+def _items(workload: Workload, needs: Needs) -> list[tuple[str, str, str]]:
+    """The rows add up to the total, though activations, gradients and the update peak at different times."""
+    rows = [("weights", needs.weight_bytes, ""), ("inputs", needs.input_bytes, "")]
+    if not workload.request.train:
+        rows.append(("activations", needs.call_bytes, "at their peak, with the results"))
+    else:
+        activations = max(needs.call_bytes - needs.gradient_bytes, 0)
+        rows.append(("gradients", needs.gradient_bytes, ""))
+        rows.append(("activations", activations, "the peak of both passes, less the gradients"))
+    if optimizer := OPTIMIZERS.get(workload.request.optimizer):
+        rows.append(("optimizer state", needs.optimizer_bytes, optimizer.label))
+        if (beyond := needs.step_bytes - max(needs.call_bytes, needs.gradient_bytes)) > 0:
+            rows.append(("optimizer step", beyond, "its temporaries, beyond the activations' room"))
+    rows.append(("total", needs.total_bytes, ""))
+    return [(name, format_size(size), note) for name, size, note in rows]
+
+
+def _largest(tensors: Sequence[PeakTensor]) -> list[str]:
+    rows = [
+        (
+            format_size(each.nbytes),
+            f"{each.dtype}{list(each.shape)}",
+            each.module or "the top level",
+            short_path(each.source),
+        )
+        for each in tensors
+    ]
+    return ["Largest tensors at the peak", *table(rows, "><<<"), ""] if rows else []
+
+
+def _tensor_data(tensor: PeakTensor) -> dict[str, Any]:
+    return {
+        "name": tensor.name,
+        "bytes": tensor.nbytes,
+        "dtype": tensor.dtype,
+        "shape": tensor.shape,
+        "module": tensor.module,
+        "source": tensor.source,
+    }
+
+
+def _advice_lines(advice: Advice) -> list[str]:
+    lines = ["", f"{advice.lever} {_HELPS[advice.helps]}. {advice.reason}"]
+    return [*lines, f"  {advice.line}"] if advice.line else lines

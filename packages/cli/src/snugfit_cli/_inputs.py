@@ -1,0 +1,116 @@
+"""Inputs for a model, from shapes that the user typed or from a factory's examples."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from snugfit import SnugfitError
+from snugfit._call.call import Call, with_leaves
+from snugfit.plugin import ModelSource
+from snugfit_cli._shapes import Dims, Input
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+UNCHOSEN = 0
+"""The default of a size that the user named in a shape."""
+
+
+def tensors_of(arguments: Arguments) -> list[tuple[int | str, torch.Tensor]]:
+    """Each tensor once, with the position or the name of the argument that holds it."""
+    call = Call(print, *arguments)
+    return list(zip(call._paths, call.tensors, strict=True))
+
+
+def with_tensors(arguments: Arguments, tensor_for: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
+    call = with_leaves(Call(print, *arguments), tensor_for)
+    return call.args, call.kwargs
+
+
+def named_axes(shapes: Sequence[Sequence[int]]) -> tuple[list[Dims], dict[str, int]]:
+    """Calls the first input's axes dim0, dim1 and so on. Labels and masks follow it where they match it."""
+    first = shapes[0] if shapes else ()
+    templates = [
+        tuple(f"dim{at}" if tuple(first[at : at + 1]) == (size,) else size for at, size in enumerate(shape))
+        for shape in shapes
+    ]
+    return templates, {f"dim{at}": size for at, size in enumerate(first)}
+
+
+def likely_length(ndim: int, dtype: torch.dtype) -> str | None:
+    """The second axis of tokens and of sequences of vectors; otherwise the batch."""
+    is_sequence = ndim == 3 or (ndim == 2 and not dtype.is_floating_point)
+    return f"dim{int(is_sequence)}" if ndim else None
+
+
+def shape_of(dims: Dims, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes[each] if isinstance(each, str) else each for each in dims)
+
+
+def with_shapes(source: ModelSource, inputs: Sequence[Input]) -> ModelSource:
+    """`source`, called with `inputs`. Names and dtypes that they leave out are those of its own inputs."""
+    own = _on_meta(source, source.sizes)
+    by_name = dict(own)
+    keys = [each.name or (own[at][0] if at < len(own) else at) for at, each in enumerate(inputs)]
+    if len({each.name for each in inputs if each.name}) < sum(each.name is not None for each in inputs):
+        raise SnugfitError("Two of the --input options have the same name. Give each input once.")
+    if len(set(keys)) < len(keys):  # Its own tensors are nested in one argument, so they are no guide.
+        keys = [each.name or at for at, each in enumerate(inputs)]
+    dtypes = [
+        getattr(torch, each.dtype) if each.dtype else by_name[key].dtype if key in by_name else torch.float32
+        for key, each in zip(keys, inputs, strict=True)
+    ]
+    given = [(key, each.dims, dtype) for key, each, dtype in zip(keys, inputs, dtypes, strict=True)]
+    if (sizes := _as_sizes(source, own, given)) is not None:
+        return replace(source, sizes={**source.sizes, **sizes})
+    templates: Sequence[Dims] = [each.dims for each in inputs]
+    sizes = {size: UNCHOSEN for dims in templates for size in dims if isinstance(size, str)}
+    length = next(reversed(sizes), None)
+    if not sizes:
+        templates, sizes = named_axes([shape_of(dims, {}) for dims in templates])
+        length = likely_length(len(templates[0]), dtypes[0])
+
+    def make_inputs(chosen: Mapping[str, int]) -> Arguments:
+        made = {
+            key: filled(shape_of(dims, chosen), dtype, is_mask="mask" in str(key))
+            for key, dims, dtype in zip(keys, templates, dtypes, strict=True)
+        }
+        args = tuple(each for key, each in made.items() if isinstance(key, int))
+        return args, {key: each for key, each in made.items() if isinstance(key, str)}
+
+    caps = {name: most for name, most in source.max_sizes.items() if name in sizes}
+    return replace(source, sizes=sizes, make_inputs=make_inputs, length=length, max_sizes=caps)
+
+
+def filled(shape: Sequence[int], dtype: torch.dtype, is_mask: bool = False) -> torch.Tensor:
+    """Integers are 0 or 1, which index any table. A mask hides nothing."""
+    if is_mask or dtype is torch.bool:
+        return torch.ones(shape, dtype=dtype)
+    return (
+        torch.randn(shape, dtype=dtype) if dtype.is_floating_point else torch.randint(2, shape, dtype=dtype)
+    )
+
+
+def _on_meta(source: ModelSource, sizes: Mapping[str, int]) -> list[tuple[int | str, torch.Tensor]]:
+    with torch.device("meta"):
+        return tensors_of(source.make_inputs(sizes))
+
+
+def _as_sizes(
+    source: ModelSource,
+    own: Sequence[tuple[int | str, torch.Tensor]],
+    given: Sequence[tuple[int | str, Dims, torch.dtype]],
+) -> dict[str, int] | None:
+    """The source's own sizes that give these shapes, if any do. Its values and its maxima then still hold."""
+    if any(isinstance(size, str) for _, dims, _ in given for size in dims):
+        return None
+    sizes: dict[str, int] = {}
+    for name, default in source.sizes.items():
+        grown = dict(_on_meta(source, {**source.sizes, name: default + 1}))
+        for key, dims, _ in given:
+            before, after = (each[key].shape if key in each else () for each in (dict(own), grown))
+            for size, old, new in zip(dims, before, after, strict=False):
+                if old != new:
+                    sizes.setdefault(name, int(size))
+    made = {key: (key, each.shape, each.dtype) for key, each in _on_meta(source, {**source.sizes, **sizes})}
+    return sizes if all(made.get(each[0]) == each for each in given) else None

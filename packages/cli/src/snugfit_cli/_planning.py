@@ -1,0 +1,91 @@
+"""Traces and plans of a workload for its device, made with no weights and no activations."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from snugfit import SnugfitError
+from snugfit._call.call import Call
+from snugfit._fit.budgets import Budget
+from snugfit._fit.choice import Chooser, Share
+from snugfit._fit.outputs import Selecting
+from snugfit._fit.plan import Plan, describe_plan
+from snugfit._fit.traces import Trace
+from snugfit_cli._failures import describe
+from snugfit_cli._inputs import Arguments, tensors_of
+from snugfit_cli._workload import Workload, dtype_name
+
+
+def trace_of(
+    workload: Workload, outputs: Sequence[str] | None, sizes: Mapping[str, int] | None = None
+) -> Trace:
+    """A call that fails, or that tracing cannot resume, is an error that names the model's line."""
+    arguments = workload.stand_ins(sizes)
+    function = workload.model if outputs is None else Selecting(workload.model, outputs)
+    with workload.grad_mode():
+        try:
+            trace = Trace(Call(function, *arguments), workload.device)
+        except SnugfitError as error:
+            raise with_labels_hint(error, workload) from None
+        gap = trace.capture.gap
+        if gap is not None and not gap.resumable:
+            cause = _failure(workload.model, arguments) or str(gap)
+            raise SnugfitError(
+                f"{workload.request.model} cannot be traced on {shapes_of(arguments)}: {cause}"
+            )
+    if workload.request.train and gap is None and not trace.differentiable:
+        raise SnugfitError(
+            f"--train needs a result with a gradient, and {workload.request.model} gives none."
+        )
+    return trace
+
+
+def with_labels_hint(error: SnugfitError, workload: Workload) -> SnugfitError:
+    if "asks for 'loss'" not in str(error) or workload.has_labels:
+        return error
+    return SnugfitError(
+        f"{error} If the model needs labels for a loss, add them: --input labels=SHAPE:int64."
+    )
+
+
+def plan_of(trace: Trace, budget: int | str) -> Plan:
+    """As `snugfit.fit(model, budget).plan(...)` would have it on that device. Raises `BudgetError`."""
+    chooser = Chooser(Budget.parse(budget), None, False)
+    return describe_plan(trace, chooser.for_call(trace, Share()), chooser.limit(trace, Share()))
+
+
+def plan_data(plan: Plan) -> dict[str, Any]:
+    fields = ("peak_bytes", "eager_peak_bytes", "seconds", "verified", "code")
+    return {name: getattr(plan, name) for name in fields}
+
+
+def fit_call(budget: str | None, outputs: Sequence[str] | None) -> str:
+    options = [f'budget="{budget}"'] if budget else []
+    options += [f"outputs={tuple(outputs)!r}".replace("'", '"')] if outputs else []
+    return f"snugfit.fit({', '.join(['model', *options])})"
+
+
+def shapes_of(arguments: Arguments) -> str:
+    return ", ".join(
+        f"{f'{key}=' * isinstance(key, str)}{dtype_name(each.dtype)}{list(each.shape)}"
+        for key, each in tensors_of(arguments)
+    )
+
+
+def _failure(model: Callable[..., Any], arguments: Arguments) -> str | None:
+    """A capture drops its error's traceback, so the call is traced once more to read it on the way out."""
+
+    def reading(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return model(*args, **kwargs)
+        except Exception as error:
+            raise _Described(describe(error)) from None
+
+    try:
+        Trace(Call(reading, *arguments))
+    except _Described as described:
+        return str(described)
+    return None
+
+
+class _Described(SnugfitError):
+    """Being ours, it passes through a capture."""
