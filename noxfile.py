@@ -2,6 +2,7 @@
 
 torch takes gigabytes, so the sessions share one environment: the active virtual environment, or else
 `.venv`. Every package is installed there in editable mode, again whenever a `pyproject.toml` changes.
+Only `oldest` has an environment of its own.
 """
 
 import hashlib
@@ -20,31 +21,41 @@ ROOT = Path(__file__).parent.resolve()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 PACKAGES = [ROOT / source["path"] for source in PROJECT["tool"]["uv"]["sources"].values()]
 ENVIRONMENT = Path(os.environ.get("VIRTUAL_ENV") or ROOT / ".venv")
-SCRIPTS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+SCRIPTS = "Scripts" if os.name == "nt" else "bin"
+OLDEST = ("torch==2.11.*", "torchvision==0.26.*")
+IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 
-def install(session: nox.Session) -> None:
+def install(session: nox.Session, environment: Path, pins: tuple[str, ...]) -> None:
     projects = [(folder, (folder / "pyproject.toml").read_bytes()) for folder in (ROOT, *PACKAGES)]
-    digest = hashlib.sha256(repr(projects).encode()).hexdigest()
-    stamp = ENVIRONMENT / "snugfit-workspace.sha256"
+    digest = hashlib.sha256(repr([*projects, *pins]).encode()).hexdigest()
+    stamp = environment / "snugfit-workspace.sha256"
     if stamp.is_file() and stamp.read_text() == digest:
         return
-    if not SCRIPTS.is_dir():
-        session.run(sys.executable, "-m", "venv", ENVIRONMENT)
-    pip = (SCRIPTS / "python", "-m", "pip", "install")
+    if not (environment / SCRIPTS).is_dir():
+        session.run(sys.executable, "-m", "venv", environment)
+    pip = (environment / SCRIPTS / "python", "-m", "pip", "install")
     extras = PROJECT["project"]["optional-dependencies"]
     editable = [f"--editable={package}" for package in PACKAGES]
     # One build environment for all the packages, in place of one each.
     session.run(*pip, "--quiet", *PROJECT["build-system"]["requires"], "editables")
-    session.run(*pip, "--no-build-isolation", "--no-compile", *editable, *extras["dev"], *extras["test"])
+    wanted = [*pins, *editable, *extras["dev"], *extras["test"]]
+    session.run(*pip, "--no-build-isolation", "--no-compile", *wanted)
     stamp.write_text(digest)
 
 
-def run(session: nox.Session, program: str, *args: str | Path) -> None:
-    install(session)
-    path = os.pathsep.join([str(SCRIPTS), os.environ.get("PATH", "")])
+def run(
+    session: nox.Session,
+    program: str,
+    *args: str | Path,
+    environment: Path = ENVIRONMENT,
+    pins: tuple[str, ...] = (),
+) -> None:
+    install(session, environment, pins)
+    scripts = environment / SCRIPTS
+    path = os.pathsep.join([str(scripts), os.environ.get("PATH", "")])
     # Nothing was compiled at install, so without a cache each process of the tests compiles torch anew.
-    session.run(SCRIPTS / program, *args, env={"PATH": path, "PYTHONDONTWRITEBYTECODE": None})
+    session.run(scripts / program, *args, env={"PATH": path, "PYTHONDONTWRITEBYTECODE": None})
 
 
 @nox.session
@@ -64,7 +75,27 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the CPU tests in parallel. Arguments after `--` go to pytest."""
-    run(session, "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", *session.posargs)
+    run(session, "pytest", *IN_PARALLEL, *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def oldest(session: nox.Session) -> None:
+    """Run the CPU tests on the oldest supported torch, in .nox/oldest. Arguments after `--` go to pytest."""
+    own = {"environment": Path(session.virtualenv.location).resolve(), "pins": OLDEST}
+    run(session, "python", "-c", "import torch; print('torch', torch.__version__)", **own)
+    run(session, "pytest", *IN_PARALLEL, *session.posargs, **own)
+
+
+@nox.session
+def browser(session: nox.Session) -> None:
+    """Run the tests that open the memory picture in a browser. They fail where there is none."""
+    run(session, "pytest", "--browser", "-m", "browser", *session.posargs)
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Install each package in each way, and run its main job. `-- --help` says how to choose some."""
+    run(session, "python", ".packaging/installs.py", *session.posargs)
 
 
 @nox.session
