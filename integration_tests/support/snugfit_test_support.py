@@ -2,9 +2,12 @@
 
 import gc
 import os
+import shutil
 import sys
 
 import pytest
+
+pytest_plugins = ["pytester"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -12,11 +15,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--gpu", action="store_true", help="also run the tests marked gpu; they fail with no GPU"
     )
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--browser", action="store_true", help="also run the tests marked browser; they fail with no Chromium"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a CUDA device; runs only with --gpu")
     config.addinivalue_line("markers", "slow: a longer form of another test; runs only with --slow")
+    config.addinivalue_line("markers", "browser: needs Chromium or Chrome; runs only with --browser")
     config.addinivalue_line("markers", "pretrained: downloads a model from Hugging Face by name")
     if hasattr(config, "workerinput"):
         # xdist already runs a worker a core. The variable reaches the processes that tests start.
@@ -33,7 +40,7 @@ def pytest_collectstart() -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     pytest_collectstart()
-    for marker in (each for each in ("gpu", "slow") if not config.getoption(f"--{each}")):
+    for marker in (each for each in ("gpu", "slow", "browser") if not config.getoption(f"--{each}")):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
         items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
@@ -52,6 +59,23 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
         if not torch.cuda.is_available():
             pytest.fail("--gpu was given, but torch finds no CUDA device", pytrace=False)
+    if item.get_closest_marker("browser") and _find_browser() is None:
+        pytest.fail("--browser was given, but no Chromium or Chrome is on PATH or in $CHROME", pytrace=False)
+
+
+def _find_browser() -> str | None:
+    names = (
+        [os.environ["CHROME"]]
+        if "CHROME" in os.environ
+        else ["chromium", "chromium-browser", "google-chrome"]
+    )
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+@pytest.fixture
+def chromium() -> str | None:
+    """The browser's path, for a test marked browser."""
+    return _find_browser()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

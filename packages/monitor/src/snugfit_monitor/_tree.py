@@ -66,8 +66,12 @@ class Tree:
 
     def sample(self) -> set[int]:
         """Updates the peak, and gives the IDs of the processes."""
-        processes = self.running()
-        self._sampled_bytes = max(self._sampled_bytes, sum(map(self._share_bytes, processes)))
+        known, processes = self._members, self.running()
+        # Two things would count a page twice. A new process may still be in its parent's address space, and
+        # one that ends during the sample leaves its share to those that are read after it.
+        shares = {each: self._share_bytes(each) for each in processes & known if _has_own_memory(each)}
+        total = sum(size for each, size in shares.items() if _has_own_memory(each))
+        self._sampled_bytes = max(self._sampled_bytes, total)
         return {process.pid for process in processes}
 
     def collect(self, pid: int) -> bool:
@@ -109,3 +113,15 @@ class Tree:
             with suppress(psutil.AccessDenied):
                 return int(process.memory_info().rss)
         return 0
+
+
+def _has_own_memory(process: psutil.Process) -> bool:
+    """Not while it ends, nor between `vfork` and `exec`, when every figure of it is its parent's."""
+    try:
+        figures = process.memory_info()
+        with suppress(psutil.Error):
+            if figures == psutil.Process(process.ppid()).memory_info():
+                return False
+        return bool(figures.rss)
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)

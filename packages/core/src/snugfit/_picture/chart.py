@@ -36,13 +36,14 @@ def chart(
         *_grid(top, 3 if small else 5),
         *(_area(kind, each, top, each.seconds / length if length else 1) for kind, each in timelines.items()),
         *(_band(each, top, length) for each in regions if length),
-        *_turn(next(iter(timelines.values())), length),
+        *_turn(next(iter(timelines.values())), length, "eager's " * (len(timelines) > 1)),
         *_budget(budget, top),
         *_peak_marks(timelines, top, length, labelled=not small),
     ]
+    height = 130 if small else 250
     summary = ", ".join(f"{kind} peaks at {format_size(each.peak_bytes)}" for kind, each in timelines.items())
     return (
-        f'<div class="sf-chart"><svg class="sf-plot" width="100%" height="{130 if small else 250}" role="img" '
+        f'<div class="sf-chart"><svg class="sf-plot" width="100%" height="{height}" role="img" '
         f'aria-label="Memory over time: {summary}">{"".join(marks)}</svg>'
         f"{_strip(strip, length)}{_time_axis(length)}</div>"
     )
@@ -96,12 +97,12 @@ def _tip(span: Span) -> str:
     return f"{escape(span.name)}{pieces}: {format_seconds(span.seconds)}"
 
 
-def _turn(timeline: Timeline, length: float) -> Iterator[str]:
+def _turn(timeline: Timeline, length: float, whose: str) -> Iterator[str]:
     if timeline.forward_seconds is not None and length:
         share = timeline.forward_seconds / length
-        x, side = _percent(share), 'dx="6"' if share < 0.6 else 'dx="-6" text-anchor="end"'
+        x, side = _percent(share), 'dx="6"' if share < 0.45 else 'dx="-6" text-anchor="end"'
         yield f'<line class="sf-turn" x1="{x}" x2="{x}" y1="-16" y2="100%"/>'
-        yield f'<text class="sf-tick" x="{x}" y="-6" {side}>backward() starts</text>'
+        yield f'<text class="sf-tick" x="{x}" y="-6" {side}>{whose}backward() starts</text>'
 
 
 def _budget(budget: int | None, top: float) -> Iterator[str]:
@@ -142,7 +143,7 @@ def _strip(spans: Sequence[Span], length: float) -> str:
         is_loop = isinstance(span, Region)
         place = f"left:{_percent(span.start_seconds / length)};width:{_percent(span.seconds / length)}"
         label = str(number) if is_loop else escape(_short(span.name))
-        kind = "sf-cell sf-loop" if is_loop else "sf-cell"
+        kind = "sf-cell" + " sf-loop" * is_loop + " sf-word" * (not is_loop and len(label) > 2)
         cells.append(f'<div class="{kind}" style="{place}" title="{_tip(span)}"><span>{label}</span></div>')
     return f'<div class="sf-strip">{"".join(cells)}</div>'
 
@@ -159,6 +160,6 @@ def _time_axis(length: float) -> str:
         f'<text class="sf-tick" x="{_percent(tick / length)}" y="14" '
         f'text-anchor="{"start" if not tick else "end" if tick > 0.93 * length else "middle"}">'
         f"{format_seconds(tick) if tick else 0}</text>"
-        for tick in _ticks(length, 4)
+        for tick in _ticks(length, 5)
     )
     return f'<svg width="100%" height="20" aria-hidden="true">{"".join(labels)}</svg>'

@@ -56,6 +56,8 @@ class Picture:
     eager: Timeline
     tensors: tuple[PeakTensor, ...]
     """The largest tensors at eager's peak, largest first."""
+    alike: tuple[tuple[PeakTensor, int], ...] = ()
+    """The same peak by source line and shape: for the largest groups, one tensor and how many."""
     temporaries: PeakTensor | None = None
     """What the operator that runs at that peak holds besides. It has no dtype or shape."""
     modules: tuple[Span, ...] = ()

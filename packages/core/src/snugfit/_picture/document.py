@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 from collections.abc import Iterator
 from functools import cache
 from html import escape
 from importlib.resources import files
+from pathlib import PurePath
 
 from snugfit._picture.chart import chart
 from snugfit._picture.data import PeakTensor, Picture, Region, Timeline
@@ -69,8 +71,9 @@ def _header(picture: Picture, title: str) -> Iterator[str]:
     yield '<div class="sf-figures">'
     yield _figure("eager peak", eager.peak_bytes, format_seconds(eager.seconds), "eager")
     if fitted is not None:
-        share = f", {fitted.peak_bytes / eager.peak_bytes:.0%} of eager's peak" if eager.peak_bytes else ""
-        yield _figure("fitted peak", fitted.peak_bytes, format_seconds(fitted.seconds) + share, "fitted")
+        ratio = eager.peak_bytes / max(fitted.peak_bytes, 1)
+        share = f"{ratio:,.1f}× smaller, " if ratio > 1.05 else ""
+        yield _figure("fitted peak", fitted.peak_bytes, share + format_seconds(fitted.seconds), "fitted")
     if budget is not None:
         spare = budget - (fitted or eager).peak_bytes
         detail = f"{format_size(abs(spare))} {'short' if spare < 0 else 'to spare'}"
@@ -116,37 +119,44 @@ def _plan(picture: Picture, fitted: Timeline) -> Iterator[str]:
 def _region(number: int, region: Region) -> str:
     return (
         f'<div class="sf-region" role="listitem"><span class="sf-number">{number}</span>'
-        f'<span class="sf-name">{escape(region.name)}</span>'
-        f'<span class="sf-quiet">{region.chunk:,} of {region.extent:,} at a time</span></div>'
+        f'<div><span class="sf-name">{escape(region.name)}</span> '
+        f'<span class="sf-quiet">{region.chunk:,} of {region.extent:,} at a time</span></div></div>'
     )
 
 
 def _tensors(picture: Picture) -> Iterator[str]:
     peak = picture.eager.peak_bytes
-    held = [*picture.tensors, *filter(None, [picture.temporaries])]
+    held = [*picture.alike, *([(picture.temporaries, 1)] if picture.temporaries else [])]
+    held.sort(key=lambda group: -group[0].nbytes * group[1])
     yield _heading("What eager holds at its peak", "" if held else "nothing")
     yield '<div role="list">'
-    yield from (_tensor(each, peak) for each in sorted(held, key=lambda each: -each.nbytes))
-    if held and (rest := peak - sum(each.nbytes for each in held)) > 0:
+    yield from (_tensor(tensor, count, peak) for tensor, count in held)
+    if held and (rest := peak - sum(tensor.nbytes * count for tensor, count in held)) > 0:
         yield _row(rest, peak, '<span class="sf-quiet">all the rest</span>', "")
     yield "</div>"
 
 
-def _tensor(tensor: PeakTensor, peak: int) -> str:
-    form = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if tensor.dtype else "temporaries"
-    what = f'<span class="sf-name">{escape(tensor.name)}</span> <span class="sf-form">{escape(form)}</span>'
-    where = (
-        f'<span class="sf-source">{escape(tensor.source)}</span> '
-        f'<span class="sf-quiet">in {escape(tensor.module or "the top level")}</span>'
+def _tensor(tensor: PeakTensor, count: int, peak: int) -> str:
+    form = f"{tensor.dtype}{list(tensor.shape)}" if tensor.dtype else "an operator's temporaries"
+    module = tensor.module or "the top level"
+    what = (
+        f'<div class="sf-name">{f"{count} × " * (count > 1)}{escape(form)}</div>'
+        f'<div class="sf-quiet" title="{escape(tensor.name)}">{"one " * (count > 1)}in {escape(module)}</div>'
     )
-    return _row(tensor.nbytes, peak, what, where)
+    filename, _, number = tensor.source.rpartition(":")
+    line = linecache.getline(filename, int(number)).strip() if number.isdecimal() else ""
+    where = (
+        f'<div class="sf-name">{escape(line or tensor.name)}</div>'
+        f'<div class="sf-quiet" title="{escape(tensor.source)}">{escape(PurePath(tensor.source).name)}</div>'
+    )
+    return _row(tensor.nbytes * count, peak, what, where)
 
 
 def _row(size: int, peak: int, what: str, where: str) -> str:
     return (
         f'<div class="sf-tensor" role="listitem"><div class="sf-size">{format_size(size)}'
         f'<div class="sf-bar"><div style="width:{size / peak:.1%}"></div></div></div>'
-        f'<div>{what}</div><div class="sf-where">{where}</div></div>'
+        f"<div>{what}</div><div>{where}</div></div>"
     )
 
 

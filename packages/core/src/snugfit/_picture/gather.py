@@ -12,16 +12,17 @@ from snugfit._graph.facts import FittedGraph, GraphFacts, forward_seconds, timed
 from snugfit._graph.values import TensorMetadata
 from snugfit._picture.data import PeakTensor, Picture, Region, Span, Timeline, thinned
 
-_MOST_TENSORS, _MOST_MODULES = 10, 100
+_MOST_TENSORS, _MOST_GROUPS, _MOST_MODULES = 10, 8, 140
 
 
 def picture_of(trace: Trace, fitted: FittedGraph | None = None) -> Picture:
     facts = trace.facts.step.eager if trace.facts.step else trace.facts
-    steps = timed(facts)
+    steps, held = timed(facts), _held(facts)
     picture = Picture(
         device=str(trace.device),
         eager=Timeline(trace.peak_bytes, trace.seconds, _columns(trace, steps), forward_seconds(facts)),
-        tensors=_largest(facts),
+        tensors=tuple(held[:_MOST_TENSORS]),
+        alike=_grouped(held),
         temporaries=_temporaries(facts),
         modules=_modules(facts),
     )
@@ -48,14 +49,23 @@ def _columns(trace: Trace, steps: Sequence[tuple[float, int]]) -> tuple[int, ...
     return trace.with_overheads(first), *(size + trace.capture.constant_bytes for size in rest)
 
 
-def _largest(facts: GraphFacts) -> tuple[PeakTensor, ...]:
-    nodes = sorted(facts.at_peak, key=lambda node: -facts.nodes[node].allocated_bytes)[:_MOST_TENSORS]
-    return tuple(
+def _held(facts: GraphFacts) -> list[PeakTensor]:
+    tensors = (
         _described(node, size, str(value.dtype).removeprefix("torch."), tuple(value.shape))
-        for node in nodes
+        for node in facts.at_peak
         if (size := facts.nodes[node].allocated_bytes)
         and isinstance(value := facts.nodes[node].value, TensorMetadata)
     )
+    return sorted(tensors, key=lambda each: -each.nbytes)
+
+
+def _grouped(tensors: Sequence[PeakTensor]) -> tuple[tuple[PeakTensor, int], ...]:
+    """In training each layer keeps the same tensors, and no single one says much."""
+    groups: dict[object, list[PeakTensor]] = {}
+    for each in tensors:
+        groups.setdefault((each.source or each.name, each.dtype, each.shape, each.nbytes), []).append(each)
+    largest = sorted(groups.values(), key=lambda group: -group[0].nbytes * len(group))
+    return tuple((group[0], len(group)) for group in largest[:_MOST_GROUPS])
 
 
 def _temporaries(facts: GraphFacts) -> PeakTensor | None:
@@ -85,6 +95,6 @@ def _modules(facts: GraphFacts) -> tuple[Span, ...]:
         if len(merged) > _MOST_MODULES:
             break
         chosen = merged
-        if max(end - start for _, start, end in merged) < now / 4:
+        if max(end - start for _, start, end in merged) < now / 2:
             break
     return tuple(Span(".".join(path), start, end - start) for path, start, end in chosen)
