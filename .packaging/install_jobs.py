@@ -134,7 +134,9 @@ def pytest_plugin():
     ]
     Path("test_budgets.py").write_text("".join(["import pytest, torch\n", *tests]))
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "--strict-markers"], capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "--strict-markers", "test_budgets.py"],
+        capture_output=True,
+        text=True,
     )
     assert "1 failed, 1 passed" in done.stdout and "::test_is_over" in done.stdout, done.stdout + done.stderr
 
