@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -21,7 +22,7 @@ def figures(result):
     assert result.exit_code == 0, result.output
     table = result.stdout[result.stdout.rindex("fitted / eager") :]
     eager, fitted = re.search(r"peak memory +([\d.]+ \w+) +([\d.]+ \w+)", table).groups()
-    assert re.search(r"time +[\d.]+ ms +[\d.]+ ms", table)
+    assert re.search(r"time +[\d.e+]+ m?s +[\d.e+]+ m?s", table)
     return parse_size(eager), parse_size(fitted), float(re.search(r"largest error +(\S+)", table)[1])
 
 
@@ -40,7 +41,9 @@ def test_a_chosen_budget_holds_and_the_code_has_loops(device):
 
 
 def test_the_default_budget_works_for_tiny_sizes():
-    assert figures(demo("--device", "cpu", "--sequences", "1", "--residues", "2"))[2] < 1e-4
+    data = json.loads(demo("--device", "cpu", "--sequences", "1", "--residues", "2", "--json").stdout)
+    assert data["sizes"] == {"sequences": 1, "residues": 2}
+    assert data["results"]["largest_error"] < 1e-4
 
 
 def test_an_impossible_budget_is_refused_with_a_hint():
@@ -68,12 +71,12 @@ def test_a_mistake_gets_a_message_and_no_traceback(options, cause):
     assert cause in result.stderr
 
 
-@pytest.mark.parametrize("command", [[], ["demo"]])
-def test_help_does_not_import_torch(command):
+@pytest.mark.parametrize("command", [[], ["estimate"]])
+def test_help_imports_nothing_slow(command):
     python = [sys.executable, "-X", "importtime", "-m", "snugfit_cli"]
     result = subprocess.run([*python, *command, "--help"], capture_output=True, text=True, check=True)
-    assert "Evoformer" in result.stdout
-    assert not re.search(r"(?m)\| +torch$", result.stderr)
+    assert "evoformer" in result.stdout.lower()
+    assert not re.search(r"(?m)\| +(torch|numpy|transformers|rich.markdown)$", result.stderr)
 
 
 def test_the_installed_command_is_this_one():

@@ -35,10 +35,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (is_runtime and any(sign in str(error) for sign in signs))
 
 
-def describe(error: BaseException) -> str:
-    """The error's class and first line, and then the line of the user's code that it came through."""
+def describe(error: BaseException, through: BaseException | None = None) -> str:
+    """The error's class and first line, then the line of the user's code that it, or `through`, passed."""
     cause = error.msg if isinstance(error, SyntaxError) else str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {cause[:_MOST_CHARACTERS]}{_place(error)}"
+    return f"{type(error).__name__}: {cause[:_MOST_CHARACTERS]}{_place(through or error)}"
 
 
 def short_path(path: str) -> str:

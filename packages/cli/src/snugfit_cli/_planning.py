@@ -1,5 +1,6 @@
 """Traces and plans of a workload for its device, made with no weights and no activations."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,11 +28,12 @@ def trace_of(
         except SnugfitError as error:
             raise with_labels_hint(error, workload) from None
         gap = trace.capture.gap
-        if gap is not None and not gap.resumable:
-            cause = _failure(workload.model, arguments) or str(gap)
-            raise SnugfitError(
-                f"{workload.request.model} cannot be traced on {shapes_of(arguments)}: {cause}"
-            )
+        cause = None if gap is None else _failure(workload.model, arguments)
+    if gap is not None and (cause or not gap.resumable):
+        raise SnugfitError(
+            f"Tracing {workload.request.model} on {shapes_of(arguments)} failed with {cause or gap}\n"
+            "If those inputs are right, `snugfit run` does not need a whole trace."
+        )
     if workload.request.train and gap is None and not trace.differentiable:
         raise SnugfitError(
             f"--train needs a result with a gradient, and {workload.request.model} gives none."
@@ -77,14 +79,26 @@ def _failure(model: Callable[..., Any], arguments: Arguments) -> str | None:
     def reading(*args: Any, **kwargs: Any) -> Any:
         try:
             return model(*args, **kwargs)
-        except Exception as error:
-            raise _Described(describe(error)) from None
+        except Exception as failure:
+            raise _Described(describe(failure)) from None
+        except BaseException as stop:
+            # Tracing stops alike at an operator that needs data and at one that refuses its arguments.
+            error = stop.__context__
+            if isinstance(error, RuntimeError | IndexError | ValueError) and not _needs_data(error):
+                raise _Described(describe(error, stop)) from None
+            raise
 
     try:
         Trace(Call(reading, *arguments))
     except _Described as described:
         return str(described)
     return None
+
+
+def _needs_data(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or bool(
+        re.search(r"(?i)meta|fake|data.(in)?dep", str(error))
+    )
 
 
 class _Described(SnugfitError):

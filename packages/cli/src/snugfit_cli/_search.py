@@ -45,4 +45,8 @@ def _crossing(probes: list[tuple[int, float]], budget: int) -> float | None:
     if not size or not earlier:
         return None
     slope = math.log(size / earlier) / math.log(length / before)
-    return length * math.exp(min(math.log(budget / size) / slope, 50)) if slope > 0 else None
+    if slope <= 0:
+        return None
+    if slope < 1:  # A fixed part hides the growth, so a straight line is nearer than a power.
+        return length + (budget - size) * (length - before) / (size - earlier)
+    return length * math.exp(math.log(budget / size) / slope)

@@ -193,7 +193,7 @@ def _sizes(request: Request, source: ModelSource, free: Sequence[str]) -> dict[s
         if size > source.max_sizes.get(name, size) and not request.ignore_max:
             raise SnugfitError(
                 f"{name}={size} is more than the {source.max_sizes[name]} that {request.model} says it "
-                "takes. If it has no table of positions to run out of, as with rotary ones, pass --ignore-max."
+                "takes. If its positions are rotary, or otherwise not a table, pass --ignore-max."
             )
     return {name: size or _FIRST_LENGTH for name, size in sizes.items()}
 
