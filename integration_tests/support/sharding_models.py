@@ -128,6 +128,8 @@ def outcome(model, inputs):
     if torch.is_grad_enabled():
         loss_of(result).backward()
     learners = [*model.named_parameters(), *((k, v) for k, v in inputs.items() if torch.is_tensor(v))]
+    for name, each in learners:
+        assert not isinstance(each.grad, DTensor) or each.grad.placements == each.placements, name
     gradients = {name: whole(each.grad) for name, each in learners if each.grad is not None}
     return list(map(whole, tensors_of(result))), gradients, dict(model.named_buffers())
 

@@ -32,6 +32,26 @@ def distributed(local: torch.Tensor, shape: tuple[int, ...], spec: ShardingSpec,
     return DTensor.from_local(local.contiguous(), device_mesh, spec.to_dtensor(), run_check=False, **whole)  # type: ignore[arg-type]
 
 
+def local_part(tensor: DTensor) -> torch.Tensor:
+    result: torch.Tensor = _LocalPart.apply(tensor) if tensor.requires_grad else tensor.to_local()
+    return result
+
+
+class _LocalPart(torch.autograd.Function):
+    """`to_local` guesses the gradient's whole strides from its shard's. Where they are not the weight's,
+    autograd copies the gradient, and for uneven shards DTensor then gathers it on every rank."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.layout = tuple(tensor.shape), ShardingSpec.from_dtensor(tensor.placements), tensor.device_mesh
+        return tensor.to_local().view(tensor.to_local().shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> DTensor | None:
+        return None if gradient is None else distributed(gradient, *ctx.layout)
+
+
 class Parameters:
     """Every rank takes rank 0's values, one tensor at a time. Ties survive."""
 

@@ -29,7 +29,7 @@ from snugfit_autoparallel._flow import Flow, forward_trace
 from snugfit_autoparallel._given import names_of, plain_model
 from snugfit_autoparallel._local import LocalTrace
 from snugfit_autoparallel._lowering import Program
-from snugfit_autoparallel._parameters import Parameters, distributed, is_replaced
+from snugfit_autoparallel._parameters import Parameters, distributed, is_replaced, local_part
 from snugfit_autoparallel._plan import Recipe, ShardingPlan, check_model
 from snugfit_autoparallel._planner import problem_of, recipe_of
 from snugfit_autoparallel._search import Search
@@ -113,7 +113,7 @@ class ShardedCore(Core):
         if odd is not None:
             raise SnugfitError(_DISAGREEMENTS[odd])
         program = prepared.program or self._lower(prepared)
-        local = [each.to_local() if isinstance(each, DTensor) else each for each in inputs]
+        local = [local_part(each) if isinstance(each, DTensor) else each for each in inputs]
         program.seed = seed
         with plain_dispatch(), torch.set_grad_enabled(flow.trains):
             results = list((prepared.fitted or program)(*(local[at] for at in flow.places)))
@@ -146,7 +146,7 @@ class ShardedCore(Core):
             return tensor.full_tensor()
         size, whole = (tensor.shape, tensor.itemsize), ShardingSpec.replicated(self._mesh.ndim)
         back = self._manager.route(*size, whole, spec) if tensor.requires_grad else None
-        return redistribute(tensor.to_local(), self._manager.route(*size, spec, whole), back, self._rank)
+        return redistribute(local_part(tensor), self._manager.route(*size, spec, whole), back, self._rank)
 
     def _traced(self, call: Call) -> tuple[Trace, list[torch.Tensor], _Prepared]:
         with self._parameters.as_whole():
