@@ -163,7 +163,7 @@ class Adviser:
             return Advice("plan_sharding", False, False, reason)
         # No plan beats an even share of the state. The activations' share is a guess, as they can be fitted.
         state = needs.weight_bytes + needs.optimizer_bytes + needs.step_bytes
-        shared = state + max(needs.call_bytes - needs.gradient_bytes, 0) // 4
+        shared = state + needs.activation_bytes // 4
         counts = [2**n for n in range(1, _MOST_DEVICES.bit_length()) if whole + shared / 2**n < budget]
         if not counts:
             return Advice("plan_sharding", False, False, f"It would take over {_MOST_DEVICES} such devices.")

@@ -77,19 +77,15 @@ def _verdict(needs: Needs, capacity: Capacity, trace: Trace) -> tuple[str, Exit,
 
 
 def _items(workload: Workload, needs: Needs) -> list[tuple[str, str, str]]:
-    """The rows add up to the total, though activations, gradients and the update peak at different times."""
+    train = workload.request.train
     rows = [("weights", needs.weight_bytes, ""), ("inputs", needs.input_bytes, "")]
-    if not workload.request.train:
-        rows.append(("activations", needs.call_bytes, "at their peak, with the results"))
-    else:
-        activations = max(needs.call_bytes - needs.gradient_bytes, 0)
-        rows.append(("gradients", needs.gradient_bytes, ""))
-        rows.append(("activations", activations, "the peak of both passes, less the gradients"))
+    rows.append(("activations", needs.activation_bytes, "" if train else "at their peak, with the results"))
+    rows += [("gradients", needs.gradient_bytes, "")] if train else []
     if optimizer := OPTIMIZERS.get(workload.request.optimizer):
         rows.append(("optimizer state", needs.optimizer_bytes, optimizer.label))
-        if (beyond := needs.step_bytes - max(needs.call_bytes, needs.gradient_bytes)) > 0:
-            rows.append(("optimizer step", beyond, "its temporaries, beyond the activations' room"))
-    rows.append(("total", needs.total_bytes, ""))
+        rows += [("optimizer step", needs.update_bytes, "its temporaries")] if needs.update_bytes else []
+    is_sum = needs.total_bytes >= sum(size for _, size, _ in rows)
+    rows.append(("peak", needs.total_bytes, "" if is_sum else "less than the sum: not all are alive at once"))
     return [(name, format_size(size), note) for name, size, note in rows]
 
 

@@ -53,7 +53,7 @@ class _Lengths:
         with working(f"Tracing {self._label}={length}"):
             trace = self._trace(length)
         self.eager[length] = _Found(length, trace.peak_bytes, trace.seconds)
-        return trace.peak_bytes
+        return int(trace.peak_bytes)
 
     def least_bytes(self, length: int) -> int:
         """A plan for the budget itself would only say yes or no. A refusal says how far off it is."""

@@ -41,6 +41,7 @@ class Needs:
     input_bytes: int
     optimizer_bytes: int
     gradient_bytes: int
+    activation_bytes: int
     call_bytes: int
     """The call's peak as a budget counts it: activations, and the gradients that exist by then."""
     update_bytes: int
@@ -78,6 +79,10 @@ def needs_of(workload: Workload, trace: Trace) -> Needs:
         input_bytes=sum(each.nbytes for _, each in tensors_of(workload.inputs("meta"))),
         optimizer_bytes=state,
         gradient_bytes=step.gradient_bytes if step and is_whole else unseen,
+        # A step peaks before its gradients exist or after its activations have gone, or in between.
+        activation_bytes=max(trace.peak_bytes - step.gradient_bytes, step.saved_bytes)
+        if step
+        else trace.peak_bytes,
         call_bytes=trace.peak_bytes,
         update_bytes=update,
     )

@@ -32,7 +32,7 @@ def trace_of(
     if gap is not None and (cause or not gap.resumable):
         raise SnugfitError(
             f"Tracing {workload.request.model} on {shapes_of(arguments)} failed with {cause or gap}\n"
-            "If those inputs are right, `snugfit run` does not need a whole trace."
+            "Check the inputs. If they are right, `snugfit run` can measure what cannot be traced."
         )
     if workload.request.train and gap is None and not trace.differentiable:
         raise SnugfitError(

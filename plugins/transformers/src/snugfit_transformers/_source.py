@@ -21,6 +21,10 @@ _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 
 def source_for(name: str, *, trusted: bool = False) -> ModelSource:
+    if name.startswith((".", "/")) and not Path(name).exists():
+        raise SnugfitError(
+            f"There is no folder {name}. After hf: give one with a config.json, or a Hub name."
+        )
     with _reading(name):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
     own_code = settings.get("auto_map") or {}
