@@ -45,6 +45,13 @@ def cross_entropy(dtype, rows, classes, off=0.0, transposed=False):
     ours.cross_entropy_gradient(logits, labels, *statistics, losses, 1.0, off)
 
 
+def rows(dtype, width, transposed=False):
+    source = torch.empty(width, 4096, dtype=dtype).T if transposed else torch.empty(4096, width, dtype=dtype)
+    ours.layer_norm(source, source[0], source[0], 1e-5)
+    if dtype == torch.float32:
+        ours.linear(source, torch.empty(256, width), torch.empty(256))
+
+
 def optimizers(dtype, full, length=4096, offset=0, number=1):
     """`full` adds the optional tensors. `number` varies every scalar."""
     master, gradient = (
@@ -75,6 +82,10 @@ CASES = {
     "loss odd": partial(cross_entropy, torch.float16, 77, 50_257, 1e-6),
     "loss transposed": partial(cross_entropy, torch.float32, 4096, 4096, transposed=True),
     "loss of one": partial(cross_entropy, torch.float32, 1, 1),
+    "rows": partial(rows, torch.float32, 128),
+    "rows half": partial(rows, torch.bfloat16, 256),
+    "rows transposed": partial(rows, torch.float32, 300, transposed=True),
+    "rows of one": partial(rows, torch.float32, 1),
     "mask": partial(keyed_mask, 3, 70, 512),
     "mask of one": partial(keyed_mask, 1, 1),
     "optimizers": optimizers_compile_once,

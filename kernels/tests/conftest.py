@@ -124,7 +124,7 @@ if triton.__version__.startswith("3.6."):
 """
 ALWAYS_TRITON = """
 import sys
-import snugfit_kernels
+import snugfit_kernels._scale
 
 for name, module in list(sys.modules.items()):
     if name.startswith("snugfit_kernels.") and hasattr(module, "uses_triton"):

@@ -173,11 +173,22 @@ def test_an_ignored_row_gets_no_gradient():
     assert gradients[0].tolist() == [3, 0, 10]
 
 
+ROW_CALLS = {
+    ours.linear.default: (r(2, 3, 5), r(4, 5), None),
+    ours.layer_norm.default: (r(2, 3, 5), r(5), r(5), 1e-5),
+}
+
+
+def test_the_row_kernels_divide():
+    assert [len(check_axis_rules(op, *args)) for op, args in ROW_CALLS.items()] == [4, 2]
+    assert len(check_axis_rules(ours.linear.default, r(3, 5), r(4, 5), r(4))) == 2
+
+
 def test_every_entry_has_a_case():
     def filed(table):
         return {op for op, function in table.items() if function.__module__.endswith(".kernels")}
 
     steps = [*attention_steps(attention_call()), *loss_steps(r(3, 3))]
-    assert filed(RULES) == {ours.keyed_mask.default, *(op for op, _ in steps)}
+    assert filed(RULES) == {ours.keyed_mask.default, *ROW_CALLS, *(op for op, _ in steps)}
     differentiable = ours.attention, ours.dense_copy, ours.cross_entropy_rows, ours.weigh_labels
     assert filed(DERIVATIVES) == {op.default for op in differentiable}

@@ -35,8 +35,9 @@ def snugfit_fit_graph(
 @hookimpl
 def snugfit_rewrite(graph: fx.Graph, facts: GraphFacts) -> bool:
     from snugfit_autochunk._passes.attention import fuse_attention
+    from snugfit_autochunk._passes.fused_activations import fuse_activations
     from snugfit_autochunk._passes.fused_losses import fuse_losses
     from snugfit_autochunk._passes.fused_norms import fuse_rms_norms
 
-    changes = [fuse(graph, facts) for fuse in (fuse_attention, fuse_losses, fuse_rms_norms)]
+    changes = [fuse(graph, facts) for fuse in (fuse_attention, fuse_losses, fuse_rms_norms, fuse_activations)]
     return any(changes)

@@ -23,3 +23,9 @@ def has_storage(tensor: torch.Tensor) -> bool:
     """False for sparse, lazy and wrapped tensors, and for subclasses, which may do anything."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def uses_tf32(kind: str) -> bool:
+    """`kind` is "matmul" or "convolution". The public flags raise once old and new settings are mixed."""
+    backend = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return bool(backend.fp32_precision == "tf32")

@@ -47,12 +47,6 @@ class _Mode(TorchDispatchMode):
         return self._handle(func, args, kwargs or {})
 
 
-def uses_tf32(kind: str) -> bool:
-    """`kind` is "matmul" or "convolution". The public flags raise once old and new settings are mixed."""
-    backend = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return bool(backend.fp32_precision == "tf32")
-
-
 @cache
 def cpu_has_amx() -> bool:
     """With matrix tiles, half-precision kernels repack their operands."""

@@ -6,6 +6,7 @@ import operator
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from torch import fx
@@ -49,6 +50,7 @@ class _Compiler:
             if isinstance(loop := group[0].node.target, Loop):
                 self._compile_loop(group[0], loop)
         pieces = {at: piece for at, group in enumerate(self._groups) if (piece := self._piece(group))}
+        is_split = False
         while True:
             graph, calls = self._assemble(pieces)
             over = self._over_budget(graph, calls)
@@ -56,6 +58,20 @@ class _Compiler:
                 return graph
             self.complete = False
             pieces = {at: piece for at, piece in pieces.items() if at not in over}
+            if not is_split:
+                pieces, is_split = self._split(pieces, over), True
+
+    def _split(self, pieces: dict[int, _Prepared], over: set[int]) -> dict[int, _Prepared]:
+        """Inductor reorders a long piece and so holds more. The runs between its products may still fit."""
+        groups, found = list[list[Operation]](), {}
+        for at, group in enumerate(self._groups):
+            runs = [list(run) for _, run in groupby(group, is_product)] if at in over else [group]
+            for run in runs:
+                if piece := pieces.get(at) if len(runs) == 1 else len(run) > 1 and self._piece(run):
+                    found[len(groups)] = piece
+                groups.append(run)
+        self._groups = groups
+        return found
 
     def _compile_loop(self, step: Operation, loop: Loop) -> None:
         room = self._room - self._peaks[step.node] + step.facts.cost.temporary_bytes

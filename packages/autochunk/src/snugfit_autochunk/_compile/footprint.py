@@ -18,6 +18,7 @@ from snugfit._graph.infer import CPU, infer
 from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, OpCall, TensorMetadata
 
+aten = torch.ops.aten
 _KERNELS = ("triton_", "cpp_fused", "cpp_CppMicroGemm")
 _NO_MEMORY = ("assert_", "get_raw_stream")
 _SAME_TENSOR = ("copy_if_misaligned", "copy_misaligned")
@@ -29,7 +30,7 @@ def footprint(source: str, inputs: Sequence[TensorMetadata], facts: GraphFacts) 
     run = _Run(facts)
     names = _Names(run)
     exec(compile(ast.Module([call], []), "<inductor wrapper>", "exec"), names)
-    buffers = [_Buffer(each, None) for each in inputs]
+    buffers = [_Buffer(run, each, None) for each in inputs]
     names["call"](*[None] * (len(call.args.args) - 1), buffers)
     return run.peak, run.seconds
 
@@ -45,11 +46,27 @@ class _Memory:
 
 
 class _Buffer:
-    def __init__(self, value: TensorMetadata, memory: _Memory | None) -> None:
-        self.value, self.memory = value, memory
+    """A reduction over both axes leaves partial sums, which the wrapper adds up with these methods."""
+
+    def __init__(self, run: _Run, value: TensorMetadata, memory: _Memory | None) -> None:
+        self.run, self.value, self.memory = run, value, memory
 
     def copy_(self, source: _Buffer, non_blocking: bool = False) -> None:
         """A copy between devices, which allocates nothing."""
+
+    def __getitem__(self, part: slice) -> Any:
+        return self.run.operator(aten.slice.Tensor, self, 0, part.start, part.stop)
+
+    def view(self, *shape: Any) -> Any:
+        return self.run.operator(aten.view, self, list(instances(shape, int)))
+
+    def zero_(self) -> None: ...
+
+    def sum(self, dim: int, keepdim: bool = False) -> Any:
+        return self.run.operator(aten.sum.dim_IntList, self, [dim], keepdim)
+
+    def to(self, dtype: torch.dtype) -> Any:
+        return self if dtype == self.value.dtype else self.run.operator(aten._to_copy, self, dtype=dtype)
 
 
 class _Run:
@@ -59,7 +76,7 @@ class _Run:
     def allocate(self, value: TensorMetadata, size: int | None = None) -> _Buffer:
         size = span_bytes(value) if size is None else size
         return _Buffer(
-            value, _Memory(self, self.facts.rounded(size) if value.device == self.facts.device else 0)
+            self, value, _Memory(self, self.facts.rounded(size) if value.device == self.facts.device else 0)
         )
 
     def spend(self, cost: Cost) -> None:
@@ -72,9 +89,7 @@ class _Run:
         sizes = [min(each.nbytes, span_bytes(each)) for each in buffers]
         touched = max(sum(sizes), 2 * max(sizes, default=0))
         half = TensorMetadata((touched // 8,), (1,), torch.float32, self.facts.device)
-        self.seconds += (
-            _FUSED_SLOWDOWN * self.facts.price(OpCall(torch.ops.aten.clone.default, (half,))).seconds
-        )
+        self.seconds += _FUSED_SLOWDOWN * self.facts.price(OpCall(aten.clone.default, (half,))).seconds
 
     def operator(self, op: Any, *args: Any, out: _Buffer | None = None, **kwargs: Any) -> Any:
         given = list(instances((args, kwargs), _Buffer))
@@ -87,11 +102,28 @@ class _Run:
 
             def buffer(value: TensorMetadata) -> _Buffer:
                 alias, size = next(made)
-                return self.allocate(value, size) if alias is None else _Buffer(value, given[alias].memory)
+                return (
+                    self.allocate(value, size) if alias is None else _Buffer(self, value, given[alias].memory)
+                )
 
             result = substitute(found.output, TensorMetadata, buffer)
-        self.spend(self.facts.price(call))
+        self.spend(self.facts.price(_as_attention(call) if call.op in _ATTENTIONS else call))
         return result
+
+
+_ATTENTIONS = {
+    getattr(aten, f"_scaled_dot_product_{backend}").default
+    for backend in ("cudnn_attention", "efficient_attention", "flash_attention")
+}
+
+
+def _as_attention(call: OpCall) -> OpCall:
+    """Inductor calls a backend by its name. The tables know the call that chose it."""
+    named = call.named()
+    query, key, value = named["query"], named["key"], named["value"]
+    operands = query, key, value, named.get("attn_bias"), named["dropout_p"], named["is_causal"]
+    is_grouped = query.shape[-3] != key.shape[-3]
+    return OpCall(aten.scaled_dot_product_attention.default, operands, {"enable_gqa": is_grouped})
 
 
 # Against a plain copy of the same bytes. Fused kernels often reduce, broadcast or transpose.
@@ -117,15 +149,15 @@ class _Names(dict[str, Any]):
             return lambda shape, stride, dtype: run.allocate(TensorMetadata(shape, stride, dtype, device))
 
         def reinterpret(buffer: _Buffer, shape: Any, stride: Any, offset: int = 0) -> _Buffer:
-            return _Buffer(buffer.value._replace(shape=shape, stride=stride), buffer.memory)
+            return _Buffer(run, buffer.value._replace(shape=shape, stride=stride), buffer.memory)
 
         cuda = SimpleNamespace(_DeviceGuard=lambda _: nullcontext(), set_device=lambda _: None)
         dtypes = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-        aten = _Operators(run, torch.ops.aten)
+        operators = _Operators(run, aten)
         super().__init__(
             torch=SimpleNamespace(**dtypes, cuda=cuda, ops=_Operators(run, torch.ops)),
-            aten=aten,
-            extern_kernels=aten,
+            aten=operators,
+            extern_kernels=operators,
             empty_strided_cpu=empty(CPU),
             empty_strided_cpu_pinned=empty(CPU),
             empty_strided_cuda=empty(run.facts.device),

@@ -31,6 +31,7 @@ from snugfit_autochunk._autograd_private import (
 )
 from snugfit_autochunk._training.draws import generator_states, rewound
 from snugfit_autochunk._training.step_plan import StepPlan
+from snugfit_kernels._scale import scale_
 
 if TYPE_CHECKING:
     from snugfit_autochunk._training.fit_step import StepPlans
@@ -291,9 +292,8 @@ def _laid_out(gradient: Tensor, layout: TensorMetadata) -> Tensor:
 
 
 def _scale(gradient: Tensor, factor: Tensor) -> None:
-    """A tensor with no dimensions would first be rounded to the gradient's dtype."""
     if factor.is_cpu or gradient.device != factor.device:
         if (number := factor.item()) != 1:
             gradient.mul_(number)
     else:
-        gradient.mul_(factor.reshape([1] * gradient.ndim))
+        scale_(gradient, factor)

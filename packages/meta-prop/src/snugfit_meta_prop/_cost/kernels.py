@@ -12,17 +12,21 @@ from snugfit_kernels._add_product import cublas_widens, widening_workspace
 from snugfit_kernels._attention_gradients import gradient_workspace, statistics_workspace
 from snugfit_kernels._cross_entropy import cross_entropy_workspace, weighing_workspace
 from snugfit_kernels._keyed_mask import keyed_mask_workspace
+from snugfit_kernels._layer_norm import has_layer_norm_kernel
+from snugfit_kernels._linear import linear_workspace
 from snugfit_kernels._problem import Wanted, signature_of
 from snugfit_meta_prop._cost.flops import ACCUMULATING_PRODUCTS
 from snugfit_meta_prop._cost.products import _gemm
-from snugfit_meta_prop._cost.seconds import Rates
+from snugfit_meta_prop._cost.seconds import Rates, tiled_share
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
 from snugfit_meta_prop._operators import FUSED_ATTENTION, entry
 
-ours = torch.ops.snugfit
+aten, ours = torch.ops.aten, torch.ops.snugfit
 
 # A call of one of our operators goes through Python and Triton's launcher.
 _LAUNCHES = 4
+# Of the rate in half precision, for three products at half of it.
+_TF32X3_SHARE = 0.14
 _BLOCK_LAUNCHES, _BLOCK_BYTES_A_SCORE = 40, 16
 _WANTED = {
     ours.attention_query_gradient.default: Wanted.QUERY,
@@ -51,6 +55,37 @@ def _product_workspace(call: OpCall, outputs: Outputs) -> list[int]:
     if left.dtype == total.dtype or cublas_widens(left.dtype, total.device.type):
         return _gemm(call.inputs, total)
     return [widening_workspace(left.shape, right.shape, total.device.type)]
+
+
+FLOPS[ours.linear.default] = FLOPS[aten.linear.default]
+FLOPS[ours.layer_norm.default] = FLOPS[aten.layer_norm.default]
+
+
+@entry(TEMPORARIES, [ours.linear.default])
+def _split_weight(call: OpCall, outputs: Outputs) -> list[int]:
+    return [linear_workspace(call["weight"].shape)]
+
+
+@entry(WORK, [ours.linear.default])
+def _linear_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
+    columns, depth = call["weight"].shape
+    busy = tiled_share(rates, 1, output.numel // max(columns, 1), columns) * depth / (depth + rates.tile / 2)
+    work = math.hypot(flops / max(_TF32X3_SHARE * rates.half_flops * busy, 1), moving)
+    return max(rates.start_seconds + work, 2 * _LAUNCHES * rates.launch_seconds)
+
+
+@entry(TEMPORARIES, [ours.layer_norm.default])
+def _norm_workspace(call: OpCall, outputs: Outputs) -> list[int] | None:
+    source, dtypes = call["input"], {each.dtype for each in call.inputs}
+    if has_layer_norm_kernel(source.shape[-1], dtypes, source.device.type):
+        return []
+    twin = OpCall(aten.layer_norm.default, (source, source.shape[-1:], call["weight"], call["bias"]))
+    return TEMPORARIES[twin.op](twin, outputs)
+
+
+@entry(WORK, [ours.layer_norm.default])
+def _norm_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
+    return max(1.1 * moving, _LAUNCHES * rates.launch_seconds)
 
 
 FLOPS[ours.attention_with_statistics.default] = FLOPS[FUSED_ATTENTION]

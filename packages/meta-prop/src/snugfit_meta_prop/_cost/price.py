@@ -14,6 +14,7 @@ from snugfit._graph.effects import is_foreign
 from snugfit._graph.infer import META, infer, meta_arguments, output_device, plain_dispatch, storage_id
 from snugfit._graph.values import instances, substitute
 from snugfit._registry import manager
+from snugfit._torch_private import uses_tf32
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost.allocator import rounded
@@ -36,8 +37,8 @@ def pricer() -> Callable[[OpCall], Cost]:
         backends.cuda.cudnn_sdp_enabled(),
         torch.cuda.is_initialized(),
         backends.mkldnn.enabled,
-        private.uses_tf32("matmul"),
-        private.uses_tf32("convolution"),
+        uses_tf32("matmul"),
+        uses_tf32("convolution"),
     )
     return partial(_price, settings)
 

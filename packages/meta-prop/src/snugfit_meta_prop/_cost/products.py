@@ -11,6 +11,7 @@ import torch
 
 from snugfit._graph.layouts import CONVOLUTIONS, HALF, is_channels_last, is_dense_channels_last, uses_onednn
 from snugfit._graph.values import is_contiguous
+from snugfit._torch_private import uses_tf32
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs
@@ -151,7 +152,7 @@ def cudnn_workspace(
     if depthwise and not last and not transposed:
         return []  # Torch has its own kernel for these.
     multiple = 8 if depthwise or groups == 1 else 16 * groups
-    if image.dtype not in HALF and not private.uses_tf32("convolution"):
+    if image.dtype not in HALF and not uses_tf32("convolution"):
         stages, multiple = last or groups > 1, 1
     else:
         aligned = image.shape[1] % multiple == 0 and output.shape[1] % multiple == 0

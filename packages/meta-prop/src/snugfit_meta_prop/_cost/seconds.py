@@ -11,8 +11,8 @@ import torch
 
 from snugfit._graph.layouts import CONVOLUTIONS, HALF
 from snugfit._graph.values import memory_order, span_bytes
+from snugfit._torch_private import uses_tf32
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost.flops import ACCUMULATING_PRODUCTS
 from snugfit_meta_prop._cost.tables import WORK
 from snugfit_meta_prop._operators import (
@@ -97,6 +97,8 @@ def seconds_of(
 
 # Estimates, not measurements: the least depth of a share, and the most of the device that shares fill.
 _SPLIT_DEPTH, _SPLIT_BUSY = 2048, 0.5
+# In half precision with rows that are no multiple of 16 bytes, as for 50,257 logits: 100 to 135 TFLOP/s.
+_MISALIGNED_SHARE = 0.17
 _ONLY_ALLOCATES = set(operators("empty.memory_format empty_strided empty_like"))
 _GATHERS = set(operators("embedding index.Tensor index_select gather"))
 _OVERWRITES = set(operators("copy_.default fill_.Scalar fill_.Tensor zero_.default"))
@@ -118,12 +120,12 @@ def _stride_penalty(call: OpCall, output: TensorMetadata) -> float:
 def _peak_flops(rates: Rates, tensor: TensorMetadata, kind: str) -> float:
     if tensor.dtype in HALF:
         return rates.half_flops
-    if tensor.dtype == torch.float32 and tensor.device.type == "cuda" and private.uses_tf32(kind):
+    if tensor.dtype == torch.float32 and tensor.device.type == "cuda" and uses_tf32(kind):
         return rates.half_flops / 2
     return rates.fp32_flops
 
 
-def _tiled(rates: Rates, batch: int, rows: int, columns: int) -> float:
+def tiled_share(rates: Rates, batch: int, rows: int, columns: int) -> float:
     """The share of the device that a product keeps busy: small matrices leave tiles and cores idle."""
     tile = [
         min(rates.tile, max(rates.tile // 4, 1 << (max(size, 1) - 1).bit_length()))
@@ -140,19 +142,26 @@ def _product(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, mov
     batched = sum(tensor.ndim > 2 for tensor in call.inputs) > 1
     rows = output.shape[-2] if batched else output.numel // max(columns, 1)
     matrices, depth = output.numel // max(rows * columns, 1), flops / max(2 * output.numel, 1)
-    busy = _tiled(rates, matrices, rows, columns)
+    busy = tiled_share(rates, matrices, rows, columns)
     if output.device.type == "cuda" and matrices == 1:
         # cuBLAS shares a long inner axis, such as that of a weight's gradient, among idle multiprocessors.
         busy = max(busy, min(busy * depth / _SPLIT_DEPTH, _SPLIT_BUSY))
     # A short inner axis leaves little work to hide each tile's loads and stores behind.
     rate = _peak_flops(rates, call.inputs[-1], "matmul") * busy * max(depth, 1) / (depth + rates.tile / 4)
+    if output.device.type == "cuda" and any(map(_is_misaligned, (*call.inputs[-2:], output))):
+        rate *= _MISALIGNED_SHARE
     return math.hypot(flops / rate, moving)
+
+
+def _is_misaligned(matrix: TensorMetadata) -> bool:
+    pitches = (step for size, step in zip(matrix.shape[-2:], matrix.stride[-2:], strict=True) if size > 1)
+    return matrix.dtype in HALF and any(step > 1 and step % 8 for step in pitches)
 
 
 @entry(WORK, CONVOLUTIONS)
 def _convolution(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     channels = call.inputs[1].shape[0]
-    busy = _tiled(rates, 1, output.numel // max(channels, 1), channels)
+    busy = tiled_share(rates, 1, output.numel // max(channels, 1), channels)
     return flops / (0.9 * _peak_flops(rates, output, "convolution") * busy) + moving
 
 
@@ -160,7 +169,7 @@ def _convolution(call: OpCall, output: TensorMetadata, rates: Rates, flops: int,
 def _attention(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
     rows, width = output.shape[-2:]
     is_ours = call.op.namespace == "snugfit"
-    busy = _tiled(rates, output.numel // max(rows * width, 1), rows, rates.tile)
+    busy = tiled_share(rates, output.numel // max(rows * width, 1), rows, rates.tile)
     # The softmax costs the same for any head width, so it weighs most on narrow heads.
     if output.dtype in HALF:
         rate = rates.half_flops * min(width / 118, 0.85)

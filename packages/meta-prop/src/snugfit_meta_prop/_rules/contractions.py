@@ -125,7 +125,7 @@ def _addmm(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 
 @rule("linear.default")
-def _linear(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+def linear_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     source, weight, *bias = call.inputs
 
     def add(emit: Emit, named: dict[str, Any], total: Any) -> None:

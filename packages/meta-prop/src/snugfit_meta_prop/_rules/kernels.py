@@ -12,8 +12,8 @@ from snugfit._graph.infer import infer
 from snugfit._graph.layouts import HALF
 from snugfit._graph.values import instances
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
-from snugfit_meta_prop._rules.contractions import add_into
-from snugfit_meta_prop._rules.table import again, aten, broadcast, pointwise, rule
+from snugfit_meta_prop._rules.contractions import add_into, linear_axes
+from snugfit_meta_prop._rules.table import again, aten, broadcast, first_input, pointwise, rule
 
 ours = torch.ops.snugfit
 
@@ -21,6 +21,16 @@ ours = torch.ops.snugfit
 @rule([ours.keyed_mask.default])
 def _keyed_mask(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     return pointwise(call, output)
+
+
+@rule([ours.linear.default])
+def _linear(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return linear_axes(call, output)
+
+
+@rule([ours.layer_norm.default])
+def _layer_norm(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return first_input(call, output, range(output.ndim - 1))
 
 
 def _of_scores(call: OpCall, result: TensorMetadata) -> Iterator[tuple[int, int, list[Along | None]]]:

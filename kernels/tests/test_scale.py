@@ -1,0 +1,23 @@
+"""`scale_` against its twin."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from snugfit_kernels._scale import scale_, scale_twin
+
+SCALED = "__import__('snugfit_kernels._scale')._scale.scale_(tensor, factor) or tensor"
+
+
+@pytest.mark.parametrize("number", [1.0, 1.001, math.nan])
+def test_it_scales_as_its_twin_does(number, run):
+    base, factor = torch.randn(1031, 1019, device=run.device), torch.tensor(number, device=run.device)
+    for tensor in (base.to(run.half), base.view(-1)[3:].clone(), base.clone().T, base[0, 0].double()):
+        scale_twin(expected := tensor.clone(), factor)
+        if run.pool:
+            tensor = run.pool.submit(eval, SCALED, {"tensor": tensor, "factor": factor}).result()
+        else:
+            scale_(tensor, factor)
+        assert_close(tensor, expected, rtol=0, atol=0, equal_nan=True)
