@@ -120,3 +120,10 @@ def take_over(optimizer: torch.optim.Optimizer, cls: type) -> None:
 
         vars(step)["_wrapped_by_lr_sched"] = True
         own["step"] = step
+
+
+def raw_stream(device: torch.device) -> int:
+    """`current_stream` makes an object each time, which was a tenth of a step's Python."""
+    return torch._C._cuda_getCurrentRawStream(
+        torch.cuda.current_device() if device.index is None else device.index
+    )

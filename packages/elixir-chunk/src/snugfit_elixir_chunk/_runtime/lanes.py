@@ -19,6 +19,7 @@ import torch
 
 from snugfit import SnugfitError
 from snugfit._sizes import format_size
+from snugfit_elixir_chunk._torch_private import raw_stream
 
 _PORTABLE = 1  # cudaHostRegisterPortable
 # For the model's thread, autograd's and the feeder. An update is bound by memory, and as fast on 13 of 16
@@ -93,6 +94,8 @@ class Lanes:
 
     def _callers_stream(self) -> Any:
         """Autograd delivers gradients on the stream of the `offload` call, whichever the model runs on."""
+        if self.device.type == "cuda" and raw_stream(self.device) == self._latest.cuda_stream:
+            return self._latest
         stream = self._api.current_stream(self.device)
         if stream != self._latest:
             stream.wait_stream(self._latest)
