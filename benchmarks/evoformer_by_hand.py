@@ -1,6 +1,7 @@
 """The Evoformer block as an expert would chunk it: each stage loops over rows and writes in place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,17 @@ def _attend(stage: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     )
     mixed = scaled_dot_product_attention(q, k, v, attn_mask=bias).transpose(1, 2).flatten(-2)
     return x + attention.out(mixed[None] * attention.gate(normed).sigmoid())
+
+
+def _attend_whole(kernel: Callable[..., Tensor], stage: Any, pair: Tensor) -> Tensor:
+    """By a kernel for triangle attention, which takes all rows at once."""
+    attention, normed = stage.attention, stage.norm(pair)
+    q, k, v = (
+        p(normed).unflatten(-1, (-1, 32)).movedim(3, 1) for p in (attention.q, attention.k, attention.v)
+    )
+    hidden = torch.zeros(pair.shape[:3], dtype=torch.bool, device=pair.device)
+    mixed = kernel(q, k, v, _pair_bias(stage, pair), hidden).movedim(1, 3).flatten(-2)
+    return pair + attention.out(mixed * attention.gate(normed).sigmoid())
 
 
 def _pair_bias(stage: Any, pair: Tensor) -> Tensor:
@@ -38,11 +50,15 @@ def _transition(stage: Any, x: Tensor) -> Tensor:
     return stage(x)
 
 
-def by_hand(block: Any, rows: int, wrap: Callable[[Any], Any] = lambda body: body) -> Callable[..., Any]:
+def by_hand(
+    block: Any, rows: int, wrap: Callable[[Any], Any] = lambda body: body, triangle_kernel: Any = None
+) -> Callable[..., Any]:
     """With torch's fused attention. `wrap` compiles the loop bodies."""
     attend, pair_bias, outer, sides, update, transition = map(
         wrap, (_attend, _pair_bias, _outer, _sides, _triangle_update, _transition)
     )
+
+    whole = wrap(partial(_attend_whole, triangle_kernel))
 
     def loop(source: Tensor, target: Tensor, body: Callable[[Tensor, slice], Tensor]) -> Tensor:
         for start in range(0, source.shape[1], rows):
@@ -68,8 +84,11 @@ def by_hand(block: Any, rows: int, wrap: Callable[[Any], Any] = lambda body: bod
         pair = loop(pair, torch.empty_like(pair), lambda z, part: outer(block.outer, z, a[:, :, part], b))
         triangle(block.outgoing, pair)
         triangle(block.incoming, pair)
-        attention(block.start, pair, pair, pair)
-        attention(block.end, *[pair.transpose(1, 2)] * 3)
+        if triangle_kernel is None:
+            attention(block.start, pair, pair, pair)
+            attention(block.end, *[pair.transpose(1, 2)] * 3)
+        else:
+            pair = whole(block.end, whole(block.start, pair).transpose(1, 2)).transpose(1, 2)
         return node, loop(pair, pair, lambda z, _: transition(block.pair_transition, z))
 
     return run

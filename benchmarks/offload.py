@@ -6,6 +6,7 @@ python benchmarks/offload.py --device cpu --tiny    # Only shows that the code r
 
 import argparse
 import importlib.util
+import json
 import os
 import resource
 import subprocess
@@ -174,7 +175,7 @@ def offloaded(row: "Row", workload: Workload, inputs: Any, options: Options) -> 
     if row.process_gib:
         host_budget = row.process_gib * GIB - _peak_host_bytes() - LATER_HOST_BYTES
     model, optimizer = snugfit.offload(
-        model,
+        snugfit.fit(model, outputs=("loss",)),
         torch.optim.AdamW(model.parameters(), LEARNING_RATE),
         kwargs=inputs,
         device_budget=row.device_bytes(options),
@@ -269,6 +270,11 @@ def measure(row: Row, options: Options) -> None:
         f"  device {device_bytes / GIB:6.2f} GiB  host {host_bytes / GIB:5.1f} GiB"
         f"  start-up {start_seconds:4.0f} s  loss {first_loss:.3f} to {losses[-1]:.3f}"
     )
+    if options.records:
+        figures = {"seconds": seconds, "device_bytes": device_bytes, "host_bytes": host_bytes}
+        record = {"workload": "offload", "way": row.title, "start_seconds": start_seconds, **figures}
+        with open(options.records, "a", encoding="utf-8") as file:
+            print(json.dumps(record), file=file)
     if usage.reserved_bytes is not None:
         lines.insert(0, f"the allocator reserves {usage.reserved_bytes / GIB:.2f} GiB")
     print("".join(f"    {line}\n" for line in lines), end="", flush=True)
@@ -292,6 +298,7 @@ def _why_skipped(row: Row, options: Options) -> str | None:
 
 def _in_own_process(name: str, options: Options) -> bool:
     flags = [f"--device={options.device}", f"--steps={options.steps}", f"--save={options.save}"]
+    flags += [f"--records={options.records}"]
     flags += ["--tiny"] * options.tiny + ["--plans"] * options.plans
     if code := subprocess.run([sys.executable, __file__, name, "--here", *flags]).returncode:
         print(f"  {ROWS[name].title:36}FAILED with exit code {code}", flush=True)
@@ -305,6 +312,7 @@ def _options() -> Options:
     parser.add_argument("--tiny", action="store_true", help="toy models, and device budgets to match")
     parser.add_argument("--steps", type=int, default=10, help="how many are timed")
     parser.add_argument("--save", default="", metavar="FOLDER", help="also save there, then delete the save")
+    parser.add_argument("--records", default="", metavar="FILE", help="add the figures there, for report.py")
     parser.add_argument("--plans", action="store_true", help="print each plan")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True, help="the other ways")
     parser.add_argument("--here", action="store_true", help="run one row in this process")

@@ -1,0 +1,189 @@
+"""The workloads, and each one's peers: what a user gets today."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from evoformer_by_hand import by_hand
+from torch.utils.checkpoint import checkpoint
+
+from snugfit_models import Evoformer
+
+Way = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Every way is called with `args` and `kwargs`, and `then` gives the tensors to compare."""
+
+    model: Way
+    args: Sequence[Any] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    then: Callable[[Any], Any] = lambda result: result
+    outputs: tuple[str, ...] | None = None
+    peers: dict[str, Callable[[], Way]] = field(default_factory=dict)
+    """Each makes a way, or raises ImportError."""
+    exact: Callable[[], Any] | None = None
+    """What errors are measured against, if not eager."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    case: Callable[[], Case]
+    dtype: torch.dtype
+    budgets_mib: Sequence[int]
+    """The first also runs with `compile=True`."""
+    trains: bool = False
+    apart: Sequence[str] = ()
+    """Peers that need a process of their own, as they patch a library or the model."""
+
+
+def _compiled(function: Way) -> Way:
+    return torch.compile(function, dynamic=False)
+
+
+def _evoformer(dtype: torch.dtype) -> Case:
+    def with_trifast() -> Way:
+        from trifast import triangle_attention
+
+        return by_hand(model, 100, _compiled, triangle_attention)
+
+    model = Evoformer().to("cuda", dtype).eval()
+    shapes = (1, 300, 800, 256), (1, 800, 800, 128)
+    peers = {
+        "`torch.compile`": partial(_compiled, model),
+        "by hand": partial(by_hand, model, 100),
+        "the expert": partial(by_hand, model, 100, _compiled),
+        "the expert with trifast": with_trifast,
+    }
+    return Case(model, [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes], peers=peers)
+
+
+def _esmfold() -> Case:
+    from transformers.models.esm.configuration_esm import TrunkConfig
+    from transformers.models.esm.modeling_esmfold import EsmFoldTriangularSelfAttentionBlock
+
+    with torch.device("cuda"):
+        block = EsmFoldTriangularSelfAttentionBlock(TrunkConfig()).eval()
+        inputs = torch.randn(1, 1024, 1024), torch.randn(1, 1024, 1024, 128), torch.ones(1, 1024)
+    for parameter in block.parameters():  # Many of its layers start at zero, which would hide errors.
+        if not parameter.any():
+            parameter.normal_(std=0.02)
+    peers = {
+        "`torch.compile`": partial(_compiled, block),
+        "its own `chunk_size=16`": lambda: partial(block, chunk_size=16),
+    }
+    return Case(block, inputs, peers=peers)
+
+
+def _backward_into(model: torch.nn.Module) -> Callable[[torch.Tensor], list[torch.Tensor]]:
+    """Gives a function that ends a step, into gradients that exist. It returns a few of them."""
+    weights = list(model.parameters())
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)
+    watched = [each.grad for each in weights if each.ndim > 1 and each.nbytes <= 8 << 20][:4]
+
+    def finish(loss: torch.Tensor) -> list[torch.Tensor]:
+        for each in watched:
+            each.zero_()
+        loss.backward()
+        return watched
+
+    return finish
+
+
+def _llama(length: int, trains: bool) -> Case:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    def checkpointed() -> Way:
+        twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+        twin.gradient_checkpointing_enable()
+        return twin
+
+    def liger(twin: Any) -> Way:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=twin)
+        return partial(twin, skip_logits=True)
+
+    sizes = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    config = LlamaConfig(**sizes, **heads, max_position_embeddings=131072, tie_word_embeddings=True)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train(trains)
+        tokens = torch.randint(config.vocab_size, (1, length))
+    peers = {"`torch.compile`": partial(_compiled, model), "Liger": lambda: liger(model)}
+    if trains:
+        peers |= {
+            "checkpointing": checkpointed,
+            "Liger + checkpointing": lambda: liger(checkpointed()),
+        }
+    finish = _backward_into(model) if trains else lambda loss: loss
+    inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    return Case(model, (), inputs, lambda result: finish(result.loss), ("loss",), peers)
+
+
+def _vae() -> Case:
+    from diffusers import AutoencoderKL
+
+    def tiled() -> Way:
+        (other := copy.deepcopy(model)).enable_tiling()
+        return other.decode
+
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    sizes = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "sample_size": 512}
+    model = AutoencoderKL(**blocks, **sizes).to("cuda", torch.bfloat16).eval()
+    # A gradient across the image gives each tile other statistics, as a real picture has.
+    latent = (torch.randn(1, 4, 256, 256) + torch.linspace(-1, 1, 256)).to("cuda", torch.bfloat16)
+    peers = {"`torch.compile`": partial(_compiled, model.decode), "`enable_tiling()`": tiled}
+    return Case(
+        model.decode, [latent], peers=peers, exact=lambda: copy.deepcopy(model).float().decode(latent.float())
+    )
+
+
+def _evoformer_training() -> Case:
+    def loss(msa: torch.Tensor, pair: torch.Tensor, checkpoints: bool = False) -> torch.Tensor:
+        for block in blocks:
+            msa, pair = checkpoint(block, msa, pair, use_reentrant=False) if checkpoints else block(msa, pair)
+        return msa.float().square().mean() + pair.float().square().mean()
+
+    with torch.device("cuda"):
+        blocks = torch.nn.ModuleList(Evoformer() for _ in range(4)).bfloat16()
+        inputs = torch.randn(1, 128, 384, 256).bfloat16(), torch.randn(1, 384, 384, 128).bfloat16()
+    peers = {"checkpointing": lambda: partial(loss, checkpoints=True)}
+    return Case(loss, inputs, then=_backward_into(blocks), peers=peers)
+
+
+HALF, FULL = torch.bfloat16, torch.float32
+WORKLOADS = {
+    "evoformer-bf16": Workload(
+        "Evoformer block, 300 × 800, bf16", partial(_evoformer, HALF), HALF, (1000, 600, 700, 2000)
+    ),
+    "evoformer-fp32": Workload(
+        "Evoformer block, 300 × 800, fp32", partial(_evoformer, FULL), FULL, (2000, 1100, 1400, 4000)
+    ),
+    "esmfold": Workload("ESMFold block, 1,024 residues, fp32", _esmfold, FULL, (2500, 1500, 5000)),
+    "llama": Workload(
+        "Llama 1B shape, loss of 32,768 tokens, bf16",
+        partial(_llama, 32768, False),
+        HALF,
+        (1500, 500, 3000),
+        apart=("Liger",),
+    ),
+    "llama-training": Workload(
+        "Llama 1B shape, training on 16,384 tokens, bf16",
+        partial(_llama, 16384, True),
+        HALF,
+        (3000, 6000, 20000),
+        trains=True,
+        apart=("Liger", "Liger + checkpointing"),
+    ),
+    "vae": Workload("VAE decode, 2,048 px, bf16", _vae, HALF, (3300, 6000)),
+    "evoformer-training": Workload(
+        "Four Evoformer blocks, training on 128 × 384, bf16", _evoformer_training, HALF, (3000, 6000), True
+    ),
+}
