@@ -12,6 +12,7 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -27,11 +28,16 @@ OFFLOAD = "offload"
 _OFFLOAD_ROWS = "deepspeed", "snugfit-9"
 
 
+def _parts(name: str) -> list[str]:
+    workload = WORKLOADS[name]
+    return ["peers", "snugfit", *["compiled"] * workload.compiles, *["apart"] * bool(workload.apart)]
+
+
 def _makers(name: str, part: str, case: Any) -> dict[str, Callable[[], measure.Prepared]]:
     workload = WORKLOADS[name]
-    if part == "snugfit":
-        options = [*((each, False) for each in workload.budgets_mib), (workload.budgets_mib[0], True)]
-        return {f"snugfit {each}": partial(measure.fitted, case, *each) for each in options}
+    if part in ("snugfit", "compiled"):
+        budgets = workload.budgets_mib[: 1 if part == "compiled" else None]
+        return {f"{part} {each}": partial(measure.fitted, case, each, part == "compiled") for each in budgets}
     peers = {"eager": lambda: case.model, **case.peers}
     chosen = [each for each in peers if (each in workload.apart) == (part == "apart")]
     return {each: lambda each=each: measure.prepared(case, each, peers[each]()) for each in chosen}
@@ -42,7 +48,7 @@ def _work(name: str, part: str, path: Path, ready: Any, turn: Any) -> None:
         with path.open("a", encoding="utf-8") as file:
             print(json.dumps({"workload": name, **record}), file=file)
 
-    workload, ways = WORKLOADS[name], []
+    workload, ways, began = WORKLOADS[name], [], time.monotonic()
     torch.manual_seed(0)
     torch.set_grad_enabled(workload.trains)
     torch._dynamo.config.recompile_limit = 64
@@ -54,6 +60,7 @@ def _work(name: str, part: str, path: Path, ready: Any, turn: Any) -> None:
         for title, make in _makers(name, part, case).items():
             try:
                 ways.append(make())
+                print(f"{name}: {title} is ready after {time.monotonic() - began:.0f} s", file=sys.stderr)
             except Exception as error:
                 traceback.print_exc()
                 note({"way": title, "failure": f"{type(error).__name__}: {str(error).splitlines()[0]}"})
@@ -79,9 +86,7 @@ def _work(name: str, part: str, path: Path, ready: Any, turn: Any) -> None:
 
 def _run(names: list[str], path: Path) -> bool:
     context = multiprocessing.get_context("spawn")
-    jobs = [
-        (n, p) for n in names for p in ("peers", "snugfit", "apart") if p != "apart" or WORKLOADS[n].apart
-    ]
+    jobs = [(name, part) for name in names for part in _parts(name)]
     shared = path, context.Barrier(len(jobs)), context.Lock()
     processes = [context.Process(target=_work, args=(*job, *shared)) for job in jobs]
     for process in processes:

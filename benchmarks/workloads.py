@@ -36,8 +36,9 @@ class Workload:
     case: Callable[[], Case]
     dtype: torch.dtype
     budgets_mib: Sequence[int]
-    """The first also runs with `compile=True`."""
     trains: bool = False
+    compiles: bool = True
+    """Whether the first budget also runs with `compile=True`."""
     apart: Sequence[str] = ()
     """Peers that need a process of their own, as they patch a library or the model."""
 
@@ -184,6 +185,11 @@ WORKLOADS = {
     ),
     "vae": Workload("VAE decode, 2,048 px, bf16", _vae, HALF, (3300, 6000)),
     "evoformer-training": Workload(
-        "Four Evoformer blocks, training on 128 × 384, bf16", _evoformer_training, HALF, (3000, 6000), True
+        "Four Evoformer blocks, training on 128 × 384, bf16",
+        _evoformer_training,
+        HALF,
+        (3000, 6000),
+        trains=True,
+        compiles=False,
     ),
 }

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+import snugfit
 from snugfit._graph.devices import retargeted
 from snugfit._registry import ask
 from snugfit.plugin import Call
 from snugfit_autochunk._fit_graph import fit_graph
-from snugfit_autochunk._fragmentation import reserved_bytes
+from snugfit_autochunk._fragmentation import insert_releases, release_cache, reserved_bytes
 from snugfit_autochunk._hooks import analyse
 from snugfit_models import Evoformer
 
@@ -48,6 +49,41 @@ def test_it_agrees_with_the_real_allocator(function):
         before = torch.cuda.memory_reserved()
         function(x)
         assert torch.cuda.memory_reserved() - before == predicted(function, x)
+
+
+def pinning(x):
+    """`kept` is cut from the first large segment, and two more of those are then alive beside it."""
+    kept = x.flip(0).sum() * x[:6]
+    return kept, x.flip(0).flip(1)
+
+
+def test_a_plan_releases_the_cache_only_where_a_small_tensor_would_hold_a_large_segment():
+    x = torch.empty(64, MIB, device="meta")
+    for function, releases in ((pinning, [torch.ops.aten.mul.Tensor]), (steady, [])):
+        captured = ask("snugfit_capture", call=Call(function, (x,), {})).graph
+        graph, device = retargeted(captured, torch.device("cuda"))
+        insert_releases(graph, analyse(graph, device), None)
+        found = graph.find_nodes(op="call_function", target=release_cache)
+        assert [node.next.target for node in found] == releases
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_smallest_plan_runs_call_after_call_on_a_card_with_little_more():
+    model = Evoformer().to("cuda", torch.bfloat16).eval()
+    inputs = [
+        torch.randn(1, *each, device="cuda").bfloat16() for each in ((128, 1500, 256), (1500, 1500, 128))
+    ]
+    fitted = snugfit.fit(model, "1300MiB")
+    assert "release_cache" in fitted.plan(*inputs).code
+    expected = fitted(*inputs)[0].cpu()
+    torch.cuda.empty_cache()
+    cap = torch.cuda.memory_reserved() + 1.15 * 1300 * MIB
+    torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+    try:
+        assert all(torch.equal(fitted(*inputs)[0].cpu(), expected) for _ in range(3))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @torch.no_grad()

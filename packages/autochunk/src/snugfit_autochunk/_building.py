@@ -15,16 +15,14 @@ from snugfit._sizes import format_size
 from snugfit.plugin import GraphFacts, LoopSummary
 from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
 from snugfit_autochunk._emit.loop import Loop
-from snugfit_autochunk._fragmentation import reserved_bytes
+from snugfit_autochunk._fragmentation import MOST_RESERVED, SMALLEST_BUDGET, reserved_bytes
 from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._planner import Planner
 from snugfit_autochunk._search.select import Edge, Structure, structure_of
 
 _MOST_COMPILES, _ROOM_FOR_INDUCTOR = 3, 0.8
 # On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
-_MOST_RESERVED, _MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.1, 1.04, 16
-# Below this the allocator's 20 MiB segments decide the reserve, not the plan.
-_SMALLEST_BUDGET = 256 << 20
+_MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.04, 16
 # Building a deep graph again takes seconds.
 _MOST_NODES_REBUILT = 8000
 
@@ -64,16 +62,16 @@ def _build(planner: Planner, path: list[Edge], budget: float) -> Built:
 def within(planner: Planner, budget: int) -> Built | None:
     """On CUDA: the largest plan on a fixed ladder whose reserve is near the budget, or else the smallest
     that is not much slower. As the rungs do not depend on the budget, a tighter one never gets more."""
-    if planner.device.type != "cuda" or budget < _SMALLEST_BUDGET:
+    if planner.device.type != "cuda" or budget < SMALLEST_BUDGET:
         return fastest(planner, budget)
     built = fastest(planner, _rung_below(budget))
     if built is None:
         return fastest(planner, budget)
     slowest = built.facts.seconds * _MOST_SLOWDOWN
     for _ in range(_MOST_NODES_REBUILT // len(built.graph.nodes)):
-        if reserved_bytes(built.graph, built.facts) <= budget * _MOST_RESERVED:
+        if reserved_bytes(built.graph, built.facts) <= budget * MOST_RESERVED:
             break
-        if planner.selector.fastest(built.facts.peak_bytes / _MOST_RESERVED) is None:
+        if planner.selector.fastest(built.facts.peak_bytes / MOST_RESERVED) is None:
             break  # A few tensors fill this plan, and smaller pieces would hardly change its reserve.
         smaller = fastest(planner, _rung_below(built.facts.peak_bytes - 1))
         if smaller is None or smaller.facts.seconds > slowest:

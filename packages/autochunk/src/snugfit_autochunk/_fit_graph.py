@@ -10,6 +10,7 @@ from snugfit._graph.facts import timed
 from snugfit._progress import progress
 from snugfit.plugin import FittedGraph, GraphFacts
 from snugfit_autochunk import _building as building
+from snugfit_autochunk._fragmentation import insert_releases
 from snugfit_autochunk._hooks import analyse
 from snugfit_autochunk._passes import prepared
 from snugfit_autochunk._passes.row_kernels import use_layer_norm_kernel, use_linear_kernel
@@ -48,6 +49,7 @@ def fit_graph(
     if compile:
         built = building.compiled(built, built.facts.peak_bytes if budget is None else budget)
     loops, facts = list(building.summaries(built)), built.facts
+    insert_releases(built.graph, facts, budget)
     module = building.module_of(built.graph)
     return FittedGraph(module, facts.peak_bytes, facts.seconds, loops, built.structure, timeline=timed(facts))
 

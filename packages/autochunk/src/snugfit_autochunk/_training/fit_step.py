@@ -195,7 +195,7 @@ class StepPlans:
             joint, built = best
             if self._compile:
                 built = building.compiled(built, built.facts.peak_bytes if room is None else room)
-            plan = finished(built, joint.early)
+            plan = finished(built, joint.early, room)
         return joint, plan.beside(joint.beside_bytes)
 
     def _joint(self, seeds: tuple[int, ...], divided: bool, again: bool) -> _Joint:

@@ -13,6 +13,7 @@ from snugfit._graph.facts import forward_seconds, timed
 from snugfit._graph.steps import Absence, give_gradient, give_results
 from snugfit.plugin import GraphFacts, LoopSummary, TensorMetadata
 from snugfit_autochunk import _building as building
+from snugfit_autochunk._fragmentation import insert_releases
 from snugfit_autochunk._planner import Planner
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue, Structure
@@ -100,7 +101,7 @@ def search(
     return building.fastest(planner, budget) or building.smallest_or_refusal(planner, budget)
 
 
-def finished(built: building.Built, early: bool) -> StepPlan:
+def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan:
     graph, facts, schedule = built.graph, built.facts, built.planner.selector.schedules[0]
     turn = next(node for node in graph.nodes if node.target is give_results)
     later = [node for node in graph.nodes if node > turn and node.op != "output"]
@@ -129,6 +130,7 @@ def finished(built: building.Built, early: bool) -> StepPlan:
         ],
         "results_read_later": [at for at, node in enumerate(turn.args) if facts.nodes[node].storage in read],
     }
+    insert_releases(graph, facts, budget)
     replay_draws(graph, devices_of(program.graph))
     module = building.module_of(graph)
     return StepPlan(module.forward, module.code, **known)
