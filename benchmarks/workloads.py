@@ -51,7 +51,8 @@ def _evoformer(dtype: torch.dtype) -> Case:
     def with_trifast() -> Way:
         from trifast import triangle_attention
 
-        return by_hand(model, 100, _compiled, triangle_attention)
+        # Inductor fails to build its kernel, so it runs between two compiled parts.
+        return by_hand(model, 100, _compiled, torch.compiler.disable(triangle_attention))
 
     model = Evoformer().to("cuda", dtype).eval()
     shapes = (1, 300, 800, 256), (1, 800, 800, 128)

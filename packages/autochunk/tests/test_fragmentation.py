@@ -57,14 +57,14 @@ def pinning(x):
     return kept, x.flip(0).flip(1)
 
 
-def test_a_plan_releases_the_cache_only_where_a_small_tensor_would_hold_a_large_segment():
+def test_a_plan_releases_the_cache_only_if_a_small_tensor_would_hold_a_large_segment():
     x = torch.empty(64, MIB, device="meta")
-    for function, releases in ((pinning, [torch.ops.aten.mul.Tensor]), (steady, [])):
+    for function, releases in ((pinning, {"flip", "mul"}), (steady, set())):
         captured = ask("snugfit_capture", call=Call(function, (x,), {})).graph
         graph, device = retargeted(captured, torch.device("cuda"))
         insert_releases(graph, analyse(graph, device), None)
         found = graph.find_nodes(op="call_function", target=release_cache)
-        assert [node.next.target for node in found] == releases
+        assert {node.next.target.overloadpacket.__name__ for node in found} == releases
 
 
 @pytest.mark.gpu

@@ -27,7 +27,7 @@ MOST_RESERVED = 1.1
 # Below this the allocator's 20 MiB segments decide the reserve, not the plan.
 SMALLEST_BUDGET = 256 << 20
 # A later call starts with the segments that the one before it left.
-_CALLS, _MOST_ROUNDS = 3, 8
+_CALLS, _MOST_ROUNDS, _LARGE_SHARE = 3, 8, 8
 
 
 def reserved_bytes(graph: fx.Graph, facts: GraphFacts) -> int:
@@ -65,7 +65,11 @@ def release_cache(is_needed: bool) -> None:
 
 def _places(requests: Sequence[_Request], room: float) -> set[fx.Node]:
     """A release moves what follows it, so the replay is repeated. The best round wins."""
-    best, least, places = set[fx.Node](), math.inf, set[fx.Node]()
+    if _Allocator(room).replay([*requests] * _CALLS) <= room:
+        return set()
+    # Workspaces are known only by their bounds, so the replay may miss where a large tensor really lands.
+    places = {each.maker for each in requests if each.outlives and each.size > room / _LARGE_SHARE}
+    best, least = places, math.inf
     for _ in range(_MOST_ROUNDS):
         allocator = _Allocator(room)
         if (reserve := allocator.replay([*requests] * _CALLS, places)) < least:
@@ -81,6 +85,8 @@ class _Request:
     maker: fx.Node
     """A node of the whole graph, never one of a loop's body."""
     size: int
+    outlives: bool = False
+    """Whether it is still alive after its maker."""
 
 
 @dataclass(eq=False)
@@ -173,7 +179,7 @@ def _requests(graph: fx.Graph, facts: GraphFacts, loop: fx.Node | None = None) -
         else:
             # The analysis adds 1 MiB to a large request, for a block that is not split.
             scratch = _Request(maker, known.cost.temporary_bytes - _MIB)
-            held[node] = _Request(maker, known.allocated_bytes - _MIB)
+            held[node] = _Request(maker, known.allocated_bytes - _MIB, loop is None)
             yield from (each for each in (scratch, held[node], scratch) if each.size > _SMALL)
         freed = (held.pop(storage) for storage in dying.get(node, ()) if storage in held)
         yield from (each for each in freed if each.size > _SMALL)
