@@ -125,8 +125,14 @@ def _llama(length: int, trains: bool) -> Case:
             "Liger + checkpointing": lambda: liger(checkpointed()),
         }
     finish = _backward_into(model) if trains else lambda loss: loss
+
+    def then(result: Any) -> Any:
+        loss = result.loss
+        del result  # A peer's logits must not last through the backward pass.
+        return finish(loss)
+
     inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-    return Case(model, (), inputs, lambda result: finish(result.loss), ("loss",), peers)
+    return Case(model, (), inputs, then, ("loss",), peers)
 
 
 def _vae() -> Case:

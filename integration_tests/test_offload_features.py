@@ -124,10 +124,10 @@ EASIER = [name for name in CASES if name not in HARDEST]
 @pytest.mark.parametrize(
     ("world", "names"),
     [
-        *((1, list(CASES)), (2, HARDEST), (4, HARDEST[1:])),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in ((2, EASIER), (4, [*EASIER, HARDEST[0]]))),
+        *((1, list(CASES)), (2, HARDEST)),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in ((2, EASIER), (4, list(CASES)))),
     ],
-    ids=["1", "2", "4", "2, easier", "4, easier"],
+    ids=["1", "2", "2, easier", "4"],
 )
 def test_ten_steps_match_plain_adamw(world, names, device):
     assert on_ranks(world, train_each, names, device) == [len(names)] * world

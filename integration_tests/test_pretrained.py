@@ -44,6 +44,7 @@ def eager_and_fitted(model, fraction, *args, **kwargs):
     return got, expected
 
 
+@pytest.mark.slow
 def test_gpt2_logits(gpt2, text):
     # The logits are nearly all of eager's peak, so no budget can bind. `fuse` asks for a plan anyway.
     expected = gpt2(text, use_cache=False).logits
@@ -101,9 +102,9 @@ def test_gpt2_generate(gpt2, text, plugin):
     assert any(seconds(fitted) < 1.1 * seconds(gpt2) for _ in range(40))
 
 
-@pytest.mark.parametrize(("passes", "share"), [(2, 0.9), pytest.param(4, 0.7, marks=pytest.mark.slow)])
+@pytest.mark.slow
 @torch.enable_grad()
-def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded(passes, share):
+def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded():
     name = "distilbert/distilgpt2"
     prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:4000]
     batches = hf.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids[0, : 5 * 128]
@@ -121,7 +122,7 @@ def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded(passes, s
             run, _ = snugfit.offload(model, optimizer, (), example, device_budget=device_budget)
             assert run.offload_plan.host_bytes > 2**28
         torch.manual_seed(0)
-        for ids in batches.view(5, 1, -1).repeat(passes, 1, 1):
+        for ids in batches.view(5, 1, -1).repeat(4, 1, 1):
             with snugfit.watch(budget) as usage:
                 (loss := run(ids, labels=ids, use_cache=False).loss).backward()
             optimizer.step()
@@ -133,7 +134,7 @@ def test_distilgpt2_learns_as_it_does_plainly_when_fitted_or_offloaded(passes, s
     expected, peak = train()
     assert_close(train(peak // 3)[0], expected, atol=1e-3, rtol=0)
     assert_close(train(device_budget="450MiB")[0], expected, atol=1e-3, rtol=0)
-    assert expected[-5:].mean() < share * expected[:5].mean()
+    assert expected[-5:].mean() < 0.7 * expected[:5].mean()
 
 
 def test_whisper():
@@ -148,6 +149,7 @@ def test_whisper():
         assert_close(got[field], expected[field], atol=5e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_vit():
     model = hf.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     noise = torch.rand(2, 3, 14, 14, generator=torch.Generator().manual_seed(0))

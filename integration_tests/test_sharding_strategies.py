@@ -65,11 +65,10 @@ def case(shape, families, *marks):
     [
         case((1,), FAMILIES[:1]),
         case((2,), FAMILIES),
-        case((2, 2), FAMILIES[:1]),
         case((1,), FAMILIES[1:], pytest.mark.slow),
         case((3,), FAMILIES, pytest.mark.slow),
         case((4,), FAMILIES, pytest.mark.slow),
-        case((2, 2), FAMILIES[1:], pytest.mark.slow),
+        case((2, 2), FAMILIES, pytest.mark.slow),
     ],
 )
 def test_every_strategy_matches_the_dense_model(shape, families):

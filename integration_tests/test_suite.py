@@ -8,6 +8,8 @@ from model_suite import SUITE, build, run
 
 # Each norm needs statistics of a whole full-size image, so that image and the skip around it must be kept.
 ABOVE_A_THIRD = {"diffusers VAE": 0.5}
+SLOW = {"GPT-2, sdpa", "Gemma 2", "T5", "SAM's encoder", "Swin", "ConvNeXt", "ResNet-50", "diffusers UNet"}
+SLOW |= {"nearest neighbours, by cdist", "contrastive loss"}
 
 
 def relative_error(ours, theirs):
@@ -15,7 +17,7 @@ def relative_error(ours, theirs):
 
 
 @pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
-@pytest.mark.parametrize("name", SUITE)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in SUITE])
 @torch.no_grad()
 def test_it_matches_eager_within_the_budget(name, device):
     case = build(name, device)

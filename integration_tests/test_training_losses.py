@@ -220,6 +220,7 @@ def test_a_split_dropout_is_the_same_in_a_second_backward():
     torch.testing.assert_close(once, again)
 
 
+@pytest.mark.slow
 def test_compiled(device):
     check_step(
         Scored(LOSSES["mean"], device, torch.float32),

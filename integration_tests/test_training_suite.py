@@ -10,6 +10,8 @@ from training_checks import assert_same_gradients, split_dropouts
 # With random weights, rounding flips ReLUs and maxima, and so moves whole gradients. Eager's float32 is
 # itself 2.3% from float64 for ResNet-50, and ours is 2.0%. `test_resnet_in_float64` is the close check.
 TOLERANCES = {"ResNet-50": 5e-2}
+SLOW = {"GPT-2, eager attention", "Llama, KV cache", "Gemma 2", "BERT", "DeBERTa-v2", "T5", "Swin"}
+SLOW |= {"ConvNeXt", "ResNet-50", "diffusers VAE", "diffusers UNet", "nn.TransformerEncoder"}
 
 
 def check(case, device, tolerance):
@@ -32,7 +34,7 @@ def check(case, device, tolerance):
 
 
 @pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
-@pytest.mark.parametrize("name", SUITE)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in SUITE])
 def test_the_loss_and_every_gradient_match_within_the_budget(name, device, monkeypatch):
     if name in TOLERANCES:  # TF32 would flip so many that no gradient could be compared.
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -22,7 +22,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a CUDA device; runs only with --gpu")
-    config.addinivalue_line("markers", "slow: a longer form of another test; runs only with --slow")
+    config.addinivalue_line(
+        "markers",
+        "slow: a longer or larger case, which would take the tests past their time; runs only with --slow",
+    )
     config.addinivalue_line("markers", "browser: needs Chromium or Chrome; runs only with --browser")
     config.addinivalue_line("markers", "pretrained: downloads a model from Hugging Face by name")
     if hasattr(config, "workerinput"):

@@ -57,7 +57,9 @@ def test_matches_the_twin(case, maker, dtype, device):
 
 
 # The interpreter has no bfloat16 arithmetic.
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str
+)
 def test_interpreted_kernel_matches_the_twin(small_case, maker, interpreted, dtype):
     call = small_case(maker(dtype, "cpu"))
     assert_as_accurate_as_eager(interpreted(*call), call)

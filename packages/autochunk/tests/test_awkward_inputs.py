@@ -81,6 +81,7 @@ def test_many_lengths_through_one_wrapper(block, fuse, device):
         check(block, [torch.randn(2, length, 8, device=device)], BUDGET, fitted)
 
 
+@pytest.mark.slow
 def test_a_smaller_input_fits_where_a_larger_one_did(block, fuse, device):
     budget = minimum_of(block, [torch.randn(3, 64, 8, device=device)], fuse=fuse)
     fitted = snugfit.fit(block, budget, fuse=fuse)

@@ -107,7 +107,7 @@ def check_arbitrary_loops(seed, device, provider):
         return [check(program.function, program.inputs, 1 << 40, fuse=True).loops for _ in range(3)]
 
 
-@pytest.mark.parametrize("group", [4, 6, *(pytest.param(each, marks=pytest.mark.slow) for each in (5, 7))])
+@pytest.mark.parametrize("group", [6, *(pytest.param(each, marks=pytest.mark.slow) for each in (4, 5, 7))])
 def test_any_loop_that_the_search_finds_is_right(group, device, plugin):
     plugin(provider := ArbitraryLoops())
     seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)

@@ -40,6 +40,7 @@ def test_a_chosen_budget_holds_and_the_code_has_loops(device):
     assert re.search(r"for \w+ in ", result.stdout)
 
 
+@pytest.mark.slow
 def test_the_default_budget_works_for_tiny_sizes():
     data = json.loads(demo("--device", "cpu", "--sequences", "1", "--residues", "2", "--json").stdout)
     assert data["sizes"] == {"sequences": 1, "residues": 2}

@@ -263,7 +263,9 @@ def test_the_command_gets_each_signal_once(tmp_path, typed):
     # The first terminal that a session's leader opens becomes its own.
     prefix = ["sh", "-c", f'exec "$@" <>{os.ttyname(terminal)}', "sh"] * typed
     command = [*prefix, *SNUGFIT, "--", *PYTHON, PRELUDE + COUNTS_SIGNALS]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    # A shell's background job ignores SIGINT, and so would the watch.
+    options = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         while not (tmp_path / "ready").exists():
             assert process.poll() is None
             time.sleep(0.02)

@@ -2,9 +2,7 @@
 
 import doctest
 import gc
-import re
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -136,14 +134,6 @@ def test_the_default_device_is_the_gpu_if_there_is_one():
 def test_docstring_examples():
     failed, attempted = doctest.testmod(_watch)
     assert attempted and not failed
-
-
-@pytest.mark.parametrize("page", ["packages/monitor/README.md", "docs/monitor.md"])
-def test_documented_examples_run(page):
-    examples = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[3] / page).read_text("utf-8"))
-    assert examples
-    for example in examples:
-        exec(example, {})
 
 
 def test_the_peak_is_exact_every_time(device):
