@@ -197,7 +197,9 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     manual = Path(__file__).parents[3] / "docs" / "lazy-init.md"
     monkeypatch.chdir(tmp_path)
     with as_rank(0, 2) as mesh:
-        exec("\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", manual.read_text(), re.DOTALL)), {"mesh": mesh})
+        exec(
+            "\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", manual.read_text(), re.DOTALL)), {"mesh": mesh}
+        )
 
 
 @pytest.mark.pretrained

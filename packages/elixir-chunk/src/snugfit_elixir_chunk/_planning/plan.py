@@ -60,7 +60,7 @@ def describe(
         f"Offload plan for {device}" + f", one of {world} ranks" * (world > 1),
         *table(rows, "<>>"),
         f"{len(layout.places)} chunks; a cache of {layout.blocks} blocks of {block}.",
-        *[f"State on the host: {len(away) - by_cpu} chunks streamed, {by_cpu} updated by the CPU."]
+        *[f"State on the host, at first: {len(away) - by_cpu} chunks streamed, {by_cpu} updated by the CPU."]
         * bool(away),
         f"Predicted step time: {format_seconds(choice.seconds)}.",
         *notes,

@@ -196,6 +196,7 @@ class Engine(Sealed):
             for bundle in bundles:
                 self.gradients.settle(bundle)
             if (clip := self._clip_factor(bundles)) is not None:
+                self._updates.balance.start_step(bundles)
                 for bundle in bundles:
                     self._update(bundle, rule, groups, clip / bundle.gradient_scale)
 

@@ -13,6 +13,7 @@ from itertools import chain, cycle, groupby, pairwise
 import torch
 
 from snugfit_elixir_chunk._planning.layout import STAGING_SLOTS, Packing, Place, slot_bytes
+from snugfit_elixir_chunk._runtime.balance import TIMED_STEPS, Balance
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
 from snugfit_elixir_chunk._runtime.rules import Step
 from snugfit_elixir_chunk._runtime.stores import Bundle, Weight, pieces
@@ -28,6 +29,8 @@ class Updates:
     def __init__(self, lanes: Lanes, packing: Packing) -> None:
         self._lanes, self._piece, self._slot_bytes = lanes, packing.piece, slot_bytes(packing)
         self._is_prepared = False
+        # Where the CPU stands in for a device, both ways use the same cores.
+        self.balance = Balance(TIMED_STEPS if lanes.device.type == "cuda" else 0)
 
     def prepare(self, bundles: Sequence[Bundle]) -> None:
         """Allocates the staging buffers, once a part of any update lies on the host."""
@@ -49,12 +52,13 @@ class Updates:
                 is_fused = uses_triton(self._lanes.device.type) and bundle.master.dtype is torch.float32
                 for piece in [part] if is_fused else pieces(part, self._piece):
                     step({name: row[piece] for name, row in rows.items()})
-        elif runs and bundle.places.is_updated_by_cpu:
-            job = partial(self._on_cpu, rows, [name for name in rows if name not in on_host], runs)
-            self._lanes.in_background(job, *bundle.fences, computes=True)
         elif runs:
-            job = partial(self._stream, rows, on_host, runs)
-            self._lanes.in_background(job, *bundle.fences, computes=False)
+            by_cpu = self.balance.is_by_cpu(bundle)
+            away = [name for name in rows if (name in on_host) != by_cpu]
+            job: Callable[[], Fence] = partial(self._on_cpu if by_cpu else self._stream, rows, away, runs)
+            if bundle.state and bundle.places.state is Place.HOST:
+                job = self.balance.timed(job, by_cpu, sum(part.stop - part.start for part, _ in runs))
+            self._lanes.in_background(job, *bundle.fences, computes=by_cpu)
 
     def _stream(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> Fence:
         for there, step in self._pieces(rows, runs):

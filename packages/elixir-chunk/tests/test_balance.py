@@ -1,0 +1,43 @@
+"""The first steps' times decide which chunks the CPU updates."""
+
+import time
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from offload_models import engine_of, net, offloaded, take_steps
+from snugfit_elixir_chunk._runtime.balance import TIMED_STEPS, Balance
+from snugfit_elixir_chunk._runtime.updates import Updates
+
+
+def shares(model):
+    engine = engine_of(model)
+    return [engine._updates.balance.is_by_cpu(each) for each in engine.bundles if not each.places.state]
+
+
+def small(device):
+    model, optimizer = offloaded(net().double(), device=device, device_budget="1100KB")
+    assert set(shares(model)) == {False, True}
+    return model, optimizer
+
+
+@pytest.mark.parametrize(("slow", "by_cpu"), [("_on_cpu", False), ("_stream", True)])
+def test_the_slow_side_loses_its_share_and_the_steps_are_still_torchs(slow, by_cpu, monkeypatch):
+    work = getattr(Updates, slow)
+    monkeypatch.setattr(Updates, slow, lambda *args: time.sleep(0.2) or work(*args))
+    (model, optimizer), plain = small("cpu"), net().double()
+    engine_of(model)._updates.balance = Balance(TIMED_STEPS)
+    take_steps(model, optimizer, 4), take_steps(plain, torch.optim.AdamW(plain.parameters()), 4)
+    assert shares(model).count(by_cpu) >= len(shares(model)) - 1 > 3
+    assert_close(model.state_dict(), plain.state_dict(), rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.gpu
+def test_deterministic_algorithms_leave_every_update_to_the_card():
+    model, _ = small("cuda")
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert not any(shares(model))
+    finally:
+        torch.use_deterministic_algorithms(False)
