@@ -76,6 +76,27 @@ def test_a_declared_cost_is_counted_and_verifies_the_plan(answer):
     assert snugfit.estimate(running_total, inputs()).flops == 10**12
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_operator_that_a_rewrite_puts_in_needs_a_cost_too(plugin, answer, trains):
+    class Rewrite:
+        @hookimpl
+        def snugfit_rewrite(self, graph):
+            (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
+            node.target, node.args = OPERATOR, (node.args[0].args[0], node.args[1])
+            return True
+
+    def fitted():
+        return snugfit.fit(lambda rows, scale, bias: rows.cumsum(1) * scale + bias, "1GiB", fuse=True)
+
+    plugin(Rewrite())
+    given = *inputs(), torch.randn(5, dtype=torch.float64, requires_grad=trains)
+    with pytest.warns(UserWarning, match="workspace of snugfit_tests.running_total"):
+        fitted()(*given)
+    assert not fitted().plan(*given).verified
+    answer("snugfit_cost", Cost())
+    assert fitted().plan(*given).verified
+
+
 @pytest.mark.parametrize("cost", [2**20, Cost(temporary_bytes=-1)])
 def test_a_cost_that_makes_no_sense_is_refused(answer, cost):
     answer("snugfit_cost", cost)

@@ -29,6 +29,8 @@ def cases(r, i):
         "masked_fill": (torch.masked_fill, turned, r(170, 256) > 0, 0.0),
         "cast": (lambda t: t.double(), turned),
         "gelu": (F.gelu, turned),
+        "in place, untagged": (lambda t: torch.ops.aten.gelu_((t * 2).abs_()).gt_(1).xlogy_(2), turned),
+        "in place, promoted": (lambda t, other: (t * 2).eq_(other).copysign_(other), x, i(5, 6, 170, 256)),
         "pow": (torch.pow, x, 3.0),
         "tril": (torch.tril, turned),
         "linear": (F.linear, x, weight, bias),

@@ -48,10 +48,11 @@ def fit_graph(
         built = built or building.smallest_or_refusal(planner, budget or 0)
     if compile:
         built = building.compiled(built, built.facts.peak_bytes if budget is None else budget)
-    loops, facts = list(building.summaries(built)), built.facts
+    loops, unknown, facts = list(building.summaries(built)), facts.unknown, built.facts
     insert_releases(built.graph, facts, budget)
     module = building.module_of(built.graph)
-    return FittedGraph(module, facts.peak_bytes, facts.seconds, loops, built.structure, timeline=timed(facts))
+    figures = facts.peak_bytes, facts.seconds, loops, built.structure
+    return FittedGraph(module, *figures, timeline=timed(facts), unknown=unknown)
 
 
 def _with_kernels(graph: fx.Graph, facts: GraphFacts, is_stale: bool, compile: bool) -> GraphFacts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -54,8 +55,12 @@ _ALSO_POINTWISE = set(
 ) - set(operators("where.default"))
 
 
+@cache
 def is_pointwise(op: Any) -> bool:
-    return op in _ALSO_POINTWISE or op is TILED_COPY or torch.Tag.pointwise in op.tags
+    """torch leaves the tag off some in-place forms, such as `abs_` and `gelu_`."""
+    pure = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    tags = getattr(pure, op._overloadname, op).tags if op.namespace == "aten" else ()
+    return op in _ALSO_POINTWISE or op is TILED_COPY or torch.Tag.pointwise in (*op.tags, *tags)
 
 
 MATRIX_PRODUCTS = set(operators("mm bmm addmm baddbmm linear.default matmul.default"))

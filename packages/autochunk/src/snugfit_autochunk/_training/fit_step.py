@@ -71,6 +71,7 @@ def fit_step(
         plan.code,
         plan.timeline,
         plan.forward_seconds,
+        plans.unknown,
     )
 
 
@@ -100,6 +101,7 @@ class StepPlans:
             compile,
         )
         self._forward, facts = prepared(step.forward, device, fuse)
+        self.unknown = facts.unknown
         inputs: Any = self._forward.find_nodes(op="placeholder")
         results: Any = self._forward.output_node().args[0]
         self._results = [facts.nodes[node].value for node in results]

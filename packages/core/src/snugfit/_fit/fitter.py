@@ -23,6 +23,7 @@ from snugfit._fit.envelopes import Envelopes
 from snugfit._fit.locks import SharedLock
 from snugfit._fit.plan import Plan, describe_plan
 from snugfit._fit.traces import Analysed, Trace, TraceCache
+from snugfit._graph.facts import FittedGraph
 from snugfit._graph.infer import plain_dispatch
 from snugfit._torch_private import is_transformed
 
@@ -81,6 +82,7 @@ class Fitter(Sealed):
         if inputs is None or trace.capture.gap is not None:
             return self._across_gap(call, trace, share)
         fitted = self._chooser.for_call(trace, share)
+        self._warn_about(trace, fitted)
         if fitted is not None and trace.writes_into_shared_memory(inputs):
             self.warn_unverified(_OVERLAP)
             fitted = None
@@ -169,8 +171,8 @@ class Fitter(Sealed):
     def by_modules(self, call: Call, share: Share | None = None) -> Any:
         return run_by_modules(call, share or Share(), self.call, lambda: self.is_bypassed)
 
-    def _warn_about(self, trace: Trace) -> None:
-        for reason in trace.unverified:
+    def _warn_about(self, trace: Trace, fitted: FittedGraph | None = None) -> None:
+        for reason in trace.unverified_with(fitted):
             self.warn_unverified(reason)
 
     def warn_unverified(self, reason: str) -> None:

@@ -60,11 +60,10 @@ def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) 
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
     notes = list(fitted.notes) if fitted else ["The model runs as it is."]
-    notes += [f"Unverified: {note}." for note in trace.unverified]
+    unverified = trace.unverified_with(fitted)
+    notes += [f"Unverified: {note}." for note in unverified]
     if trace.capture.gap is not None:
         notes.append("These figures end at that gap. What follows it is fitted as the call runs.")
     code = "# The model runs as it is.\n" if fitted is None else fitted.listing or fitted.module.code
     picture = replace(picture_of(trace, fitted), budget_bytes=budget, code=code, notes=tuple(notes))
-    return Plan(
-        peak, trace.peak_bytes, seconds, code, not trace.unverified, "\n".join(lines + notes), picture
-    )
+    return Plan(peak, trace.peak_bytes, seconds, code, not unverified, "\n".join(lines + notes), picture)

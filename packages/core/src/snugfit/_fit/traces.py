@@ -69,7 +69,7 @@ class Trace(Analysed):
             self.capture: Capture = capture or ask("snugfit_capture", call=call)
         super().__init__(self.capture.graph, device)
         self.peak_bytes = self.with_overheads(self.peak_bytes)
-        self.unverified = _unverified_because(self.capture.gap, self.facts)
+        self.unverified = _unverified_because(self.capture.gap, self.facts.unknown)
         self.plan: tuple[int | None, FittedGraph] | None = None
         """The latest plan, and the budget that it was made for."""
         self.seen_peak: int | None = None
@@ -78,10 +78,16 @@ class Trace(Analysed):
     def with_overheads(self, graph_peak: int) -> int:
         return max(graph_peak, self.capture.guard_bytes) + self.capture.constant_bytes
 
+    def unverified_with(self, fitted: FittedGraph | None) -> list[str]:
+        if fitted is None or not fitted.unknown:
+            return self.unverified
+        added = (node for node in fitted.unknown if is_operator(node.target))
+        return _unverified_because(self.capture.gap, [*self.facts.unknown, *added])
 
-def _unverified_because(gap: Gap | None, facts: GraphFacts) -> list[str]:
+
+def _unverified_because(gap: Gap | None, nodes: Sequence[fx.Node]) -> list[str]:
     reasons = [str(gap)] if gap else []
-    unknown = {_name_of(node.target): node for node in reversed(facts.unknown)}
+    unknown = {_name_of(node.target): node for node in reversed(nodes)}
     return reasons + [
         f"the workspace of {target} is not known, {place_of(node)}" for target, node in unknown.items()
     ]

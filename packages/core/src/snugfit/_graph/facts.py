@@ -103,6 +103,8 @@ class FittedGraph:
     """For the picture: the seconds and the peak bytes of each step, in order. The highest is `peak_bytes`."""
     forward_seconds: float | None = None
     """In a training step: where on `timeline` the call returns."""
+    unknown: Sequence[fx.Node] = ()
+    """Calls whose workspace is not in `peak_bytes`. A rewrite may have put one in."""
 
 
 def timed(facts: GraphFacts) -> list[tuple[float, int]]:
