@@ -121,4 +121,5 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Run the benchmarks. Arguments after `--` go to benchmarks/run.py."""
+    run(session, "python", "-m", "pip", "install", "--quiet", "matplotlib>=3.8")
     run(session, "python", "benchmarks/run.py", *session.posargs)

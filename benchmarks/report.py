@@ -85,6 +85,7 @@ def _offload_table(records: list[Record]) -> str:
 def _plot(groups: dict[str, list[Record]], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullLocator
 
     figure = Figure(figsize=(10, 2.9 * -(-len(groups) // 2)), layout="constrained")
     for at, records in enumerate(groups.values()):
@@ -99,11 +100,14 @@ def _plot(groups: dict[str, list[Record]], path: Path) -> None:
                     ms=5 + 6 * compile,
                     label="snugfit" + ", compiled" * compile,
                 )
-        for number, way in enumerate(each for each in ways if "budget_mib" not in each):
+        peers = (each for each in ways if "budget_mib" not in each)
+        for number, way in enumerate(sorted(peers, key=lambda each: (each["way"] != "eager", each["way"]))):
             point = way["peak_bytes"] / MIB, way["seconds"] * 1e3
             axes.plot(*point, "sD^vP"[number % 5], color=f"C{number + 1}", label=way["way"].replace("`", ""))
         axes.axhline(about["floor_seconds"] * 1e3, color="grey", linestyle=":", label="floor")
         axes.set(xscale="log", xlabel="budget, or a peer's peak, in MiB", ylabel="ms", ylim=(0, None))
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
+        axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.set_title(about["title"], fontsize=10)
         axes.legend(fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
@@ -120,9 +124,10 @@ def show(path: Path, write: bool) -> None:
         )
     if write:
         (DOCS / "benchmarks.md").write_text(page, "utf-8")
-        if names := [
-            name for name in re.findall(r"<!-- (\S+) -->", page) if name in groups and name != "offload"
-        ]:
+        names = [name for name in re.findall(r"<!-- (\S+) -->", page) if name not in ("offload", "end")]
+        if missing := [name for name in names if name not in groups]:
+            print(f"The plot stays as it is, as it also needs {', '.join(missing)}.")
+        else:
             _plot({name: groups[name] for name in names}, DOCS / "benchmarks.svg")
 
 
