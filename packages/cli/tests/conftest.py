@@ -55,6 +55,18 @@ def broken():
     return 1 / 0  # the mistake
 
 
+def table():
+    return nn.Embedding(10, 4)
+
+
+def with_optimizer():
+    return instance, torch.optim.SGD(instance.parameters())
+
+
+def with_no_driver():
+    raise RuntimeError("Found no NVIDIA driver on your system.")
+
+
 def number():
     return 3
 

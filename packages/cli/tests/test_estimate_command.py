@@ -106,3 +106,11 @@ def test_a_saved_sharding_plan_loads(as_json, nets):
     data = as_json("shard nets.py:Wide -i 8x16 --mesh 1x2 --train --budget 300KiB --save plan.json")
     assert ShardingPlan.load("plan.json", nets["Wide"]()).peak_bytes == data["peak_bytes"] <= 300 * 1024
     assert "Shard" in data["placements"]["up.weight"][1]
+
+
+def test_offloading_that_may_help_gives_a_line_to_try(as_json):
+    data = as_json(f"estimate nets.py:deep --no-check --device-memory {CONTEXT_BYTES + MIB}", 1)
+    offload = data["advice"][1]
+    assert offload["helps"] is None
+    assert "too little" not in offload["reason"]
+    assert "snugfit.offload(" in offload["line"]

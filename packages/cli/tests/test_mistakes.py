@@ -5,11 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
 from snugfit import BudgetError
 from snugfit._registry import manager
-from snugfit.plugin import hookimpl
+from snugfit.plugin import ModelSource, hookimpl
+from snugfit_cli._inputs import with_shapes
+from snugfit_cli._shapes import parse_input
 
 
 @pytest.mark.parametrize(
@@ -26,6 +29,17 @@ from snugfit.plugin import hookimpl
         ("estimate nets.py:wid", "Try nets.py:wide"),
         ("estimate nets.py:number", "but must give a module"),
         ("estimate nets.py:Wide", "--input"),
+        ("estimate nets.py::wid", "Try nets.py:wide"),
+        ("estimate nets", "nets.py:FACTORY"),
+        ("estimate ./nets:wide", "Did you mean ./nets.py:wide?"),
+        ("estimate model.safetensors", "needs the model's code"),
+        ("estimate work.ipynb:make", "A notebook"),
+        ("estimate .", "no config.json"),
+        ("estimate https://huggingface.co/a/b/tree/main", "Did you mean hf:a/b?"),
+        ("estimate nets.py:with_optimizer", "gives an optimizer"),
+        ("estimate nets.py:with_no_driver", "Leave out .cuda()"),
+        ("estimate nets.py:table -i 2x8", "1x512:int64"),
+        ("estimate nets.py:scored -i 1x9x16 -i 1x9 -i 1x9", "--input number 3 needs a name"),
         ("estimate nets.missing:wide", "No module named"),
         ("estimate torch.nn:Linear", "in_features"),
         ("estimate nets.py:Wide -i 1xNx16", "--size N=512"),
@@ -71,6 +85,34 @@ def test_an_exception_in_the_users_code_gives_its_line(command, nets, line, mark
 def test_a_file_that_cannot_be_imported(as_json, text):
     Path("bad.py").write_text(text)
     assert "bad.py:2: " in as_json("estimate bad.py:make", 2)["error"]
+
+
+def test_a_file_in_utf_16_is_named_as_that(as_json):
+    Path("wide.py").write_text("import torch", encoding="utf-16")
+    assert "Save it as UTF-8" in as_json("estimate wide.py:make", 2)["error"]
+
+
+def test_a_file_in_a_package_may_import_relatively(as_json):
+    Path("zoo/nets").mkdir(parents=True)
+    Path("zoo/__init__.py").write_text("from .nets.small import make")
+    Path("zoo/parts.py").write_text("from torch.nn import Linear")
+    Path("zoo/nets/small.py").write_text("from ..parts import Linear\ndef make(): return Linear(4, 2)")
+    try:
+        assert as_json("estimate zoo/nets/small.py:make -i 3x4 --device cpu")["parameters"] == 10
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "zoo"]:
+            del sys.modules[name]
+
+
+def test_a_mask_joins_the_models_own_inputs_and_follows_their_sizes():
+    def make(sizes):
+        return (), {"ids": torch.ones(1, sizes["tokens"], dtype=torch.int64), "other": torch.ones(2)}
+
+    own = ModelSource(build=torch.nn.Identity, sizes={"tokens": 4}, make_inputs=make, max_sizes={"tokens": 9})
+    source = with_shapes(own, [parse_input("1x8"), parse_input("attention_mask=1x8:bool")])
+    assert (source.sizes, source.max_sizes) == ({"tokens": 8}, {"tokens": 9})
+    shapes = {name: each.shape for name, each in source.make_inputs({"tokens": 6})[1].items()}
+    assert shapes == {"ids": (1, 6), "other": (2,), "attention_mask": (1, 6)}
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,30 @@ def test_a_large_model_is_estimated_with_no_memory(tmp_path):
     assert estimate.peak_bytes > 2048 * 32000 * 2
 
 
+def test_gpt2_names_its_loss_so_that_nothing_warns(tmp_path):
+    source = source_of(hf.GPT2Config(n_layer=1, n_embd=12, vocab_size=9), tmp_path, "GPT2LMHeadModel")
+    model = source.build()
+    assert model.loss_type == "ForCausalLM"
+    assert model.loss_function is hf.GPT2LMHeadModel(model.config).loss_function
+
+
+def test_a_folder_under_the_home_folder_and_one_with_no_configuration(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    hf.BertConfig(**SMALL).save_pretrained(tmp_path / "bert")
+    assert "tokens" in snugfit_model_source("hf:~/bert").sizes
+    with pytest.raises(snugfit.SnugfitError, match=r"has no config\.json"):
+        snugfit_model_source("hf:~")
+
+
+def test_an_address_on_the_hub_is_read_as_its_name(monkeypatch):
+    def unreachable(name):
+        raise OSError("offline")
+
+    monkeypatch.setattr(hf.PreTrainedConfig, "get_config_dict", unreachable)
+    with pytest.raises(snugfit.SnugfitError, match="of hf:a/b cannot be read"):
+        snugfit_model_source("hf:https://huggingface.co/a/b/tree/main")
+
+
 def test_with_no_saved_architecture_the_base_model_is_built(tmp_path):
     assert type(source_of(hf.BertConfig(**SMALL), tmp_path).build()) is hf.BertModel
 

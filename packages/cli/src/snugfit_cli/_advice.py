@@ -105,19 +105,20 @@ class Adviser:
         largest = max((each.nbytes for each in workload.model.parameters()), default=0)
         buffers = sum(each.nbytes for each in workload.model.buffers())
         held = _LARGEST_WEIGHTS_HELD * largest + buffers + self.needs.input_bytes
-        if held >= budget:
-            reason = (
-                f"Its largest weight takes {format_size(largest)}, which leaves too little beside the inputs."
-            )
-            return Advice(
-                "offload", None if largest + self.needs.input_bytes < budget else False, False, reason
-            )
         model = fit_call(None, self._outputs) if self._outputs else "model"
         names = ("optimizer", "optimizer") if train else ("_", "None")
         line = (
             f"model, {names[0]} = snugfit.offload({model}, {names[1]}, args, kwargs, "
             f'device_budget="{as_typed(budget)}")'
         )
+        if held >= budget:
+            reason = f"Its largest weight takes {format_size(largest)}"
+            if largest + self.needs.input_bytes >= budget:
+                return Advice(
+                    "offload", False, False, f"{reason}, which leaves too little beside the inputs."
+                )
+            reason += f" of the {format_size(budget)} that it could use. Only a try on the card can tell."
+            return Advice("offload", None, False, reason, line)
         more = f"It needs up to {format_size(host)} of host memory.{_if_missing('offload', 'elixir-chunk')}"
         if not self._can_plan:
             return Advice("offload", None, False, f"{_UNCHECKED}. {more}", line)

@@ -1,5 +1,6 @@
 """The model sources `file.py:factory` and `package.module:factory`."""
 
+import codecs
 import difflib
 import importlib
 import importlib.util
@@ -36,6 +37,7 @@ _FORMS = (
 
 def source_for(name: str) -> ModelSource | None:
     place, _, attribute = (name, "", "") if name.endswith(".py") else name.rpartition(":")
+    place = place.removesuffix(":")  # As pytest has it: file.py::name.
     is_file = place.endswith(".py")
     if not is_file and not _is_importable(place):
         return None
@@ -58,6 +60,8 @@ def _import_file(path: Path) -> ModuleType:
         close = difflib.get_close_matches(str(path), map(str, path.parent.glob("*.py")), n=1)
         raise SnugfitError(f"There is no file {path}." + "".join(f" Did you mean {each}?" for each in close))
     path = path.resolve()
+    if path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise SnugfitError(f"{path.name} is saved as UTF-16, which Python cannot read. Save it as UTF-8.")
     # It may import its neighbours, as it could under `python file.py`.
     sys.path.insert(0, str(path.parent))
     name = path.stem
@@ -70,9 +74,24 @@ def _import_file(path: Path) -> ModuleType:
     arguments, sys.argv = sys.argv, [str(path)]
     try:
         loader.exec_module(module)
+    except ImportError as error:
+        if "no known parent package" not in str(error):
+            raise
+        del sys.modules[name]
+        sys.path.remove(str(path.parent))
+        return _import_from_its_package(path)
     finally:
         sys.argv = arguments
     return module
+
+
+def _import_from_its_package(path: Path) -> ModuleType:
+    """For a file with relative imports. Its own folder counts as a package even with no `__init__.py`."""
+    root = path.parent.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    sys.path.insert(0, str(root))
+    return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
 
 
 def _find(module: ModuleType, place: str, attribute: str) -> Any:
@@ -136,6 +155,10 @@ class _Factory:
         model, *rest = made if isinstance(made, tuple | list) and made else (made,)
         if not isinstance(model, torch.nn.Module):
             raise SnugfitError(f"{self._name} gives a {type(model).__name__}, but must give {_FORMS}.")
+        if any(isinstance(each, torch.optim.Optimizer) for each in rest):
+            raise SnugfitError(
+                f"{self._name} gives an optimizer, but must give {_FORMS}. --optimizer counts one's state."
+            )
         kwargs = dict(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
         args = rest[0] if len(rest) == 1 and isinstance(rest[0], tuple | list) else rest
         return model, (tuple(args), kwargs)

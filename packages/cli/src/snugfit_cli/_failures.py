@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from snugfit import SnugfitError
 
 _MOST_CHARACTERS = 400
+_NO_CUDA = ("Found no NVIDIA driver", "not compiled with CUDA", "No CUDA GPUs are available")
 
 
 class OutOfMemory(SnugfitError):
@@ -25,6 +26,8 @@ def blamed_on(doing: str, advice: str = "") -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if is_out_of_memory(error):
             raise OutOfMemory(f"{doing} ran out of memory. Try smaller sizes.") from error
+        if any(sign in str(error) for sign in _NO_CUDA):
+            advice = "There is no GPU here. Leave out .cuda() and the like: --device says where it goes."
         raise SnugfitError(f"{doing} failed with {describe(error)}" + f"\n{advice}" * bool(advice)) from error
 
 

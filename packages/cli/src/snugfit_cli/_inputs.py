@@ -12,6 +12,7 @@ from snugfit.plugin import ModelSource
 from snugfit_cli._shapes import Dims, Input
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_Given = tuple[int | str, Dims, torch.dtype]
 UNCHOSEN = 0
 """The default of a size that the user named in a shape."""
 
@@ -56,13 +57,19 @@ def with_shapes(source: ModelSource, inputs: Sequence[Input]) -> ModelSource:
         raise SnugfitError("Two of the --input options have the same name. Give each input once.")
     if len(set(keys)) < len(keys):  # Its own tensors are nested in one argument, so they are no guide.
         keys = [each.name or at for at, each in enumerate(inputs)]
+    if own and all(isinstance(key, str) for key in by_name):
+        _refuse_positions_after_names(inputs, keys)
     dtypes = [
         getattr(torch, each.dtype) if each.dtype else by_name[key].dtype if key in by_name else torch.float32
         for key, each in zip(keys, inputs, strict=True)
     ]
     given = [(key, each.dims, dtype) for key, each, dtype in zip(keys, inputs, dtypes, strict=True)]
-    if (sizes := _as_sizes(source, own, given)) is not None:
-        return replace(source, sizes={**source.sizes, **sizes})
+    masks = [each for each in given[1:] if "mask" in str(each[0]) and each[0] not in by_name]
+    is_fixed = not any(isinstance(size, str) for each in inputs for size in each.dims)
+    sizes = _as_sizes(source, own, [each for each in given if each not in masks]) if is_fixed else None
+    if sizes is not None:
+        source = replace(source, sizes={**source.sizes, **sizes})
+        return _with_masks(source, given[0], masks) if masks else source
     templates: Sequence[Dims] = [each.dims for each in inputs]
     sizes = {size: UNCHOSEN for dims in templates for size in dims if isinstance(size, str)}
     length = next(reversed(sizes), None)
@@ -82,6 +89,32 @@ def with_shapes(source: ModelSource, inputs: Sequence[Input]) -> ModelSource:
     return replace(source, sizes=sizes, make_inputs=make_inputs, length=length, max_sizes=caps)
 
 
+def _refuse_positions_after_names(inputs: Sequence[Input], keys: Sequence[int | str]) -> None:
+    """It would be passed as the first argument, which one of the others already is."""
+    late = [key for key in keys if isinstance(key, int)]
+    if late and inputs[0].name is None and isinstance(keys[0], str):
+        raise SnugfitError(
+            f"--input number {late[0] + 1} needs a name, as this model takes its inputs by keyword. "
+            "Write it as in attention_mask=1x512:int64."
+        )
+
+
+def _with_masks(source: ModelSource, first: _Given, masks: Sequence[_Given]) -> ModelSource:
+    """`source` keeps its inputs, sizes and maxima. A mask follows the `first` input where it matches it."""
+    (_, *templates), _ = named_axes([shape_of(dims, {}) for _, dims, _ in (first, *masks)])
+
+    def make_inputs(chosen: Mapping[str, int]) -> Arguments:
+        args, kwargs = source.make_inputs(chosen)
+        _, axes = named_axes([dict(tensors_of((args, kwargs)))[first[0]].shape])
+        added = {
+            str(key): filled(shape_of(dims, axes), dtype, is_mask=True)
+            for (key, _, dtype), dims in zip(masks, templates, strict=True)
+        }
+        return args, {**kwargs, **added}
+
+    return replace(source, make_inputs=make_inputs)
+
+
 def filled(shape: Sequence[int], dtype: torch.dtype, is_mask: bool = False) -> torch.Tensor:
     """Integers are 0 or 1, which index any table. A mask hides nothing."""
     if is_mask or dtype is torch.bool:
@@ -99,11 +132,9 @@ def _on_meta(source: ModelSource, sizes: Mapping[str, int]) -> list[tuple[int | 
 def _as_sizes(
     source: ModelSource,
     own: Sequence[tuple[int | str, torch.Tensor]],
-    given: Sequence[tuple[int | str, Dims, torch.dtype]],
+    given: Sequence[_Given],
 ) -> dict[str, int] | None:
     """The source's own sizes that give these shapes, if any do. Its values and its maxima then still hold."""
-    if any(isinstance(size, str) for _, dims, _ in given for size in dims):
-        return None
     sizes: dict[str, int] = {}
     for name, default in source.sizes.items():
         grown = dict(_on_meta(source, {**source.sizes, name: default + 1}))

@@ -30,10 +30,11 @@ def trace_of(
         gap = trace.capture.gap
         cause = None if gap is None else _failure(workload.model, arguments)
     if gap is not None and (cause or not gap.resumable):
-        raise SnugfitError(
-            f"Tracing {workload.request.model} on {shapes_of(arguments)} failed with {cause or gap}\n"
-            "Check the inputs. If they are right, `snugfit run` can measure what cannot be traced."
-        )
+        problem = f"failed with {cause}" if cause else f"stopped: {gap}."
+        advice = "Check the inputs. If they are right, `snugfit run` can measure what cannot be traced."
+        if "'indices'" in problem and any(each.dtype is None for each in workload.request.inputs):
+            advice = "An --input is float32 unless it says otherwise. Give ids a dtype, as in 1x512:int64."
+        raise SnugfitError(f"Tracing {workload.request.model} on {shapes_of(arguments)} {problem}\n{advice}")
     if workload.request.train and gap is None and not trace.differentiable:
         raise SnugfitError(
             f"--train needs a result with a gradient, and {workload.request.model} gives none."
@@ -45,7 +46,8 @@ def with_labels_hint(error: SnugfitError, workload: Workload) -> SnugfitError:
     if "asks for 'loss'" not in str(error) or workload.has_labels:
         return error
     return SnugfitError(
-        f"{error} If the model needs labels for a loss, add them: --input labels=SHAPE:int64."
+        f"{error} If the model needs labels for a loss, give them after its other inputs: "
+        "--input SHAPE --input labels=SHAPE:int64."
     )
 
 
@@ -67,10 +69,11 @@ def fit_call(budget: str | None, outputs: Sequence[str] | None) -> str:
 
 
 def shapes_of(arguments: Arguments) -> str:
-    return ", ".join(
+    shapes = ", ".join(
         f"{f'{key}=' * isinstance(key, str)}{dtype_name(each.dtype)}{list(each.shape)}"
         for key, each in tensors_of(arguments)
     )
+    return shapes or "no tensors"
 
 
 def _failure(model: Callable[..., Any], arguments: Arguments) -> str | None:

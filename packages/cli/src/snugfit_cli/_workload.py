@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ _PROVIDERS = {
 # Models check their ids and masks, which a trace can follow only with values. Larger inputs are not made.
 _REAL_INPUT_BYTES = 64 << 20
 _FIRST_LENGTH = 64
+_HUB = "//huggingface.co/"
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".onnx", ".gguf")
 
 
 def find_source(name: str, trust_remote_code: bool = False) -> ModelSource:
@@ -46,6 +49,8 @@ def _unknown(name: str) -> str:
             f"{name} needs the plugin {distribution}, which is not loaded; `snugfit plugins` shows what is. "
             f"To install it, run `pip install ./{folder}` in a clone of the snugfit repository."
         )
+    if (hint := _for_a_path(prefix, rest)) is not None:
+        return hint
     known = {**{each: each for each in _PROVIDERS}, "huggingface:": "hf:"}
     close = [known[each] + rest for each in difflib.get_close_matches(prefix.lower() + colon, known, n=1)]
     if not close and not colon:
@@ -53,6 +58,25 @@ def _unknown(name: str) -> str:
     problem = f"No module or model source is named {prefix!r}." if colon else f"Unknown model {name!r}."
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
     return f"{problem}{hint} MODEL is {MODEL_FORMS}."
+
+
+def _for_a_path(place: str, attribute: str) -> str | None:
+    """What to type instead of a file or a page that is no model source."""
+    if place == "https" and attribute.startswith(_HUB):
+        name = "/".join(attribute.removeprefix(_HUB).strip("/").split("/")[:2])
+        return f"MODEL is a name, and not an address. Did you mean hf:{name}?"
+    if os.path.isfile(f"{place}.py"):
+        return f"A file is named with its ending. Did you mean {place}.py:{attribute or 'FACTORY'}?"
+    write = "Write a function that returns the model and its inputs, and name it as file.py:function."
+    if place.endswith(_CHECKPOINTS):
+        return f"{place} holds weights, and snugfit needs the model's code. {write}"
+    if place.endswith(".ipynb"):
+        return f"A notebook cannot be imported. {write}"
+    if os.path.isdir(place) and not attribute:
+        if os.path.isfile(os.path.join(place, "config.json")):
+            return f"{place} is a folder. Did you mean hf:{place}?"
+        return f"{place} is a folder, with no config.json for hf:. MODEL is {MODEL_FORMS}."
+    return None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A model from a Hub repository or a folder. Until weights are asked for, only its configuration is read."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,10 +18,18 @@ from snugfit.plugin import ModelSource
 from snugfit_transformers._inputs import inputs_for, length_of, max_sizes_of
 from snugfit_transformers._labels import labels_for
 
+_HUB = "https://huggingface.co/"
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 
 def source_for(name: str, *, trusted: bool = False) -> ModelSource:
+    name = os.path.expanduser(name)  # A shell leaves the ~ of hf:~/model alone.
+    if name.startswith(_HUB):
+        name = "/".join(name.removeprefix(_HUB).strip("/").split("/")[:2])
+    if not name:
+        raise SnugfitError("After hf: give a Hub name, as in hf:openai-community/gpt2, or a folder.")
+    if os.path.isdir(name) and not Path(name, "config.json").is_file():
+        raise SnugfitError(f"The folder {name} has no config.json. Give one that save_pretrained wrote.")
     if name.startswith((".", "/")) and not Path(name).exists():
         raise SnugfitError(
             f"There is no folder {name}. After hf: give one with a config.json, or a Hub name."
@@ -42,14 +51,14 @@ def source_for(name: str, *, trusted: bool = False) -> ModelSource:
     def build() -> torch.nn.Module:
         # It makes the weights in their own dtype from the start, and leaves rotary tables in float32.
         model: torch.nn.Module = cls._from_config(config, dtype=dtype)
-        return model.eval()
+        return _with_loss_named(model).eval()
 
     def load() -> torch.nn.Module:
         with _bars_on_a_terminal_only():
             model: torch.nn.Module = cls.from_pretrained(
                 name, config=config, dtype=dtype, trust_remote_code=trusted
             )
-        return model
+        return _with_loss_named(model)
 
     folder = Path(name)
     has_weights = not folder.is_dir() or any(any(folder.glob(each)) for each in _WEIGHT_FILES)
@@ -64,6 +73,13 @@ def source_for(name: str, *, trusted: bool = False) -> ModelSource:
         load=load if has_weights and not folder.is_file() else None,
         with_remote_code=with_remote_code,
     )
+
+
+def _with_loss_named(model: torch.nn.Module) -> torch.nn.Module:
+    """transformers reads the loss from the class's name. For GPT-2 it takes this one, with a warning."""
+    if getattr(model, "loss_type", "") is None:
+        vars(model)["loss_type"] = "ForCausalLM"
+    return model
 
 
 @contextmanager
