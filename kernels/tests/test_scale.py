@@ -21,3 +21,10 @@ def test_it_scales_as_its_twin_does(number, run):
         else:
             scale_(tensor, factor)
         assert_close(tensor, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_factor_with_no_plain_memory(device):
+    (zero,) = torch.autograd.grad((one := torch.ones((), device=device, requires_grad=True)).sgn(), one)
+    for factor, expected in ((zero, 0), (torch.tensor(2j, device=device).conj().imag, -2)):
+        scale_(tensor := torch.ones(1 << 20, device=device), factor)
+        assert (tensor == expected).all()

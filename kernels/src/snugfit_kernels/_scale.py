@@ -21,6 +21,8 @@ def scale_twin(tensor: Tensor, factor: Tensor) -> None:
 
 def scale_(tensor: Tensor, factor: Tensor) -> None:
     is_served = {tensor.dtype, factor.dtype} <= {torch.float32, *HALF_DTYPES} and tensor.is_contiguous()
+    # Autograd's own zeros have no memory, and a negative view has not yet been negated.
+    is_served = is_served and bool(factor.data_ptr()) and not factor.is_neg()
     if not is_served or tensor.numel() < _FEWEST_ELEMENTS or not uses_triton(tensor.device.type):
         scale_twin(tensor, factor)
         return
