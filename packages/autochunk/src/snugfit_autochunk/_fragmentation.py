@@ -28,6 +28,8 @@ MOST_RESERVED = 1.1
 SMALLEST_BUDGET = 256 << 20
 # A later call starts with the segments that the one before it left.
 _CALLS, _MOST_ROUNDS, _LARGE_SHARE = 3, 8, 8
+# A release waits for the card, and what follows it is allocated anew.
+_MOST_PRECAUTIONS = 64
 
 
 def reserved_bytes(graph: fx.Graph, facts: GraphFacts) -> int:
@@ -69,6 +71,7 @@ def _places(requests: Sequence[_Request], room: float) -> set[fx.Node]:
         return set()
     # Workspaces are known only by their bounds, so the replay may miss where a large tensor really lands.
     places = {each.maker for each in requests if each.outlives and each.size > room / _LARGE_SHARE}
+    places = places if len(places) <= _MOST_PRECAUTIONS else set()
     best, least = places, math.inf
     for _ in range(_MOST_ROUNDS):
         allocator = _Allocator(room)
