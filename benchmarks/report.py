@@ -72,7 +72,7 @@ def _table(records: list[Record]) -> str:
 
 def _offload_table(records: list[Record]) -> str:
     lines = ["| Way | ms a step | speed | device GiB | host GiB | start-up s |", "|---|--:|--:|--:|--:|--:|"]
-    for way in records:
+    for way in (records := sorted(records, key=lambda each: -each["seconds"])):
         speed, sizes = (
             records[0]["seconds"] / way["seconds"],
             (way["device_bytes"] / 2**30, way["host_bytes"] / 2**30),
@@ -119,9 +119,10 @@ def show(path: Path, write: bool) -> None:
     groups, page = _grouped(path), (DOCS / "benchmarks.md").read_text("utf-8")
     for name, records in groups.items():
         print(table := (_offload_table if name == "offload" else _table)(records), end="\n\n")
-        page = re.sub(
-            rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", lambda _, t=table: f"\n{t}\n\n", page
-        )
+        before, start, rest = page.partition(f"<!-- {name} -->\n")
+        if not start:
+            sys.exit(f"docs/benchmarks.md has no marker for {name}.")
+        page = f"{before}{start}\n{table}\n\n{rest[rest.index('<!-- end -->') :]}"
     if write:
         (DOCS / "benchmarks.md").write_text(page, "utf-8")
         names = [name for name in re.findall(r"<!-- (\S+) -->", page) if name not in ("offload", "end")]

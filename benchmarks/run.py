@@ -9,6 +9,7 @@ import argparse
 import gc
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -118,6 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = options.records or Path(folder, "records.jsonl")
         path.touch()
+        os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
         for batch in filter(None, _batches([name for name in names if name != OFFLOAD])):
             all_ran &= _run(batch, path)
         if OFFLOAD in names:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -106,6 +107,11 @@ def _llama(length: int, trains: bool) -> Case:
         twin.gradient_checkpointing_enable()
         return twin
 
+    def compiled() -> Way:
+        """It need not return the logits either."""
+        loss = _compiled(lambda **inputs: model(**inputs).loss)
+        return lambda **inputs: SimpleNamespace(loss=loss(**inputs))
+
     def liger(twin: Any) -> Way:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
@@ -118,7 +124,7 @@ def _llama(length: int, trains: bool) -> Case:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train(trains)
         tokens = torch.randint(config.vocab_size, (1, length))
-    peers = {"`torch.compile`": partial(_compiled, model), "Liger": lambda: liger(model)}
+    peers = {"`torch.compile`": compiled, "Liger": lambda: liger(model)}
     if trains:
         peers |= {
             "checkpointing": checkpointed,
