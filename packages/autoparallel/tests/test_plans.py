@@ -29,7 +29,14 @@ def rows(count, width=512):
 def test_wide_layers_become_a_column_and_a_row_shard():
     plan = snugfit.plan_sharding(mlp(), rows(64), mesh=Mesh.preset((4,), "ethernet"))
     assert (plan.placements["0.weight"], plan.placements["2.weight"]) == ((Shard(0),), (Shard(1),))
-    assert all(word in repr(plan) for word in ("compute", "communication", "batch norm", "total", "Peak"))
+    assert all(word in repr(plan) for word in ("compute", "communication", "total", "Peak"))
+    assert "batch norm" not in repr(plan)
+
+
+def test_batch_norms_communication_has_its_own_column():
+    model = nn.Sequential(nn.Conv2d(1, 1, 9), nn.BatchNorm2d(1))
+    images = torch.empty(64, 1, 512, 512, device="meta")
+    assert "batch norm's" in repr(snugfit.plan_sharding(model, images, mesh=Mesh.preset((4,), "nvlink")))
 
 
 def test_a_card_that_is_not_here_is_planned_for():

@@ -63,5 +63,5 @@ def test_a_dropped_field_cannot_be_reached_another_way(wide):
 def test_an_unknown_field_lists_the_real_ones(wide):
     with pytest.raises(snugfit.SnugfitError, match=r"'los'.*\['logits', 'loss'\]"):
         snugfit.fit(returning(dict, wide), outputs=("los",))(torch.randn(9, 8))
-    with pytest.raises(snugfit.SnugfitError, match="no named fields"):
+    with pytest.raises(snugfit.SnugfitError, match="model's Tensor has no named fields"):
         snugfit.fit(wide, outputs=("loss",))(torch.randn(9, 8))

@@ -33,6 +33,20 @@ def test_the_slow_side_loses_its_share_and_the_steps_are_still_torchs(slow, by_c
     assert_close(model.state_dict(), plain.state_dict(), rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.parametrize(("slow", "by_cpu"), [("_on_cpu", True), ("_stream", False)])
+def test_a_side_that_was_slow_only_at_first_wins_its_share_back(slow, by_cpu, monkeypatch):
+    delays = dict.fromkeys(("_on_cpu", "_stream"), 0.01) | {slow: 0.3}
+    for name in delays:
+        work = getattr(Updates, name)
+        monkeypatch.setattr(Updates, name, lambda *args, n=name, w=work: time.sleep(delays[n]) or w(*args))
+    model, optimizer = small("cpu")
+    engine_of(model)._updates.balance = Balance(TIMED_STEPS)
+    take_steps(model, optimizer, 1), model.state_dict()
+    delays.update(dict.fromkeys(delays, 0.05) | {slow: 0})
+    take_steps(model, optimizer, 3)
+    assert shares(model).count(by_cpu) > 1
+
+
 @pytest.mark.gpu
 def test_deterministic_algorithms_leave_every_update_to_the_card():
     model, _ = small("cuda")

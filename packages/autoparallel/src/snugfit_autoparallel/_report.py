@@ -51,13 +51,16 @@ def report(problem: Problem, found: Found, without_rule: Collection[str]) -> str
     traffic = collectives_of(found.program)
     moved = sum(size for _, _, size in traffic.elements())
     kind = problem.flow.priced.device.type
+    cells = [header, *rows, total.cells("total")]
+    if not total.batch_norm:
+        cells = [(*row[:4], *row[5:]) for row in cells]
     lines = [
         f"Sharding on {' × '.join(map(str, problem.mesh.shape))} of {kind}, {budget}",
-        *table([header, *rows, total.cells("total")], "<<>>>>>"),
+        *table(cells, "<<".ljust(len(cells[0]), ">")),
         f"Peak on a device: {format_size(found.peak_bytes)}, of which {format_size(found.state_bytes)} are "
         "parameters, optimizer state, buffers, inputs and results.",
         f"{traffic.total()} collectives move {format_size(moved)}.",
-        f"Modelled time: {format_seconds(found.seconds)}, with a gap of {found.gap:.1%}.",
+        f"Modelled time: {format_seconds(found.seconds)}, within {found.gap:.1%} of the solver's bound.",
     ]
     if fitted := found.local.fitted:
         lines += [f"Each rank is fitted, from {format_size(found.local.trace.peak_bytes)}.", *fitted.notes]

@@ -53,7 +53,11 @@ class Balance:
         self._steps_left -= 1
         if streamed and by_cpu:
             costs, busy = (statistics.median(streamed), statistics.median(by_cpu) * _CPU_HANDICAP), [0.0, 0.0]
-            for bundle in (each for each in bundles if each.state and each.places.state is Place.HOST):
+            shared = [each for each in bundles if each.state and each.places.state is Place.HOST]
+            for bundle in shared:
                 ends = [before + cost * bundle.shard_size for before, cost in zip(busy, costs, strict=True)]
                 side = self._chosen[bundle.index] = ends[1] < ends[0]
                 busy[side] = ends[side]
+            if self._steps_left and len(shared) > 1 and not all(busy):
+                # A side with no work is never timed again, so one slow step would be its last.
+                self._chosen[shared[-1].index] = not busy[True]
