@@ -8,11 +8,13 @@ The source is `.packaging/sibling_backend.py`. Each package that has siblings li
 backend must lie inside the project that it builds.
 """
 
+import hashlib
 import re
 import tempfile
 import tomllib
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from hatchling.build import (
     build_editable,
@@ -60,10 +62,39 @@ def _prepare_metadata(directory: str, *, sibling_urls: bool) -> str:
 
 
 def _with_sibling_urls(metadata: str) -> str:
-    sources = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["tool"]["uv"]["sources"]
-    for name, source in sources.items():
-        folder = Path(source["path"]).resolve()
-        if (folder / "pyproject.toml").is_file():  # An unpacked sdist has no siblings beside it.
-            pin = rf"(?m)^Requires-Dist: {re.escape(name)}==[^;\s]+"
-            metadata = re.sub(pin, f"Requires-Dist: {name} @ {folder.as_uri()} ", metadata)
-    return metadata
+    for name, folder in _siblings(Path()).items():
+        pin = rf"(?m)^Requires-Dist: {re.escape(name)}==[^;\s]+"
+        metadata = re.sub(pin, f"Requires-Dist: {name} @ {_url(folder)} ", metadata)
+    # pip may take a sibling's wheel from its cache, and that has only pins. So name what it needs too.
+    lines = (f"Requires-Dist: {name} @ {_url(folder)}\n" for name, folder in sorted(_needed(Path()).items()))
+    added = "".join(line for line in lines if line.strip() not in metadata)
+    return metadata.replace("Requires-Dist: ", added + "Requires-Dist: ", 1)
+
+
+def _project(folder: Path) -> dict[str, Any]:
+    return tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))
+
+
+def _siblings(folder: Path) -> dict[str, Path]:
+    """An unpacked sdist has none beside it."""
+    sources = _project(folder).get("tool", {}).get("uv", {}).get("sources", {})
+    folders = {name: (folder / source["path"]).resolve() for name, source in sources.items()}
+    return {name: each for name, each in folders.items() if (each / "pyproject.toml").is_file()}
+
+
+def _needed(folder: Path) -> dict[str, Path]:
+    pinned = {each.partition("==")[0] for each in _project(folder)["project"]["dependencies"]}
+    direct = {name: each for name, each in _siblings(folder).items() if name in pinned}
+    return direct | {name: each for sibling in direct.values() for name, each in _needed(sibling).items()}
+
+
+def _url(folder: Path) -> str:
+    """pip takes a folder with a hyphen for a release, and would reuse its wheel after the code has changed.
+
+    A query with no value is a part of the cache's key, but does not make it another place.
+    """
+    if "-" not in folder.name:
+        return folder.as_uri()
+    files = [folder / "pyproject.toml", *sorted((folder / "src").rglob("*.py"))]
+    contents = [(each.relative_to(folder).as_posix(), each.read_bytes()) for each in files]
+    return f"{folder.as_uri()}?{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}"
