@@ -130,3 +130,5 @@ def test_what_cannot_be_traced_is_reported(wide):
         snugfit.estimate(wide, ())
     with pytest.raises(TypeError, match="kwargs"):
         snugfit.estimate(wide, {"x": torch.randn(9, 8)})
+    with pytest.raises(TypeError, match="in one tuple"):
+        snugfit.estimate(torch.add, torch.randn(9, 8), torch.randn(9, 8))

@@ -89,6 +89,11 @@ def example_call(function: Callable[..., Any], args: Any, kwargs: Mapping[str, A
     """As users give it: a lone argument needs no tuple."""
     if isinstance(args, Mapping):
         raise TypeError("args takes the positional arguments; pass a dict of named ones as kwargs.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(
+            f"kwargs takes a dict of named arguments, but got {type(kwargs).__name__}. "
+            "Put the positional ones in one tuple: (first, second)."
+        )
     return Call(function, args if isinstance(args, tuple | list) else (args,), kwargs or {})
 
 
