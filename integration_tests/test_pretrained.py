@@ -55,8 +55,12 @@ def test_gpt2_logits(gpt2, text):
 
 
 def test_gpt2_loss_in_a_quarter_of_the_memory(gpt2, text):
-    got, expected = eager_and_fitted(lambda ids: gpt2(ids, labels=ids).loss, 0.25, text)
-    assert_close(got, expected)
+    with snugfit.watch() as eager:
+        logits = gpt2(text, labels=text).logits
+    with snugfit.watch(budget := eager.peak_bytes // 4):
+        got = snugfit.fit(lambda ids: gpt2(ids, labels=ids).loss, budget)(text)
+    # With AVX2, eager's own float32 loss is 2e-5 from this one.
+    assert_close(got, torch.nn.functional.cross_entropy(logits[0, :-1].double(), text[0, 1:]).float())
     assert got < 5  # Guessing gives 10.8.
 
 

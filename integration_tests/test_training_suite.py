@@ -8,8 +8,9 @@ from model_suite import SUITE, build, for_training, train
 from training_checks import assert_same_gradients, split_dropouts
 
 # With random weights, rounding flips ReLUs and maxima, and so moves whole gradients. Eager's float32 is
-# itself 2.3% from float64 for ResNet-50, and ours is 2.0%. `test_resnet_in_float64` is the close check.
-TOLERANCES = {"ResNet-50": 5e-2}
+# itself 2.3% from float64 for ResNet-50, and ours is 2.0%. For the U-Net it is up to 0.13%, and ours 0.05%.
+# The tests in float64 are the close check.
+TOLERANCES = {"ResNet-50": 5e-2, "3-D U-Net": 3e-3}
 SLOW = {"GPT-2, eager attention", "Llama, KV cache", "Gemma 2", "BERT", "DeBERTa-v2", "T5", "Swin"}
 SLOW |= {"ConvNeXt", "ResNet-50", "diffusers VAE", "diffusers UNet", "nn.TransformerEncoder"}
 
@@ -47,4 +48,11 @@ def test_resnet_in_float64(device):
     case.model.double().fc = torch.nn.Identity()
     case.model.layer3 = case.model.layer4 = torch.nn.Identity()
     case.args = (case.args[0][..., ::3, ::3].double(),)
+    check(case, device, 1e-9)
+
+
+def test_unet_in_float64(device):
+    case = build("3-D U-Net", device)
+    case.model.double()
+    case.args = (case.args[0][..., :24, :12].double(),)
     check(case, device, 1e-9)
