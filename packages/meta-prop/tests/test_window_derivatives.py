@@ -96,6 +96,21 @@ def test_derivatives_match_autograd(dtype, device, subtests):
             check_derivative(op, *args, tolerance=max(TOLERANCES[dtype], 1e-2 * (device == "cuda")))
 
 
+@pytest.mark.parametrize(
+    ("image", "weight", "stride", "padding", "dilation"),
+    [
+        pytest.param((1, 32, 64, 64), (32, 32, 3, 3), 1, 2, 2, id="dilated"),
+        pytest.param((2, 8, 12, 32, 32), (8, 8, 3, 3, 3), 1, 1, 1, id="padded volume"),
+        pytest.param((1, 64, 2000), (16, 64, 31), 1, 15, 1, id="long kernel"),
+        pytest.param((2, 3, 112, 112), (96, 3, 14, 14), 14, 0, 1, id="patches"),
+    ],
+)
+def test_a_convolution_that_the_cpu_unfolds_is_bounded(image, weight, stride, padding, dilation):
+    tensors = [torch.randn(shape, requires_grad=True) for shape in (image, weight)]
+    op = getattr(aten, f"conv{len(image) - 2}d").default
+    check_derivative(op, *tensors, None, [stride], [padding], [dilation], tolerance=1e-3)
+
+
 @pytest.mark.parametrize("rank", [1, 2])
 def test_a_padded_average_with_the_channels_last(rank, device):
     """The reference has them first, as CUDA's own kernel for this is wrong in torch 2.11."""
@@ -184,4 +199,4 @@ def test_a_thin_slab_of_a_volume_is_not_unfolded():
     with snugfit.watch(device="cpu") as usage:
         result = SLAB_CONVOLUTION(slab, weight, None, *geometry)
         torch.ops.snugfit.convolution_weight_gradient(result, slab, weight, *geometry)
-    assert usage.peak_bytes < 5 * slab.nbytes
+    assert usage.peak_bytes < 8 * slab.nbytes  # Unfolded, it takes 13 times as much as the slab.

@@ -14,6 +14,7 @@ from snugfit._graph.values import is_contiguous
 from snugfit._torch_private import uses_tf32
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
+from snugfit_meta_prop._cost.onednn import onednn_workspace, padded_bytes
 from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs
 from snugfit_meta_prop._operators import entry
 
@@ -135,14 +136,6 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
     return sizes + _cpu_convolution(image, weight, output, named, transposed)
 
 
-def padded_bytes(tensor: TensorMetadata, multiple: int, dims: Sequence[int] = (1,)) -> int:
-    """Its bytes with the channels rounded up, as in a blocked layout."""
-    shape = [
-        -(-size // multiple) * multiple if dim in dims else size for dim, size in enumerate(tensor.shape)
-    ]
-    return math.prod(shape) * tensor.dtype.itemsize
-
-
 def cudnn_workspace(
     image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, groups: int, transposed: bool
 ) -> list[int]:
@@ -188,51 +181,3 @@ def _cpu_convolution(
         ones = output.nbytes // output.shape[1]
         return [*unfolded, *[image.nbytes, output.nbytes] * (groups > 1), ones, output.nbytes * transposed]
     return onednn_workspace(image, weight, output, named, transposed, columns)
-
-
-def onednn_workspace(
-    image: TensorMetadata,
-    weight: TensorMetadata,
-    output: TensorMetadata,
-    named: dict[str, Any],
-    transposed: bool,
-    columns: int,
-) -> list[int]:
-    """Which kernel runs depends on the processor, so each term is the most that one was seen to take."""
-    groups, kernel, half = named["groups"], weight.shape[2:], image.dtype in HALF
-    strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
-    first_layer = groups == 1 and image.shape[1] <= 3 and not half and not transposed
-    thin = (weight.shape[1] == 1 and not transposed) or (first_layer and 1 < max(kernel) <= 7)
-    blocked_weight = padded_bytes(weight, 16, (0,) if thin else (0, 1))
-    blocked_image, blocked_output = (
-        image.nbytes if first_layer and 1 < max(kernel) <= 7 else padded_bytes(image, 16),
-        padded_bytes(output, 16),
-    )
-    pixels = math.prod(output.shape[2:])
-    one_image = 4 * blocked_output // (output.shape[0] * output.dtype.itemsize)
-    each_thread = (1 << 16) if half or (strided and dilated) else (1 << 15)
-    if (half and private.cpu_has_amx()) or (groups > 1 and (weight.shape[1] > 1 or len(kernel) == 3)):
-        # These repack a part of the image, at worst as unfolded columns.
-        each_thread += min(4 * columns + one_image, 1 << 21)
-    if math.prod(kernel) == 1:
-        # With a stride it gathers its pixels first; in half precision it may accumulate an image in float32.
-        each_thread += 4 * pixels * (image.shape[1] + 15) * strided + one_image * half
-    scratch = (
-        blocked_weight
-        + torch.get_num_threads() * (each_thread + transposed * (1 << 18))
-        + one_image // pixels
-    )
-    if transposed:
-        scratch += (
-            torch.get_num_threads()
-            * 8
-            * min(columns, 1 << 19)
-            * strided
-            * (half or dilated or len(kernel) == 1)
-        )
-        return [scratch, 2 * blocked_image, blocked_output * (2 + half)]
-    if is_channels_last(output):
-        return [scratch]
-    # The image is reordered into blocks of channels; so is the result, which is then copied out.
-    depthwise_3d = groups > 1 and len(kernel) == 3
-    return [max(blocked_image + scratch - output.nbytes * (not depthwise_3d), 0), blocked_output]

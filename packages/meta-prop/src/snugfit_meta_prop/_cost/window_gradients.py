@@ -9,7 +9,6 @@ import torch
 
 from snugfit._graph.infer import infer, meta_arguments, plain_dispatch, storage_id
 from snugfit._graph.layouts import (
-    HALF,
     channels_last_strides,
     convolves_channels_last,
     is_channels_last,
@@ -19,7 +18,13 @@ from snugfit._graph.layouts import (
 from snugfit._graph.values import dense_strides, has_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels._windows import averages_channels_last, framed, is_thin_volume, works_channels_last
-from snugfit_meta_prop._cost.products import cudnn_workspace, onednn_workspace, padded_bytes
+from snugfit_meta_prop._cost.onednn import (
+    onednn_weight_workspace,
+    onednn_workspace,
+    padded_bytes,
+    unfolded_elements,
+)
+from snugfit_meta_prop._cost.products import cudnn_workspace
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
 from snugfit_meta_prop._operators import entry
@@ -65,15 +70,12 @@ def _input_workspace(
     if not onednn:
         return _unfolded(small, large, weight, named, always=transposed or image.ndim == 5)
     spreads = max(named["stride"]) > 1 and not transposed
+    columns = unfolded_elements(small, weight)
     if groups == 1 and not (transposed or spreads):
         weight = weight._replace(shape=(weight.shape[1], weight.shape[0], *weight.shape[2:]))
-    sizes = onednn_workspace(gradient, weight, image, named, spreads, _columns(small, weight))
+        columns = max(columns, unfolded_elements(small, weight))  # Either side may be the one repacked.
+    sizes = onednn_workspace(gradient, weight, image, named, spreads, columns, backward=not transposed)
     return [weight.nbytes, *sizes, *[padded_bytes(gradient, 16)] * (transposed and image.shape[1] < 16)]
-
-
-def _columns(gradient: TensorMetadata, weight: TensorMetadata) -> int:
-    """The elements of one group of one image, unfolded."""
-    return math.prod(weight.shape[1:]) * math.prod(gradient.shape[2:])
 
 
 def _unfolded(
@@ -87,7 +89,9 @@ def _unfolded(
     as_it_is = (
         math.prod(weight.shape[2:]) == 1 == max(named["dilation"]) and image.shape[2:] == gradient.shape[2:]
     )
-    columns = image.shape[0] * _columns(gradient, weight) * image.dtype.itemsize * (always or not as_it_is)
+    columns = (
+        image.shape[0] * unfolded_elements(gradient, weight) * image.dtype.itemsize * (always or not as_it_is)
+    )
     grouped, volume = named["groups"] > 1, image.ndim == 5
     copied = [image.nbytes, gradient.nbytes, weight.nbytes] * (grouped + (volume and is_channels_last(image)))
     return [columns * (1 + (grouped and volume)), *copied, image.nbytes // image.shape[1]]
@@ -107,38 +111,8 @@ def _weight_workspace(
         partial = min(32 * wide, max(4 * wide, 32 << 20))
         return [*cudnn_workspace(image, weight, gradient, named["groups"], True), partial]
     if onednn:
-        return _onednn_weight_workspace(gradient, image, weight, named)
+        return onednn_weight_workspace(gradient, image, weight, named)
     return _unfolded(gradient, image, weight, named, always=bool(named.get("transposed")))
-
-
-def _onednn_weight_workspace(
-    gradient: TensorMetadata, image: TensorMetadata, weight: TensorMetadata, named: dict[str, Any]
-) -> list[int]:
-    groups, kernel, last = named["groups"], weight.shape[2:], is_channels_last(image)
-    threads, half, depthwise = torch.get_num_threads(), image.dtype in HALF, weight.shape[1] == 1 < groups
-    strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
-    blocked = padded_bytes(weight, 16, (0,) if depthwise else (0, 1))
-    images = [padded_bytes(image, 16), padded_bytes(gradient, 16)]
-    first_layer = groups == 1 and image.shape[1] <= 3 and weight.shape[0] >= 16
-    if first_layer and 1 < min(kernel) <= max(kernel) <= 7 and not (half or dilated):
-        images[0] = image.nbytes  # A first layer's few channels are not put into blocks.
-    one_sample = sum(images) // image.shape[0]
-    sizes = [blocked * (1 + threads * (1 + half)), *images * (not last)]
-    each_thread = 1 << 16
-    if half:
-        # Rows of both images are transposed, in pairs, with a depthwise channel padded to a whole block.
-        each_thread += one_sample * (40 if depthwise and last else 1) * 3 // 2 + (1 << 17)
-    elif strided and math.prod(kernel) == 1:
-        each_thread += images[0] // image.shape[0]
-    odd_groups = (max(kernel) > 3 or dilated or len(kernel) != 2) if depthwise else groups > 1
-    if odd_groups or (strided and dilated):
-        # With no direct kernel it unfolds the image.
-        each_thread += _columns(gradient, weight) * image.dtype.itemsize + one_sample * (
-            last or not depthwise
-        )
-        each_thread += 3 * blocked * (half and strided and dilated)
-        sizes += [256 * 4 * weight.numel] * (last and groups > 1)  # Partial weights, at any size.
-    return [*sizes, threads * each_thread]
 
 
 @entry(TEMPORARIES, [ours.convolution_weight_gradient.default])
@@ -162,7 +136,9 @@ def _weight_gradient(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(TEMPORARIES, [ours.slab_convolution.default])
 def _slab_convolution(call: OpCall, outputs: Outputs) -> list[int]:
     (image, weight), output = call.inputs[:2], outputs[0]
-    workspace = onednn_workspace(image, weight, output, call.named(), False, _columns(output, weight))
+    workspace = onednn_workspace(
+        image, weight, output, call.named(), False, unfolded_elements(output, weight)
+    )
     return [*_copies([image, weight], is_channels_last(output)), *workspace]
 
 
