@@ -14,7 +14,7 @@ from snugfit._graph.values import is_contiguous
 from snugfit._torch_private import uses_tf32
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
-from snugfit_meta_prop._cost.onednn import onednn_workspace, padded_bytes
+from snugfit_meta_prop._cost.onednn import onednn_workspace, padded_bytes, unfolded_elements
 from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs
 from snugfit_meta_prop._operators import entry
 
@@ -169,7 +169,7 @@ def _cpu_convolution(
     transposed: bool,
 ) -> list[int]:
     groups, kernel = named["groups"], weight.shape[2:]
-    columns = math.prod(weight.shape[1:]) * math.prod((image if transposed else output).shape[2:])
+    columns = unfolded_elements(image if transposed else output, weight)
     unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
     if not uses_onednn(image, kernel, named):
         pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
