@@ -1,5 +1,6 @@
 """Windowed operators' derivatives against autograd: their numbers, memory and axis rules."""
 
+import functools
 import itertools
 
 import pytest
@@ -100,12 +101,17 @@ def test_derivatives_match_autograd(dtype, device, subtests):
     ("image", "weight", "stride", "padding", "dilation"),
     [
         pytest.param((1, 32, 64, 64), (32, 32, 3, 3), 1, 2, 2, id="dilated"),
-        pytest.param((2, 8, 12, 32, 32), (8, 8, 3, 3, 3), 1, 1, 1, id="padded volume"),
+        pytest.param((1, 8, 4, 64, 64), (8, 8, 5, 5, 5), 1, 2, 1, id="padded volume"),
         pytest.param((1, 64, 2000), (16, 64, 31), 1, 15, 1, id="long kernel"),
-        pytest.param((2, 3, 112, 112), (96, 3, 14, 14), 14, 0, 1, id="patches"),
+        pytest.param((2, 32, 56, 56), (64, 32, 14, 14), 14, 0, 1, id="patches"),
     ],
 )
-def test_a_convolution_that_the_cpu_unfolds_is_bounded(image, weight, stride, padding, dilation):
+@pytest.mark.parametrize("threads", [1, 2, 4])
+def test_a_convolution_that_the_cpu_unfolds_is_bounded(
+    image, weight, stride, padding, dilation, threads, request
+):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
     tensors = [torch.randn(shape, requires_grad=True) for shape in (image, weight)]
     op = getattr(aten, f"conv{len(image) - 2}d").default
     check_derivative(op, *tensors, None, [stride], [padding], [dilation], tolerance=1e-3)

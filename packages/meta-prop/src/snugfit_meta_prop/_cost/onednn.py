@@ -148,6 +148,5 @@ def onednn_weight_workspace(
         sizes += [256 * 4 * weight.numel] * (last and groups > 1)  # Partial weights, at any size.
     elif _unfolds_for_weight(weight, named, image.shape[1]):
         sizes.append(_unfolding(gradient, unfolded_elements(gradient, weight), groups, for_weight=True))
-        sizes.append(2 * blocked)
-        each_thread += one_sample * last
+        each_thread += 3 * blocked + one_sample * last  # A thread's partial weight takes four times its size.
     return [*sizes, threads * each_thread]
