@@ -29,3 +29,8 @@ def uses_tf32(kind: str) -> bool:
     """`kind` is "matmul" or "convolution". The public flags raise once old and new settings are mixed."""
     backend = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]
     return bool(backend.fp32_precision == "tf32")
+
+
+def attention_priority() -> tuple[int, ...]:
+    """The order in which `scaled_dot_product_attention` tries its backends."""
+    return tuple(torch._C._get_sdp_priority_order())

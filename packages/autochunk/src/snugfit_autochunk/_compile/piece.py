@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit._graph.settings import Settings
 from snugfit._graph.values import TensorMetadata, substitute
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._compile.footprint import footprint
@@ -57,7 +58,7 @@ class Piece:
         aligned = [
             flag for each, flag in zip(inputs, self._aligned, strict=True) if not isinstance(each, int)
         ]
-        key = (module.code, tuple(tensors), tuple(aligned), torch.get_num_threads())
+        key = (module.code, tuple(tensors), tuple(aligned), Settings.now())
         if key not in _variants:
             function, sources = inductor(module, tensors, aligned)
             (source,) = sources

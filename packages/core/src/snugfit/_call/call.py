@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from snugfit._call import objects
+from snugfit._graph.settings import Settings
 
 # An integer this small is taken for a flag or a mode; a larger one may be a length that grows.
 _LARGEST_FLAG = 8
@@ -129,21 +130,12 @@ def _copied(copies: dict[int, Any], tensor_for: Any, size_for: Any, value: Any) 
 
 def _ambient() -> Hashable:
     """The settings of torch that change which operators run, or what they allocate."""
-    backends = torch.backends
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        torch.get_default_dtype(),
         torch.get_default_device(),
         torch.cuda.is_initialized() and torch.cuda.current_device(),
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-        backends.cuda.flash_sdp_enabled(),
-        backends.cuda.mem_efficient_sdp_enabled(),
-        backends.cuda.cudnn_sdp_enabled(),
-        backends.cuda.matmul.fp32_precision,
-        backends.cudnn.enabled,
-        backends.mkldnn.enabled,
+        Settings.now(),
     )

@@ -13,6 +13,7 @@ import torch
 
 from snugfit._graph.elementwise import elementwise_strides, is_iterated
 from snugfit._graph.layouts import KEEPS_ELEMENTS, OUTPUT_LAYOUTS, attention_backend
+from snugfit._graph.settings import Settings
 from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
 
 META, CPU = torch.device("meta"), torch.device("cpu")
@@ -38,11 +39,13 @@ def infer(call: OpCall) -> Inferred:
     backend = (
         attention_backend(call) if call.op is torch.ops.aten.scaled_dot_product_attention.default else None
     )
-    return _infer(call, torch.get_default_dtype(), backend)
+    # Reading all the settings takes 7 µs, and only a kernel's choice of layout depends on the rest of them.
+    settings = Settings.now() if call.op in OUTPUT_LAYOUTS else torch.get_default_dtype()
+    return _infer(call, settings, backend)
 
 
 @lru_cache(maxsize=1 << 16)
-def _infer(call: OpCall, default_dtype: torch.dtype, backend: str | None) -> Inferred:
+def _infer(call: OpCall, settings: Settings | torch.dtype, backend: str | None) -> Inferred:
     """The settings are arguments so that the cache tells them apart."""
     device = output_device(call)
     with plain_dispatch():

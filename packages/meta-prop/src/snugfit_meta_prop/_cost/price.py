@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from snugfit._errors import SnugfitError
 from snugfit._graph.effects import is_foreign
 from snugfit._graph.infer import META, infer, meta_arguments, output_device, plain_dispatch, storage_id
+from snugfit._graph.settings import Settings
 from snugfit._graph.values import instances, substitute
 from snugfit._registry import manager
-from snugfit._torch_private import uses_tf32
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost.allocator import rounded
@@ -28,19 +28,7 @@ _CPU_SCALAR_BYTES = 256
 
 def pricer() -> Callable[[OpCall], Cost]:
     """Prices under torch's present settings."""
-    backends = torch.backends
-    settings = (
-        torch.get_num_threads(),
-        torch.get_default_dtype(),
-        backends.cuda.flash_sdp_enabled(),
-        backends.cuda.mem_efficient_sdp_enabled(),
-        backends.cuda.cudnn_sdp_enabled(),
-        torch.cuda.is_initialized(),
-        backends.mkldnn.enabled,
-        uses_tf32("matmul"),
-        uses_tf32("convolution"),
-    )
-    return partial(_price, settings)
+    return partial(_price, Settings.now())
 
 
 def declared_cost(call: OpCall) -> Cost | None:
@@ -54,7 +42,7 @@ def declared_cost(call: OpCall) -> Cost | None:
     )
 
 
-def _price(settings: Hashable, call: OpCall) -> Cost:
+def _price(settings: Settings, call: OpCall) -> Cost:
     if (cost := declared_cost(call)) is None:
         return _from_tables(settings, call)
     device, outputs = output_device(call), list(instances(infer(call).output, TensorMetadata))
@@ -65,7 +53,7 @@ def _price(settings: Hashable, call: OpCall) -> Cost:
 
 
 @lru_cache(maxsize=1 << 16)
-def _from_tables(settings: Hashable, call: OpCall) -> Cost:
+def _from_tables(settings: Settings, call: OpCall) -> Cost:
     found, device = infer(call), output_device(call)
     outputs = list(instances(found.output, TensorMetadata))
     if outputs and None not in found.aliases and not call.op._schema.is_mutable:
@@ -83,7 +71,7 @@ def _from_tables(settings: Hashable, call: OpCall) -> Cost:
 class _Decomposition:
     """Runs a composite operator on the meta device, and follows the storages that it makes and frees."""
 
-    def __init__(self, settings: Hashable, device: torch.device) -> None:
+    def __init__(self, settings: Settings, device: torch.device) -> None:
         self._settings, self._device = settings, device
         self._live: dict[int, int] = {}
         self._peak, self._flops, self._seconds = 0, 0, 0.0

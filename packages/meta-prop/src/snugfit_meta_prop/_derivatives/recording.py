@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from snugfit._graph.effects import is_foreign, is_random, sibling, written_arguments
 from snugfit._graph.emitter import Emitter
 from snugfit._graph.infer import META, meta_arguments, output_device, storage_id
+from snugfit._graph.settings import Settings
 from snugfit._graph.values import instances, is_contiguous, named_arguments, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
@@ -46,13 +47,12 @@ class Recording:
 
 def recorded(call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | None) -> Recording | None:
     """With no `cotangents`, each differentiable result has one that is laid out like itself."""
-    settings = (torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled())
-    return _recorded(call, wanted, cotangents, settings)
+    return _recorded(call, wanted, cotangents, Settings.now())
 
 
 @lru_cache(maxsize=1 << 12)
 def _recorded(
-    call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | None, settings: Hashable
+    call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | None, settings: Settings
 ) -> Recording | None:
     return _apart(lambda: _Recorder(output_device(call)).run(call, wanted, cotangents))
 
