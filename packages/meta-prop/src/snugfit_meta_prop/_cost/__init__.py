@@ -1,16 +1,19 @@
 """What one operator call costs: FLOPs, temporaries and time."""
 
-from snugfit_meta_prop._cost import gradients, kernels, norm_gradients, window_gradients
+# Importing a family of operators files its entries in the tables.
+from snugfit_meta_prop._cost import (  # noqa: F401
+    attention,
+    convolutions,
+    gradients,
+    images,
+    indexing,
+    kernels,
+    norm_gradients,
+    norms,
+    window_gradients,
+)
 from snugfit_meta_prop._cost.allocator import rounded
 from snugfit_meta_prop._cost.price import pricer
 from snugfit_meta_prop._cost.products import repeated_weight_bytes
 
-__all__ = [
-    "gradients",
-    "kernels",
-    "norm_gradients",
-    "pricer",
-    "repeated_weight_bytes",
-    "rounded",
-    "window_gradients",
-]
+__all__ = ["pricer", "repeated_weight_bytes", "rounded"]

@@ -13,9 +13,10 @@ import torch
 from snugfit._graph.layouts import HALF, attention_backend
 from snugfit._graph.values import dense_strides, has_strides
 from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop._cost.attention import cpu_flash_temporaries, mask_copies
+from snugfit_meta_prop._cost.copies import copies
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
-from snugfit_meta_prop._cost.temporaries import copies, cpu_flash_temporaries, mask_copies
 from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD, entry
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default

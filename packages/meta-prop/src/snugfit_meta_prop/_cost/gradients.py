@@ -11,8 +11,8 @@ from snugfit._graph.values import is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost import attention_gradients
+from snugfit_meta_prop._cost.copies import copies
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, Outputs
-from snugfit_meta_prop._cost.temporaries import copies
 from snugfit_meta_prop._operators import entry
 
 __all__ = ["attention_gradients"]

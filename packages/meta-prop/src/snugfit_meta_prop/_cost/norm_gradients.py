@@ -11,9 +11,10 @@ from snugfit._graph.layouts import HALF, is_channels_last, is_dense_channels_las
 from snugfit._graph.values import dense_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels._channel_norms import widens_to_sum
+from snugfit_meta_prop._cost.copies import copies
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
-from snugfit_meta_prop._cost.temporaries import copies, usual_temporaries
+from snugfit_meta_prop._cost.temporaries import usual_temporaries
 from snugfit_meta_prop._operators import entry, operators
 
 aten, ours = torch.ops.aten, torch.ops.snugfit

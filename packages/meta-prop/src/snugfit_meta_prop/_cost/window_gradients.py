@@ -18,13 +18,13 @@ from snugfit._graph.layouts import (
 from snugfit._graph.values import dense_strides, has_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels._windows import averages_channels_last, framed, is_thin_volume, works_channels_last
+from snugfit_meta_prop._cost.convolutions import cudnn_workspace
 from snugfit_meta_prop._cost.onednn import (
     onednn_weight_workspace,
     onednn_workspace,
     padded_bytes,
     unfolded_elements,
 )
-from snugfit_meta_prop._cost.products import cudnn_workspace
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
 from snugfit_meta_prop._operators import entry
