@@ -8,10 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
+from snugfit import SnugfitError
 from snugfit._fit.budgets import USABLE, free_bytes
 from snugfit._graph.infer import CPU
+from snugfit._host_memory import free_host_bytes
 from snugfit._sizes import forgotten_unit_hint, format_size, parse_size
 from snugfit_elixir_chunk._runtime.ranks import Ranks
+
+_UNKNOWN = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,17 @@ def limits(
     def free(where: torch.device, sharers: int) -> int:
         """The weights' own memory is given up as they are taken over."""
         released = sum(each.nbytes for each in weights if each.device == where)
-        return min(ranks.collect(max(free_bytes(where), 0) // sharers + released))
+        found = free_host_bytes() if where == CPU else free_bytes(where)
+        return min(ranks.collect(_UNKNOWN if found is None else max(found, 0) // sharers + released))
 
     on_host = free(CPU, sum(name == host for name, _ in places))
     on_device = free(device, places.count(place)) if card else on_host
     device_bytes, host_bytes = parse(device_budget, "device_budget"), parse(host_budget, "host_budget")
+    if on_host == _UNKNOWN and (host_bytes is None or (device_bytes is None and not card)):
+        raise SnugfitError(
+            "A budget of 'auto' needs to know how much of the host's memory is free, and this system does "
+            f"not say. Give {'host_budget' if card else 'device_budget and host_budget'} in bytes."
+        )
     if device_bytes is None:
         device_bytes = max(int(on_device * USABLE) - (0 if card else host_bytes or 0), on_device // 8)
     device_bytes = min(ranks.collect(min(device_bytes, on_device)))
