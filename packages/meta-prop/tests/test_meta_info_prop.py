@@ -88,3 +88,25 @@ def test_with_gradients_on_it_follows_the_whole_step():
         model(x).sum().backward()
     assert usage.peak_bytes <= facts.peak_bytes == max(facts.step.eager.timeline) <= 1.05 * usage.peak_bytes
     assert facts.step.saved_bytes == 999 * 512 * 4
+
+
+@pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("name", ["convolution", "lstm", "exact"])
+def test_the_measured_peak_lies_between_the_least_and_the_predicted(name, trains, device):
+    layer, shape = {
+        "convolution": (nn.Conv2d(32, 48, 3), (2, 32, 40, 40)),
+        "lstm": (nn.LSTM(64, 96), (50, 40, 64)),
+        "exact": (nn.Tanh(), (700, 500)),
+    }[name]
+    layer, x = layer.to(device), torch.randn(shape, device=device, requires_grad=trains)
+
+    def model(x):
+        return (layer(x)[0] if name == "lstm" else layer(x)).sum()
+
+    with torch.set_grad_enabled(trains):
+        facts = MetaInfoProp(symbolic_trace(model, {"x": x})).run()
+        with snugfit.watch(device=device) as usage:
+            model(x).backward() if trains else model(x)
+    assert facts.least_peak_bytes - 2048 <= usage.peak_bytes <= facts.peak_bytes
+    if name == "exact":
+        assert facts.least_peak_bytes >= 0.99 * usage.peak_bytes

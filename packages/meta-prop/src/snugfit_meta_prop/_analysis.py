@@ -19,9 +19,9 @@ from snugfit._graph.effects import is_differentiable, is_foreign, is_operator, w
 from snugfit._graph.infer import infer
 from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
-from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded
+from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded, without_remainder
 from snugfit_meta_prop._cost.price import declared_cost
-from snugfit_meta_prop._liveness import timeline_of
+from snugfit_meta_prop._liveness import least_peak_of, timeline_of
 from snugfit_meta_prop._step import pure_call, step_of
 
 _INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
@@ -37,7 +37,7 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
     if is_differentiable(graph) and "forward_only" not in graph.output_node().meta:
         step = step_of(graph, propagation.facts, device, partial(analyse, device=device))
         timeline[-1] = step.eager.peak_bytes
-    return GraphFacts(
+    facts = GraphFacts(
         device,
         propagation.facts,
         timeline,
@@ -48,6 +48,8 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
         step,
         partial(pure_call, graph, propagation.facts, partial(analyse, device=device)),
     )
+    least = max(least_peak_of(facts), step.eager.least_peak_bytes if step else 0)
+    return replace(facts, doubtful_bytes=max(facts.peak_bytes - least, 0))
 
 
 class _Propagation:
@@ -78,6 +80,7 @@ class _Propagation:
         if "describe" in node.meta:
             value, cost = node.meta["describe"](self._values(node.args))
             self._items[node] = [(None, self._bytes(each, span_bytes(each))) for each in value]
+            cost = replace(cost, doubtful_bytes=cost.temporary_bytes)
         return NodeFacts(value, None, node, 0, writes, cost)
 
     def _values(self, arguments: Any) -> Any:
@@ -91,8 +94,8 @@ class _Propagation:
         found, cost = infer(call), self.price(call)
         outputs = list(instances(found.output, TensorMetadata))
         if all(tensor.device != self.device for tensor in (*outputs, *call.inputs)):
-            cost = replace(cost, temporary_bytes=0)
-        if is_foreign(node.target) and declared_cost(call) is None:
+            cost = replace(cost, temporary_bytes=0, doubtful_bytes=0, is_guess=False)
+        if cost.is_guess or (is_foreign(node.target) and declared_cost(call) is None):
             self.unknown.append(node)
         written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
         writes = tuple(self.facts[each].storage for each in written)
@@ -100,7 +103,7 @@ class _Propagation:
         if (repeated := repeated_weight_bytes(call)) and not self.facts[tensors[1]].storage.meta.get(
             "requires_grad"
         ):
-            cost = replace(cost, temporary_bytes=cost.temporary_bytes + repeated)
+            cost = _with_more(cost, repeated, repeated)
         storages = [
             (None, self._bytes(output, size)) if alias is None else (self.facts[tensors[alias]].storage, 0)
             for output, alias, size in zip(outputs, found.aliases, found.storage_bytes, strict=True)
@@ -111,7 +114,8 @@ class _Propagation:
             supply = iter(storages)
             self._items[node] = [next(supply) if _is_tensor(each) else (None, 0) for each in found.output]
             # Each result belongs to the `getitem` that follows; until then it counts as a temporary.
-            cost = replace(cost, temporary_bytes=cost.temporary_bytes + sum(size for _, size in storages))
+            for _, size in storages:
+                cost = _with_more(cost, size, size - without_remainder(self.device, size))
         return NodeFacts(found.output, call, node, 0, writes, cost)
 
     def _function(self, node: fx.Node) -> NodeFacts:
@@ -124,8 +128,13 @@ class _Propagation:
             (outer.get(each.storage.meta.get("outer", "")), each.allocated_bytes) for each in results
         ]
         self.unknown += [node] * (bool(inner.unknown) or not node.meta.keys() & {"both_passes", "adjoint"})
-        cost = Cost(inner.flops, inner.peak_bytes, inner.seconds)
+        cost = Cost(inner.flops, inner.peak_bytes, inner.seconds, inner.doubtful_bytes)
         return NodeFacts(node.meta["tensor_meta"], None, node, 0, (), cost)
+
+
+def _with_more(cost: Cost, size: int, doubtful: int) -> Cost:
+    total = cost.temporary_bytes + size
+    return replace(cost, temporary_bytes=total, doubtful_bytes=cost.doubtful_bytes + doubtful)
 
 
 def _is_tensor(value: object) -> bool:

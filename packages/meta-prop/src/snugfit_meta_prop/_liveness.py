@@ -2,28 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Container, Mapping
+from itertools import accumulate
 
 from torch import fx
 
-from snugfit.plugin import NodeFacts
+from snugfit._graph.steps import give_results
+from snugfit.plugin import Cost, GraphFacts, NodeFacts
+from snugfit_meta_prop._cost import without_remainder
+from snugfit_meta_prop._step.opaque import Recorded
 
 
 def timeline_of(graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts]) -> tuple[list[int], list[fx.Node]]:
     """The peak at each node; and the node at the overall peak, followed by the storages then alive."""
     nodes = list(graph.nodes)
     freed_after = _last_uses(nodes, facts)
-    releases = [0] * len(nodes)
-    for storage, at in freed_after.items():
-        releases[at] += facts[storage].allocated_bytes
-    timeline, live = [], 0
-    for at, node in enumerate(nodes):
-        live += facts[node].allocated_bytes
-        timeline.append(live + facts[node].cost.temporary_bytes + _fast_path_bytes(node, facts[node]))
-        live -= releases[at]
+    live = _live_bytes(nodes, freed_after, lambda node: facts[node].allocated_bytes)
+    timeline = [
+        held + facts[node].cost.temporary_bytes + _fast_path_bytes(node, facts[node])
+        for node, held in zip(nodes, live, strict=True)
+    ]
     peak = max(range(len(nodes)), key=timeline.__getitem__)
     alive = [node for node in nodes[:peak] if facts[node].allocated_bytes and freed_after[node] >= peak]
     return timeline, [nodes[peak], *sorted(alive, key=lambda node: -facts[node].allocated_bytes)]
+
+
+def least_peak_of(facts: GraphFacts, doubted: Container[fx.Node] = ()) -> int:
+    """The peak without the bytes that are in doubt, among which are all that the `doubted` nodes take."""
+    nodes = list(facts.nodes)
+
+    def least(node: fx.Node) -> int:
+        is_doubted = node in doubted or _is_upper_bound(node)
+        return 0 if is_doubted else without_remainder(facts.device, facts.nodes[node].allocated_bytes)
+
+    live = _live_bytes(nodes, _last_uses(nodes, facts.nodes), least)
+    costs = (Cost() if node in doubted else facts.nodes[node].cost for node in nodes)
+    return max(held + c.temporary_bytes - c.doubtful_bytes for held, c in zip(live, costs, strict=True))
+
+
+def _is_upper_bound(node: fx.Node) -> bool:
+    """The caller's cotangents may be expanded numbers. A tape has room for all that autograd may save."""
+    if node.target is not operator.getitem:
+        return False
+    maker = node.all_input_nodes[0]
+    is_tape = isinstance(maker.target, Recorded) and node.args[1] == len(maker.meta["tensor_meta"]) - 1
+    return is_tape or maker.target is give_results
+
+
+def _live_bytes(
+    nodes: list[fx.Node], freed_after: Mapping[fx.Node, int], size_of: Callable[[fx.Node], int]
+) -> list[int]:
+    changes = [*map(size_of, nodes), 0]
+    for storage, at in freed_after.items():
+        changes[at + 1] -= size_of(storage)
+    return list(accumulate(changes[:-1]))
 
 
 def _fast_path_bytes(node: fx.Node, facts: NodeFacts) -> int:

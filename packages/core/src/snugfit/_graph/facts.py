@@ -24,6 +24,10 @@ class Cost:
     temporary_bytes: int = 0
     """What the kernel holds at its peak, beyond its inputs and outputs."""
     seconds: float = 0.0
+    doubtful_bytes: int = 0
+    """How many of `temporary_bytes` the kernel may do without, where that is an upper bound."""
+    is_guess: bool = False
+    """`temporary_bytes` is not even known to be an upper bound, so a plan with this call is unverified."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +62,18 @@ class GraphFacts:
     step: TrainingStep | None = None
     """For a graph that needs gradients. The last entry of `timeline` is then the whole step's peak."""
     purified: Callable[[], PureCall] | None = None
+    doubtful_bytes: int = 0
+    """By how much `peak_bytes` may be too high: it has the worst case of libraries' workspaces, of sizes
+    that depend on values, and of the allocator's rounding."""
 
     @property
     def peak_bytes(self) -> int:
         return max(self.timeline, default=0)
+
+    @property
+    def least_peak_bytes(self) -> int:
+        """The graph may well run as it is in any budget from here up, so none of those is to be refused."""
+        return self.peak_bytes - self.doubtful_bytes
 
     @property
     def flops(self) -> int:

@@ -12,8 +12,8 @@ from snugfit_meta_prop._cost import (  # noqa: F401
     norms,
     window_gradients,
 )
-from snugfit_meta_prop._cost.allocator import rounded
+from snugfit_meta_prop._cost.allocator import rounded, without_remainder
 from snugfit_meta_prop._cost.price import pricer
 from snugfit_meta_prop._cost.products import repeated_weight_bytes
 
-__all__ = ["pricer", "repeated_weight_bytes", "rounded"]
+__all__ = ["pricer", "repeated_weight_bytes", "rounded", "without_remainder"]

@@ -17,3 +17,8 @@ def rounded(device: torch.device, size: int) -> int:
     """
     size = in_blocks(device, size)
     return size + _LARGE if size > _LARGE and device.type == "cuda" else size
+
+
+def without_remainder(device: torch.device, size: int) -> int:
+    """The least that it can be, for a size that `rounded` gave."""
+    return size - _LARGE if size > 2 * _LARGE and device.type == "cuda" else size

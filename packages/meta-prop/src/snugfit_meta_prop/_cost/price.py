@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from snugfit._errors import SnugfitError
+from snugfit._graph.devices import in_blocks
 from snugfit._graph.effects import is_foreign
 from snugfit._graph.infer import META, infer, meta_arguments, output_device, plain_dispatch, storage_id
 from snugfit._graph.settings import Settings
@@ -17,9 +19,11 @@ from snugfit._graph.values import instances, substitute
 from snugfit._registry import manager
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
-from snugfit_meta_prop._cost.allocator import rounded
+from snugfit_meta_prop._cost.allocator import rounded, without_remainder
+from snugfit_meta_prop._cost.confidence import has_library_workspace
 from snugfit_meta_prop._cost.flops import flops_of
 from snugfit_meta_prop._cost.seconds import rates_of, seconds_of, view_seconds
+from snugfit_meta_prop._cost.tables import Perhaps
 from snugfit_meta_prop._cost.temporaries import own_temporaries, usual_temporaries
 
 # A Python number becomes a tensor, then one of the right dtype, in the CPU allocator.
@@ -49,7 +53,7 @@ def _price(settings: Settings, call: OpCall) -> Cost:
     temporary = rounded(device, cost.temporary_bytes) + _CPU_SCALAR_BYTES * (device.type == "cpu")
     moving = seconds_of(call, outputs, device, cost.flops, cost.temporary_bytes)
     seconds = cost.seconds or max(moving, cost.flops / rates_of(device).fp32_flops)
-    return Cost(cost.flops, temporary, seconds)
+    return replace(cost, temporary_bytes=temporary, seconds=seconds)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -65,7 +69,9 @@ def _from_tables(settings: Settings, call: OpCall) -> Cost:
         sizes = usual_temporaries(call, outputs)
     flops = flops_of(call, outputs)
     temporary = sum(rounded(device, size) for size in sizes) + _CPU_SCALAR_BYTES * (device.type == "cpu")
-    return Cost(flops, temporary, seconds_of(call, outputs, device, flops, sum(sizes)))
+    certain = [] if has_library_workspace(call) else [n for n in sizes if not isinstance(n, Perhaps)]
+    doubtful = temporary - sum(in_blocks(device, size) for size in certain)
+    return Cost(flops, temporary, seconds_of(call, outputs, device, flops, sum(sizes)), doubtful)
 
 
 class _Decomposition:
@@ -75,13 +81,20 @@ class _Decomposition:
         self._settings, self._device = settings, device
         self._live: dict[int, int] = {}
         self._peak, self._flops, self._seconds = 0, 0, 0.0
+        self._least_peak, self._is_guess = 0, False
 
     def price(self, call: OpCall) -> Cost:
         with plain_dispatch():
             result = private.run_decomposed(call.op, *meta_arguments(call), self._step)
             returned = {storage_id(tensor) for tensor in instances(result, torch.Tensor)}
         kept = sum(self._live.get(storage, 0) for storage in returned)
-        return Cost(self._flops, max(self._peak - kept, 0), self._seconds)
+        temporary = max(self._peak - kept, 0)
+        least = self._least_peak - self._least(self._live.get(storage, 0) for storage in returned)
+        doubtful = max(temporary - max(least, 0), 0)
+        return Cost(self._flops, temporary, self._seconds, doubtful, self._is_guess)
+
+    def _least(self, sizes: Iterable[int]) -> int:
+        return sum(without_remainder(self._device, size) for size in sizes)
 
     def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def described(value: torch.Tensor | torch.device) -> Any:
@@ -101,6 +114,8 @@ class _Decomposition:
         kinds = (torch.Tensor, torch.device)
         cost = _price(self._settings, OpCall(op, *substitute((tuple(args), kwargs), kinds, described)))
         self._peak = max(self._peak, sum(self._live.values()) + cost.temporary_bytes)
+        least = self._least(self._live.values()) + cost.temporary_bytes - cost.doubtful_bytes
+        self._least_peak, self._is_guess = max(self._least_peak, least), self._is_guess or cost.is_guess
         self._flops += cost.flops
         self._seconds += cost.seconds
         return result

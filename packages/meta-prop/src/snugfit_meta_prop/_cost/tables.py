@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 Outputs = Sequence[TensorMetadata]
 
+
+class Perhaps(int):
+    """The size of a temporary that is an upper bound: it depends on values, or on a library's choice."""
+
+
 TEMPORARIES: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = {}
 """The sizes of the allocations, besides its outputs, that are alive at a kernel's peak."""
 FLOPS: dict[Any, Callable[[OpCall, TensorMetadata], int]] = {}
