@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from snugfit_kernels._attention_gradients import pull_back
 from snugfit_kernels._optimizer_steps import adam_step, sgd_step
+from snugfit_kernels._triton_probe import probe_kernel
 
 SHARED_BYTES = {90: 227 * 1024, 80: 163 * 1024}
 ours = torch.ops.snugfit
@@ -96,6 +98,7 @@ CASES = {
         for dtype in (torch.bfloat16, torch.float32)
         for head in (32, 64, 128, 256)[: 4 if dtype.itemsize == 2 else 3]
     },
+    "probe": lambda: probe_kernel[(1,)](0),
     "attention unmasked": partial(attention, torch.bfloat16, 64, biases=""),
     "attention odd": partial(attention, torch.float16, 24, 301, "padding pair", keep=True),
     "attention of one": partial(attention, torch.bfloat16, 1, 1, "scalar", keep=True),
@@ -128,6 +131,7 @@ def pretend(capability):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
+    warnings.filterwarnings("error", "snugfit's Triton kernels cannot")
     triton.runtime.driver.set_active(card)
     triton.JITFunction.__getitem__ = lambda kernel, grid: compile_instead(capability, kernel, grid)
     for name, module in list(sys.modules.items()):

@@ -122,6 +122,7 @@ def mended(tensor, scope, original=interpreter._patch_lang_tensor):
 if triton.__version__.startswith("3.6."):
     interpreter._patch_lang_tensor = mended
 """
+FAILED = "snugfit's Triton kernels cannot"
 ALWAYS_TRITON = """
 import sys
 import snugfit_kernels._scale
@@ -139,7 +140,8 @@ def interpreter():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
-            patch.setenv("PYTHONWARNINGS", "ignore::RuntimeWarning")  # NumPy's, about NaN and infinity
+            # NumPy warns about NaN and infinity. A kernel that fails must not pass for its twin.
+            patch.setenv("PYTHONWARNINGS", f"ignore::RuntimeWarning,error:{FAILED}")
             pool.submit(exec, MEND_INTERPRETER + ALWAYS_TRITON, {}).result()
         yield pool
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ._attention_gradients import pull_back, saves_statistics
 from ._operator import LIBRARY, common_device, define
 from ._problem import check_operands, output_strides, signature_of
-from ._routing import choose_route
+from ._routing import Target, choose_route
 
 
 def attention(
@@ -47,10 +47,10 @@ def attention_workspace(
     Only shapes, strides and dtypes are read, so meta tensors will do and no GPU is needed. The answer holds
     for every `fill`; with a `keep` on the CPU, naming the `fill` can make it smaller.
     """
-    signature, threads = signature_of(query, key, value, biases, keep), torch.get_num_threads()
+    signature, target = signature_of(query, key, value, biases, keep), Target.now(device_type)
     # A route depends on the fill only through whether it swallows the scores: -inf does, and 0 does not.
     fills = (-torch.inf, 0.0) if fill is None and keep is not None else (fill or 0.0,)
-    return max(choose_route(signature, device_type, each, threads).workspace_bytes for each in fills)
+    return max(choose_route(signature, each, target).workspace_bytes for each in fills)
 
 
 def _run(
@@ -63,7 +63,7 @@ def _run(
     scale: float,
 ) -> Tensor:
     signature = signature_of(query, key, value, biases, keep)
-    route = choose_route(signature, query.device.type, fill, torch.get_num_threads())
+    route = choose_route(signature, fill, Target.now(query.device.type))
     return route.run(query, key, value, biases, keep, fill, scale)
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ._gradient_blockwise import BlockwiseGradient
 from ._gradient_triton import TritonGradient
-from ._operator import define, uses_triton
+from ._operator import define
 from ._problem import (
     Layout,
     Signature,
@@ -33,7 +33,8 @@ from ._problem import (
     wide_dtype,
 )
 from ._route_triton import has_kernel
-from ._routing import choose_gradient_route, choose_statistics_route
+from ._routing import Target, choose_gradient_route, choose_statistics_route
+from ._switch import uses_triton
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor[] biases, Tensor? keep"
 _BACKWARD = f"Tensor gradient, {_OPERANDS}, Tensor[] saved, float fill, float scale"
@@ -46,12 +47,12 @@ def saves_statistics(query: Any, value: Any, biases: Sequence[Any], device_type:
 
 
 def statistics_workspace(signature: Signature, device_type: str) -> int:
-    return choose_statistics_route(signature, device_type, torch.get_num_threads()).workspace_bytes
+    return choose_statistics_route(signature, Target.now(device_type)).workspace_bytes
 
 
 def gradient_workspace(wanted: Wanted, wide: bool, operands: Sequence[Any], device_type: str) -> int:
     """The peak bytes beyond the outputs. `operands` are the operator's tensors, up to `saved`."""
-    route = _plan(*_layouts(operands), wanted, wide, device_type, torch.get_num_threads())[1]
+    route = _plan(*_layouts(operands), wanted, wide, Target.now(device_type))[1]
     return 0 if route is None else route.workspace_bytes
 
 
@@ -84,12 +85,11 @@ def _plan(
     given: tuple[Layout, ...],
     wanted: Wanted,
     wide: bool,
-    device_type: str,
-    threads: int,
+    target: Target,
 ) -> tuple[list[Layout], TritonGradient | BlockwiseGradient | None]:
     outputs = _output_layouts(signature, given, wanted, wide)
     extras = (*given, *outputs)
-    return outputs, choose_gradient_route(signature, extras, wanted, len(given) > 1, device_type, threads)
+    return outputs, choose_gradient_route(signature, extras, wanted, len(given) > 1, target)
 
 
 def _new(like: Tensor, layouts: Sequence[Layout]) -> tuple[Tensor, ...]:
@@ -98,7 +98,7 @@ def _new(like: Tensor, layouts: Sequence[Layout]) -> tuple[Tensor, ...]:
 
 def _run(wanted: Wanted, wide: bool, operands: Sequence[Any]) -> tuple[Tensor, ...]:
     gradient, query, key, value, biases, keep, saved, fill, scale = operands
-    layouts, route = _plan(*_layouts(operands), wanted, wide, query.device.type, torch.get_num_threads())
+    layouts, route = _plan(*_layouts(operands), wanted, wide, Target.now(query.device.type))
     outputs = _new(query, layouts)
     if route is None:
         return tuple(each.zero_() for each in outputs)
@@ -121,7 +121,7 @@ def _bias(index: int, biases: Sequence[Tensor]) -> Wanted:
 def _run_with_statistics(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     query, key, value, biases, keep, fill, scale = operands
     signature = signature_of(query, key, value, biases, keep)
-    route = choose_statistics_route(signature, query.device.type, torch.get_num_threads())
+    route = choose_statistics_route(signature, Target.now(query.device.type))
     shape = (*route.problem.output_shape[:-1], 1)
     statistics = query.new_empty(shape, dtype=torch.float32), query.new_empty(shape, dtype=torch.float32)
     return route.run(query, key, value, biases, keep, fill, scale, statistics), *statistics

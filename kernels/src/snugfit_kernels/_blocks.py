@@ -10,8 +10,15 @@ from ._problem import Operand, Sizes
 
 Block = tuple[slice, ...]  # one slice for each batch axis, and one for the queries
 
+# Temporaries of one block: about a core's L2 cache for each thread, and on a GPU enough to hide launches.
+_CPU_BLOCK_BYTES_PER_THREAD = 2**20
+_DEVICE_BLOCK_BYTES = 64 * 2**20
 _MIN_ROWS = 16  # with fewer queries, reading the keys and values again outweighs the arithmetic
 _MIN_SAVING = 0.1  # a cut that saves less than this share is not worth twice the calls
+
+
+def limit_bytes(device_type: str, threads: int) -> int:
+    return threads * _CPU_BLOCK_BYTES_PER_THREAD if device_type == "cpu" else _DEVICE_BLOCK_BYTES
 
 
 def shrink_block(block: Sizes, cost: Callable[[Sizes], int], limit_bytes: int) -> Sizes:

@@ -14,8 +14,9 @@ import math
 import torch
 from torch import Tensor
 
-from ._operator import block_limit_bytes, define, shaped, uses_triton
+from ._operator import block_limit_bytes, define, shaped
 from ._problem import FLOAT_DTYPES, SCALAR_BYTES, Sizes, allocated_bytes, wide_dtype
+from ._switch import UnlessItFails, uses_triton
 
 _TILE, _STRIDED_ROWS, _WARPS = 4096, 32, 8
 
@@ -90,14 +91,14 @@ def _rows(logits: Tensor, labels: Tensor, on: float, off: float, partial: bool) 
     if not len(logits):
         return results
     if _in_tiles(logits.dtype, logits.device.type):
-        from ._triton_cross_entropy import rows_kernel
-
         height, width = _tile(logits)
         layout = (*logits.shape, *logits.stride(), labels.stride(0), off != 0, partial, height, width)
-        rows_kernel[(-(-len(logits) // height),)](
-            logits, labels, *results, on, off, *layout, num_warps=_WARPS
-        )
-        return results
+        grid = (-(-len(logits) // height),)
+        with UnlessItFails():
+            from ._triton_cross_entropy import rows_kernel
+
+            rows_kernel[grid](logits, labels, *results, on, off, *layout, num_warps=_WARPS)
+            return results
     picked, highest, log_total = results
     columns, missing = _columns(labels, logits.shape[1])
     picked.copy_(logits.gather(1, columns)[:, 0]).masked_fill_(missing, 0).mul_(on)
@@ -125,15 +126,16 @@ def _gradient(
     if not len(logits):
         return result
     if _in_tiles(logits.dtype, logits.device.type):
-        from ._triton_cross_entropy import gradient_kernel
-
         height, width = _tile(logits)
         grid = (-(-len(logits) // height) * -(-logits.shape[1] // width),)
         steps = (*logits.stride(), *result.stride(), *(each.stride(0) for each in by_row))
-        gradient_kernel[grid](
-            logits, *by_row, result, on, off, *logits.shape, *steps, height, width, num_warps=_WARPS
-        )
-        return result
+        with UnlessItFails():
+            from ._triton_cross_entropy import gradient_kernel
+
+            gradient_kernel[grid](
+                logits, *by_row, result, on, off, *logits.shape, *steps, height, width, num_warps=_WARPS
+            )
+            return result
     columns, missing = _columns(labels, logits.shape[1])
     amounts = highest.new_full(highest.shape, -on).masked_fill_(missing, 0)
     rows = _block_rows(logits.shape, logits.dtype, logits.device.type)

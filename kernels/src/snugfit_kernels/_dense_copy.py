@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._route_triton import triton_is_usable
+from ._switch import UnlessItFails, uses_triton
 
 _LIBRARY = torch.library.Library("snugfit", "FRAGMENT")
 _LIBRARY.define("dense_copy(Tensor source) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
@@ -59,8 +59,8 @@ def _merged(source: Tensor) -> list[tuple[int, int, int]]:
 
 
 def _run(source: Tensor) -> Tensor:
-    if source.is_cuda and source.numel() and not source.is_neg() and triton_is_usable():
-        with torch.cuda.device_of(source):
+    if source.numel() and not source.is_neg() and uses_triton(source.device.type):
+        with torch.cuda.device_of(source), UnlessItFails():
             if (result := copy_in_tiles(source)) is not None:
                 return result
     return dense_copy_twin(source)

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._blocks import limit_bytes
+from ._gradient_blockwise import BlockwiseGradient
 from ._launcher import Launch, Launcher
 from ._problem import Problem, Wanted, allocated_bytes
 from ._route_triton import Arrangement
+from ._switch import UnlessItFails
 from ._tiles import Tile, choose_gradient_tiles
 
 _MODULE = "_triton_attention_gradients"
@@ -21,6 +24,7 @@ _SUM_TILE = 1024
 
 @dataclass(frozen=True)
 class TritonGradient:
+    wanted: Wanted
     arrangement: Arrangement
     launcher: Launcher
     splits: int = 1
@@ -36,7 +40,7 @@ class TritonGradient:
             programs = math.prod(problem.batch) * _tile_counts(problem, tile)[wanted is Wanted.KEY_AND_VALUE]
             launches.append(Launch(programs, (*shared, *_tiling(problem, tile)), tile.warps, tile.stages))
         kernel = "query_gradient_kernel" if wanted is Wanted.QUERY else "key_value_gradients_kernel"
-        return cls(arrangement, Launcher(_MODULE, kernel, launches))
+        return cls(wanted, arrangement, Launcher(_MODULE, kernel, launches))
 
     @classmethod
     def _for_bias(cls, problem: Problem, wanted: Wanted) -> "TritonGradient":
@@ -62,7 +66,7 @@ class TritonGradient:
             _MODULE, "sum_kernel", [Launch(-(-count // _SUM_TILE), (count, splits, _SUM_TILE), 4, 2)]
         )
         launcher = Launcher(_MODULE, "bias_gradient_kernel", launches)
-        return cls(arrangement, launcher, splits, summer if splits > 1 else None)
+        return cls(wanted, arrangement, launcher, splits, summer if splits > 1 else None)
 
     @property
     def workspace_bytes(self) -> int:
@@ -82,11 +86,23 @@ class TritonGradient:
         scale: float,
         outputs: Sequence[Tensor],
     ) -> None:
-        inputs = (query, key, value, *self.arrangement.mask_tensors(biases, keep), gradient, *saved)
+        with UnlessItFails():
+            masks = self.arrangement.mask_tensors(biases, keep)
+            self._launch((query, key, value, *masks, gradient, *saved), fill, scale, outputs)
+            return
+        problem, where = self.arrangement.problem, query.device.type
+        twin = BlockwiseGradient.plan(
+            problem, self.wanted, where, limit_bytes(where, torch.get_num_threads())
+        )
+        twin.run(gradient, query, key, value, biases, keep, saved, fill, scale, outputs)
+
+    def _launch(
+        self, inputs: Sequence[Tensor | None], fill: float, scale: float, outputs: Sequence[Tensor]
+    ) -> None:
         if self.summer is None:
             self.launcher((*inputs, *outputs), self.arrangement.rounded(fill), scale)
             return
-        partials = query.new_empty(self.splits * outputs[0].numel(), dtype=torch.float32)
+        partials = outputs[0].new_empty(self.splits * outputs[0].numel(), dtype=torch.float32)
         self.launcher((*inputs, partials), self.arrangement.rounded(fill), scale)
         self.summer((partials, outputs[0]))
 

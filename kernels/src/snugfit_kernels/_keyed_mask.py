@@ -9,8 +9,9 @@ import math
 import torch
 from torch import Tensor
 
-from ._operator import block_limit_bytes, blocks_of, define, leading_block, shaped, uses_triton
+from ._operator import block_limit_bytes, blocks_of, define, leading_block, shaped
 from ._problem import SCALAR_BYTES, Sizes, allocated_bytes
+from ._switch import UnlessItFails, uses_triton
 
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
@@ -74,9 +75,14 @@ def _new_mask(rows: Tensor, columns: Tensor, p: float) -> Tensor:
 
 def _run(rows: Tensor, columns: Tensor, p: float) -> Tensor:
     mask = _new_mask(rows, columns, p)
-    if mask.numel():
-        fill = mask_in_tiles if uses_triton(mask.device.type) else mask_in_blocks
-        fill(rows.expand(mask.shape), columns.expand(mask.shape), p, mask)
+    if not mask.numel():
+        return mask
+    operands = rows.expand(mask.shape), columns.expand(mask.shape), p, mask
+    if uses_triton(mask.device.type):
+        with UnlessItFails():
+            mask_in_tiles(*operands)
+            return mask
+    mask_in_blocks(*operands)
     return mask
 
 

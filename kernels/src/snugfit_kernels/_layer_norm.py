@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ._launcher import Launch, Launcher
-from ._operator import define, uses_triton
+from ._operator import define
 from ._problem import HALF_DTYPES, Sizes
 from ._rows import merged_rows
+from ._switch import UnlessItFails, uses_triton
 
 WIDEST = 1024
 # On an H100 these move 2.8 to 2.9 TB/s, or 2.3 where half precision is read across its rows.
@@ -43,19 +44,29 @@ def _launcher(shape: Sizes, strides: Sizes, weight_step: int, bias_step: int, *k
 
 def _run(source: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     dtypes = {each.dtype for each in (source, weight, bias) if each is not None}
-    if not source.numel() or not has_layer_norm_kernel(source.shape[-1], dtypes, source.device.type):
-        return layer_norm_twin(source, weight, bias, eps)
-    result = _new_result(source, weight, bias)
+    if source.numel() and has_layer_norm_kernel(source.shape[-1], dtypes, source.device.type):
+        _check(source, weight, bias)
+        with UnlessItFails():
+            return _in_tiles(source, weight, bias, eps)
+    return layer_norm_twin(source, weight, bias, eps)
+
+
+def _in_tiles(source: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    result = source.new_empty(source.shape)
     steps = (0 if each is None else each.stride(0) for each in (weight, bias))
     launcher = _launcher(source.shape, source.stride(), *steps, source.dtype, weight is None, bias is None)
     launcher((source, weight, bias, result), eps)
     return result
 
 
-def _new_result(source: Tensor, weight: Tensor | None, bias: Tensor | None, *_: object) -> Tensor:
+def _check(source: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
     shapes = [tuple(each.shape) for each in (source, weight, bias) if each is not None]
     if not source.ndim or any(shape != source.shape[-1:] for shape in shapes[1:]):
         raise ValueError(f"layer_norm needs a source (..., C), and a weight and bias (C,), got {shapes}.")
+
+
+def _new_result(source: Tensor, weight: Tensor | None, bias: Tensor | None, *_: object) -> Tensor:
+    _check(source, weight, bias)
     return source.new_empty(source.shape)
 
 

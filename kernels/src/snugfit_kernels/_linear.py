@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ._launcher import Launch, Launcher
-from ._operator import define, uses_triton
+from ._operator import define
 from ._problem import Sizes, allocated_bytes
 from ._rows import merged_rows
+from ._switch import UnlessItFails, uses_triton
 
 # The best of eleven on an H100: 60 TFLOP/s at a depth of 128 and 96 at 1,024, where cuBLAS has 40 and 45.
 _HEIGHT, _WIDTH, _DEPTH, _GROUP, _WARPS, _STAGES = 128, 64, 32, 8, 4, 3
@@ -59,8 +60,13 @@ def _launchers(
 
 def _run(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     shape = _checked_shape(source, weight, bias)
-    if 0 in (source.numel(), weight.numel()) or not has_linear_kernel(source.dtype, source.device.type):
-        return linear_twin(source, weight, bias).contiguous()
+    if source.numel() and weight.numel() and has_linear_kernel(source.dtype, source.device.type):
+        with UnlessItFails():
+            return _in_tiles(source, weight, bias, shape)
+    return linear_twin(source, weight, bias).contiguous()
+
+
+def _in_tiles(source: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes) -> Tensor:
     step, columns = None if bias is None else bias.stride(0), shape[-1]
     split, multiply = _launchers(source.shape, source.stride(), columns, weight.stride(), step)
     result, parts = source.new_empty(shape), weight.new_empty(2, columns, _pitch(source.shape[-1])).unbind()

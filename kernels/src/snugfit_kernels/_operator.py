@@ -1,4 +1,4 @@
-"""What the operators share: their definition, and the choice between Triton and blocks of plain steps."""
+"""What the operators share: their definition, and the blocks that their plain steps work in."""
 
 import itertools
 import math
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ._problem import Sizes
-from ._route_triton import triton_is_usable
 
 # Not torch.library.custom_op, which wraps every call in more layers of Python.
 LIBRARY = torch.library.Library("snugfit", "FRAGMENT")
@@ -51,10 +50,6 @@ def common_device(name: str, tensors: list[Tensor]) -> torch.device:
         if tensor.device != device:
             raise ValueError(f"{name} needs its operands on one device, got {device} and {tensor.device}.")
     return device
-
-
-def uses_triton(device_type: str) -> bool:
-    return device_type == "cuda" and triton_is_usable()
 
 
 def block_limit_bytes(device_type: str) -> int:

@@ -11,9 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ._operator import block_limit_bytes, common_device, uses_triton
+from ._operator import block_limit_bytes, common_device
 from ._optimizer_twins import Adam, Sgd, adam_twin, sgd_twin
 from ._problem import HALF_DTYPES
+from ._switch import UnlessItFails, uses_triton
 from ._torch_private import cpu_fused_adam, cpu_fused_sgd
 
 _TILE = 1024  # not tuned
@@ -48,10 +49,11 @@ def adam_step(
         decay = (0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1)
         averaging = (betas[0], 1 - betas[0], betas[1], 1 - betas[1])
         numbers = (gradient_scale, *decay, *averaging, adam.root_correction, eps, adam.step_size)
-        _launch("adam_kernel", gradient, (master, exp_avg, exp_avg_sq, max_exp_avg_sq, rounded), numbers)
-    else:
-        update = partial(cpu_fused_adam if master.is_cpu else adam_twin, adam)
-        _in_blocks(update, master, gradient, state, rounded, gradient_scale)
+        with UnlessItFails():
+            _launch("adam_kernel", gradient, (master, exp_avg, exp_avg_sq, max_exp_avg_sq, rounded), numbers)
+            return
+    update = partial(cpu_fused_adam if master.is_cpu else adam_twin, adam)
+    _in_blocks(update, master, gradient, state, rounded, gradient_scale)
 
 
 def sgd_step(
@@ -77,11 +79,12 @@ def sgd_step(
     _check("sgd_step", master, gradient, state, rounded)
     if _takes_kernel(master):
         numbers = (gradient_scale, weight_decay, momentum, 1 - dampening, lr, first, nesterov)
-        _launch("sgd_kernel", gradient, (master, momentum_buffer, rounded), numbers)
-    else:
-        sgd = Sgd(first, lr, momentum, dampening, nesterov, weight_decay)
-        update = partial(cpu_fused_sgd if master.is_cpu else sgd_twin, sgd)
-        _in_blocks(update, master, gradient, state, rounded, gradient_scale)
+        with UnlessItFails():
+            _launch("sgd_kernel", gradient, (master, momentum_buffer, rounded), numbers)
+            return
+    sgd = Sgd(first, lr, momentum, dampening, nesterov, weight_decay)
+    update = partial(cpu_fused_sgd if master.is_cpu else sgd_twin, sgd)
+    _in_blocks(update, master, gradient, state, rounded, gradient_scale)
 
 
 def _check(name: str, master: Tensor, gradient: Tensor, state: list[Tensor], rounded: Tensor | None) -> None:

@@ -1,7 +1,5 @@
 """The CUDA route through our own kernel: everything about a launch that can be worked out once."""
 
-import functools
-import importlib.util
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,25 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._blocks import limit_bytes
 from ._launcher import Launch, Launcher
 from ._problem import Operand, Problem, Sizes, allocated_bytes, round_fill
+from ._route_blockwise import BlockwiseRoute
+from ._switch import UnlessItFails
 from ._tiles import choose_tiles, padded_width
 
 _MAX_HEAD_SIZE = {torch.float16: 256, torch.bfloat16: 256, torch.float32: 128}
 _INT32_LIMIT = 2**31
 _PITCH = 16  # Triton vectorises a load only where it knows the strides to be multiples of this
 _MIN_REUSE = 4  # a mask that fewer matrices share is read in place: its copy would rival the scores
-
-
-@functools.cache
-def triton_is_usable() -> bool:
-    """Whether Triton is installed and every card is NVIDIA's Ampere or later. With no card, plan for one."""
-    cards = range(torch.cuda.device_count())
-    return (
-        importlib.util.find_spec("triton") is not None
-        and torch.version.hip is None
-        and all(torch.cuda.get_device_capability(card) >= (8, 0) for card in cards)
-    )
 
 
 def has_kernel(dtype: torch.dtype, widest_head: int, bias_dtypes: Sequence[torch.dtype]) -> bool:
@@ -129,9 +119,13 @@ class TritonRoute:
     ) -> Tensor:
         output, masks = self.problem.new_output(query), self.arrangement.mask_tensors(biases, keep)
         tensors = (query, key, value, *masks, output, *(statistics or (None, None)))
-        with torch.cuda.device_of(query):  # Triton launches on the current device
+        with torch.cuda.device_of(query), UnlessItFails():  # Triton launches on the current device
             self.launcher(tensors, self.arrangement.rounded(fill), scale)
-        return output
+            return output
+        del output, masks, tensors
+        where = query.device.type
+        twin = BlockwiseRoute.plan(self.problem, where, limit_bytes(where, torch.get_num_threads()))
+        return twin.run(query, key, value, biases, keep, fill, scale, statistics)
 
 
 def _mask_slots(problem: Problem) -> tuple[Operand | None, ...]:

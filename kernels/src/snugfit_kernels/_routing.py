@@ -3,22 +3,36 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._blocks import limit_bytes
 from ._gradient_blockwise import BlockwiseGradient
 from ._gradient_triton import TritonGradient
-from ._operator import uses_triton
 from ._problem import Layout, Problem, Route, Signature, Wanted, check_operands, dense_layout, describe
 from ._route_blockwise import BlockwiseRoute
 from ._route_cpu_flash import CpuFlashRoute
 from ._route_cudnn import CudnnRoute
 from ._route_triton import TritonRoute
+from ._switch import uses_triton
 
-# Temporaries of one block: about a core's L2 cache for each thread, and on a GPU enough to hide launches.
-_CPU_BLOCK_BYTES_PER_THREAD = 2**20
-_DEVICE_BLOCK_BYTES = 64 * 2**20
+
+class Target(NamedTuple):
+    """All that a route depends on besides the problem. Every cache of routes has it in its key."""
+
+    device_type: str
+    threads: int
+    has_triton: bool
+
+    @classmethod
+    def now(cls, device_type: str) -> "Target":
+        return cls(device_type, torch.get_num_threads(), uses_triton(device_type))
+
+    @property
+    def limit_bytes(self) -> int:
+        return limit_bytes(self.device_type, self.threads)
 
 
 @dataclass(frozen=True)
@@ -33,58 +47,45 @@ class ZeroRoute:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_route(signature: Signature, device_type: str, fill: float, threads: int) -> Route:
+def choose_route(signature: Signature, fill: float, target: Target) -> Route:
     problem = describe(signature)
     if _is_empty(problem):
         return ZeroRoute(problem)
-    if device_type == "cpu":
-        limit_bytes = _limit_bytes(device_type, threads)
+    if target.device_type == "cpu":
         if CpuFlashRoute.supports(problem, fill):
-            return CpuFlashRoute.plan(problem, limit_bytes, threads)
-        return BlockwiseRoute.plan(problem, device_type, limit_bytes)
-    if _runs_in_triton(problem, device_type):
+            return CpuFlashRoute.plan(problem, target.limit_bytes, target.threads)
+    elif _runs_in_triton(problem, target):
         route = TritonRoute.plan(problem)
         return CudnnRoute(problem, route) if CudnnRoute.wins(problem) else route
-    return BlockwiseRoute.plan(problem, device_type, _DEVICE_BLOCK_BYTES)
+    return BlockwiseRoute.plan(problem, target.device_type, target.limit_bytes)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_statistics_route(
-    signature: Signature, device_type: str, threads: int
-) -> ZeroRoute | TritonRoute | BlockwiseRoute:
+def choose_statistics_route(signature: Signature, target: Target) -> ZeroRoute | TritonRoute | BlockwiseRoute:
     """A route that also writes each row's statistics."""
     problem = describe(signature, (dense_layout((*check_operands(signature)[:-1], 1), torch.float32),))
     if _is_empty(problem):
         return ZeroRoute(problem)
-    if _runs_in_triton(problem, device_type):
+    if _runs_in_triton(problem, target):
         return TritonRoute.plan(problem)
-    return BlockwiseRoute.plan(problem, device_type, _limit_bytes(device_type, threads))
+    return BlockwiseRoute.plan(problem, target.device_type, target.limit_bytes)
 
 
 def choose_gradient_route(
-    signature: Signature,
-    extras: tuple[Layout, ...],
-    wanted: Wanted,
-    has_statistics: bool,
-    device_type: str,
-    threads: int,
+    signature: Signature, extras: tuple[Layout, ...], wanted: Wanted, has_statistics: bool, target: Target
 ) -> TritonGradient | BlockwiseGradient | None:
     """`extras` are the result's gradient, the saved tensors and the outputs. None where those are zeros."""
     problem = describe(signature, extras)
     if _is_empty(problem):
         return None
-    if has_statistics and _runs_in_triton(problem, device_type):
+    if has_statistics and _runs_in_triton(problem, target):
         return TritonGradient.plan(problem, wanted)
-    return BlockwiseGradient.plan(problem, wanted, device_type, _limit_bytes(device_type, threads))
+    return BlockwiseGradient.plan(problem, wanted, target.device_type, target.limit_bytes)
 
 
-def _runs_in_triton(problem: Problem, device_type: str) -> bool:
-    return uses_triton(device_type) and TritonRoute.supports(problem)
+def _runs_in_triton(problem: Problem, target: Target) -> bool:
+    return target.has_triton and TritonRoute.supports(problem)
 
 
 def _is_empty(problem: Problem) -> bool:
     return problem.key_length == 0 or math.prod(problem.output_shape) == 0
-
-
-def _limit_bytes(device_type: str, threads: int) -> int:
-    return threads * _CPU_BLOCK_BYTES_PER_THREAD if device_type == "cpu" else _DEVICE_BLOCK_BYTES

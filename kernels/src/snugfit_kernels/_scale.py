@@ -6,8 +6,8 @@ A loss's gradient is nearly always 1, but asking would stall the host until the 
 import torch
 from torch import Tensor
 
-from ._operator import uses_triton
 from ._problem import HALF_DTYPES
+from ._switch import UnlessItFails, uses_triton
 
 _TILE, _WARPS = 8192, 8
 # Below this, the launch from Python costs more than the pass that it saves.
@@ -23,10 +23,10 @@ def scale_(tensor: Tensor, factor: Tensor) -> None:
     is_served = {tensor.dtype, factor.dtype} <= {torch.float32, *HALF_DTYPES} and tensor.is_contiguous()
     # Autograd's own zeros have no memory, and a negative view has not yet been negated.
     is_served = is_served and bool(factor.data_ptr()) and not factor.is_neg()
-    if not is_served or tensor.numel() < _FEWEST_ELEMENTS or not uses_triton(tensor.device.type):
-        scale_twin(tensor, factor)
-        return
-    from ._triton_scale import scale_kernel
+    if is_served and (count := tensor.numel()) >= _FEWEST_ELEMENTS and uses_triton(tensor.device.type):
+        with torch.cuda.device_of(tensor), UnlessItFails():
+            from ._triton_scale import scale_kernel
 
-    with torch.cuda.device_of(tensor):
-        scale_kernel[(-(-tensor.numel() // _TILE),)](tensor, factor, tensor.numel(), _TILE, num_warps=_WARPS)
+            scale_kernel[(-(-count // _TILE),)](tensor, factor, count, _TILE, num_warps=_WARPS)
+            return
+    scale_twin(tensor, factor)

@@ -57,6 +57,21 @@ def test_a_compiler_that_fails_is_reported_and_the_plan_still_runs(monkeypatch):
 
 
 @torch.no_grad()
+def test_a_missing_compiler_is_reported_once_and_not_asked_again(monkeypatch):
+    def broken(*_):
+        asked.append(True)
+        raise OSError("no C++ compiler")
+
+    asked = []
+    monkeypatch.setattr(piece, "inductor", broken)
+    monkeypatch.setattr(piece, "_variants", type(piece._variants)())
+    with pytest.warns(UserWarning, match="Plans run uncompiled") as caught:
+        for rows in (1009, 1201):
+            snugfit.fit(block("cpu"), "900KiB", compile=True)(torch.randn(rows, 64))
+    assert len(caught) == 1 and len(asked) == 2  # The first piece, and the simplest.
+
+
+@torch.no_grad()
 def test_random_draws_and_writes_to_inputs_stay_as_in_eager(device):
     def model(x, total):
         noisy = F.dropout((x * 2).sin(), 0.5)

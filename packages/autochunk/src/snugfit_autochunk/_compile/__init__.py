@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,10 +10,9 @@ from typing import Any
 
 from torch import fx
 
-from snugfit._errors import SnugfitWarning
 from snugfit.plugin import Cost, GraphFacts
 from snugfit_autochunk._compile.grouping import can_compile, groups_of, is_product, stays_outside
-from snugfit_autochunk._compile.piece import Piece
+from snugfit_autochunk._compile.piece import Piece, has_compiler, report_failure
 from snugfit_autochunk._emit.builder import Builder, Resolve
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._hooks import analyse
@@ -82,6 +80,8 @@ class _Compiler:
         step.node.meta["cost"] = loop.cost(self._device)
 
     def _piece(self, group: list[Operation]) -> _Prepared | None:
+        if not has_compiler(self._device):
+            return None
         if not can_compile(self._program, group[0], self._restless) or all(map(is_product, group)):
             return None
         builder = _PieceBuilder(self._program)
@@ -101,9 +101,7 @@ class _Compiler:
                 values = tuple(facts.nodes[node].value for node in outputs)
                 costs[inputs] = values, Cost(flops, variant.peak_bytes, variant.seconds)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            message = f"A part of the plan runs uncompiled: {type(error).__name__}: {cause}"
-            warnings.warn(message, SnugfitWarning, stacklevel=2)
+            report_failure(error, self._device)
             return None
         written = {storage for step in group for storage in step.facts.writes}
         writes = [at for at, source in enumerate(builder.sources) if source in written]

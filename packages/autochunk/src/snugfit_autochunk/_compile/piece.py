@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit._errors import SnugfitWarning
 from snugfit._graph.settings import Settings
 from snugfit._graph.values import TensorMetadata, substitute
 from snugfit.plugin import GraphFacts
@@ -28,7 +30,30 @@ class Variant:
     seconds: float
 
 
-_variants: OrderedDict[Hashable, Variant] = OrderedDict()
+_variants: OrderedDict[Hashable, Variant | None] = OrderedDict()
+"""Under a device, None says that nothing compiles for it."""
+
+
+def has_compiler(device: torch.device) -> bool:
+    """False once `report_failure` has found that it has none."""
+    return device not in _variants
+
+
+def report_failure(error: Exception, device: torch.device) -> None:
+    """Warns of a piece that did not compile. If the simplest does not either, no more will be tried."""
+    cause = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+    graph = fx.Graph()
+    graph.output((graph.call_function(torch.ops.aten.neg.default, (graph.placeholder("source"),)),))
+    source = TensorMetadata((64,), (1,), torch.float32, device)
+    try:
+        inductor(fx.GraphModule(torch.nn.Module(), graph), [source], [True])
+    except Exception:
+        _variants[device] = None
+        needs = "a C++ compiler" if device.type == "cpu" else "Triton and a C compiler"
+        message = f"Inductor, which needs {needs}, does not work here. Plans run uncompiled: {cause}"
+    else:
+        message = f"A part of the plan runs uncompiled: {cause}"
+    warnings.warn(message, SnugfitWarning, stacklevel=3)
 
 
 class Piece:
@@ -59,13 +84,12 @@ class Piece:
             flag for each, flag in zip(inputs, self._aligned, strict=True) if not isinstance(each, int)
         ]
         key = (module.code, tuple(tensors), tuple(aligned), Settings.now())
-        if key not in _variants:
+        if (variant := _variants.get(key)) is None:
             function, sources = inductor(module, tensors, aligned)
             (source,) = sources
-            _variants[key] = Variant(function, *footprint(source, tensors, facts))
+            variant = _variants[key] = Variant(function, *footprint(source, tensors, facts))
             if len(_variants) > _MOST_KEPT:
                 _variants.popitem(last=False)
-        variant = _variants[key]
         self._functions[tuple([each if isinstance(each, int) else each[:2] for each in inputs])] = (
             variant.function
         )

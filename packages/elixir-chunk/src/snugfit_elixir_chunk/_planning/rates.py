@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from snugfit._graph.settings import Settings
 from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
 from snugfit_kernels._optimizer_steps import adam_step
@@ -39,7 +40,7 @@ class Rates:
 def measure(device: torch.device, group: Group, budget_bytes: int) -> Rates:
     """A collective. It takes an eighth of the budget at most, which is the same on all ranks."""
     numel = min(1 << max((budget_bytes // _PROBE_SHARE).bit_length() - 1, 6), _LARGEST_PROBE[device.type])
-    rates = _measure_alone(device, numel, torch.get_num_threads())
+    rates = _measure_alone(device, numel, Settings.now())
     if group.size == 1:
         return rates
     lanes = Lanes(device)
@@ -52,7 +53,7 @@ def measure(device: torch.device, group: Group, budget_bytes: int) -> Rates:
 
 
 @functools.cache
-def _measure_alone(device: torch.device, numel: int, threads: int) -> Rates:
+def _measure_alone(device: torch.device, numel: int, settings: Settings) -> Rates:
     lanes, fence = Lanes(device), Fence()
     here, there = (
         lanes.zeros(4 * numel, torch.float32, on_host=on_host).chunk(4) for on_host in (False, True)
