@@ -104,16 +104,20 @@ def declared(requirements: Iterable[str], installed: dict[str, Distribution]) ->
 
 
 def copy_of_the_checkout(scratch: Path) -> Path:
-    """A repository whose one commit is the working tree, so that all ways install the same files."""
-    clone = scratch / "clone"
+    """A repository whose one commit is the working tree, so that all ways install the same files.
+
+    It is checked out as on Windows, with no links and with CRLF line ends.
+    """
+    origin, clone = scratch / "origin", scratch / "clone"
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in filter(None, subprocess.check_output(listing, cwd=ROOT, text=True).split("\0")):
         if (ROOT / name).is_file():
-            (clone / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(ROOT / name, clone / name, follow_symlinks=False)
+            (origin / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, origin / name, follow_symlinks=False)
     git = ("git", "-c", "user.name=installs", "-c", "user.email=installs@invalid", "-c", "commit.gpgsign=no")
     for arguments in (["init"], ["add", "."], ["commit", "--message=Working tree"]):
-        run(*git, *arguments, cwd=clone)
+        run(*git, *arguments, cwd=origin)
+    run("git", "clone", "-c", "core.symlinks=false", "-c", "core.autocrlf=true", origin, clone, cwd=scratch)
     return clone
 
 

@@ -4,8 +4,8 @@ No snugfit package is on an index. pip resolves dependencies from `prepare_metad
 only the prepared metadata names siblings by file URL; the wheel keeps plain pins and never records a path.
 The paths are those of `[tool.uv.sources]`, which uv reads by itself.
 
-The source is `.packaging/sibling_backend.py`. Each package that has siblings links to it, because a
-backend must lie inside the project that it builds.
+A backend must lie inside the project that it builds, so each package that has siblings imports this from its
+`sibling_backend.py`. A link would not do: on Windows, git checks one out as a text file.
 """
 
 import hashlib
