@@ -21,8 +21,8 @@ from snugfit_fx_tracing._checkpoints import real_checkpoints, tracing_checkpoint
 from snugfit_fx_tracing._effects import Undo
 from snugfit_fx_tracing._functions import Application, refers_to_the_call
 from snugfit_fx_tracing._reach import reach_from
-from snugfit_fx_tracing._recorder import Recorder, metadata_of
-from snugfit_fx_tracing._traced import NeedsValues, Storage, Traced, Untraceable
+from snugfit_fx_tracing._recorder import Recorder, first_obstacle, metadata_of
+from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises
 
 _INPUT_HOOKS = ThreadPatch(BackwardHook, "setup_input_hook")
 _OUTPUT_HOOKS = ThreadPatch(BackwardHook, "setup_output_hook")
@@ -94,11 +94,13 @@ def _record_function(
     kwargs: dict[str, Any],
 ) -> Any:
     cls, tensors = private.function_of(context), list(instances(args, torch.Tensor))
-    before = {recorder.node_of(tensor) for tensor in tensors}
-    last, graph = next(iter(reversed(recorder.graph.nodes))), recorder.graph
     wanted = tuple(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
     autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
     apply = Application(cls, substitute(args, torch.Tensor, lambda _: ...), kwargs, wanted, autocast)
+    if reason := first_obstacle(tensors):
+        return _run_at_once(recorder, apply, tensors, f"cannot be traced, as {reason}")
+    before = {recorder.node_of(tensor) for tensor in tensors}
+    last, graph, asked = next(iter(reversed(recorder.graph.nodes))), recorder.graph, len(recorder.guards)
     try:
         if refers_to_the_call((apply.args, kwargs), recorder.name_of, collects=False):
             raise NeedsValues("refers to a tensor that is not among its arguments")
@@ -108,13 +110,14 @@ def _record_function(
     except Untraceable:
         raise
     except NeedsValues as stop:
+        del recorder.guards[asked:]
         _forget(recorder, context, _since(last))
         return _run_at_once(recorder, apply, tensors, stop.reason)
     outputs, inner = list(instances(result, torch.Tensor)), _since(last)
     body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
     call = named(lambda *given: tuple(instances(apply(*given), torch.Tensor)), cls.__name__)
     # What the forward made and has not let go of, it has saved.
-    held = recorder.alive.values() if inner and not issubclass(cls, Sealed) else ()
+    held = map(recorder.record_of, recorder.alive.values()) if inner and not issubclass(cls, Sealed) else ()
     saved = {each.memory.owner for each in held if each.memory}.intersection(inner)
     saved -= {recorder.locate(each)[1].owner for each in outputs}
     node = _statement(recorder, "function", call, tuple(tensors))
@@ -128,7 +131,7 @@ def _record_function(
     # Autograd takes a traced tensor for a leaf, and would refuse the write.
     count, dirty, context.dirty_tensors = iter(range(len(outputs))), context.dirty_tensors or (), ()
 
-    def output(tensor: torch.Tensor) -> Traced:
+    def output(tensor: torch.Tensor) -> torch.Tensor:
         metadata, (source, memory) = metadata_of(tensor), recorder.locate(tensor)
         item = recorder.item_of(node, next(count), metadata)
         if any(tensor is each for each in dirty):  # As after any write, it stays the node that it was.
@@ -159,6 +162,8 @@ def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequenc
             undoing.close()
     if undo.changes or undo.printed or undo.random_after or undo.gap:
         raise NeedsValues("changes Python state")
+    if reason := first_obstacle(instances(result, torch.Tensor)):
+        raise NeedsValues(f"cannot be traced, as {reason}")
     inner = _since(last)
     read = {each for node in inner for each in node.all_input_nodes}
     read.update(map(recorder.node_of, instances(result, torch.Tensor)))
@@ -178,8 +183,9 @@ def _since(last: fx.Node) -> list[fx.Node]:
 def _forget(recorder: Recorder, context: Any, inner: Sequence[fx.Node]) -> None:
     vars(context).clear()
     context.to_save = context.dirty_tensors = context.non_differentiable = ()
-    for key, traced in list(recorder.alive.items()):
-        if traced.node in inner:
+    for key, tensor in list(recorder.alive.items()):
+        if recorder.record_of(tensor).node in inner:
+            drop_disguises([tensor])
             del recorder.alive[key]
     for node in recorder.graph.nodes:
         if writes := node.meta.get("storage_writes"):
@@ -195,11 +201,13 @@ def _run_at_once(recorder: Recorder, apply: Application, tensors: Sequence[torch
         with torch.enable_grad(), MODULE_CALLS.handled_by(None), real_autograd():
             return apply(*real)
 
-    def wrapped(real: torch.Tensor) -> Traced:
+    def wrapped(real: torch.Tensor) -> torch.Tensor:
         node, memory = recorder.locate(real)
-        traced = recorder.wrap(node, metadata_of(real), memory, requires_grad=False)
-        traced.computed, traced.node, traced.memory = real, None, None
-        return traced
+        tensor = recorder.wrap(node, node.meta["tensor_meta"], memory, requires_grad=False)
+        recorder.record_of(tensor).settle(real)
+        if private.has_own_dispatch(real):
+            tensor.__class__, tensor.__dict__ = type(real), vars(real)
+        return tensor
 
     result = recorder.interrupt(f"the autograd Function {apply.cls.__name__} {reason}", run, tensors, {})
     return substitute(result, torch.Tensor, wrapped)
@@ -274,7 +282,7 @@ def record_retain_grad(recorder: Recorder, tensor: torch.Tensor) -> None:
     _statement(recorder, "retain_grad", named(torch.Tensor.retain_grad, "retain_grad"), (tensor,))
 
 
-def record_requires_grad(recorder: Recorder, tensor: Traced, flag: bool) -> None:
+def record_requires_grad(recorder: Recorder, tensor: torch.Tensor, flag: bool) -> None:
     if flag != tensor.requires_grad:
         _statement(
             recorder, "requires_grad", named(torch.Tensor.requires_grad_, "requires_grad"), (tensor, flag)

@@ -28,11 +28,11 @@ from snugfit_fx_tracing._effects import Effects, Undo
 from snugfit_fx_tracing._in_parts import run_in_parts
 from snugfit_fx_tracing._questions import lengthened, pattern_of, question_about, same_answer
 from snugfit_fx_tracing._reach import Reach, reach_from
-from snugfit_fx_tracing._recorder import Recorder, gradient_state, is_ordinary
+from snugfit_fx_tracing._recorder import Recorder, first_obstacle, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
 from snugfit_fx_tracing._state import StateGuard
 from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
-from snugfit_fx_tracing._traced import NeedsValues, Traced, Untraceable, become
+from snugfit_fx_tracing._traced import NeedsValues, Untraceable, become
 
 
 class RecordedCall:
@@ -107,7 +107,7 @@ class RecordedCall:
         writer = TemplateWriter(output_index, given._containers, reach.names)
         self._result, self._effects = writer.describe(result), Effects(undo, writer)
         self._single_use |= writer.shares_new_objects or undo.random_after is not None
-        if cause := undo.gap or recorder.why_not_replayable():
+        if cause := undo.gap or recorder.why_not_replayable() or first_obstacle(recorder.inputs.values()):
             self.gap = Gap(cause, "in the model", resumable=True)
         return [node for _, node in outputs.values()]
 
@@ -136,12 +136,13 @@ class RecordedCall:
         arguments = set(map(id, call.tensors))
         escaped = list(recorder.alive.values())
         recorder.alive.clear()
-        for traced in escaped:
+        for tensor in escaped:
+            traced = recorder.record_of(tensor)
             # A table that a library caches, such as a causal mask, is simply computed.
             question = question_about(lambda value: value, (traced.node,), limited=False)
             known = question and all(leaf in recorder.values for leaf in question.leaves)
             if question and known and not any(id(recorder.inputs[n]) in arguments for n in question.leaves):
-                become(traced, question.ask(recorder.values))
+                become(tensor, question.ask(recorder.values))
                 self._single_use = True
             elif self.gap is None:
                 place = f"in {traced.node.meta.get('module') or 'the top level'}" if traced.node else ""
@@ -153,7 +154,7 @@ class RecordedCall:
         places.update(zip(map(id, self._constants), count(len(tensors))))
         self._places = [places[id(tensor)] for tensor in recorder.inputs.values()]
         self._placeholders = list(recorder.inputs)
-        self._strides = [tensor.stride() for tensor in recorder.inputs.values()]
+        self._layouts = _layouts(list(recorder.inputs.values()))
         self._sharing = _sharing(tensors)
         states = [(node.meta["is_leaf"], node.meta["has_gradient"]) for node in recorder.inputs]
         self._gradients = states if is_differentiable(recorder.graph) else None
@@ -186,7 +187,7 @@ class RecordedCall:
 
     def bind(self, call: Call) -> list[torch.Tensor] | None:
         inputs = self._inputs(call)
-        if inputs is None or list(map(torch.Tensor.stride, inputs)) != self._strides:
+        if inputs is None or _layouts(inputs) != self._layouts:
             return None
         values = dict(zip(self._placeholders, inputs, strict=True)) if self.guards else {}
         if not all(same_answer(question.ask(values), answer) for question, answer in self.guards):
@@ -273,6 +274,12 @@ def _gap_for(stop: BaseException, place: str) -> Gap:
     return Gap(f"tracing failed with {type(stop).__name__}: {cause}", place, resumable=False)
 
 
+def _layouts(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
+    return [
+        list(map(read, tensors)) for read in (torch.Tensor.stride, torch.Tensor.is_conj, torch.Tensor.is_neg)
+    ]
+
+
 def _sharing(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Which of the tensors are one and the same, as tied weights are."""
     ids = list(map(id, tensors))
@@ -290,7 +297,7 @@ def _parameter_names(function: Any) -> list[str]:
 
 def _stand_in_for_meta_weights(reach: Reach, recorder: Recorder, device: torch.device) -> set[int]:
     """Lets a model with no weights be traced as if it were on `device`. Returns the stand-ins' ids."""
-    made: dict[int, Traced] = {}
+    made: dict[int, torch.Tensor] = {}
     for table in reach.dicts:
         for key, value in list(dict.items(table)):
             if isinstance(value, torch.Tensor) and value.is_meta:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import fx
 
 from snugfit import SnugfitError
 from snugfit._call.capture import RunPart
@@ -18,14 +19,14 @@ from snugfit._graph.devices import in_blocks
 from snugfit._graph.effects import is_differentiable, written_arguments
 from snugfit._graph.infer import storage_id
 from snugfit._graph.values import instances, substitute
-from snugfit.plugin import Call
+from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
 from snugfit_fx_tracing._reach import reach_from
 from snugfit_fx_tracing._recorder import Recorder, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
 from snugfit_fx_tracing._state import StateGuard
-from snugfit_fx_tracing._traced import Traced, become, value_of
+from snugfit_fx_tracing._traced import Traced, become, traced_of, value_of, without_data
 
 _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
@@ -55,50 +56,77 @@ class _PartRecorder(Recorder):
         return super().record(op, args, kwargs)
 
     def _is_exposed(self, tensor: torch.Tensor) -> bool:
-        real = tensor.computed if isinstance(tensor, Traced) else tensor
+        real = traced.computed if (traced := traced_of(tensor)) else tensor
         return real is not None and is_ordinary(real) and real.untyped_storage() in self._exposed
 
     def _as_it_is_now(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self._is_exposed(tensor):
             return tensor
         with self.outside():
-            copy = (value_of(tensor) if isinstance(tensor, Traced) else tensor).clone()
+            copy = value_of(tensor).clone()
             self._hold(copy, ())
         return copy
 
     def interrupt(self, reason: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.flush()
-        with self.outside():
-            real_args, real_kwargs = substitute((tuple(args), kwargs), Traced, value_of)
+        given = [each for each in instances((args, kwargs), torch.Tensor) if traced_of(each)]
+        real_args, real_kwargs = substitute((tuple(args), kwargs), torch.Tensor, value_of)
+        # An operator that has reached the dispatch mode is past autocast and `__torch_function__` already.
+        with self._aside() if self.mode.is_active else self.outside():
             result = function(*real_args, **real_kwargs)
+        with self.outside():
             self._hold(result, list(instances((real_args, real_kwargs), torch.Tensor)))
             if function in _EXPOSE_MEMORY:
                 self.share_with_numpy(real_args[0])
-            written = written_arguments(function, args, kwargs) if hasattr(function, "_schema") else []
-            for target in instances([*written, *args[:1]], Traced):
-                self._follow(target)
+            for tensor in given:
+                self._follow(tensor)
         # An in-place operator must give back the very object that it was given.
-        given = {id(each.computed): each for each in instances(written, Traced)}
-        return (
-            substitute(result, torch.Tensor, lambda tensor: given.get(id(tensor), tensor))
-            if given
-            else result
-        )
+        traced = {id(value_of(each)): each for each in given}
+        if not any(id(tensor) in traced for tensor in instances(result, torch.Tensor)):
+            return result
+        return substitute(result, torch.Tensor, lambda tensor: traced.get(id(tensor), tensor))
 
-    def _follow(self, traced: Traced) -> None:
-        """After an operator may have changed the shape of the real tensor behind `traced`."""
-        real = value_of(traced)
-        if real.shape != traced.shape:
-            metadata = traced.metadata._replace(shape=tuple(real.shape), stride=real.stride())
-            private.take_shape(traced, private.without_data(Traced, metadata, False))
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        try:
+            self.is_aside = True
+            with self._way_out.as_the_model(), MODULE_CALLS.handled_by(None), real_autograd():
+                yield
+        finally:
+            self.is_aside = False
 
-    def flush(self) -> None:
+    def _follow(self, tensor: torch.Tensor) -> None:
+        """After a call that may have changed the shape of the real tensor, or given it a gradient."""
+        real = value_of(tensor)
+        if real.shape != tensor.shape:
+            private.take_shape(tensor, without_data(Traced(None, TensorMetadata.of(real), None), False))
+        if real.requires_grad != tensor.requires_grad and tensor.is_leaf:
+            tensor.requires_grad = real.requires_grad
+
+    def backward(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A plan has no double backward, and no gradient for a tensor in its middle."""
+        goals = instances((kwargs.get("inputs"), args[1:2]), torch.Tensor)
+        if kwargs.get("create_graph") or any(each.node for each in filter(None, map(traced_of, goals))):
+            self.flush(_as_it_is)
+        return self.interrupt("", function, args, kwargs)
+
+    def step_aside(self, reason: str) -> None:
+        self.interrupt(reason, self.make_real, (), {})
+        self.is_aside = True
+
+    def make_real(self) -> None:
+        for key, tensor in list(self.alive.items()):
+            if (computed := self.record_of(tensor).computed) is not None:
+                del self.alive[key]
+                become(tensor, computed)
+
+    def flush(self, run: RunPart | None = None) -> None:
         """Computes every tensor that Python still holds."""
         graph, inputs = self.graph, list(self.inputs.values())
         if len(graph.nodes) == len(inputs):
             self.start_graph()
             return
-        pending = [traced for traced in self.alive.values() if traced.computed is None]
+        pending = [traced for traced in map(self.record_of, self.alive.values()) if traced.computed is None]
         graph.output(tuple(traced.node for traced in pending))
         spell_out_grad_mode(graph)
         self.start_graph()
@@ -106,16 +134,17 @@ class _PartRecorder(Recorder):
         gradients = torch.set_grad_enabled(is_differentiable(graph))
         with gradients, self.outside(), MODULE_CALLS.handled_by(None), real_autograd():
             held = sum(self._held.values()) + self._later_gradients(inputs) * is_differentiable(graph)
-            outputs = self._run(graph, inputs, held)
+            outputs = (run or self._run)(graph, inputs, held)
             self._hold(outputs, inputs)
         for traced, output in zip(pending, outputs, strict=True):
-            traced.computed, traced.node, traced.memory = output, None, None
+            traced.settle(output)
 
     def _later_gradients(self, inputs: Sequence[torch.Tensor]) -> int:
         """What may be alive beside this part's backward pass, from those of the parts that follow it."""
         for tensor in inputs:
             self._unused.pop(id(tensor), None)
-        earlier = (each.computed for each in self.alive.values() if each.computed is not None)
+        records = map(self.record_of, self.alive.values())
+        earlier = (each.computed for each in records if each.computed is not None)
         return sum(self._unused.values()) + sum(each.nbytes for each in earlier if each.requires_grad)
 
     def _hold(self, results: Any, inputs: Sequence[torch.Tensor]) -> None:
@@ -124,6 +153,10 @@ class _PartRecorder(Recorder):
             if is_ordinary(tensor) and not isinstance(tensor, Fetched) and storage_id(tensor) not in old:
                 storage = tensor.untyped_storage()
                 self._held[storage] = in_blocks(storage.device, storage.nbytes())
+
+
+def _as_it_is(graph: fx.Graph, inputs: Sequence[torch.Tensor], held_bytes: int) -> Sequence[torch.Tensor]:
+    return fx.GraphModule(torch.nn.Module(), graph, "Part").forward(*inputs)  # type: ignore[no-any-return]
 
 
 def run_in_parts(call: Call, run: RunPart) -> Any:
@@ -135,7 +168,7 @@ def run_in_parts(call: Call, run: RunPart) -> Any:
         result = run_recorded(recorder, call)
         recorder.flush()
     except Exception as error:
-        if private.NO_STORAGE not in str(error):
+        if not private.is_about_missing_data(error):
             # What the model did before its error stands, as it would have in eager.
             with suppress(Exception):
                 recorder.flush()
@@ -146,9 +179,5 @@ def run_in_parts(call: Call, run: RunPart) -> Any:
             "or fit the modules before and after it separately."
         ) from error
     finally:
-        survivors = list(recorder.alive.values())
-        recorder.alive.clear()
-        for traced in survivors:
-            if traced.computed is not None:
-                become(traced, traced.computed)
+        recorder.make_real()
     return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import io
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ import torch
 
 from snugfit._call.patches import ThreadPatch
 from snugfit_fx_tracing._recorder import Recorder
+from snugfit_fx_tracing._torch_private import is_checkpoint
 
 
 def _always(recorder: Recorder, /, *args: Any, **kwargs: Any) -> bool:
@@ -27,16 +29,20 @@ def _opens_to_write(recorder: Recorder, /, file: Any, mode: str = "r", *args: An
 
 
 def _follows_a_draw(recorder: Recorder, /, *args: Any, **kwargs: Any) -> bool:
+    """A checkpoint reads the state only to run its function again, which a traced one never does."""
+    if is_checkpoint(sys._getframe(3)):
+        return False
     return any(node.meta.get("draws") for node in recorder.graph.nodes)
 
 
 _SEEDS, _READS_SEED = "the random generator is seeded", "the random generator's state is read"
+_QUEUES, _SUBMITS = "something is put in a queue", "work goes to another thread"
 _CALLS: list[tuple[ThreadPatch, str, Callable[..., bool]]] = [
     (ThreadPatch(builtins, "open"), "a file is written", _opens_to_write),
     (ThreadPatch(io, "open"), "a file is written", _opens_to_write),
-    (ThreadPatch(queue.Queue, "put"), "something is put in a queue", _always),
-    (ThreadPatch(threading.Thread, "start"), "work goes to another thread", _always),
-    (ThreadPatch(ThreadPoolExecutor, "submit"), "work goes to another thread", _always),
+    (ThreadPatch(queue.Queue, "put"), _QUEUES, _always),
+    (ThreadPatch(threading.Thread, "start"), _SUBMITS, _always),
+    (ThreadPatch(ThreadPoolExecutor, "submit"), _SUBMITS, _always),
     # `torch.manual_seed` is often bound at import, but it starts by calling this, with a GPU or without.
     (ThreadPatch(torch.cuda, "manual_seed_all"), _SEEDS, _always),
     (ThreadPatch(torch.cuda, "manual_seed"), _SEEDS, _always),
@@ -50,7 +56,10 @@ _CALLS: list[tuple[ThreadPatch, str, Callable[..., bool]]] = [
 @contextmanager
 def stopping_at_irreversible_calls(recorder: Recorder) -> Iterator[None]:
     def handle(reason: str, applies: Callable[..., bool], original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if recorder.mode.is_active and applies(recorder, *args, **kwargs):
+        if recorder.mode.is_active and not recorder.is_aside and applies(recorder, *args, **kwargs):
+            # Another thread's autograd would take a traced tensor for a leaf, and lose its history.
+            if reason in (_QUEUES, _SUBMITS):
+                recorder.interrupt(reason, recorder.make_real, (), {})
             return recorder.interrupt(reason, original, args, kwargs)
         return original(*args, **kwargs)
 

@@ -30,12 +30,14 @@ class Question:
     args: tuple[Any, ...]
     leaves: Sequence[fx.Node]
     steps: Sequence[fx.Node]
+    operands: Sequence[tuple[Any, Any]]
+    """Of each step. A node forgets its own when it is erased, as those inside a custom `Function` are."""
 
     def ask(self, inputs: Mapping[fx.Node, torch.Tensor]) -> Any:
         values: dict[fx.Node, Any] = {leaf: inputs[leaf] for leaf in self.leaves}
         with plain_dispatch():
-            for node in self.steps:
-                args, kwargs = substitute((node.args, node.kwargs), fx.Node, values.__getitem__)
+            for node, operands in zip(self.steps, self.operands, strict=True):
+                args, kwargs = substitute(operands, fx.Node, values.__getitem__)
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
             return self.function(*substitute(self.args, fx.Node, values.__getitem__))
 
@@ -71,7 +73,8 @@ def question_about(
         waiting += [*node.all_input_nodes, *writes]
     nodes = sorted(found)
     leaves = [node for node in nodes if node.op == "placeholder"]
-    return Question(function, tuple(args), leaves, [node for node in nodes if node.op != "placeholder"])
+    steps = [node for node in nodes if node.op != "placeholder"]
+    return Question(function, tuple(args), leaves, steps, [(node.args, node.kwargs) for node in steps])
 
 
 def foregone(args: Sequence[Any]) -> torch.Tensor | None:

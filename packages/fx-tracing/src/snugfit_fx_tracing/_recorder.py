@@ -6,7 +6,7 @@ import math
 import operator
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,16 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
 from snugfit_fx_tracing._provenance import source_line
 from snugfit_fx_tracing._questions import Question, foregone, question_about
-from snugfit_fx_tracing._traced import NeedsValues, Storage, Traced, Untraceable
+from snugfit_fx_tracing._traced import (
+    NeedsValues,
+    Storage,
+    Traced,
+    Untraceable,
+    traced_of,
+    value_of,
+    without_data,
+)
+from snugfit_fx_tracing._views import history, lazy_bits
 
 aten = torch.ops.aten
 
@@ -43,6 +52,7 @@ _FAILS_ON_VALUES = {
     aten.linalg_lu_factor.default,
     aten.linalg_solve.default,
 }
+_RESOLVES = {aten.resolve_conj.default: 0, aten.resolve_neg.default: 1}
 _ATTENTION = {aten.scaled_dot_product_attention.default, aten.softmax.int}
 
 
@@ -58,14 +68,17 @@ class Recorder:
     """The outermost of the model's own checkpoints that is running."""
     left_fast_path = False
     """Only tracing keeps the attention that comes next from running as torch's one fused operator."""
+    is_aside = False
+    """The model's code is running on real tensors, and nothing is recorded."""
 
     def __init__(self, name_of: Callable[[object], str | None]) -> None:
         self.mode = private.DispatchMode(self._dispatch)
         self._precision = private.float32_precision()
-        self.outside = private.way_out()
+        self._way_out = private.WayOut()
+        self.outside = self._way_out.plainly
         self.name_of = name_of
         self.modules: list[str] = []
-        self.alive: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
+        self.alive: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.guards: list[tuple[Question, Any]] = []
         self.constant_bytes = 0
         self._shared: list[tuple[torch.Tensor, int]] = []
@@ -85,6 +98,22 @@ class Recorder:
         """Called where `function(*args, **kwargs)` cannot be recorded."""
         self.stopped_at = self.stopped_at or self.place()
         raise NeedsValues(reason)
+
+    def backward(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The call runs a backward pass of its own."""
+        if kwargs.get("create_graph"):
+            reason = "the call differentiates twice, so what leads up to that is not fitted,"
+            return self.interrupt(reason, function, args, kwargs)
+        self.stopped_at = self.stopped_at or self.place()
+        raise Untraceable("the call runs a backward pass")
+
+    def make_real(self) -> None:
+        """Turns each tensor that has been computed into its value."""
+
+    def step_aside(self, reason: str) -> None:
+        """Nothing of the call can be recorded from here on."""
+        self.stopped_at = self.stopped_at or self.place()
+        raise Untraceable(reason)
 
     def share_with_numpy(self, tensor: torch.Tensor) -> None:
         """Python can change or read the memory of `tensor` with no operator."""
@@ -134,12 +163,12 @@ class Recorder:
         return self.locate(tensor)[0]
 
     def locate(self, tensor: torch.Tensor) -> tuple[fx.Node, Storage]:
-        if isinstance(tensor, Traced):
-            if tensor.node and tensor.memory and tensor.node.graph is self.graph:
-                return tensor.node, tensor.memory
-            if tensor.computed is None:
+        if traced := traced_of(tensor):
+            if traced.node and traced.memory and traced.node.graph is self.graph:
+                return traced.node, traced.memory
+            if traced.computed is None:
                 raise SnugfitError("The model uses a tensor that it stored during an earlier trace.")
-            tensor = tensor.computed
+            tensor = traced.computed
         if id(tensor) not in self._placeholders:
             self.input(tensor, self.name_of(tensor))
         return self._placeholders[id(tensor)]
@@ -162,21 +191,23 @@ class Recorder:
         node.meta.update(tensor_meta=metadata, state=name or node.name, requires_grad=tensor.requires_grad)
         node.meta["is_leaf"], node.meta["has_gradient"] = gradient_state(tensor)
         node.meta["is_parameter"] = isinstance(tensor, torch.nn.Parameter)
+        node.meta["lazy_bits"] = tensor.is_conj(), tensor.is_neg()
         self._last_placeholder, self.inputs[node] = node, tensor
         return node
 
-    def stand_in(self, tensor: torch.Tensor, device: torch.device, name: str | None) -> Traced:
+    def stand_in(self, tensor: torch.Tensor, device: torch.device, name: str | None) -> torch.Tensor:
         """An input that looks to the model as if it were on `device`."""
         metadata = TensorMetadata.of(tensor)._replace(device=device)
         node = self.placeholder(tensor, metadata, name)
         return self.wrap(node, metadata, Storage(node, external=True), tensor.requires_grad)
 
-    def wrap(self, node: fx.Node, metadata: TensorMetadata, memory: Storage, requires_grad: bool) -> Traced:
-        traced = private.without_data(Traced, metadata, requires_grad)
-        traced.__dict__.update(node=node, metadata=metadata, memory=memory, computed=None, recorder=self)
+    def wrap(
+        self, node: fx.Node, metadata: TensorMetadata, memory: Storage, requires_grad: bool
+    ) -> torch.Tensor:
+        tensor = without_data(Traced(node, metadata, memory), requires_grad)
         node.meta["storage_writes"] = memory.writes
-        self.alive[id(traced)] = traced
-        return traced
+        self.alive[id(tensor)] = tensor
+        return tensor
 
     def add_node(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> fx.Node:
         if len(self.graph.nodes) >= MOST_NODES:
@@ -193,7 +224,7 @@ class Recorder:
         return node
 
     def _dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op.namespace == "profiler":
+        if self.is_aside or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op in _READS_VALUES:
             return self.answer(lambda *tensors: op(*tensors, **kwargs), args)
@@ -212,7 +243,7 @@ class Recorder:
         with private.without_torch_function():
             if op is aten.lift_fresh.default:
                 return self._constant(args[0])
-            if op is aten.resolve_conj.default and _is_conjugated(self.node_of(args[0])):
+            if op in _RESOLVES and lazy_bits(self.node_of(args[0]))[_RESOLVES[op]]:
                 op = aten.clone.default
             if op is aten.detach_.default and not args[0].requires_grad:
                 return args[0]
@@ -270,7 +301,7 @@ class Recorder:
             node.meta["eager_stores_scores"], self.left_fast_path = op is not aten.softmax.int, False
         for target in written:
             self.locate(target)[1].writes.append(node)
-            if tracked and isinstance(target, Traced) and _is_inexact(target.metadata):
+            if tracked and traced_of(target) and _is_inexact(metadata_of(target)):
                 self._require_gradient(target)
 
         def result(owner: fx.Node, metadata: TensorMetadata, alias: int | None) -> torch.Tensor:
@@ -292,12 +323,20 @@ class Recorder:
             for at, each in enumerate(found.output)
         )
 
-    def _require_gradient(self, target: Traced) -> None:
+    def _require_gradient(self, target: torch.Tensor) -> None:
         """A write gives a gradient to the base of a view too, and so to its other views."""
         if not target.requires_grad:
-            for other in list(self.alive.values()):
-                if other.memory is target.memory and _history(other.node) is _history(target.node):
-                    other.requires_grad = _is_inexact(other.metadata)
+            written = self.record_of(target)
+            for tensor in list(self.alive.values()):
+                other = self.record_of(tensor)
+                if other.memory is written.memory and history(other.node) is history(written.node):
+                    tensor.requires_grad = _is_inexact(other.metadata)
+
+    def record_of(self, tensor: torch.Tensor) -> Traced:
+        """Of one that is `alive`."""
+        traced = traced_of(tensor)
+        assert traced is not None
+        return traced
 
     def item_of(self, node: fx.Node, index: int, metadata: TensorMetadata) -> fx.Node:
         item = self.graph.create_node(
@@ -322,40 +361,22 @@ class Recorder:
         view_op = getattr(getattr(aten, name, None), op._overloadname, None)
         if view_op is None and name == "transpose":
             view_op = aten.transpose.int
-        if not isinstance(target, Traced) or view_op is None or not view_op.is_view:
+        if not traced_of(target) or view_op is None or not view_op.is_view:
             return self.interrupt(f"{op} changes a tensor's shape in place", op, args, kwargs)
         view = self.record(view_op, args, kwargs)
         if view is not target:
             private.take_shape(target, view)
-            target.__dict__.update(view.__dict__)
+            old, new = self.record_of(target), self.record_of(view)
+            old.node, old.metadata, old.memory, old.computed = new.node, new.metadata, new.memory, None
         return target
 
 
 def metadata_of(tensor: torch.Tensor) -> TensorMetadata:
-    if isinstance(tensor, Traced):
-        if tensor.computed is None:
-            return tensor.metadata
-        tensor = tensor.computed
-    if not is_ordinary(tensor):
-        raise NotImplementedError("an input is sparse, nested, quantised or of a tensor subclass")
+    if (traced := traced_of(tensor)) and traced.computed is None:
+        return traced.metadata
+    if reason := why_not_ordinary(tensor := value_of(tensor)):
+        raise NotImplementedError(reason)
     return TensorMetadata.of(tensor)
-
-
-def _is_conjugated(node: Any) -> bool:
-    """Metadata leaves out the flag that `conj` sets on its view."""
-    flipped = False
-    while getattr(node.target, "is_view", False) and not node.meta["allocates"]:
-        flipped, node = flipped != (node.target in (aten.conj.default, aten._conj.default)), node.args[0]
-    return flipped
-
-
-def _history(node: Any) -> Any:
-    """The node that a chain of views begins at, as autograd sees it."""
-    while getattr(node.target, "is_view", False) and node.target is not aten.detach.default:
-        if node.meta["allocates"]:
-            break
-        node = node.args[0]
-    return node
 
 
 def gradient_state(tensor: torch.Tensor) -> tuple[bool, bool]:
@@ -365,8 +386,19 @@ def gradient_state(tensor: torch.Tensor) -> tuple[bool, bool]:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    odd = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
-    return not (odd or private.has_own_dispatch(tensor) or torch.nn.parameter.is_lazy(tensor))
+    return why_not_ordinary(tensor) is None
+
+
+def why_not_ordinary(tensor: torch.Tensor) -> str | None:
+    if private.has_own_dispatch(tensor) or torch.nn.parameter.is_lazy(tensor):
+        return f"operators on a {type(tensor).__name__}, a tensor subclass, are not fitted,"
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a tensor is sparse, nested or quantised"
+    return None
+
+
+def first_obstacle(tensors: Iterable[torch.Tensor]) -> str | None:
+    return next(filter(None, map(why_not_ordinary, tensors)), None)
 
 
 def _checksum(tensor: torch.Tensor) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from snugfit._call import objects
-from snugfit_fx_tracing._traced import Traced, users_attributes
+from snugfit_fx_tracing._traced import traced_of
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class TemplateWriter:
             return self._done[id(value)]
         if isinstance(value, torch.Tensor):
             output = self._done[id(value)] = _Output(self._output_index(value), {})
-            attributes = users_attributes(value) if isinstance(value, Traced) else {}
+            attributes = vars(value) if traced_of(value) else {}
             output.attributes.update((name, self.describe(each)) for name, each in attributes.items())
             return output
         if id(value) in self._existing or objects.base_of(type(value)) is None:

@@ -7,10 +7,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
+from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -28,7 +30,18 @@ _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
-NO_STORAGE = "this tensor has no data while snugfit traces the model"
+_NO_STORAGE = "this tensor has no data while snugfit traces the model"
+_NO_POINTER = (_NO_STORAGE, "Cannot access data pointer of Tensor", "its data is not allocated yet")
+
+SUBCLASS_MAKERS = (
+    ThreadPatch(torch.Tensor, "as_subclass"),
+    ThreadPatch(torch.Tensor, "_make_subclass", static=True),
+)
+TRANSFORM_ENTRIES = (
+    ThreadPatch(eager_transforms, "grad_increment_nesting"),
+    ThreadPatch(eager_transforms, "jvp_increment_nesting"),
+    ThreadPatch(torch.autograd.forward_ad, "enter_dual_level"),
+)
 
 FUNCTION_CONTEXTS = ThreadPatch(BackwardCFunction, "__init__")
 """`Function.apply` is C++ and often bound at import, so cannot be patched. It first makes a context."""
@@ -42,6 +55,10 @@ CHECKPOINT_ENTRIES, CHECKPOINT_EXITS = (
 def checkpoint_saves_nothing() -> bool:
     """From a handler of `CHECKPOINT_ENTRIES`. A `context_fn`, as in selective checkpointing, may save."""
     return sys._getframe(3).f_locals.get("context_fn") is torch.utils.checkpoint.noop_context_fn
+
+
+def is_checkpoint(frame: FrameType) -> bool:
+    return frame.f_globals is vars(torch.utils.checkpoint)
 
 
 def only_saves_inputs(function: type) -> bool:
@@ -108,21 +125,30 @@ def _has_kernel(op: Any, key: str) -> bool:
     return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
-def way_out() -> Callable[[], AbstractContextManager[None]]:
-    """A context that later, from deep inside the modes, runs operators as they would run here and now."""
-    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+class WayOut:
+    """Contexts that later, from deep inside the modes, run operators as they would run here and now."""
+
+    def __init__(self) -> None:
+        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
 
     @contextmanager
-    def outside() -> Iterator[None]:
+    def plainly(self) -> Iterator[None]:
         with (
             _disable_current_modes(),
-            _C._ForceDispatchKeyGuard(included, excluded),
+            _C._ForceDispatchKeyGuard(*self._keys),
             _C.DisableTorchFunction(),
             _C._DisableAutocast(),
         ):
             yield
 
-    return outside
+    @contextmanager
+    def as_the_model(self) -> Iterator[None]:
+        """With the model's autocast, and with the `__torch_function__` of subclasses."""
+        autocast = {device: torch.is_autocast_enabled(device) for device in _AUTOCAST_KEYS}
+        with _disable_current_modes(), _C._ForceDispatchKeyGuard(*self._keys):
+            for device, enabled in autocast.items():
+                torch.set_autocast_enabled(device, enabled)
+            yield
 
 
 def without_torch_function() -> AbstractContextManager[None]:
@@ -138,15 +164,21 @@ def without_data(cls: type[T], metadata: TensorMetadata, requires_grad: bool) ->
     tensor: T = torch.Tensor._make_wrapper_subclass(
         cls, shape, strides=strides, dtype=dtype, device=device, requires_grad=requires_grad
     )
-    # Code that goes round the dispatcher gets an error, not a null pointer.
-    _C._set_storage_access_error_msg(tensor, NO_STORAGE)
+    # Code that goes round the dispatcher gets an error, not a null pointer. Only CUDA builds have the first.
+    if forbid := getattr(_C, "_set_storage_access_error_msg", None):
+        forbid(tensor, _NO_STORAGE)
+    else:
+        _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def is_about_missing_data(error: Exception) -> bool:
+    return any(text in str(error) for text in _NO_POINTER)
 
 
 def swap_for(traced: torch.Tensor, real: torch.Tensor) -> None:
     """Turns the object `traced` into an ordinary tensor with the data of `real`, wherever it is held."""
     alias = real.view_as(real) if real.requires_grad else real.detach()
-    traced.__dict__.clear()
     traced.__class__, alias.__class__ = alias.__class__, traced.__class__
     _C._swap_tensor_impl(traced, alias)
 
@@ -195,9 +227,9 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     cls = type(tensor)
     if cls is torch.Tensor or cls is torch.nn.Parameter or issubclass(cls, Fetched) or is_fake(tensor):
         return False
+    # Even the `__torch_function__` that a subclass inherits does something: it gives results that class.
     function = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
-    plain = function in (NO_TORCH_FUNCTION, torch.Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]
-    return not plain or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return function is not NO_TORCH_FUNCTION or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

@@ -1,19 +1,25 @@
-"""The tensors that a model is given while it is traced."""
+"""The tensors that a model is given while it is traced.
+
+They have no data, but their class is `torch.Tensor` and they have no attributes of ours, so that the model
+cannot tell. What the recorder knows about each is kept beside it, in a `Traced`.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
 
 from snugfit import SnugfitError
+from snugfit._call.patches import ThreadPatch
 from snugfit._graph.values import substitute
 from snugfit.plugin import TensorMetadata
-from snugfit_fx_tracing._torch_private import NO_TORCH_FUNCTION, swap_for
-
-if TYPE_CHECKING:
-    from snugfit_fx_tracing._recorder import Recorder
+from snugfit_fx_tracing import _torch_private as private
 
 
 class NeedsValues(BaseException):
@@ -38,55 +44,90 @@ class Storage:
         self.writes: list[fx.Node] = []
 
     def __del__(self) -> None:
-        if not self.external:
+        if not getattr(self, "external", True):  # An interrupt may have cut `__init__` short.
             self.owner.meta["held_until"] = next(iter(reversed(self.owner.graph.nodes))).name
 
 
-class Traced(torch.Tensor):
-    """A tensor with no data. Once it has been computed, `computed` holds its value."""
+@dataclass(slots=True, eq=False)
+class Traced:
+    """Once the tensor has been computed, `computed` holds its value, and it has no node."""
 
     node: fx.Node | None
     metadata: TensorMetadata
     memory: Storage | None
-    computed: torch.Tensor | None
-    recorder: Recorder
+    computed: torch.Tensor | None = None
+    _tensor: object = None
 
-    __torch_function__ = NO_TORCH_FUNCTION
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # Reached only outside the recorder: by another thread, or by a tensor that was stored out of sight.
-        args, kwargs = substitute((args, kwargs or {}), Traced, value_of)
-        return func(*args, **kwargs)
-
-    # Torch reads numbers this way while it parses arguments, with every mode switched off.
-    def __float__(self) -> float:
-        return float(self.recorder.answer(torch.Tensor.item, (self,)))
-
-    def __int__(self) -> int:
-        return int(self.recorder.answer(torch.Tensor.item, (self,)))
-
-    def __index__(self) -> int:
-        if self.metadata.numel != 1 or self.metadata.dtype.is_floating_point:
-            raise TypeError("only integer tensors of a single element can be converted to an index")
-        return int(self)
+    def settle(self, value: torch.Tensor) -> None:
+        self.computed, self.node, self.memory = value, None, None
 
 
-def users_attributes(traced: Traced) -> dict[str, Any]:
-    return {name: value for name, value in vars(traced).items() if name not in Traced.__annotations__}
+_TRACED: dict[int, Traced] = {}
 
 
-def become(traced: Traced, real: torch.Tensor) -> None:
-    """Turns `traced` into an ordinary tensor with the data of `real`, wherever it is held."""
-    attributes = users_attributes(traced)
-    swap_for(traced, real)
-    vars(traced).update(attributes)
+def traced_of(value: object) -> Traced | None:
+    return _TRACED.get(id(value))
 
 
-def value_of(traced: Traced) -> torch.Tensor:
+def without_data(traced: Traced, requires_grad: bool) -> torch.Tensor:
+    tensor = private.without_data(_Escaped, traced.metadata, requires_grad)
+    traced._tensor = weakref.ref(tensor, partial(_TRACED.pop, id(tensor)))
+    _TRACED[id(tensor)] = traced
+    tensor.__class__ = torch.Tensor  # type: ignore[assignment]
+    return tensor
+
+
+def value_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor behind a traced one. Any other is its own value."""
+    if (traced := traced_of(tensor)) is None:
+        return tensor
     if traced.computed is None:
         raise SnugfitError(
             "This tensor has no data: the model stored it, while snugfit traced it, where snugfit cannot "
             "undo it (a cache in a library, say). Clear that store, or keep the tensor on a module."
         )
     return traced.computed
+
+
+def _on_values(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Reached only outside the recorder: by another thread, or by a tensor that was stored out of sight."""
+    args, kwargs = substitute((args, kwargs or {}), torch.Tensor, value_of)
+    return func(*args, **kwargs)
+
+
+class _Escaped(torch.Tensor):
+    """The class of a traced tensor that outlives its trace."""
+
+    __torch_function__ = private.NO_TORCH_FUNCTION
+    __torch_dispatch__ = staticmethod(_on_values)  # type: ignore[assignment]
+
+
+class _TracedOnly:
+    """As `Tensor.__torch_dispatch__`, it is torch's own for the class and for every real tensor."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __get__(self, tensor: object, cls: type) -> Any:
+        return _on_values if id(tensor) in _TRACED else self._original
+
+
+class _DispatchPatch(ThreadPatch):
+    def _replacement(self, original: Any) -> Any:
+        return _TracedOnly(original)
+
+
+OWN_DISPATCH = _DispatchPatch(torch.Tensor, "__torch_dispatch__")
+
+
+def drop_disguises(tensors: Iterable[torch.Tensor]) -> None:
+    """Before `OWN_DISPATCH` ends, without which a plain `Tensor` cannot answer for itself."""
+    for tensor in tensors:
+        tensor.__class__ = _Escaped
+
+
+def become(tensor: torch.Tensor, real: torch.Tensor) -> None:
+    """Turns a traced tensor into an ordinary one with the data of `real`, wherever it is held."""
+    drop_disguises([tensor])
+    del _TRACED[id(tensor)]
+    private.swap_for(tensor, real)

@@ -119,7 +119,9 @@ def _copied(copies: dict[int, Any], tensor_for: Any, size_for: Any, value: Any) 
     elif objects.is_immutable(kind):
         contents = objects.read(value)
         contents = contents._replace(values=[copy(item) for item in contents.values])
-        copies[id(value)] = objects.create(kind, contents.values[: len(value)])
+        copies[id(value)] = objects.create(
+            kind, contents.values[: len(contents.values) - len(contents.attributes)]
+        )
         objects.write(copies[id(value)], contents)
     else:
         contents, made = objects.read(value), objects.create(kind)

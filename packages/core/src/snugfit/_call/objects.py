@@ -9,7 +9,7 @@ import numbers
 import pathlib
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -93,6 +93,14 @@ def instance_dict(value: object) -> dict[str, Any] | None:
         return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return None
+
+
+def items_in(container: Any) -> Iterable[Any]:
+    """Those of a list, tuple or dict, whatever its subclass says."""
+    if type(container) is dict:
+        return container.values()
+    base: Any = base_of(type(container)) or tuple  # A `torch.Size` counts as a scalar.
+    return base.values(container) if issubclass(base, dict) else base.__iter__(container)  # type: ignore[no-any-return]
 
 
 def read(value: Any) -> Contents:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 Handler = Callable[..., Any]
+_ABSENT: Any = object()
+_LOCK = threading.RLock()
+_INSTALLED: dict[ThreadPatch, Any] = {}
+"""With what the owner itself had under that name."""
+_ALL: weakref.WeakSet[ThreadPatch] = weakref.WeakSet()
 
 
 class ThreadPatch:
@@ -20,39 +26,63 @@ class ThreadPatch:
 
     def __init__(self, owner: Any, name: str, *, static: bool = False) -> None:
         self._owner, self._name, self._static = owner, name, static
-        self._local, self._lock, self._users = threading.local(), threading.Lock(), 0
-        self._own: Any = None
+        self._handlers: dict[int, Handler | None] = {}
+        with _LOCK:
+            _ALL.add(self)
 
     @contextmanager
     def handled_by(self, handler: Handler | None) -> Iterator[None]:
-        previous = getattr(self._local, "handler", None)
-        self._count(+1)
-        self._local.handler = handler
+        previous = self._handlers.get(threading.get_ident(), _ABSENT)
         try:
+            self._set(handler)
             yield
         finally:
-            self._local.handler = previous
-            self._count(-1)
+            self._set(previous)
 
-    def _count(self, change: int) -> None:
-        with self._lock:
-            self._users += change
-            if self._users == 1 and change > 0:
-                self._install()
-            elif self._users == 0 and self._own is None:
-                delattr(self._owner, self._name)
-            elif self._users == 0:
-                setattr(self._owner, self._name, self._own)
+    def _set(self, handler: Handler | None) -> None:
+        """If an interrupt cuts this short, calling it again completes it."""
+        with _LOCK:
+            if handler is _ABSENT:
+                self._handlers.pop(threading.get_ident(), None)
+            else:
+                self._handlers[threading.get_ident()] = handler
+            if self._handlers and self not in _INSTALLED:
+                replacement = self._replacement(getattr(self._owner, self._name))
+                _INSTALLED[self] = vars(self._owner).get(self._name, _ABSENT)
+                setattr(self._owner, self._name, replacement)
+            elif not self._handlers and self in _INSTALLED:
+                if _INSTALLED[self] is not _ABSENT:
+                    setattr(self._owner, self._name, _INSTALLED[self])
+                elif self._name in vars(self._owner):
+                    delattr(self._owner, self._name)
+                del _INSTALLED[self]
 
-    def _install(self) -> None:
-        local, original = self._local, getattr(self._owner, self._name)
+    def _replacement(self, original: Any) -> Any:
+        handlers = self._handlers
 
         def patched(*args: Any, **kwargs: Any) -> Any:
-            handler = getattr(local, "handler", None)
+            handler = handlers.get(threading.get_ident())
             return original(*args, **kwargs) if handler is None else handler(original, *args, **kwargs)
 
-        self._own = vars(self._owner).get(self._name)
-        setattr(self._owner, self._name, staticmethod(patched) if self._static else patched)
+        return staticmethod(patched) if self._static else patched
+
+
+def handlers_now() -> dict[ThreadPatch, Handler | None]:
+    """This thread's."""
+    thread = threading.get_ident()
+    return {patch: patch._handlers[thread] for patch in [*_INSTALLED] if thread in patch._handlers}
+
+
+def restore_handlers(handlers: Mapping[ThreadPatch, Handler | None]) -> None:
+    with _LOCK:
+        for patch in [*_INSTALLED, *_ALL]:
+            patch._set(handlers.get(patch, _ABSENT))
+
+
+def patched_names() -> set[tuple[int, str]]:
+    """The id of each owner, with the attribute that comes and goes."""
+    with _LOCK:
+        return {(id(patch._owner), patch._name) for patch in _ALL}
 
 
 MODULE_CALLS = ThreadPatch(torch.nn.Module, "_call_impl")

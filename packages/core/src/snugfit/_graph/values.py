@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-_CONTAINERS = (list, tuple, dict)
+from snugfit._call import objects
+
+_CONTAINERS, _SEQUENCES = (list, tuple, dict), (list, tuple)
 
 
 class TensorMetadata(NamedTuple):
@@ -85,12 +87,27 @@ def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any
     """Operator arguments with each instance of `kind` replaced, in order."""
     if isinstance(value, kind):
         return replace(value)
-    if not isinstance(value, _CONTAINERS) or type(value) is TensorMetadata:
-        return value
+    if type(value) not in _CONTAINERS:
+        if not isinstance(value, _CONTAINERS) or type(value) is TensorMetadata:
+            return value
+        if not type(value).__module__.startswith("torch"):
+            return _substitute_in_subclass(value, kind, replace)
     if isinstance(value, dict):
         return {key: substitute(item, kind, replace) for key, item in value.items()} if value else {}
     items = [substitute(item, kind, replace) for item in value]
     return items if isinstance(value, list) else tuple(items)
+
+
+def _substitute_in_subclass(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
+    """A container of the model's own, such as a named tuple, keeps its class and runs none of its code."""
+    if next(instances(value, kind), value) is value:
+        return value
+    contents = objects.read(value)
+    count = len(contents.values) - len(contents.attributes)
+    items = substitute(contents.values[:count], kind, replace)
+    made = objects.create(type(value), items)
+    objects.write(made, contents._replace(values=[*items, *contents.values[count:]]))
+    return made
 
 
 def instances(value: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
@@ -104,8 +121,8 @@ def _collect(items: Iterable[Any], kind: type | tuple[type, ...], found: list[An
     for item in items:
         if isinstance(item, kind):
             found.append(item)
-        elif isinstance(item, _CONTAINERS) and item and type(item) is not TensorMetadata:
-            _collect(item.values() if isinstance(item, dict) else item, kind, found)
+        elif isinstance(item, _CONTAINERS) and type(item) is not TensorMetadata:
+            _collect(item if type(item) in _SEQUENCES else objects.items_in(item), kind, found)
 
 
 def freeze(value: Any) -> Hashable:
@@ -114,7 +131,8 @@ def freeze(value: Any) -> Hashable:
     if kind is int or kind is TensorMetadata or value is None:
         return value  # type: ignore[no-any-return]
     if isinstance(value, (list, tuple)):
-        return tuple([item if type(item) is int else freeze(item) for item in value])
+        items = value if kind in _SEQUENCES else objects.items_in(value)
+        return tuple([item if type(item) is int else freeze(item) for item in items])
     if isinstance(value, dict):
         return tuple([(key, freeze(item)) for key, item in value.items()])
     if isinstance(value, (float, complex, bool, slice)):
