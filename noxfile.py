@@ -2,7 +2,7 @@
 
 torch takes gigabytes, so the sessions share one environment: the active virtual environment, or else
 `.venv`. Every package is installed there in editable mode, again whenever a `pyproject.toml` changes.
-Only `oldest` has an environment of its own.
+Only `oldest` and `cpu_build` have environments of their own.
 """
 
 import hashlib
@@ -23,6 +23,9 @@ PACKAGES = [ROOT / source["path"] for source in PROJECT["tool"]["uv"]["sources"]
 ENVIRONMENT = Path(os.environ.get("VIRTUAL_ENV") or ROOT / ".venv")
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 OLDEST = ("torch==2.11.*", "torchvision==0.26.*")
+# PyPI's torch for Linux is built with CUDA. conda-forge's has none, like torch on macOS.
+CPU_BUILD = ("pytorch>=2.11", "pytorch=*=cpu*", "torchvision")
+LIBRARIES = ("gpytorch", "monai", "peft", "torchao")
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 
@@ -84,6 +87,36 @@ def oldest(session: nox.Session) -> None:
     own = {"environment": Path(session.virtualenv.location).resolve(), "pins": OLDEST}
     run(session, "python", "-c", "import torch; print('torch', torch.__version__)", **own)
     run(session, "pytest", *IN_PARALLEL, *session.posargs, **own)
+
+
+@nox.session(venv_backend="micromamba|mamba|conda", python="3.12", reuse_venv=True)
+def cpu_build(session: nox.Session) -> None:
+    """Run the CPU tests on a torch that was built without CUDA. Arguments after `--` go to pytest."""
+    session.conda_install("--override-channels", *CPU_BUILD, channel="conda-forge")
+    environment = Path(session.virtualenv.location).resolve()
+    check = "import torch; print('torch', torch.__version__); assert not torch.backends.cuda.is_built()"
+    run(session, "python", "-c", check, environment=environment)
+    run(session, "pytest", *IN_PARALLEL, *session.posargs, environment=environment)
+
+
+@nox.session
+def operators(session: nox.Session) -> None:
+    """Hold the predicted memory of torch's operators against the measured. `-- --gpu` adds CUDA."""
+    run(session, "pytest", "--slow", "packages/meta-prop/tests/test_operator_sweep.py", *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fit random programs, in inference and in training, and compare them with eager."""
+    files = (f"packages/autochunk/tests/test_random_{kind}.py" for kind in ("programs", "training"))
+    run(session, "pytest", "--slow", *files, *session.posargs)
+
+
+@nox.session
+def libraries(session: nox.Session) -> None:
+    """Install PEFT, torchao, MONAI and GPyTorch, and fit their models."""
+    run(session, "python", "-m", "pip", "install", "--quiet", *LIBRARIES)
+    run(session, "pytest", "--slow", "integration_tests/test_other_libraries.py", *session.posargs)
 
 
 @nox.session

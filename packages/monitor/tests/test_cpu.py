@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,8 +9,6 @@ import torch
 
 import snugfit
 from snugfit_monitor import _resident
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
 
 
 def watch(**options):
@@ -100,7 +99,6 @@ def test_nesting_inside_backward_is_refused():
         leaf.sum().backward()
 
 
-@linux_only
 def test_resident_memory_sees_a_passing_allocation_that_torch_does_not():
     with watch() as before:
         pass
@@ -112,12 +110,20 @@ def test_resident_memory_sees_a_passing_allocation_that_torch_does_not():
     assert (usage.peak_bytes, usage.nvml_bytes, usage.reserved_bytes) == (0, None, None)
 
 
-@linux_only
 def test_process_budget_bounds_resident_memory():
     with pytest.raises(snugfit.BudgetError, match="resident memory"), watch(process_budget="1MiB"):
         pass
 
 
+def test_resident_memory_is_known_on_a_system_with_no_proc(monkeypatch, tmp_path):
+    monkeypatch.setattr(_resident, "_STATUS", tmp_path / "missing")
+    monkeypatch.setattr(_resident, "sys", SimpleNamespace(platform="darwin"))
+    read = _resident.resident_reader()
+    before, data = read(), b"x" * 2**26
+    assert read() - before == pytest.approx(len(data), rel=0.2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux's figure is read from /proc")
 def test_unreadable_resident_memory_is_unknown(monkeypatch, tmp_path):
     monkeypatch.setattr(_resident, "_STATUS", tmp_path / "missing")
     unknown = pytest.raises(snugfit.SnugfitError, match="Cannot check process_budget")

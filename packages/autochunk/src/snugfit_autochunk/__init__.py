@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+import snugfit  # noqa: F401  (on an untested torch, it checks our modules as they are imported)
+
 if TYPE_CHECKING:
     from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
 

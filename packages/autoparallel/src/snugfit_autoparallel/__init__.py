@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import snugfit  # noqa: F401  (on an untested torch, it checks our modules as they are imported)
+
 if TYPE_CHECKING:
     from snugfit_autoparallel._consistency import ShapeConsistencyManager
     from snugfit_autoparallel._cost_graph import CostGraph

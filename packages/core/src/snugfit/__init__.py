@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from snugfit import plugin
 from snugfit._errors import BudgetError, SnugfitError
+from snugfit._untested_torch import check_imports as _check_imports
 from snugfit._watch import watch
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ __all__ = [
     "shard",
     "watch",
 ]
+
+_check_imports()
 
 # These import torch, which takes seconds.
 _LAZY = {

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import snugfit  # noqa: F401  (on an untested torch, it checks our modules as they are imported)
+
 if TYPE_CHECKING:
     from snugfit_fx_tracing._lazy.context import LazyInitContext
     from snugfit_fx_tracing._symbolic_trace import symbolic_trace

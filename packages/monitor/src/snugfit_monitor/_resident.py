@@ -1,8 +1,11 @@
-"""This process's resident memory, as Linux reports it."""
+"""This process's resident memory."""
 
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
+
+import psutil  # type: ignore[import-untyped, unused-ignore]
 
 from snugfit_monitor._sampler import UnknownError
 
@@ -12,8 +15,10 @@ _STATUS = Path("/proc/self/status")
 def resident_reader() -> Callable[[], int]:
     """A function that gives the resident bytes, or the process's record if that was set since this call.
 
-    The record catches a spike that falls between two samples.
+    The record catches a spike that falls between two samples. psutil leaves it out, so Linux is asked directly.
     """
+    if sys.platform != "linux":
+        return lambda: int(psutil.Process().memory_info().rss)
     old_record_bytes = _status().get("VmHWM", 0)
 
     def read() -> int:
