@@ -15,7 +15,7 @@ _STATUS = Path("/proc/self/status")
 def resident_reader() -> Callable[[], int]:
     """A function that gives the resident bytes, or the process's record if that was set since this call.
 
-    The record catches a spike that falls between two samples. psutil leaves it out, so Linux is asked directly.
+    The record catches a spike between two samples. Only Linux tells it, and not through psutil.
     """
     if sys.platform != "linux":
         return lambda: int(psutil.Process().memory_info().rss)
