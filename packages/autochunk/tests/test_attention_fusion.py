@@ -140,6 +140,15 @@ LOOKALIKES = {
     ),
     "two fills": lambda q, k, v, bias, keep: (q @ k.mT).where(keep, 0.0).where(bias > 0, 1.0).softmax(-1) @ v,
     "weighted bias": lambda q, k, v, bias, keep: torch.add(bias, q @ k.mT, alpha=2).softmax(-1) @ v,
+    "scores through float8": lambda q, k, v, bias, keep: (
+        (q @ k.mT).to(torch.float8_e4m3fn).float().softmax(-1) @ v
+    ),
+    "weights through bfloat16": lambda q, k, v, bias, keep: (q @ k.mT).softmax(-1).bfloat16().float() @ v,
+    "a softmax that narrows": lambda q, k, v, bias, keep: (q @ k.mT).softmax(-1, torch.half).float() @ v,
+    "a float64 bias": lambda q, k, v, bias, keep: (q @ k.mT + (bias.double() + 1e9)).softmax(-1).float() @ v,
+    "half scores that overflow": lambda q, k, v, bias, keep: (
+        ((q.half() @ k.half().mT).float() + (bias - 1e5)).half().softmax(-1) @ v.half()
+    ),
     "bias that widens": lambda q, k, v, bias, keep: (q[:, :1] @ k[:, :1].mT + bias).softmax(-1) @ v,
 }
 

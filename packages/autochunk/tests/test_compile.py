@@ -84,3 +84,13 @@ def test_random_draws_and_writes_to_inputs_stay_as_in_eager(device):
         x, total = torch.randn(37, 5, device=device), torch.ones(5, device=device)
         results.append((way(x, total), total))
     torch.testing.assert_close(*results)
+
+
+@torch.no_grad()
+def test_a_cast_that_rounds_is_not_compiled_away(device):
+    def remainder(x):
+        return x - x.bfloat16() + (x - (x.half() * 1).float())
+
+    x = torch.randn(37, 5, device=device)
+    found = snugfit.fit(remainder, "1GiB", compile=True)(x)
+    torch.testing.assert_close(found, remainder(x), rtol=0, atol=1e-7)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+import torch
 from torch import fx
 
 from snugfit._graph.effects import is_foreign, is_random
+from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._passes.editing import aten
 from snugfit_autochunk._search.program import Operand, Operation, Program
 from snugfit_autochunk._search.schedule import Schedule
@@ -35,12 +37,27 @@ def groups_of(program: Program, restless: Collection[fx.Node]) -> Iterator[list[
     large = max(schedule.peaks, default=0) / _NEGLIGIBLE
     group: list[Operation] = []
     holds_dead_input = False
+    # Inductor computes in float32 and rounds only what it stores. So a piece ends before what a cast has
+    # rounded changes its dtype again, or `x.half().float()` would be `x`.
+    rounded: set[fx.Node] = set()
     for at, step in enumerate(schedule.steps):
         if not can_compile(program, step, restless):
             yield from ([group] if group else [])
             yield [step]
             group, holds_dead_input = [], False
             continue
+        if (
+            group
+            and _converts(program, step)
+            and rounded.intersection(each.storage for each in step.operands)
+        ):
+            yield group
+            group, holds_dead_input = [], False
+        rounded = rounded if group else set()
+        if _rounds(program, step) or (
+            not is_product(step) and rounded.intersection(each.storage for each in step.operands)
+        ):
+            rounded.update(step.results)
         group.append(step)
         first, written = at + 1 - len(group), step.facts.writes
         dead = (v for v in schedule.reads[at] if schedule.dies[v] == at and schedule.nodes[v] not in written)
@@ -50,6 +67,20 @@ def groups_of(program: Program, restless: Collection[fx.Node]) -> Iterator[list[
             yield group
             group, holds_dead_input = [], False
     yield from ([group] if group else [])
+
+
+def _converts(program: Program, step: Operation) -> bool:
+    values = [program.value(node) for node in (*step.results, *(each.node for each in step.operands))]
+    dtypes = {each.dtype for each in values if isinstance(each, TensorMetadata)}
+    return len(dtypes - {torch.bool, torch.int64}) > 1 or step.node.target is aten._to_copy.default
+
+
+def _rounds(program: Program, step: Operation) -> bool:
+    if step.node.target is not aten._to_copy.default:
+        return False
+    before, after = program.value(step.operands[0].node).dtype, program.value(step.node).dtype
+    widens = before.is_floating_point and after.itemsize > before.itemsize
+    return bool(after.is_floating_point and before not in (after, torch.bool) and not widens)
 
 
 def is_product(step: Operation) -> bool:

@@ -55,8 +55,11 @@ class _Match:
         shape = self._value(softmax).shape
         if not 2 <= len(shape) <= _HIGHEST_RANK or softmax.args[1] not in (-1, len(shape) - 1) or 0 in shape:
             return False
-        last, path = self._mixing(softmax), self._path_back(softmax.all_input_nodes[0], _MOST_STEPS)
-        if last is None or path is None or any(path[0] < node < last for node in self._writes):
+        mixing, path = self._mixing(softmax), self._path_back(softmax.all_input_nodes[0], _MOST_STEPS)
+        if mixing is None or path is None or not self._has_kernels_precision([*path, softmax], mixing):
+            return False
+        last = mixing[-1]
+        if any(path[0] < node < last for node in self._writes):
             return False
         scores = _Scores()
         first = path[0]
@@ -71,6 +74,22 @@ class _Match:
                 return False
         return self._replace(last, scores, self._value(first).shape, query, key)
 
+    def _has_kernels_precision(self, scores: list[fx.Node], mixing: list[fx.Node]) -> bool:
+        """The kernel keeps its scores in float32 or wider, and rounds its weights to the values' dtype.
+
+        Any other cast changes values on purpose, as fake quantisation does. The rounding that ends an
+        in-place step, such as `scores += bias`, is that step's own.
+        """
+        own = self._value(mixing[-1]).dtype
+        if not own.is_floating_point or own.itemsize < 2:
+            return False
+        dtypes = {self._value(node).dtype for node in (*scores, *mixing)}
+        return dtypes <= {own, torch.promote_types(own, torch.float32)} and all(
+            self._value(after).dtype.itemsize >= self._value(before).dtype.itemsize
+            or before.meta.get("in_place")
+            for before, after in pairwise(scores)
+        )
+
     def _is_neutral(self, node: fx.Node) -> bool:
         """A cast between floating types, a copy, or a regrouping of the batch dimensions."""
         if node.target not in (aten._to_copy.default, aten.reshape.default, aten.clone.default):
@@ -79,13 +98,15 @@ class _Match:
         same = before.shape[-2:] == after.shape[-2:] and before.device == after.device
         return same and before.dtype.is_floating_point and after.dtype.is_floating_point
 
-    def _mixing(self, node: fx.Node) -> fx.Node | None:
-        """The product of the weights with the values, if nothing else reads the weights."""
+    def _mixing(self, node: fx.Node) -> list[fx.Node] | None:
+        """The steps up to the product of the weights with the values, if nothing else reads the weights."""
+        steps = []
         while len(node.users) == 1:
             (user,) = node.users
+            steps.append(user)
             if user.target in _PRODUCTS and user.args[0] is node and user.args[1] is not node:
                 keeps_batch = self._value(user).shape[:-1] == self._value(node).shape[:-1]
-                return user if keeps_batch and self._value(user.all_input_nodes[1]).ndim >= 2 else None
+                return steps if keeps_batch and self._value(user.all_input_nodes[1]).ndim >= 2 else None
             if not self._is_neutral(user):
                 return None
             node = user
@@ -155,7 +176,7 @@ class _Match:
         edit, value, result = Editor(last, self._facts), last.all_input_nodes[1], self._value(last)
         batch = (scores.shape or shape)[:-2]
         dtypes = {self._value(each).dtype for each in (query, key, value, last)}
-        if len(dtypes) > 1 or not result.dtype.is_floating_point or len(batch) + 2 > _HIGHEST_RANK:
+        if len(dtypes) > 1 or len(batch) + 2 > _HIGHEST_RANK:
             return False
 
         def regrouped(node: fx.Node, its_batch: tuple[int, ...]) -> fx.Node:
