@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+
+from snugfit_autochunk._interrupts import between
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -28,18 +30,35 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-@contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
+def with_gradients(enabled: bool, function: Callable[[], Any]) -> Any:
+    set_to = torch._C._set_grad_enabled
+    return between(partial(set_to, enabled), function, partial(set_to, torch.is_grad_enabled()))
+
+
+def plainly(function: Callable[[], Any]) -> Any:
+    """Under `plain_dispatch`, for the caller's own thread. These two guards have no Python to interrupt."""
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        return with_gradients(False, function)
+
+
+def without_saved_tensor_hooks(function: Callable[[], Any]) -> Any:
+    """Only the innermost hooks apply, but there is no pair that stands for none."""
     autograd: Any = torch._C._autograd
-    outer = []
-    while hooks := autograd._top_saved_tensors_default_hooks(True):
-        outer.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
-    try:
-        yield
-    finally:
-        for hooks in reversed(outer):
-            autograd._push_saved_tensors_default_hooks(*hooks)
+    top = partial(autograd._top_saved_tensors_default_hooks, True)
+    outer: list[Any] = []
+
+    def take_off() -> None:
+        while hooks := top():
+            outer.append(hooks)
+            autograd._pop_saved_tensors_default_hooks()
+
+    def put_back() -> None:
+        while outer:
+            if top() != outer[-1]:
+                autograd._push_saved_tensors_default_hooks(*outer[-1])
+            outer.pop()
+
+    return between(take_off, function, put_back)
 
 
 def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:

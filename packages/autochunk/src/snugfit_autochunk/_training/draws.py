@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import fx
 from snugfit._graph.effects import is_operator, is_random
 from snugfit._graph.infer import CPU
 from snugfit._graph.values import TensorMetadata, instances
+from snugfit_autochunk._interrupts import between
 
 _ATTENTION_BACKENDS = ("flash", "mem_efficient", "cudnn", "math")
 
@@ -70,8 +71,7 @@ def same_draws(
     if number not in states:
         states[number] = generator_states(devices)
         return op(*args, **kwargs)
-    with rewound(states[number]):
-        return op(*args, **kwargs)
+    return rewound(states[number], partial(op, *args, **kwargs))
 
 
 def generator_states(devices: Sequence[torch.device]) -> States:
@@ -83,14 +83,9 @@ def generator_states(devices: Sequence[torch.device]) -> States:
     return States(generators, backends)
 
 
-@contextmanager
-def rewound(states: States) -> Iterator[None]:
+def rewound(states: States, function: Callable[[], Any]) -> Any:
     now = generator_states(list(states.generators))
-    _restore(states)
-    try:
-        yield
-    finally:
-        _restore(now)
+    return between(partial(_restore, states), function, partial(_restore, now))
 
 
 def _restore(states: States) -> None:

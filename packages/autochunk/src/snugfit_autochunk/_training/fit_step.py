@@ -22,6 +22,7 @@ from snugfit._torch_private import unobserved
 from snugfit.plugin import FittedGraph, GraphFacts, TrainingStep
 from snugfit_autochunk import _building as building
 from snugfit_autochunk._passes import prepared, prepared_joint
+from snugfit_autochunk._training.checksums import checksum_bytes
 from snugfit_autochunk._training.draws import devices_of, number_draws, state_bytes
 from snugfit_autochunk._training.run import Runner
 from snugfit_autochunk._training.step_plan import Recipe, StepPlan, finished, search
@@ -30,6 +31,7 @@ _SPLIT_DROPOUT = (
     "Dropout is split: it keeps its distribution, but it does not draw the numbers that eager draws."
 )
 _KEYED_MASK = torch.ops.snugfit.keyed_mask.default
+_WIDE_RANGE = {torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
 def fit_step(
@@ -75,6 +77,11 @@ def fit_step(
     )
 
 
+def _underflows(dtype: torch.dtype) -> bool:
+    """A gradient of 1 would leave too little in float16 or float8, which a loss is scaled to prevent."""
+    return (dtype.is_floating_point or dtype.is_complex) and dtype not in _WIDE_RANGE
+
+
 @dataclass(frozen=True)
 class _Joint:
     graph: fx.Graph
@@ -110,9 +117,10 @@ class StepPlans:
         )
         written = (facts.nodes[inputs[at]].value for at in step.written)
         self._copy_bytes = sum(facts.rounded(span_bytes(each)) for each in written if each.device == device)
+        checked = [*(facts.nodes[node].value for node in inputs), *self._results]
+        self._checksum_bytes = checksum_bytes(checked, facts)
         values = instances([known.value for known in facts.nodes.values()], TensorMetadata)
-        # A gradient of 1 would underflow in float16, which is what a loss is scaled to prevent.
-        self._may_be_early = step.is_linear and all(each.dtype != torch.float16 for each in values)
+        self._may_be_early = step.is_linear and not any(_underflows(each.dtype) for each in values)
         self._forms: Sequence[bool] = (False, True)
         self._made: dict[tuple[tuple[int, ...], bool], StepPlan | None] = {}
         self._lock = threading.Lock()
@@ -213,5 +221,6 @@ class StepPlans:
             prune(graph)
         facts, draws = prepared_joint(graph, self._device, self._fuse), number_draws(graph)
         beside = self._copy_bytes + state_bytes(draws, self._device) + self._result_bytes * again
+        beside += self._checksum_bytes
         # A few scalars are the caller's: a loss made of the results, its scale, and their gradients.
         return _Joint(graph, facts, divided, early, draws, beside + 4 * facts.rounded(256))

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,20 +16,23 @@ import torch
 from torch import Tensor, fx
 
 from snugfit import SnugfitError
-from snugfit._graph.infer import CPU, plain_dispatch
+from snugfit._graph.infer import CPU
 from snugfit._graph.steps import ABSENCES, Absence
 from snugfit._graph.values import has_strides
 from snugfit.plugin import TensorMetadata, TrainingStep
 from snugfit_autochunk._autograd_private import (
     after_backward,
     hooks_of,
+    plainly,
     retains_graph,
     version_of,
     will_run,
+    with_gradients,
     without_saved_tensor_hooks,
 )
+from snugfit_autochunk._training.checksums import Checksums
 from snugfit_autochunk._training.draws import generator_states, rewound
-from snugfit_autochunk._training.step_plan import StepPlan
+from snugfit_autochunk._training.step_plan import StepPlan, inputs_read_later
 from snugfit_kernels._scale import scale_
 
 if TYPE_CHECKING:
@@ -48,6 +50,9 @@ class Runner:
         self.names = [node.meta.get("state") or node.name for node in inputs]
         self._forward = step.forward
         self._learning = self.inputs_of(step.differentiable, by_gradient=True)
+        self.checked = [at for at in self.inputs_of(step.differentiable) if at not in step.written]
+        """The inputs that some backward pass may read. It has copies of those that the call writes into."""
+        self.read_by_eager = inputs_read_later(step.eager)
 
     def inputs_of(self, results: Sequence[int], by_gradient: bool = False) -> list[int]:
         """The inputs that `results` are computed from; or only those that their gradients reach."""
@@ -61,26 +66,25 @@ class Runner:
         return [at for at, node in enumerate(self._forward.find_nodes(op="placeholder")) if node in reached]
 
     def forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        seeds, plan = self.plans.ahead()
-        call = _Call(self, inputs, seeds, plan)
-        results = call.results()
-        with torch.enable_grad():
-            if self.differentiable:
-                groups = [kept for group in plan.groups if (kept := [at for at in group if at >= 0])]
-                groups.append(sorted(set(self._learning).difference(*groups)))
-                # Its device gives the stages the forward's stream, even if the loss was moved to the CPU.
-                device = min(results[self.differentiable[0]].device, *self.devices, key=CPU.__eq__)
-                token = torch.empty(0, device=device, requires_grad=True)
-                for group in reversed(groups):
-                    token = _Stage.apply(
-                        call, group, group is groups[-1], token, *(inputs[at] for at in group)
-                    )
-                joined = _Head.apply(call, [results[at] for at in self.differentiable], token)
-                for at, result in zip(self.differentiable, joined, strict=True):
-                    results[at] = result
-            outputs: Sequence[Tensor] = self._epilogue(*inputs, results)
+        call = plainly(partial(_Call, self, inputs, *self.plans.ahead()))
+        results = plainly(call.results)
+        outputs: Sequence[Tensor] = with_gradients(True, partial(self._joined, call, inputs, results))
         call.watch(outputs, self._inner)
         return outputs
+
+    def _joined(self, call: _Call, inputs: Sequence[Tensor], results: list[Tensor]) -> Any:
+        if self.differentiable:
+            groups = [kept for group in call.groups if (kept := [at for at in group if at >= 0])]
+            groups.append(sorted(set(self._learning).difference(*groups)))
+            # Its device gives the stages the forward's stream, even if the loss was moved to the CPU.
+            device = min(results[self.differentiable[0]].device, *self.devices, key=CPU.__eq__)
+            token = torch.empty(0, device=device, requires_grad=True)
+            for group in reversed(groups):
+                token = _Stage.apply(call, group, group is groups[-1], token, *(inputs[at] for at in group))
+            joined = _Head.apply(call, [results[at] for at in self.differentiable], token)
+            for at, result in zip(self.differentiable, joined, strict=True):
+                results[at] = result
+        return self._epilogue(*inputs, results)
 
 
 def _refuse_if_only_captured(first_stage: object, gradient: Tensor | None) -> None:
@@ -139,14 +143,15 @@ class _Call:
     ) -> None:
         self._runner, self._seeds, self._plan = runner, seeds, plan
         self._inputs: list[Tensor] | None = list(inputs)
-        with plain_dispatch():
-            for at in runner.written:
-                self._inputs[at] = _copy_of(inputs[at])
+        self.groups = plan.groups
+        for at in runner.written:
+            self._inputs[at] = _copy_of(inputs[at])
         self._versions = list(map(version_of, self._inputs))
         self._states = generator_states(runner.devices) if runner.plans.draws else None
         self._code: Generator[Any, Any, Any] | None = plan.start(*self._inputs)
         self._is_fresh, self._is_retained = True, False
         self._results: list[tuple[Tensor, int]] = []
+        self._checksums: Checksums | None = None
         self._outputs: list[weakref.ref[Tensor]] = []
         self._inner: list[tuple[int, dict[int, Any], int | None]] = []
         self._sending: _Once | None = None
@@ -157,11 +162,12 @@ class _Call:
         self._read_later: set[int] = set()
 
     def results(self) -> list[Tensor]:
-        assert self._code is not None
+        assert self._code is not None and self._inputs is not None
         # A checkpoint around the call would run all of it again as soon as a custom backward read a tensor.
-        with plain_dispatch(), without_saved_tensor_hooks():
-            results = next(self._code)
+        results = without_saved_tensor_hooks(self._code.__next__)
         self._results = [(results[at], version_of(results[at])) for at in self._plan.results_read_later]
+        tensors = {at: self._inputs[at] for at in self._runner.checked}
+        self._checksums = Checksums(tensors | {~at: results[at] for at in self._plan.results_read_later})
         return [result.detach() for result in results]
 
     def watch(self, outputs: Sequence[Tensor], inner: Sequence[int]) -> None:
@@ -189,6 +195,9 @@ class _Call:
             self._runner.plans.expected = tuple(given)
         if self._is_fresh and tuple(given) == self._seeds and is_intact:
             self._check_inputs(self._plan.inputs_read_later)
+            self._check_values(
+                [*self._plan.inputs_read_later, *(~at for at in self._plan.results_read_later)]
+            )
         else:
             self._start_over(tuple(given))
         self._is_fresh, layouts = False, self._plan.seed_layouts
@@ -227,19 +236,39 @@ class _Call:
                     "pass, and the backward pass needs it as it was."
                 )
 
+    def _check_values(self, keys: Iterable[int]) -> None:
+        """Of inputs, and of results `~key`. A plan may have done early what eager does with new values."""
+        assert self._checksums is not None
+        keys = sorted({*keys, *self._runner.read_by_eager})
+        must_wait, changed = plainly(partial(self._checksums.compare, keys))
+
+        def refuse_changes() -> None:
+            for key in changed():
+                raise RuntimeError(
+                    f"{repr(self._runner.names[key]) if key >= 0 else 'A result'} was modified by an inplace "
+                    "operation or a write through .data after a fitted forward pass, and the backward pass "
+                    f"needs it as it was. Change it after the backward pass. {_OTHERWISE}"
+                )
+
+        # By then the whole backward pass is queued behind the sums, so waiting leaves the device busy.
+        if must_wait:
+            after_backward(refuse_changes)
+        else:
+            refuse_changes()
+
     def _start_over(self, seeds: tuple[int, ...]) -> None:
         assert self._inputs is not None
         self._pause()
-        self._check_inputs(self._runner.inputs_of(seeds))
+        self._check_inputs(read := self._runner.inputs_of(seeds))
+        self._check_values(read)
         self._plan = self._runner.plans.again(seeds)
         self._code = self._plan.start(*self._inputs)
-        with plain_dispatch(), rewound(self._states) if self._states else nullcontext():
-            next(self._code)
+        forward = self._code.__next__
+        plainly(partial(rewound, self._states, forward) if self._states else forward)
 
     def gradients(self, group: Sequence[int], is_last: bool) -> list[Tensor | None]:
-        with plain_dispatch():
-            while self._code is not None and (is_last or not self._coming.isdisjoint(group)):
-                self._advance(self._code)
+        while self._code is not None and (is_last or not self._coming.isdisjoint(group)):
+            plainly(partial(self._advance, self._code))
         self._check_inputs(self._read_later.intersection(group))  # An earlier stage's hook may have run.
         found = [self._ready.pop(at, None) for at in group]
         if is_last:
@@ -275,7 +304,7 @@ class _Call:
     def _end(self) -> None:
         self._pause()
         if not self._is_retained:
-            self._inputs = self._states = None
+            self._inputs = self._states = self._checksums = None
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
@@ -285,7 +314,8 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 
 def _laid_out(gradient: Tensor, layout: TensorMetadata) -> Tensor:
-    if gradient.layout is torch.strided and has_strides(layout, gradient.stride()):
+    is_plain = gradient.layout is torch.strided and not (gradient.is_conj() or gradient.is_neg())
+    if is_plain and has_strides(layout, gradient.stride()):
         return gradient
     shape, stride, dtype, device = layout
     return torch.empty_strided(shape, stride, dtype=dtype, device=device).copy_(gradient.to_dense())

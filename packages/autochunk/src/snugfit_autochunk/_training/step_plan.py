@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any
 
 from torch import fx
@@ -104,9 +104,8 @@ def search(
 def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan:
     graph, facts, schedule = built.graph, built.facts, built.planner.selector.schedules[0]
     turn = next(node for node in graph.nodes if node.target is give_results)
-    later = [node for node in graph.nodes if node > turn and node.op != "output"]
-    read = {facts.nodes[source].storage for node in later for source in node.all_input_nodes}
-    working = (node for node in later if facts.nodes[node].storage is node)
+    read = _read_later(facts)
+    working = (node for node in _backward_pass(facts) if facts.nodes[node].storage is node)
     runs = groupby(working, lambda node: node.target is give_gradient)
     program, seen, redone = schedule.program, set(), []
     for step in schedule.steps:
@@ -125,15 +124,26 @@ def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan
         "seed_layouts": None if early else facts.nodes[turn].value,
         "groups": [[node.args[0] for node in run] for gives, run in runs if gives],
         "absent": absent_gradients(program.graph),
-        "inputs_read_later": [
-            at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in read
-        ],
+        "inputs_read_later": inputs_read_later(facts),
         "results_read_later": [at for at, node in enumerate(turn.args) if facts.nodes[node].storage in read],
     }
     insert_releases(graph, facts, budget)
     replay_draws(graph, devices_of(program.graph))
     module = building.module_of(graph)
     return StepPlan(module.forward, module.code, **known)
+
+
+def inputs_read_later(joint: GraphFacts) -> list[int]:
+    read, inputs = _read_later(joint), (node for node in joint.nodes if node.op == "placeholder")
+    return [at for at, node in enumerate(inputs) if node in read]
+
+
+def _read_later(joint: GraphFacts) -> set[fx.Node]:
+    return {joint.nodes[source].storage for node in _backward_pass(joint) for source in node.all_input_nodes}
+
+
+def _backward_pass(joint: GraphFacts) -> list[fx.Node]:
+    return list(dropwhile(lambda node: node.target is not give_results, joint.nodes))[1:-1]
 
 
 def _outline(program: Program) -> Hashable:
