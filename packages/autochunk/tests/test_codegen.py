@@ -60,3 +60,22 @@ def test_a_reshape_that_copies_is_made_before_a_later_write():
     x = torch.randn(2, 3).T
     expected = -x.reshape(6)
     assert torch.equal(_module(graph)(x), expected)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    ["atom_attention_encoder_" * 8, "results", "training_step", "states", "lambda", "größe", "a-b", "0"],
+)
+def test_any_name_of_a_weight_will_do(name, trains):
+    class Named(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_parameter(name, nn.Parameter(torch.randn(7)))
+
+        def forward(self, results):
+            return (results * getattr(self, name)).sin()
+
+    model, x = Named(), torch.randn(5, 7)
+    with torch.set_grad_enabled(trains):
+        torch.testing.assert_close(snugfit.fit(model, "1GiB", fuse=True)(x), model(x))

@@ -55,7 +55,7 @@ class _Source:
         own, weights = ([names[node] for node in part] for part in (inputs[:first], inputs[first:]))
         yield f"def forward({', '.join(['self', *own, *['*weights'] * bool(weights)])}):"
         if weights:
-            lines = textwrap.wrap(", ".join(weights) + ",", _WIDTH - 2 * len(_INDENT))
+            lines = textwrap.wrap(", ".join(weights) + ",", _WIDTH - 2 * len(_INDENT), break_long_words=False)
             yield from _indented(["(", *_indented(lines), ") = weights"])
         yield from _indented(self._block(nodes, names))
 

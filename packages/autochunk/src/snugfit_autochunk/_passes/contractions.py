@@ -28,6 +28,8 @@ def _lower(node: fx.Node, facts: GraphFacts) -> bool:
     assert call is not None
     if len(call.inputs) != 2 or call.inputs[0].dtype != call.inputs[1].dtype:
         return False
+    if not (call.inputs[0].dtype.is_floating_point or call.inputs[0].dtype.is_complex):
+        return False  # einsum needs no product for an inner size of 1, and CUDA has none for integers.
     (left, right), result = einsum_labels(call["equation"], [tensor.ndim for tensor in call.inputs])
     sizes = dict(zip(left, call.inputs[0].shape, strict=True))
     for label, size in zip(right, call.inputs[1].shape, strict=True):

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from snugfit._graph.effects import is_random, sibling
-from snugfit._graph.infer import infer
+from snugfit._graph.emitter import if_known
 from snugfit._graph.values import is_dense, memory_order, same_layout
 from snugfit.plugin import GraphFacts, OpCall
 from snugfit_autochunk._passes.editing import Editor, aten
@@ -53,8 +53,8 @@ def _rewrite(
     pure = aten.zeros_like.default if call.op is aten.zero_.default else sibling(call.op, name[:-1])
     if pure is None or torch.Tag.inplace_view in call.op.tags:
         return False
-    found = infer(OpCall(pure, call.args, call.kwargs))
-    if found.aliases != (None,) or not same_layout(found.output, value):
+    found = if_known(OpCall(pure, call.args, call.kwargs))
+    if found is None or found.aliases != (None,) or not same_layout(found.output, value):
         return False
     node.target = pure
     target.replace_all_uses_with(node, lambda user: user > node)

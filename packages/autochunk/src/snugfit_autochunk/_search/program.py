@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, cast
 
 import torch
 from torch import fx
 
 from snugfit._graph.effects import has_effect, is_operator, sibling
+from snugfit._graph.emitter import if_known
 from snugfit._graph.values import TensorMetadata, instances, is_dense, same_layout
 from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall
 from snugfit_autochunk._hooks import axes_of
@@ -130,10 +131,13 @@ class Program:
 
     def _overwritable(self, node: fx.Node) -> tuple[int, ...]:
         has_form = is_operator(node.target) and in_place_form(node.target) is not None
-        if not has_form or not isinstance(node.args[0], fx.Node):
+        call = self.facts.nodes[node].call
+        if call is None or not has_form or not isinstance(node.args[0], fx.Node):
             return ()
         swaps = node.target in _COMMUTES and not node.kwargs and len(self.tensors_of(node)) == 2
-        return (0, 1) if swaps else (0,)
+        if swaps:
+            return (0, 1)
+        return (0,) if same_layout(call.inputs[0], self.value(node)) and _runs_in_place(call) else ()
 
     def _may_overwrite(self, node: fx.Node, operands: tuple[Operand, ...], at: int) -> bool:
         target = operands[at]
@@ -146,6 +150,11 @@ class Program:
         """Whether `view` is all of a storage that the graph owns, each element once."""
         value, storage = self.value(view), self.facts.nodes[view].storage
         return self.is_owned(storage) and is_dense(value) and value.nbytes == self.value(storage).nbytes
+
+
+@lru_cache(maxsize=1 << 12)
+def _runs_in_place(call: OpCall) -> bool:
+    return if_known(OpCall(in_place_form(call.op), call.args, call.kwargs)) is not None
 
 
 @cache

@@ -177,7 +177,8 @@ class Region:
 
 def _blocks(value: TensorMetadata, place: Along) -> set[int]:
     """How many times the loop's axis would repeat, were it merged with dimensions before it."""
-    return {place.outer * math.prod(value.shape[first : place.dim]) for first in range(place.dim + 1)}
+    counts = {place.outer * math.prod(value.shape[first : place.dim]) for first in range(place.dim + 1)}
+    return counts - {0}
 
 
 def _joined(a: Demand, b: Demand) -> Demand:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from snugfit._graph.facts import node_name
-from snugfit._graph.infer import infer
+from snugfit._graph.infer import Inferred, infer
 from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
 
 aten = torch.ops.aten
@@ -78,3 +78,12 @@ class Emitter:
 
 def provenance(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in PROVENANCE if key in node.meta}
+
+
+def if_known(call: OpCall) -> Inferred | None:
+    """For a call that a rewrite would like to make. The in-place and the pure form of an operator are
+    separate kernels, so one may refuse what the other takes."""
+    try:
+        return infer(call)
+    except (RuntimeError, TypeError, ValueError):
+        return None

@@ -30,6 +30,7 @@ class Epilogue:
         self.graph, self.results = fx.Graph(), list[fx.Node]()
         self._made = {node: self.graph.placeholder(node.name) for node in inputs}
         self._taken = self.graph.placeholder("results")
+        self._taken.target = self._taken.name  # An input may have that name too.
 
     def copy(self, node: fx.Node) -> fx.Node:
         return self.graph.node_copy(node, self.tensor)

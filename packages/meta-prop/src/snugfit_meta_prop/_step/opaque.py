@@ -66,7 +66,7 @@ class PulledBack:
 def _settled(tensor: Tensor | None, value: TensorMetadata, taken: set[int] | None) -> Tensor:
     """`tensor` as the graph expects it. It is copied if its memory is `taken`; None stands for all memory."""
     if tensor is not None and taken is not None and tensor.layout is torch.strided:
-        as_expected = tensor.dtype == value.dtype and has_strides(value, tensor.stride())
+        as_expected = _reading(tensor) == (value.dtype, False, False) and has_strides(value, tensor.stride())
         if as_expected and storage_id(tensor) not in taken:
             taken.add(storage_id(tensor))
             return tensor
@@ -117,7 +117,7 @@ class _Saved:
         shifts = [
             (int(tensor.storage_offset() - each.storage_offset()), at)
             for at, each in enumerate(known)
-            if storage_id(each) == storage_id(tensor) and each.dtype == tensor.dtype
+            if storage_id(each) == storage_id(tensor) and _reading(each) == _reading(tensor)
         ]
         if (nearest := min((each for each in shifts if each[0] >= 0), default=None)) is not None:
             shift, at = nearest
@@ -133,6 +133,11 @@ class _Saved:
     def unpack(self) -> Tensor:
         assert self._tensor is not None
         return self._tensor
+
+
+def _reading(tensor: Tensor) -> tuple[torch.dtype, bool, bool]:
+    """How its memory becomes values. `conj` and the imaginary part of that are lazy views."""
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def _stand_in(value: TensorMetadata) -> Tensor:

@@ -12,15 +12,14 @@ import torch
 from torch import fx
 
 from snugfit._graph.effects import is_foreign, is_operator, is_random, sibling, written_arguments
-from snugfit._graph.emitter import aten, provenance
+from snugfit._graph.emitter import aten, if_known, provenance
 from snugfit._graph.facts import place_of
-from snugfit._graph.infer import infer
 from snugfit._graph.values import dense_like, instances, named_arguments, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._step.epilogue import Epilogue
 from snugfit_meta_prop._step.opaque import CustomFunction, by_autograd, with_copies
 from snugfit_meta_prop._step.statistics import RUNNING_STATISTICS, updated_statistics
-from snugfit_meta_prop._step.versions import TrackingEmitter, Versions, opaque
+from snugfit_meta_prop._step.versions import TrackingEmitter, Versions, is_inexact, opaque
 
 AnalyseBody = Callable[[fx.Graph], GraphFacts]
 
@@ -166,9 +165,11 @@ class _Purifier:
         pure = sibling(op, name[:-1])
         if pure is None or not name.endswith("_") or is_random(op, args, kwargs):
             return None
-        found = infer(OpCall(pure, *substitute((args, kwargs), fx.Node, emit.value)))
-        if found.aliases != (None,) or found.output.shape != before.shape:
+        found = if_known(OpCall(pure, *substitute((args, kwargs), fx.Node, emit.value)))
+        if found is None or found.aliases != (None,) or found.output.shape != before.shape:
             return None
+        if args[0] in emit.tracked and not is_inexact(found.output):
+            return None  # `x.gt_(0)` still has a gradient, and `x.gt(0)` has none.
         result = emit.one(pure, *args, **kwargs)
         result.meta["in_place"] = True
         return emit.cast(result, before.dtype)
