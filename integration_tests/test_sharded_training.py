@@ -121,6 +121,18 @@ def a_lazy_model_is_planned_and_then_made(mesh):
     assert_close(outcome(sharded, {"input": spread}), outcome(dense, inputs), atol=1e-4, rtol=1e-4)
 
 
+def a_lazy_model_with_derived_weights_is_made(mesh):
+    def lazy():
+        torch.manual_seed(0)
+        with LazyInitContext():
+            first, second = nn.Linear(6, 8), nn.Linear(8, 4)
+            return nn.Sequential(nn.utils.parametrizations.weight_norm(first), nn.utils.weight_norm(second))
+
+    model, dense, inputs = lazy(), LazyInitContext().lazy_init_parameters(lazy()), {"input": torch.ones(4, 6)}
+    sharded = snugfit.shard(model, snugfit.plan_sharding(model, (), inputs, mesh=(2,)), mesh)
+    assert_same(sharded, dense, inputs, 1e-5)
+
+
 def mistakes_are_named_on_every_rank(mesh):
     torch.manual_seed(0)
     model, x = nn.Linear(4, 4), torch.randn(6, 4)
@@ -183,6 +195,7 @@ def on_two_ranks():
     mesh = init_device_mesh("cpu", (2,))
     dropout_differs_across_shards_and_agrees_across_replicas(mesh)
     a_lazy_model_is_planned_and_then_made(mesh)
+    a_lazy_model_with_derived_weights_is_made(mesh)
     mistakes_are_named_on_every_rank(mesh)
     state_outside_the_tables_works_or_is_refused(mesh)
 

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from snugfit import SnugfitError
 from snugfit._graph.values import dense_strides
-from snugfit._registry import ask
+from snugfit._lazy_model import take_lazy_values
 from snugfit_autoparallel._agreement import first_ranks_value
 from snugfit_autoparallel._collectives import Rank
 from snugfit_autoparallel._spec import ShardingSpec
@@ -64,7 +64,7 @@ class Parameters:
         device: torch.device,
     ) -> None:
         tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        lazy = ask("snugfit_lazy_values", model=model) if any(t.is_meta for t in tensors.values()) else {}
+        lazy = take_lazy_values(model)
         tables = [table for module in model.modules() for table in tensor_tables(module)]
         made: dict[int, Any] = {}
         for name, old in tensors.items():

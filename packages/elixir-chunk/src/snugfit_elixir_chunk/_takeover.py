@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from snugfit._registry import ask
+from snugfit import SnugfitError
+from snugfit._lazy_model import take_lazy_values
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._ahead import made_ahead
 from snugfit_elixir_chunk._planning.layout import WeightSpec
@@ -29,10 +30,8 @@ class Takeover:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
-        is_lazy = any(each.is_meta for each in (*model.parameters(), *model.buffers()))
-        self._lazy: dict[str, Callable[[], torch.Tensor]] = (
-            dict(ask("snugfit_lazy_values", model=model)) if is_lazy else {}
-        )
+        self._lazy = take_lazy_values(model)
+        _refuse_meta_attributes(model)
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         self.weights: dict[str, Weight] = {}
         self.originals: dict[str, torch.Tensor] = {}
@@ -90,6 +89,14 @@ class Takeover:
             parameter._handle.engine = engine
         for buffer in self._model.buffers() if engine.ranks.size > 1 else ():
             buffer.copy_(engine.ranks.from_first(buffer))
+
+
+def _refuse_meta_attributes(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                name = f"{path}.{name}".lstrip(".")
+                raise SnugfitError(f"{name!r} is on the meta device. Register it as a buffer.")
 
 
 def _buffers_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:

@@ -31,6 +31,15 @@ def without_data(
     return tensor
 
 
+def with_lazy_bits(tensor: T, like: torch.Tensor) -> T:
+    """Marks a new view as conjugated or negated where `like` is. Its values are then read so."""
+    if like.is_conj():
+        _C._set_conj(tensor, True)
+    if like.is_neg():
+        _C._set_neg(tensor, True)
+    return tensor
+
+
 def exchange(one: torch.Tensor, other: torch.Tensor) -> None:
     """Each object becomes the other tensor, but keeps its attributes. Hooks stay with `one`."""
     hooks = one._backward_hooks, one._post_accumulate_grad_hooks

@@ -79,11 +79,6 @@ def _check(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
                 f"{name!r} cannot be offloaded: it is a {type(each).__name__} of {each.dtype}, {each.layout}."
             )
     _check_sharing(model, parameters)
-    for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, torch.Tensor) and value.is_meta:
-                name = f"{path}.{name}".lstrip(".")
-                raise SnugfitError(f"{name!r} is on the meta device. Register it as a buffer.")
 
 
 def _check_sharing(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:

@@ -48,9 +48,7 @@ class OffloadedTensor(Fetched):
         if private.is_pure_view(op) and isinstance(first := args[0], OffloadedTensor):
             if op is aten.detach.default or (op is aten.t.default and first.ndim <= 2):  # The usual ones.
                 order = slice(None, None, -1 if op is aten.t.default else 1)
-                return _view(
-                    first, first.shape[order], first.stride()[order], first.storage_offset(), first.dtype
-                )
+                return _view(first, first.shape[order], first.stride()[order], first.storage_offset(), first)
             views = op(_geometry(first), *args[1:], **kwargs)
             return substitute(views, torch.Tensor, lambda view: _like(first, view, view.storage_offset()))
         return _handler(op)(op, args, kwargs)
@@ -150,7 +148,8 @@ class OffloadedParameter(OffloadedTensor, torch.nn.Parameter):
 
 def _is_whole(tensor: OffloadedTensor) -> bool:
     spec = tensor._handle.weight.spec
-    return (tensor.shape, tensor.dtype) == (spec.shape, spec.kind.dtype) and tensor.is_contiguous()
+    is_plain = tensor.is_contiguous() and not tensor.is_neg()
+    return is_plain and (tensor.shape, tensor.dtype) == (spec.shape, spec.kind.dtype)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
@@ -164,25 +163,26 @@ def _geometry(tensor: OffloadedTensor) -> torch.Tensor:
     handle = tensor._handle
     length = handle.weight.numel * handle.dtype.itemsize // tensor.dtype.itemsize
     base = torch.empty(length, dtype=tensor.dtype, device="meta")
-    return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return private.with_lazy_bits(
+        base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), tensor
+    )
 
 
 def _like(base: OffloadedTensor, like: torch.Tensor, offset: Any) -> OffloadedTensor:
-    if like.is_conj() or like.is_neg():
-        raise SnugfitError(f"{base._handle.name!r} is offloaded, and has no conjugated view. Clone it first.")
-    return _view(base, like.shape, like.stride(), offset, like.dtype)
+    return _view(base, like.shape, like.stride(), offset, like)
 
 
 def _view(
-    base: OffloadedTensor, shape: Sequence[int], strides: Sequence[int], offset: Any, dtype: torch.dtype
+    base: OffloadedTensor, shape: Sequence[int], strides: Sequence[int], offset: Any, like: torch.Tensor
 ) -> OffloadedTensor:
+    """It has the dtype of `like`, and is conjugated or negated if that is."""
     if torch.is_inference_mode_enabled():
         # Autograd gives a view its base's version counter, which an inference tensor cannot take.
         with torch.inference_mode(False):
-            return _view(base, shape, strides, offset, dtype)
-    view = private.without_data(OffloadedTensor, shape, strides, offset, dtype, base._handle.device)
+            return _view(base, shape, strides, offset, like)
+    view = private.without_data(OffloadedTensor, shape, strides, offset, like.dtype, base._handle.device)
     view._handle = base._handle.for_views()
-    return view
+    return private.with_lazy_bits(view, like)
 
 
 def _start_of(held: torch.Tensor, dtype: torch.dtype) -> int:
@@ -194,9 +194,11 @@ def _inside(held: torch.Tensor, tensor: OffloadedTensor) -> torch.Tensor:
         return held
     offset = _start_of(held, tensor.dtype) + tensor.storage_offset()
     if tensor.dtype == held.dtype:
-        return held.as_strided(tensor.shape, tensor.stride(), offset)
-    empty = held.new_empty(0, dtype=tensor.dtype)
-    return empty.set_(held.untyped_storage(), offset, tensor.shape, tensor.stride())
+        view = held.as_strided(tensor.shape, tensor.stride(), offset)
+    else:
+        view = held.new_empty(0, dtype=tensor.dtype)
+        view.set_(held.untyped_storage(), offset, tensor.shape, tensor.stride())
+    return private.with_lazy_bits(view, tensor)
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
+from snugfit._call.objects import Sealed
 from snugfit_fx_tracing._lazy import _torch_private as private
 
 ENTRY = "_snugfit_entry"
@@ -30,6 +31,11 @@ MARK = "_snugfit_lazy"
 
 It tells a lazily built model that has lost its recipes, say to `deepcopy`, from one that never had any.
 """
+
+
+class _Mark(Sealed, dict[str, torch.Tensor]):
+    """It may hold a parameter that the module has since let go of, which is no part of a call."""
+
 
 RecordCall = Callable[[Callable[..., Any], dict[str, Any]], None]
 _LOCK, _PATCHES = threading.RLock(), ExitStack()
@@ -55,7 +61,14 @@ def release() -> None:
 def mark(module: torch.nn.Module) -> None:
     named = module.named_parameters(recurse=False, remove_duplicate=False)
     now = {name: tensor for name, tensor in named if _entry(tensor)}
-    vars(module)[MARK] = vars(module).get(MARK, {}) | now
+    vars(module)[MARK] = _Mark(vars(module).get(MARK, {}) | now)
+
+
+def drop_former_parameters(module: torch.nn.Module) -> None:
+    """Such as the `weight` that `weight_norm` replaced. Its record would keep the patches in place."""
+    if MARK in vars(module):
+        own = private.own_tensors(module)
+        vars(module)[MARK] = _Mark({name: each for name, each in vars(module)[MARK].items() if name in own})
 
 
 def _entry(tensor: torch.Tensor) -> Any:
@@ -104,12 +117,12 @@ def _on_parameter(module: torch.nn.Module, name: str, tensor: torch.Tensor | Non
     if tensor is not None and (MARK in vars(module) or _entry(tensor)):
         # A new dict, because a shallow copy of the module shares the old one.
         others = {key: each for key, each in vars(module).get(MARK, {}).items() if key != name}
-        vars(module)[MARK] = others | ({name: tensor} if _entry(tensor) else {})
+        vars(module)[MARK] = _Mark(others | ({name: tensor} if _entry(tensor) else {}))
 
 
 def _on_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor | None) -> None:
     if tensor is not None and _entry(tensor):
-        vars(module).setdefault(MARK, {})
+        vars(module).setdefault(MARK, _Mark())
 
 
 def _install(record: RecordCall) -> None:

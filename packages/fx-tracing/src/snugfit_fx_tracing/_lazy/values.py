@@ -78,6 +78,8 @@ def lazy_values(model: nn.Module) -> dict[str, Callable[[], torch.Tensor]]:
     sharded = [slot.name for slot in meta_slots(model) if private.local_shard(slot.tensor) is not None]
     refuse(dict.fromkeys(sharded, "is a DTensor. Materialise it with LazyInitContext.lazy_init_parameters"))
     recipes = {slot.name: recipe for slot, recipe in recipes_of(model).items()}
+    for module in model.modules():
+        tripwires.drop_former_parameters(module)
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
     return {name: recipes[name] for name in names if name in recipes}
 

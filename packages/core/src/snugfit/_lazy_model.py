@@ -1,0 +1,48 @@
+"""The values of a model that was built on the meta device, for the packages that take such a model over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import torch
+from torch import nn
+
+from snugfit._call.objects import Sealed
+from snugfit._errors import SnugfitError
+from snugfit._graph.infer import storage_id
+from snugfit._graph.values import instances, substitute
+from snugfit._registry import ask
+
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
+
+def take_lazy_values(model: nn.Module) -> dict[str, Callable[[], torch.Tensor]]:
+    """For each meta parameter and buffer, a function that makes its value.
+
+    Plain attributes, such as the `weight` of `nn.utils.weight_norm`, get their values now, on the CPU.
+    """
+    meta = [each for each in (*model.parameters(), *model.buffers()) if each.is_meta]
+    if not meta:
+        return {}
+    makers = dict(ask("snugfit_lazy_values", model=model))
+    registered, value_of = set(map(storage_id, meta)), cache(_value_of)
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if name in _MODULES_OWN or isinstance(value, Sealed):
+                continue
+            storages = {storage_id(each) for each in instances(value, torch.Tensor) if each.is_meta}
+            # A copy of a view would no longer follow its base. `spectral_norm` renews its own in each call.
+            if storages and (storages.isdisjoint(registered) or hasattr(module, f"{name}_orig")):
+                vars(module)[name] = substitute(value, torch.Tensor, value_of)
+    return makers
+
+
+def _value_of(tensor: torch.Tensor) -> torch.Tensor:
+    """One that has no record stays as it is, and a call that reads it is refused by its name."""
+    if tensor.is_meta:
+        (holder := nn.Module()).register_buffer("value", tensor)
+        with suppress(SnugfitError):
+            tensor = ask("snugfit_lazy_values", model=holder)["value"]()
+    return tensor
