@@ -24,6 +24,7 @@ from torch.testing import assert_close
 
 import snugfit
 from checkpoint_runs import ROOMY, Run, Small, run_of_version_1, small, state_of, train_small
+from full_disk import files_of_at_most
 from offload_models import engine_of, tight_budget, tokens
 from real_ranks import on_ranks
 from snugfit import SnugfitError
@@ -216,6 +217,19 @@ def test_a_killed_save_leaves_a_whole_checkpoint(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_a_save_that_runs_out_of_room_names_the_cause_and_keeps_the_last_one(tmp_path):
+    model = nn.Linear(128, 128)
+    pair = snugfit.offload(model, torch.optim.AdamW(model.parameters()), torch.ones(128), device_budget=ROOMY)
+    save_training_state(tmp_path, *pair, extra="old")
+    files = sorted(tmp_path.rglob("*"))
+    largest = max(each.stat().st_size for each in files)
+    for limit in (100, *range(largest - 1, 2000, -9973)):
+        with pytest.raises(SnugfitError, match=r"not saved.*File too large"), files_of_at_most(limit):
+            save_training_state(tmp_path, *pair, extra="new")
+        assert sorted(tmp_path.rglob("*")) == files
+    assert load_training_state(tmp_path, *pair) == "old"
+
+
 def test_a_save_removes_only_its_own_files(tmp_path):
     pair, path = small(), tmp_path / "new" / "run"
     save_training_state(path, *pair)
@@ -282,9 +296,21 @@ def test_damage_is_refused(tmp_path):
     assert_refused(path, pair, "names argparse.Namespace")
     rewrite_manifest(path, lambda content: content.update(version=2, state=None))
     assert_refused(path, pair, "format version 2.*Upgrade")
+    rewrite_manifest(path, lambda content: content.update(version=1))
+    assert_refused(path, pair, "is not a manifest")
+    rewrite_manifest(path, lambda content: content.update(state=json.loads("[" * 40 + "]" * 40)))
+    assert_refused(path, pair, "deeper than the limit of 32 levels")
+    os.truncate(path / MANIFEST, 33 * MIB)
+    assert_refused(path, pair, "larger than the limit of 32.*MiB")
     (path / MANIFEST).write_bytes(b"")
     save_training_state(path, *pair, extra="over a damaged one")
     assert load_training_state(path, *pair) == "over a damaged one"
+
+
+def test_a_manifest_that_went_through_windows_opens(tmp_path):
+    save_training_state(tmp_path, *(pair := small()), extra="kept")
+    (tmp_path / MANIFEST).write_text((tmp_path / MANIFEST).read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert load_training_state(tmp_path, *pair) == "kept"
 
 
 def test_another_model_or_optimizer_is_refused():

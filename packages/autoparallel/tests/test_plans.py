@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import snugfit
+from full_disk import files_of_at_most
 from snugfit import BudgetError, SnugfitError
 from snugfit_autoparallel import Mesh, ShardingPlan
 
@@ -102,13 +104,42 @@ def test_a_plan_of_version_1_opens():
         (lambda text: text[:100], "not a sharding plan"),
         (lambda text: "[]", "not a sharding plan"),
         (lambda text: json.dumps(json.loads(text) | {"version": 2}), "has version 2"),
+        (lambda text: json.dumps(json.loads(text) | {"version": "1"}), "version is '1', which is no number"),
         (lambda text: text.replace('"placement": "S1"', '"placement": "S2"'), "one of its 2 dimensions"),
+        (lambda text: "[" * 2000 + "]" * 2000, "deeper than the limit of 32 levels"),
+        (lambda text: '["\\"]]]",' + '{"a":' * 2000, "deeper than the limit of 32 levels"),
+        (lambda text: text + " " * (32 << 20), "larger than the limit of 32.*MiB"),
+        (lambda text: json.dumps(json.loads(text) | {"peak_bytes": math.inf}), "not a sharding plan"),
+        (lambda text: json.dumps(json.loads(text) | {"mesh": {"shape": [2] * 10**5}}), "limit is 64"),
     ],
 )
 def test_a_damaged_file_is_refused(change, message, tmp_path):
     (path := tmp_path / "plan.json").write_text(change(FIXTURE.read_text("utf-8")), "utf-8")
     with pytest.raises(SnugfitError, match=message):
         ShardingPlan.load(path, mlp())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_on_windows_saved_opens(encoding, tmp_path):
+    (path := tmp_path / "plan.json").write_text(FIXTURE.read_text("utf-8"), encoding, newline="\r\n")
+    assert ShardingPlan.load(path, mlp()) == ShardingPlan.load(FIXTURE, mlp())
+
+
+def test_brackets_in_a_string_are_no_nesting(tmp_path):
+    report = '\\"' + "[{" * 100
+    content = json.loads(FIXTURE.read_bytes()) | {"report": report}
+    (path := tmp_path / "plan.json").write_text(json.dumps(content), "utf-8")
+    assert repr(ShardingPlan.load(path, mlp())) == report
+
+
+def test_a_failed_save_names_the_file_and_the_cause_and_keeps_the_old_one(tmp_path):
+    plan, path = ShardingPlan.load(FIXTURE, mlp()), tmp_path / "plan.json"
+    with pytest.raises(FileNotFoundError, match=r"absent.plan\.json"):
+        plan.save(tmp_path / "absent" / "plan.json")
+    path.write_text("old")
+    with pytest.raises(OSError, match=r"File too large.*plan\.json"), files_of_at_most(100):
+        plan.save(path)
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize(

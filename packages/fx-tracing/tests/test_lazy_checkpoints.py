@@ -102,6 +102,7 @@ BAD = {
         sharded(state(), folder) / "part0.safetensors"
     ).unlink(),
     "cannot be read as an index": lambda folder: (folder / "model.index.json").write_text("[]"),
+    "deeper than the limit of 32": lambda folder: (folder / "model.index.json").write_text("[" * 5000),
     "holds neither": lambda folder: None,
 }
 

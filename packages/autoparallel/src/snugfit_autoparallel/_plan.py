@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from snugfit import SnugfitError
+from snugfit import SnugfitError, _json
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, ShardingSpec
 
 _FORMAT, _VERSION = "snugfit sharding plan", 1
+_MOST_AXES = 64
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class ShardingPlan:
         return self._report
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON. A file that is there is replaced whole, or not at all."""
+        """As JSON. A file that is there is replaced whole, or not at all, and an `OSError` says why not."""
         content = {
             "format": _FORMAT,
             "version": _VERSION,
@@ -79,30 +80,39 @@ class ShardingPlan:
             "call": asdict(self._recipe),
             "report": self._report,
         }
-        with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
-            (draft := Path(folder, "plan")).write_text(json.dumps(content, indent=1) + "\n", "utf-8")
-            draft.replace(path)
+        try:
+            with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
+                (draft := Path(folder, "plan")).write_text(json.dumps(content, indent=1) + "\n", "utf-8")
+                draft.replace(path)
+        except OSError as error:  # It would name the draft, or no file at all.
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: torch.nn.Module) -> ShardingPlan:
         """Raises `SnugfitError` if the file is no plan, or is one for another model."""
-        data = Path(path).read_bytes()
         try:
-            content = json.loads(data)
+            content = _json.parse(_json.read_bytes(Path(path)))
             if content["format"] != _FORMAT:
                 raise ValueError(f"its format is {content['format']!r}")
+            if not isinstance(content["version"], int | float):
+                raise ValueError(f"its version is {content['version']!r}, which is no number")
             if content["version"] != _VERSION:
                 raise SnugfitError(
-                    f"{path} has version {content['version']!r}, not {_VERSION}. Upgrade snugfit."
+                    f"{path} has version {content['version']!r:.20}, not {_VERSION}. Upgrade snugfit."
                 )
             plan = _plan_from(content)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise SnugfitError(f"{path} is not a sharding plan: {type(error).__name__}: {error}") from error
+        except _json.LimitError as error:
+            raise SnugfitError(f"{path} is not a sharding plan: it {error}.") from None
+        except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
+            cause = f"{type(error).__name__}: {error!s:.200}"
+            raise SnugfitError(f"{path} is not a sharding plan: {cause}") from error
         check_model(plan, model)
         return plan
 
 
 def _plan_from(content: Any) -> ShardingPlan:
+    if (axes := len(content["mesh"]["shape"])) > _MOST_AXES:
+        raise ValueError(f"its mesh has {axes} axes, and the limit is {_MOST_AXES}")
     mesh, call = Mesh(**{name: tuple(each) for name, each in content["mesh"].items()}), content["call"]
     parameters = {}
     for name, each in content["parameters"].items():
@@ -114,7 +124,7 @@ def _plan_from(content: Any) -> ShardingPlan:
     room, budget = (
         None if each is None else int(each) for each in (call["room_bytes"], content["budget_bytes"])
     )
-    recipe = Recipe(str(call["fingerprint"]), tuple(call["strategies"]), room)
+    recipe = Recipe(str(call["fingerprint"]), tuple(map(str, call["strategies"])), room)
     figures = int(content["peak_bytes"]), float(content["seconds"]), float(content["gap"])
     return ShardingPlan(mesh, *figures, budget, parameters, recipe, str(content["report"]))
 

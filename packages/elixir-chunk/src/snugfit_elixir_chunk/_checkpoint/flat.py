@@ -122,6 +122,15 @@ class _Writer(filesystem.FileSystemWriter):
     def storage_meta(self) -> None:
         """torch would record the folder's path."""
 
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        """When a write fails, `torch.save` still tries to end its archive, and raises about that instead."""
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
 
 class _Reader(filesystem.FileSystemReader):
     def __init__(self, folder: Path, metadata: Metadata) -> None:

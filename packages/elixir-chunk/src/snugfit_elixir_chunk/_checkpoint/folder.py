@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from snugfit import SnugfitError
+from snugfit import SnugfitError, _json
 from snugfit_elixir_chunk._checkpoint.manifest import NAME, FileEntry, Manifest, damaged, decode, encode
 
 OBJECTS, METADATA = "objects.pt", ".metadata"
@@ -33,9 +33,13 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 def read_manifest(root: Path) -> Manifest:
     try:
-        manifest = decode((root / NAME).read_bytes())
+        manifest = decode(_json.read_bytes(root / NAME))
     except (FileNotFoundError, NotADirectoryError):
         raise SnugfitError(f"{NAME} is missing. Give a folder that a save has finished in.") from None
+    except _json.LimitError as error:
+        raise damaged(f"{NAME} {error}") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(f"{NAME} is not a manifest ({type(error).__name__}: {error})") from error
     if not _GENERATION.fullmatch(manifest.generation) or not all(map(_OURS.fullmatch, manifest.files)):
         raise damaged(f"{NAME} names files that are no part of a checkpoint")
     return manifest

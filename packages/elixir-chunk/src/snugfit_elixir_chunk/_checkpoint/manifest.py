@@ -7,12 +7,13 @@ import json
 import re
 from dataclasses import asdict, dataclass
 
-from snugfit import SnugfitError
+from snugfit import SnugfitError, _json
 
 NAME = "snugfit-training-state.json"
 VERSION = 1
 # Every version has this envelope, so that any release can tell a newer checkpoint from a damaged one.
-_ENVELOPE = re.compile(rb'\{"sha256": "([0-9a-f]{64})", "content": (.*)\}\n', re.DOTALL)
+# Git and editors on Windows may add the byte order mark and the carriage return.
+_ENVELOPE = re.compile(rb'(?:\xef\xbb\xbf)?\{"sha256": "([0-9a-f]{64})", "content": (.*)\}\r?\n', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def decode(data: bytes) -> Manifest:
     match = _ENVELOPE.fullmatch(data)
     if match is None or hashlib.sha256(match[2]).hexdigest().encode() != match[1]:
         raise damaged(f"{NAME} does not match its checksum")
-    content = json.loads(match[2])
+    content = _json.parse(match[2])
     if content["version"] > VERSION:
         raise SnugfitError(
             f"It has format version {content['version']}, and this release reads versions up to {VERSION}. "

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from snugfit import SnugfitError
+from snugfit import SnugfitError, _json
 from snugfit._errors import SnugfitWarning
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import ledger, tripwires
@@ -20,6 +20,7 @@ from snugfit_fx_tracing._lazy.initialisers import initial_recipes
 from snugfit_fx_tracing._lazy.recipes import Layout, made_by
 from snugfit_fx_tracing._lazy.values import Slot, listed, refuse, slots, was_recorded, whole_tensors
 
+_MOST_INDEX_BYTES = 128 << 20  # About a million tensors.
 _DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
@@ -146,9 +147,10 @@ def _catalogue(path: Path) -> dict[str, _Stored]:
     if path.suffix != ".json":
         return _header(path)
     try:
-        places = {
-            key: path.parent / name for key, name in json.loads(path.read_bytes())["weight_map"].items()
-        }
+        index = _json.parse(_json.read_bytes(path, _MOST_INDEX_BYTES))
+        places = {key: path.parent / name for key, name in index["weight_map"].items()}
+    except _json.LimitError as error:
+        raise SnugfitError(f"{path} {error} for an index.") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SnugfitError(f"{path} cannot be read as an index with a weight_map: {error!r}.") from error
     headers = {file: _header(file) for file in dict.fromkeys(places.values())}
