@@ -4,7 +4,6 @@ import copy
 import math
 import os
 import re
-import time
 
 import pytest
 import torch
@@ -204,19 +203,17 @@ def test_dropout_lazy_models_and_mistakes():
     on_ranks(2, on_two_ranks)
 
 
-def lose_a_rank(path):
+def lose_a_rank():
     model, x = nn.Linear(4, 4), torch.ones(6, 4)
     sharded = snugfit.shard(model, snugfit.plan_sharding(model, x, mesh=2), init_device_mesh("cpu", (2,)))
-    if not dist.get_rank():
-        began = time.monotonic()
-        with pytest.raises(SnugfitError, match="died"):
-            sharded(x)
-        with open(path, "w") as file:
-            file.write(str(time.monotonic() - began))
-    os._exit(0)
+    if dist.get_rank():
+        os._exit(0)
+    with pytest.raises(SnugfitError) as caught:
+        sharded(x)
+    return str(caught.value)
 
 
-def test_a_rank_that_dies_ends_in_an_error(tmp_path):
-    with pytest.raises(TypeError):  # No rank lives to give a result.
-        on_ranks(2, lose_a_rank, str(tmp_path / "seconds"))
-    assert float((tmp_path / "seconds").read_text()) < 30
+def test_a_rank_that_dies_ends_in_an_error():
+    (message,) = on_ranks(2, lose_a_rank, dying=[1])
+    # The closed connection is noticed, and not only the group's timeout.
+    assert re.search("probably died.*(closed|reset) by peer", message), message

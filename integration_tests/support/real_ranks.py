@@ -31,12 +31,15 @@ _PRELOADED = [
 ]
 
 
-def on_ranks(world, function, *args, seconds=240):
-    """`function(*args)` on each rank; it is at the top level of its file. Returns what they return."""
+def on_ranks(world, function, *args, seconds=240, dying=()):
+    """`function(*args)` on each rank; it is at the top level of its file. Returns what the ranks return.
+
+    Those in `dying` are expected to end their process with `os._exit(0)`, and return nothing.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
-        job = (world, folder, function.__code__.co_filename, function.__name__)
+        job = (world, folder, function.__code__.co_filename, function.__name__, bool(dying))
         torch.save(args, f"{folder}/args")
         processes = [context.Process(target=_run, args=(rank, *job), daemon=True) for rank in range(world)]
         try:
@@ -57,7 +60,9 @@ def on_ranks(world, function, *args, seconds=240):
     if failures := [f"Rank {rank}: {each[1]}" for rank, each in enumerate(results) if each and not each[0]]:
         raise AssertionError("\n".join(failures))
     assert codes == [0] * world, f"the ranks' exit codes are {codes}"
-    return [each[1] for each in results]
+    silent = [rank for rank, each in enumerate(results) if each is None]
+    assert silent == sorted(dying), f"ranks {silent} gave no result"
+    return [each[1] for each in results if each]
 
 
 def _load(path):
@@ -67,7 +72,7 @@ def _load(path):
         return None
 
 
-def _run(rank, world, folder, path, name):
+def _run(rank, world, folder, path, name, some_die):
     faulthandler.enable()
     gc.freeze()
     gc.set_threshold(20_000)
@@ -81,7 +86,8 @@ def _run(rank, world, folder, path, name):
             "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(minutes=3)
         )
         result = runpy.run_path(path)[name](*_load(f"{folder}/args"))
-        dist.barrier()
+        if not some_die:
+            dist.barrier()
     except BaseException:
         torch.save((False, traceback.format_exc()), f"{folder}/{rank}")
         raise SystemExit(1) from None

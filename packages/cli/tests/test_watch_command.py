@@ -206,11 +206,12 @@ def test_kill_ends_the_whole_tree_even_if_it_resists(no_gpu, monkeypatch, tmp_pa
 if os.fork() == 0:
     os.setsid(); signal.signal(signal.SIGTERM, signal.SIG_IGN)
     pathlib.Path("pid").write_text(str(os.getpid())); x = hold(60)
-time.sleep(60)
+time.sleep(60); open("outlived", "w")
 """
     exit_code, report = watched(code, "--host-budget", "50MiB", "--kill")
     assert (exit_code, report["killed"], report["returncode"]) == (1, True, -signal.SIGTERM)
-    assert report["seconds"] < 30 and not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+    assert not (tmp_path / "outlived").exists()
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
 @pytest.mark.parametrize(("code", "expected"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137)])

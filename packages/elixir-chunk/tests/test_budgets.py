@@ -40,7 +40,7 @@ def test_the_device_budget_holds_from_start_up(budget, dtype, device):
         take_steps(model, optimizer, device=device)
     plan = model.offload_plan
     used = 0.55 if device == "cpu" else 0.6  # The CPU's meter does not see the updating threads' scratch.
-    assert used * plan.device_bytes <= usage.peak_bytes <= plan.device_bytes or budget > 10**7
+    assert used * plan.device_bytes <= usage.peak_bytes <= plan.device_bytes
     assert plan.device_bytes <= budget and host_bytes(model) <= plan.host_bytes <= host_bytes(model) + 200_000
     assert (plan.host_bytes == 0) == (budget > 10**7)
     assert all(word in repr(plan) for word in ("device", "host", "Predicted step time"))

@@ -336,7 +336,7 @@ def test_other_code_still_compiles_and_the_patches_go_with_the_model():
 
 
 def test_an_error_in_the_constructor_ends_the_recording():
-    with pytest.raises(RuntimeError), LazyInitContext():
+    with pytest.raises(RuntimeError, match="size"), LazyInitContext():
         torch.ones(3) @ torch.ones(4)
     assert not torch.ones(1).is_meta
 

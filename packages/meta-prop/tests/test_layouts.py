@@ -65,10 +65,9 @@ def test_every_elementwise_operator_lays_its_result_out_as_predicted(device):
         args = [examples.get(str(each.type)) for each in op._schema.arguments if not each.has_default_value()]
         try:
             real, call = op(*args), OpCall(op, substitute(args, torch.Tensor, TensorMetadata.of))
-            predicted = infer(call).output
         except (RuntimeError, TypeError):
             continue  # It takes other arguments, or other dtypes.
         if isinstance(real, torch.Tensor):
             tried += 1
-            wrong += [name] * (predicted.stride != real.stride())
+            wrong += [name] * (infer(call).output.stride != real.stride())
     assert tried > 150 and not wrong
