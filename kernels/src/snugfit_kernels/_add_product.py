@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._operator import block_limit_bytes, blocks_of, define, shaped
 from ._problem import HALF_DTYPES, Sizes, allocated_bytes
+from ._switch import capabilities
 
 _DEPTH = 256  # of a block: enough to pay for reading and writing its part of the total
 
@@ -24,7 +25,7 @@ def cublas_widens(dtype: torch.dtype, device_type: str) -> bool:
         return False
     if dtype == torch.float16:
         return not torch.backends.cuda.matmul.allow_fp16_accumulation
-    return all(torch.cuda.get_device_capability(card) >= (8, 0) for card in range(torch.cuda.device_count()))
+    return all(each >= (8, 0) for each in capabilities())
 
 
 def widening_workspace(left: Sizes, right: Sizes, device_type: str) -> int:

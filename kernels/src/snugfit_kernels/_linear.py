@@ -14,7 +14,7 @@ from ._launcher import Launch, Launcher
 from ._operator import define
 from ._problem import Sizes, allocated_bytes
 from ._rows import merged_rows
-from ._switch import UnlessItFails, uses_triton
+from ._switch import UnlessItFails, capabilities, uses_triton
 
 # The best of eleven on an H100: 60 TFLOP/s at a depth of 128 and 96 at 1,024, where cuBLAS has 40 and 45.
 _HEIGHT, _WIDTH, _DEPTH, _GROUP, _WARPS, _STAGES = 128, 64, 32, 8, 4, 3
@@ -28,10 +28,9 @@ def has_linear_kernel(dtype: torch.dtype, device_type: str) -> bool:
     return dtype == torch.float32 and uses_triton(device_type) and _is_hopper()
 
 
-@functools.cache
 def _is_hopper() -> bool:
     """On cards for games, three tf32 products are slower than one in float32. With no card, plan for one."""
-    return all(torch.cuda.get_device_capability(card) == (9, 0) for card in range(torch.cuda.device_count()))
+    return all(each == (9, 0) for each in capabilities())
 
 
 def linear_workspace(weight_shape: Sizes) -> int:

@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import os
 import warnings
+from contextvars import ContextVar
 from types import TracebackType
 
 import torch
@@ -16,12 +17,26 @@ OFF_VARIABLE = "SNUGFIT_DISABLE_KERNELS"
 
 has_failed = False
 """Whether a kernel has failed although the probe ran. Plans from before then count on the kernels."""
+assumed_capability: ContextVar[tuple[int, int] | None] = ContextVar("assumed_capability", default=None)
+"""That of a card which need not be here, while plans are made for it."""
+
+
+def capabilities() -> tuple[tuple[int, int], ...]:
+    """Those of the cards that plans are for."""
+    assumed = assumed_capability.get()
+    return (assumed,) if assumed else _capabilities_here()
+
+
+@functools.cache
+def _capabilities_here() -> tuple[tuple[int, int], ...]:
+    return tuple(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
 
 
 def uses_triton(device_type: str) -> bool:
-    if device_type != "cuda" or has_failed:
+    if device_type != "cuda" or has_failed or os.environ.get(OFF_VARIABLE, "") not in ("", "0"):
         return False
-    return os.environ.get(OFF_VARIABLE, "") in ("", "0") and _is_usable()
+    assumed = assumed_capability.get()
+    return assumed >= (8, 0) if assumed else _is_usable()
 
 
 class UnlessItFails:
