@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
+from snugfit._graph.cards import Card, card_of, is_real
 from snugfit._graph.values import (
     OpCall,
     TensorMetadata,
@@ -24,43 +25,63 @@ HALF = (torch.float16, torch.bfloat16)
 Outputs = tuple[TensorMetadata | None, ...]
 
 
-def attention_backend(call: OpCall) -> str:
-    """The kernel behind `scaled_dot_product_attention`.
+def attention_backend(call: OpCall, wanted: Sequence[bool] = ()) -> str:
+    """The kernel behind `scaled_dot_product_attention`. `wanted` says which inputs require a gradient.
 
     Torch says which, if the card is here. Otherwise it is worked out; in doubt it is "math", the largest.
     """
-    named, cuda = call.named(), torch.backends.cuda
+    named = call.named()
     query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
     operands = (query, key, value)
-    if query.device.type == "cuda" and torch.cuda.is_initialized() and query.numel and key.numel:
-        return _chosen_by_torch(call)
+    if is_real(query.device) and query.numel and key.numel:
+        return _chosen_by_torch(call, wanted)
     if any(t.ndim != 4 or t.stride[-1] != 1 or t.shape[0] != query.shape[0] or not t.numel for t in operands):
         return "math"
-    grouped = query.shape[1] != key.shape[1]
-    if key.shape[1] != value.shape[1] or (grouped and not named["enable_gqa"]):
+    if key.shape[1] != value.shape[1] or (query.shape[1] != key.shape[1] and not named["enable_gqa"]):
         return "math"
-    flash = cuda.flash_sdp_enabled() and query.shape[-1] == value.shape[-1]
+    flash = torch.backends.cuda.flash_sdp_enabled() and query.shape[-1] == value.shape[-1]
     if query.device.type != "cuda":
-        usable = flash and not named["dropout_p"] and (mask is None or mask.ndim in (2, 4))
-        return "flash" if usable else "math"
-    square = not named["is_causal"] or query.shape[2] == key.shape[2]
-    if flash and query.dtype in HALF and mask is None and query.shape[-1] <= 256 and square:
+        takes_mask = mask is None or (mask.ndim in (2, 4) and not any(wanted[3:]))
+        return "flash" if flash and takes_mask and not named["dropout_p"] else "math"
+    card = card_of(query.device)
+    if flash and _suits_flash(named, card, any(wanted[:3])):
         return "flash"
-    aligned = all(t.shape[-1] * t.dtype.itemsize % 16 == 0 for t in operands)
+    return "efficient" if _suits_efficient(named, card) else "math"
+
+
+def _suits_flash(named: Mapping[str, Any], card: Card, learns: bool) -> bool:
+    query, width = named["query"], named["query"].shape[-1]
+    if learns and width > 192 and not card.has_large_shared_memory and (width <= 224 or named["dropout_p"]):
+        return False  # The backward pass of these would not fit.
+    square = not named["is_causal"] or query.shape[2] == named["key"].shape[2]
+    plain = query.dtype in HALF and named["attn_mask"] is None
+    return card.is_ampere_or_later and plain and square and width <= 256
+
+
+def _suits_efficient(named: Mapping[str, Any], card: Card) -> bool:
+    query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
+    dtypes = (torch.float32, *HALF) if card.is_ampere_or_later else (torch.float32, torch.float16)
+    by_tensor_cores = card.is_ampere_or_later or (query.dtype in HALF and card.capability >= (7, 0))
+    aligned = all(t.shape[-1] * t.dtype.itemsize % 16 == 0 for t in (query, key, value))
     plain_mask = mask is None or mask.stride[-1] == 1 or mask.shape[-1] == 1
-    usable = aligned and plain_mask and not grouped and query.dtype != torch.float64
-    return "efficient" if usable and cuda.mem_efficient_sdp_enabled() else "math"
+    usable = query.dtype in dtypes and plain_mask and query.shape[1] == key.shape[1]
+    return usable and (aligned or not by_tensor_cores) and torch.backends.cuda.mem_efficient_sdp_enabled()
 
 
-def _chosen_by_torch(call: OpCall) -> str:
+def _chosen_by_torch(call: OpCall, wanted: Sequence[bool]) -> str:
+    flags = iter(wanted)
+
     def described(value: TensorMetadata) -> Any:
+        shape, stride, dtype, device = value
         return torch.Tensor._make_wrapper_subclass(
-            _Described, value.shape, strides=value.stride, dtype=value.dtype, device=value.device
+            _Described, shape, strides=stride, dtype=dtype, device=device, requires_grad=next(flags, False)
         )
 
-    args, kwargs = substitute((call.args, call.kwargs), TensorMetadata, described)
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-        choice = SDPBackend(aten._fused_sdp_choice.default(*args, **kwargs))
+    # Torch looks at the inputs' flags only where gradients are on, and planning has them off.
+    with torch.inference_mode(False), torch.enable_grad():
+        args, kwargs = substitute((call.args, call.kwargs), TensorMetadata, described)
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            choice = SDPBackend(aten._fused_sdp_choice.default(*args, **kwargs))
     return str(choice.name.lower().removesuffix("_attention"))
 
 
@@ -101,12 +122,21 @@ def _laid_out(output: TensorMetadata, *, channels_last: bool) -> TensorMetadata:
     return output._replace(stride=dense_strides(output.shape, order))
 
 
-def _attention(call: OpCall, output: TensorMetadata) -> TensorMetadata:
-    backend = attention_backend(call)
+def attention_result(call: OpCall, output: TensorMetadata, wanted: Sequence[bool] = ()) -> TensorMetadata:
+    backend = attention_backend(call, wanted)
     if backend == "math":
         return output
+    if backend == "flash" and output.device.type == "cuda" and (ragged := -output.shape[-1] % 8):
+        # It is a slice of the result for heads that were padded to eights.
+        return output._replace(stride=dense_strides((*output.shape[:-1], output.shape[-1] + ragged)))
     order = memory_order(call.inputs[0]) if backend != "efficient" else [0, 2, 1, 3]
     return output._replace(stride=dense_strides(output.shape, order))
+
+
+def uses_cudnn(image: TensorMetadata) -> bool:
+    """Whether CUDA may give a convolution of it to cuDNN, rather than unfolding it."""
+    has_kernels = image.dtype is not torch.bfloat16 or card_of(image.device).is_ampere_or_later
+    return has_kernels and torch.backends.cudnn.enabled
 
 
 def uses_onednn(image: TensorMetadata, kernel: Sequence[int], named: Mapping[str, Any]) -> bool:
@@ -129,7 +159,7 @@ def convolves_channels_last(image: TensorMetadata, weight: TensorMetadata, named
     if image.ndim != weight.ndim or not (is_channels_last(image) or is_channels_last(weight)):
         return False
     if image.device.type == "cuda":
-        return image.dtype != torch.float64
+        return image.dtype != torch.float64 and uses_cudnn(image)
     return image.ndim == 4 or uses_onednn(image, weight.shape[2:], named)
 
 
@@ -231,7 +261,7 @@ CONVOLUTIONS = (
 KEEPS_ELEMENTS = (aten.mse_loss.default, aten.smooth_l1_loss.default)
 
 OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, Any], Any]] = {
-    aten.scaled_dot_product_attention.default: _attention,
+    aten.scaled_dot_product_attention.default: attention_result,
     aten.group_norm.default: _channels_last_on_cpu,
     aten.layer_norm.default: _contiguous,
     **dict.fromkeys(

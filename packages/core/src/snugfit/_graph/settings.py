@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from snugfit._graph.cards import Card, assumed_card
 from snugfit._torch_private import attention_priority, uses_tf32
 
 
@@ -21,6 +22,7 @@ class Settings(NamedTuple):
     deterministic: bool
     cuda_is_initialised: bool
     """Once it is, torch is asked which kernel it will choose."""
+    assumed_card: Card | None
     attention_backends: tuple[bool, bool, bool, bool]
     """Whether flash, memory-efficient, cuDNN and math attention are enabled."""
     attention_priority: tuple[int, ...]
@@ -49,6 +51,7 @@ class Settings(NamedTuple):
             torch.get_default_dtype(),
             torch.are_deterministic_algorithms_enabled(),
             torch.cuda.is_initialized(),
+            assumed_card(),
             (flash, efficient, by_cudnn, math),
             attention_priority(),
             cuda.fp16_bf16_reduction_math_sdp_allowed(),

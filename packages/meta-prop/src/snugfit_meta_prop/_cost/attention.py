@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from snugfit._graph.cards import card_of
 from snugfit._graph.infer import meta_arguments, plain_dispatch
 from snugfit._graph.layouts import (
     HALF,
@@ -16,8 +17,11 @@ from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels import attention_workspace
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost.copies import copies, wide_itemsize
-from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs
+from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs, Perhaps
 from snugfit_meta_prop._operators import FUSED_ATTENTION, entry
+
+# The generator's seed and offset, which CUDA's kernels return.
+_RNG_STATE_BYTES = 1024
 
 
 @entry(TEMPORARIES, [FUSED_ATTENTION])
@@ -29,34 +33,94 @@ def _fused_attention(call: OpCall, outputs: Outputs) -> list[int]:
 
 @entry(TEMPORARIES, "scaled_dot_product_attention.default")
 def _attention(call: OpCall, outputs: Outputs) -> list[int]:
-    named, output = call.named(), outputs[0]
-    query, key, value = named["query"], named["key"], named["value"]
-    rows, keys, wide = math.prod(output.shape[:-1]), key.shape[-2], wide_itemsize(query)
-    sizes, backend = mask_copies(call), attention_backend(call)
+    return attention_temporaries(call, outputs[0], attention_backend(call))
+
+
+def attention_temporaries(call: OpCall, output: TensorMetadata, backend: str) -> list[int]:
+    sizes = mask_copies(call, backend)
     if backend == "math":
         return sizes + _math_attention(call, output)
     if output.device.type == "cuda":
-        if backend == "cudnn":
-            return [*sizes, 1 << 16]
-        if backend == "efficient":
-            return sizes + [4 * output.numel] * (value.shape[-1] > 128 and output.dtype in HALF) + [1024]
-        padded = [t.nbytes * 2 for t in (query, key, value, output)] * (query.shape[-1] % 8 != 0)
-        # With too few rows to fill the card, flash attention splits the keys and keeps partial results.
-        splits = min(128, keys // 128 + 1, 2 * 132 * 64 * 2 // max(math.prod(output.shape[:2]) * 64, rows))
-        return [*padded, 4 * rows, 1024, *[splits * 4 * (output.numel + rows)] * (splits > 1)]
-    return [*sizes, rows * wide, *cpu_flash_temporaries(call)]
+        return [*sizes, *_ON_CUDA.get(backend, _flash)(call, output), _RNG_STATE_BYTES]
+    statistics = math.prod(output.shape[:-1]) * wide_itemsize(output)
+    return [*sizes, statistics, *map(Perhaps, cpu_flash_temporaries(call))]
 
 
-def mask_copies(call: OpCall) -> list[int]:
-    """Attention turns a mask of booleans into numbers. CUDA's fused kernels then pad its rows to eights."""
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def flash_width(width: int) -> int:
+    """That of the kernel which serves heads of this width."""
+    return round_up(width, 32 if width <= 128 else 64)
+
+
+def padded_heads(call: OpCall) -> list[int]:
+    """Flash attention pads ragged heads to eights: the query, key and value, and so the result."""
+    query, key, value = call.inputs[:3]
+    width = query.shape[-1]
+    return [each.nbytes // width * round_up(width, 8) for each in (query, key, value, query) if width % 8]
+
+
+def _flash(call: OpCall, output: TensorMetadata) -> list[int]:
+    """With too few rows to fill the card, it splits the keys and keeps each part's result in float32."""
+    (batch, heads, queries, width), (_, key_heads, keys, _) = output.shape, call.inputs[1].shape
+    rows = batch * heads * queries
+    sizes = [*padded_heads(call), 4 * rows]
+    if call["dropout_p"]:
+        return sizes
+    if queries == 1:  # The heads that share a key head become its rows.
+        heads, queries = key_heads, heads // key_heads
+    key_tile = 256 if width <= 64 else 128 if width <= 128 else 64
+    tiles = batch * heads * math.ceil(queries / 64), math.ceil(keys / key_tile)
+    splits = key_splits(*tiles, card_of(output.device).multiprocessors)
+    return sizes + [4 * splits * rows, 4 * splits * rows * flash_width(width)] * (splits > 1)
+
+
+def key_splits(row_tiles: int, key_tiles: int, multiprocessors: int) -> int:
+    """Torch's choice: the fewest parts that keep the card at least 85% as busy as the best number does.
+
+    Two tiles run on each multiprocessor. Torch reckons in float32, so a tie gets the larger answer here.
+    """
+    slots = 2 * multiprocessors
+    if row_tiles > 0.8 * slots + 1e-6:
+        return 1
+    # Of the numbers that give parts of the same length, only the first is a candidate.
+    by_length = {math.ceil(key_tiles / parts): parts for parts in range(min(128, slots, key_tiles), 0, -1)}
+    busy = {parts: row_tiles * parts / round_up(row_tiles * parts, slots) for parts in by_length.values()}
+    enough = 0.85 * max(busy.values()) + 1e-6
+    return min(parts for parts, share in busy.items() if share >= enough)
+
+
+def _efficient(call: OpCall, output: TensorMetadata) -> list[int]:
+    """Wide heads are accumulated in memory."""
+    is_wide = max(call.inputs[0].shape[-1], output.shape[-1]) > 128
+    return [4 * output.numel] * (is_wide and output.dtype in HALF)
+
+
+def _cudnn(call: OpCall, output: TensorMetadata) -> list[int]:
+    """For a few queries it splits the keys too, by an unpublished rule. This allows for two waves."""
+    batch, key_heads, keys, _ = call.inputs[1].shape
+    slots = 2 * card_of(output.device).multiprocessors
+    splits = min(math.ceil(keys / 64), math.ceil(slots / (batch * key_heads))) * (output.shape[2] <= 16)
+    return [Perhaps((1 << 16) + 4 * splits * math.prod(output.shape[:-1]) * (output.shape[-1] + 2))]
+
+
+_ON_CUDA = {"flash": _flash, "efficient": _efficient, "cudnn": _cudnn}
+
+
+def mask_copies(call: OpCall, backend: str) -> list[int]:
+    """Attention turns a mask of booleans into numbers. The efficient kernel then pads its rows to eights."""
     (query, key), mask = call.inputs[:2], call["attn_mask"]
     if mask is None:
         return []
     keys, size, converts = key.shape[-2], query.dtype.itemsize, mask.dtype == torch.bool
     ragged = mask.stride[-1] != 1 or any(step % 8 for step in mask.stride[:-1])
     ragged |= converts and mask.shape[-1] % 8 != 0
-    pads = ragged and query.device.type == "cuda" and attention_backend(call) != "math"
-    return [mask.numel * size] * converts + [mask.numel // max(mask.shape[-1], 1) * (keys + 8) * size] * pads
+    pads = ragged and query.device.type == "cuda" and backend != "math"
+    padded = mask.numel // max(mask.shape[-1], 1) * (keys + 8) * size
+    # Whether cuDNN's is padded too depends on torch's version.
+    return [mask.numel * size] * converts + [padded if backend == "efficient" else Perhaps(padded)] * pads
 
 
 def cpu_flash_temporaries(call: OpCall) -> list[int]:
@@ -77,8 +141,10 @@ def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
     scores = batch * query.shape[-2] * key.shape[-2]
     sides = [batch * math.prod(tensor.shape[-2:]) * wide for tensor in (query, key, value)]
     half, grouped = query.dtype in HALF, bool(call["enable_gqa"]) and key.shape[:-2] != query.shape[:-2]
-    sizes = [scores * wide, scores * wide, scores * (wide + 1 if call["dropout_p"] else 2 if half else 1)]
-    sizes += [sides[0], sides[1], *sides * half, *sides[1:] * grouped, output.numel * wide * half]
-    sizes += sides[2:] * (not is_contiguous(value))
-    sizes += [query.shape[-2] * key.shape[-2] * (wide + 1)] * bool(call["is_causal"])
-    return [*sizes, batch * query.shape[-2]]
+    kept = [sides[0], sides[1], *sides * half, *sides[1:] * grouped, batch * query.shape[-2]]
+    kept += [query.shape[-2] * key.shape[-2] * (wide + 1)] * bool(call["is_causal"])
+    # Each product copies operands whose batch dimensions do not merge.
+    copied = [Perhaps(side * (not is_contiguous(t))) for side, t in zip(sides, call.inputs, strict=False)]
+    beside = scores * (wide + 1 if call["dropout_p"] else 2 if half else 1), output.numel * wide * half
+    later = [scores * wide, *map(Perhaps, beside), copied[2]]
+    return [scores * wide, *map(Perhaps, kept), *max(later, copied[:2], key=sum)]

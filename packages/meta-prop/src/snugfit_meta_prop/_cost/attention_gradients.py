@@ -1,6 +1,6 @@
 """What torch's fused attention kernels keep for a backward pass, and allocate in it.
 
-The figures for CUDA are read from torch's sources, and lean high.
+The figures for CUDA are read from torch's sources and lean high. They were checked on an H200.
 """
 
 from __future__ import annotations
@@ -10,58 +10,89 @@ from collections.abc import Sequence
 
 import torch
 
-from snugfit._graph.layouts import HALF, attention_backend
+from snugfit._graph.cards import card_of
+from snugfit._graph.infer import infer
+from snugfit._graph.layouts import HALF, attention_backend, attention_result
 from snugfit._graph.values import dense_strides, has_strides
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop._cost.attention import cpu_flash_temporaries, mask_copies
+from snugfit_meta_prop._cost.attention import (
+    attention_temporaries,
+    cpu_flash_temporaries,
+    flash_width,
+    mask_copies,
+    padded_heads,
+    round_up,
+)
 from snugfit_meta_prop._cost.copies import copies
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
 from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD, entry
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
-# Flash attention's deterministic backward pass has an accumulator for each share of the multiprocessors.
-_MOST_MULTIPROCESSORS = 192
-
-
-def _up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+# The efficient kernel splits the keys among at most this many blocks, if each needs accumulators in memory.
+_MOST_ACCUMULATORS = 200
 
 
 def taped_attention(call: OpCall, wanted: Sequence[bool]) -> tuple[list[int], list[int]]:
     """For a fused `scaled_dot_product_attention` under autograd: the sizes that it saves besides its inputs
     and output, and those that its backward pass takes besides the wanted gradients."""
-    (query, key, value), mask = call.inputs[:3], call["attn_mask"]
+    (query, key, _), mask, output = call.inputs[:3], call["attn_mask"], infer(call).output
     heads, queries, keys = math.prod(query.shape[:-2]), query.shape[-2], key.shape[-2]
-    size, backend = query.dtype.itemsize, attention_backend(call)
-    output, statistics = heads * queries * value.shape[-1] * size, heads * _up(queries, 128) * max(size, 4)
-    saved = [statistics, *mask_copies(call)[-1:]]  # Only the last copy is kept.
+    size, backend = query.dtype.itemsize, attention_backend(call, wanted)
+    statistics = heads * round_up(queries, 128) * max(size, 4)
+    saved = [statistics, *mask_copies(call, backend)[-1:]]  # Only the last copy is kept.
     # The kernels make all three gradients, and want a dense cotangent.
     backward = [
-        output,
+        output.nbytes,
         *(each.nbytes for each, want in zip(call.inputs[:3], wanted, strict=False) if not want),
     ]
     if query.device.type != "cuda":
         return saved, backward + _cpu_workspace(query, key, mask)
-    saved += [16, 16]  # The generator's seed and offset.
-    backward += [output, statistics, 1 << 20]
-    width = max(query.shape[-1], value.shape[-1])
-    wide_row = 4 * _up(width, 32 if backend == "flash" and width <= 128 else 64)
-    splits = -(-_MOST_MULTIPROCESSORS // max(heads, 1)) if torch.are_deterministic_algorithms_enabled() else 1
-    backward.append(heads * _up(queries, 128) * wide_row * splits)
+    saved += [16, 16, *_beyond_inference(call, output, wanted)]  # The generator's seed and offset.
+    backward += [output.nbytes, statistics, 1 << 20]
+    width = max(query.shape[-1], output.shape[-1])
     if key.shape[:-2] != query.shape[:-2]:
-        backward += [heads * keys * width * (size if backend == "flash" else 4)] * 2
-    if backend == "efficient":
-        # Wide heads accumulate their keys' and values' gradients in memory, and float32 multiplies out first.
-        backward += [heads * _up(keys, 128) * wide_row] * 2 * (width > 128 and query.dtype in HALF)
-        backward += [output] * (query.dtype not in HALF)
-    if width % 8 and backend == "flash":  # The others take a head as it is, or not at all.
-        padded = [each.nbytes // each.shape[-1] * _up(width, 8) for each in (query, key, value, query)]
-        saved, backward = saved + padded, backward + padded
+        backward += [heads * keys * round_up(width, 8) * (size if backend == "flash" else 4)] * 2
+    if backend == "flash":
+        # To be deterministic, each block that shares a head has its own sum of the query's gradient.
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        sums = math.ceil(card_of(query.device).multiprocessors / heads) if is_deterministic else 1
+        saved += padded_heads(call)
+        backward += [sums * statistics * flash_width(width), *padded_heads(call)]
+    elif backend == "efficient":
+        backward += _efficient_workspace(query, key, output)
+    else:
+        backward += [statistics * round_up(width, 64)]
     if mask is not None and wanted[3]:
         # The mask's gradient is made for every head, summed, and padded as the mask was.
-        backward += [heads * queries * _up(keys, 16) * size, *[mask.nbytes + 8 * heads * queries * size] * 2]
+        by_heads = heads * queries * round_up(keys, 16) * size
+        backward += [by_heads, *[mask.nbytes + 8 * heads * queries * size] * 2]
     return saved, backward
+
+
+def _beyond_inference(call: OpCall, output: TensorMetadata, wanted: Sequence[bool]) -> list[int]:
+    """The call is priced and laid out as if it needed no gradients, but with them another kernel may run."""
+    plain, learning = attention_backend(call), attention_backend(call, wanted)
+    if plain == learning:
+        return []
+    before, after = (attention_temporaries(call, output, each) for each in (plain, learning))
+    is_copied = not has_strides(output, attention_result(call, output, wanted).stride)
+    kept = sum(mask_copies(call, learning)[-1:])
+    return [max(sum(after) - sum(before) - kept, output.nbytes * is_copied)]
+
+
+def _efficient_workspace(query: TensorMetadata, key: TensorMetadata, output: TensorMetadata) -> list[int]:
+    """Float32 sums of the query's gradient in whole tiles, and of the others' where registers are too few."""
+    heads, width = math.prod(query.shape[:-2]), max(query.shape[-1], output.shape[-1])
+    rows = heads * round_up(query.shape[-2], 128)
+    sizes = [rows * (4 * round_up(width, 64) + 4)]
+    if query.dtype not in HALF:
+        return [*sizes, output.nbytes]  # It multiplies the result by its cotangent first.
+    if width > (128 if card_of(query.device).has_large_shared_memory else 64):
+        blocks = max(min(heads * math.ceil(key.shape[-2] / 64), _MOST_ACCUMULATORS), heads)
+        sizes += [blocks * 64 * 4 * round_up(width, 128)] * 2
+    # Volta does that in half precision too, on float32 copies.
+    return sizes + [4 * output.numel] * 3 * (card_of(query.device).capability == (7, 0))
 
 
 def _cpu_workspace(query: TensorMetadata, key: TensorMetadata, mask: TensorMetadata | None) -> list[int]:

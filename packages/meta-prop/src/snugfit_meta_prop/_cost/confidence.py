@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from snugfit._graph.layouts import CONVOLUTIONS
 from snugfit.plugin import OpCall
 from snugfit_meta_prop._operators import operators
 
 # A library picks one of several kernels for these, and the price is that of the hungriest.
-_LIBRARY_WORKSPACES = {
-    *CONVOLUTIONS,
-    *operators("convolution_backward.default scaled_dot_product_attention.default"),
-    *operators("lstm.input gru.input rnn_tanh.input rnn_relu.input"),
-}
+_LIBRARY_WORKSPACES = set(operators("lstm.input gru.input rnn_tanh.input rnn_relu.input"))
 
 
 def has_library_workspace(call: OpCall) -> bool:

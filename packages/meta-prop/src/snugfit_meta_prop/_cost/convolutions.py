@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from snugfit._graph.layouts import CONVOLUTIONS, HALF, is_channels_last, is_dense_channels_last, uses_onednn
+from snugfit._graph.layouts import CONVOLUTIONS, is_channels_last, is_dense_channels_last, uses_onednn
 from snugfit._graph.values import is_contiguous
-from snugfit._torch_private import uses_tf32
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop._cost.onednn import onednn_workspace, padded_bytes, unfolded_elements
-from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs
+from snugfit_meta_prop._cost.cuda_convolutions import cuda_workspace
+from snugfit_meta_prop._cost.cudnn import Product
+from snugfit_meta_prop._cost.onednn import onednn_workspace, unfolded_elements
+from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs, Perhaps
 from snugfit_meta_prop._operators import entry
-
-# Kernels that split the inner axis over the whole card took up to 6.6 MiB for that on an H100, at any size.
-_CUDNN_SCRATCH_BYTES = 7 << 20
 
 
 @entry(TEMPORARIES, CONVOLUTIONS)
@@ -25,43 +23,32 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
     sizes = [image.nbytes] * (not as_it_is) + [weight.nbytes] * (
         channels_last + 2 * (not is_contiguous(weight))
     )
-    if named["padding"] == "same" and any(size % 2 == 0 for size in weight.shape[2:]):
-        sizes.append(
-            image.nbytes // math.prod(image.shape[2:]) * math.prod(size + 1 for size in image.shape[2:])
-        )
+    padding, framed = _even_padding(image, weight, named)
+    sizes += [framed.nbytes] * (framed.shape != image.shape)
     if image.ndim < weight.ndim:
-        image, output = (
-            t._replace(shape=(1, *t.shape), stride=(t.numel, *t.stride)) for t in (image, output)
+        image, framed, output = (
+            t._replace(shape=(1, *t.shape), stride=(t.numel, *t.stride)) for t in (image, framed, output)
         )
     transposed = "transpose" in call.op.name() or bool(named.get("transposed"))
     if image.device.type == "cuda":
-        return sizes + cudnn_workspace(image, weight, output, named["groups"], transposed)
-    return sizes + _cpu_convolution(image, weight, output, named, transposed)
+        product = Product.IMAGE_GRADIENT if transposed else Product.OUTPUT
+        tensors = (output, weight, image) if transposed else (framed, weight, output)
+        geometry = {**named, "padding": padding, "transposed": transposed}
+        return sizes + cuda_workspace(product, tensors, geometry, channels_last)
+    return [*sizes, *map(Perhaps, _cpu_convolution(image, weight, output, named, transposed))]
 
 
-def cudnn_workspace(
-    image: TensorMetadata, weight: TensorMetadata, output: TensorMetadata, groups: int, transposed: bool
-) -> list[int]:
-    """Tensor cores read channels last and the other kernels channels first, so cuDNN's workspace may hold
-    both images in the other layout. It does not say in advance; these cases were fitted to measurements."""
-    last, depthwise = is_channels_last(output), groups == image.shape[1] > 1
-    if depthwise and not last and not transposed:
-        return []  # Torch has its own kernel for these.
-    multiple = 8 if depthwise or groups == 1 else 16 * groups
-    if image.dtype not in HALF and not uses_tf32("convolution"):
-        stages, multiple = last or groups > 1, 1
-    else:
-        aligned = image.shape[1] % multiple == 0 and output.shape[1] % multiple == 0
-        pointwise = math.prod(weight.shape[2:]) == 1
-        if depthwise:
-            direct = not (pointwise or transposed) and image.shape[2:] == output.shape[2:]
-        else:
-            direct = groups == 1 and (image.dtype in HALF or pointwise)
-        stages = not (last and aligned and direct)
-    # Narrow groups are padded to whole tiles.
-    times = 1 if groups == 1 else 4 if depthwise else 2
-    staged = times * (padded_bytes(image, multiple) + padded_bytes(output, multiple)) if stages else 0
-    return [staged + 2 * padded_bytes(weight, 8, (0,) if depthwise else (0, 1)) + _CUDNN_SCRATCH_BYTES]
+def _even_padding(
+    image: TensorMetadata, weight: TensorMetadata, named: dict[str, Any]
+) -> tuple[list[int], TensorMetadata]:
+    """The padding in numbers, and the image that it applies to: "same" may first pad one side of a copy."""
+    if named["padding"] != "same":
+        return [0] if named["padding"] == "valid" else named["padding"], image
+    kernel = weight.shape[2:]
+    dilation = list(named["dilation"]) * (len(kernel) // len(named["dilation"]))
+    reach = [spacing * (size - 1) for spacing, size in zip(dilation, kernel, strict=True)]
+    sizes = (size + far % 2 for size, far in zip(image.shape[-len(kernel) :], reach, strict=True))
+    return [far // 2 for far in reach], image._replace(shape=(*image.shape[: -len(kernel)], *sizes))
 
 
 def _cpu_convolution(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
+from snugfit._graph.cards import CARDS, Card, card_of
 from snugfit._graph.layouts import CONVOLUTIONS, HALF
 from snugfit._graph.values import memory_order, span_bytes
 from snugfit._torch_private import uses_tf32
@@ -43,27 +44,27 @@ class Rates:
 
 # An H100 SXM. Other cards are scaled from it by their properties. `benchmarks/operators.py` measures these.
 _H100 = Rates(8e-6, 2.5e-6, 2.8e12, 51e12, 760e12, tiles=132, tile=128)
-_H100_BUS_BYTES_PER_SECOND = 3.35e12
-# Tensor-core throughput for each multiprocessor against an H100's, by compute capability.
-_TENSOR_CORES = {(8, 0): 0.4, (9, 0): 1.0, (10, 0): 2.0, (10, 3): 2.0}
+# Throughput for each multiprocessor against an H100's, by compute capability.
+_TENSOR_CORES = {(6, 0): 0.06, (8, 0): 0.4, (9, 0): 1.0, (10, 0): 2.0, (10, 3): 2.0}
+_FLOAT32_LANES = {(6, 0): 0.5, (7, 0): 0.5, (7, 5): 0.5, (8, 0): 0.5}
 
 
 @cache
-def _cuda_rates(index: int) -> Rates:
-    if not torch.cuda.is_initialized() or index >= torch.cuda.device_count():
-        return _H100
-    card = torch.cuda.get_device_properties(index)
-    size = card.multi_processor_count / _H100.tiles
-    bus = getattr(card, "memory_clock_rate", 0) * 2e3 * getattr(card, "memory_bus_width", 0) / 8
-    memory = bus / _H100_BUS_BYTES_PER_SECOND or size
-    half = _H100.half_flops * size * _TENSOR_CORES.get((card.major, card.minor), 0.25)
-    rates = (_H100.bytes_per_second * memory, _H100.fp32_flops * size, half)
-    return Rates(_H100.launch_seconds, _H100.start_seconds, *rates, card.multi_processor_count, _H100.tile)
+def _cuda_rates(card: Card) -> Rates:
+    size = card.multiprocessors / _H100.tiles
+    memory = card.bus_bytes_per_second / CARDS["H100"].bus_bytes_per_second or size
+    return replace(
+        _H100,
+        bytes_per_second=_H100.bytes_per_second * memory,
+        fp32_flops=_H100.fp32_flops * size * _FLOAT32_LANES.get(card.capability, 1.0),
+        half_flops=_H100.half_flops * size * _TENSOR_CORES.get(card.capability, 0.25),
+        tiles=card.multiprocessors,
+    )
 
 
 def rates_of(device: torch.device) -> Rates:
     if device.type == "cuda":
-        return _cuda_rates(device.index or 0)
+        return _cuda_rates(card_of(device))
     threads = torch.get_num_threads()
     return Rates(3e-6, 2e-6, 12e9 * threads**0.7, 90e9 * threads, 90e9 * threads, tiles=threads, tile=16)
 
@@ -118,6 +119,8 @@ def _stride_penalty(call: OpCall, output: TensorMetadata) -> float:
 
 
 def _peak_flops(rates: Rates, tensor: TensorMetadata, kind: str) -> float:
+    if tensor.device.type == "cuda" and not card_of(tensor.device).is_ampere_or_later:
+        return rates.half_flops if tensor.dtype is torch.float16 else rates.fp32_flops
     if tensor.dtype in HALF:
         return rates.half_flops
     if tensor.dtype == torch.float32 and tensor.device.type == "cuda" and uses_tf32(kind):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from snugfit._graph.layouts import (
     convolves_channels_last,
     is_channels_last,
     is_dense_channels_last,
+    uses_cudnn,
     uses_onednn,
 )
 from snugfit._graph.values import dense_strides, has_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels._windows import averages_channels_last, framed, is_thin_volume, works_channels_last
-from snugfit_meta_prop._cost.convolutions import cudnn_workspace
+from snugfit_meta_prop._cost.cuda_convolutions import cuda_workspace
+from snugfit_meta_prop._cost.cudnn import Product
 from snugfit_meta_prop._cost.onednn import (
     onednn_weight_workspace,
     onednn_workspace,
@@ -26,7 +29,8 @@ from snugfit_meta_prop._cost.onednn import (
     unfolded_elements,
 )
 from snugfit_meta_prop._cost.seconds import Rates
-from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
+from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs, Perhaps
+from snugfit_meta_prop._cost.temporaries import usual_temporaries
 from snugfit_meta_prop._operators import entry
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
@@ -47,12 +51,25 @@ def _convolution_backward(call: OpCall, outputs: Outputs) -> list[int]:
     gradient, image, weight = (_dense(each, last) for each in call.inputs)
     onednn = uses_onednn(image, weight.shape[2:], named)
     images = (image, gradient) if named["transposed"] else (gradient, image)
-    stages = (
+    if image.device.type == "cuda":
+        products = Product.OUTPUT if named["transposed"] else Product.IMAGE_GRADIENT, Product.WEIGHT_GRADIENT
+        stages = [
+            cuda_workspace(product, (images[1], weight, images[0]), named, last)
+            for product in compress(products, (of_input, of_weight))
+        ]
+        stages += [_bias_workspace(gradient)] * of_bias
+        return [*_copies(call.inputs, last), *max(stages, key=sum, default=[])]
+    sizes = (
         sum(_input_workspace(gradient, image, weight, named, onednn)) * of_input,
         sum(_weight_workspace(*images, weight, named, onednn)) * (of_weight or of_bias),
     )
     # The bias's gradient brings the weight's with it.
-    return [*_copies(call.inputs, last), max(stages), weight.nbytes * (of_bias and not of_weight)]
+    return [*_copies(call.inputs, last), Perhaps(max(sizes)), weight.nbytes * (of_bias and not of_weight)]
+
+
+def _bias_workspace(gradient: TensorMetadata) -> list[int]:
+    total = OpCall(aten.sum.dim_IntList, (gradient, [0, *range(2, gradient.ndim)]))
+    return usual_temporaries(total, [infer(total).output])
 
 
 def _input_workspace(
@@ -64,8 +81,6 @@ def _input_workspace(
 ) -> list[int]:
     """The input's gradient is a convolution the other way. With no stride it takes what a plain one does."""
     transposed, groups = named["transposed"], named["groups"]
-    if image.device.type == "cuda":
-        return [weight.nbytes, *cudnn_workspace(gradient, weight, image, groups, not transposed)]
     small, large = (image, gradient) if transposed else (gradient, image)
     if not onednn:
         return _unfolded(small, large, weight, named, always=transposed or image.ndim == 5)
@@ -104,12 +119,7 @@ def _weight_workspace(
     named: dict[str, Any],
     onednn: bool,
 ) -> list[int]:
-    """For dense images. Each term is the most that a kernel was seen to take, but CUDA's are not measured."""
-    if image.device.type == "cuda":
-        # Blocks that share the pixels each keep a float32 weight.
-        wide = weight.numel * max(image.dtype.itemsize, 4)
-        partial = min(32 * wide, max(4 * wide, 32 << 20))
-        return [*cudnn_workspace(image, weight, gradient, named["groups"], True), partial]
+    """For dense images on the CPU. Each term is the most that a kernel was seen to take."""
     if onednn:
         return onednn_weight_workspace(gradient, image, weight, named)
     return _unfolded(gradient, image, weight, named, always=bool(named.get("transposed")))
@@ -120,17 +130,25 @@ def _weight_gradient(call: OpCall, outputs: Outputs) -> list[int]:
     gradient, source, weight = call.inputs
     with plain_dispatch():
         arguments = meta_arguments(call)[0]
-        frame = framed(*arguments[:-1])[0]
+        frame, padding = framed(*arguments[:-1])
         padded = [frame.nbytes] * (storage_id(frame) != storage_id(arguments[1]))
         last = works_channels_last(frame, arguments[2], call["groups"], source.device.type)
         thin = not last and is_thin_volume(frame, arguments[2], source.device.type)
     image = TensorMetadata.of(frame)._replace(device=source.device)
+    if source.device.type == "cuda":
+        geometry = {**call.named(), "padding": padding}
+        by_channels = last and uses_cudnn(image)
+        during = cuda_workspace(Product.WEIGHT_GRADIENT, (image, weight, gradient), geometry, by_channels)
+        # Without cuDNN, torch turns the operands back.
+        during += [each.nbytes for each in call.inputs] * (last != by_channels)
+        turned = [weight.nbytes] * (by_channels != is_channels_last(weight))
+        return [*padded, *_copies([gradient, image, weight], last), *max(during, turned, key=sum)]
     onednn = thin or uses_onednn(image, weight.shape[2:], call.named())
     workspace = _weight_workspace(_dense(gradient, last), _dense(image, last), weight, call.named(), onednn)
     # The result is turned into the weight's layout, once the rest is freed.
     during = sum([image.nbytes * thin, *workspace])
     copied = _copies([gradient, image, weight], last)
-    return [*padded, *copied, max(during, weight.nbytes * (last != is_channels_last(weight)))]
+    return [*padded, *copied, Perhaps(max(during, weight.nbytes * (last != is_channels_last(weight))))]
 
 
 @entry(TEMPORARIES, [ours.slab_convolution.default])
@@ -139,7 +157,7 @@ def _slab_convolution(call: OpCall, outputs: Outputs) -> list[int]:
     workspace = onednn_workspace(
         image, weight, output, call.named(), False, unfolded_elements(output, weight)
     )
-    return [*_copies([image, weight], is_channels_last(output)), *workspace]
+    return [*_copies([image, weight], is_channels_last(output)), *map(Perhaps, workspace)]
 
 
 @entry(FLOPS, [ours.slab_convolution.default])

@@ -32,7 +32,7 @@ def _attention(site: Site) -> Linearised | None:
     cpu = call.inputs[0].device.type == "cpu"
     if call.inputs[0].device.type not in ("cpu", "cuda") or not all(each.numel for each in call.inputs):
         return None
-    if attention_backend(call) == "math" or (cpu and any(site.wanted[3:])):
+    if attention_backend(call, site.wanted) == "math":
         return _as_autograd_does(site) if site.form is Form.EAGER else _spelled_out(site)
     if site.form is Form.DIVIDED and call["attn_mask"] is not None:
         return _spelled_out(site)
