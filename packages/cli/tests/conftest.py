@@ -34,6 +34,13 @@ class Picky(Wide):
         return self.up(x[x.sum(-1) > 0])
 
 
+class Attends(Wide):
+    def forward(self, x):
+        heads = self.up(x).unflatten(-1, (8, 64)).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return self.down(mixed.transpose(1, 2).flatten(2))
+
+
 def wide():
     print("building")
     return Wide(), (torch.randn(1, 2000, 16),)

@@ -33,7 +33,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(epilog="Start with: snugfit estimate hf:openai-community/gpt2 --device-memory 8GiB --train")
+@app.callback(epilog="Start with: snugfit estimate hf:openai-community/gpt2 --card T4 --train")
 def snugfit(
     version: Annotated[
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -55,6 +55,7 @@ def _work(command: str, *args: Any, **kwargs: Any) -> Report:
 @app.command()
 def estimate(
     model: opt.Model,
+    card: opt.Card = None,
     device_memory: opt.DeviceMemory = None,
     check: Annotated[
         bool | None,
@@ -77,7 +78,7 @@ def estimate(
     It itemises the memory and gives a line to paste. It needs no weights and no GPU.
     """
     call = model, size, inputs, dtype, device, train, ignore_max, trust
-    request = opt.request_from(*call, optimizer=optimizer, outputs=outputs)
+    request = opt.request_from(*call, optimizer=optimizer, outputs=outputs, card=card)
     _check_size(device_memory, "--device-memory")
     deliver(lambda: _work("estimate", request, device_memory, check), as_json, html, model)
 
@@ -86,6 +87,7 @@ def estimate(
 def plan(
     model: opt.Model,
     budget: opt.Budget = "auto",
+    card: opt.Card = None,
     device_memory: opt.DeviceMemory = None,
     code: opt.Code = False,
     size: opt.Sizes = None,
@@ -106,7 +108,7 @@ def plan(
     """
     call = model, size, inputs, dtype, device, train, ignore_max, trust
     request, budget = (
-        opt.request_from(*call, optimizer=optimizer, outputs=outputs),
+        opt.request_from(*call, optimizer=optimizer, outputs=outputs, card=card),
         opt.checked_budget(budget),
     )
     _check_size(device_memory, "--device-memory")
@@ -153,6 +155,7 @@ def limit(
     confirm: Annotated[
         bool, Option("--confirm", help="Really run both lengths, measured, and on CUDA under a memory cap.")
     ] = False,
+    card: opt.Card = None,
     size: opt.Sizes = None,
     inputs: opt.Inputs = None,
     dtype: opt.Dtype = None,
@@ -164,7 +167,8 @@ def limit(
     as_json: opt.Json = False,
 ) -> None:
     """Find the longest input that fits, eager and fitted."""
-    request = opt.request_from(model, size, inputs, dtype, device, train, ignore_max, trust, outputs=outputs)
+    call = model, size, inputs, dtype, device, train, ignore_max, trust
+    request = opt.request_from(*call, outputs=outputs, card=card)
     _check_size(budget, "--budget")
     names = (along or "").replace(",", " ").split()
     deliver(lambda: _work("limit", request, budget, names, confirm), as_json)
@@ -180,6 +184,7 @@ def shard(
     device_memory: Annotated[
         str | None, Option(metavar="SIZE", help="Take the budget from each card's size.", show_default=False)
     ] = None,
+    card: opt.Card = None,
     save: Annotated[
         Path | None, Option(metavar="PATH", help="Write the plan, for snugfit.shard.", show_default=False)
     ] = None,
@@ -198,7 +203,7 @@ def shard(
     It needs no weights and no GPU.
     """
     call = model, size, inputs, dtype, device, train, ignore_max, trust
-    request, shape = opt.request_from(*call, optimizer=optimizer), parse_mesh(mesh)
+    request, shape = opt.request_from(*call, optimizer=optimizer, card=card), parse_mesh(mesh)
     _check_size(budget, "--budget")
     _check_size(device_memory, "--device-memory")
     check_writable(save, "--save")

@@ -1,33 +1,66 @@
 """The device that a command is about, which need not be here, and how much it holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 
 from snugfit import SnugfitError
 from snugfit._fit.budgets import USABLE, free_bytes
+from snugfit._graph.cards import assumed_card, assuming, assumption, card_named, card_of, is_real
 from snugfit._sizes import forgotten_unit_hint, format_size, parse_size
+from snugfit_cli._options import Request
+from snugfit_cli._output import Report
+from snugfit_kernels._switch import assumed_capability
 
 # The CUDA context and the kernels and workspaces of cuBLAS and cuDNN. It varies by card, so it is set high.
 CONTEXT_BYTES = 768 << 20
+
+P = ParamSpec("P")
+Command = Callable[Concatenate[Request, P], Report]
+
+
+def on_the_named_card(command: Command[P]) -> Command[P]:
+    """Prices all that the command traces and plans for `--card`, if that was given."""
+
+    @wraps(command)
+    def run(request: Request, /, *args: P.args, **kwargs: P.kwargs) -> Report:
+        card = None if request.card is None else card_named(request.card)
+        token = assumed_capability.set(card.capability if card else None)
+        try:
+            with assuming(card):
+                return command(request, *args, **kwargs)
+        finally:
+            assumed_capability.reset(token)
+
+    return run
 
 
 def choose_device(given: str | None, *, is_card: bool = False, must_be_here: bool = False) -> torch.device:
     """`is_card` says that a size of memory was given, which is a GPU's unless another device is named."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    named = assumed_card()
     try:
-        device = torch.device((given or ("cuda" if count or is_card else "cpu")).lower())
+        device = torch.device((given or ("cuda" if count or is_card or named else "cpu")).lower())
     except RuntimeError:
         raise SnugfitError(f"Cannot read device {given!r}. Try cpu, cuda or cuda:1.") from None
+    if named and device.type != "cuda":
+        raise SnugfitError(f"--card {named.name} is a GPU, but --device is {device}. Leave out one of them.")
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
         raise SnugfitError(f"snugfit does not support the device {given!r}. Try cpu, cuda or cuda:1.")
     device = torch.device("cuda", device.index or 0)
+    if named and must_be_here:
+        raise SnugfitError(
+            f"--confirm runs on this machine, not on --card {named.name}. Leave out one of them."
+        )
     if must_be_here and not is_here(device):
         raise SnugfitError(f"Cannot run on {device}: torch finds {count} CUDA devices. Try --device cpu.")
-    if is_here(device) and not is_card:
-        torch.cuda.set_device(device)  # From now on, times are predicted for this card.
+    if is_here(device) and not named:
+        torch.cuda.set_device(device)  # From now on, prices are for this card.
     return device
 
 
@@ -36,8 +69,23 @@ def is_here(device: torch.device) -> bool:
 
 
 def name_of(device: torch.device) -> str:
-    is_card = device.type == "cuda" and is_here(device)
-    return f"{device} ({torch.cuda.get_device_name(device)})" if is_card else str(device)
+    return f"{device} ({card_of(device).name})" if is_real(device) or assumed_card() else str(device)
+
+
+def card_lines(device: torch.device) -> list[str]:
+    """What was assumed of the card, which decides the kernels and so their memory."""
+    if device.type != "cuda":
+        return []
+    hint = " An older card may need more memory: name yours with --card."
+    return [assumption(device) + hint * (not is_real(device) and not assumed_card())]
+
+
+def card_data(device: torch.device) -> dict[str, Any] | None:
+    if device.type != "cuda":
+        return None
+    source = "here" if is_real(device) else "named" if assumed_card() else "default"
+    name, capability, multiprocessors, *_ = card_of(device)
+    return {"name": name, "capability": capability, "multiprocessors": multiprocessors, "source": source}
 
 
 @dataclass(frozen=True)
@@ -53,9 +101,14 @@ class Capacity:
 
 
 def capacity_of(device: torch.device, memory: str | None) -> Capacity:
+    if memory is None and (card := assumed_card()):
+        memory = f"{card.memory_bytes}B"
     if memory is None:
         if not is_here(device):
-            raise SnugfitError(f"There is no {device} here. Give its size, as in --device-memory 24GiB.")
+            raise SnugfitError(
+                f"There is no {device} here. Name it, as in --card T4, "
+                "or give its size, as in --device-memory 24GiB."
+            )
         free = max(free_bytes(device), 0)
         return Capacity(free, f"{name_of(device)}, with {format_size(free)} free", True)
     total = parse_size(memory, what="--device-memory")

@@ -10,7 +10,14 @@ from snugfit._picture.gather import picture_of
 from snugfit._sizes import format_size
 from snugfit._tables import table
 from snugfit_cli._advice import Advice, Adviser
-from snugfit_cli._devices import Capacity, capacity_of, choose_device
+from snugfit_cli._devices import (
+    Capacity,
+    capacity_of,
+    card_data,
+    card_lines,
+    choose_device,
+    on_the_named_card,
+)
 from snugfit_cli._failures import short_path
 from snugfit_cli._needs import OPTIMIZERS, Needs, needs_of
 from snugfit_cli._options import Request
@@ -22,6 +29,7 @@ _TENSORS_SHOWN = 5
 _HELPS = {True: "helps", False: "does not help", None: "may help"}
 
 
+@on_the_named_card
 def estimate(request: Request, device_memory: str | None, check: bool | None) -> Report:
     device = choose_device(request.device, is_card=device_memory is not None)
     capacity = capacity_of(device, device_memory)
@@ -36,6 +44,7 @@ def estimate(request: Request, device_memory: str | None, check: bool | None) ->
     lines = [
         *workload.heading(),
         f"On {capacity.description}",
+        *card_lines(device),
         "",
         *table(_items(workload, needs), "<><"),
         "",
@@ -46,6 +55,7 @@ def estimate(request: Request, device_memory: str | None, check: bool | None) ->
     ]
     data = {
         **workload.data(),
+        "card": card_data(device),
         "verdict": word,
         "available_bytes": capacity.available_bytes,
         "total_bytes": needs.total_bytes,

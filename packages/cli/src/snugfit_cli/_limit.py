@@ -8,7 +8,7 @@ from snugfit._fit.traces import Trace
 from snugfit._sizes import forgotten_unit_hint, format_size, parse_size
 from snugfit._tables import format_seconds, table
 from snugfit_cli._confirm import Confirmation, confirm_lengths
-from snugfit_cli._devices import choose_device, name_of
+from snugfit_cli._devices import card_data, card_lines, choose_device, name_of, on_the_named_card
 from snugfit_cli._options import Request
 from snugfit_cli._output import Exit, Report, verdict, working
 from snugfit_cli._planning import fit_call, plan_of, trace_of
@@ -71,6 +71,7 @@ class _Lengths:
         return _Found(length, plan.peak_bytes, plan.seconds)
 
 
+@on_the_named_card
 def limit(request: Request, budget: str, along: Sequence[str], confirm: bool) -> Report:
     device, budget_bytes = choose_device(request.device, must_be_here=confirm), parse_size(budget)
     workload = prepare(request, device, real=confirm, along=along)
@@ -89,6 +90,7 @@ def limit(request: Request, budget: str, along: Sequence[str], confirm: bool) ->
     lines = [
         *workload.heading(without=along),
         f"On {name_of(device)}, within {format_size(budget_bytes)} beyond weights and inputs",
+        *card_lines(device),
         "",
         *_table(" = ".join(along), found, runs),
         "",
@@ -99,6 +101,7 @@ def limit(request: Request, budget: str, along: Sequence[str], confirm: bool) ->
     ]
     data = {
         **workload.data(),
+        "card": card_data(device),
         "sizes": {name: size for name, size in workload.sizes.items() if name not in along},
         "along": along,
         "budget_bytes": budget_bytes,

@@ -55,7 +55,19 @@ IgnoreMax = Annotated[
 Trust = Annotated[bool, _option("--trust-remote-code", help="Run the code in a model's repository.")]
 DeviceMemory = Annotated[
     str | None,
-    Option(metavar="SIZE", help="A card that need not be here, as in 24GiB.", show_default="this machine"),
+    Option(
+        metavar="SIZE",
+        help="The card's size, as in 24GiB.",
+        show_default="that of --card, or what is free here",
+    ),
+]
+Card = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The GPU to answer for, as in T4 or RTX4090. It need not be here.",
+        show_default="the one here, or H100",
+    ),
 ]
 Budget = Annotated[
     str, Option(metavar="SIZE", help="What a call may allocate beyond weights and inputs: 3GiB, min or auto.")
@@ -81,6 +93,7 @@ class Request:
     outputs: tuple[str, ...] | None = None
     ignore_max: bool = False
     trust_remote_code: bool = False
+    card: str | None = None
 
 
 def request_from(
@@ -95,6 +108,7 @@ def request_from(
     *,
     optimizer: str | None = None,
     outputs: list[str] | None = None,
+    card: str | None = None,
 ) -> Request:
     """Checks all that can be checked before the seconds that importing torch takes."""
     if dtype is not None and "float" not in (dtype := parse_dtype(dtype, "--dtype")):
@@ -114,6 +128,7 @@ def request_from(
         outputs=fields or None,
         ignore_max=ignore_max,
         trust_remote_code=trust_remote_code,
+        card=card,
     )
 
 

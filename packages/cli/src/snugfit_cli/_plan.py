@@ -4,7 +4,14 @@ from rich.syntax import Syntax
 
 from snugfit import BudgetError, SnugfitError
 from snugfit._sizes import format_size
-from snugfit_cli._devices import as_typed, capacity_of, choose_device
+from snugfit_cli._devices import (
+    as_typed,
+    capacity_of,
+    card_data,
+    card_lines,
+    choose_device,
+    on_the_named_card,
+)
 from snugfit_cli._needs import needs_of
 from snugfit_cli._options import Request
 from snugfit_cli._output import Report, working
@@ -12,11 +19,10 @@ from snugfit_cli._planning import fit_call, plan_data, plan_of, trace_of
 from snugfit_cli._workload import prepare
 
 
+@on_the_named_card
 def plan(request: Request, budget: str, device_memory: str | None, show_code: bool) -> Report:
     if device_memory is not None and budget != "auto":
-        raise SnugfitError(
-            "Give --budget or --device-memory, not both. With a budget, --device cuda plans for any card."
-        )
+        raise SnugfitError("Give --budget or --device-memory, not both. With a budget, --card names the GPU.")
     device = choose_device(request.device, is_card=device_memory is not None)
     capacity = capacity_of(device, device_memory) if budget == "auto" else None
     workload = prepare(request, device)
@@ -34,5 +40,9 @@ def plan(request: Request, budget: str, device_memory: str | None, show_code: bo
         found = plan_of(trace, budget)
     line = f"model = {fit_call(budget, request.outputs)}"
     code = [Syntax(found.code, "python", background_color="default")] if show_code else []
-    data = {**workload.data(), "budget": budget, "line": line, **plan_data(found)}
-    return Report(data, [*workload.heading(), "", str(found), "", *code, line], picture=found._picture)
+    data = {**workload.data(), "card": card_data(device), "budget": budget, "line": line, **plan_data(found)}
+    return Report(
+        data,
+        [*workload.heading(), *card_lines(device), "", str(found), "", *code, line],
+        picture=found._picture,
+    )

@@ -5,26 +5,28 @@ from pathlib import Path
 from snugfit import SnugfitError
 from snugfit._sizes import parse_size
 from snugfit_cli._advice import sharding_of
-from snugfit_cli._devices import capacity_of, choose_device
+from snugfit_cli._devices import capacity_of, card_data, card_lines, choose_device, on_the_named_card
 from snugfit_cli._options import Request
 from snugfit_cli._output import Report, working, writing
 from snugfit_cli._planning import trace_of
 from snugfit_cli._workload import prepare
 
 
+@on_the_named_card
 def shard(
     request: Request, mesh: tuple[int, ...], budget: str | None, device_memory: str | None, save: Path | None
 ) -> Report:
     if budget is not None and device_memory is not None:
         raise SnugfitError("Give --budget or --device-memory, not both.")
     device = choose_device(request.device, is_card=True)
-    given = capacity_of(device, device_memory).room_beside(0) if device_memory else budget
+    has_size = device_memory or (request.card and budget is None)
+    given = capacity_of(device, device_memory).room_beside(0) if has_size else budget
     workload = prepare(request, device)
     with working("Tracing"):
         trace_of(workload, None)  # A call that fails is named here, with its line.
     with working("Planning"):
         plan = sharding_of(workload, mesh, given)
-    lines = [*workload.heading(), "", str(plan)]
+    lines = [*workload.heading(), *card_lines(device), "", str(plan)]
     if save is not None:
         with writing(save):
             plan.save(save)
@@ -36,6 +38,7 @@ def shard(
         ]
     data = {
         **workload.data(),
+        "card": card_data(device),
         "mesh": mesh,
         "budget_bytes": None if given is None else parse_size(given),
         "peak_bytes": plan.peak_bytes,

@@ -12,6 +12,7 @@ import torch
 from snugfit._call.call import example_call
 from snugfit._errors import SnugfitError, SnugfitWarning
 from snugfit._fit.traces import Trace
+from snugfit._graph.cards import assuming, assumption, card_named, is_real
 from snugfit._graph.facts import GraphFacts, describe_tensor, place_of
 from snugfit._graph.values import TensorMetadata
 from snugfit._optimizers import OptimizerLike, state_bytes
@@ -57,22 +58,34 @@ def estimate(
     *,
     device: torch.device | str | None = None,
     optimizer: OptimizerLike | None = None,
+    card: str | None = None,
 ) -> Estimate:
     """The memory and work of `model(*args, **kwargs)`. It allocates no activations and changes nothing.
 
     Weights and inputs may be on the meta device. `device` asks about another device, which need not be here.
     With gradients on, the figures cover the backward pass too. `optimizer` is an instance or a class.
+    `card` names a GPU, such as "T4", whose kernels are priced in place of those of the one that is here.
     """
     if not callable(model):
         raise TypeError(f"model must be a module or another callable, but got {type(model).__name__}.")
-    trace = Trace(example_call(model, args, kwargs), None if device is None else torch.device(device))
+    named = None if card is None else card_named(card)
+    target = torch.device(device) if device is not None else torch.device("cuda") if named else None
+    if target is not None and named and target.type != "cuda":
+        raise SnugfitError(f"card={card!r} is a CUDA device, but device is {target}. Leave out one of them.")
+    if target is not None and not named and target.type == "cuda" and torch.cuda.is_available():
+        torch.cuda.init()  # type: ignore[no-untyped-call]  # Until then, the card cannot be asked.
+    with assuming(named):
+        return _estimate(model, Trace(example_call(model, args, kwargs), target), optimizer)
+
+
+def _estimate(model: Callable[..., Any], trace: Trace, optimizer: OptimizerLike | None) -> Estimate:
     gap, step = trace.capture.gap, trace.facts.step
     facts = step.eager if step else trace.facts
     if gap is not None and not gap.resumable:
         raise SnugfitError(f"The call cannot be estimated: {gap}.")
     notes = trace.unverified
     for note in notes:
-        warnings.warn(f"The estimate is incomplete: {note}.", SnugfitWarning, stacklevel=2)
+        warnings.warn(f"The estimate is incomplete: {note}.", SnugfitWarning, stacklevel=3)
     weights = _parameter_bytes(model, trace)
     items = (step.saved_bytes, step.gradient_bytes, step.backward_bytes) if step else (0, 0, 0)
     state = None if optimizer is None else state_bytes(optimizer, _trained(trace))
@@ -92,6 +105,8 @@ def estimate(
     ]
     incomplete = tuple(f"Incomplete: {note}." for note in notes)
     lines += incomplete
+    if facts.device.type == "cuda" and not is_real(facts.device):
+        lines.append(assumption(facts.device))
     if step:
         lines.append("Gradients are on: the figures are for the forward and backward passes together.")
     figures = [("parameters", weights)]
