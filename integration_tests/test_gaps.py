@@ -308,3 +308,49 @@ def test_a_precision_switch_inside_the_call_is_in_force_for_its_operators():
         result = snugfit.fit(model, 2 * BUDGET)(x)
     assert seen == [False]
     assert_close(result, model(x))
+
+
+def _into_what_a_gap_gave(x, w):
+    rows = x[x[:, 0] > 0]
+    rows += w
+    return rows
+
+
+def _into_an_earlier_part(x, w):
+    total = torch.zeros_like(x)
+    (rows,) = torch.where(x[:, 0] > 0)
+    total.index_add_(0, rows, x[rows] * w)
+    return total
+
+
+def _under_an_earlier_view(x, w):
+    total = torch.zeros_like(x)
+    view, apart = total[:, 1:], total.detach()
+    total[: len(x[x[:, 0] > 0])] += w
+    assert view.requires_grad
+    assert not apart.requires_grad
+    return view + apart[:, 1:]
+
+
+@pytest.mark.parametrize("write", [_into_what_a_gap_gave, _into_an_earlier_part, _under_an_earlier_view])
+def test_a_write_past_a_gap_gives_a_gradient_to_a_tensor_that_had_none(write):
+    x, w = torch.randn(50, 4), torch.randn(4, requires_grad=True)
+
+    def loss_of(x):
+        y = write(x, w).sin()
+        return y[y > 0.1].square().sum()
+
+    with torch.enable_grad():
+        found = torch.autograd.grad(snugfit.fit(loss_of, "min")(x), w)
+        assert_close(found, torch.autograd.grad(loss_of(x), w))
+
+
+def test_experts_in_a_loop_train_within_the_budget():
+    model, x = Experts(), torch.randn(4001, 32)
+    with torch.enable_grad():
+        expected = torch.autograd.grad(model(x).square().mean(), [*model.parameters()])
+        fitted = snugfit.fit(model, "6MiB")
+        with snugfit.watch() as usage:
+            found = torch.autograd.grad(fitted(x).square().mean(), [*model.parameters()])
+    assert_close(found, expected)
+    assert usage.peak_bytes <= 6 << 20

@@ -1,7 +1,8 @@
 """Torch's private interfaces, as the fitter uses them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -34,3 +35,13 @@ def uses_tf32(kind: str) -> bool:
 def attention_priority() -> tuple[int, ...]:
     """The order in which `scaled_dot_product_attention` tries its backends."""
     return tuple(torch._C._get_sdp_priority_order())
+
+
+def allow_writes_with_gradients(results: Iterable[torch.Tensor]) -> None:
+    """A graph that needs no gradients runs with them off, and autograd refuses such a write into a view that
+    was taken so. The model may have taken it with them on, or have returned no view at all."""
+    autograd: Any = torch._C._autograd
+    for each in results:
+        is_ours = has_storage(each) and each._is_view() and not each.requires_grad
+        if is_ours and autograd._get_creation_meta(each) == autograd.CreationMeta.NO_GRAD_MODE:
+            autograd._set_creation_meta(each, autograd.CreationMeta.DEFAULT)

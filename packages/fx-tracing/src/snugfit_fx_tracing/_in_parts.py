@@ -19,6 +19,7 @@ from snugfit._graph.devices import in_blocks
 from snugfit._graph.effects import is_differentiable, written_arguments
 from snugfit._graph.infer import storage_id
 from snugfit._graph.values import instances, substitute
+from snugfit._torch_private import allow_writes_with_gradients
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
@@ -48,7 +49,12 @@ class _PartRecorder(Recorder):
         self._exposed.add(tensor.untyped_storage())
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Memory that another library shares may change before the graph runs, so it is used at once."""
+        if _gives_a_value_a_gradient(op, args, kwargs):
+            result = self.interrupt("", op, args, kwargs)
+            for tensor in list(self.alive.values()):
+                self._follow(tensor)
+            return result
+        # Memory that another library shares may change before the graph runs, so it is used at once.
         if self._exposed and any(map(self._is_exposed, instances((args, kwargs), torch.Tensor))):
             if op.is_view or written_arguments(op, args, kwargs):
                 return self.interrupt("", op, args, kwargs)
@@ -136,6 +142,7 @@ class _PartRecorder(Recorder):
             held = sum(self._held.values()) + self._later_gradients(inputs) * is_differentiable(graph)
             outputs = (run or self._run)(graph, inputs, held)
             self._hold(outputs, inputs)
+            allow_writes_with_gradients(outputs)
         for traced, output in zip(pending, outputs, strict=True):
             traced.settle(output)
 
@@ -153,6 +160,21 @@ class _PartRecorder(Recorder):
             if is_ordinary(tensor) and not isinstance(tensor, Fetched) and storage_id(tensor) not in old:
                 storage = tensor.untyped_storage()
                 self._held[storage] = in_blocks(storage.device, storage.nbytes())
+
+
+def _gives_a_value_a_gradient(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """By a write into memory that is real already. Only autograd knows which views of it get one too."""
+
+    def lacks_one(tensor: torch.Tensor) -> bool:
+        is_pending = (traced := traced_of(tensor)) and traced.memory and not traced.memory.external
+        return not (is_pending or tensor.requires_grad) and (
+            tensor.is_floating_point() or tensor.is_complex()
+        )
+
+    written = instances(written_arguments(op, args, kwargs), torch.Tensor)
+    if not (torch.is_grad_enabled() and any(map(lacks_one, written))):
+        return False
+    return any(each.requires_grad for each in instances((args, kwargs), torch.Tensor))
 
 
 def _as_it_is(graph: fx.Graph, inputs: Sequence[torch.Tensor], held_bytes: int) -> Sequence[torch.Tensor]:

@@ -25,7 +25,7 @@ from snugfit._fit.plan import Plan, describe_plan
 from snugfit._fit.traces import Analysed, Trace, TraceCache
 from snugfit._graph.facts import FittedGraph
 from snugfit._graph.infer import plain_dispatch
-from snugfit._torch_private import is_transformed
+from snugfit._torch_private import allow_writes_with_gradients, is_transformed
 
 _AFTER_OUT_OF_MEMORY, _OUT_OF_MEMORY_TRIES = 0.6, 5
 _OVERLAP = "the call writes into a tensor that shares memory with another of its inputs"
@@ -97,6 +97,7 @@ class Fitter(Sealed):
                 return call.run()
             with plain_dispatch():
                 outputs = fitted.module.forward(*inputs)
+                allow_writes_with_gradients(outputs)
             return trace.capture.finish(call, outputs)
 
     def _known_to_fit(self, call: Call, share: Share) -> tuple[Trace, int] | None:
