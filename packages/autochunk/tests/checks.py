@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 import snugfit
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+TOLERANCES |= {torch.complex128: 1e-9, torch.complex64: 1e-4}
 
 
 @dataclass
@@ -52,6 +53,7 @@ def _sharing(result):
 def assert_same(found, expected):
     for ours, theirs in zip(found.outputs + found.inputs, expected.outputs + expected.inputs, strict=True):
         assert_close(ours, theirs)
+        assert (ours.is_conj(), ours.is_neg()) == (theirs.is_conj(), theirs.is_neg()), "lazy views differ"
         if _is_dense(theirs) and theirs.numel():
             assert _strides(ours) == _strides(theirs)
     assert _sharing(found) == _sharing(expected), "outputs share memory with other tensors than in eager"

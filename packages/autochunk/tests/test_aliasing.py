@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import snugfit
+
 from .checks import check
 
 PRODUCERS = {
@@ -50,3 +52,33 @@ def test_strides_that_can_be_observed_are_kept(producer, observer, device):
 
     torch.manual_seed(0)
     check(function, [torch.randn(2, 3, 13, 4, dtype=torch.float64, device=device)], 1 << 32, fuse=True)
+
+
+def test_a_result_can_be_given_a_gradient_in_place(device):
+    """As a frozen model's features are. The plan returns a view, which it takes with gradients off."""
+    x, w = torch.randn(3, 5, 7, device=device), torch.ones((), device=device, requires_grad=True)
+    y = snugfit.fit(lambda x: x.mT.reshape(3, -1), "1GiB", fuse=True)(x)
+    y.mul_(w).sum().backward()
+    torch.testing.assert_close(w.grad, x.sum())
+
+
+LAZY_VIEWS = {
+    "a dead conjugate is not overwritten": lambda z: torch.view_as_real((z * z).conj() + 1),
+    "nor is its imaginary part": lambda z: (z * z).conj().imag.flatten()[:, None].exp(),
+    "a kernel copies one": lambda z: ((y := z[:, None] * z) * y.conj()).abs().sum(1),
+    "an operator returns one": lambda z: (
+        torch.fft.ihfft(z.real[:, None] * z.imag).resolve_conj().view(torch.float64)
+    ),
+    "an input is one": lambda z: torch.view_as_real(z.resolve_conj()[:, None] * z).sum(1),
+    "a write into one": lambda z: (z * z).conj().add_(1j),
+    "an in-place form that is missing": lambda z: (z * z).nan_to_num(1.0, 2.0, -2.0),
+}
+
+
+@pytest.mark.parametrize("name", LAZY_VIEWS)
+def test_conjugate_and_negative_views(name, device):
+    z = torch.randn(23, 16, dtype=torch.complex128, device=device)
+    fitted = snugfit.fit(LAZY_VIEWS[name], "min", fuse=True)
+    for given in (z, z.conj()):
+        outcome = check(LAZY_VIEWS[name], lambda given=given: [given], fitted=fitted)
+        assert outcome.eager_peak_bytes <= outcome.plan.eager_peak_bytes

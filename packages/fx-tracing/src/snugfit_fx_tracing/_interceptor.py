@@ -16,7 +16,7 @@ from snugfit_fx_tracing import _autograd
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._recorder import Recorder, why_not_ordinary
 from snugfit_fx_tracing._traced import Untraceable, traced_of, value_of
-from snugfit_fx_tracing._views import is_leaf, is_view, lazy_bits
+from snugfit_fx_tracing._views import is_leaf, is_view, lazy_bits_of
 
 _Tensor: Any = torch.Tensor
 _NEEDS_DATA = {
@@ -72,7 +72,7 @@ class Interceptor(TorchFunctionMode):
             _Tensor._base.__get__: partial(_either, _Tensor._base.__get__, self._base),
             _Tensor._is_view: partial(_either, _Tensor._is_view, lambda t: is_view(recorder.node_of(t))),
             **{
-                func: partial(_either, func, lambda t, at=at: lazy_bits(recorder.node_of(t))[at])
+                func: partial(_either, func, lambda t, at=at: lazy_bits_of(recorder.node_of(t))[at])
                 for at, name in enumerate(("is_conj", "is_neg"))
                 for func in (getattr(torch, name), getattr(_Tensor, name))
             },

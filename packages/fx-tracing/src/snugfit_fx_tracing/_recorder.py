@@ -17,6 +17,7 @@ from snugfit._call.objects import Fetched
 from snugfit._graph.effects import NO_GRADIENT, is_foreign, is_random, written_arguments
 from snugfit._graph.facts import node_name
 from snugfit._graph.infer import Inferred, MixedDevices, infer, storage_id
+from snugfit._graph.lazy_views import lazy_bits, lazy_bits_after
 from snugfit._graph.values import instances, named_arguments, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
@@ -32,7 +33,7 @@ from snugfit_fx_tracing._traced import (
     value_of,
     without_data,
 )
-from snugfit_fx_tracing._views import history, lazy_bits
+from snugfit_fx_tracing._views import history, lazy_bits_of
 
 aten = torch.ops.aten
 
@@ -191,7 +192,7 @@ class Recorder:
         node.meta.update(tensor_meta=metadata, state=name or node.name, requires_grad=tensor.requires_grad)
         node.meta["is_leaf"], node.meta["has_gradient"] = gradient_state(tensor)
         node.meta["is_parameter"] = isinstance(tensor, torch.nn.Parameter)
-        node.meta["lazy_bits"] = tensor.is_conj(), tensor.is_neg()
+        node.meta["lazy_bits"] = lazy_bits(tensor)
         self._last_placeholder, self.inputs[node] = node, tensor
         return node
 
@@ -243,7 +244,7 @@ class Recorder:
         with private.without_torch_function():
             if op is aten.lift_fresh.default:
                 return self._constant(args[0])
-            if op in _RESOLVES and lazy_bits(self.node_of(args[0]))[_RESOLVES[op]]:
+            if op in _RESOLVES and lazy_bits_of(self.node_of(args[0]))[_RESOLVES[op]]:
                 op = aten.clone.default
             if op is aten.detach_.default and not args[0].requires_grad:
                 return args[0]
@@ -304,7 +305,11 @@ class Recorder:
             if tracked and traced_of(target) and _is_inexact(metadata_of(target)):
                 self._require_gradient(target)
 
+        given = [lazy_bits_of(each) for each in instances((node.args, node.kwargs), fx.Node)]
+        bits = iter(found.lazy_bits)
+
         def result(owner: fx.Node, metadata: TensorMetadata, alias: int | None) -> torch.Tensor:
+            owner.meta["lazy_bits"] = lazy_bits_after(op, next(bits), alias, given)
             # A write is a statement: the tensor stays the node that it was.
             if alias is not None and any(tensors[alias] is target for target in written):
                 return tensors[alias]

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit._graph.lazy_views import NOT_LAZY, LazyBits
 from snugfit_fx_tracing._traced import Storage
 
 aten = torch.ops.aten
-_CONJUGATES = {aten.conj.default, aten._conj.default, aten.mH.default, aten.matrix_H.default}
-_CONJUGATES.add(aten.adjoint.default)
 
 
 def _shares_memory(node: Any) -> bool:
@@ -36,14 +35,5 @@ def is_leaf(node: fx.Node, memory: Storage) -> bool:
     return not any(each.meta.get("requires_grad") for each in (node, *memory.writes))
 
 
-def lazy_bits(node: Any) -> tuple[bool, bool]:
-    """Whether it is a conjugate view, and whether a negative one. Metadata leaves these flags out."""
-    chain = []
-    while _shares_memory(node):
-        chain.append(node.target)
-        node = node.args[0]
-    conjugate, negative = node.meta.get("lazy_bits", (False, False))
-    for op in reversed(chain):
-        negative ^= op is aten._neg_view.default or (op is aten.imag.default and conjugate)
-        conjugate = (conjugate ^ (op in _CONJUGATES)) and op not in (aten.real.default, aten.imag.default)
-    return conjugate, negative
+def lazy_bits_of(node: fx.Node) -> LazyBits:
+    return node.meta.get("lazy_bits", NOT_LAZY)  # type: ignore[no-any-return]

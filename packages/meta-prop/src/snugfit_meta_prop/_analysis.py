@@ -17,6 +17,7 @@ from torch import fx
 
 from snugfit._graph.effects import is_differentiable, is_foreign, is_operator, written_arguments
 from snugfit._graph.infer import infer
+from snugfit._graph.lazy_views import NOT_LAZY, LazyBits, lazy_bits_after
 from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded, without_remainder
@@ -26,6 +27,7 @@ from snugfit_meta_prop._step import pure_call, step_of
 
 _INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
 _FREE = Cost()
+_READS_LAZY_VIEWS = {torch.ops.aten.clone.default, torch.ops.aten.copy_.default}
 
 
 def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
@@ -59,6 +61,7 @@ class _Propagation:
         self.unknown: list[fx.Node] = []
         self._items: dict[fx.Node, list[tuple[fx.Node | None, int]]] = {}
         """For a node with several results: the storage that each shares, or the bytes that it takes."""
+        self._lazy_items: dict[tuple[Any, ...], LazyBits] = {}
 
     def visit(self, node: fx.Node) -> NodeFacts:
         if node.op == "call_function" and is_operator(node.target):
@@ -66,7 +69,8 @@ class _Propagation:
         if node.target is operator.getitem and node.args[0] in self._items:
             source, index = node.args
             shared, size = self._items[source][index]  # type: ignore[index]
-            return NodeFacts(self.facts[source].value[index], None, shared or node, size, (), _FREE)  # type: ignore[index]
+            bits = self._lazy_items.get(node.args, NOT_LAZY)
+            return NodeFacts(self.facts[source].value[index], None, shared or node, size, (), _FREE, bits)  # type: ignore[index]
         if node.target in _INTEGER_FUNCTIONS:
             return NodeFacts(node.target(*self._values(node.args)), None, node, 0, (), _FREE)
         if "body" in node.meta:
@@ -81,7 +85,7 @@ class _Propagation:
             value, cost = node.meta["describe"](self._values(node.args))
             self._items[node] = [(None, self._bytes(each, span_bytes(each))) for each in value]
             cost = replace(cost, doubtful_bytes=cost.temporary_bytes)
-        return NodeFacts(value, None, node, 0, writes, cost)
+        return NodeFacts(value, None, node, 0, writes, cost, node.meta.get("lazy_bits", NOT_LAZY))
 
     def _values(self, arguments: Any) -> Any:
         return substitute(arguments, fx.Node, lambda each: self.facts[each].value)
@@ -108,9 +112,23 @@ class _Propagation:
             (None, self._bytes(output, size)) if alias is None else (self.facts[tensors[alias]].storage, 0)
             for output, alias, size in zip(outputs, found.aliases, found.storage_bytes, strict=True)
         ]
+        given = [self.facts[each].lazy_bits for each in tensors]
+        bits = [
+            lazy_bits_after(call.op, *each, given)
+            for each in zip(found.lazy_bits, found.aliases, strict=True)
+        ]
+        if not (call.op.is_view or call.op in _READS_LAZY_VIEWS):
+            # Torch resolves each into a copy, though a product can do without where it is transposed too.
+            lazy = [value for value, each in zip(call.inputs, given, strict=True) if any(each)]
+            copies = sum(self._bytes(value, value.nbytes) for value in lazy)
+            cost = _with_more(cost, copies, copies) if copies else cost
         if _is_tensor(found.output):
-            return NodeFacts(found.output, call, storages[0][0] or node, storages[0][1], writes, cost)
+            return NodeFacts(
+                found.output, call, storages[0][0] or node, storages[0][1], writes, cost, bits[0]
+            )
         if outputs:
+            places = [(node, at) for at, each in enumerate(found.output) if _is_tensor(each)]
+            self._lazy_items.update(zip(places, bits, strict=False))
             supply = iter(storages)
             self._items[node] = [next(supply) if _is_tensor(each) else (None, 0) for each in found.output]
             # Each result belongs to the `getitem` that follows; until then it counts as a temporary.

@@ -22,12 +22,24 @@ def spell_out_copies(graph: fx.Graph, facts: GraphFacts) -> bool:
             changed = True
         elif node.target in (aten.matmul.default, aten.bmm.default):
             changed |= _prepare_operands(node, facts)
+        changed |= _resolve_operands(node, facts)
     return changed
 
 
 def copy_explicitly(node: fx.Node, facts: GraphFacts) -> None:
     edit = Editor(node, facts)
     node.replace_all_uses_with(edit.reshape(edit.copy(node.all_input_nodes[0]), edit.value(node).shape))
+
+
+def _resolve_operands(node: fx.Node, facts: GraphFacts) -> bool:
+    """The copies that torch would make of conjugate and negative views."""
+    known = facts.nodes[node]
+    if known.call is None or known.writes or known.call.op.is_view or node.target is aten.clone.default:
+        return False
+    lazy = [each for each in node.all_input_nodes if each in facts.nodes and any(facts.nodes[each].lazy_bits)]
+    for each in lazy:
+        node.replace_input_with(each, Editor(node, facts)(aten.clone.default, each))
+    return bool(lazy)
 
 
 def _prepare_operands(node: fx.Node, facts: GraphFacts) -> bool:

@@ -46,6 +46,8 @@ def _rewrite(
     ):
         return False
     others = (each for each in sharers[storage[target]] if each is not target)
+    if any(facts.nodes[target].lazy_bits):
+        return False
     if not is_dense(value) or any(user > node for each in others for user in each.users):
         return False
     if call.op is aten.copy_.default:

@@ -147,8 +147,10 @@ class Program:
         return alone and self.covers(target.node) and same_layout(self.value(target.node), self.value(node))
 
     def covers(self, view: fx.Node) -> bool:
-        """Whether `view` is all of a storage that the graph owns, each element once."""
+        """Whether `view` is all of a storage that the graph owns, each element once and as it is."""
         value, storage = self.value(view), self.facts.nodes[view].storage
+        if any(self.facts.nodes[view].lazy_bits):
+            return False
         return self.is_owned(storage) and is_dense(value) and value.nbytes == self.value(storage).nbytes
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit._graph.lazy_views import NOT_LAZY, LazyBits
 from snugfit._graph.steps import PureCall, TrainingStep, give_results
 from snugfit._graph.values import OpCall
 
@@ -41,6 +42,8 @@ class NodeFacts:
     writes: tuple[fx.Node, ...]
     """The storages that the node writes into."""
     cost: Cost
+    lazy_bits: LazyBits = NOT_LAZY
+    """Whether the value is a conjugate view, and whether a negative one. A kernel reads a copy of either."""
 
 
 @dataclass(frozen=True)

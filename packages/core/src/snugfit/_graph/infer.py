@@ -13,6 +13,7 @@ import torch
 
 from snugfit._graph.elementwise import elementwise_strides, is_iterated
 from snugfit._graph.layouts import KEEPS_ELEMENTS, OUTPUT_LAYOUTS, attention_backend
+from snugfit._graph.lazy_views import LazyBits, lazy_bits
 from snugfit._graph.settings import Settings
 from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
 
@@ -33,6 +34,7 @@ class Inferred:
     storage_bytes: tuple[int, ...]
     returns_input: bool
     """The result is the first input itself, as from `x.to(x.dtype)`."""
+    lazy_bits: tuple[LazyBits, ...]
 
 
 def infer(call: OpCall) -> Inferred:
@@ -61,6 +63,7 @@ def _infer(call: OpCall, settings: Settings | torch.dtype, backend: str | None) 
         aliases = tuple(None if at is None or call.inputs[at].device != device else at for at in found)
         output = substitute(result, torch.Tensor, lambda t: TensorMetadata.of(t)._replace(device=device))
         sizes = tuple(tensor.untyped_storage().nbytes() for tensor in tensors)
+        bits = tuple(map(lazy_bits, tensors))
     if call.op in KEEPS_ELEMENTS:
         sizes = (
             torch.broadcast_shapes(*(each.shape for each in call.inputs)).numel() * output.dtype.itemsize,
@@ -72,10 +75,11 @@ def _infer(call: OpCall, settings: Settings | torch.dtype, backend: str | None) 
         ):  # A meta kernel may return a result that was not asked for.
             kept = [new is not None for old, new in zip(output, laid_out, strict=True) if old is not None]
             aliases, sizes = tuple(compress(aliases, kept)), tuple(compress(sizes, kept))
+            bits = tuple(compress(bits, kept))
         output = laid_out
     elif is_iterated(call.op) and call.inputs and aliases == (None,) and output.numel:
         output = output._replace(stride=elementwise_strides(call, output.shape))
-    return Inferred(output, aliases, sizes, bool(inputs) and result is inputs[0] and aliases == (0,))
+    return Inferred(output, aliases, sizes, bool(inputs) and result is inputs[0] and aliases == (0,), bits)
 
 
 @contextmanager
