@@ -20,7 +20,7 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._checkpoints import real_checkpoints, tracing_checkpoints
 from snugfit_fx_tracing._effects import Undo
 from snugfit_fx_tracing._functions import Application, refers_to_the_call
-from snugfit_fx_tracing._reach import reach_from
+from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._recorder import Recorder, first_obstacle, metadata_of
 from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises
 
@@ -152,7 +152,7 @@ def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequenc
         raise NeedsValues(f"needs its tensors' values ({reason})")
 
     with recorder.outside():
-        undo, undoing = Undo(reach_from(roots, ()), ()), ExitStack()
+        undo, undoing = Undo(Dependencies(roots).found()[0], ()), ExitStack()
         undoing.enter_context(undo.undone())
     try:
         with ThreadPatch(recorder, "interrupt").handled_by(stop):

@@ -24,13 +24,12 @@ from snugfit._graph.values import dense_strides, freeze, instances, memory_order
 from snugfit.plugin import Call, Gap, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._autograd import spell_out_grad_mode
-from snugfit_fx_tracing._effects import Effects, Undo
+from snugfit_fx_tracing._effects import Effects
+from snugfit_fx_tracing._guards.traced_state import TracedState
 from snugfit_fx_tracing._in_parts import run_in_parts
 from snugfit_fx_tracing._questions import lengthened, pattern_of, question_about, same_answer
-from snugfit_fx_tracing._reach import Reach, reach_from
 from snugfit_fx_tracing._recorder import Recorder, first_obstacle, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
-from snugfit_fx_tracing._state import StateGuard
 from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
 from snugfit_fx_tracing._traced import NeedsValues, Untraceable, become
 
@@ -45,16 +44,21 @@ class RecordedCall:
         self, call: Call, hidden: Mapping[int, torch.Tensor] | None = None, device: Any = None
     ) -> None:
         self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
-        reach = reach_from([*self._kept, *private.global_hook_tables()], call._containers)
-        self._guard = StateGuard(reach)
+        classes = {type(each) for each in call._containers}
+        state = TracedState([*self._kept, *classes, *private.global_hook_tables()], call._containers)
         self.gap: Gap | None = None
         self.error: Exception | None = None
-        self._spent = False
-        tensors = [*call.tensors, *self._guard.tensors()]
-        self._device = device or next((t.device for t in tensors if not t.is_meta and t.ndim), CPU)
-        recorder = Recorder(lambda value: reach.names.get(id(value)))
-        outputs = self._trace(call, reach, recorder, hidden or {})
+        self._spent = self._single_use = False
+        present = (t.device for t in (*call.tensors, *state.tensors) if not t.is_meta and _has_dimensions(t))
+        self._device = device or next(present, CPU)
+        names = state.names
+        recorder = Recorder(lambda value: names.get(id(value)))
+        outputs = self._trace(call, state, recorder, hidden or {})
         self._settle_escapes(recorder, call)
+        self._single_use |= self.gap is None and not state.is_repeatable
+        self.blind_spots = state.blind_spots if self.gap is None else []
+        self._guard = state.guard()
+        tensors = [*call.tensors, *self._guard.tensors()]
         self._note_inputs(recorder, tensors)
         recorder.graph.output(tuple(outputs))
         spell_out_grad_mode(recorder.graph)
@@ -74,37 +78,24 @@ class RecordedCall:
         return self.gap is not None or bool(self._effects)
 
     def _trace(
-        self, call: Call, reach: Reach, recorder: Recorder, hidden: Mapping[int, Any]
+        self, call: Call, state: TracedState, recorder: Recorder, hidden: Mapping[int, Any]
     ) -> list[fx.Node]:
-        self._single_use = reach.unwatchable
-        if self._guard.has_lazy_weights:
-            self.gap = Gap("a lazy module has no weights yet", "in the model", resumable=False)
-            return []
-        if reach.iterators:
-            reason = f"{reach.iterators[0]!r} is an iterator or an open file, which tracing would advance,"
-            self.gap = Gap(reason, "in the model", resumable=True)
-            return []
         given = self._with_placeholders(call, recorder, hidden)
-        undo = Undo(reach, given._containers)
-        result = None
         try:
-            with undo.undone():
-                substituted = _stand_in_for_meta_weights(reach, recorder, self._device)
+            with state.undone(recorder, self._device, given._containers) as undo:
                 result = run_recorded(recorder, given)
         except SnugfitError:
             raise
         except (NeedsValues, Exception) as stop:
-            self.gap = _gap_for(stop, recorder.stopped_at or "in the top level")
+            self.gap = _gap_for(stop, recorder.stopped_at or "in the model")
             self.error = stop.with_traceback(None) if isinstance(stop, Exception) else None
-            undo.changes.clear()
             return []
-        undo.changes = [change for change in undo.changes if id(change[1]) not in substituted]
         outputs: dict[int, tuple[int, fx.Node]] = {}
 
         def output_index(tensor: torch.Tensor) -> int:
             return outputs.setdefault(id(tensor), (len(outputs), recorder.node_of(tensor)))[0]
 
-        writer = TemplateWriter(output_index, given._containers, reach.names)
+        writer = TemplateWriter(output_index, given._containers, state.names)
         self._result, self._effects = writer.describe(result), Effects(undo, writer)
         self._single_use |= writer.shares_new_objects or undo.random_after is not None
         if cause := undo.gap or recorder.why_not_replayable() or first_obstacle(recorder.inputs.values()):
@@ -274,6 +265,10 @@ def _gap_for(stop: BaseException, place: str) -> Gap:
     return Gap(f"tracing failed with {type(stop).__name__}: {cause}", place, resumable=False)
 
 
+def _has_dimensions(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and tensor.ndim > 0
+
+
 def _layouts(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
     return [
         list(map(read, tensors)) for read in (torch.Tensor.stride, torch.Tensor.is_conj, torch.Tensor.is_neg)
@@ -293,15 +288,3 @@ def _parameter_names(function: Any) -> list[str]:
     except (TypeError, ValueError):
         return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
-def _stand_in_for_meta_weights(reach: Reach, recorder: Recorder, device: torch.device) -> set[int]:
-    """Lets a model with no weights be traced as if it were on `device`. Returns the stand-ins' ids."""
-    made: dict[int, torch.Tensor] = {}
-    for table in reach.dicts:
-        for key, value in list(dict.items(table)):
-            if isinstance(value, torch.Tensor) and value.is_meta:
-                if id(value) not in made:
-                    made[id(value)] = recorder.stand_in(value, device, reach.names[id(value)])
-                table[key] = made[id(value)]
-    return set(map(id, made.values()))

@@ -13,8 +13,8 @@ import numpy as np
 
 from snugfit._call import objects
 from snugfit._call.patches import ThreadPatch
-from snugfit_fx_tracing._reach import Binding, Reach
-from snugfit_fx_tracing._state import Change, Snapshot
+from snugfit_fx_tracing._guards.reach import Binding, Reach
+from snugfit_fx_tracing._guards.state import Change, Snapshot
 from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
 
 _PRINT = ThreadPatch(builtins, "print")
@@ -24,7 +24,7 @@ class Undo:
     """After `undone()` ends, the model and the arguments are as they were, and the changes are listed."""
 
     def __init__(self, reach: Reach, arguments: Sequence[Any]) -> None:
-        self._snapshot = Snapshot(reach)
+        self._snapshots = [Snapshot(reach)]
         self._arguments = [(value, objects.read(value)) for value in arguments]
         self.changes: list[Change] = []
         self.printed: list[tuple[str, dict[str, Any]]] = []
@@ -32,7 +32,11 @@ class Undo:
 
     @property
     def gap(self) -> str | None:
-        return self._snapshot.gap
+        return next((each.gap for each in self._snapshots if each.gap), None)
+
+    def include(self, reach: Reach) -> None:
+        """State that the trace has not been able to touch so far."""
+        self._snapshots.append(Snapshot(reach))
 
     @contextmanager
     def undone(self) -> Iterator[None]:
@@ -48,7 +52,7 @@ class Undo:
                 _set_random_state(before)
 
     def restore(self) -> None:
-        self.changes = self._snapshot.undo()
+        self.changes = [change for each in reversed(self._snapshots) for change in each.undo()]
         for value, before in self._arguments:
             after = objects.read(value)
             same = after[:2] == before[:2] and len(after.values) == len(before.values)

@@ -23,10 +23,10 @@ from snugfit._torch_private import allow_writes_with_gradients
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
-from snugfit_fx_tracing._reach import reach_from
+from snugfit_fx_tracing._guards.dependencies import Dependencies
+from snugfit_fx_tracing._guards.state import tensors_in
 from snugfit_fx_tracing._recorder import Recorder, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
-from snugfit_fx_tracing._state import StateGuard
 from snugfit_fx_tracing._traced import Traced, become, traced_of, value_of, without_data
 
 _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
@@ -182,10 +182,10 @@ def _as_it_is(graph: fx.Graph, inputs: Sequence[torch.Tensor], held_bytes: int) 
 
 
 def run_in_parts(call: Call, run: RunPart) -> Any:
-    reach = reach_from([inspect.unwrap(call.function), call.function, *call._foreign], ())
-    names, weights = reach.names, filter(is_ordinary, StateGuard(reach).tensors())
+    state = Dependencies([inspect.unwrap(call.function), call.function, *call._foreign])
+    names, weights = state.names, filter(is_ordinary, tensors_in(state.found()[0]))
     recorder = _PartRecorder(lambda value: names.get(id(value)), run, list(weights))
-    del reach, weights  # They would keep alive what the call replaces.
+    del state, weights  # They would keep alive what the call replaces.
     try:
         result = run_recorded(recorder, call)
         recorder.flush()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import sys
 import sysconfig
 from functools import cache
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -15,6 +17,8 @@ import snugfit
 _STANDARD = os.path.dirname(sysconfig.get_path("stdlib") + os.sep)
 _OURS = (os.path.dirname(snugfit.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_PACKAGES = ("autochunk", "autoparallel", "elixir_chunk", "fx_tracing", "kernels", "meta_prop", "monitor")
+_ENGINE = {"snugfit", *(f"snugfit_{name}" for name in _PACKAGES)}
 
 
 @cache
@@ -25,6 +29,45 @@ def is_standard(filename: str) -> bool:
 @cache
 def is_library(filename: str) -> bool:
     return _is_installed(filename) or is_standard(filename) or filename.startswith((*_OURS, _TORCH))
+
+
+class Author(enum.Enum):
+    USER = enum.auto()
+    PACKAGE = enum.auto()
+    """Any other that is installed."""
+    TORCH = enum.auto()
+    NUMPY = enum.auto()
+    STANDARD = enum.auto()
+    SNUGFIT = enum.auto()
+
+
+def author_of(code: CodeType | None, table: dict[str, Any]) -> Author:
+    """Of code whose globals are `table`, or of the Python module that has those globals."""
+    filename = code.co_filename if code else "<"
+    if filename.startswith("<") and type(own := dict.get(table, "__file__")) is str:
+        filename = own  # Generated code, such as the `__init__` of a dataclass.
+    package = str(dict.get(table, "__name__")).partition(".")[0]
+    if filename == "<" and package != "__main__":
+        filename = next(
+            iter(dict.get(table, "__path__") or ()), "<frozen>" if _is_native(table) else filename
+        )
+    return _author(filename, package)
+
+
+def _is_native(table: dict[str, Any]) -> bool:
+    name = str(dict.get(table, "__name__"))
+    return name in sys.builtin_module_names or name.startswith("torch.")
+
+
+@cache
+def _author(filename: str, package: str) -> Author:
+    if package in _ENGINE:
+        return Author.SNUGFIT
+    if not is_library(filename):
+        return Author.USER
+    if package in ("torch", "numpy"):
+        return Author[package.upper()]
+    return Author.STANDARD if is_standard(filename) else Author.PACKAGE
 
 
 def file_of(cls: type) -> str:

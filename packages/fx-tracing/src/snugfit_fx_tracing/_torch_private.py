@@ -94,6 +94,15 @@ class DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return self._handle(func, args, kwargs or {})
 
+    @contextmanager
+    def wrapped_by(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        handle = self._handle
+        try:
+            self._handle = wrap(handle)
+            yield
+        finally:
+            self._handle = handle
+
     @property
     def is_active(self) -> bool:
         """The model's code is running, and not the handler."""

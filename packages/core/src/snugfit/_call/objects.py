@@ -45,7 +45,7 @@ _SEALED = (
     torch.Tensor,
 )
 _BASES = (OrderedDict, defaultdict, dict, list, tuple, deque, set, frozenset, types.SimpleNamespace)
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Contents(NamedTuple):
@@ -74,8 +74,7 @@ def base_of(cls: type) -> type | None:
         if issubclass(cls, base):
             return base
     written_in_python = all(
-        parent.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-        and "pybind11" not in parent.__module__
+        parent.__flags__ & (HEAP_TYPE | _IMMUTABLE_TYPE) == HEAP_TYPE and "pybind11" not in parent.__module__
         for parent in cls.__mro__[:-1]
     )
     return object if written_in_python and cls is not object else None
@@ -86,6 +85,11 @@ def slots_of(cls: type) -> dict[str, Any]:
     owners = [parent for parent in cls.__mro__ if "__slots__" in vars(parent) or parent is defaultdict]
     members = (item for parent in owners for item in vars(parent).items())
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+
+
+def is_tensor(value: object) -> bool:
+    """`isinstance` would ask the object for its `__class__`, which a proxy answers with code of its own."""
+    return issubclass(type(value), torch.Tensor)
 
 
 def instance_dict(value: object) -> dict[str, Any] | None:

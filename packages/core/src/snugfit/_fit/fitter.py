@@ -175,6 +175,11 @@ class Fitter(Sealed):
     def _warn_about(self, trace: Trace, fitted: FittedGraph | None = None) -> None:
         for reason in trace.unverified_with(fitted):
             self.warn_unverified(reason)
+        for what in getattr(trace.capture, "blind_spots", ()):
+            self._warn_once(
+                f"The model is traced again on every call, because it reads {what}, where snugfit cannot see "
+                "a change. Read that outside the call, and pass in the value."
+            )
 
     def warn_unverified(self, reason: str) -> None:
         self._warn_once(f"The budget is unverified: {reason}. The parts that can be traced are fitted.")

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
-import torch
-
 from snugfit._call import objects
 from snugfit._errors import SnugfitError
 
@@ -44,8 +42,7 @@ def _select(result: Any, kept: tuple[str, ...]) -> Any:
     present = [name for name, value in fields.items() if value is not None]
     if missing := [name for name in kept if name not in present]:
         has = f"has {present}" if present else "has no named fields"
-        name = "Tensor" if isinstance(result, torch.Tensor) else cls.__name__  # Not a tracer's subclass.
-        raise SnugfitError(f"outputs={kept} asks for {missing[0]!r}, but the model's {name} {has}.")
+        raise SnugfitError(f"outputs={kept} asks for {missing[0]!r}, but the model's {cls.__name__} {has}.")
     dropped = tuple(name for name in present if name not in kept)
     if not dropped:
         return result

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import pickle
 import zlib
-from collections import OrderedDict
-from collections.abc import Iterator
-from itertools import chain, compress
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress, repeat
 from operator import attrgetter, is_
+from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from snugfit._call import objects
-from snugfit_fx_tracing._reach import MISSING, RANDOM_STATES, Binding, Reach, items_of
+from snugfit_fx_tracing._guards.reach import (
+    MISSING,
+    RANDOM_STATES,
+    Binding,
+    Reach,
+    View,
+    items_of,
+    keys_of,
+    table_of,
+    values_of,
+)
 
 _traits = attrgetter("shape", "dtype", "device", "requires_grad", "__class__")
 
@@ -26,11 +36,12 @@ class Snapshot:
     """The contents of everything reached, to compare and put back after one trace."""
 
     def __init__(self, reach: Reach) -> None:
-        tables = [*reach.dicts, *(each for each in reach.long if isinstance(each, dict))]
+        tables = [*reach.dicts, *(each for each in reach.long if issubclass(type(each), dict))]
         sequences = [*reach.sequences, *(each for each in reach.long if not isinstance(each, dict))]
         self._dicts = [(table, dict(items_of(table))) for table in tables]
         self._sequences = [(each, objects.read(each)) for each in sequences if not isinstance(each, tuple)]
         self._bindings = [(binding, binding.get()) for binding in reach.bindings]
+        self._namespaces = [(each, set(table_of(each))) for each in reach.namespaces]
         self._arrays = [(array, array.copy()) for array in reach.arrays if array.nbytes <= 1 << 24]
         self._generators = [
             (each, read, write, read(each))
@@ -59,6 +70,12 @@ class Snapshot:
             if binding.get() is not value:
                 changes.append((binding, binding.get()))
                 binding.set(value)
+        for namespace, names in self._namespaces:
+            for name in table_of(namespace).keys() - names:
+                value = (binding := Binding(namespace, name)).get()
+                if not name.startswith("__") and not issubclass(type(value), ModuleType):
+                    changes.append((binding, value))
+                    binding.set(MISSING)
         for array, copy in self._arrays:
             if array.tobytes() != copy.tobytes():
                 array[...], self.gap = copy, "the call changes a NumPy array"
@@ -85,28 +102,29 @@ class StateGuard:
     """
 
     def __init__(self, reach: Reach) -> None:
-        self._empty = [each for each in (*reach.dicts, *reach.sequences) if _is_plain_and_empty(each)]
+        containers = [*reach.dicts, *reach.sequences]
+        self._empty = [each for each in containers if _is_plain_and_empty(each)]
         dicts = [each for each in reach.dicts if not _is_plain_and_empty(each)]
-        sequences = [each for each in reach.sequences if not _is_plain_and_empty(each)]
-        self._sized = [*dicts, *sequences, *reach.long]
+        sequences = [_without_own_code(each) for each in reach.sequences if not _is_plain_and_empty(each)]
+        self._sized = [*map(dict.keys, dicts), *sequences, *reach.views, *map(table_of, reach.namespaces)]
+        self._sized += map(_without_own_code, reach.long)
         self._lengths = list(map(len, self._sized))
         # Views follow their dicts, so they are made once. A module's own keys change only with its values.
-        keys = [each for each in dicts if "_parameters" not in dict.keys(each)]
-        parts = [*map(_values_of, dicts), *keys, *sequences]
-        self._plain = [part for part in parts if not any(map(_is_tensor, part))]
-        self._mixed = [part for part in parts if any(map(_is_tensor, part))]
-        self._bindings, self._arrays = reach.bindings, reach.arrays
-        self._instances, self._classes = reach.instances, list(map(type, reach.instances))
+        keys = [keys_of(each) for each in dicts if "_parameters" not in dict.keys(each)]
+        parts = [*map(values_of, dicts), *keys, *sequences, *reach.views]
+        self._plain = [part for part in parts if not any(map(objects.is_tensor, part))]
+        self._mixed = [part for part in parts if any(map(objects.is_tensor, part))]
+        self._bindings, self._arrays = _Bindings(reach.bindings), [*reach.arrays]
+        self._instances, self._classes = [*reach.instances], list(map(type, reach.instances))
         values = self._read_mixed()
-        self._is_tensor = list(map(_is_tensor, values))
+        self._is_tensor = list(map(objects.is_tensor, values))
         self._is_other = [not flag for flag in self._is_tensor]
         self._others, self._sums = list(self._read_others(values)), self._checksums()
         tensors = self.tensors()
         # What is stored on a tensor, such as a scale, goes with it when the tensor is replaced.
         self._is_annotated = [bool(vars(tensor)) for tensor in tensors]
         self._annotations = list(map(vars, compress(tensors, self._is_annotated)))
-        self.has_lazy_weights = any(map(torch.nn.parameter.is_lazy, tensors))
-        self._traits = None if self.has_lazy_weights else list(map(_traits, tensors))
+        self._traits = None if any(map(torch.nn.parameter.is_lazy, tensors)) else list(map(_traits, tensors))
 
     def tensors(self) -> list[torch.Tensor]:
         return list(compress(self._read_mixed(), self._is_tensor))
@@ -117,7 +135,10 @@ class StateGuard:
             return None
         if list(map(type, self._instances)) != self._classes:
             return None
-        values = self._read_mixed()
+        try:
+            values = self._read_mixed()
+        except ValueError:  # A closure's variable was deleted.
+            return None
         if not all(map(is_, self._read_others(values), self._others)):
             # A list, as another thread could change a dict between two calls of a Python function.
             others = list(self._read_others(values))
@@ -132,7 +153,7 @@ class StateGuard:
         return tensors if unchanged and self._checksums() == self._sums else None
 
     def _read_mixed(self) -> list[Any]:
-        return [*chain.from_iterable(self._mixed), *map(Binding.get, self._bindings)]
+        return [*chain.from_iterable(self._mixed), *self._bindings.read()]
 
     def _read_others(self, mixed: list[Any]) -> Iterator[Any]:
         return chain.from_iterable([*self._plain, compress(mixed, self._is_other)])
@@ -141,12 +162,44 @@ class StateGuard:
         return [(a.shape, a.dtype, zlib.crc32(np.ascontiguousarray(a).tobytes())) for a in self._arrays]
 
 
-def _values_of(table: Any) -> Any:
-    return OrderedDict.values(table) if isinstance(table, OrderedDict) else dict.values(table)
+def tensors_in(reach: Reach) -> list[torch.Tensor]:
+    items = chain(*map(values_of, reach.dicts), *map(_without_own_code, reach.sequences))
+    return list(filter(objects.is_tensor, chain(items, map(Binding.get, reach.bindings))))
 
 
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, torch.Tensor)
+class _Bindings:
+    """Reads many bindings, most of them in C loops."""
+
+    def __init__(self, bindings: Sequence[Binding]) -> None:
+        groups: dict[Any, list[Binding]] = {dict.get: [], MappingProxyType.get: [], getattr: [], None: []}
+        for binding in bindings:
+            groups[_reader_of(binding)].append(binding)
+        self._others = groups.pop(None)
+        self._groups = [
+            (read, [table_of(each.owner) for each in group], [each.name for each in group])
+            for read, group in groups.items()
+        ]
+
+    def read(self) -> list[Any]:
+        values = list(map(Binding.get, self._others))
+        for read, owners, names in self._groups:
+            values += map(read, owners, names, repeat(MISSING))
+        return values
+
+
+def _reader_of(binding: Binding) -> Any:
+    kind = type(binding.owner)
+    if kind is FunctionType or (kind is CellType and binding.get() is not MISSING):
+        return getattr
+    return dict.get if kind is dict else MappingProxyType.get if issubclass(kind, type) else None
+
+
+def _without_own_code(container: Any) -> Any:
+    """A subclass may refuse `len`, or iterate over something else."""
+    base: Any = objects.base_of(type(container))
+    if type(container) is base:
+        return container
+    return keys_of(container) if issubclass(base, dict) else View(base.__iter__, container)
 
 
 def _is_plain_and_empty(container: Any) -> bool:
@@ -154,4 +207,4 @@ def _is_plain_and_empty(container: Any) -> bool:
 
 
 def _is_equivalent(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, objects.SCALARS) and repr(a) == repr(b))
+    return a is b or (type(a) is type(b) and objects.is_scalar(type(a)) and repr(a) == repr(b))

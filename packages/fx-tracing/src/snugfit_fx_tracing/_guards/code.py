@@ -1,0 +1,48 @@
+"""The names that a piece of code can look up, read from its bytecode."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_BY_COMPUTED_NAME = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "import_module"}
+
+
+@dataclass(frozen=True)
+class Names:
+    variables: tuple[str, ...]
+    """The globals that it reads or writes."""
+    words: frozenset[str]
+    """Each variable, attribute and string in it, since `getattr(settings, "SCALE")` names one too."""
+    imports: tuple[str, ...]
+    """The modules that it imports; a relative one with its leading dots."""
+
+    @property
+    def computes_names(self) -> bool:
+        return not self.words.isdisjoint(_BY_COMPUTED_NAME)
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def names_in(code: types.CodeType) -> Names:
+    variables, imports, constants = dict[str, None](), [], [0, None]
+    for step in dis.get_instructions(code):
+        if step.opname.endswith("_GLOBAL") or step.opname in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            variables[step.argval] = None
+        elif step.opname == "IMPORT_NAME":  # It follows its level and its list of names.
+            imports.append("." * constants[-2] + step.argval)  # type: ignore[operator]
+        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(step.argval)
+    flat = (each for constant in constants for each in (constant if type(constant) is tuple else [constant]))
+    strings = (each for each in flat if type(each) is str)
+    words = frozenset([*code.co_names, *code.co_freevars, *strings])
+    return Names(tuple(variables), words, tuple(imports))
+
+
+def with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from with_nested(constant)

@@ -1,0 +1,143 @@
+"""Sees each piece of Python that runs during a trace, through the interpreter's profile hook."""
+
+from __future__ import annotations
+
+import builtins
+import datetime
+import importlib
+import io
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from snugfit._call import objects
+from snugfit._call.interrupts import set_profiler
+from snugfit_fx_tracing._guards.dependencies import Dependencies
+from snugfit_fx_tracing._guards.reach import View
+from snugfit_fx_tracing._provenance import Author, author_of
+
+_FILES = "the file system"
+_UNREPEATABLE: dict[Any, str] = {
+    **{each: "the clock" for each in vars(time).values() if callable(each) and each is not time.sleep},
+    **dict.fromkeys((datetime.datetime.now, datetime.datetime.utcnow, datetime.date.today), "the clock"),
+    **dict.fromkeys((io.open, os.stat, os.lstat, os.listdir, os.scandir, os.access, os.read), _FILES),
+    os.urandom: "the system's random numbers",
+    builtins.input: "the terminal",
+}
+_GETTERS = {
+    each
+    for name, each in vars(torch._C).items()
+    if name.startswith(("_get_", "get_", "is_", "_is_")) and isinstance(each, type(len))
+}
+"""Those that take no argument read one of torch's settings."""
+# What these do has no bearing on the call's result.
+_UNWATCHED_FILES = ("<frozen importlib", logging.__file__, warnings.__file__)
+
+
+class FrameWatch:
+    """`on_found` is called whenever `dependencies` may have grown."""
+
+    def __init__(self, dependencies: Dependencies, on_found: Callable[[], None]) -> None:
+        self._dependencies, self._on_found = dependencies, on_found
+        self._seen: dict[tuple[int, int], object] = {}
+        self._builtins = {*_UNREPEATABLE, *_GETTERS}
+        self._unwatched: FrameType | None = None
+        self._outer: Any = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        outer = sys.getprofile()
+        self._outer, hook = outer if callable(outer) else None, self._hook
+        try:
+            sys.setprofile(hook)
+            yield
+            if sys.getprofile() != hook:
+                self._dependencies.blind_spots.append("state that a profiler inside it hid")
+        finally:
+            set_profiler(outer)
+            self._unwatched = None
+
+    def paused(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, unwatched. The recorder makes a hundred calls for each of the model's."""
+
+        def run(*args: Any) -> Any:
+            hook = sys.getprofile()
+            sys.setprofile(self._outer)
+            try:
+                return function(*args)
+            finally:
+                sys.setprofile(hook)
+
+        return run
+
+    def _hook(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._outer is not None:
+            self._outer(frame, event, argument)
+        if self._unwatched is not None:
+            if frame is self._unwatched and event == "return":
+                self._unwatched = None
+                self._on_found()  # A module that the call names may have been imported.
+        elif event == "call":
+            if (id(frame.f_code), id(frame.f_globals)) not in self._seen:
+                self._enter(frame)
+        elif event == "c_call" and argument in self._builtins:
+            self._builtin(frame, argument)
+
+    def _enter(self, frame: FrameType) -> None:
+        code, table = frame.f_code, frame.f_globals
+        if code.co_filename.startswith(_UNWATCHED_FILES):
+            self._unwatched = frame
+        elif code is importlib.import_module.__code__:
+            self._dependencies.imported(frame.f_locals["name"])
+        else:
+            self._seen[id(code), id(table)] = code, table
+            if table is vars(os) and code.co_qualname.startswith("_Environ."):
+                self._dependencies.watch(_ENVIRONMENT)
+            self._dependencies.ran(code, table)
+            if author_of(code, table) not in (Author.TORCH, Author.SNUGFIT):
+                self._on_found()
+
+    def _builtin(self, frame: FrameType, function: Any) -> None:
+        caller: FrameType | None = frame
+        while caller and author_of(caller.f_code, caller.f_globals) in _ON_BEHALF:
+            if caller.f_code.co_name == "_run_traced":
+                return
+            caller = caller.f_back
+        if caller is None or author_of(caller.f_code, caller.f_globals) is not Author.USER:
+            return
+        if function in _GETTERS:
+            self._builtins.remove(function)
+            self._dependencies.settings.append(View(_setting, function))
+        elif not _is_housekeeping(frame, caller):
+            self._builtins.remove(function)
+            place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+            self._dependencies.blind_spots.append(f"{_UNREPEATABLE[function]} ({place})")
+
+
+_ON_BEHALF = (Author.STANDARD, Author.NUMPY, Author.TORCH, Author.SNUGFIT)
+_ENVIRONMENT = View(lambda table: [*table, *table.values()], vars(os.environ)["_data"])
+
+
+def _is_housekeeping(frame: FrameType, caller: FrameType) -> bool:
+    """Torch reads clocks and source files for itself. Only `torch.load` does so for its caller."""
+    while frame is not caller and frame.f_back is not None:
+        if author_of(frame.f_code, frame.f_globals) is Author.TORCH:
+            return frame.f_globals is not vars(torch.serialization)
+        frame = frame.f_back
+    return False
+
+
+def _setting(getter: Callable[[], Any]) -> list[Any]:
+    try:
+        value = getter()
+    except TypeError:
+        return []
+    return [value] * objects.is_scalar(type(value))
