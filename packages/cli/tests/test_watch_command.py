@@ -14,6 +14,7 @@ import pynvml
 import pytest
 from typer.testing import CliRunner
 
+from snugfit import SnugfitError
 from snugfit_cli._app import app
 from snugfit_monitor import _cards, _command
 
@@ -286,3 +287,10 @@ def test_on_a_real_card():
     assert (result.returncode, report["returncode"]) == (1, 0), result.stderr
     # The rest is the CUDA context.
     assert 2048 * MIB < max(each["peak_bytes"] for each in report["gpus"]) < 3500 * MIB
+
+
+def test_a_system_with_no_proc_is_told_so(no_gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    with pytest.raises(SnugfitError, match="needs /proc"):
+        _command.watch_command(["touch", str(tmp_path / "ran")], None, lambda reading: False)
+    assert not (tmp_path / "ran").exists()

@@ -28,7 +28,12 @@ def watch_command(
 ) -> CommandReading:
     if os.name != "posix":
         raise SnugfitError("Watching a command needs Linux or macOS. On Windows, run it under WSL.")
-    tree, cards = Tree(), Cards()
+    try:
+        tree, cards = Tree(), Cards()
+    except psutil.NoSuchProcess:
+        raise SnugfitError(
+            "Watching a command needs /proc, which this system hides. It was not run."
+        ) from None
 
     def reading(returncode: int | None = None, *notes: str) -> CommandReading:
         return CommandReading(
