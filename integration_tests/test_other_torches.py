@@ -1,14 +1,18 @@
 """Builds of torch without CUDA, and versions that snugfit was not tested with."""
 
 import ast
+import pkgutil
+import re
 import subprocess
 import sys
+from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
-import torch  # noqa: F401  (the names are looked up in the imported torch)
+import torch
 
-from snugfit._torch_names import missing_names, private_names
+from snugfit._torch_names import missing_names, name_in, private_names
 
 ROOT = Path(__file__).parents[1]
 
@@ -85,10 +89,41 @@ from snugfit_fx_tracing import symbolic_trace
     assert done.stderr.count("torch 2.99.0 has no torch._C._jit_interpret_graph, so") == 1
 
 
-def test_this_torch_has_every_private_name():
-    files = [*ROOT.glob("kernels/src/**/*.py"), *ROOT.glob("p*/*/src/**/*private.py")]
-    assert len(files) > 10
-    assert {each: names for each in files if (names := missing_names(each.read_text("utf-8")))} == {}
+@pytest.fixture(scope="module")
+def sources():
+    """Every module's text, with the private names that are found in it."""
+    files = [*ROOT.glob("kernels/src/**/*.py"), *ROOT.glob("p*/*/src/**/*.py")]
+    assert len(files) > 200
+    return {each: (text := each.read_text("utf-8"), private_names(text)) for each in files}
+
+
+def test_this_torch_has_every_private_name(sources):
+    for name in {name for _, names in sources.values() for name in names}:
+        with suppress(AttributeError):  # The search itself looks only into modules that are imported.
+            pkgutil.resolve_name(name)
+    found = {each: missing_names(text) for each, (text, names) in sources.items() if names}
+    assert {each: missing for each, missing in found.items() if missing} == {}
+
+
+def test_the_search_finds_each_private_name_that_the_text_shows(sources):
+    """So a new way to reach one, such as an alias from another module, cannot go unchecked."""
+    written = re.compile(r"\b(?:torch|aten|_C|_Tensor|Tensor)(?:\.[a-zA-Z]\w*)*\.(_[a-zA-Z]\w*)|\b_C\.(\w+)")
+    count, unseen = 0, []
+    for file, (text, names) in sources.items():
+        code = re.sub(r'(?s)""".*?"""|"[^"\n]*"|#[^\n]*', "", text)
+        parts = {part for name in names for part in name.split(".")} | set(
+            re.findall(r'attr\(.*"(\w+)"', text)
+        )
+        used = {private or in_c for private, in_c in written.findall(code)}
+        count, unseen = count + len(used), unseen + [f"{file.name}: {each}" for each in used - parts]
+    assert count > 100 and unseen == []
+
+
+@pytest.mark.parametrize("name", ["torch.ops.aten._gone", "torch.ops.aten._softmax.gone", "torch._C._gone"])
+def test_a_name_that_a_table_holds_as_a_string_is_read_from_its_error(name):
+    with pytest.raises(AttributeError) as caught:
+        attrgetter(name.removeprefix("torch."))(torch)
+    assert name_in(caught.value) == [name] and name_in(AttributeError(obj=re, name="gone")) == []
 
 
 @pytest.mark.parametrize(
@@ -105,6 +140,8 @@ def test_this_torch_has_every_private_name():
         ("ops, _ = torch.ops.aten, 1\nops._gone.default", ["torch.ops.aten._gone.default"]),
         ("from ours import aten\naten._softmax.gone", ["torch.ops.aten._softmax.gone"]),
         ("if hasattr(torch._C, '_gone'):\n    torch._C._gone()", []),
+        ("getattr(torch._C, '_gone'), getattr(torch._C, '_spare', None)", ["torch._C._gone"]),
+        ("hasattr(other, 'default'), aten._gone.default", ["torch.ops.aten._gone.default"]),
         ("self._gone, torch.__gone__, torch._C._DisableAutocast", []),
     ],
 )

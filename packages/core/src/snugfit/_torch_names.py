@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any
 
 # Our modules share `aten` by importing it from each other.
@@ -22,7 +23,7 @@ _OPTIONAL_BACKENDS = {
 
 
 def private_names(source: str) -> set[str]:
-    """In full, as in "torch._C._DisableAutocast". One that the source asks `hasattr` about is left out."""
+    """In full, as in "torch._C._DisableAutocast". One that the source can do without is left out."""
     nodes = list(ast.walk(ast.parse(source)))
     imported = [pair for node in nodes for pair in _imported(node)]
     aliases = _USUAL_ALIASES | {alias: name for alias, name in imported if alias}
@@ -32,8 +33,20 @@ def private_names(source: str) -> set[str]:
     inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     chains = (node for node in nodes if isinstance(node, ast.Attribute) and node not in inner)
     names = {name for _, name in imported} | {_full_name(node, aliases) for node in chains}
-    optional = {name for node in nodes for name in _asked_about(node)}
-    return {name for name in names if _PRIVATE.search(name) and optional.isdisjoint(name.split("."))}
+    asked = [each for node in nodes for each in _asked_by_string(node, aliases)]
+    names |= {name for name, _ in asked}
+    optional = tuple(f"{name}." for name, is_optional in asked if is_optional)
+    return {name for name in names if _PRIVATE.search(name) and not f"{name}.".startswith(optional)}
+
+
+def name_in(error: Exception) -> list[str]:
+    """The name of torch's that an error is about, if any. Tables of operators hold theirs as strings."""
+    owner = getattr(error, "obj", None)
+    if type(owner).__name__ == "OpOverloadPacket":
+        path = f"torch.ops.{owner}"
+    else:
+        path = owner.__name__ if isinstance(owner, ModuleType) else ""
+    return [f"{path}.{getattr(error, 'name', '')}"] if path.partition(".")[0] == "torch" else []
 
 
 def missing_names(source: str) -> list[str]:
@@ -64,10 +77,14 @@ def _assigned(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
             yield target, value
 
 
-def _asked_about(node: ast.AST) -> Iterator[object]:
+def _asked_by_string(node: ast.AST, aliases: dict[str, str]) -> Iterator[tuple[str, bool]]:
+    """A name, and whether it may be absent."""
     match node:
-        case ast.Call(func=ast.Name(id="hasattr" | "getattr"), args=[_, ast.Constant(value=name), *_]):
-            yield name
+        case ast.Call(
+            func=ast.Name(id="hasattr" | "getattr" as how),
+            args=[owner, ast.Constant(value=str(name)), *default],
+        ) if path := _full_name(owner, aliases):
+            yield f"{path}.{name}", how == "hasattr" or bool(default)
 
 
 def _full_name(node: ast.expr, aliases: dict[str, str]) -> str:

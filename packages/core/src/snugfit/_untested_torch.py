@@ -39,10 +39,12 @@ class _Finder:
 
 class _CheckingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
+        from snugfit._torch_names import name_in
+
         try:
             super().exec_module(module)
         except (AttributeError, ImportError) as error:
-            if missing := self._missing():
+            if missing := self._missing() or name_in(error):
                 raise SnugfitError(self._message(missing, "cannot be imported")) from error
             raise
         if missing := [name for name in self._missing() if name not in _told]:
