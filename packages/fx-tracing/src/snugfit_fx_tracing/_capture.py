@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from operator import getitem
@@ -17,6 +17,7 @@ from torch import fx
 from snugfit import SnugfitError
 from snugfit._call.call import with_leaves
 from snugfit._call.capture import RunPart
+from snugfit._call.lines import Line
 from snugfit._call.objects import Sealed
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.infer import CPU
@@ -30,6 +31,7 @@ from snugfit_fx_tracing._in_parts import run_in_parts
 from snugfit_fx_tracing._questions import lengthened, pattern_of, question_about, same_answer
 from snugfit_fx_tracing._recorder import Recorder, first_obstacle, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
+from snugfit_fx_tracing._size_conditions import SizeConditions
 from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
 from snugfit_fx_tracing._traced import NeedsValues, Untraceable, become
 
@@ -41,7 +43,11 @@ class RecordedCall:
     """
 
     def __init__(
-        self, call: Call, hidden: Mapping[int, torch.Tensor] | None = None, device: Any = None
+        self,
+        call: Call,
+        hidden: Mapping[int, torch.Tensor] | None = None,
+        device: Any = None,
+        sizes: SizeConditions | None = None,
     ) -> None:
         self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
         classes = {type(each) for each in call._containers}
@@ -53,7 +59,7 @@ class RecordedCall:
         self._device = device or next(present, CPU)
         names = state.names
         recorder = Recorder(lambda value: names.get(id(value)))
-        outputs = self._trace(call, state, recorder, hidden or {})
+        outputs = self._trace(call, state, recorder, hidden or {}, sizes)
         self._settle_escapes(recorder, call)
         self._single_use |= self.gap is None and not state.is_repeatable
         self.blind_spots = state.blind_spots if self.gap is None else []
@@ -78,12 +84,17 @@ class RecordedCall:
         return self.gap is not None or bool(self._effects)
 
     def _trace(
-        self, call: Call, state: TracedState, recorder: Recorder, hidden: Mapping[int, Any]
+        self,
+        call: Call,
+        state: TracedState,
+        recorder: Recorder,
+        hidden: Mapping[int, Any],
+        sizes: SizeConditions | None,
     ) -> list[fx.Node]:
         given = self._with_placeholders(call, recorder, hidden)
         try:
             with state.undone(recorder, self._device, given._containers) as undo:
-                result = run_recorded(recorder, given)
+                result = run_recorded(recorder, given, sizes and sizes.of(recorder))
         except SnugfitError:
             raise
         except (NeedsValues, Exception) as stop:
@@ -209,14 +220,33 @@ class RecordedCall:
     def _has_pattern(self, leaf: fx.Node, value: torch.Tensor) -> bool:
         return self._patterns[leaf] is not None and pattern_of(value) == self._patterns[leaf]
 
+    def along(
+        self, call: Call, line: Line, traced: Mapping[int, RecordedCall], end: int
+    ) -> tuple[RecordedCall, Callable[[int], bool]] | None:
+        """A capture at `end`, and a test of whether the model takes its path at an earlier position."""
+        if any(question.is_periodic for question, _ in self.guards):
+            return None
+        conditions = SizeConditions(line, {at: each.graph for at, each in traced.items()}, end)
+        if (far := self._resized(call, line.at(end), conditions)) is None:
+            return None
+        # An answer that grows, such as the sum of a mask, is a size that no symbol stands for.
+        answers = {repr([answer for _, answer in each.guards]) for each in (far, *traced.values())}
+        holds_at = conditions.holds_at() if len(answers) == 1 else None
+        return holds_at and (far, holds_at)
+
     def at_sizes(self, call: Call, sizes: Sequence[int]) -> RecordedCall | None:
+        return self._resized(call, sizes, None)
+
+    def _resized(
+        self, call: Call, sizes: Sequence[int], conditions: SizeConditions | None
+    ) -> RecordedCall | None:
         if self._single_use or self.gap is not None:
             return None
-        supply, hidden = iter(sizes), {}
+        supply, hidden = iter(zip(sizes, conditions.arguments() if conditions else sizes, strict=True)), {}
         read = {id(call.tensors[self._places[self._placeholders.index(leaf)]]) for leaf in self._patterns}
 
         def resize(tensor: torch.Tensor) -> torch.Tensor:
-            shape = [next(supply) for _ in tensor.shape]
+            shape = [next(supply)[0] for _ in tensor.shape]
             if shape == list(tensor.shape):
                 return tensor
             strides = dense_strides(shape, memory_order(TensorMetadata.of(tensor)))
@@ -228,7 +258,8 @@ class RecordedCall:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                other = RecordedCall(with_leaves(call, resize, lambda _: next(supply)), hidden, self._device)
+                resized = with_leaves(call, resize, lambda _: next(supply)[1])
+                other = RecordedCall(resized, hidden, self._device, conditions)
             except SnugfitError:
                 return None
         return other if other.gap is None else None

@@ -19,6 +19,7 @@ from snugfit.plugin import TensorMetadata
 # Enough for the checks that models make on masks and positions; far too little for a layer's activations.
 _MOST_NODES, _FLAT_BYTES, _BYTES_PER_POSITION = 200, 1 << 18, 96
 _ALLOCATION_BYTES = 512
+_PERIODIC = {getattr(torch.ops.aten, name) for name in ("remainder", "fmod", "floor_divide", "div")}
 _IS_BELOW = {torch.ops.aten.lt.Scalar: True, torch.ops.aten.ge.Scalar: False}
 
 
@@ -49,6 +50,11 @@ class Question:
             (m.numel * 8 for node in (*self.leaves, *self.steps) for m in _metadata(node)), default=0
         )
         return sum(size + _ALLOCATION_BYTES for size in made) + (widest if self.steps else 0)
+
+    @property
+    def is_periodic(self) -> bool:
+        """Its answer may be the same at a few lengths, and another between them."""
+        return any(getattr(node.target, "overloadpacket", None) in _PERIODIC for node in self.steps)
 
     def is_cheap(self, positions: int) -> bool:
         return self.peak_bytes <= _FLAT_BYTES + _BYTES_PER_POSITION * positions

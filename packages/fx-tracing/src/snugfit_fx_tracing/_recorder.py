@@ -163,6 +163,13 @@ class Recorder:
     def node_of(self, tensor: torch.Tensor) -> fx.Node:
         return self.locate(tensor)[0]
 
+    def name_in_graph(self, tensor: torch.Tensor) -> str | None:
+        """None for one that neither is an argument nor was computed, such as a weight."""
+        if traced_of(tensor) is None and id(tensor) not in self._placeholders:
+            return None
+        node = self.node_of(tensor)
+        return None if node.meta.get("state") and node.op == "placeholder" else node.name
+
     def locate(self, tensor: torch.Tensor) -> tuple[fx.Node, Storage]:
         if traced := traced_of(tensor):
             if traced.node and traced.memory and traced.node.graph is self.graph:

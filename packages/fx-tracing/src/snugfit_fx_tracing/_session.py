@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from itertools import count
 from typing import Any
@@ -66,7 +66,7 @@ def _run_traced(call: Call) -> Any:
     return call.function(*call.args, **call.kwargs)
 
 
-def run_recorded(recorder: Recorder, call: Call) -> Any:
+def run_recorded(recorder: Recorder, call: Call, mode: AbstractContextManager[Any] | None = None) -> Any:
     owner, steps = getattr(call.function, "__self__", None), count()
 
     def enter_module(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +106,7 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
                 private.below_autograd(),
             ):
                 recording.enter_context(context)
-            with Interceptor(recorder), recorder.mode:
+            with Interceptor(recorder), recorder.mode, mode or nullcontext():
                 return _run_traced(call)
         finally:
             drop_disguises(recorder.alive.values())

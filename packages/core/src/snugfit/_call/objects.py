@@ -17,7 +17,18 @@ import torch
 
 T = TypeVar("T")
 
-SCALARS = (type(None), numbers.Number, str, bytes, range, slice, torch.dtype, torch.device, torch.Size)
+SCALARS: tuple[type, ...] = (
+    type(None),
+    numbers.Number,
+    str,
+    bytes,
+    range,
+    slice,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+)
+SCALARS += (torch.SymInt, torch.SymFloat, torch.SymBool)
 """Compared by value."""
 
 

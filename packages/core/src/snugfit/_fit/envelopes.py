@@ -1,96 +1,105 @@
-"""Knows that a call fits without tracing it, as in decoding, where every step has new sizes.
+"""Proves that a call fits without tracing it, as in decoding, where every step has new sizes.
 
-A call fits if its sizes lie between those of two traced calls that ran the same operators, and the larger
-fits with room to spare. The larger is usually made up: the latest call, carried on in the way it has grown.
+Two traced calls that ran the same operators define a line of sizes. A third, far along that line, is made
+up and traced with its sizes as symbols, which gives every condition that the model's Python puts on them.
+A call between the first and the third that meets those conditions runs the same operators on tensors no
+larger, so it fits if the third does. Any other call is traced.
 """
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from operator import le
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 
 from snugfit._call.call import Call
+from snugfit._call.lines import Line
 from snugfit._fit.traces import Trace, function_key
 from snugfit._torch_private import unobserved
 
-_MOST_FAMILIES, _MOST_POINTS = 8, 6
+_MOST_FAMILIES, _MOST_KEPT = 8, 4
 _GROWTHS = (32.0, 4.0, 1.5)
 # Between two sizes a library may pick a kernel with a larger workspace.
 _MARGIN = 1.1
+# A distance that shares no factor with a stride shows which sizes are rounded to it.
+_STRIDES = 2 * 3 * 5 * 7
 
 
 @dataclass(frozen=True)
-class _Point:
-    sizes: Sequence[int]
-    outline: int
+class _Envelope:
+    line: Line
+    end: int
+    holds_at: Callable[[int], bool]
+    trace: Trace
     peak_bytes: int
-    trace: Trace | None
-    """None for a call that was made up."""
+
+    def covers(self, call: Call) -> bool:
+        position = self.line.position_of(call._sizes)
+        if position is None or not 0 <= position <= self.end:
+            return False
+        return self.holds_at(position) and self.trace.capture.resembles(call)
+
+
+@dataclass
+class _Family:
+    """Calls that differ only in their sizes."""
+
+    traced: list[tuple[Sequence[int], Trace]] = field(default_factory=list)
+    envelopes: list[_Envelope] = field(default_factory=list)
+    misses: int = 0
+    """How many traces in a row have led to no envelope."""
 
 
 class Envelopes:
     def __init__(self) -> None:
-        self._families: OrderedDict[Hashable, list[_Point]] = OrderedDict()
+        self._families: OrderedDict[Hashable, _Family] = OrderedDict()
 
     def around(self, call: Call) -> tuple[Trace, int] | None:
         """A traced call that is like this one, and a bound on this one's peak."""
-        points = self._families.get(_family(call), ())
-        for upper in sorted(points, key=lambda point: point.peak_bytes):
-            if all(map(le, call._sizes, upper.sizes)):
-                for lower in reversed(points):
-                    if (
-                        lower.trace
-                        and _brackets(lower, call._sizes, upper)
-                        and lower.trace.capture.resembles(call)
-                    ):
-                        return lower.trace, int(upper.peak_bytes * _MARGIN)
-        return None
+        family = self._families.get(_key(call))
+        found = next((each for each in family.envelopes if each.covers(call)), None) if family else None
+        return found and (found.trace, found.peak_bytes)
 
     def add(self, call: Call, trace: Trace, budget: int) -> None:
         """`trace` is of a call that fits `budget` as it is."""
-        points = [
-            p for p in self._families.pop(_family(call), ()) if not p.trace or p.trace.capture.is_current()
-        ]
-        points *= any(point.trace for point in points)
-        latest = _Point(call._sizes, trace.outline, trace.peak_bytes, trace)
-        earlier = next((p for p in reversed(points) if p.trace and p.outline == latest.outline), None)
-        points.append(latest)
-        if (
-            earlier is not None
-            and earlier.sizes != latest.sizes
-            and all(map(le, earlier.sizes, latest.sizes))
-        ):
-            points += _made_up(call, trace, earlier, budget)
-        self._families[_family(call)] = points[-_MOST_POINTS:]
+        family = self._families[_key(call)] = self._families.pop(_key(call), None) or _Family()
         if len(self._families) > _MOST_FAMILIES:
             self._families.popitem(last=False)
+        earlier = [(sizes, each) for sizes, each in family.traced if each.capture.is_current()]
+        family.traced = [(call._sizes, trace), *earlier][:_MOST_KEPT]
+        envelopes = [each for each in family.envelopes if each.trace.capture.is_current()]
+        for sizes, other in earlier:
+            if other.outline == trace.outline and (line := Line.through(sizes, call._sizes)):
+                # A model that pins its sizes would otherwise pay for the attempt at each of them.
+                is_due = family.misses.bit_count() <= 1
+                made = _extended(call, trace, line, sizes, other, budget) if is_due else None
+                family.misses = 0 if made else family.misses + 1
+                envelopes += [made] if made else []
+                break
+        family.envelopes = sorted(envelopes[-_MOST_KEPT:], key=lambda each: each.peak_bytes)
 
 
-def _family(call: Call) -> Hashable:
+def _key(call: Call) -> Hashable:
     return function_key(call.function), call._family
 
 
-def _brackets(lower: _Point, sizes: Sequence[int], upper: _Point) -> bool:
-    if lower.outline != upper.outline or not all(map(le, lower.sizes, sizes)):
-        return False
-    # Models branch on whether two lengths are equal, so those that vary must agree on that as well.
-    varying = [
-        (low, size) for low, size, high in zip(lower.sizes, sizes, upper.sizes, strict=True) if low != high
-    ]
-    return len(set(varying)) == len({low for low, _ in varying}) == len({size for _, size in varying})
-
-
-def _made_up(call: Call, trace: Trace, earlier: _Point, budget: int) -> list[_Point]:
-    steps = [now - before for now, before in zip(call._sizes, earlier.sizes, strict=True)]
-    doubling = min(size / step for size, step in zip(call._sizes, steps, strict=True) if step)
+def _extended(
+    call: Call, trace: Trace, line: Line, sizes: Sequence[int], other: Trace, budget: int
+) -> _Envelope | None:
+    if (along := getattr(trace.capture, "along", None)) is None:  # Another package's capture.
+        return None
+    traced = {line.position_of(sizes) or 0: other.capture, line.position_of(call._sizes) or 0: trace.capture}
+    last = max(traced)
+    doubling = min(size / step for size, step in zip(line.at(last), line.step, strict=True) if step)
     for growth in _GROWTHS:
-        times = max(int(doubling * (growth - 1)), 1)
-        sizes = [size + times * step for size, step in zip(call._sizes, steps, strict=True)]
+        further = next(n for n in count(max(int(doubling * (growth - 1)), 2)) if math.gcd(n, _STRIDES) == 1)
         with unobserved():
-            capture = trace.capture.at_sizes(call, sizes)
-        larger = capture and Trace(call, capture=capture)
-        if larger and larger.outline == trace.outline and larger.peak_bytes * _MARGIN <= budget:
-            return [_Point(sizes, larger.outline, larger.peak_bytes, None)]
-    return []
+            found = along(call, line, traced, last + further)
+        if found is not None:
+            far = Trace(call, capture=found[0])
+            peak = int(max(far.peak_bytes, trace.peak_bytes, other.peak_bytes) * _MARGIN)
+            if far.outline == trace.outline and peak <= budget:
+                return _Envelope(line, last + further, found[1], trace, peak)
+    return None
