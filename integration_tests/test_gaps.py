@@ -354,3 +354,25 @@ def test_experts_in_a_loop_train_within_the_budget():
             found = torch.autograd.grad(fitted(x).square().mean(), [*model.parameters()])
     assert_close(found, expected)
     assert usage.peak_bytes <= 6 << 20
+
+
+class SavesItsOwn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.cos(), result := x.sin())
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("budget", ["min", "1GiB"])
+@torch.enable_grad()
+def test_a_gap_follows_a_function_that_saves_tensors(budget):
+    def loss_of(x):
+        y = SavesItsOwn.apply(x * 2)
+        return y[y > 0].sum()
+
+    x = torch.randn(50, 4, requires_grad=True)
+    assert_close(*(torch.autograd.grad(each(x), x) for each in (snugfit.fit(loss_of, budget), loss_of)))

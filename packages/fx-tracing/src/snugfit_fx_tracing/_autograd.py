@@ -140,7 +140,9 @@ def _record_function(
         memory = memory if shared else Storage(item, external=False)
         return recorder.wrap(item, metadata, memory, requires_grad=False)  # `apply` sets that.
 
-    return substitute(result, torch.Tensor, output)
+    result = substitute(result, torch.Tensor, output)
+    _disown(recorder, inner)  # The context holds what was saved, and a later gap must not ask for that.
+    return result
 
 
 def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequence[Any]) -> Any:
@@ -180,13 +182,19 @@ def _since(last: fx.Node) -> list[fx.Node]:
     return [node for node in later if node.op != "placeholder"][::-1]
 
 
+def _disown(recorder: Recorder, nodes: Sequence[fx.Node]) -> None:
+    """The tensors of nodes that leave the graph."""
+    leaving = set(nodes)
+    for key, tensor in list(recorder.alive.items()):
+        if recorder.record_of(tensor).node in leaving:
+            drop_disguises([tensor])
+            del recorder.alive[key]
+
+
 def _forget(recorder: Recorder, context: Any, inner: Sequence[fx.Node]) -> None:
     vars(context).clear()
     context.to_save = context.dirty_tensors = context.non_differentiable = ()
-    for key, tensor in list(recorder.alive.items()):
-        if recorder.record_of(tensor).node in inner:
-            drop_disguises([tensor])
-            del recorder.alive[key]
+    _disown(recorder, inner)
     for node in recorder.graph.nodes:
         if writes := node.meta.get("storage_writes"):
             writes[:] = [each for each in writes if each not in inner]
