@@ -19,6 +19,7 @@ BACKENDS = {
     "any": None,
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 
@@ -84,9 +85,12 @@ def convolutions(seed, device):
         image = tensor(*shape[:2], shape[2] + 1, *shape[3:])[:, :, 1:]
     whole, grouped = channels if transposed else channels[::-1]
     weight, bias = tensor(whole, grouped // groups, *[kernel] * rank), image.new_zeros(channels[1])
+    weight = weight.contiguous() if pick([False, False, True]) else weight
+    image = image.contiguous() if pick([False] * 4 + [True]) else image
     steps = [stride] * rank, [padding] * rank, [dilation] * rank
     geometry = *steps, transposed, [0] * rank, groups
     label = f"{dtype}{list(shape)} by {list(weight.shape)}, {geometry}, {last=}, {sliced=}"
+    label += f", contiguous: {image.is_contiguous()} and {weight.is_contiguous()}"
     try:
         gradient = tensor(*torch.convolution(image.to("meta"), weight.to("meta"), None, *geometry).shape)
     except RuntimeError:  # The image is too small for this kernel.

@@ -48,6 +48,40 @@ def test_the_price_is_that_of_the_engine_that_cudnn_chooses(shape, mode):
     assert measured <= predicted <= measured + 3 * MIB
 
 
+def test_a_complex_convolution_holds_three_real_ones(device):
+    shapes = (2, 16, 256, 256), (16, 16, 3, 3)
+    call = LibraryCall("", F.conv2d, tuple(torch.zeros(n, dtype=torch.cfloat, device=device) for n in shapes))
+    assert call.measured() <= call.predicted() <= 1.5 * call.measured()
+
+
+def spelled_out(device):
+    def r(*shape):
+        return torch.zeros(shape, device=device)
+
+    query, key, turned = r(2, 4, 300, 32), r(2, 4, 900, 32), r(2, 900, 4, 32).transpose(1, 2)
+    return {
+        "plain": ((query, key, key), {}),
+        "one query": ((query[:, :, :1], turned, turned), {}),
+        "grouped": ((query[:, :, :1], turned[:, :2], turned[:, :2]), {"enable_gqa": True}),
+        "broadcast": ((query[:, :, :9], key[:1], key[:1]), {}),
+        "causal": ((r(1, 700, 16),) * 3, {"is_causal": True}),
+        "dropout": ((query, key, key), {"dropout_p": 0.1}),
+        "masked": ((query, key, r(2, 4, 900, 512), r(2, 1, 300, 900) == 0), {}),
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", spelled_out("meta"))
+def test_the_math_kernels_price_is_close_to_its_peak(name, dtype, device):
+    """It decides what a card with no fused kernel needs."""
+    tensors, options = spelled_out(device)[name]
+    tensors = tuple(each.to(dtype) if each.is_floating_point() else each for each in tensors)
+    call = LibraryCall(name, lambda *each: F.scaled_dot_product_attention(*each, **options), tensors)
+    with settings("default", "math"):
+        predicted, measured = call.predicted(), call.measured()
+    assert measured <= predicted <= 1.25 * measured + 8 * MIB * (device == "cuda")
+
+
 def attention(card, heads, queries, keys, width, dtype=torch.bfloat16, trains=False, **options):
     tensors = [
         torch.empty(1, heads, length, width, dtype=dtype, device="meta", requires_grad=trains)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import compress
 
 import torch
 
@@ -12,6 +13,7 @@ from snugfit._graph.layouts import (
     HALF,
     attention_backend,
 )
+from snugfit._graph.settings import Settings
 from snugfit._graph.values import is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels import attention_workspace
@@ -20,8 +22,8 @@ from snugfit_meta_prop._cost.copies import copies, wide_itemsize
 from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs, Perhaps
 from snugfit_meta_prop._operators import FUSED_ATTENTION, entry
 
-# The generator's seed and offset, which CUDA's kernels return.
-_RNG_STATE_BYTES = 1024
+# The generator's seed and offset, which CUDA's kernels return, in up to three blocks.
+_RNG_STATE_BYTES = 3 * 512
 
 
 @entry(TEMPORARIES, [FUSED_ATTENTION])
@@ -135,16 +137,32 @@ def cpu_flash_temporaries(call: OpCall) -> list[int]:
 
 
 def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
-    """In float32 at least: scaled copies of the operands, the scores, their softmax and a mask of -inf."""
-    query, key, value = call.inputs[:3]
-    batch, wide = math.prod(output.shape[:-2]), wide_itemsize(query)
-    scores = batch * query.shape[-2] * key.shape[-2]
-    sides = [batch * math.prod(tensor.shape[-2:]) * wide for tensor in (query, key, value)]
-    half, grouped = query.dtype in HALF, bool(call["enable_gqa"]) and key.shape[:-2] != query.shape[:-2]
-    kept = [sides[0], sides[1], *sides * half, *sides[1:] * grouped, batch * query.shape[-2]]
-    kept += [query.shape[-2] * key.shape[-2] * (wide + 1)] * bool(call["is_causal"])
-    # Each product copies operands whose batch dimensions do not merge.
-    copied = [Perhaps(side * (not is_contiguous(t))) for side, t in zip(sides, call.inputs, strict=False)]
-    beside = scores * (wide + 1 if call["dropout_p"] else 2 if half else 1), output.numel * wide * half
-    later = [scores * wide, *map(Perhaps, beside), copied[2]]
-    return [scores * wide, *map(Perhaps, kept), *max(later, copied[:2], key=sum)]
+    """It spells the formula out, in float32 for half precision. The peak is at one of four steps."""
+    query, key, value = operands = call.inputs[:3]
+    wide, half, batch = wide_itemsize(query), query.dtype in HALF, math.prod(output.shape[:-2])
+    rows, square = batch * query.shape[-2], query.shape[-2] * key.shape[-2]
+    scores, whole = batch * square, [batch * math.prod(each.shape[-2:]) * wide for each in operands]
+    grouped = [False, *(bool(call["enable_gqa"]) and t.shape[-3] != query.shape[-3] for t in (key, value))]
+    kept = [query.numel * wide, *[each.numel * wide for each in operands] * half, *compress(whole, grouped)]
+    kept += [square * wide, square] * bool(call["is_causal"])
+    copied = [
+        Perhaps(size * (each.shape[:-3] != output.shape[:-3] if is_repeated else _is_copied(each, batch)))
+        for size, each, is_repeated in zip(whole, operands, grouped, strict=True)
+    ]
+    noise = wide if call["dropout_p"] and query.device.type == "cpu" else 1
+    steps = (
+        [whole[1] if grouped[1] else key.numel * wide, *copied[:2]],
+        [scores * wide, scores * noise, rows],
+        [copied[2], output.numel * wide * half],
+        [scores * 2 * half, output.numel * wide * half],
+    )
+    sizes = [scores * wide, *kept, *max(steps, key=sum)]
+    # With the sums in half precision too, all of them may be half as large.
+    return list(map(Perhaps, sizes)) if half and Settings.now().narrow_math_attention else sizes
+
+
+def _is_copied(operand: TensorMetadata, batch: int) -> bool:
+    """A product copies an operand that it broadcasts, or whose batch dimensions do not merge."""
+    sizes = [size for size in operand.shape[:-2] if size > 1]
+    merges = is_contiguous(operand) or (len(sizes) <= 1 and operand.stride[-1] == 1)
+    return math.prod(sizes) != batch or not merges

@@ -1,6 +1,6 @@
 """What torch's fused attention kernels keep for a backward pass, and allocate in it.
 
-The figures for CUDA are read from torch's sources and lean high. They were checked on an H200.
+The figures for CUDA are read from torch's sources and lean high. They were checked on an H100.
 """
 
 from __future__ import annotations
@@ -49,7 +49,8 @@ def taped_attention(call: OpCall, wanted: Sequence[bool]) -> tuple[list[int], li
     if query.device.type != "cuda":
         return saved, backward + _cpu_workspace(query, key, mask)
     saved += [16, 16, *_beyond_inference(call, output, wanted)]  # The generator's seed and offset.
-    backward += [output.nbytes, statistics, 1 << 20]
+    # The efficient kernel reads the result as it made it. The others may copy it.
+    backward += [output.nbytes * (backend != "efficient"), statistics, 1 << 20]
     width = max(query.shape[-1], output.shape[-1])
     if key.shape[:-2] != query.shape[:-2]:
         backward += [heads * keys * round_up(width, 8) * (size if backend == "flash" else 4)] * 2
@@ -87,7 +88,7 @@ def _efficient_workspace(query: TensorMetadata, key: TensorMetadata, output: Ten
     rows = heads * round_up(query.shape[-2], 128)
     sizes = [rows * (4 * round_up(width, 64) + 4)]
     if query.dtype not in HALF:
-        return [*sizes, output.nbytes]  # It multiplies the result by its cotangent first.
+        return [max(*sizes, output.nbytes + 4 * rows)]  # It multiplies the result by its cotangent first.
     if width > (128 if card_of(query.device).has_large_shared_memory else 64):
         blocks = max(min(heads * math.ceil(key.shape[-2] / 64), _MOST_ACCUMULATORS), heads)
         sizes += [blocks * 64 * 4 * round_up(width, 128)] * 2

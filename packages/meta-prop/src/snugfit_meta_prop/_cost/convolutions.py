@@ -16,13 +16,17 @@ from snugfit_meta_prop._operators import entry
 
 
 @entry(TEMPORARIES, CONVOLUTIONS)
-def _convolution(call: OpCall, outputs: Outputs) -> list[int]:
+def _convolution(call: OpCall, outputs: Outputs) -> list[int] | None:
     (image, weight), output, named = call.inputs[:2], outputs[0], call.named()
+    if image.dtype.is_complex:
+        return None  # It is priced as the three real ones that it is made of.
     channels_last = is_channels_last(output)
-    as_it_is = is_dense_channels_last(image) if channels_last else is_contiguous(image)
-    sizes = [image.nbytes] * (not as_it_is) + [weight.nbytes] * (
-        channels_last + 2 * (not is_contiguous(weight))
-    )
+    is_ready = is_dense_channels_last if channels_last else is_contiguous
+    sizes = [image.nbytes] * (not is_ready(image))
+    if image.device.type == "cuda":
+        sizes += [weight.nbytes] * (not is_ready(weight))
+    else:
+        sizes += [weight.nbytes] * (channels_last + 2 * (not is_contiguous(weight)))
     padding, framed = _even_padding(image, weight, named)
     sizes += [framed.nbytes] * (framed.shape != image.shape)
     if image.ndim < weight.ndim:

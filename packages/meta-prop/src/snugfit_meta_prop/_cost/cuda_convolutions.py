@@ -19,6 +19,8 @@ from snugfit_meta_prop._cost.tables import Perhaps
 
 # Kernels that split the inner axis over the whole card took up to this for it on an H100, at any size.
 _SCRATCH_BYTES_PER_MULTIPROCESSOR = 54 << 10
+# Torch's own kernels resize their result, and in deterministic mode a scalar fills the new memory.
+_SCALAR_BYTES = Perhaps(512)
 # Torch tells cuDNN of an alignment up to this.
 _ALIGNED = 32
 # The operand that each product writes, which is new and so aligned.
@@ -34,20 +36,27 @@ def cuda_workspace(
     if not (image.numel and output.numel):
         return []
     by_cudnn = uses_cudnn(image)
-    # Torch has its own kernels for these, but for some in float16.
-    is_native = groups == image.shape[1] > 1 and not (channels_last or named.get("transposed"))
-    if is_native and not (by_cudnn and image.dtype is torch.float16):
-        return []
+    is_native = has_depthwise_kernel(image, named, channels_last)
+    if is_native and not (by_cudnn and image.dtype is torch.float16 and image.ndim == 4):
+        return [_SCALAR_BYTES]
     if not by_cudnn:
         # Torch unfolds one sample at a time. Groups run one by one on copies, and their results are joined.
         pixels = math.prod(output.shape[2:])
         unfolded = [pixels * math.prod(weight.shape[1:]) * image.dtype.itemsize]
         ones = Perhaps(max(pixels, math.prod(image.shape[2:])) * image.dtype.itemsize)
-        return [*unfolded, ones, *[Perhaps(each.nbytes) for each in (image, weight, output)] * (groups > 1)]
+        grouped = [Perhaps(each.nbytes) for each in (image, weight, output)] * (groups > 1)
+        # A transposed volume's result starts as a tensor like its input.
+        first = Perhaps(output.nbytes * (image.ndim == 5 and bool(named.get("transposed"))))
+        return [*unfolded, ones, first, *grouped, _SCALAR_BYTES, _SCALAR_BYTES]
     if is_real(image.device) and (found := _asked(convolution, product)):
         is_certain = len(set(found)) == 1 and not is_native
-        return [max(found) if is_certain else Perhaps(max(found))]
-    return [] if is_native else list(map(Perhaps, _guessed(convolution, product, groups, channels_last)))
+        return [max(found) if is_certain else Perhaps(max(*found, _SCALAR_BYTES))]
+    return [_SCALAR_BYTES if is_native else Perhaps(_guessed(convolution, product, groups, channels_last))]
+
+
+def has_depthwise_kernel(image: TensorMetadata, named: Mapping[str, Any], channels_last: bool) -> bool:
+    """Whether torch has a kernel of its own. It still gives some images in float16 to cuDNN."""
+    return bool(named["groups"] == image.shape[1] > 1 and not (channels_last or named.get("transposed")))
 
 
 def _as_cudnn_sees_it(tensors: Sequence[TensorMetadata], named: Mapping[str, Any], last: bool) -> Convolution:
@@ -82,7 +91,7 @@ def _alignment(tensor: TensorMetadata) -> int:
     return alignment if alignment < 16 else _ALIGNED  # No load is wider than 16 bytes.
 
 
-def _guessed(convolution: Convolution, product: Product, groups: int, last: bool) -> list[int]:
+def _guessed(convolution: Convolution, product: Product, groups: int, last: bool) -> int:
     """For a card that cannot be asked; the cases were fitted to measurements on an H100 and an H200.
 
     Tensor cores read channels last and the other kernels channels first, so the workspace may hold both
@@ -91,7 +100,7 @@ def _guessed(convolution: Convolution, product: Product, groups: int, last: bool
     image, weight, output = convolution[:3]
     card, pointwise = card_of(image.device), math.prod(weight.shape[2:]) == 1
     if image.dtype is torch.float64 and not pointwise and groups == 1:
-        return [1 << 20]
+        return 1 << 20
     depthwise, of_weight = groups == image.shape[1] > 1, product is Product.WEIGHT_GRADIENT
     multiple = 8 if depthwise or groups == 1 else 16 * groups
     tf32 = image.dtype is torch.float32 and card.is_ampere_or_later and uses_tf32("convolution")
@@ -111,4 +120,4 @@ def _guessed(convolution: Convolution, product: Product, groups: int, last: bool
     # Blocks that share the pixels of a weight's gradient each keep a float32 weight.
     wide = weight.numel * max(image.dtype.itemsize, 4)
     partial = min(32 * wide, max(4 * wide, 32 << 20)) * of_weight
-    return [staged + weights + partial + _SCRATCH_BYTES_PER_MULTIPROCESSOR * max(card.multiprocessors, 132)]
+    return staged + weights + partial + _SCRATCH_BYTES_PER_MULTIPROCESSOR * max(card.multiprocessors, 132)

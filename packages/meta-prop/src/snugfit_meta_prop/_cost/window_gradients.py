@@ -20,7 +20,7 @@ from snugfit._graph.layouts import (
 from snugfit._graph.values import dense_strides, has_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels._windows import averages_channels_last, framed, is_thin_volume, works_channels_last
-from snugfit_meta_prop._cost.cuda_convolutions import cuda_workspace
+from snugfit_meta_prop._cost.cuda_convolutions import cuda_workspace, has_depthwise_kernel
 from snugfit_meta_prop._cost.cudnn import Product
 from snugfit_meta_prop._cost.onednn import (
     onednn_weight_workspace,
@@ -57,8 +57,14 @@ def _convolution_backward(call: OpCall, outputs: Outputs) -> list[int]:
             cuda_workspace(product, (images[1], weight, images[0]), named, last)
             for product in compress(products, (of_input, of_weight))
         ]
-        stages += [_bias_workspace(gradient)] * of_bias
-        return [*_copies(call.inputs, last), *max(stages, key=sum, default=[])]
+        by_cudnn = uses_cudnn(image) and not has_depthwise_kernel(image, named, last)
+        # cuDNN reads the image only for the weight's gradient.
+        read = compress(call.inputs, (True, of_weight or not by_cudnn, True))
+        copied = _copies(list(read), last)
+        # Without it, a volume with the channels last was seen to be copied twice.
+        again = list(map(Perhaps, copied)) * (image.ndim == 5 and not uses_cudnn(image))
+        during = [*copied, *again, *max(stages, key=sum, default=[])]
+        return max(during, _bias_workspace(call.inputs[0]) * of_bias, key=sum)
     sizes = (
         sum(_input_workspace(gradient, image, weight, named, onednn)) * of_input,
         sum(_weight_workspace(*images, weight, named, onednn)) * (of_weight or of_bias),
