@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import snugfit
 
@@ -376,3 +377,44 @@ def test_a_gap_follows_a_function_that_saves_tensors(budget):
 
     x = torch.randn(50, 4, requires_grad=True)
     assert_close(*(torch.autograd.grad(each(x), x) for each in (snugfit.fit(loss_of, budget), loss_of)))
+
+
+@pytest.mark.parametrize("budget", [1 << 30, 2 * BUDGET])
+@pytest.mark.parametrize("when", ["in the call", "before the backward pass", "after it"])
+@torch.enable_grad()
+def test_a_tensor_hook_can_be_removed(when, budget):
+    model, x, handles = wide(), torch.randn(1009, 32), []
+
+    def loss_of(x):
+        handles.append(model[0].weight.register_hook(torch.neg))
+        y = model(x)
+        handles.append(y.register_hook(lambda gradient: 3 * gradient))
+        while when == "in the call" and handles:
+            handles.pop().remove()
+        return y.square().mean()
+
+    def gradient_of(function):
+        loss = function(x)
+        while when == "before the backward pass" and handles:
+            handles.pop().remove()
+        (gradient,) = torch.autograd.grad(loss, model[0].weight)
+        while handles:
+            handles.pop().remove()
+        return gradient
+
+    fitted = snugfit.fit(loss_of, budget)
+    assert_close([gradient_of(fitted), gradient_of(fitted)], [gradient_of(loss_of)] * 2)
+    assert not model[0].weight._backward_hooks
+
+
+def test_a_flop_counter_sees_the_parts():
+    model, x, counts = wide(), torch.randn(1009, 32), []
+
+    def picking(x):
+        return model(x[x[:, 0] > -100])
+
+    for function in (picking, snugfit.fit(picking, BUDGET)):
+        with FlopCounterMode(display=False) as counter:
+            assert_close(function(x), model(x))
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 pytest_plugins = ["pytester"]
+NET_IS_AN_ERROR = "error:snugfit failed"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,6 +35,17 @@ def pytest_configure(config: pytest.Config) -> None:
         import torch
 
         torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_safety_net():
+    """A crash must fail its test, even one that ignores warnings. The variable is for other processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("snugfit._fit.net.CAUGHT", ())
+        patch.setenv(
+            "PYTHONWARNINGS", ",".join([*filter(None, [os.environ.get("PYTHONWARNINGS")]), NET_IS_AN_ERROR])
+        )
+        yield
 
 
 def pytest_collectstart() -> None:

@@ -81,7 +81,8 @@ class Scarce(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.nbytes > self.most_bytes:
+        is_new = not (func.is_view or func._schema.is_mutable)
+        if is_new and isinstance(result, torch.Tensor) and result.nbytes > self.most_bytes:
             self.refusals += 1
             raise torch.OutOfMemoryError("out of memory")
         return result
@@ -104,10 +105,18 @@ def test_the_model_works_again_once_memory_is_back(wide):
     assert_close(fitted(x), wide(x))
 
 
-def test_out_of_memory_is_raised_where_a_retry_would_repeat_a_write(wide):
+def test_a_retry_does_not_repeat_a_write(wide):
     x = torch.zeros(1009, 8)
+    with Scarce(1 << 20) as scarce:
+        got = snugfit.fit(lambda x: wide(x.add_(1)))(x)
+    assert scarce.refusals and x.unique().tolist() == [1]
+    assert_close(got, wide(x))
+
+
+def test_out_of_memory_is_raised_where_a_write_is_too_large_to_take_back(wide):
+    x = torch.zeros(1009, 2048)
     with Scarce(1 << 20), pytest.raises(torch.OutOfMemoryError):
-        snugfit.fit(lambda x: wide(x.add_(1)))(x)
+        snugfit.fit(lambda x: wide(x.add_(1)[:, :8]))(x)
     assert x.unique().tolist() == [1]
 
 

@@ -26,10 +26,6 @@ def will_run(node: Any) -> bool:
     return bool(torch._C._will_engine_execute_node(node))
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def with_gradients(enabled: bool, function: Callable[[], Any]) -> Any:
     set_to = torch._C._set_grad_enabled
     return between(partial(set_to, enabled), function, partial(set_to, torch.is_grad_enabled()))

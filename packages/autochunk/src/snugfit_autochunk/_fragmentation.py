@@ -16,6 +16,7 @@ from itertools import pairwise
 import torch
 from torch import fx
 
+from snugfit._fit.allocator import expands_now
 from snugfit._fit.budgets import free_bytes
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._emit.loop import Loop
@@ -57,7 +58,9 @@ def insert_releases(graph: fx.Graph, facts: GraphFacts, budget: int | None) -> N
 
 
 def is_short(device: torch.device, wanted_bytes: int) -> bool:
-    return not torch.cuda.is_current_stream_capturing() and free_bytes(device) < wanted_bytes
+    if torch.cuda.is_current_stream_capturing():
+        return False
+    return free_bytes(device) < wanted_bytes and not expands_now()
 
 
 def release_cache(is_needed: bool) -> None:

@@ -53,7 +53,7 @@ def with_labels_hint(error: SnugfitError, workload: Workload) -> SnugfitError:
 
 def plan_of(trace: Trace, budget: int | str) -> Plan:
     """As `snugfit.fit(model, budget).plan(...)` would have it on that device. Raises `BudgetError`."""
-    chooser = Chooser(Budget.parse(budget), None, False)
+    chooser = Chooser(Budget.parse(budget), None, False, only_if_sure=True)
     return describe_plan(trace, chooser.for_call(trace, Share()), chooser.limit(trace, Share()))
 
 

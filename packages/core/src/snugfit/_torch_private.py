@@ -1,11 +1,16 @@
 """Torch's private interfaces, as the fitter uses them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
+
+_C: Any = torch._C
+# A snapshot of a pool that does not exist lists no blocks, and so is quick.
+_NO_POOL = (0, 1 << 40)
 
 
 @contextmanager
@@ -45,3 +50,96 @@ def allow_writes_with_gradients(results: Iterable[torch.Tensor]) -> None:
         is_ours = has_storage(each) and each._is_view() and not each.requires_grad
         if is_ours and autograd._get_creation_meta(each) == autograd.CreationMeta.NO_GRAD_MODE:
             autograd._set_creation_meta(each, autograd.CreationMeta.DEFAULT)
+
+
+def copies_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """In a few launches, as a network has hundreds of running statistics."""
+    copies = [torch.empty_like(each) for each in tensors]
+    if copies:
+        torch._foreach_copy_(copies, list(tensors))
+    return copies
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass. If the pass fails, `callback` is dropped instead."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def set_cudnn_benchmark(enabled: bool) -> None:
+    """The public flag raises in a process that has frozen torch's flags."""
+    _C._set_cudnn_benchmark(enabled)
+
+
+def allocator_settings() -> tuple[str, bool]:
+    """The text that CUDA's allocator was last given, and whether it makes expandable segments."""
+    settings = _C._cuda_memorySnapshot(_NO_POOL)["allocator_settings"]
+    return settings["PYTORCH_CUDA_ALLOC_CONF"], settings["expandable_segments"]
+
+
+def set_allocator_settings(text: str) -> None:
+    _C._accelerator_setAllocatorSettings(text)
+
+
+class TorchState:
+    """What torch keeps for this thread, and its context managers change."""
+
+    def __init__(self) -> None:
+        self._dispatch_modes, self._function_modes = _dispatch_modes(), _function_modes()
+        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        self._flags = [read() for read, _ in _FLAGS]
+        self._in_mode = [vars(_python_dispatch)[name] for name in _IN_MODE]
+        self._hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+
+    def restore(self) -> None:
+        while _C._len_torch_dispatch_stack():
+            _C._pop_torch_dispatch_stack(None)
+        for mode in self._dispatch_modes:
+            _C._push_on_torch_dispatch_stack(mode)
+        while _C._len_torch_function_stack():
+            _C._pop_torch_function_stack()
+        for mode in self._function_modes:
+            _C._push_on_torch_function_stack(mode)
+        vars(_python_dispatch).update(zip(_IN_MODE, self._in_mode, strict=True))
+        _C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(self._in_mode[-1])
+        while _C._autograd._top_saved_tensors_default_hooks(True) not in (None, self._hooks):
+            _C._autograd._pop_saved_tensors_default_hooks()
+        for (_, write), value in zip(_FLAGS, self._flags, strict=True):
+            write(value)
+        self._restore_keys()
+
+    def _restore_keys(self) -> None:
+        """A guard puts back the keys that it found, so one is made that found ours, and ended last."""
+        outer = _C._ForceDispatchKeyGuard(*self._keys)
+        outer.__enter__()
+        inner = _C._ForceDispatchKeyGuard(*self._keys)
+        inner.__enter__()
+        outer.__exit__(None, None, None)
+        inner.__exit__(None, None, None)
+
+
+def _dispatch_modes() -> list[Any]:
+    return [_C._get_dispatch_stack_at(at) for at in range(_C._len_torch_dispatch_stack())]
+
+
+def _function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
+
+
+def _hides_saved_tensor_hooks() -> bool:
+    switch = _C._autograd._saved_tensors_hooks_set_tracing
+    switch(hides := switch(False))
+    return bool(hides)
+
+
+_FLAGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+    (torch.is_grad_enabled, _C._set_grad_enabled),
+    (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    (_C._get_torch_function_state, _C._set_torch_function_state),
+    (_C._get_graph_executor_optimize, _C._set_graph_executor_optimize),
+    (_hides_saved_tensor_hooks, _C._autograd._saved_tensors_hooks_set_tracing),
+]
+_IN_MODE = (
+    "_is_in_torch_dispatch_mode",
+    "_is_in_non_infra_torch_dispatch_mode",
+    "_is_in_any_mode_without_ignore_compile_internals",
+)

@@ -9,7 +9,7 @@ from typing import Any
 
 from snugfit import BudgetError
 from snugfit._fit.budgets import Budget
-from snugfit._fit.choice import Chooser, Share
+from snugfit._fit.choice import Chooser, Share, is_whole
 from snugfit._fit.traces import Analysed, Trace
 from snugfit._fit.wrappers import Options
 from snugfit._graph.facts import FittedGraph
@@ -37,9 +37,8 @@ class Room(Chooser):
     """`budget` is the one that the user gave `fit`, if any. It holds as well."""
 
     def __init__(self, options: Options) -> None:
-        super().__init__(
-            Budget(None, _UNLIMITED, False) if options.budget.is_auto else options.budget, options.fuse, False
-        )
+        budget = Budget(None, _UNLIMITED, False) if options.budget.is_auto else options.budget
+        super().__init__(budget, options.fuse, False, only_if_sure=True)
         self.input_bytes = 0
         """Of the call in progress."""
         self._engine: Engine | None = None
@@ -97,7 +96,7 @@ class Room(Chooser):
         if need is not None and source.differentiable:  # It may now run as it is, with no trace of its own.
             self._graph.nbytes = need
         free = self._device.nbytes - self._division.choice.device_bytes - self._beside(source, share, need)
-        return min(asked, free, self._allowed_bytes if _is_whole(source, share) else free)
+        return min(asked, free, self._allowed_bytes if is_whole(source, share) else free)
 
     def for_call(self, trace: Trace, share: Share) -> FittedGraph | None:
         if share.is_part and trace.differentiable:
@@ -110,7 +109,7 @@ class Room(Chooser):
     def _beside(self, source: Analysed, share: Share, need: int | None = None) -> int:
         """All else on the device that is not model state."""
         results = 0
-        if isinstance(source, Trace) and _is_whole(source, share):
+        if isinstance(source, Trace) and is_whole(source, share):
             if "output_allowance" not in (known := source.graph.output_node().meta):
                 known["output_allowance"] = output_allowance(source)
             results = known["output_allowance"] * (need or 1) // (max(source.peak_bytes, 1) if need else 1)
@@ -126,7 +125,7 @@ class Room(Chooser):
         wanted = min(source.peak_bytes, asked or 0)
         if not source.differentiable:
             wanted = min(wanted, int(_SHARE_WITHOUT_GRADIENTS * self._device.nbytes))
-        elif _is_whole(source, share):
+        elif is_whole(source, share):
             wanted = int(wanted * self._chunked_share)
             self._allowed_bytes = max(self._allowed_bytes, wanted)
         self._make_room(beside + wanted)
@@ -146,7 +145,7 @@ class Room(Chooser):
         self._most_bytes = max(self._most_bytes, beside + peak)
         if step := source.facts.step:
             kept = step.saved_bytes if fitted is None else peak
-            self._graph.nbytes = kept if _is_whole(source, share) else share.held_bytes + share.saved_bytes
+            self._graph.nbytes = kept if is_whole(source, share) else share.held_bytes + share.saved_bytes
         return fitted
 
     def _least_state_bytes(self) -> int:
@@ -177,7 +176,3 @@ class Room(Chooser):
                 minimum_bytes=minimum,
             ) from None
         self._make_room(needed)
-
-
-def _is_whole(source: Analysed, share: Share) -> bool:
-    return isinstance(source, Trace) and not share.is_part and source.capture.gap is None

@@ -102,10 +102,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def node_number(node: Any = None) -> int:
     """Autograd numbers the nodes of a thread as it makes them. With no node, the next number."""
     return int(_C._autograd._get_sequence_nr() if node is None else node._sequence_nr())

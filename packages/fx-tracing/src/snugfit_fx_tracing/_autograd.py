@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 from torch import fx
 from torch.utils.hooks import BackwardHook
 
+from snugfit._call.capture import ACTIVITY
 from snugfit._call.objects import Sealed
 from snugfit._call.patches import MODULE_CALLS, ThreadPatch
 from snugfit._graph.effects import is_differentiable
@@ -277,13 +279,42 @@ def record_tensor_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> A
     # A graph would keep this call's hook for all later calls. A call that runs in parts makes its own.
     if not recorder.runs_as_it_goes and refers_to_the_call(hook, recorder.name_of, collects=True):
         recorder.interrupt("a tensor hook refers to this call's own data", hook, (), {})
-    _statement(recorder, "hook", named(lambda real: real.register_hook(hook), "register_hook"), (tensor,))
-    return _Unremovable()
+    handle = _HookHandle(recorder, _Hook(hook))
+    _statement(recorder, "hook", named(partial(_Hook.register, handle.hook), "register_hook"), (tensor,))
+    recorder.hook_handles.add(handle)
+    return handle
 
 
-class _Unremovable:
+class _Hook:
+    def __init__(self, function: Any) -> None:
+        self.function, self.registered = function, None
+
+    def register(self, real: torch.Tensor) -> None:
+        if self.function is not None:
+            self.registered = real.register_hook(self)  # type: ignore[no-untyped-call]
+
+    def __call__(self, gradient: torch.Tensor) -> Any:
+        return None if self.function is None else self.function(gradient)
+
+
+class _HookHandle(Sealed):
+    """It belongs to one call, so a call that uses or keeps it runs in parts."""
+
+    def __init__(self, recorder: Recorder, hook: _Hook) -> None:
+        self.hook, self._recorder = hook, None if recorder.runs_as_it_goes else weakref.ref(recorder)
+
     def remove(self) -> None:
-        raise NotImplementedError("a tensor hook that was registered during a traced call cannot be removed")
+        if self._recorder and (recorder := self._recorder()) and ACTIVITY.tracing:
+            recorder.interrupt("a tensor hook is removed", self.remove, (), {})
+        self.hook.function = None
+        if self.hook.registered is not None:
+            self.hook.registered.remove()
+
+    def __enter__(self) -> _HookHandle:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
 
 
 def record_retain_grad(recorder: Recorder, tensor: torch.Tensor) -> None:

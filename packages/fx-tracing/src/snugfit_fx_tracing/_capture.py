@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from torch import fx
 from snugfit import SnugfitError
 from snugfit._call.call import with_leaves
 from snugfit._call.capture import RunPart
+from snugfit._call.interrupts import interrupt_behind
 from snugfit._call.lines import Line
 from snugfit._call.objects import Sealed
 from snugfit._graph.effects import is_differentiable
@@ -32,7 +34,7 @@ from snugfit_fx_tracing._questions import lengthened, pattern_of, question_about
 from snugfit_fx_tracing._recorder import Recorder, first_obstacle, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
 from snugfit_fx_tracing._size_conditions import SizeConditions
-from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
+from snugfit_fx_tracing._template import TemplateReader, TemplateWriter, outputs_in
 from snugfit_fx_tracing._traced import NeedsValues, Untraceable, become
 
 
@@ -91,13 +93,15 @@ class RecordedCall:
         hidden: Mapping[int, Any],
         sizes: SizeConditions | None,
     ) -> list[fx.Node]:
-        given = self._with_placeholders(call, recorder, hidden)
+        given, handled = self._with_placeholders(call, recorder, hidden), sys.exception()
         try:
             with state.undone(recorder, self._device, given._containers) as undo:
                 result = run_recorded(recorder, given, sizes and sizes.of(recorder))
         except SnugfitError:
             raise
         except (NeedsValues, Exception) as stop:
+            if interrupt_behind(stop, handled):
+                raise
             self.gap = _gap_for(stop, recorder.stopped_at or "in the model")
             self.error = stop.with_traceback(None) if isinstance(stop, Exception) else None
             return []
@@ -108,6 +112,7 @@ class RecordedCall:
 
         writer = TemplateWriter(output_index, given._containers, state.names)
         self._result, self._effects = writer.describe(result), Effects(undo, writer)
+        self.stored = self._effects.stored(state.names, outputs_in(self._result))
         self._single_use |= writer.shares_new_objects or undo.random_after is not None
         if cause := undo.gap or recorder.why_not_replayable() or first_obstacle(recorder.inputs.values()):
             self.gap = Gap(cause, "in the model", resumable=True)

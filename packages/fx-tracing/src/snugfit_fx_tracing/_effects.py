@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -15,7 +15,7 @@ from snugfit._call import objects
 from snugfit._call.patches import ThreadPatch
 from snugfit_fx_tracing._guards.reach import Binding, Reach
 from snugfit_fx_tracing._guards.state import Change, Snapshot
-from snugfit_fx_tracing._template import TemplateReader, TemplateWriter
+from snugfit_fx_tracing._template import TemplateReader, TemplateWriter, outputs_in
 
 _PRINT = ThreadPatch(builtins, "print")
 
@@ -45,11 +45,18 @@ class Undo:
             with _PRINT.handled_by(self._print):
                 yield
         finally:
-            self.restore()
-            after = _random_state()
-            if after[0] != before[0] or not all(map(np.array_equal, after[1], before[1])):
-                self.random_after = after
-                _set_random_state(before)
+            try:
+                self._restore_all(before)
+            except BaseException:  # An interrupt would leave tensors with no data in the model.
+                self._restore_all(before)
+                raise
+
+    def _restore_all(self, before: tuple[Any, Any]) -> None:
+        self.restore()
+        after = _random_state()
+        if after[0] != before[0] or not all(map(np.array_equal, after[1], before[1])):
+            self.random_after = after
+            _set_random_state(before)
 
     def restore(self) -> None:
         self.changes = [change for each in reversed(self._snapshots) for change in each.undo()]
@@ -75,6 +82,20 @@ class Effects:
             for at, new in undo.changes
             if not isinstance(at, Binding)
         ]
+
+    def stored(self, names: Mapping[int, str], returned: set[int]) -> dict[str, set[int]]:
+        """The graph's outputs that the call stores and does not return, by the name of where they go."""
+
+        def name_of(owner: Any, *key: object) -> str:
+            path = ".".join(filter(None, (names.get(id(owner), ""), *map(str, key))))
+            return repr(path) if path else "an argument"
+
+        places = [(name_of(at.owner, at.name), value) for at, value in self._assignments]
+        found: dict[str, set[int]] = {}
+        for name, value in (*places, *((name_of(at), new) for at, new in self._refills)):
+            if outputs := outputs_in(value) - returned:
+                found.setdefault(name, set()).update(outputs)
+        return found
 
     def __bool__(self) -> bool:
         return bool(self._assignments or self._refills or self._printed or self._random)

@@ -13,13 +13,14 @@ from torch import fx
 
 from snugfit import SnugfitError
 from snugfit._call.capture import RunPart
+from snugfit._call.interrupts import interruptible
 from snugfit._call.objects import Fetched
 from snugfit._call.patches import MODULE_CALLS
 from snugfit._graph.devices import in_blocks
 from snugfit._graph.effects import is_differentiable, written_arguments
 from snugfit._graph.infer import storage_id
 from snugfit._graph.values import instances, substitute
-from snugfit._torch_private import allow_writes_with_gradients
+from snugfit._torch_private import allow_writes_with_gradients, unobserved
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
@@ -27,7 +28,7 @@ from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.state import tensors_in
 from snugfit_fx_tracing._recorder import Recorder, gradient_state, is_ordinary
 from snugfit_fx_tracing._session import run_recorded
-from snugfit_fx_tracing._traced import Traced, become, traced_of, value_of, without_data
+from snugfit_fx_tracing._traced import Traced, become, drop_disguises, traced_of, value_of, without_data
 
 _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
@@ -43,6 +44,7 @@ class _PartRecorder(Recorder):
         self._unused = {id(each): each.nbytes for each in weights if gradient_state(each) == (True, False)}
         """The weights that will get new gradients if later parts use them."""
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._unfinished: tuple[fx.Graph, Sequence[torch.Tensor], Sequence[Traced]] | None = None
         self._exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def share_with_numpy(self, tensor: torch.Tensor) -> None:
@@ -133,14 +135,31 @@ class _PartRecorder(Recorder):
             self.start_graph()
             return
         pending = [traced for traced in map(self.record_of, self.alive.values()) if traced.computed is None]
-        graph.output(tuple(traced.node for traced in pending))
-        spell_out_grad_mode(graph)
+        self._unfinished = graph, inputs, pending
         self.start_graph()
+        self._compute(graph, inputs, pending, run or self._run)
+        self._unfinished = None
+
+    def recover(self) -> None:
+        """After an interrupt. What was cut short runs again from its start."""
+        if self._unfinished is not None and all(each.node for each in self._unfinished[-1]):
+            if self.graph is self._unfinished[0]:
+                self.start_graph()
+            self._compute(*self._unfinished, self._run)
+        self.flush()
+
+    def _compute(
+        self, graph: fx.Graph, inputs: Sequence[torch.Tensor], pending: Sequence[Traced], run: RunPart
+    ) -> None:
+        if not graph.find_nodes(op="output"):
+            graph.output(tuple(traced.node for traced in pending))
+            spell_out_grad_mode(graph)
         # The gap may lie in a `no_grad` block that the pending operators do not.
         gradients = torch.set_grad_enabled(is_differentiable(graph))
         with gradients, self.outside(), MODULE_CALLS.handled_by(None), real_autograd():
             held = sum(self._held.values()) + self._later_gradients(inputs) * is_differentiable(graph)
-            outputs = (run or self._run)(graph, inputs, held)
+            with self._way_out.observed():
+                outputs = run(graph, inputs, held)
             self._hold(outputs, inputs)
             allow_writes_with_gradients(outputs)
         for traced, output in zip(pending, outputs, strict=True):
@@ -181,14 +200,30 @@ def _as_it_is(graph: fx.Graph, inputs: Sequence[torch.Tensor], held_bytes: int) 
     return fx.GraphModule(torch.nn.Module(), graph, "Part").forward(*inputs)  # type: ignore[no-any-return]
 
 
+@interruptible
+def _recorded_and_computed(recorder: _PartRecorder, call: Call) -> Any:
+    with unobserved():
+        result = run_recorded(recorder, call)
+    recorder.flush()
+    recorder.make_real()
+    return result
+
+
 def run_in_parts(call: Call, run: RunPart) -> Any:
-    state = Dependencies([inspect.unwrap(call.function), call.function, *call._foreign])
+    roots = [inspect.unwrap(call.function), call.function, *call._foreign]
+    state = Dependencies(roots)
     names, weights = state.names, filter(is_ordinary, tensors_in(state.found()[0]))
     recorder = _PartRecorder(lambda value: names.get(id(value)), run, list(weights))
     del state, weights  # They would keep alive what the call replaces.
     try:
-        result = run_recorded(recorder, call)
-        recorder.flush()
+        return _recorded_and_computed(recorder, call)
+    except (KeyboardInterrupt, SystemExit):
+        drop_disguises(recorder.alive.values())
+        # The model may be saved next, so what it holds must have values. Anything else is not waited for.
+        if any(map(traced_of, tensors_in(Dependencies([*roots, *call._containers]).found()[0]))):
+            with suppress(Exception):
+                recorder.recover()
+        raise
     except Exception as error:
         if not private.is_about_missing_data(error):
             # What the model did before its error stands, as it would have in eager.
@@ -202,4 +237,3 @@ def run_in_parts(call: Call, run: RunPart) -> Any:
         ) from error
     finally:
         recorder.make_real()
-    return result

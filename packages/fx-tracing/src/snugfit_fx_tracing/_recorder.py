@@ -80,6 +80,7 @@ class Recorder:
         self.name_of = name_of
         self.modules: list[str] = []
         self.alive: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.hook_handles: weakref.WeakSet[Any] = weakref.WeakSet()
         self.guards: list[tuple[Question, Any]] = []
         self.constant_bytes = 0
         self._shared: list[tuple[torch.Tensor, int]] = []
@@ -122,6 +123,8 @@ class Recorder:
 
     def why_not_replayable(self) -> str | None:
         """Writes that a graph would not keep in order, or would pile up from call to call."""
+        if self.hook_handles:
+            return "the call keeps the handle of a tensor hook"
         if any(_checksum(tensor) != before for tensor, before in self._shared):
             return "the call changes a NumPy array"
         for node, tensor in self.inputs.items():

@@ -41,7 +41,7 @@ def _settings() -> Iterator[None]:
         # A TorchScript fuser or Inductor would hand raw pointers to its own kernels.
         with (
             private.unfused_scripts(),
-            private.UNCOMPILED,
+            private.uncompiled(),
             torch.set_grad_enabled(torch.is_grad_enabled()),
         ):
             yield

@@ -63,6 +63,19 @@ class TemplateWriter:
         return contents._replace(values=[self.describe(item) for item in contents.values])
 
 
+def outputs_in(template: Any) -> set[int]:
+    """The places of the graph's outputs that fill its holes."""
+    found, seen, waiting = set(), set(), [template]
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            if type(each) is _Output:
+                found.add(each.index)
+            elif type(each) in (_New, objects.Contents):
+                waiting += (each.contents if type(each) is _New else each).values
+    return found
+
+
 class TemplateReader:
     def __init__(self, outputs: Sequence[torch.Tensor], arguments: Sequence[Any]) -> None:
         self._outputs, self._arguments = outputs, arguments

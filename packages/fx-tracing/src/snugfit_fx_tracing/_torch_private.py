@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
@@ -22,6 +21,7 @@ from torch.utils._python_dispatch import (
 
 from snugfit._call.objects import Fetched
 from snugfit._call.patches import ThreadPatch
+from snugfit._call.switches import Switch
 from snugfit.plugin import TensorMetadata
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -138,7 +138,18 @@ class WayOut:
     """Contexts that later, from deep inside the modes, run operators as they would run here and now."""
 
     def __init__(self) -> None:
-        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        self._modes = _get_current_dispatch_mode_stack()
+        with _disable_current_modes():
+            self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+    @contextmanager
+    def observed(self) -> Iterator[None]:
+        """Inside `plainly`: the caller's own dispatch modes, such as a FLOP counter, see what really runs."""
+        with ExitStack() as modes:
+            for mode in self._modes:
+                _C._push_on_torch_dispatch_stack(mode)
+                modes.callback(_C._pop_torch_dispatch_stack, None)
+            yield
 
     @contextmanager
     def plainly(self) -> Iterator[None]:
@@ -154,7 +165,7 @@ class WayOut:
     def as_the_model(self) -> Iterator[None]:
         """With the model's autocast, and with the `__torch_function__` of subclasses."""
         autocast = {device: torch.is_autocast_enabled(device) for device in _AUTOCAST_KEYS}
-        with _disable_current_modes(), _C._ForceDispatchKeyGuard(*self._keys):
+        with _disable_current_modes(), _C._ForceDispatchKeyGuard(*self._keys), self.observed():
             for device, enabled in autocast.items():
                 torch.set_autocast_enabled(device, enabled)
             yield
@@ -198,26 +209,26 @@ def is_transformed() -> bool:
     return innermost is not None and innermost.key() != _C._functorch.TransformType.Vmap
 
 
-class _Uncompiled:
-    """Inside it, `torch.compile` runs functions as written. All threads share that switch."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._stack = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users and "torch._dynamo" in sys.modules:
-                self._stack.enter_context(torch.compiler.set_stance("force_eager"))
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._stack.close()
+def _compiler() -> Any:
+    return sys.modules["torch._dynamo.eval_frame"]
 
 
-UNCOMPILED = _Uncompiled()
+_UNCOMPILED = Switch(
+    lambda: _compiler()._stance,
+    lambda stance: _compiler()._set_stance(stance),
+    lambda stance: type(stance)("force_eager"),
+)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Inside it, `torch.compile` runs functions as written."""
+    holds = [_UNCOMPILED.hold()] if "torch._dynamo" in sys.modules else []
+    try:
+        yield
+    finally:
+        for hold in holds:
+            hold.end()
 
 
 def unfused_scripts() -> AbstractContextManager[None]:

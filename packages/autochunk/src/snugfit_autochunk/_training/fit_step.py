@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from snugfit import BudgetError, SnugfitError
+from snugfit._call.interrupts import interruptible
 from snugfit._graph.effects import prune
 from snugfit._graph.facts import NEAR_MINIMUM
 from snugfit._graph.steps import give_results
@@ -178,6 +179,7 @@ class StepPlans:
                 minimum_bytes=least,
             ) from None
 
+    @interruptible
     def _plan(self, seeds: tuple[int, ...], again: bool, like: Recipe | None) -> tuple[_Joint, StepPlan]:
         """Eager's draws come before speed: the divided form is for budgets that the other cannot meet."""
         best: tuple[_Joint, building.Built] | None = None

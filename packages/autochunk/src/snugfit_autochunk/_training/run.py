@@ -19,9 +19,9 @@ from snugfit import SnugfitError
 from snugfit._graph.infer import CPU
 from snugfit._graph.steps import ABSENCES, Absence
 from snugfit._graph.values import has_strides
+from snugfit._torch_private import after_backward
 from snugfit.plugin import TensorMetadata, TrainingStep
 from snugfit_autochunk._autograd_private import (
-    after_backward,
     hooks_of,
     plainly,
     retains_graph,

@@ -1,9 +1,90 @@
-"""Puts this thread's settings back after an interrupt."""
+"""Leaves torch and Python as they were, wherever Ctrl-C lands.
+
+A `with` block cannot promise that: an interrupt inside `__enter__` or `__exit__` leaves its change half made.
+So the state is noted before snugfit's work, and put back by force after an interrupt.
+"""
 
 from __future__ import annotations
 
+import functools
+import gc
 import sys
-from typing import Any
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+from snugfit._call.capture import ACTIVITY
+from snugfit._call.patches import handlers_now, restore_handlers
+from snugfit._torch_private import TorchState
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def interruptible(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        before = ThreadState()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            interrupt = interrupt_behind(error, before.handled)
+            if interrupt is None:
+                raise
+            before.restore(error)
+            if interrupt is error:
+                raise
+        raise interrupt
+
+    return guarded
+
+
+def interrupt_behind(error: BaseException, handled: BaseException | None) -> BaseException | None:
+    """A block that was cut short may fail as it ends, and that error hides the interrupt.
+
+    `handled` is what the caller was handling already, as a script that evaluates after Ctrl-C is.
+    """
+    stops = (each for each in _chain(error, handled) if isinstance(each, KeyboardInterrupt | SystemExit))
+    return next(stops, None)
+
+
+class ThreadState:
+    def __init__(self) -> None:
+        self.handled = sys.exception()
+        self._torch, self._handlers = TorchState(), handlers_now()
+        self._python = gc.isenabled(), warnings.filters, ACTIVITY.tracing
+        self._profiler = sys.getprofile()
+
+    def restore(self, error: BaseException) -> None:
+        """Blocks that `error` left open end when they are collected, which must not be after this."""
+        for each in _chain(error, self.handled):
+            for frame, _ in traceback.walk_tb(each.__traceback__):
+                _clear(frame)
+                _clear(frame.f_back)  # A function that a handler stops as it returns is in no traceback.
+        gc.collect()
+        restore_handlers(self._handlers)
+        self._torch.restore()
+        collects, warnings.filters, ACTIVITY.tracing = self._python
+        (gc.enable if collects else gc.disable)()
+        if sys.getprofile() not in (None, self._profiler):
+            set_profiler(self._profiler)
+
+
+def _clear(frame: FrameType | None) -> None:
+    """The user's own frames keep their variables, for a debugger."""
+    if frame and frame.f_globals.get("__name__", "").startswith(("snugfit", "torch.", "contextlib")):
+        with suppress(RuntimeError):  # It is still running.
+            frame.clear()
+            _ = frame.f_locals  # Before Python 3.13 this is a copy, which only a read renews.
+
+
+def _chain(error: BaseException | None, end: BaseException | None) -> Iterator[BaseException]:
+    while error is not None and error is not end:
+        yield error
+        error = error.__context__
 
 
 def set_profiler(profiler: Any) -> None:

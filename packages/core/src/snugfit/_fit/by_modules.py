@@ -44,14 +44,14 @@ def run_by_modules(
         with MODULE_CALLS.handled_by(None):
             result = fit(inner, share)
         # What a module leaves in its arguments, such as a cache, stays alive as its result does.
-        hold(_tensors_in([result, *inner._containers]))
+        hold(tensors_in([result, *inner._containers]))
         return result
 
     with MODULE_CALLS.handled_by(enter):
         return call.run()
 
 
-def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
+def tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
     seen = set()
     while values:
         kind = type(value := values.pop())

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from snugfit._errors import BudgetError
-from snugfit._fit.budgets import Budget
+from snugfit._fit.budgets import USABLE, Budget
+from snugfit._fit.cuda_settings import CudaSettings
+from snugfit._fit.first_step import FirstStep
 from snugfit._fit.plans import Plans
 from snugfit._fit.traces import Analysed, Trace
 from snugfit._graph.facts import NEAR_MINIMUM, FittedGraph
 from snugfit._graph.steps import TrainingStep
 from snugfit._sizes import format_size
 
-_WORTH_PLANNING_AGAIN = 1.5
+_WORTH_PLANNING_AGAIN, _WORTH_NAMING = 1.5, 0.1
 # Reading what is free took 0.45 ms between decoding steps on the CPU, so an ample reading is kept a moment.
 _AMPLE, _RECENT_SECONDS = 4, 0.5
 _TRAINING = "\nGradients are on, so that covers the backward pass too. For inference, use torch.no_grad()."
@@ -36,6 +38,7 @@ class Share:
     high_water_bytes: int = 0
     """The most that any part has needed. Under "min" there is no gain in staying below that."""
     returned: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
+    cuda: CudaSettings = field(default_factory=CudaSettings)
 
     def fits(self, peak: int, limit: int | None) -> bool:
         return peak <= (self.high_water_bytes - self.held_bytes if limit is None else limit)
@@ -45,37 +48,64 @@ class Share:
 
 
 class Chooser:
-    def __init__(self, budget: Budget, fuse: bool | None, compile: bool) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, fuse: bool | None, compile: bool, only_if_sure: bool = False) -> None:
+        """With `only_if_sure`, a budget that the plain call may or may not meet is refused."""
+        self.budget, self._only_if_sure = budget, only_if_sure
         self.always_plans = fuse is True or compile
-        self._plans = Plans(fuse is not False, compile)
+        self._plans, self._first_step = Plans(fuse is not False, compile), FirstStep()
         self._readings: dict[torch.device, tuple[float, int | None]] = {}
 
     def limit(self, source: Analysed, share: Share, need: int | None = None) -> int | None:
         """The bytes that `source` may allocate now; None for "min". It asks for `need`, or its own peak."""
-        read_at, budget = self._readings.get(source.device, (0.0, None))
-        need = source.peak_bytes if need is None else need
-        if budget is None or budget < _AMPLE * need or time.monotonic() - read_at > _RECENT_SECONDS:
-            budget = self.budget.on(source.device)
-            self._readings[source.device] = time.monotonic(), budget
+        budget = self._read(source.device, source.peak_bytes if need is None else need)
         if budget is None:
             return None
         if not self.budget.is_auto:
             return budget - share.held_bytes - share.saved_bytes
-        return budget if source.ceiling is None else min(budget, source.ceiling)
+        wanted = self._first_step.left_of(budget, source) if is_whole(source, share) else budget
+        # The margin and the ceiling are only guesses, so they give way to the smallest plan.
+        floor = source.floor if source.floor * USABLE <= budget else 0
+        return max(min(wanted, source.ceiling or wanted), floor)
+
+    def _read(self, device: torch.device, need: int) -> int | None:
+        read_at, budget = self._readings.get(device, (0.0, None))
+        if budget is None or budget < _AMPLE * need or time.monotonic() - read_at > _RECENT_SECONDS:
+            budget = self.budget.on(device)
+            self._readings[device] = time.monotonic(), budget
+        return budget
+
+    def before_running(self, source: Analysed, peak: int, share: Share) -> None:
+        if self.budget.is_auto and is_whole(source, share):
+            self._first_step.note_call(self._readings[source.device][1] or 0, source)
+            peak += self._first_step.state_bytes(source)
+        share.cuda.prepare(source.device, peak, is_bounded=not self.budget.is_auto)
 
     def for_call(self, trace: Trace, share: Share) -> FittedGraph | None:
         """None where the model runs as it is."""
         if share.is_part and trace.differentiable:
             return self.for_part(trace, share)
-        try:
-            return self._within(trace, self.limit(trace, share), share)
-        except BudgetError as error:
-            # A ceiling is only a guess at what is free, so it gives way to the smallest plan.
-            if trace.ceiling is None or trace.ceiling >= (error.minimum_bytes or 0):
-                raise
-            trace.ceiling = error.minimum_bytes
-        return self._within(trace, self.limit(trace, share), share)
+        trace.is_in_doubt = False
+        while True:
+            limit = self.limit(trace, share)
+            if limit is not None and limit < trace.floor and self._may_fit(trace, limit):
+                trace.is_in_doubt = trace.peak_bytes > limit
+                return None
+            try:
+                return self._within(trace, limit, share)
+            except BudgetError as error:
+                if self.budget.is_auto and self._first_step.state_bytes(trace):
+                    self._first_step.is_over = True  # Adam would never run here, so it is not Adam.
+                    continue
+                held = 0 if self.budget.is_auto else share.held_bytes + share.saved_bytes
+                floor, trace.floor = trace.floor, max((error.minimum_bytes or 0) - held, trace.floor)
+                now = self.limit(trace, share) or 0
+                if trace.floor == floor or not (now >= trace.floor or self._may_fit(trace, now)):
+                    raise
+
+    def _may_fit(self, source: Analysed, limit: int | None) -> bool:
+        """As it is. A workspace that a library chooses is priced at its worst: no ground to refuse."""
+        least = source.peak_bytes if self._only_if_sure else source.least_peak_bytes
+        return limit is not None and least <= limit
 
     def for_part(self, part: Analysed, share: Share) -> FittedGraph | None:
         """The same for what lies between two gaps."""
@@ -88,6 +118,8 @@ class Chooser:
         try:
             fitted = self._plans.get(part, None if limit is None else max(limit, 1))
         except BudgetError as error:
+            if self._may_fit(part, limit):
+                return None
             minimum = min(error.minimum_bytes or 0, part.peak_bytes)
             raise self._refusal(limit, minimum, part, share, f"\n{error}\n{more}") from None
         return fitted if fitted.peak_bytes < part.peak_bytes else None
@@ -107,7 +139,11 @@ class Chooser:
                 return self._plans.get(part, None if limit is None else _rounded_down(max(limit, 1)))
             return self._plans.get(part, max(limit or 0, 1))
         except BudgetError as error:
-            raise self._refusal(limit, error.minimum_bytes or 0, part, share, f"\n{error}\n{more}") from None
+            if self._may_fit(part, limit):
+                share.saved_bytes += step.saved_bytes
+                return None
+            minimum = min(error.minimum_bytes or 0, part.peak_bytes)
+            raise self._refusal(limit, minimum, part, share, f"\n{error}\n{more}") from None
         finally:
             del part.graph.output_node().meta["saves_nothing"]
 
@@ -117,7 +153,15 @@ class Chooser:
             return None
         plan = trace.plan
         if plan is None or not _still_serves(trace, *plan, limit):
-            plan = trace.plan = limit, self._plan_or_refuse(trace, limit, share)
+            if fits and limit is not None and limit <= trace.unplannable_bytes:
+                return None
+            try:
+                plan = trace.plan = limit, self._plan_or_refuse(trace, limit, share)
+            except BudgetError:
+                if not fits or limit is None:
+                    raise
+                trace.unplannable_bytes = limit
+                return None
         least = trace.with_overheads(plan[1].peak_bytes)
         gains_nothing = limit is None and trace.peak_bytes <= least * NEAR_MINIMUM
         return None if gains_nothing and not self.always_plans else plan[1]
@@ -133,9 +177,8 @@ class Chooser:
             least, details = fitted.peak_bytes, ""
         except BudgetError as error:
             least, details = error.minimum_bytes or 0, f"\n{error}"
-        minimum = trace.with_overheads(least)
-        minimum = minimum if self.always_plans else min(minimum, trace.peak_bytes)
-        raise self._refusal(limit, minimum, trace, share, details)
+        minimum = min(trace.with_overheads(least), trace.peak_bytes)
+        raise self._refusal(limit, minimum, trace, share, _kept_alive(trace, minimum) + details)
 
     def _refusal(
         self, limit: int | None, minimum: int, source: Analysed, share: Share, details: str
@@ -149,6 +192,30 @@ class Chooser:
             f"{self.budget.hint}{_TRAINING * source.differentiable}{details}",
             minimum_bytes=minimum,
         )
+
+
+def is_whole(source: Analysed, share: Share) -> bool:
+    return isinstance(source, Trace) and not share.is_part and source.capture.gap is None
+
+
+def _kept_alive(trace: Trace, minimum: int) -> str:
+    """A tensor that the model stores is a result too, which its author may not think of."""
+    results: Any = trace.graph.output_node().args[0]
+    sizes = {
+        name: sum(
+            trace.facts.nodes[s].allocated_bytes
+            for s in {trace.facts.nodes[results[at]].storage for at in places}
+        )
+        for name, places in getattr(trace.capture, "stored", {}).items()
+    }
+    if not sizes or sum(sizes.values()) < _WORTH_NAMING * minimum:
+        return ""
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    named = ", ".join(f"{format_size(sizes[name])} in {name}" for name in largest[:3])
+    return (
+        f"\nThe call keeps {named}{' and more' * (len(largest) > 3)}. What is stored in an attribute or a "
+        "container must be made whole, so if nothing reads it later, clear it before the call returns."
+    )
 
 
 def _rounded_down(size: int) -> int:

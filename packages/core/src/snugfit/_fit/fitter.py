@@ -5,24 +5,28 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from snugfit._call.call import Call
 from snugfit._call.capture import ACTIVITY
+from snugfit._call.interrupts import interruptible
 from snugfit._call.objects import Sealed
 from snugfit._errors import SnugfitError, SnugfitWarning
-from snugfit._fit.by_modules import run_by_modules
+from snugfit._fit.by_modules import run_by_modules, tensors_in
 from snugfit._fit.choice import Chooser, Share
 from snugfit._fit.envelopes import Envelopes
 from snugfit._fit.locks import SharedLock
+from snugfit._fit.net import Net
 from snugfit._fit.plan import Plan, describe_plan
-from snugfit._fit.traces import Analysed, Trace, TraceCache
+from snugfit._fit.retries import undo_for
+from snugfit._fit.traces import Analysed, Trace, TraceCache, key_of
 from snugfit._graph.facts import FittedGraph
 from snugfit._graph.infer import plain_dispatch
 from snugfit._torch_private import allow_writes_with_gradients, is_transformed
@@ -31,11 +35,22 @@ _AFTER_OUT_OF_MEMORY, _OUT_OF_MEMORY_TRIES = 0.6, 5
 _OVERLAP = "the call writes into a tensor that shares memory with another of its inputs"
 
 
+class _Way(NamedTuple):
+    """How one call will run."""
+
+    trace: Trace
+    peak_bytes: int = 0
+    inputs: Sequence[torch.Tensor] | None = None
+    fitted: FittedGraph | None = None
+    has_gap: bool = False
+
+
 class Fitter(Sealed):
     def __init__(self, chooser: Chooser) -> None:
         self._chooser = chooser
         self._traces, self._envelopes = TraceCache(), Envelopes()
         self._lock, self._thread, self._warned = SharedLock(), threading.local(), set[str]()
+        self.net, self._failed = Net(self._warn_once), set[Hashable]()
 
     @property
     def is_bypassed(self) -> bool:
@@ -43,12 +58,36 @@ class Fitter(Sealed):
         return ACTIVITY.tracing or getattr(self._thread, "running", False)
 
     def plan(self, call: Call) -> Plan:
-        trace = self.trace(call)
-        self._warn_about(trace)
-        fitted = self._chooser.for_call(trace, Share())
-        return describe_plan(trace, fitted, self._chooser.limit(trace, Share()))
+        return self._outermost(self._plan, call)  # type: ignore[no-any-return]
 
     def trace(self, call: Call) -> Trace:
+        return self._outermost(lambda call, _: self._trace(call), call)  # type: ignore[no-any-return]
+
+    def call(self, call: Call) -> Any:
+        return self._outermost(self._call, call)
+
+    def by_modules(self, call: Call) -> Any:
+        return self._outermost(self._by_modules, call)
+
+    def _outermost(self, run: Callable[[Call, Share], Any], call: Call) -> Any:
+        share, was_running = Share(), getattr(self._thread, "running", False)
+        try:
+            return _and_restore(run, call, share)
+        except BaseException:
+            # An interrupt may have cut any of these short.
+            share.cuda.restore()
+            self._thread.running = was_running
+            if not was_running:
+                self._lock.leave()
+            raise
+
+    def _plan(self, call: Call, share: Share) -> Plan:
+        trace = self._trace(call)
+        self._warn_about(trace)
+        fitted = self._chooser.for_call(trace, share)
+        return describe_plan(trace, fitted, self._chooser.limit(trace, Share()))
+
+    def _trace(self, call: Call) -> Trace:
         with self._lock.alone():
             if found := self._traces.find(call):
                 return found[0]
@@ -57,48 +96,67 @@ class Fitter(Sealed):
                 self._traces.add(call, trace)
         return trace
 
-    def call(self, call: Call, share: Share | None = None) -> Any:
+    def _call(self, call: Call, share: Share) -> Any:
         if is_transformed():
             self._warn_once(
                 "The model runs as it is, with no budget, inside a torch.func transform or a dual level."
             )
             return call.run()
-        share = share or Share()
         for _ in range(_OUT_OF_MEMORY_TRIES):
             with suppress(_Retry):
-                return self._attempt(call, share, retry=True)
+                return self._attempt(call, share, retry=self._chooser.budget.is_auto)
             # Only now is the traceback gone, and with it the failed attempt's tensors.
             torch.cuda.empty_cache()
         return self._attempt(call, share, retry=False)
 
     def _attempt(self, call: Call, share: Share, retry: bool) -> Any:
+        has_failed = bool(self._failed) and key_of(call) in self._failed
+        way = None if has_failed else self.net.attempt(partial(self._choose, call, share))
+        if way is None:
+            self._failed.add(key_of(call))
+            with self._lock.shared(), self._running():
+                return call.run()
+        trace, peak, inputs, fitted, has_gap = way
+        if has_gap:
+            return self._across_gap(call, trace, share)
+        if fitted is not None and trace.capture.has_side_effects and not self._lock.is_mine:
+            # Side effects are replayed onto the state that was checked, so no thread may come between.
+            with self._lock.alone():
+                return self._attempt(call, share, retry)
+        self._chooser.before_running(trace, peak, share)
+        with self._lock.shared(), self._running():
+            undo = undo_for(trace, inputs, in_python=fitted is None) if retry else None
+            try:
+                if fitted is None or inputs is None:
+                    return call.run()
+                with plain_dispatch():
+                    outputs = fitted.module.forward(*inputs)
+                    allow_writes_with_gradients(outputs)
+            except torch.OutOfMemoryError:
+                if undo is None:
+                    raise
+                undo()
+                trace.ceiling = int(peak * _AFTER_OUT_OF_MEMORY)
+                raise _Retry from None
+            return trace.capture.finish(call, outputs)
+
+    def _choose(self, call: Call, share: Share) -> _Way:
         with self._lock.shared():
             found = self._traces.find(call)
             if found is None and (like := self._known_to_fit(call, share)):
-                with self._running(*like, retry):
-                    return call.run()
+                return _Way(*like)
         trace, inputs = found or self._trace_anew(call, share)
         self._warn_about(trace)
         if inputs is None or trace.capture.gap is not None:
-            return self._across_gap(call, trace, share)
+            return _Way(trace, has_gap=True)
         fitted = self._chooser.for_call(trace, share)
         self._warn_about(trace, fitted)
         if fitted is not None and trace.writes_into_shared_memory(inputs):
             self.warn_unverified(_OVERLAP)
             fitted = None
-        if fitted is not None and trace.capture.has_side_effects and not self._lock.is_mine:
-            # Side effects are replayed onto the state that was checked, so no thread may come between.
-            with self._lock.alone():
-                return self._attempt(call, share, retry)
         peak = trace.peak_bytes if fitted is None else trace.with_overheads(fitted.peak_bytes)
         share.note(peak)
-        with self._lock.shared(), self._running(trace, peak, retry, in_python=fitted is None):
-            if fitted is None:
-                return call.run()
-            with plain_dispatch():
-                outputs = fitted.module.forward(*inputs)
-                allow_writes_with_gradients(outputs)
-            return trace.capture.finish(call, outputs)
+        return _Way(trace, peak, inputs, fitted)
 
     def _known_to_fit(self, call: Call, share: Share) -> tuple[Trace, int] | None:
         like = None if self._chooser.always_plans else self._envelopes.around(call)
@@ -123,54 +181,49 @@ class Fitter(Sealed):
             return trace, inputs
 
     @contextmanager
-    def _running(self, trace: Trace, peak: int, retry: bool, in_python: bool = True) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
         self._thread.running = True
         try:
             yield
-        except torch.OutOfMemoryError:
-            # A graph makes its side effects after it ends; the model's own Python makes them as it goes.
-            half_done = in_python and (trace.capture.has_side_effects or trace.differentiable)
-            if not (retry and self._chooser.budget.is_auto and trace.is_repeatable) or half_done:
-                raise
-            trace.ceiling = int(peak * _AFTER_OUT_OF_MEMORY)
-            raise _Retry from None
         finally:
             self._thread.running = False
 
     def _across_gap(self, call: Call, trace: Trace, share: Share) -> Any:
         gap, limit = trace.capture.gap, self._chooser.limit(trace, share)
         if gap is None or not gap.resumable:
-            return self.by_modules(call, share)
+            return self._by_modules(call, share)
+        self._chooser.before_running(trace, trace.seen_peak or 0, share)
         # What comes after a gap depends on the data, so an earlier run is trusted only with much to spare.
         if trace.seen_peak is not None and share.fits(2 * trace.seen_peak, limit):
-            with self._lock.shared(), self._running(trace, 0, retry=False):
+            with self._lock.shared(), self._running():
                 return call.run()
         before, seen, saved = share.held_bytes, [0], 0
 
-        def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Any:
+        def choose(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> FittedGraph | None:
             nonlocal saved
             part, share.held_bytes = Analysed(graph), before + held
             seen.append(held + saved + part.peak_bytes)
             saved += part.facts.step.saved_bytes if part.facts.step else 0
-            return self._run_part(part, inputs, share)
+            fitted = self._chooser.for_part(part, share)
+            fitted = None if part.writes_into_shared_memory(inputs) else fitted
+            share.note((fitted or part).peak_bytes)
+            self._chooser.before_running(part, seen[-1], share)
+            return fitted
+
+        def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Any:
+            if (fitted := self.net.attempt(partial(choose, graph, inputs, held))) is None:
+                return fx.GraphModule(torch.nn.Module(), graph, "Part").forward(*inputs)
+            with plain_dispatch():
+                return fitted.module.forward(*inputs)
 
         # Until the last part has run, the model's attributes may hold tensors with no data.
-        with self._lock.alone(), self._running(trace, 0, retry=False):
+        with self._lock.alone(), self._running():
             result = trace.capture.run_in_parts(call, run_part)
         trace.seen_peak = max(seen)
         return result
 
-    def _run_part(self, part: Analysed, inputs: Sequence[torch.Tensor], share: Share) -> Any:
-        fitted = self._chooser.for_part(part, share)
-        if fitted is None or part.writes_into_shared_memory(inputs):
-            share.note(part.peak_bytes)
-            return fx.GraphModule(torch.nn.Module(), part.graph, "Part").forward(*inputs)
-        share.note(fitted.peak_bytes)
-        with plain_dispatch():
-            return fitted.module.forward(*inputs)
-
-    def by_modules(self, call: Call, share: Share | None = None) -> Any:
-        return run_by_modules(call, share or Share(), self.call, lambda: self.is_bypassed)
+    def _by_modules(self, call: Call, share: Share) -> Any:
+        return run_by_modules(call, share, self._call, lambda: self.is_bypassed)
 
     def _warn_about(self, trace: Trace, fitted: FittedGraph | None = None) -> None:
         for reason in trace.unverified_with(fitted):
@@ -188,6 +241,15 @@ class Fitter(Sealed):
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, SnugfitWarning, stacklevel=_callers_level())
+
+
+@interruptible
+def _and_restore(run: Callable[[Call, Share], Any], call: Call, share: Share) -> Any:
+    result = run(call, share)
+    if share.cuda:
+        share.cuda.resume_in_backward(tensors_in([result]) if torch.is_grad_enabled() else ())
+        share.cuda.restore()
+    return result
 
 
 class _Retry(Exception):

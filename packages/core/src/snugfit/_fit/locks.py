@@ -11,7 +11,8 @@ class SharedLock:
     """A thread that waits to be alone goes before threads that come later. While alone, it may ask again."""
 
     def __init__(self) -> None:
-        self._turn, self._changed, self._sharing = threading.Lock(), threading.Condition(), 0
+        self._mutex = threading.RLock()
+        self._changed, self._sharing = threading.Condition(self._mutex), set[int]()
         self._owner: int | None = None
 
     @property
@@ -23,25 +24,32 @@ class SharedLock:
         if self.is_mine:
             yield
             return
-        with self._turn, self._changed:
-            self._sharing += 1
+        with self._mutex:
+            self._changed.wait_for(lambda: self._owner is None)
+            self._sharing.add(threading.get_ident())
         try:
             yield
         finally:
-            with self._changed:
-                self._sharing -= 1
-                self._changed.notify_all()
+            self.leave()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         if self.is_mine:
             yield
             return
-        with self._turn:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._sharing)
+        with self._mutex:
+            self._changed.wait_for(lambda: self._owner is None)
             self._owner = threading.get_ident()
-            try:
-                yield
-            finally:
+            self._changed.wait_for(lambda: not self._sharing)
+        try:
+            yield
+        finally:
+            self.leave()
+
+    def leave(self) -> None:
+        """Gives up whatever this thread holds, if anything."""
+        with self._mutex:
+            self._sharing.discard(threading.get_ident())
+            if self.is_mine:
                 self._owner = None
+            self._changed.notify_all()

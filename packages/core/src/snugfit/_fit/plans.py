@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from snugfit._call.interrupts import interruptible
 from snugfit._collector import without_collections
 from snugfit._errors import BudgetError
 from snugfit._fit.traces import Analysed, callee_of
@@ -42,6 +43,7 @@ class Plans:
             self._made.move_to_end(key)
             return self._made[key][-1]
 
+    @interruptible
     def _fit(self, source: Analysed, budget: int | None) -> FittedGraph:
         similar = None
         for outline, peak, its_budget, fitted in self._made.values():

@@ -12,11 +12,14 @@ from torch import fx
 
 from snugfit._call.call import Call
 from snugfit._call.capture import Capture, Gap
+from snugfit._call.interrupts import interruptible
 from snugfit._graph.devices import main_device, retargeted
-from snugfit._graph.effects import is_differentiable, is_operator, is_random
+from snugfit._graph.effects import is_differentiable, is_foreign, is_operator, is_random
 from snugfit._graph.facts import FittedGraph, GraphFacts, place_of
-from snugfit._graph.infer import storage_id
+from snugfit._graph.infer import CPU, storage_id
+from snugfit._graph.values import instances
 from snugfit._registry import ask
+from snugfit._sizes import format_size
 from snugfit._torch_private import unobserved
 
 _MOST_KEYS, _MOST_BRANCHES = 32, 4
@@ -25,6 +28,7 @@ _MOST_KEYS, _MOST_BRANCHES = 32, 4
 class Analysed:
     """A graph with what it needs when run as it stands."""
 
+    @interruptible
     def __init__(self, graph: fx.Graph, device: torch.device | None = None) -> None:
         self.graph, self.device = (graph, main_device(graph)) if device is None else retargeted(graph, device)
         with unobserved():
@@ -34,6 +38,10 @@ class Analysed:
         self.differentiable = is_differentiable(graph)
         self.ceiling: int | None = None
         """A budget that replaces "auto" after the device ran out of memory."""
+        self.floor = 0
+        """The smallest budget that a plan meets, once a smaller one has been tried."""
+        self.is_in_doubt = False
+        """It has run as it is in a budget that is only not known to be too small."""
 
     @cached_property
     def outline(self) -> int:
@@ -41,27 +49,58 @@ class Analysed:
         return hash(tuple(callee_of(node) for node in self.graph.nodes if node.op == "call_function"))
 
     @cached_property
-    def is_repeatable(self) -> bool:
-        """Running a part of it, then all of it, is the same as running it once."""
-        operators = (node for node in self.graph.nodes if is_operator(node.target))
-        if self.facts.unknown or any(is_random(node.target, node.args, node.kwargs) for node in operators):
-            return False
-        return not self._written_inputs
+    def has_hidden_effects(self) -> bool:
+        """It may change more than its inputs and the default generators."""
+        for node in self.graph.nodes:
+            is_hook = node.meta.get("autograd") == "hook"
+            if is_hook and any(each.op == "placeholder" for each in node.all_input_nodes):
+                return True
+            if any(instances((node.args, node.kwargs), torch.Generator)):
+                return True
+        return any(not is_operator(node.target) or is_foreign(node.target) for node in self.facts.unknown)
 
     @cached_property
-    def _written_inputs(self) -> list[int]:
+    def random_devices(self) -> set[torch.device]:
+        """Those whose default generator it may advance."""
+        for node in self.graph.nodes:
+            if "apply" in node.meta or (
+                is_operator(node.target) and is_random(node.target, node.args, node.kwargs)
+            ):
+                return {CPU, self.device}
+        return set()
+
+    @cached_property
+    def trained_bytes(self) -> int:
+        """Of the weights that get a gradient."""
+        inputs = (node.meta for node in self.graph.find_nodes(op="placeholder"))
+        weights = (
+            each for each in inputs if each.get("requires_grad") and each.get("is_leaf") and each.get("state")
+        )
+        return sum(each["tensor_meta"].nbytes for each in weights) * self.differentiable
+
+    @cached_property
+    def adds_to_gradients(self) -> bool:
+        return any(node.meta.get("has_gradient") for node in self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def least_peak_bytes(self) -> int:
+        return self.peak_bytes - self.facts.doubtful_bytes
+
+    @cached_property
+    def written_inputs(self) -> list[int]:
         written = {storage for known in self.facts.nodes.values() for storage in known.writes}
         return [at for at, node in enumerate(self.graph.find_nodes(op="placeholder")) if node in written]
 
     def writes_into_shared_memory(self, inputs: Sequence[torch.Tensor]) -> bool:
         """A plan takes its inputs to be apart, and may move a read of one past a write into another."""
-        if not self._written_inputs:
+        if not self.written_inputs:
             return False
         users = Counter(map(storage_id, inputs))
-        return any(users[storage_id(inputs[at])] > 1 for at in self._written_inputs)
+        return any(users[storage_id(inputs[at])] > 1 for at in self.written_inputs)
 
 
 class Trace(Analysed):
+    @interruptible
     def __init__(
         self, call: Call, device: torch.device | None = None, capture: Capture | None = None
     ) -> None:
@@ -72,6 +111,8 @@ class Trace(Analysed):
         self.unverified = _unverified_because(self.capture.gap, self.facts.unknown)
         self.plan: tuple[int | None, FittedGraph] | None = None
         """The latest plan, and the budget that it was made for."""
+        self.unplannable_bytes = 0
+        """A budget that the call meets as it is, and that its fused or compiled form does not."""
         self.seen_peak: int | None = None
         """For a call with a gap: what it would have needed as it is, when it last ran in parts."""
 
@@ -79,6 +120,12 @@ class Trace(Analysed):
         return max(graph_peak, self.capture.guard_bytes) + self.capture.constant_bytes
 
     def unverified_with(self, fitted: FittedGraph | None) -> list[str]:
+        if fitted is None and self.is_in_doubt:
+            least, most = map(format_size, (self.least_peak_bytes, self.peak_bytes))
+            return [
+                *self.unverified,
+                f"as it is, the call needs between {least} and {most}, and no plan is sure to fit",
+            ]
         if fitted is None or not fitted.unknown:
             return self.unverified
         added = (node for node in fitted.unknown if is_operator(node.target))
@@ -109,7 +156,7 @@ class TraceCache:
         self._traces: OrderedDict[Hashable, list[Trace]] = OrderedDict()
 
     def find(self, call: Call) -> tuple[Trace, list[torch.Tensor]] | None:
-        key = _key(call)
+        key = key_of(call)
         for trace in self._traces.get(key, ()):
             if (inputs := trace.capture.bind(call)) is not None:
                 self._traces.move_to_end(key)
@@ -118,8 +165,8 @@ class TraceCache:
 
     def add(self, call: Call, trace: Trace) -> None:
         """Traces of a model that has changed are dropped, as they may hold on to what it let go of."""
-        current = [t for t in self._traces.pop(_key(call), ()) if t is not trace and t.capture.is_current()]
-        self._traces[_key(call)] = [trace, *current][:_MOST_BRANCHES]
+        current = [t for t in self._traces.pop(key_of(call), ()) if t is not trace and t.capture.is_current()]
+        self._traces[key_of(call)] = [trace, *current][:_MOST_BRANCHES]
         if len(self._traces) > _MOST_KEYS:
             self._traces.popitem(last=False)
 
@@ -130,5 +177,5 @@ def function_key(function: object) -> Hashable:
     return id(type(function)), id(getattr(inner, "__func__", inner)), id(getattr(inner, "__self__", None))
 
 
-def _key(call: Call) -> Hashable:
+def key_of(call: Call) -> Hashable:
     return function_key(call.function), call.key

@@ -45,7 +45,8 @@ class Core(Sealed):
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._fitter.is_bypassed:
             return function(*args, **kwargs)
-        return self._fitter.call(self._call(function, args, kwargs))
+        call = self._fitter.net.attempt(functools.partial(self._call, function, args, kwargs))
+        return function(*args, **kwargs) if call is None else self._fitter.call(call)
 
     def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Plan:
         return self._fitter.plan(self._call(function, args, kwargs))
@@ -60,7 +61,7 @@ class Core(Sealed):
             return self._fitter.by_modules(call)
         name = method.__name__
         if name not in self._gaps:
-            self._gaps[name] = self._gap_in(call)
+            self._gaps[name] = self._fitter.net.attempt(functools.partial(self._gap_in, call))
         if self._gaps[name] is None:
             return self._fitter.call(call)
         self._fitter.warn_unverified(

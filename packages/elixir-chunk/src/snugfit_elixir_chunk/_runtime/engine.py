@@ -12,6 +12,7 @@ import torch
 
 from snugfit import SnugfitError
 from snugfit._call.objects import Sealed
+from snugfit._torch_private import after_backward
 from snugfit_elixir_chunk._planning.layout import Layout
 from snugfit_elixir_chunk._pool import Block, BlockSpec
 from snugfit_elixir_chunk._runtime.cache import Cache
@@ -24,7 +25,7 @@ from snugfit_elixir_chunk._runtime.schedule import Schedule
 from snugfit_elixir_chunk._runtime.stores import Bundle, StoredChunk, Weight
 from snugfit_elixir_chunk._runtime.updates import Updates, runs_of
 from snugfit_elixir_chunk._states import TensorState
-from snugfit_elixir_chunk._torch_private import after_backward, is_in_backward
+from snugfit_elixir_chunk._torch_private import is_in_backward
 
 # As in torch.nn.utils.clip_grad_norm_.
 _CLIP_EPSILON = 1e-6
