@@ -9,8 +9,9 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
-# A snapshot of a pool that does not exist lists no blocks, and so is quick.
-_NO_POOL = (0, 1 << 40)
+# A snapshot of a pool that does not exist lists no blocks, and so is quick. The numbers must be small ones,
+# which Python never frees: torch 2.11 drops a reference to each that it does not own.
+_NO_POOL = (255, 255)
 
 
 @contextmanager

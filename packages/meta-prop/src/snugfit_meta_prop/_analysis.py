@@ -8,6 +8,7 @@ A `Function` of one tensor that saves nothing may also have `adjoint`, the graph
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,8 +23,9 @@ from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded, without_remainder
 from snugfit_meta_prop._cost.price import declared_cost
-from snugfit_meta_prop._liveness import least_peak_of, timeline_of
+from snugfit_meta_prop._liveness import least_peak_of, least_step_of, timeline_of
 from snugfit_meta_prop._step import pure_call, step_of
+from snugfit_meta_prop._step.unmirrored import is_unverified
 
 _INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
 _FREE = Cost()
@@ -39,6 +41,7 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
     if is_differentiable(graph) and "forward_only" not in graph.output_node().meta:
         step = step_of(graph, propagation.facts, device, partial(analyse, device=device))
         timeline[-1] = step.eager.peak_bytes
+        propagation.unknown += _unknown_in_the_backward_pass(propagation.facts, step.eager)
     facts = GraphFacts(
         device,
         propagation.facts,
@@ -50,8 +53,16 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
         step,
         partial(pure_call, graph, propagation.facts, partial(analyse, device=device)),
     )
-    least = max(least_peak_of(facts), step.eager.least_peak_bytes if step else 0)
+    least = max(least_peak_of(facts), least_step_of(step.eager) if step else 0)
     return replace(facts, doubtful_bytes=max(facts.peak_bytes - least, 0))
+
+
+def _unknown_in_the_backward_pass(forward: Mapping[fx.Node, NodeFacts], joint: GraphFacts) -> list[fx.Node]:
+    learning = (node for node, each in forward.items() if each.call and node.meta.get("requires_grad"))
+    unmeasured = [node for node in learning if is_unverified(forward[node].call)]  # type: ignore[arg-type]
+    return unmeasured + [
+        node for node in joint.unknown if node.meta.get("backward") and is_operator(node.target)
+    ]
 
 
 class _Propagation:

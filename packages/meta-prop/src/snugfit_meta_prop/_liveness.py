@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 
 from torch import fx
@@ -11,7 +11,7 @@ from torch import fx
 from snugfit._graph.steps import give_results
 from snugfit.plugin import Cost, GraphFacts, NodeFacts
 from snugfit_meta_prop._cost import without_remainder
-from snugfit_meta_prop._step.opaque import Recorded
+from snugfit_meta_prop._step.opaque import PulledBack, Recorded
 
 
 def timeline_of(graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts]) -> tuple[list[int], list[fx.Node]]:
@@ -28,26 +28,31 @@ def timeline_of(graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts]) -> tuple[li
     return timeline, [nodes[peak], *sorted(alive, key=lambda node: -facts[node].allocated_bytes)]
 
 
-def least_peak_of(facts: GraphFacts, doubted: Container[fx.Node] = ()) -> int:
-    """The peak without the bytes that are in doubt, among which are all that the `doubted` nodes take."""
+def least_peak_of(facts: GraphFacts) -> int:
+    """The peak without the bytes that are in doubt."""
     nodes = list(facts.nodes)
 
     def least(node: fx.Node) -> int:
-        is_doubted = node in doubted or _is_upper_bound(node)
-        return 0 if is_doubted else without_remainder(facts.device, facts.nodes[node].allocated_bytes)
+        return (
+            0 if _is_upper_bound(node) else without_remainder(facts.device, facts.nodes[node].allocated_bytes)
+        )
 
     live = _live_bytes(nodes, _last_uses(nodes, facts.nodes), least)
-    costs = (Cost() if node in doubted else facts.nodes[node].cost for node in nodes)
+    costs = (Cost() if "is_upper_bound" in node.meta else facts.nodes[node].cost for node in nodes)
     return max(held + c.temporary_bytes - c.doubtful_bytes for held, c in zip(live, costs, strict=True))
 
 
+def least_step_of(joint: GraphFacts) -> int:
+    """Autograd adds gradients in place and takes one over as `.grad`, where the graph has a tensor more."""
+    made = (each.allocated_bytes for node, each in joint.nodes.items() if node.meta.get("backward"))
+    return joint.least_peak_bytes - max(made, default=0)
+
+
 def _is_upper_bound(node: fx.Node) -> bool:
-    """The caller's cotangents may be expanded numbers. A tape has room for all that autograd may save."""
-    if node.target is not operator.getitem:
-        return False
-    maker = node.all_input_nodes[0]
-    is_tape = isinstance(maker.target, Recorded) and node.args[1] == len(maker.meta["tensor_meta"]) - 1
-    return is_tape or maker.target is give_results
+    """The caller's cotangents may be expanded numbers. What runs under a tape is only bounded."""
+    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+    is_taped = isinstance(maker.target, Recorded | PulledBack)
+    return is_taped or maker.target is give_results or "is_upper_bound" in node.meta
 
 
 def _live_bytes(

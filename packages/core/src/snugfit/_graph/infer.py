@@ -65,9 +65,10 @@ def _infer(call: OpCall, settings: Settings | torch.dtype, backend: str | None) 
         sizes = tuple(tensor.untyped_storage().nbytes() for tensor in tensors)
         bits = tuple(map(lazy_bits, tensors))
     if call.op in KEEPS_ELEMENTS:
-        sizes = (
-            torch.broadcast_shapes(*(each.shape for each in call.inputs)).numel() * output.dtype.itemsize,
-        )
+        elements = torch.broadcast_shapes(*(each.shape for each in call.inputs)).numel()
+        sizes = (max(elements * output.dtype.itemsize, *sizes),)
+    if call.op is _aten.log_sigmoid_forward.default and device.type == "cuda":
+        sizes = (sizes[0], 0)  # Only the CPU's kernel fills the second result.
     if call.op in OUTPUT_LAYOUTS:
         laid_out = OUTPUT_LAYOUTS[call.op](call, output)
         if not isinstance(

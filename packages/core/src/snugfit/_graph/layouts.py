@@ -258,7 +258,12 @@ CONVOLUTIONS = (
 )
 
 # The scalar that these return lies in the storage that held the loss of each element.
-KEEPS_ELEMENTS = (aten.mse_loss.default, aten.smooth_l1_loss.default)
+KEEPS_ELEMENTS = (
+    aten.mse_loss.default,
+    aten.smooth_l1_loss.default,
+    aten.im2col.default,
+    aten.col2im.default,
+)
 
 OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, Any], Any]] = {
     aten.scaled_dot_product_attention.default: attention_result,

@@ -10,6 +10,7 @@ from snugfit_meta_prop._cost import (  # noqa: F401
     kernels,
     norm_gradients,
     norms,
+    scatters,
     window_gradients,
 )
 from snugfit_meta_prop._cost.allocator import rounded, without_remainder

@@ -131,8 +131,9 @@ def cpu_flash_temporaries(call: OpCall) -> list[int]:
     span, threads = min(key.shape[-2], 512), torch.get_num_threads()
     sizes = [threads * block * (span + 2 + value.shape[-1]) * wide_itemsize(query)]
     if query.dtype in HALF:
-        sizes += [threads * ((block + query.shape[-1] + 1) * (span + 1) * 2 + (1 << 16))]
-        sizes += [key.nbytes, value.nbytes] * private.cpu_has_amx()
+        sizes += [Perhaps(threads * ((block + query.shape[-1] + 1) * (span + 1) * 2 + (1 << 16)))]
+        sizes += [Perhaps(key.nbytes), Perhaps(value.nbytes)] * private.cpu_has_amx()
+    sizes += [each.nbytes for each in (query, key, value) if each.stride[-1] != 1]
     return sizes + copies([mask] if mask is not None and mask.stride[-1] != 1 else [])
 
 
@@ -151,8 +152,8 @@ def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
     ]
     noise = wide if call["dropout_p"] and query.device.type == "cpu" else 1
     steps = (
-        [whole[1] if grouped[1] else key.numel * wide, *copied[:2]],
-        [scores * wide, scores * noise, rows],
+        [Perhaps(whole[1] if grouped[1] else key.numel * wide), *copied[:2]],
+        [*map(Perhaps, (scores * wide, scores * noise)), rows],
         [copied[2], output.numel * wide * half],
         [scores * 2 * half, output.numel * wide * half],
     )

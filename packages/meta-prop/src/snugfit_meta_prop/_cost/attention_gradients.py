@@ -23,7 +23,7 @@ from snugfit_meta_prop._cost.attention import (
     padded_heads,
     round_up,
 )
-from snugfit_meta_prop._cost.copies import copies
+from snugfit_meta_prop._cost.copies import copies, perhaps
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
 from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD, entry
@@ -116,7 +116,10 @@ def _flash(call: OpCall, outputs: Outputs) -> list[int]:
 def _flash_backward(call: OpCall, outputs: Outputs) -> list[int]:
     cotangent, query, key = call.inputs[:3]
     as_it_is = has_strides(cotangent, dense_strides(cotangent.shape, [0, 2, 1, 3]))
-    return [cotangent.nbytes] * (not as_it_is) + _cpu_workspace(query, key, call["attn_mask"])
+    gapped = [each.nbytes for each in call.inputs[1:5] if each.stride[-1] != 1]
+    return [cotangent.nbytes] * (not as_it_is) + perhaps(
+        [*gapped, *_cpu_workspace(query, key, call["attn_mask"])]
+    )
 
 
 @entry(FLOPS, [CPU_FLASH, CPU_FLASH_BACKWARD])

@@ -11,13 +11,15 @@ from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._cost.cuda_convolutions import cuda_workspace
 from snugfit_meta_prop._cost.cudnn import Product
 from snugfit_meta_prop._cost.onednn import onednn_workspace, unfolded_elements
-from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs, Perhaps
+from snugfit_meta_prop._cost.tables import TEMPORARIES, Guess, Outputs, Perhaps
 from snugfit_meta_prop._operators import entry
 
 
 @entry(TEMPORARIES, CONVOLUTIONS)
 def _convolution(call: OpCall, outputs: Outputs) -> list[int] | None:
     (image, weight), output, named = call.inputs[:2], outputs[0], call.named()
+    if not (image.dtype.is_floating_point or image.dtype.is_complex):
+        return [Guess(8 * math.prod(weight.shape[2:]) * max(image.numel, output.numel))]
     if image.dtype.is_complex:
         return None  # It is priced as the three real ones that it is made of.
     channels_last = is_channels_last(output)
@@ -28,7 +30,8 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int] | None:
     else:
         sizes += [weight.nbytes] * (channels_last + 2 * (not is_contiguous(weight)))
     padding, framed = _even_padding(image, weight, named)
-    sizes += [framed.nbytes] * (framed.shape != image.shape)
+    if framed.shape != image.shape:
+        sizes = [*map(Perhaps, sizes), framed.nbytes]
     if image.ndim < weight.ndim:
         image, framed, output = (
             t._replace(shape=(1, *t.shape), stride=(t.numel, *t.stride)) for t in (image, framed, output)
@@ -69,8 +72,8 @@ def _cpu_convolution(
         pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
         unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (transposed or not pointwise)
         if len(kernel) == 3:
-            # A transposed result starts as a tensor like the image; a group's columns may outlive their turn.
-            unfolded += [image.nbytes] * transposed + unfolded * (groups > 1)
+            # A transposed result starts as a tensor like the image. Groups' columns may outlive their turn.
+            unfolded += [image.nbytes] * transposed + unfolded * groups * (groups > 1)
         # Groups run one by one on copies, and their results are joined. A bias is spread by ones.
         ones = output.nbytes // output.shape[1]
         return [*unfolded, *[image.nbytes, output.nbytes] * (groups > 1), ones, output.nbytes * transposed]

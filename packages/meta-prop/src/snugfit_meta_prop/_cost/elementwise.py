@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from snugfit._graph.layouts import (
-    HALF,
-    KEEPS_ELEMENTS,
-)
+from snugfit._graph.layouts import HALF
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop._cost.copies import wide_itemsize
-from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs
+from snugfit_meta_prop._cost.copies import copies, perhaps, wide_itemsize
+from snugfit_meta_prop._cost.tables import TEMPORARIES, Guess, Outputs
 from snugfit_meta_prop._operators import entry, operators
 
 
@@ -22,7 +19,9 @@ def promoted(call: OpCall, output: TensorMetadata) -> list[int]:
     common = output.dtype
     for tensor in tensors:
         common = torch.promote_types(common, tensor.dtype) if tensor.shape else common
-    if output.dtype == torch.bool and not common.is_floating_point:
+    if output.dtype == torch.bool and not (
+        common.is_floating_point or common.is_complex or call.op in _HAS_CONDITION
+    ):
         numbers = [type(each) for each in call.args if isinstance(each, int | float)]
         common = (
             torch.float32
@@ -52,6 +51,44 @@ def _dropout(call: OpCall, outputs: Outputs) -> list[int]:
 )
 def _elementwise_loss(call: OpCall, outputs: Outputs) -> list[int]:
     whole = max(tensor.numel for tensor in call.inputs) * wide_itemsize(outputs[0])
-    count = 2 + ("logits" in call.op.name() and len(call.inputs) > 2)
-    count -= call.op in KEEPS_ELEMENTS and outputs[0].dtype not in HALF
-    return [whole] * count + [min(whole // 4, 1 << 22) + 512] * (outputs[0].device.type == "cuda")
+    output, name = outputs[0], call.op.name()
+    if len({tensor.dtype for tensor in call.inputs}) > 1:
+        return [Guess(whole)] * 4
+    is_reduced, staging = (
+        call["reduction"] != 0,
+        [min(whole // 4, 1 << 22) + 512] * (output.device.type == "cuda"),
+    )
+    # The losses of single elements are kept apart from the result only if the result is smaller.
+    each = [whole // wide_itemsize(output) * output.dtype.itemsize] * is_reduced
+    if "logits" in name:
+        return [*each, *perhaps([whole] * (2 + (len(call.inputs) > 2))), *perhaps(staging)]
+    widened = [whole] * (is_reduced and output.dtype in HALF)
+    return [*each, *perhaps([*widened, *staging])]
+
+
+@entry(TEMPORARIES, "log_sigmoid.default log_sigmoid_forward.default")
+def _log_sigmoid(call: OpCall, outputs: Outputs) -> list[int]:
+    """The CPU keeps a second result for the backward pass."""
+    on_cpu, kept = outputs[0].device.type == "cpu", [outputs[0].nbytes] * (len(outputs) == 1)
+    return [*kept, *copies(call.inputs)] * on_cpu
+
+
+@entry(TEMPORARIES, "bernoulli.default bernoulli_.Tensor")
+def _bernoulli(call: OpCall, outputs: Outputs) -> list[int]:
+    """CUDA wants the probabilities in full precision."""
+    probabilities = call.inputs[-1]
+    return perhaps([probabilities.numel * 8]) * (probabilities.device.type == "cuda")
+
+
+@entry(TEMPORARIES, "isinf.default")
+def _isinf(call: OpCall, outputs: Outputs) -> list[int]:
+    """It compares the magnitudes, or those of each part."""
+    source = call.inputs[0]
+    if source.dtype.is_complex:
+        return [source.nbytes // 2, source.numel]
+    return [source.nbytes] * source.dtype.is_floating_point
+
+
+@entry(TEMPORARIES, "ldexp.Tensor ldexp_.default mvlgamma.default mvlgamma_.default")
+def _spelled_out(call: OpCall, outputs: Outputs) -> list[int]:
+    return [Guess(outputs[0].numel * 2 * wide_itemsize(outputs[0]) * (1 + call.named().get("p", 0)))]

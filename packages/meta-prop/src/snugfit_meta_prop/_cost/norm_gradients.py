@@ -11,7 +11,7 @@ from snugfit._graph.layouts import HALF, is_channels_last, is_dense_channels_las
 from snugfit._graph.values import dense_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels._channel_norms import widens_to_sum
-from snugfit_meta_prop._cost.copies import copies
+from snugfit_meta_prop._cost.copies import copies, perhaps
 from snugfit_meta_prop._cost.seconds import Rates
 from snugfit_meta_prop._cost.tables import FLOPS, TEMPORARIES, WORK, Outputs
 from snugfit_meta_prop._cost.temporaries import usual_temporaries
@@ -28,15 +28,15 @@ _ROW_GRADIENTS = operators("native_layer_norm_backward.default _fused_rms_norm_b
 _CHANNEL_GRADIENTS = operators("native_batch_norm_backward.default native_group_norm_backward.default")
 # CUDA's channels-last reductions meet in a buffer with a few values a channel for each of up to 128 blocks.
 _STAGED_VALUES = 4 * 128
-# cuDNN's batch norm does not say what it will take for channels-last images. Not measured.
-_CUDNN_BYTES = 4 << 20
+# cuDNN's batch norm does not say what it will take for channels-last images. The most seen was 0.2 MiB.
+CUDNN_NORM_BYTES = 4 << 20
 
 
 def _wide(tensor: TensorMetadata) -> int:
     return max(tensor.dtype.itemsize, 4)
 
 
-def _staging(source: TensorMetadata, channels: int) -> list[int]:
+def channel_staging(source: TensorMetadata, channels: int) -> list[int]:
     """The partial totals of a reduction to channels."""
     if source.device.type == "cpu":
         return [2 * torch.get_num_threads() * channels * _wide(source)]
@@ -55,7 +55,7 @@ def _row_gradients(call: OpCall, outputs: Outputs) -> list[int]:
     rows = source.numel // max(width, 1)
     cuda = min(rows // 32, 1 << 15, (1 << 20) // max(width, 1)) + 1
     totals = 2 * width * _wide(source) * (torch.get_num_threads() if source.device.type == "cpu" else cuda)
-    return [*copies(call.inputs), *[totals] * any(call["output_mask"][1:])]
+    return [*copies(call.inputs), *perhaps([totals // 2, totals // 2, 1024]) * any(call["output_mask"][1:])]
 
 
 @entry(TEMPORARIES, [aten.native_batch_norm.default, *_CHANNEL_GRADIENTS, aten.native_group_norm.default])
@@ -64,13 +64,18 @@ def _channels(call: OpCall, outputs: Outputs) -> list[int]:
     channels, last = source.shape[1] * (source.shape[0] if grouped else 1), is_channels_last(source)
     images = [each for each in call.inputs[:2] if each.shape == source.shape]
     sizes = [each.nbytes for each in images if not (is_dense_channels_last if last else is_contiguous)(each)]
+    if call.op is aten.native_batch_norm.default and sizes:
+        sizes = [source.numel * _wide(source)]
     if source.device.type == "cuda":
-        sizes += [_CUDNN_BYTES] * (last and not grouped)
+        sizes += [CUDNN_NORM_BYTES] * (last and not grouped)
+        if call.op is aten.native_batch_norm.default and not is_contiguous(source):  # It calls `var_mean`.
+            moments = OpCall(aten.var_mean.correction, (source, [0, *range(2, source.ndim)]))
+            sizes += usual_temporaries(moments, infer(moments).output)
     elif call.op in _CHANNEL_GRADIENTS and not grouped:
         # With any other layout it goes element by element, and widens half precision first.
         sizes = [source.numel * _wide(source)] * (3 * (source.dtype in HALF) * bool(sizes))
         sizes += [source.nbytes] * call["output_mask"][0]  # It allocates the input's gradient twice.
-    return [*sizes, *_staging(source, channels), *[channels * _wide(source)] * 6]
+    return perhaps([*sizes, *channel_staging(source, channels), *[channels * _wide(source)] * 10])
 
 
 def _is_per_sample(call: OpCall) -> bool:
@@ -109,7 +114,7 @@ def _two_passes(call: OpCall, outputs: Outputs) -> list[int]:
     if call.op is not ours.norm_input_gradient.default:
         sizes = [each.nbytes for each in (source, gradient) if each and not as_it_is(each)]
         reduces = call.op is not ours.normalise.default
-        return [*sizes, *vectors, *_staging(source, samples * source.shape[1]) * reduces]
+        return [*sizes, *vectors, *channel_staging(source, samples * source.shape[1]) * reduces]
     if source.dtype not in HALF:
         return [source.nbytes] * (not as_it_is(source)) + vectors
     # The result is worked out in float32, beside a float32 copy of one image; it is narrowed last.

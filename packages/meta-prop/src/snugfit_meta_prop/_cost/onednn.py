@@ -82,7 +82,8 @@ def onednn_workspace(
     strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
     first_layer = groups == 1 and image.shape[1] <= 3 and not half and not transposed
     thin = (weight.shape[1] == 1 and not transposed) or (first_layer and 1 < max(kernel) <= 7)
-    blocked_weight = padded_bytes(weight, 16, (0,) if thin else (0, 1))
+    of_a_group = weight._replace(shape=(weight.shape[0] // groups, *weight.shape[1:]))
+    blocked_weight = padded_bytes(weight, 16, (0,)) if thin else groups * padded_bytes(of_a_group, 16, (0, 1))
     blocked_image, blocked_output = (
         image.nbytes if first_layer and 1 < max(kernel) <= 7 else padded_bytes(image, 16),
         padded_bytes(output, 16),

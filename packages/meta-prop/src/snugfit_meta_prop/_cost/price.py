@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -20,14 +20,16 @@ from snugfit._registry import manager
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._cost.allocator import rounded, without_remainder
-from snugfit_meta_prop._cost.confidence import has_library_workspace
+from snugfit_meta_prop._cost.copies import transposing_tile
 from snugfit_meta_prop._cost.flops import flops_of
 from snugfit_meta_prop._cost.seconds import rates_of, seconds_of, view_seconds
-from snugfit_meta_prop._cost.tables import Perhaps
+from snugfit_meta_prop._cost.tables import Guess, Perhaps
 from snugfit_meta_prop._cost.temporaries import own_temporaries, usual_temporaries
+from snugfit_meta_prop._operators import is_pointwise, operators
 
 # A Python number becomes a tensor, then one of the right dtype, in the CPU allocator.
 _CPU_SCALAR_BYTES = 256
+_STARTS_WITH_A_COPY = set(operators("_to_copy copy.default clone contiguous masked_fill log_sigmoid"))
 
 
 def pricer() -> Callable[[OpCall], Cost]:
@@ -67,11 +69,21 @@ def _from_tables(settings: Settings, call: OpCall) -> Cost:
         return _Decomposition(settings, device).price(call)
     if sizes is None:
         sizes = usual_temporaries(call, outputs)
-    flops = flops_of(call, outputs)
+    flops, moved = flops_of(call, outputs), sum(sizes)
+    sizes = [*sizes, *_incidentals(settings, call, outputs)]
     temporary = sum(rounded(device, size) for size in sizes) + _CPU_SCALAR_BYTES * (device.type == "cpu")
-    certain = [] if has_library_workspace(call) else [n for n in sizes if not isinstance(n, Perhaps)]
+    certain = [size for size in sizes if not isinstance(size, Perhaps)]
     doubtful = temporary - sum(in_blocks(device, size) for size in certain)
-    return Cost(flops, temporary, seconds_of(call, outputs, device, flops, sum(sizes)), doubtful)
+    is_guess = any(isinstance(size, Guess) for size in sizes)
+    return Cost(flops, temporary, seconds_of(call, outputs, device, flops, moved), doubtful, is_guess)
+
+
+def _incidentals(settings: Settings, call: OpCall, outputs: Sequence[TensorMetadata]) -> list[int]:
+    """Of any kernel that copies a tensor, or in deterministic mode fills new memory with a scalar."""
+    if is_pointwise(call.op) and call.op not in _STARTS_WITH_A_COPY:
+        return []
+    fills = settings.deterministic and output_device(call).type == "cuda"
+    return [*transposing_tile([*call.inputs, *outputs]), *[Perhaps(512)] * fills]
 
 
 class _Decomposition:
@@ -90,7 +102,7 @@ class _Decomposition:
         kept = sum(self._live.get(storage, 0) for storage in returned)
         temporary = max(self._peak - kept, 0)
         least = self._least_peak - self._least(self._live.get(storage, 0) for storage in returned)
-        doubtful = max(temporary - max(least, 0), 0)
+        doubtful = temporary if self._is_guess else max(temporary - max(least, 0), 0)
         return Cost(self._flops, temporary, self._seconds, doubtful, self._is_guess)
 
     def _least(self, sizes: Iterable[int]) -> int:

@@ -17,6 +17,10 @@ class Perhaps(int):
     """The size of a temporary that is an upper bound: it depends on values, or on a library's choice."""
 
 
+class Guess(Perhaps):
+    """A size that measurements do not bear out, or that none was made of. It leaves a plan unverified."""
+
+
 TEMPORARIES: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = {}
 """The sizes of the allocations, besides its outputs, that are alive at a kernel's peak."""
 FLOPS: dict[Any, Callable[[OpCall, TensorMetadata], int]] = {}

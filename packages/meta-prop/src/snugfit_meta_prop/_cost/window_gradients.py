@@ -20,6 +20,7 @@ from snugfit._graph.layouts import (
 from snugfit._graph.values import dense_strides, has_strides, is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels._windows import averages_channels_last, framed, is_thin_volume, works_channels_last
+from snugfit_meta_prop._cost.copies import perhaps
 from snugfit_meta_prop._cost.cuda_convolutions import cuda_workspace, has_depthwise_kernel
 from snugfit_meta_prop._cost.cudnn import Product
 from snugfit_meta_prop._cost.onednn import (
@@ -63,14 +64,23 @@ def _convolution_backward(call: OpCall, outputs: Outputs) -> list[int]:
         copied = _copies(list(read), last)
         # Without it, a volume with the channels last was seen to be copied twice.
         again = list(map(Perhaps, copied)) * (image.ndim == 5 and not uses_cudnn(image))
-        during = [*copied, *again, *max(stages, key=sum, default=[])]
+        during = [
+            *(perhaps(copied) if named["transposed"] else copied),
+            *again,
+            *max(stages, key=sum, default=[]),
+        ]
         return max(during, _bias_workspace(call.inputs[0]) * of_bias, key=sum)
     sizes = (
         sum(_input_workspace(gradient, image, weight, named, onednn)) * of_input,
         sum(_weight_workspace(*images, weight, named, onednn)) * (of_weight or of_bias),
     )
     # The bias's gradient brings the weight's with it.
-    return [*_copies(call.inputs, last), Perhaps(max(sizes)), weight.nbytes * (of_bias and not of_weight)]
+    copied = _copies(call.inputs, last)
+    return [
+        *(perhaps(copied) if named["transposed"] else copied),
+        Perhaps(max(sizes)),
+        weight.nbytes * (of_bias and not of_weight),
+    ]
 
 
 def _bias_workspace(gradient: TensorMetadata) -> list[int]:
@@ -229,8 +239,16 @@ def _with_unread_input(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(TEMPORARIES, "avg_pool2d_backward.default _adaptive_avg_pool2d_backward.default")
 @entry(TEMPORARIES, "reflection_pad1d_backward.default replication_pad1d_backward.default")
 def _pooling(call: OpCall, outputs: Outputs) -> list[int]:
-    per_channel = 16 * outputs[0].shape[1] * torch.get_num_threads()
-    return [per_channel, *(each.nbytes for each in call.inputs if not _as_it_is(each, outputs[0]))]
+    output, is_backward = outputs[0], "backward" in call.op.name()
+    sizes = [16 * output.shape[1] * torch.get_num_threads()] * (
+        output.device.type == "cpu" and output.ndim > 3
+    )
+    copied = [each.nbytes for each in call.inputs if not _as_it_is(each, output)]
+    if not is_backward:
+        return [*perhaps(sizes), *copied]
+    # A gradient and a result that lie in different ways may both be turned.
+    turned = is_channels_last(output) and output.device.type == "cpu"
+    return perhaps([*sizes, *copied, *[output.nbytes, 8 * call.inputs[0].numel] * turned])
 
 
 @entry(TEMPORARIES, "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward")
@@ -241,6 +259,6 @@ def _upsample_backward(call: OpCall, outputs: Outputs) -> list[int]:
     gradient, output = call.inputs[0], outputs[0]
     nearest = "nearest" in call.op.name()
     if output.device.type == "cuda" and not nearest and torch.are_deterministic_algorithms_enabled():
-        return [4 * gradient.numel] * 6
+        return perhaps([4 * gradient.numel] * 6)
     direct = is_contiguous(gradient) or (nearest and gradient.ndim == 4 and is_dense_channels_last(gradient))
-    return [] if direct else [gradient.nbytes, output.nbytes]
+    return [] if direct else perhaps([gradient.nbytes, output.nbytes])

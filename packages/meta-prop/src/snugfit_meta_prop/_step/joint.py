@@ -28,6 +28,7 @@ from snugfit_meta_prop._derivatives import Form, Linearised, Site, linearise
 from snugfit_meta_prop._derivatives.shapes import added
 from snugfit_meta_prop._derivatives.traced import gives_views
 from snugfit_meta_prop._operators import REDUCTIONS, is_pointwise
+from snugfit_meta_prop._step import unmirrored
 from snugfit_meta_prop._step.tapes import Tapes
 from snugfit_meta_prop._step.versions import carries_gradient, is_inexact, with_gradient_of
 
@@ -84,6 +85,8 @@ class _Joint:
         self._pull_backs: dict[fx.Node, tuple[list[fx.Node], Linearised]] = {}
         self._gradients: dict[fx.Node, fx.Node] = {}
         self._staying: list[fx.Node] = []
+        self._losses: list[fx.Node] = []
+        """With their cotangents, which `backward` holds until it returns."""
         self._static = {node for node in self._inputs if node.meta.get("is_parameter")}
         """What depends on the weights alone, as their casts do."""
         self._position = -1
@@ -112,7 +115,7 @@ class _Joint:
                     if source.op == "placeholder" and first_reader[source] is node:
                         self._hand_over(source)
                 self._hold(holds.pop(at, ()))
-        self._hold([states] if checkpoints else ())
+        self._hold([*self._losses, *([states] if checkpoints else ())])
         emit.graph.output(tuple(self._staying))
         prune(emit.graph)
         return emit.graph
@@ -208,6 +211,8 @@ class _Joint:
         for seed, gradient in zip(seeds, ones if early else emit.items(turn, values), strict=True):
             gradient.meta["is_seed"] = True
             self._add(seed, gradient)
+            if self._form is Form.EAGER and emit.value(gradient).numel == 1:
+                self._losses += [self._values[seed], gradient]
 
     def _off_the_path(self, seeds: list[fx.Node]) -> list[fx.Node]:
         """Autograd also saves for results that no gradient will reach."""
@@ -244,19 +249,31 @@ class _Joint:
                 given[at] = self._gradients.pop(item)
         if not any(given):
             return
-        before = _last(self._emit.graph)
+        room, before = self._room_for_the_real_formula(node), _last(self._emit.graph)
         if self._form is Form.EAGER and node.meta.get("through_view"):
             # Autograd spreads a view's gradient over its base, and then copies that to undo the write.
             given = [each and self._emit.copy(self._emit.copy(each)) for each in given]
         found = list(zip(sources, linearised.pull_back(given), strict=True))
         if self._form is Form.EAGER:
             read = [n for each in _after(before) for n in each.all_input_nodes if not n > before]
-            self._hold([*read, *linearised.saved])
+            self._hold([*read, *linearised.saved, *room])
+            for each in _after(before) if node.target in unmirrored.MAY_TAKE_LESS else ():
+                each.meta["is_upper_bound"] = True
         for source, gradient in found:
             if gradient is not None and source in self._tracked:
                 if source in self._static:
                     _mark_late(gradient, before, [each for s, each in found if s not in self._static])
                 self._add(source, gradient)
+
+    def _room_for_the_real_formula(self, node: fx.Node) -> list[fx.Node]:
+        if self._form is not Form.EAGER or not is_operator(node.target):
+            return []
+        arguments = substitute((node.args, dict(node.kwargs)), fx.Node, lambda each: each.meta["tensor_meta"])
+        if not (size := unmirrored.more_bytes(call := OpCall(node.target, *arguments))):
+            return []
+        room = self._emit(aten.empty.memory_format, [size], dtype=torch.uint8, device=call.inputs[0].device)
+        room.meta["is_upper_bound"] = True
+        return [room]
 
     def _retain(self, output: int, gradient: fx.Node) -> None:
         self._staying.append(
