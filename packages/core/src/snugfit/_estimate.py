@@ -73,7 +73,7 @@ def estimate(
     if target is not None and named and target.type != "cuda":
         raise SnugfitError(f"card={card!r} is a CUDA device, but device is {target}. Leave out one of them.")
     if target is not None and not named and target.type == "cuda" and torch.cuda.is_available():
-        torch.cuda.init()  # type: ignore[no-untyped-call]  # Until then, the card cannot be asked.
+        torch.cuda.init()
     with assuming(named):
         return _estimate(model, Trace(example_call(model, args, kwargs), target), optimizer)
 

@@ -291,7 +291,7 @@ class _Hook:
 
     def register(self, real: torch.Tensor) -> None:
         if self.function is not None:
-            self.registered = real.register_hook(self)  # type: ignore[no-untyped-call]
+            self.registered = real.register_hook(self)
 
     def __call__(self, gradient: torch.Tensor) -> Any:
         return None if self.function is None else self.function(gradient)

@@ -23,7 +23,7 @@ from snugfit._graph.values import instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._cost import pricer, repeated_weight_bytes, rounded, without_remainder
 from snugfit_meta_prop._cost.price import declared_cost
-from snugfit_meta_prop._liveness import least_peak_of, least_step_of, timeline_of
+from snugfit_meta_prop._liveness import least_peak_of, timeline_of
 from snugfit_meta_prop._step import pure_call, step_of
 from snugfit_meta_prop._step.unmirrored import is_unverified
 
@@ -53,7 +53,7 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
         step,
         partial(pure_call, graph, propagation.facts, partial(analyse, device=device)),
     )
-    least = max(least_peak_of(facts), least_step_of(step.eager) if step else 0)
+    least = max(least_peak_of(facts), step.eager.least_peak_bytes if step else 0)
     return replace(facts, doubtful_bytes=max(facts.peak_bytes - least, 0))
 
 

@@ -42,12 +42,6 @@ def least_peak_of(facts: GraphFacts) -> int:
     return max(held + c.temporary_bytes - c.doubtful_bytes for held, c in zip(live, costs, strict=True))
 
 
-def least_step_of(joint: GraphFacts) -> int:
-    """Autograd adds gradients in place and takes one over as `.grad`, where the graph has a tensor more."""
-    made = (each.allocated_bytes for node, each in joint.nodes.items() if node.meta.get("backward"))
-    return joint.least_peak_bytes - max(made, default=0)
-
-
 def _is_upper_bound(node: fx.Node) -> bool:
     """The caller's cotangents may be expanded numbers. What runs under a tape is only bounded."""
     maker = node.all_input_nodes[0] if node.target is operator.getitem else node

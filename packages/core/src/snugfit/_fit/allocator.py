@@ -1,8 +1,10 @@
 """Keeps CUDA's allocator from fragmenting a card that is nearly full.
 
 It cuts a tensor from any cached segment that is large enough, and can give a segment back only when all of it
-is free. So a few small gradients can hold gigabytes. Expandable segments give back single pages. Where they
-do not exist, large segments are never cut, so that each can be given back as soon as its tensor dies.
+is free. So a few small gradients can hold gigabytes. Expandable segments give back single pages.
+
+`max_split_size_mb` is no way out where they do not exist: set at run time, it makes torch free blocks that
+were cut earlier, and which are still in use.
 """
 
 from __future__ import annotations
@@ -15,8 +17,6 @@ import torch
 
 from snugfit._call.switches import Switch
 from snugfit._torch_private import allocator_settings, set_allocator_settings
-
-_LARGEST_CUT_MIB = 64
 
 
 class _Settings(NamedTuple):
@@ -41,18 +41,21 @@ def _expanding(settings: _Settings) -> _Settings:
     return _Settings(settings.with_option("expandable_segments:True"), True)
 
 
-def _unfragmenting(settings: _Settings) -> _Settings:
-    if settings.expands:
-        return settings
-    # A user who turns them off may need to, as for tensors that are sent to other processes.
-    if "expandable_segments" not in settings.text and _can_expand():
-        return _expanding(settings)
-    if "max_split_size_mb" in settings.text:
-        return settings
-    return _Settings(settings.with_option(f"max_split_size_mb:{_LARGEST_CUT_MIB}"), False)
+def _would_expand(settings: _Settings) -> bool:
+    """A user who turns them off may need to, as for tensors that are sent to other processes."""
+    return settings.expands or ("expandable_segments" not in settings.text and _can_expand())
 
 
-UNFRAGMENTED = Switch(_read, _write, _unfragmenting)
+def _expanding_if_able(settings: _Settings) -> _Settings:
+    return _expanding(settings) if not settings.expands and _would_expand(settings) else settings
+
+
+EXPANDING = Switch(_read, _write, _expanding_if_able)
+
+
+def fragments() -> bool:
+    """Whether a call must make do with segments of fixed sizes."""
+    return is_caching() and not _would_expand(EXPANDING.as_the_user_has_it())
 
 
 def is_caching() -> bool:
@@ -71,7 +74,7 @@ def _can_expand() -> bool:
     try:
         with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
             torch.empty(1, device="cuda")
-        return any(each["is_expandable"] for each in torch.cuda.memory_snapshot())  # type: ignore[no-untyped-call]
+        return any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
     except RuntimeError as error:
         return isinstance(error, torch.OutOfMemoryError)
     finally:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from snugfit._errors import BudgetError
+from snugfit._fit.allocator import fragments
 from snugfit._fit.budgets import USABLE, Budget
 from snugfit._fit.cuda_settings import CudaSettings
 from snugfit._fit.first_step import FirstStep
@@ -23,6 +24,8 @@ from snugfit._sizes import format_size
 _WORTH_PLANNING_AGAIN, _WORTH_NAMING = 1.5, 0.1
 # Reading what is free took 0.45 ms between decoding steps on the CPU, so an ample reading is kept a moment.
 _AMPLE, _RECENT_SECONDS = 4, 0.5
+# What a step saves, and its gradients, are cut from the segments of its temporaries and hold them.
+_WITH_FIXED_SEGMENTS = 0.75
 _TRAINING = "\nGradients are on, so that covers the backward pass too. For inference, use torch.no_grad()."
 
 
@@ -57,12 +60,15 @@ class Chooser:
 
     def limit(self, source: Analysed, share: Share, need: int | None = None) -> int | None:
         """The bytes that `source` may allocate now; None for "min". It asks for `need`, or its own peak."""
-        budget = self._read(source.device, source.peak_bytes if need is None else need)
+        need = source.peak_bytes if need is None else need
+        budget = self._read(source.device, need)
         if budget is None:
             return None
         if not self.budget.is_auto:
             return budget - share.held_bytes - share.saved_bytes
         wanted = self._first_step.left_of(budget, source) if is_whole(source, share) else budget
+        if source.differentiable and wanted < _AMPLE * need and source.device.type == "cuda" and fragments():
+            wanted = int(wanted * _WITH_FIXED_SEGMENTS)
         # The margin and the ceiling are only guesses, so they give way to the smallest plan.
         floor = source.floor if source.floor * USABLE <= budget else 0
         return max(min(wanted, source.ceiling or wanted), floor)

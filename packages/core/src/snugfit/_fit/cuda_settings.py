@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from snugfit._call.switches import Hold, Switch
-from snugfit._fit.allocator import UNFRAGMENTED, is_caching
+from snugfit._fit.allocator import EXPANDING, is_caching
 from snugfit._fit.budgets import free_bytes
 from snugfit._torch_private import after_backward, set_cudnn_benchmark
 
@@ -34,8 +34,8 @@ class CudaSettings:
             return
         if is_bounded and _UNSEARCHED not in self._holds and _UNSEARCHED.as_the_user_has_it():
             self._holds[_UNSEARCHED] = _UNSEARCHED.hold()
-        if UNFRAGMENTED not in self._holds and _is_short(device, peak_bytes):
-            self._holds[UNFRAGMENTED] = UNFRAGMENTED.hold()
+        if EXPANDING not in self._holds and _is_short(device, peak_bytes):
+            self._holds[EXPANDING] = EXPANDING.hold()
 
     def resume_in_backward(self, results: Iterable[torch.Tensor]) -> None:
         for node in {each.grad_fn for each in results} - {None}:

@@ -60,11 +60,11 @@ class Envelopes:
         """A traced call that is like this one, and a bound on this one's peak."""
         family = self._families.get(_key(call))
         found = next((each for each in family.envelopes if each.covers(call)), None) if family else None
-        return found and (found.trace, found.peak_bytes)
+        return None if found is None else (found.trace, found.peak_bytes)
 
     def add(self, call: Call, trace: Trace, budget: int) -> None:
         """`trace` is of a call that fits `budget` as it is."""
-        family = self._families[_key(call)] = self._families.pop(_key(call), None) or _Family()
+        family = self._families[_key(call)] = self._families.pop(_key(call), _Family())
         if len(self._families) > _MOST_FAMILIES:
             self._families.popitem(last=False)
         earlier = [(sizes, each) for sizes, each in family.traced if each.capture.is_current()]

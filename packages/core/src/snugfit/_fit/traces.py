@@ -33,7 +33,7 @@ class Analysed:
         self.graph, self.device = (graph, main_device(graph)) if device is None else retargeted(graph, device)
         with unobserved():
             self.facts: GraphFacts = ask("snugfit_analyse", graph=self.graph, device=self.device)
-        self.peak_bytes = self.facts.peak_bytes
+        self.peak_bytes: int = self.facts.peak_bytes
         self.seconds = (self.facts.step.eager if self.facts.step else self.facts).seconds
         self.differentiable = is_differentiable(graph)
         self.ceiling: int | None = None
@@ -76,7 +76,7 @@ class Analysed:
         weights = (
             each for each in inputs if each.get("requires_grad") and each.get("is_leaf") and each.get("state")
         )
-        return sum(each["tensor_meta"].nbytes for each in weights) * self.differentiable
+        return int(sum(each["tensor_meta"].nbytes for each in weights)) if self.differentiable else 0
 
     @cached_property
     def adds_to_gradients(self) -> bool:

@@ -7,6 +7,7 @@ import functools
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 _BY_COMPUTED_NAME = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "import_module"}
 
@@ -27,12 +28,12 @@ class Names:
 
 @functools.lru_cache(maxsize=1 << 13)
 def names_in(code: types.CodeType) -> Names:
-    variables, imports, constants = dict[str, None](), [], [0, None]
+    variables, imports, constants = dict[str, None](), [], list[Any]([0, None])
     for step in dis.get_instructions(code):
         if step.opname.endswith("_GLOBAL") or step.opname in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             variables[step.argval] = None
         elif step.opname == "IMPORT_NAME":  # It follows its level and its list of names.
-            imports.append("." * constants[-2] + step.argval)  # type: ignore[operator]
+            imports.append("." * constants[-2] + step.argval)
         elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
             constants.append(step.argval)
     flat = (each for constant in constants for each in (constant if type(constant) is tuple else [constant]))

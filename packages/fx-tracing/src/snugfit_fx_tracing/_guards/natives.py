@@ -14,7 +14,7 @@ from typing import Any
 
 Reader = Callable[[Any], Iterable[Any]]
 _CACHED_FUNCTION = type(functools.cache(int))
-_DICT_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _INERT_MODULES = {"builtins", "functools", "operator", "pathlib", "typing", "torch"}
 _INERT_MODULES |= {"_abc", "_multiprocessing", "_thread"}
 
@@ -76,5 +76,5 @@ def is_inert(value: object) -> bool:
     """It is code, or it is compared by value, or it is a handle such as a lock or a stream."""
     kind = type(value)
     is_code = (callable(value) and hasattr(value, "__name__")) or hasattr(kind, "__get__")
-    is_value = kind.__hash__ not in (None, object.__hash__)  # type: ignore[comparison-overlap]
+    is_value = kind.__hash__ not in (None, object.__hash__)
     return is_code or is_value or kind.__module__.partition(".")[0] in _INERT_MODULES

@@ -88,7 +88,7 @@ class Walk:
             # An argument that the model also reaches by another way: next time the two may differ.
             self.unwatchable |= not objects.is_immutable(type(value))
             return
-        if not route.is_own and route.depth > UNLIMITED // 2 and _is_users(type(value)):
+        if not route.is_own and route.depth > UNLIMITED // 2 and _is_users(type(value)):  # type: ignore[arg-type]
             route = route._replace(is_own=True)
         if route.is_own:
             self.names[id(value)] = route.path
@@ -183,7 +183,7 @@ class Walk:
 
     def _attributes(self, value: Any, route: Route) -> None:
         kind, reach = type(value), self._found[route.is_own]
-        is_named = _is_users(kind) or kind in (types.SimpleNamespace, argparse.Namespace)
+        is_named = _is_users(kind) or kind in (types.SimpleNamespace, argparse.Namespace)  # type: ignore[arg-type]
 
         def route_to(name: str) -> Route:
             return route.item(name)._replace(handle=name) if is_named else route.item(name)

@@ -151,7 +151,7 @@ def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
         for size, each, is_repeated in zip(whole, operands, grouped, strict=True)
     ]
     noise = wide if call["dropout_p"] and query.device.type == "cpu" else 1
-    steps = (
+    steps: tuple[list[int], ...] = (
         [Perhaps(whole[1] if grouped[1] else key.numel * wide), *copied[:2]],
         [*map(Perhaps, (scores * wide, scores * noise)), rows],
         [copied[2], output.numel * wide * half],

@@ -179,7 +179,7 @@ class _Descriptors(ExitStack):
 @cache
 def _library() -> Any:
     """The copy that torch has loaded, which the system finds by its name. None in a build for ROCm."""
-    version = None if torch.version.hip else torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    version = None if torch.version.hip else torch.backends.cudnn.version()
     if not version:
         return None
     major = version // 10000

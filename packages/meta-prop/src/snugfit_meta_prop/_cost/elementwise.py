@@ -61,7 +61,11 @@ def _elementwise_loss(call: OpCall, outputs: Outputs) -> list[int]:
     # The losses of single elements are kept apart from the result only if the result is smaller.
     each = [whole // wide_itemsize(output) * output.dtype.itemsize] * is_reduced
     if "logits" in name:
-        return [*each, *perhaps([whole] * (2 + (len(call.inputs) > 2))), *perhaps(staging)]
+        return [
+            *each,
+            *perhaps([whole] * (2 + (len(call.inputs) > 2) - (is_reduced and output.dtype not in HALF))),
+            *perhaps(staging),
+        ]
     widened = [whole] * (is_reduced and output.dtype in HALF)
     return [*each, *perhaps([*widened, *staging])]
 

@@ -29,6 +29,7 @@ from snugfit_meta_prop._operators import is_pointwise, operators
 
 # A Python number becomes a tensor, then one of the right dtype, in the CPU allocator.
 _CPU_SCALAR_BYTES = 256
+_COPIES_NOTHING = set(operators("addmm_.default baddbmm_.default"))
 _STARTS_WITH_A_COPY = set(operators("_to_copy copy.default clone contiguous masked_fill log_sigmoid"))
 
 
@@ -80,7 +81,12 @@ def _from_tables(settings: Settings, call: OpCall) -> Cost:
 
 def _incidentals(settings: Settings, call: OpCall, outputs: Sequence[TensorMetadata]) -> list[int]:
     """Of any kernel that copies a tensor, or in deterministic mode fills new memory with a scalar."""
-    if is_pointwise(call.op) and call.op not in _STARTS_WITH_A_COPY:
+    is_ours = call.op.namespace != "aten"
+    if (
+        is_ours
+        or call.op in _COPIES_NOTHING
+        or (is_pointwise(call.op) and call.op not in _STARTS_WITH_A_COPY)
+    ):
         return []
     fills = settings.deterministic and output_device(call).type == "cuda"
     return [*transposing_tile([*call.inputs, *outputs]), *[Perhaps(512)] * fills]

@@ -142,7 +142,7 @@ def _scan(call: OpCall, outputs: Outputs) -> list[int]:
 def _quantile(call: OpCall, outputs: Outputs) -> list[int]:
     """It sorts, or in newer versions selects."""
     source = call.inputs[0]
-    return [Guess(source.numel * (source.dtype.itemsize + 8))] * 3 + [Guess(8 * outputs[0].nbytes)]
+    return [Guess(3 * source.numel * (source.dtype.itemsize + 8)), Guess(8 * outputs[0].nbytes)]
 
 
 @entry(TEMPORARIES, "bucketize searchsorted")

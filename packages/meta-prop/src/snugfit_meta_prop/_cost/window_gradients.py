@@ -162,9 +162,9 @@ def _weight_gradient(call: OpCall, outputs: Outputs) -> list[int]:
     onednn = thin or uses_onednn(image, weight.shape[2:], call.named())
     workspace = _weight_workspace(_dense(gradient, last), _dense(image, last), weight, call.named(), onednn)
     # The result is turned into the weight's layout, once the rest is freed.
-    during = sum([image.nbytes * thin, *workspace])
+    working = sum([image.nbytes * thin, *workspace])
     copied = _copies([gradient, image, weight], last)
-    return [*padded, *copied, Perhaps(max(during, weight.nbytes * (last != is_channels_last(weight))))]
+    return [*padded, *copied, Perhaps(max(working, weight.nbytes * (last != is_channels_last(weight))))]
 
 
 @entry(TEMPORARIES, [ours.slab_convolution.default])

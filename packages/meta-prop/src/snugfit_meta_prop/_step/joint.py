@@ -228,7 +228,9 @@ class _Joint:
         if node in self._gradients:
             late = self._emit.meta["late"]
             self._emit.meta["late"] = late or node in self._static
+            before = _last(self._emit.graph)
             gradient = added(self._emit, self._gradients[node], gradient)
+            self._in_doubt(_after(before))  # Autograd may add in place.
             self._emit.meta["late"] = late
         self._gradients[node] = gradient
 
@@ -257,13 +259,20 @@ class _Joint:
         if self._form is Form.EAGER:
             read = [n for each in _after(before) for n in each.all_input_nodes if not n > before]
             self._hold([*read, *linearised.saved, *room])
-            for each in _after(before) if node.target in unmirrored.MAY_TAKE_LESS else ():
-                each.meta["is_upper_bound"] = True
+            values = [each.meta.get("tensor_meta") for each in sources]
+            if node.meta.get("in_place"):
+                self._in_doubt([*self._parts[node], *_after(before)])  # Its result took its operand's place.
+            elif unmirrored.may_take_less(node.target, values):
+                self._in_doubt(_after(before))
         for source, gradient in found:
             if gradient is not None and source in self._tracked:
                 if source in self._static:
                     _mark_late(gradient, before, [each for s, each in found if s not in self._static])
                 self._add(source, gradient)
+
+    def _in_doubt(self, nodes: Sequence[fx.Node]) -> None:
+        for node in nodes if self._form is Form.EAGER else ():
+            node.meta["is_upper_bound"] = True
 
     def _room_for_the_real_formula(self, node: fx.Node) -> list[fx.Node]:
         if self._form is not Form.EAGER or not is_operator(node.target):
@@ -272,7 +281,7 @@ class _Joint:
         if not (size := unmirrored.more_bytes(call := OpCall(node.target, *arguments))):
             return []
         room = self._emit(aten.empty.memory_format, [size], dtype=torch.uint8, device=call.inputs[0].device)
-        room.meta["is_upper_bound"] = True
+        self._in_doubt([room])
         return [room]
 
     def _retain(self, output: int, gradient: fx.Node) -> None:
@@ -290,7 +299,8 @@ class _Joint:
         is_added = source.meta.get("has_gradient")
         if not (_is_unshared(gradient, self._gradients) and same_layout(emit.value(gradient), value)):
             emit.made.clear()
-            gradient = emit.copy(gradient, memory_order(value))
+            before, gradient = _last(emit.graph), emit.copy(gradient, memory_order(value))
+            self._in_doubt(_after(before))  # It may have been laid out so from the start.
         self._give(self._inputs.index(source), gradient)
         self._staying += [gradient] * (not is_added)
 

@@ -186,7 +186,9 @@ class _Purifier:
             return emit.copy(spread)
         # What is overwritten gets a gradient of zeros, and an optimizer tells that from None.
         always = emit(aten.full.default, [], True, dtype=torch.bool, device=before.device)
-        return emit.one(aten.where.self, always, spread, old)
+        result = emit.one(aten.where.self, always, spread, old)
+        result.meta["in_place"] = True
+        return result
 
     def _on_copies(self, node: fx.Node, targets: list[fx.Node], args: Any, kwargs: Any) -> list[fx.Node]:
         emit, op, known = self._emit, node.target, self._facts[node]

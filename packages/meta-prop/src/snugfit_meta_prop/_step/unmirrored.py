@@ -6,38 +6,54 @@ A plan runs the formula that was traced, so this bears only on the estimate of a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from snugfit._graph.infer import infer
 from snugfit._graph.layouts import is_dense_channels_last
-from snugfit._graph.values import instances, is_contiguous
+from snugfit._graph.values import instances, is_contiguous, is_dense
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._operators import entry, operators
 
-MAY_TAKE_LESS = set(
+_MAY_TAKE_LESS = set(
     operators(
         "prod cumprod linalg_vander mish quantile nanquantile cosine_similarity triplet_margin_loss trapz "
         "trapezoid mvlgamma clamp.Tensor clamp_min.Tensor clamp_max.Tensor fmax fmin slice.Tensor select.int "
-        "tensor_split hsplit vsplit dsplit split.Tensor split_with_sizes chunk unbind.int"
+        "tensor_split hsplit vsplit dsplit split.Tensor split_with_sizes chunk unbind.int broadcast_tensors diff "
+        "cumulative_trapezoid slice_scatter take trace maximum minimum max.other min.other relu "
+        "threshold hardtanh rms_norm cdist binary_cross_entropy binary_cross_entropy_with_logits kl_div "
+        "cosine_embedding_loss margin_ranking_loss linalg_matrix_power linalg_multi_dot rnn_relu_cell "
+        "rnn_tanh_cell fft_ihfft2 fft_ihfftn conv1d.padding conv2d.padding conv3d.padding"
     )
 )
-"""These have a cheaper formula for most values, or join pieces that the traced one first pads."""
+"""These work in place, have a cheaper formula for most values, or join pieces that the traced one pads."""
 
 _UNMEASURED = set(operators("div.Tensor_mode div_.Tensor_mode gradient diagonal_scatter lu_unpack"))
+
+
+def may_take_less(op: Any, inputs: Sequence[Any]) -> bool:
+    """A product reads a complex conjugate with no copy, too."""
+    return op in _MAY_TAKE_LESS or any(
+        isinstance(each, TensorMetadata) and each.dtype.is_complex for each in inputs
+    )
 
 
 def is_unverified(call: OpCall) -> bool:
     """Of a call that gets a gradient."""
     named = call.named()
+    if call.op is torch.ops.aten.batch_norm.default:
+        source = call.inputs[0]
+        return source.device.type == "cuda" and source.ndim == 2 and not is_dense(source)
+    if call.op is torch.ops.aten.scaled_dot_product_attention.default:
+        operands = call.inputs[:3]  # No fused kernel takes these, and each product may keep a copy.
+        return any(each.ndim != operands[0].ndim or each.stride[-1] != 1 for each in operands)
     return named.get("reduce") == "prod" or (
         call.op in _UNMEASURED and named.get("rounding_mode", True) is not None
     )
 
 
-_REDUCTION_BYTES = 32 << 20
 _MORE: dict[Any, Callable[[OpCall, TensorMetadata], int]] = {}
 
 
@@ -79,11 +95,11 @@ def _with_copies(call: OpCall, largest: TensorMetadata) -> int:
 
 @entry(_MORE, "batch_norm.default dropout.default")
 def _slow_path(call: OpCall, largest: TensorMetadata) -> int:
-    """CUDA's for a tensor with gaps, or with its dimensions in another order. Batch norm's reduces slowly."""
+    """CUDA's for a tensor with gaps, or with its dimensions in another order."""
     source = call.inputs[0]
     if source.device.type != "cuda" or is_contiguous(source) or is_dense_channels_last(source):
         return 0
-    return largest.nbytes + _REDUCTION_BYTES * ("norm" in call.op.name() and source.ndim == 2)
+    return largest.nbytes
 
 
 @entry(_MORE, "mse_loss smooth_l1_loss huber_loss cross_entropy_loss")
@@ -95,9 +111,7 @@ def _turned(call: OpCall, largest: TensorMetadata) -> int:
 
 @entry(_MORE, "scaled_dot_product_attention.default")
 def _spelled_attention(call: OpCall, largest: TensorMetadata) -> int:
-    """With no fused kernel, each product keeps a copy of an operand that it has to broadcast or turn."""
+    """With dropout the CPU spells the formula out, and its mask is in the dtype of the scores."""
     query, key = call.inputs[:2]
-    is_odd = query.ndim != key.ndim or any(each.stride[-1] != 1 for each in call.inputs[:3])
-    # The CPU's dropout keeps its mask in the dtype of the scores.
-    scores = query.numel // max(query.shape[-1], 1) * key.shape[-2] * bool(call["dropout_p"])
-    return max(query.dtype.itemsize, 4) * (2 * largest.numel * is_odd + scores * (query.device.type == "cpu"))
+    scores = query.numel // max(query.shape[-1], 1) * key.shape[-2]
+    return max(query.dtype.itemsize, 4) * scores * (bool(call["dropout_p"]) and query.device.type == "cpu")
