@@ -107,9 +107,10 @@ def operators(session: nox.Session) -> None:
 
 @nox.session
 def fuzz(session: nox.Session) -> None:
-    """Fit random programs, in inference and in training, and compare them with eager."""
-    files = (f"packages/autochunk/tests/test_random_{kind}.py" for kind in ("programs", "training"))
-    run(session, "pytest", "--slow", *files, *session.posargs)
+    """Fit random programs and torch's samples of its operators, and compare them with eager."""
+    kinds = ("random_programs", "random_training", "operator_samples")
+    files = (f"packages/autochunk/tests/test_{kind}.py" for kind in kinds)
+    run(session, "pytest", "--slow", *IN_PARALLEL, *files, *session.posargs)
 
 
 @nox.session

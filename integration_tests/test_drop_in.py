@@ -3,8 +3,7 @@
 import copy
 import io
 import pickle
-import time
-import timeit
+import sys
 
 import pytest
 import torch
@@ -184,9 +183,11 @@ def test_saving_a_fitted_transformer(tmp_path):
     assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
 
 
-def test_a_planned_call_adds_under_a_millisecond_to_32_layers(plugin):
+def test_a_planned_call_runs_no_more_python_for_more_layers(plugin):
+    """Guards are checked in C loops, which keeps a call cheap. `benchmarks/overhead.py` times it."""
+
     class Instant:
-        """Stands in for the operators, so that all the time that is left is snugfit's own."""
+        """Stands in for the operators, so that all the work that is left is snugfit's own."""
 
         @snugfit.plugin.hookimpl
         def snugfit_fit_graph(self, graph):
@@ -194,20 +195,18 @@ def test_a_planned_call_adds_under_a_millisecond_to_32_layers(plugin):
             module.forward = lambda *inputs: (loss,)
             return snugfit.plugin.FittedGraph(module, 0, 0.0)
 
-    def seconds():
-        start = time.thread_time()
-        result = fitted(ids, labels=ids, use_cache=False)
-        elapsed = time.thread_time() - start
+    def functions_called(layers):
+        fitted, events = snugfit.fit(llama(layers), BUDGET, outputs=("loss",)), []
+        for _ in range(2):
+            fitted(ids, labels=ids, use_cache=False)
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            result = fitted(ids, labels=ids, use_cache=False)
+        finally:
+            sys.setprofile(None)
         assert result.loss is loss
-        return elapsed
+        return events.count("call")
 
     plugin(Instant())
     loss, ids = torch.zeros(()), torch.randint(2003, (1, 509))
-    fitted = snugfit.fit(llama(32), BUDGET, outputs=("loss",))
-    # A busy neighbour on the same core doubles any time, so wait for a quiet moment.
-    best, deadline = seconds(), time.monotonic() + 5
-    while best >= 1e-3 and time.monotonic() < deadline:
-        best = min(best, seconds())
-    # A slow processor is held to torch's own walk over the model's state.
-    walk = min(timeit.repeat(fitted.state_dict, timer=time.thread_time, number=1, repeat=20))
-    assert best < max(1e-3, walk)
+    assert functions_called(12) == functions_called(2) < 1000

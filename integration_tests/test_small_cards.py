@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers as hf
-from model_suite import UNet3d
 from torch import nn
 
 import snugfit
+from model_suite import UNet3d
 from snugfit._torch_private import allocator_settings, set_allocator_settings
 
 pytestmark = pytest.mark.gpu

@@ -28,6 +28,7 @@ from snugfit._graph.values import instances
 from snugfit_elixir_chunk._runtime import lanes
 from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor
 from snugfit_elixir_chunk._torch_private import is_pure_view
+from snugfit_fx_tracing._traced import traced_of
 
 aten = torch.ops.aten
 HOST_DEVICE = torch.device("cpu", 1)
@@ -256,7 +257,8 @@ class Card(TorchDispatchMode):
 
 
 def _has_memory(tensor):
-    return type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is torch.strided and tensor.numel() > 0
+    is_real = type(tensor) in _PLAIN and traced_of(tensor) is None
+    return is_real and tensor.is_cpu and tensor.layout is torch.strided and tensor.numel() > 0
 
 
 def _with_memory(values):

@@ -1,1 +1,1 @@
-"""Holds the price of each of torch's operators to its measured peak. See packages/meta-prop/README.md."""
+"""Holds the price of each of torch's operators to its measured peak. See docs/architecture.md."""

@@ -16,9 +16,10 @@ MOST_ELEMENTS = 60_000
 
 
 class Program:
-    def __init__(self, seed, device="cpu"):
-        grower = _Grower(seed)
+    def __init__(self, seed, device="cpu", kind=None):
+        grower = (kind or _Grower)(seed)
         grower.grow()
+        self._views = grower.views
         self.source, self._inputs, self._device = grower.source(), grower.inputs, device
         scope = {"torch": torch, "F": F, "inf": math.inf, "DEVICE": device}
         exec(compile(self.source, f"<program {seed}>", "exec"), scope)
@@ -26,11 +27,17 @@ class Program:
 
     def inputs(self):
         """Fresh copies, as a program may write into them."""
-        return [_copy(tensor, self._device) for tensor in self._inputs.values()]
+        tensors = {name: _copy(tensor, self._device) for name, tensor in self._inputs.items()}
+        return [*tensors.values(), *viewed(self._views, tensors).values()]
 
     def __str__(self):
         notes = (f"# {name}: {tuple(x.shape)} {x.stride()} {x.dtype}" for name, x in self._inputs.items())
-        return "\n".join([*notes, self.source])
+        return "\n".join([*notes, f"# {self._views}", self.source])
+
+
+def viewed(views, tensors):
+    """`views` has an expression of `tensors` for each name."""
+    return {name: eval(text, {"torch": torch, **tensors}) for name, text in views.items()}
 
 
 def _copy(tensor, device="cpu"):
@@ -46,16 +53,19 @@ class _Grower:
         self.pick, self.chance = self.random.choice, lambda p: self.random.random() < p
         self.scope = {"torch": torch, "F": F, "inf": math.inf, "DEVICE": "cpu"}
         self.inputs, self.lines, self.pool, self.results = {}, [], [], []
+        self.views = {}
         self.layers, self.mixes = self.pick((1,) * 9 + (2, 6)), MIXES
 
     def source(self):
         lines = self.lines
         if self.layers > 1:
-            carry = f"x0 = x0 + {self.pool[-1]}.flatten()[-1].tanh()"
+            last = self.scope[self.pool[-1]]
+            number = ".flatten()[-1]" if last.numel() else ".sum()"
+            carry = f"x0 = x0 + {self.pool[-1]}{number}{'.real' * last.is_complex()}.tanh()"
             lines = [f"for _ in range({self.layers}):", *(f"    {line}" for line in (*lines, carry))]
         lines = [*lines, f"return {', '.join(self.results)},"]
         used = "\n    ".join(lines)
-        return f"def program({', '.join(self.inputs)}):\n    {used}\n"
+        return f"def program({', '.join([*self.inputs, *self.views])}):\n    {used}\n"
 
     def grow(self):
         mix = self.pick(self.mixes)
@@ -77,22 +87,34 @@ class _Grower:
 
     def attempt(self, kind):
         x = self.pool[-1] if self.chance(0.85) else self.pick(self.pool)
-        name, known = f"t{len(self.lines)}", set(self.inputs)
+        name, known = f"t{len(self.lines)}", {*self.inputs, *self.views}
         try:
             text = getattr(self, kind)(x, list(self.scope[x].shape))
             line = text if " = " in text else f"{name} = {text}"
             exec(line, self.scope)
             result = self.scope[name] if line != text else self.scope[x]
-            if line != text and not 0 < result.numel() <= MOST_ELEMENTS:
+            if line != text and not self.allows(result):
                 raise ValueError(line)
-        except (RuntimeError, ValueError, IndexError, AssertionError, TypeError):
+        except (RuntimeError, ValueError, IndexError, AssertionError, TypeError, ZeroDivisionError):
+            self.views = {key: value for key, value in self.views.items() if key in known}
             self.inputs = {key: value for key, value in self.inputs.items() if key in known}
             return False
         self.lines.append(line)
         if line != text:
-            keeps_going = result.dtype == torch.float64 and result.isfinite().all() and result.numel() > 1
-            (self.pool if keeps_going else self.results).append(name)
+            (self.pool if self.goes_on(result) else self.results).append(name)
         return True
+
+    def allows(self, result):
+        return 0 < result.numel() <= MOST_ELEMENTS
+
+    def goes_on(self, result):
+        return result.dtype == torch.float64 and result.isfinite().all() and result.numel() > 1
+
+    def view(self, text):
+        """An input that the caller makes of others."""
+        name = f"v{len(self.views)}"
+        self.views[name], self.scope[name] = text, eval(text, self.scope)
+        return name
 
     def new(self, shape, classes=None, scale=1.0):
         shape, name = list(shape), next(f"x{at}" for at in itertools.count() if f"x{at}" not in self.inputs)

@@ -19,6 +19,7 @@ from snugfit_autochunk._search.select import Catalogue, Edge
 
 from .checks import check
 from .programs import Program
+from .unusual_programs import UnusualGrower
 
 SEEDS_PER_TEST = 15
 
@@ -30,8 +31,8 @@ def nest_small_loops(monkeypatch):
 
 
 @contextmanager
-def program_for(seed, device):
-    program = Program(seed, device)
+def program_for(seed, device, kind):
+    program = Program(seed, device, kind)
     try:
         yield program
     except Exception as error:
@@ -39,10 +40,10 @@ def program_for(seed, device):
         raise
 
 
-def check_budgets(seed, device):
+def check_budgets(seed, device, kind=None):
     """At "min", and at two random budgets. Returns whether "min" has loops."""
     draw = random.Random(seed)
-    with program_for(seed, device) as program:
+    with program_for(seed, device, kind) as program:
         least = check(program.function, program.inputs)
         low, high = least.plan.peak_bytes, least.plan.eager_peak_bytes
         budgets = (draw.uniform(0.7, 1.3) * low, low * (high / max(low, 1)) ** draw.random())
@@ -101,9 +102,9 @@ class ArbitraryLoops:
         return Edge(order, cut - 1, cut)
 
 
-def check_arbitrary_loops(seed, device, provider):
+def check_arbitrary_loops(seed, device, provider, kind=None):
     provider.random.seed(seed)
-    with program_for(seed, device) as program:
+    with program_for(seed, device, kind) as program:
         return [check(program.function, program.inputs, 1 << 40, fuse=True).loops for _ in range(3)]
 
 
@@ -114,3 +115,12 @@ def test_any_loop_that_the_search_finds_is_right(group, device, plugin):
     plans = [loops for seed in seeds for loops in check_arbitrary_loops(seed, device, provider)]
     assert sum(map(bool, plans)) >= 0.8 * len(plans)
     assert any(2 in loops for loops in plans), "no loop was nested"
+
+
+@pytest.mark.parametrize("group", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 20))])
+def test_unusual_programs(group, device, plugin):
+    """Complex numbers, FFTs, empty tensors, strided and aliased inputs, and the rarer reductions."""
+    seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)
+    assert sum(check_budgets(seed, device, UnusualGrower) for seed in seeds)
+    plugin(provider := ArbitraryLoops())
+    assert sum(any(check_arbitrary_loops(seed, device, provider, UnusualGrower)) for seed in seeds[::3])

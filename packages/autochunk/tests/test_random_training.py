@@ -12,6 +12,7 @@ from snugfit._fit.traces import Trace
 from snugfit._graph.steps import give_results
 
 from .training_programs import Case, Checker, random_case
+from .unusual_programs import UnusualTrainingGrower
 
 AMPLE = 1 << 40
 
@@ -44,6 +45,13 @@ def test_a_step_matches_eager(seed, device):
 @pytest.mark.parametrize("seed", (22, 23, 25, 26))
 def test_a_step_holds_its_budgets(seed, device):
     check_budgets(random_case(seed, device), random.Random(seed))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 120))]
+)
+def test_an_unusual_step_holds_its_budgets(seed, device):
+    check_budgets(random_case(seed, device, UnusualTrainingGrower), random.Random(seed))
 
 
 def written(body, device, size=6, **options):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import snugfit
 
 from .checks import _strides, assert_close
-from .programs import MIXES, _copy, _Grower
+from .programs import MIXES, _copy, _Grower, viewed
 
 # A `leaf` and a `result` are arguments that need a gradient; the second is not a leaf, so it may be written.
 ROLES = ("weight",) * 7 + ("frozen", "buffer", "data", "leaf", "result", "result")
@@ -19,11 +19,11 @@ ROLES = ("weight",) * 7 + ("frozen", "buffer", "data", "leaf", "result", "result
 class Program(torch.nn.Module):
     """`tensors` maps each argument of the function `program` in `source` to its role and its value."""
 
-    def __init__(self, source, tensors, device="cpu"):
+    def __init__(self, source, tensors, device="cpu", views=()):
         super().__init__()
         scope = {"torch": torch, "F": F, "inf": math.inf, "DEVICE": device}
         exec(compile(source, "<program>", "exec"), scope)
-        self.function, self.names = scope["program"], list(tensors)
+        self.function, self.names = scope["program"], [*tensors, *views]
         for name, (role, value) in tensors.items():
             if role in ("weight", "frozen"):
                 setattr(self, name, torch.nn.Parameter(_copy(value, device), role == "weight"))
@@ -44,6 +44,8 @@ class Case:
     accumulates: bool = False
     reads_inputs: bool = False
     """After the call, the caller also differentiates through the tensors that it may have written."""
+    views: dict = field(default_factory=dict)
+    """More arguments, each an expression of the others."""
 
     def __str__(self):
         notes = [
@@ -52,13 +54,14 @@ class Case:
         return "\n".join(
             [
                 *notes,
+                f"# {self.views}",
                 f"# seeds {self.seeds}, accumulates {self.accumulates}, reads inputs {self.reads_inputs}",
                 self.source,
             ]
         )
 
     def model(self):
-        return Program(self.source, self.tensors, self.device)
+        return Program(self.source, self.tensors, self.device, self.views)
 
     def start(self, model):
         """Resets `model`. Returns its arguments, and every tensor that may get a `.grad`."""
@@ -72,18 +75,20 @@ class Case:
                 arguments[name] = leaves[name].clone() if role == "result" else leaves[name]
             is_added = self.accumulates and leaves[name].requires_grad
             leaves[name].grad = torch.ones_like(leaves[name]) if is_added else None
-        return arguments, leaves
+        return arguments | viewed(self.views, leaves | arguments), leaves
 
 
-def random_case(seed, device="cpu"):
-    grower = _TrainingGrower(seed)
+def random_case(seed, device="cpu", kind=None):
+    grower = (kind or _TrainingGrower)(seed)
     while not grower.grown():
-        grower = _TrainingGrower(grower.random.getrandbits(48))
+        grower = type(grower)(grower.random.getrandbits(48))
     case, draw = grower.case(), grower.random
     subsets = [
         draw.sample(range(-4, 4), draw.choice((1, 2, 8, 8))) for _ in range(draw.choice((1, 1, 1, 1, 2)))
     ]
-    return Case(case.source, case.tensors, device, subsets, grower.chance(0.4), grower.chance(0.15))
+    return replace(
+        case, device=device, seeds=subsets, accumulates=grower.chance(0.4), reads_inputs=grower.chance(0.15)
+    )
 
 
 @dataclass
@@ -121,6 +126,7 @@ def take_step(case, model, run, cotangents):
 
 def _cotangent(output):
     values = torch.arange(output.numel(), device=output.device).mul(1.7).cos() + 0.3
+    values = values * (0.8 + 0.6j) if output.is_complex() else values
     return values.reshape(output.shape).to(output.dtype) if output.requires_grad else None
 
 
@@ -214,11 +220,12 @@ class _TrainingGrower(_Grower):
                 model = case.model()
                 arguments, leaves = case.start(model)
                 return _is_trainable(model(**arguments), leaves.values())
-            except (RuntimeError, ValueError):
+            except (RuntimeError, ValueError, TypeError):
                 return False
 
     def case(self):
-        return Case(self.source(), {name: (self.roles[name], x) for name, x in self.inputs.items()})
+        tensors = {name: (self.roles[name], x) for name, x in self.inputs.items()}
+        return Case(self.source(), tensors, views=self.views)
 
     def new(self, shape, classes=None, scale=1.0, role=None):
         shape = list(shape)
@@ -238,15 +245,18 @@ class _TrainingGrower(_Grower):
 
     def attempt(self, kind):
         before = dict(self.inputs), list(self.lines), list(self.pool), list(self.results)
+        views = dict(self.views)
         if super().attempt(kind):
             tensors = [self.scope[each] for each in (*self.pool, *self.inputs)]
             if _is_trainable(tensors, self.leaves.values()):
-                used = set(re.findall(r"x\d+", self.lines[-1])).union(before[0])
+                used = set(re.findall(r"x\d+", f"{self.lines[-1]} {self.views}")).union(before[0])
                 self.inputs = {name: x for name, x in self.inputs.items() if name in used}
                 return True
         self.inputs, self.lines, self.pool, self.results = before
         for name in self.inputs:
             self._bind(name)
+        self.views = views
+        self.scope.update(viewed(views, self.scope))
         exec("\n".join(self.lines), self.scope)
         return False
 

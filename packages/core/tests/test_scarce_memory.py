@@ -56,7 +56,7 @@ def test_auto_leaves_room_for_the_optimizers_state_and_plans_once(monkeypatch, a
     weights = sum(each.nbytes for each in model.parameters())
     for step in range(3):
         held = weights * (3 - set_to_none) * bool(step)
-        set_free(monkeypatch, free - held)
+        set_free(monkeypatch, free - held - 200_000 * step)  # Libraries take a little as they go.
         with snugfit.watch(free - max(held, 2 * weights)):
             fitted(x).backward()
         optimizer.step()

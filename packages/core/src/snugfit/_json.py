@@ -3,7 +3,8 @@
 import json
 import re
 from array import array
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from snugfit._sizes import format_size
 
 MOST_BYTES, MOST_DEPTH = 32 << 20, 32
 
+_BLOCK = 1 << 16
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
@@ -22,7 +24,8 @@ class LimitError(ValueError):
 
 def read_bytes(path: Path, most_bytes: int = MOST_BYTES) -> bytes:
     with path.open("rb") as stream:
-        data = stream.read(most_bytes + 1)
+        # One read of the limit would allocate all of it.
+        data = b"".join(islice(iter(partial(stream.read, _BLOCK), b""), most_bytes // _BLOCK + 1))
     if len(data) > most_bytes:
         raise LimitError(f"is larger than the limit of {format_size(most_bytes)}")
     return data

@@ -16,17 +16,17 @@ from snugfit._fit.budgets import USABLE, Budget
 from snugfit._fit.cuda_settings import CudaSettings
 from snugfit._fit.first_step import FirstStep
 from snugfit._fit.plans import Plans
+from snugfit._fit.refusals import refusal
 from snugfit._fit.traces import Analysed, Trace
 from snugfit._graph.facts import NEAR_MINIMUM, FittedGraph
 from snugfit._graph.steps import TrainingStep
-from snugfit._sizes import format_size
 
-_WORTH_PLANNING_AGAIN, _WORTH_NAMING = 1.5, 0.1
+# A plan that was made for what was free is kept while its peak takes at most a third of the margin.
+_WORTH_PLANNING_AGAIN, _TOLERATED = 1.5, 1.05
 # Reading what is free took 0.45 ms between decoding steps on the CPU, so an ample reading is kept a moment.
 _AMPLE, _RECENT_SECONDS = 4, 0.5
 # What a step saves, and its gradients, are cut from the segments of its temporaries and hold them.
 _WITH_FIXED_SEGMENTS = 0.75
-_TRAINING = "\nGradients are on, so that covers the backward pass too. For inference, use torch.no_grad()."
 
 
 @dataclass
@@ -99,11 +99,9 @@ class Chooser:
             try:
                 return self._within(trace, limit, share)
             except BudgetError as error:
-                if self.budget.is_auto and self._first_step.state_bytes(trace):
-                    self._first_step.is_over = True  # Adam would never run here, so it is not Adam.
-                    continue
-                held = 0 if self.budget.is_auto else share.held_bytes + share.saved_bytes
-                floor, trace.floor = trace.floor, max((error.minimum_bytes or 0) - held, trace.floor)
+                minimum = (error.minimum_bytes or 0) - self._held(share)
+                floor, trace.floor = trace.floor, max(minimum, trace.floor)
+                self._first_step.is_over = True  # Adam would never run here, so it is not Adam.
                 now = self.limit(trace, share) or 0
                 if trace.floor == floor or not (now >= trace.floor or self._may_fit(trace, now)):
                     raise
@@ -158,7 +156,7 @@ class Chooser:
         if fits and not self.always_plans:
             return None
         plan = trace.plan
-        if plan is None or not _still_serves(trace, *plan, limit):
+        if plan is None or not self._still_serves(trace, *plan, limit):
             if fits and limit is not None and limit <= trace.unplannable_bytes:
                 return None
             try:
@@ -172,6 +170,13 @@ class Chooser:
         gains_nothing = limit is None and trace.peak_bytes <= least * NEAR_MINIMUM
         return None if gains_nothing and not self.always_plans else plan[1]
 
+    def _still_serves(self, trace: Trace, then: int | None, fitted: FittedGraph, now: int | None) -> bool:
+        """What is free changes a little from call to call, which is no reason to plan again."""
+        if then is None or now is None:
+            return then is now
+        most = now * _TOLERATED if self.budget.is_auto and now != trace.floor else now
+        return trace.with_overheads(fitted.peak_bytes) <= most and now <= then * _WORTH_PLANNING_AGAIN
+
     def _plan_or_refuse(self, trace: Trace, limit: int | None, share: Share) -> FittedGraph:
         if limit is None:
             return self._plans.get(trace, None)
@@ -184,54 +189,23 @@ class Chooser:
         except BudgetError as error:
             least, details = error.minimum_bytes or 0, f"\n{error}"
         minimum = min(trace.with_overheads(least), trace.peak_bytes)
-        raise self._refusal(limit, minimum, trace, share, _kept_alive(trace, minimum) + details)
+        raise self._refusal(limit, minimum, trace, share, details)
 
     def _refusal(
         self, limit: int | None, minimum: int, source: Analysed, share: Share, details: str
     ) -> BudgetError:
-        held = 0 if self.budget.is_auto else share.held_bytes + share.saved_bytes
-        given = f"{format_size((limit or 0) + held)}{' that is free' * self.budget.is_auto}"
-        minimum += held
-        return BudgetError(
-            f"The call does not fit in {given}. The smallest budget that works is {format_size(minimum)} "
-            f"({minimum:,} bytes); as it is, it needs {format_size(source.peak_bytes + held)}."
-            f"{self.budget.hint}{_TRAINING * source.differentiable}{details}",
-            minimum_bytes=minimum,
-        )
+        return refusal(self.budget, source, limit or 0, minimum, self._held(share), details)
+
+    def _held(self, share: Share) -> int:
+        """What is free has had that taken off already."""
+        return 0 if self.budget.is_auto else share.held_bytes + share.saved_bytes
 
 
 def is_whole(source: Analysed, share: Share) -> bool:
     return isinstance(source, Trace) and not share.is_part and source.capture.gap is None
 
 
-def _kept_alive(trace: Trace, minimum: int) -> str:
-    """A tensor that the model stores is a result too, which its author may not think of."""
-    results: Any = trace.graph.output_node().args[0]
-    sizes = {
-        name: sum(
-            trace.facts.nodes[s].allocated_bytes
-            for s in {trace.facts.nodes[results[at]].storage for at in places}
-        )
-        for name, places in getattr(trace.capture, "stored", {}).items()
-    }
-    if not sizes or sum(sizes.values()) < _WORTH_NAMING * minimum:
-        return ""
-    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    named = ", ".join(f"{format_size(sizes[name])} in {name}" for name in largest[:3])
-    return (
-        f"\nThe call keeps {named}{' and more' * (len(largest) > 3)}. What is stored in an attribute or a "
-        "container must be made whole, so if nothing reads it later, clear it before the call returns."
-    )
-
-
 def _rounded_down(size: int) -> int:
     """To its four leading bits."""
     spare = max(size.bit_length() - 4, 0)
     return size >> spare << spare
-
-
-def _still_serves(trace: Trace, then: int | None, fitted: FittedGraph, now: int | None) -> bool:
-    """What is free changes a little from call to call, which is no reason to plan again."""
-    if then is None or now is None:
-        return then is now
-    return trace.with_overheads(fitted.peak_bytes) <= now <= then * _WORTH_PLANNING_AGAIN

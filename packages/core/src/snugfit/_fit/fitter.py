@@ -85,6 +85,7 @@ class Fitter(Sealed):
         trace = self._trace(call)
         self._warn_about(trace)
         fitted = self._chooser.for_call(trace, share)
+        self._warn_about(trace, fitted)
         return describe_plan(trace, fitted, self._chooser.limit(trace, Share()))
 
     def _trace(self, call: Call) -> Trace:

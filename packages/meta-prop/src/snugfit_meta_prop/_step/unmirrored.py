@@ -20,12 +20,13 @@ from snugfit_meta_prop._operators import entry, operators
 _MAY_TAKE_LESS = set(
     operators(
         "prod cumprod linalg_vander mish quantile nanquantile cosine_similarity triplet_margin_loss trapz "
-        "trapezoid mvlgamma clamp.Tensor clamp_min.Tensor clamp_max.Tensor fmax fmin slice.Tensor select.int "
-        "tensor_split hsplit vsplit dsplit split.Tensor split_with_sizes chunk unbind.int broadcast_tensors diff "
-        "cumulative_trapezoid slice_scatter take trace maximum minimum max.other min.other relu "
-        "threshold hardtanh rms_norm cdist binary_cross_entropy binary_cross_entropy_with_logits kl_div "
-        "cosine_embedding_loss margin_ranking_loss linalg_matrix_power linalg_multi_dot rnn_relu_cell "
-        "rnn_tanh_cell fft_ihfft2 fft_ihfftn conv1d.padding conv2d.padding conv3d.padding"
+        "trapezoid mvlgamma clamp.Tensor clamp_min.Tensor clamp_max.Tensor fmax fmin slice.Tensor "
+        "select.int  tensor_split hsplit vsplit dsplit split.Tensor split_with_sizes chunk unbind.int "
+        "broadcast_tensors diff  cumulative_trapezoid slice_scatter take trace maximum minimum max.other "
+        "min.other relu  threshold hardtanh rms_norm cdist binary_cross_entropy "
+        "binary_cross_entropy_with_logits kl_div  cosine_embedding_loss margin_ranking_loss "
+        "linalg_matrix_power linalg_multi_dot rnn_relu_cell  rnn_tanh_cell fft_ihfft2 fft_ihfftn "
+        "conv1d.padding conv2d.padding conv3d.padding"
     )
 )
 """These work in place, have a cheaper formula for most values, or join pieces that the traced one pads."""
