@@ -275,3 +275,15 @@ def test_a_profiler_keeps_running_through_a_trace(wide):
         snugfit.fit(wide, "1GiB")(torch.randn(9, 8))
         after()
     assert after.__code__ in {entry.code for entry in profile.getstats()}
+
+
+def test_a_custom_operator_hides_no_state(asked):
+    @torch.library.custom_op("stale_state::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    doubled.register_fake(torch.empty_like)
+    fitted, x = snugfit.fit(lambda x: doubled(x), BUDGET), torch.randn(5)
+    with pytest.warns(UserWarning, match="workspace") as caught:
+        assert_close([fitted(x) for _ in range(4)], [x * 2] * 4)
+    assert len(caught) == 1 and asked.captures <= 2

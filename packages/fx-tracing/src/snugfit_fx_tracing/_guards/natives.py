@@ -16,7 +16,7 @@ Reader = Callable[[Any], Iterable[Any]]
 _CACHED_FUNCTION = type(functools.cache(int))
 _DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _INERT_MODULES = {"builtins", "functools", "operator", "pathlib", "typing", "torch"}
-_INERT_MODULES |= {"_abc", "_multiprocessing", "_thread"}
+_INERT_MODULES |= {"_abc", "_multiprocessing", "_thread", "pybind11_builtins"}
 
 
 def _referent(proxy: Any) -> Any:
