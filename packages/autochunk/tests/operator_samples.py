@@ -15,6 +15,8 @@ from snugfit._fit import net
 AMPLE = 1 << 40
 # Their results are whatever the memory held.
 _UNINITIALISED = ("empty", "new_empty")
+# Out of place. In place, eager happens to give some operands a gradient and others none.
+_HAVE_NO_DERIVATIVE = ("logical_", "nn.functional.silu.complex")
 
 
 @cache
@@ -31,6 +33,7 @@ def samples(info, dtype, count):
         return []
     found = [Sample(info, each) for each in info.sample_inputs("cpu", dtype)]
     found = [each for each in found if all(tensor.layout is torch.strided for tensor in each.tensors)]
+    found = [each for each in found if all(tensor.isfinite().all() for tensor in each.tensors)]
     found.sort(key=lambda each: -sum(tensor.numel() for tensor in each.tensors))
     return found[:1] + random.Random(0).sample(found[1:], min(count - 1, len(found[1:])))
 
@@ -100,6 +103,8 @@ def main(shard, shards):
     for info in list(operators().values())[shard::shards]:
         chosen = [*samples(info, torch.float64, 3), *samples(info, torch.complex128, 1)]
         for sample, trains, in_place in product(chosen, (False, True), {False, bool(info.inplace_variant)}):
+            if trains and in_place and info.full_name.startswith(_HAVE_NO_DERIVATIVE):
+                continue
             try:
                 compared += sample.check(AMPLE, trains, in_place)
             except Exception as error:

@@ -82,3 +82,21 @@ def test_conjugate_and_negative_views(name, device):
     for given in (z, z.conj()):
         outcome = check(LAZY_VIEWS[name], lambda given=given: [given], fitted=fitted)
         assert outcome.eager_peak_bytes <= outcome.plan.eager_peak_bytes
+
+
+def test_the_plan_says_when_overlapping_inputs_keep_it_from_running():
+    def model(x, y):
+        x.add_(1)
+        return (x @ y.T).tanh().sum(1)
+
+    x, fitted = torch.randn(701, 8), snugfit.fit(model, "256KiB")
+    with torch.no_grad():
+        assert fitted.plan(x, x.clone()).verified
+        with pytest.warns(UserWarning, match="shares memory"):
+            assert not fitted.plan(x, x[:]).verified
+
+
+def test_an_overlapping_input_that_nothing_reads_is_no_obstacle():
+    x = torch.randn(701, 8)
+    with torch.no_grad(), snugfit.watch("256KiB"):
+        snugfit.fit(lambda x, unread: (x.add_(1) @ x.T).tanh().sum(1), "256KiB")(x, x[:])

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from snugfit_autochunk._search import options
 from snugfit_autochunk._search import program as search
 from snugfit_autochunk._search.select import Catalogue, Edge
 
-from .checks import check
+from . import checks
 from .programs import Program
 from .unusual_programs import UnusualGrower
 
@@ -42,7 +43,7 @@ def program_for(seed, device, kind):
 
 def check_budgets(seed, device, kind=None):
     """At "min", and at two random budgets. Returns whether "min" has loops."""
-    draw = random.Random(seed)
+    draw, check = random.Random(seed), partial(checks.check, is_unusual=kind is not None)
     with program_for(seed, device, kind) as program:
         least = check(program.function, program.inputs)
         low, high = least.plan.peak_bytes, least.plan.eager_peak_bytes
@@ -104,6 +105,7 @@ class ArbitraryLoops:
 
 def check_arbitrary_loops(seed, device, provider, kind=None):
     provider.random.seed(seed)
+    check = partial(checks.check, is_unusual=kind is not None)
     with program_for(seed, device, kind) as program:
         return [check(program.function, program.inputs, 1 << 40, fuse=True).loops for _ in range(3)]
 

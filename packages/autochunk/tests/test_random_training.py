@@ -81,6 +81,8 @@ MEANINGS = {
     "a write into one of many windows": "y = x * w; y.unfold(1, 3, 1)[:, 1].add_(v[0, :3]); return y",
     "an empty batch": "return F.batch_norm((x * w)[:0], m, s, training=True).sum() + v",
     "an activation in place": "return F.leaky_relu(x * w, 0.2, inplace=True) @ v",
+    "complex writes through views": "y = x * w * 1j; y[:, ::2].mul_(v[:, :3]); y[2].zero_(); return y.imag",
+    "a range's ends get none": "return torch.linspace(w.min(), w.max(), 6, dtype=v.dtype, device=DEVICE) * v",
     "a recurrence": "return sum(t.sin() * at for at, t in enumerate((x * w).flatten().unbind()))",
 }
 

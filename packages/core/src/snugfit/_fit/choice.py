@@ -153,7 +153,7 @@ class Chooser:
 
     def _within(self, trace: Trace, limit: int | None, share: Share) -> FittedGraph | None:
         fits = share.fits(trace.peak_bytes, limit)
-        if fits and not self.always_plans:
+        if fits and (not self.always_plans or (trace.facts.step and trace.facts.step.obstacle)):
             return None
         plan = trace.plan
         if plan is None or not self._still_serves(trace, *plan, limit):

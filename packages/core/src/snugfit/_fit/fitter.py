@@ -61,7 +61,7 @@ class Fitter(Sealed):
         return self._outermost(self._plan, call)  # type: ignore[no-any-return]
 
     def trace(self, call: Call) -> Trace:
-        return self._outermost(lambda call, _: self._trace(call), call)  # type: ignore[no-any-return]
+        return self._outermost(lambda call, _: self._trace(call)[0], call)  # type: ignore[no-any-return]
 
     def call(self, call: Call) -> Any:
         return self._outermost(self._call, call)
@@ -82,20 +82,31 @@ class Fitter(Sealed):
             raise
 
     def _plan(self, call: Call, share: Share) -> Plan:
-        trace = self._trace(call)
+        trace, inputs = self._trace(call)
         self._warn_about(trace)
+        fitted, doubts = self._plan_for(trace, inputs, share)
+        return describe_plan(trace, fitted, self._chooser.limit(trace, Share()), doubts)
+
+    def _plan_for(
+        self, trace: Trace, inputs: Sequence[torch.Tensor] | None, share: Share
+    ) -> tuple[FittedGraph | None, list[str]]:
+        """With the reason, if these inputs keep a plan from running."""
         fitted = self._chooser.for_call(trace, share)
         self._warn_about(trace, fitted)
-        return describe_plan(trace, fitted, self._chooser.limit(trace, Share()))
+        if fitted is None or inputs is None or not trace.writes_into_shared_memory(inputs):
+            return fitted, []
+        self.warn_unverified(_OVERLAP)
+        return None, [_OVERLAP]
 
-    def _trace(self, call: Call) -> Trace:
+    def _trace(self, call: Call) -> tuple[Trace, list[torch.Tensor] | None]:
         with self._lock.alone():
             if found := self._traces.find(call):
-                return found[0]
+                return found
             trace = Trace(call)
-            if not any(tensor.is_meta for tensor in trace.capture.bind(call) or ()):
+            inputs = trace.capture.bind(call)
+            if not any(tensor.is_meta for tensor in inputs or ()):
                 self._traces.add(call, trace)
-        return trace
+        return trace, inputs
 
     def _call(self, call: Call, share: Share) -> Any:
         if is_transformed():
@@ -150,11 +161,7 @@ class Fitter(Sealed):
         self._warn_about(trace)
         if inputs is None or trace.capture.gap is not None:
             return _Way(trace, has_gap=True)
-        fitted = self._chooser.for_call(trace, share)
-        self._warn_about(trace, fitted)
-        if fitted is not None and trace.writes_into_shared_memory(inputs):
-            self.warn_unverified(_OVERLAP)
-            fitted = None
+        fitted, _ = self._plan_for(trace, inputs, share)
         peak = trace.peak_bytes if fitted is None else trace.with_overheads(fitted.peak_bytes)
         share.note(peak)
         return _Way(trace, peak, inputs, fitted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from snugfit._fit.traces import Trace
@@ -34,8 +35,10 @@ class Plan:
         return fragment(self._picture, "Plan")
 
 
-def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) -> Plan:
-    """With no `fitted` graph the model runs as it is."""
+def describe_plan(
+    trace: Trace, fitted: FittedGraph | None, budget: int | None, doubts: Sequence[str] = ()
+) -> Plan:
+    """With no `fitted` graph the model runs as it is. `doubts` are further reasons why it is unverified."""
     peak = trace.peak_bytes if fitted is None else trace.with_overheads(fitted.peak_bytes)
     seconds = trace.seconds if fitted is None else fitted.seconds
     rows = [
@@ -60,7 +63,7 @@ def describe_plan(trace: Trace, fitted: FittedGraph | None, budget: int | None) 
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
     notes = list(fitted.notes) if fitted else ["The model runs as it is."]
-    unverified = trace.unverified_with(fitted)
+    unverified = [*trace.unverified_with(fitted), *doubts]
     notes += [f"Unverified: {note}." for note in unverified]
     if trace.capture.gap is not None:
         notes.append("These figures end at that gap. What follows it is fitted as the call runs.")

@@ -95,7 +95,10 @@ class Analysed:
         """A plan takes its inputs to be apart, and may move a read of one past a write into another."""
         if not self.written_inputs:
             return False
-        users = Counter(map(storage_id, inputs))
+        placeholders = self.graph.find_nodes(op="placeholder")
+        users = Counter(
+            storage_id(each) for each, node in zip(inputs, placeholders, strict=True) if node.users
+        )
         return any(users[storage_id(inputs[at])] > 1 for at in self.written_inputs)
 
 

@@ -32,6 +32,10 @@ _NEW = ("zeros", "ones", "full", "empty", "empty_strided")
 NO_GRADIENT = {
     getattr(aten, name).default
     for name in ("detach", *(f"{each}_like" for each in _LIKE), *(f"new_{each}" for each in _NEW))
+} | {
+    getattr(packet, ends)
+    for packet in (aten.linspace, aten.logspace)
+    for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 }
 """Their results do not require a gradient, whatever their inputs do."""
 

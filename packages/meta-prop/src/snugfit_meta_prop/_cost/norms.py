@@ -52,6 +52,8 @@ def _eager_rms_norm(call: OpCall) -> list[int]:
 @entry(TEMPORARIES, "group_norm.default batch_norm.default")
 def _channel_norm(call: OpCall, outputs: Outputs) -> list[int]:
     source, cpu = call.inputs[0], call.inputs[0].device.type == "cpu"
+    if not source.numel:
+        return []
     as_it_is = is_contiguous(source) or (is_dense_channels_last(source) and is_channels_last(outputs[0]))
     samples = source.shape[0] if call.op is torch.ops.aten.group_norm.default else 1
     per_channel = samples * source.shape[1] * wide_itemsize(source)

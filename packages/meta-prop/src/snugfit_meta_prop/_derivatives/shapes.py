@@ -52,6 +52,29 @@ def _select(site: Site) -> Linearised | None:
     return Linearised(site.forward(), pull_back)
 
 
+_WRITTEN_PARTS = {
+    aten.slice_scatter.default: (aten.slice.Tensor, ("dim", "start", "end", "step")),
+    aten.select_scatter.default: (aten.select.int, ("dim", "index")),
+    aten.diagonal_scatter.default: (aten.diagonal.default, ("offset", "dim1", "dim2")),
+}
+
+
+@derivative(_WRITTEN_PARTS)
+def _complex_scatter(site: Site) -> Linearised | None:
+    """Autograd refuses these for complex numbers, but takes the write through a view that each stands for."""
+    if not site.call.inputs[0].dtype.is_complex:
+        return None
+    emit, (view, names) = site.emit, _WRITTEN_PARTS[site.call.op]
+    place = [site.call[name] for name in names]
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        written = emit.one(view, cotangents[0], *place)
+        rest = emit.one(site.call.op, cotangents[0], emit(aten.zeros_like.default, written), *place)
+        return [each if wanted else None for each, wanted in zip((rest, written), site.wanted, strict=True)]
+
+    return Linearised(site.forward(), pull_back)
+
+
 class _Padded(NamedTuple):
     """Tensors side by side along one dimension, between zeros. `widths` is `constant_pad_nd`'s argument."""
 
