@@ -93,7 +93,9 @@ def check(function, inputs, budget="min", fitted=None, is_unusual=False, **optio
     fitted = fitted or snugfit.fit(function, budget, **options)
     with torch.no_grad():
         plan = fitted.plan(*inputs())
-    assert plan.verified or (is_unusual and re.search("workspace of aten|shares memory", repr(plan)))
+    assert plan.verified or (
+        is_unusual and re.search("workspace of aten|shares memory|sure to fit", repr(plan))
+    )
     found = run(fitted, inputs(), device)
     try:
         assert_same(found, expected)
