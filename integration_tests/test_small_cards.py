@@ -159,7 +159,7 @@ def test_the_users_allocator_settings_hold_outside_the_passes(users_settings, fa
 
     x.register_hook(note)
     fitted = snugfit.fit(lambda x: x.sin().cos().sum())
-    with capped(2):
+    with capped(1.5):
         loss = fitted(x)
         assert allocator_settings() == ("garbage_collection_threshold:0.9", False)
         try:

@@ -5,6 +5,7 @@ a `settings` module and an installed package, `shelf`.
 """
 
 import cProfile
+import gc
 import importlib
 import sys
 import warnings
@@ -287,3 +288,20 @@ def test_a_custom_operator_hides_no_state(asked):
     with pytest.warns(UserWarning, match="workspace") as caught:
         assert_close([fitted(x) for _ in range(4)], [x * 2] * 4)
     assert len(caught) == 1 and asked.captures <= 2
+
+
+COLLECTIONS = []
+
+
+def test_a_callback_of_the_collector_is_no_part_of_the_call(asked):
+    def model(x):
+        gc.collect(0)
+        return x * 2
+
+    fitted, x = snugfit.fit(model, BUDGET), torch.randn(5)
+    gc.callbacks.append(lambda phase, info: COLLECTIONS.append(phase))
+    try:
+        assert_close([fitted(x) for _ in range(4)], [x * 2] * 4)
+    finally:
+        gc.callbacks.pop()
+    assert COLLECTIONS and asked.captures == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import datetime
+import gc
 import importlib
 import io
 import logging
@@ -93,7 +94,9 @@ class FrameWatch:
 
     def _enter(self, frame: FrameType) -> None:
         code, table = frame.f_code, frame.f_globals
-        if code.co_filename.startswith(_UNWATCHED_FILES):
+        # Libraries time the garbage collector, whose callbacks are no part of the call that it interrupts.
+        is_collecting = any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+        if is_collecting or code.co_filename.startswith(_UNWATCHED_FILES):
             self._unwatched = frame
         elif code is importlib.import_module.__code__:
             self._dependencies.imported(frame.f_locals["name"])
