@@ -51,7 +51,8 @@ def check_budgets(seed, device, kind=None):
         peaks = []
         for budget in sorted(int(each) + 1 for each in budgets):
             try:
-                peaks.append(check(program.function, program.inputs, budget).plan.peak_bytes)
+                plan = check(program.function, program.inputs, budget).plan
+                peaks += [plan.peak_bytes] * plan.verified
             except snugfit.BudgetError as refusal:
                 minimum = refusal.minimum_bytes
                 assert budget < minimum <= low
