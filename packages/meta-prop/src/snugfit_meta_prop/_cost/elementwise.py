@@ -60,12 +60,9 @@ def _elementwise_loss(call: OpCall, outputs: Outputs) -> list[int]:
     )
     # The losses of single elements are kept apart from the result only if the result is smaller.
     each = [whole // wide_itemsize(output) * output.dtype.itemsize] * is_reduced
-    if "logits" in name:
-        return [
-            *each,
-            *perhaps([whole] * (2 + (len(call.inputs) > 2) - (is_reduced and output.dtype not in HALF))),
-            *perhaps(staging),
-        ]
+    if "logits" in name:  # Its `log_sigmoid` has a second result, and wants a contiguous input.
+        more = 1 + (not is_reduced or output.dtype in HALF) + (len(call.inputs) > 2)
+        return [*each, *perhaps([*[whole] * more, *copies(call.inputs[:1]), *staging])]
     widened = [whole] * (is_reduced and output.dtype in HALF)
     return [*each, *perhaps([*widened, *staging])]
 
