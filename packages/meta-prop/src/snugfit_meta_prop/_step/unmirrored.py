@@ -88,7 +88,7 @@ def _counted(call: OpCall, largest: TensorMetadata) -> int:
 @entry(
     _MORE, "prod.dim_int cumprod scatter_reduce.two max_pool1d max_unpool2d embedding_bag native_group_norm"
 )
-@entry(_MORE, "angle ceil floor round trunc sign sgn fill.Scalar linalg_matrix_power")
+@entry(_MORE, "angle ceil floor round trunc sign sgn fill.Scalar linalg_matrix_power native_layer_norm")
 def _with_copies(call: OpCall, largest: TensorMetadata) -> int:
     """Of operands; or where the gradient is zero, the cotangent, which a graph does not compute."""
     return 3 * largest.nbytes
