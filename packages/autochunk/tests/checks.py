@@ -11,6 +11,8 @@ import snugfit
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 TOLERANCES |= {torch.complex128: 1e-9, torch.complex64: 1e-4}
+# The last is a gap: eager multiplies empty tensors of two dtypes, which the meta device refuses.
+_UNUSUAL_REASONS = "workspace of aten|shares memory|sure to fit|expected scalar type"
 
 
 @dataclass
@@ -93,9 +95,7 @@ def check(function, inputs, budget="min", fitted=None, is_unusual=False, **optio
     fitted = fitted or snugfit.fit(function, budget, **options)
     with torch.no_grad():
         plan = fitted.plan(*inputs())
-    assert plan.verified or (
-        is_unusual and re.search("workspace of aten|shares memory|sure to fit", repr(plan))
-    )
+    assert plan.verified or (is_unusual and re.search(_UNUSUAL_REASONS, repr(plan)))
     found = run(fitted, inputs(), device)
     try:
         assert_same(found, expected)
