@@ -46,6 +46,8 @@ def check_budgets(seed, device, kind=None):
     draw, check = random.Random(seed), partial(checks.check, is_unusual=kind is not None)
     with program_for(seed, device, kind) as program:
         least = check(program.function, program.inputs)
+        if "end at that gap" in repr(least.plan):  # There is no minimum for the whole call.
+            return False
         low, high = least.plan.peak_bytes, least.plan.eager_peak_bytes
         budgets = (draw.uniform(0.7, 1.3) * low, low * (high / max(low, 1)) ** draw.random())
         peaks = []
