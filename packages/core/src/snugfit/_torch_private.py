@@ -85,7 +85,8 @@ class TorchState:
     """What torch keeps for this thread, and its context managers change."""
 
     def __init__(self) -> None:
-        self._dispatch_modes, self._function_modes = _dispatch_modes(), _function_modes()
+        self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
+        self._function_modes = torch.overrides._get_current_function_mode_stack()
         self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
         self._flags = [read() for read, _ in _FLAGS]
         self._in_mode = [vars(_python_dispatch)[name] for name in _IN_MODE]
@@ -116,14 +117,6 @@ class TorchState:
         inner.__enter__()
         outer.__exit__(None, None, None)
         inner.__exit__(None, None, None)
-
-
-def _dispatch_modes() -> list[Any]:
-    return [_C._get_dispatch_stack_at(at) for at in range(_C._len_torch_dispatch_stack())]
-
-
-def _function_modes() -> list[Any]:
-    return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
 
 
 def _hides_saved_tensor_hooks() -> bool:

@@ -18,7 +18,7 @@ from snugfit._graph.values import is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_kernels import attention_workspace
 from snugfit_meta_prop import _torch_private as private
-from snugfit_meta_prop._cost.copies import copies, wide_itemsize
+from snugfit_meta_prop._cost.copies import copies, perhaps, wide_itemsize
 from snugfit_meta_prop._cost.tables import TEMPORARIES, Outputs, Perhaps
 from snugfit_meta_prop._operators import FUSED_ATTENTION, entry
 
@@ -45,7 +45,7 @@ def attention_temporaries(call: OpCall, output: TensorMetadata, backend: str) ->
     if output.device.type == "cuda":
         return [*sizes, *_ON_CUDA.get(backend, _flash)(call, output), _RNG_STATE_BYTES]
     statistics = math.prod(output.shape[:-1]) * wide_itemsize(output)
-    return [*sizes, statistics, *map(Perhaps, cpu_flash_temporaries(call))]
+    return [*sizes, statistics, *perhaps(cpu_flash_temporaries(call))]
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -153,13 +153,13 @@ def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
     noise = wide if call["dropout_p"] and query.device.type == "cpu" else 1
     steps: tuple[list[int], ...] = (
         [Perhaps(whole[1] if grouped[1] else key.numel * wide), *copied[:2]],
-        [*map(Perhaps, (scores * wide, scores * noise)), rows],
+        [*perhaps((scores * wide, scores * noise)), rows],
         [copied[2], output.numel * wide * half],
         [scores * 2 * half, output.numel * wide * half],
     )
     sizes = [scores * wide, *kept, *max(steps, key=sum)]
     # With the sums in half precision too, all of them may be half as large.
-    return list(map(Perhaps, sizes)) if half and Settings.now().narrow_math_attention else sizes
+    return perhaps(sizes) if half and Settings.now().narrow_math_attention else sizes
 
 
 def _is_copied(operand: TensorMetadata, batch: int) -> bool:

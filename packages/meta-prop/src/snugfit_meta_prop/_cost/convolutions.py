@@ -8,10 +8,11 @@ from typing import Any
 from snugfit._graph.layouts import CONVOLUTIONS, is_channels_last, is_dense_channels_last, uses_onednn
 from snugfit._graph.values import is_contiguous
 from snugfit.plugin import OpCall, TensorMetadata
+from snugfit_meta_prop._cost.copies import perhaps
 from snugfit_meta_prop._cost.cuda_convolutions import cuda_workspace
 from snugfit_meta_prop._cost.cudnn import Product
 from snugfit_meta_prop._cost.onednn import onednn_workspace, unfolded_elements
-from snugfit_meta_prop._cost.tables import TEMPORARIES, Guess, Outputs, Perhaps
+from snugfit_meta_prop._cost.tables import TEMPORARIES, Guess, Outputs
 from snugfit_meta_prop._operators import entry
 
 
@@ -31,7 +32,7 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int] | None:
         sizes += [weight.nbytes] * (channels_last + 2 * (not is_contiguous(weight)))
     padding, framed = _even_padding(image, weight, named)
     if framed.shape != image.shape:
-        sizes = [*map(Perhaps, sizes), framed.nbytes]
+        sizes = [*perhaps(sizes), framed.nbytes]
     if image.ndim < weight.ndim:
         image, framed, output = (
             t._replace(shape=(1, *t.shape), stride=(t.numel, *t.stride)) for t in (image, framed, output)
@@ -42,7 +43,7 @@ def _convolution(call: OpCall, outputs: Outputs) -> list[int] | None:
         tensors = (output, weight, image) if transposed else (framed, weight, output)
         geometry = {**named, "padding": padding, "transposed": transposed}
         return sizes + cuda_workspace(product, tensors, geometry, channels_last)
-    return [*sizes, *map(Perhaps, _cpu_convolution(image, weight, output, named, transposed))]
+    return [*sizes, *perhaps(_cpu_convolution(image, weight, output, named, transposed))]
 
 
 def _even_padding(

@@ -63,7 +63,7 @@ def _convolution_backward(call: OpCall, outputs: Outputs) -> list[int]:
         read = compress(call.inputs, (True, of_weight or not by_cudnn, True))
         copied = _copies(list(read), last)
         # Without it, a volume with the channels last was seen to be copied twice.
-        again = list(map(Perhaps, copied)) * (image.ndim == 5 and not uses_cudnn(image))
+        again = perhaps(copied) * (image.ndim == 5 and not uses_cudnn(image))
         during = [
             *(perhaps(copied) if named["transposed"] else copied),
             *again,
@@ -173,7 +173,7 @@ def _slab_convolution(call: OpCall, outputs: Outputs) -> list[int]:
     workspace = onednn_workspace(
         image, weight, output, call.named(), False, unfolded_elements(output, weight)
     )
-    return [*_copies([image, weight], is_channels_last(output)), *map(Perhaps, workspace)]
+    return [*_copies([image, weight], is_channels_last(output)), *perhaps(workspace)]
 
 
 @entry(FLOPS, [ours.slab_convolution.default])
