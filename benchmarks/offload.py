@@ -165,7 +165,7 @@ def zero_offload(workload: Workload, inputs: Any, options: Options) -> Training:
 
 def offloaded(row: "Row", workload: Workload, inputs: Any, options: Options) -> Training:
     from snugfit_elixir_chunk import save_training_state
-    from snugfit_elixir_chunk._model import core_of
+    from snugfit_elixir_chunk._offload.model import runtime_of
     from snugfit_fx_tracing import LazyInitContext
 
     build = workload.builder(options)
@@ -183,7 +183,7 @@ def offloaded(row: "Row", workload: Workload, inputs: Any, options: Options) -> 
         dtype=torch.bfloat16,
         max_grad_norm=MAX_NORM,
     )
-    engine = core_of(model).engine
+    engine = runtime_of(model).engine
 
     def step() -> torch.Tensor:
         (loss := model(**inputs).loss).backward()

@@ -76,3 +76,11 @@ def test_the_manual_lists_every_hook():
     hooks = {name: each for name, each in vars(_hookspecs).items() if name.startswith("snugfit_")}
     expected = {f"{name}({', '.join(signature(each).parameters)})" for name, each in hooks.items()}
     assert set(re.findall(r"(?m)^\| `(snugfit_\w+\(.*?\))` \|", page)) == expected
+
+
+def test_the_guide_for_contributors_shows_the_real_files():
+    page = (ROOT / "docs/CONTRIBUTING.md").read_text("utf-8")
+    shown = re.findall(r"\]\(\.\./([^)]+\.py)\):\n\n((?:```py\n.*?```\n\n)+)", page, re.DOTALL)
+    blocks = [(path, code) for path, run in shown for code in re.findall(r"```py\n(.*?)```", run, re.DOTALL)]
+    assert len(blocks) == page.count("```py\n") > 0
+    assert [path for path, code in blocks if code not in (ROOT / path).read_text("utf-8")] == []

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from real_ranks import on_ranks
 from snugfit import SnugfitError
-from snugfit_autoparallel._mlp_pass import transformer_mlp_pass
+from snugfit_autoparallel._mlp.transform import transformer_mlp_pass
 from snugfit_fx_tracing import LazyInitContext, symbolic_trace
 
 

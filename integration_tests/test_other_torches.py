@@ -150,8 +150,9 @@ def test_each_way_to_write_a_name_is_followed(source, names):
 
 
 def test_the_kernels_use_no_private_name_as_they_are_imported():
-    """They install without core, which could then not say what is missing."""
-    for file in ROOT.glob("kernels/src/**/*.py"):
+    """They install without core, which could then not say what is missing. Only core loads their rules."""
+    files = (each for each in ROOT.glob("kernels/src/**/*.py") if each.stem not in ("rules", "pattern"))
+    for file in files:
         tree = ast.parse(file.read_text("utf-8"))
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef):

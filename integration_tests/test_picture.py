@@ -19,7 +19,7 @@ from torch import fx, nn
 
 import snugfit
 from snugfit._picture import page
-from snugfit._picture.data import COLUMNS, thinned
+from snugfit._picture.contents import COLUMNS, thinned
 
 ROWS, WIDE = 2048, 256
 HOSTILE = """<script>alert("x")<&amp;'$a$ é"""

@@ -24,7 +24,7 @@ MODULES = [
 # Users get these from the public functions, and never make them.
 RESULTS = [
     ("snugfit._estimate", "Estimate"),
-    ("snugfit._fit.plan", "Plan"),
+    ("snugfit._plan.report", "Plan"),
     ("snugfit._watch", "Usage"),
     ("snugfit_elixir_chunk._planning.plan", "OffloadPlan"),
 ]

@@ -19,7 +19,7 @@ from real_ranks import on_ranks
 from sharding_models import assert_same, build, loss_of, outcome, resnet, whole
 from snugfit import SnugfitError
 from snugfit_autoparallel import Mesh
-from snugfit_autoparallel._collectives import recording
+from snugfit_autoparallel._lower.collectives import recording
 from snugfit_fx_tracing import LazyInitContext
 
 

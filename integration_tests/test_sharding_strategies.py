@@ -13,10 +13,10 @@ from torch.distributed.tensor import Replicate, Shard
 import snugfit
 from real_ranks import on_ranks
 from sharding_models import assert_same, build
-from snugfit_autoparallel._collectives import recording
-from snugfit_autoparallel._lowering import Program
-from snugfit_autoparallel._strategies import StrategiesConstructor
-from snugfit_autoparallel._traffic import collectives_of
+from snugfit_autoparallel._lower.collectives import recording
+from snugfit_autoparallel._lower.program import RankProgram
+from snugfit_autoparallel._lower.traffic import collectives_of
+from snugfit_autoparallel._strategies.strategies import Strategies
 
 FAMILIES = ["resnet", "gpt2", "llama", "evoformer", "masked"]
 
@@ -38,14 +38,14 @@ def try_every_strategy(shape, families, device="cpu"):
             model, snugfit.plan_sharding(model, (), inputs, mesh=shape, placements=placements), mesh
         )
         assert_same(sharded, dense, inputs)
-        core = sharded._fitted_core
+        core = sharded._fitted_runtime
         (prepared,) = core._prepared.values()
         assert list(core._recipes) == [core._plan._recipe.fingerprint], "the example was planned again"
-        vectors = StrategiesConstructor._of(prepared.flow, core._plan.mesh, core._specs).vectors
+        vectors = Strategies(prepared.flow, core._plan.mesh, core._specs).vectors
         shuffled = {node: chance.sample(vector, len(vector)) for node, vector in vectors.items()}
         for turn in range(max(map(len, vectors.values()))):
             chosen = {node: vector[turn % len(vector)] for node, vector in shuffled.items()}
-            prepared.program = Program(prepared.flow, chosen, core._manager, core._rank)
+            prepared.program = RankProgram(prepared.flow, chosen, core._manager, core._rank)
             with recording() as executed:
                 assert_same(sharded, dense, inputs)
             checks = Counter(("all_gather", on, 32 * math.prod(shape[on:])) for on in range(len(shape)))

@@ -1,16 +1,19 @@
 """Checks one operator's derivative against autograd: its numbers, its memory and its axis rules."""
 
+import re
+
 import torch
 from torch import fx
 
 import snugfit
 from snugfit._graph.effects import is_operator, prune, written_arguments
 from snugfit._graph.emitter import Emitter
-from snugfit._graph.infer import plain_dispatch
-from snugfit._graph.values import has_strides, instances, substitute
+from snugfit._operators.values import has_strides, instances, substitute
+from snugfit._torch_private import plain_dispatch
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop._analysis import analyse
-from snugfit_meta_prop._derivatives import Form, Site, linearise
+from snugfit_meta_prop._analysis.propagate import analyse
+from snugfit_meta_prop._calls.derivative import linearise
+from snugfit_meta_prop._tables.derivatives import Form, Site
 
 
 def _is_continuous(value):
@@ -89,3 +92,17 @@ def check_derivative(op, *args, tolerance=1e-9, **kwargs):
     for ours, theirs in zip(found[0], expected[0], strict=True):
         assert has_strides(TensorMetadata.of(ours), theirs.stride())
     return graph
+
+
+NORMS, WINDOWS = ("row_norms", "channel_norms"), ("convolutions", "pooling", "resampling")
+
+
+def filed(table, *families):
+    """The operators that those files of `_ops` have an entry for."""
+    return {op for op, entry in table.items() if entry.__module__.rpartition(".")[2] in families}
+
+
+def is_for_gradients(op):
+    """Derivatives are made of it, and models do not call it."""
+    words = r"backward|::native_|::_fused|::_safe|flash|(slice|select)_scatter|index_(add|put)|unshuffle"
+    return op.namespace == "snugfit" or bool(re.search(words, op.name()))

@@ -18,7 +18,7 @@ measure_rates = getattr(rates.measure, "__wrapped__", rates.measure)
 @functools.wraps(measure_rates)
 def _steady_rates(device, group, budget_bytes):
     measure_rates(device, group, budget_bytes)
-    return rates.Rates(4e9, 4e9, 2e9, 2e9, 2e9, 3e-5, 1e9 if group.size > 1 else float("inf"))
+    return rates.TransferRates(4e9, 4e9, 2e9, 2e9, 2e9, 3e-5, 1e9 if group.size > 1 else float("inf"))
 
 
 rates.measure = _steady_rates
@@ -90,7 +90,7 @@ def tight_budget(model, optimizer, args, factor=1.0, **options):
 
 
 def engine_of(model):
-    return model._fitted_core.engine
+    return model._fitted_runtime.engine
 
 
 def offloaded(model, make=torch.optim.AdamW, args=None, device="cpu", **options):

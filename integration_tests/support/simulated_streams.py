@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from happens_before import Access, Actor, History
 from snugfit._graph.effects import written_arguments
-from snugfit._graph.values import instances
+from snugfit._operators.values import instances
 from snugfit_elixir_chunk._runtime import lanes
 from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor
 from snugfit_elixir_chunk._torch_private import is_pure_view

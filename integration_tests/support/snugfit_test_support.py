@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def no_safety_net():
     """A crash must fail its test, even one that ignores warnings. The variable is for other processes."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("snugfit._fit.net.CAUGHT", ())
+        patch.setattr("snugfit._run.net.CAUGHT", ())
         patch.setenv(
             "PYTHONWARNINGS", ",".join([*filter(None, [os.environ.get("PYTHONWARNINGS")]), NET_IS_AN_ERROR])
         )
@@ -65,6 +65,17 @@ def pytest_collection_finish() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item: pytest.Item) -> None:
+    """Workers share the card, and one test's cache can hold half of it."""
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.hookimpl(tryfirst=True)

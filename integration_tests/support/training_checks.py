@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snugfit
-from snugfit_kernels._keyed_mask import keyed_mask_twin
+from snugfit_kernels._gradients.keyed_mask import keyed_mask_twin
 
 
 @dataclass

@@ -15,9 +15,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from snugfit_kernels._attention_gradients import pull_back
-from snugfit_kernels._optimizer_steps import adam_step, sgd_step
-from snugfit_kernels._triton_probe import probe_kernel
+from snugfit_kernels._attention.gradients import pull_back
+from snugfit_kernels._common.triton_probe import probe_kernel
+from snugfit_kernels._optimizers.steps import adam_step, sgd_step
 
 SHARED_BYTES = {90: 227 * 1024, 80: 163 * 1024}
 ours = torch.ops.snugfit

@@ -125,7 +125,7 @@ if triton.__version__.startswith("3.6."):
 FAILED = "snugfit's Triton kernels cannot"
 ALWAYS_TRITON = """
 import sys
-import snugfit_kernels._scale
+import snugfit_kernels._gradients.scale
 
 for name, module in list(sys.modules.items()):
     if name.startswith("snugfit_kernels.") and hasattr(module, "uses_triton"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from snugfit_kernels._add_product import add_product_twin
+from snugfit_kernels._gradients.add_product import add_product_twin
 
 add_product_ = torch.ops.snugfit.add_product_.default
 

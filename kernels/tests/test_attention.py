@@ -7,8 +7,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugfit_kernels import attention, attention_twin, attention_workspace
-from snugfit_kernels._problem import describe, signature_of
-from snugfit_kernels._route_triton import TritonRoute
+from snugfit_kernels._attention.problem import describe, signature_of
+from snugfit_kernels._attention.routes.tiled import TritonRoute
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from snugfit_kernels import attention, attention_twin
-from snugfit_kernels._attention_gradients import pull_back
+from snugfit_kernels._attention.gradients import pull_back
 
 ours = torch.ops.snugfit
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from snugfit_kernels._cross_entropy import cross_entropy_rows_twin
+from snugfit_kernels._cross_entropy.operator import cross_entropy_rows_twin
 
 ours = torch.ops.snugfit
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from snugfit_kernels import dense_copy
-from snugfit_kernels._dense_copy import copy_in_tiles
+from snugfit_kernels._dense_copy.operator import copy_in_tiles
 
 
 def sources(device):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from snugfit_kernels._keyed_mask import keyed_mask_twin
+from snugfit_kernels._gradients.keyed_mask import keyed_mask_twin
 
 keyed_mask = torch.ops.snugfit.keyed_mask.default
 

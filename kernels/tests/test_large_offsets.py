@@ -5,10 +5,10 @@ import torch
 from torch.testing import assert_close
 
 from snugfit_kernels import attention, attention_twin, dense_copy
-from snugfit_kernels._cross_entropy import cross_entropy_rows_twin
-from snugfit_kernels._layer_norm import layer_norm_twin
-from snugfit_kernels._linear import linear_twin
-from snugfit_kernels._scale import scale_
+from snugfit_kernels._cross_entropy.operator import cross_entropy_rows_twin
+from snugfit_kernels._gradients.scale import scale_
+from snugfit_kernels._layer_norm.operator import layer_norm_twin
+from snugfit_kernels._linear.operator import linear_twin
 
 pytestmark = pytest.mark.gpu
 ours, END = torch.ops.snugfit, slice(-5, None)

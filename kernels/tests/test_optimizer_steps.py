@@ -13,9 +13,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
-from snugfit_kernels import _optimizer_steps as steps
-from snugfit_kernels._optimizer_steps import adam_step, sgd_step
-from snugfit_kernels._optimizer_twins import adam_twin, sgd_twin
+from snugfit_kernels._optimizers import steps
+from snugfit_kernels._optimizers.steps import adam_step, sgd_step
+from snugfit_kernels._optimizers.twins import adam_twin, sgd_twin
 
 bf16, fp16, fp32, fp64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 ADAM = {"lr": 0.03, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "decoupled": False}

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from snugfit_kernels._layer_norm import layer_norm_twin
-from snugfit_kernels._linear import linear_twin, linear_workspace
+from snugfit_kernels._layer_norm.operator import layer_norm_twin
+from snugfit_kernels._linear.operator import linear_twin, linear_workspace
 
 ours = torch.ops.snugfit
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from snugfit_kernels._scale import scale_, scale_twin
+from snugfit_kernels._gradients.scale import scale_, scale_twin
 
-SCALED = "__import__('snugfit_kernels._scale')._scale.scale_(tensor, factor) or tensor"
+SCALED = "__import__('snugfit_kernels._gradients.scale')._gradients.scale.scale_(tensor, factor) or tensor"
 
 
 @pytest.mark.parametrize("number", [1.0, 1.001, math.nan])

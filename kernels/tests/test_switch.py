@@ -10,10 +10,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from snugfit_kernels import _switch, attention_workspace, dense_copy
-from snugfit_kernels._attention_gradients import pull_back
-from snugfit_kernels._optimizer_steps import adam_step, sgd_step
-from snugfit_kernels._scale import scale_
+from snugfit_kernels import attention_workspace, dense_copy
+from snugfit_kernels._attention.gradients import pull_back
+from snugfit_kernels._common import switch as _switch
+from snugfit_kernels._gradients.scale import scale_
+from snugfit_kernels._optimizers.steps import adam_step, sgd_step
 
 triton = pytest.importorskip("triton")
 ours = torch.ops.snugfit
@@ -115,7 +116,7 @@ def test_each_kernel_that_fails_gives_way_to_its_twin(name, launches, monkeypatc
     for module in [each for key, each in sys.modules.items() if key.startswith("snugfit_kernels.")]:
         if hasattr(module, "uses_triton") and module is not _switch:
             monkeypatch.setattr(module, "uses_triton", lambda device_type: True)
-    monkeypatch.setattr("snugfit_kernels._linear._is_hopper", lambda: True)
+    monkeypatch.setattr("snugfit_kernels._linear.operator._is_hopper", lambda: True)
     torch.manual_seed(0)
     with pytest.warns(UserWarning, match=NO_COMPILER) as caught:
         assert_close(call(torch.randn), expected)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from snugfit._graph.values import instances, substitute
+from snugfit._operators.values import instances, substitute
 
 LAYOUTS = ("contiguous", "transposed", "first transposed", "stepped", "cropped", "expanded", "channels last")
 

@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from operator_sweep.cases import loss_of, operator_named
-from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
+from snugfit._operators.values import OpCall, TensorMetadata, instances, substitute
 from snugfit_monitor._torch_private import start_recording, stop_recording
 from snugfit_monitor._workspace import take_workspaces
 

@@ -11,12 +11,12 @@ from torch import fx
 from operator_sweep.cases import loss_of, operator_named
 from operator_sweep.measuring import Record
 from snugfit._call.call import example_call
-from snugfit._fit.traces import Trace
 from snugfit._graph.emitter import Emitter
-from snugfit._graph.infer import concrete_device, infer
-from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
-from snugfit_meta_prop._analysis import analyse
-from snugfit_meta_prop._cost import allocator
+from snugfit._graph.infer import infer
+from snugfit._hardware.devices import _Cuda, concrete_device
+from snugfit._operators.values import OpCall, TensorMetadata, instances, substitute
+from snugfit._plan.traces import Trace
+from snugfit_meta_prop._analysis.propagate import analyse
 
 MOST_RATIO = 1.25
 # For scalars, and CUDA's blocks of 512 bytes. A float32 sample's largest tensor is 80 KB at least.
@@ -72,7 +72,7 @@ def compare(record):
     torch.set_num_threads(record.threads)
     torch._C._set_deterministic_algorithms(record.deterministic)
     # The records are taken with an allocator that leaves no remainder in a block.
-    with mock.patch.object(allocator, "_LARGE", 0), warnings.catch_warnings(action="ignore"):
+    with mock.patch.object(_Cuda, "_LARGE", 0), warnings.catch_warnings(action="ignore"):
         op = operator_named(record.operator)
         return Comparison(record, *(_step if record.loss else _forward)(op, record))
 

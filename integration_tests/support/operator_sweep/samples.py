@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from operator_sweep.cases import LAYOUTS, Case, Operand, is_linear_algebra, operator_named
 from operator_sweep.patterns import patterns
-from snugfit._graph.values import freeze, instances, named_arguments, substitute
-from snugfit_meta_prop._operators import is_pointwise
+from snugfit._operators.values import freeze, instances, named_arguments, substitute
+from snugfit_meta_prop._tables.operators import is_pointwise
 
 _MOST_SAMPLES = 80
 _DTYPES = {torch.float32, torch.float64, torch.complex64, torch.int64, torch.int32, torch.uint8, torch.bool}

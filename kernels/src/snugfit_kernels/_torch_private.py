@@ -9,8 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._optimizer_twins import Adam, Sgd
-from ._problem import HALF_DTYPES, Sizes
+from snugfit_kernels._common.sizes import HALF_DTYPES, Sizes
 
 # The tiles of ATen's FlashAttentionKernel.cpp: (from this many queries on, queries in a tile), and keys.
 _CPU_QUERY_TILES = ((768, 256), (192, 64), (0, 32))
@@ -55,39 +54,3 @@ def cpu_flash_workspace(block: Sizes, keys: int, head_size: int, dtype: torch.dt
 def _packs_operands() -> bool:
     """Whether the kernel may repack half-precision operands, which it does for AMX's matrix units."""
     return bool(torch.cpu._is_amx_tile_supported())
-
-
-def cpu_fused_adam(adam: Adam, master: Tensor, gradient: Tensor, *state: Tensor) -> None:
-    """`adam_twin` in one pass, which only reads `gradient`."""
-    operator = torch._fused_adamw_ if adam.decoupled else torch._fused_adam_
-    operator(
-        [master],
-        [gradient],
-        [state[0]],
-        [state[1]],
-        state[2:],
-        [master.new_full((), adam.step, dtype=torch.float32)],
-        lr=adam.lr,
-        beta1=adam.beta1,
-        beta2=adam.beta2,
-        weight_decay=adam.weight_decay,
-        eps=adam.eps,
-        amsgrad=len(state) == 3,
-        maximize=False,
-    )
-
-
-def cpu_fused_sgd(sgd: Sgd, master: Tensor, gradient: Tensor, *state: Tensor) -> None:
-    """`sgd_twin` in one pass, which only reads `gradient`."""
-    torch._fused_sgd_(
-        [master],
-        [gradient],
-        state,
-        weight_decay=sgd.weight_decay,
-        momentum=sgd.momentum,
-        lr=sgd.lr,
-        dampening=sgd.dampening,
-        nesterov=sgd.nesterov,
-        maximize=False,
-        is_first_step=sgd.first,
-    )

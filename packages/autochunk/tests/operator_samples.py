@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import snugfit
-from snugfit._fit import net
+from snugfit._run import net
 
 AMPLE = 1 << 40
 # Their results are whatever the memory held.

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from snugfit_autochunk._passes import fused_activations
+from snugfit_autochunk._rewrite import fused_activations
 
 from .checks import check
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import snugfit
-from snugfit_autochunk._training import checksums
-from snugfit_autochunk._training.checksums import Checksums
+from snugfit_autochunk._run import checksums
+from snugfit_autochunk._run.checksums import Checksums
 
 
 class Net(nn.Module):

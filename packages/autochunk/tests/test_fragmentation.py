@@ -7,9 +7,9 @@ import snugfit
 from snugfit._graph.devices import retargeted
 from snugfit._registry import ask
 from snugfit.plugin import Call
-from snugfit_autochunk._fit_graph import fit_graph
-from snugfit_autochunk._fragmentation import insert_releases, release_cache, reserved_bytes
-from snugfit_autochunk._hooks import analyse
+from snugfit_autochunk._plan.fragmentation import insert_releases, release_cache, reserved_bytes
+from snugfit_autochunk._plan.inference import fit_inference
+from snugfit_meta_prop._analysis.propagate import analyse
 from snugfit_models import Evoformer
 
 MIB = 2**20
@@ -95,5 +95,5 @@ def test_a_tighter_budget_never_gets_a_larger_plan_on_cuda():
         ask("snugfit_capture", call=Call(model, inputs, {})).graph, torch.device("cuda")
     )
     budgets = (780, 940, 1020, 1500)
-    peaks = [fit_graph(graph, device, size * MIB, True, False, None).peak_bytes for size in budgets]
+    peaks = [fit_inference(graph, device, size * MIB, True, False, None).peak_bytes for size in budgets]
     assert peaks == sorted(peaks) and peaks[0] < peaks[-1]

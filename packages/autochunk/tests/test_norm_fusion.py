@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from snugfit_autochunk._passes import fused_norms
+from snugfit_autochunk._rewrite import fused_norms
 
 from .checks import check
 

@@ -11,12 +11,13 @@ from torch import fx
 import snugfit
 from snugfit.plugin import FittedGraph, hookimpl
 from snugfit_autochunk import AutoChunkCodeGen
-from snugfit_autochunk._hooks import analyse
-from snugfit_autochunk._passes import prepared
-from snugfit_autochunk._planner import Planner
+from snugfit_autochunk._emit.graph import emit
+from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._rewrite import prepared
 from snugfit_autochunk._search import options
 from snugfit_autochunk._search import program as search
-from snugfit_autochunk._search.select import Catalogue, Edge
+from snugfit_autochunk._search.select import Catalogue, Hop
+from snugfit_meta_prop._analysis.propagate import analyse
 
 from . import checks
 from .programs import Program
@@ -85,7 +86,7 @@ class ArbitraryLoops:
         while cut:
             path.insert(0, self._edge(planner, order, cut))
             cut = path[0].start
-        result = planner.build(path, 0)
+        result = emit(planner.catalogue, planner.decide(path, 0))
         facts = analyse(result, device)
         result.set_codegen(AutoChunkCodeGen())
         return FittedGraph(fx.GraphModule(torch.nn.Module(), result), facts.peak_bytes, facts.seconds)
@@ -94,16 +95,16 @@ class ArbitraryLoops:
         found = planner.selector._search(order, cut)
         if found is not None and self.random.random() < 0.9:
             trips = [
-                planner.selector.region(Edge(order, cut - 1, cut, found, at)).extent
+                planner.selector.region(Hop(order, cut - 1, cut, found, at)).extent
                 for at in range(len(found.uses))
             ]
             weights = found.lengths**2 * (1 + 3 * found.nested) * (trips / found.chunks < 50)
             weights = weights * [1 + 5 * (use.outer > 1) for use in found.uses]
             (choice,) = self.random.choices(range(len(weights)), weights + 1e-9)
-            edge = Edge(order, cut - int(found.lengths[choice]), cut, found, choice)
+            edge = Hop(order, cut - int(found.lengths[choice]), cut, found, choice)
             if planner._holds(edge, 1 << 60):
                 return edge
-        return Edge(order, cut - 1, cut)
+        return Hop(order, cut - 1, cut)
 
 
 def check_arbitrary_loops(seed, device, provider, kind=None):

@@ -8,8 +8,8 @@ import torch
 
 import snugfit
 from snugfit._call.call import Call
-from snugfit._fit.traces import Trace
 from snugfit._graph.steps import give_results
+from snugfit._plan.traces import Trace
 
 from .training_programs import Case, Checker, random_case
 from .unusual_programs import UnusualTrainingGrower

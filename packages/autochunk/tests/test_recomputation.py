@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import snugfit
-from snugfit_autochunk._training.chain import Chain, Keeping, Link, Passes
-from snugfit_autochunk._training.keeps import Saving, cheapest, worth_keeping
-from snugfit_meta_prop._step import joint
+from snugfit_autochunk._recompute.chain import Chain, Link, Passes, SavedSet
+from snugfit_autochunk._recompute.saved_sets import SavingProblem, cheapest, worth_saving
+from snugfit_meta_prop._autodiff import joint
 
 
 class Window:
@@ -38,8 +38,8 @@ def random_chain(draw, count):
     links = []
     for at in range(count):
         sizes = [draw.randint(1, 3), draw.randint(2, 7)]
-        keepings = [Keeping(size, passes(at, size), Window(draw, ("back", at, size))) for size in sizes]
-        links.append(Link(keepings, passes(at, 0), *(draw.randint(0, 2) for _ in range(3))))
+        saved_sets = [SavedSet(size, passes(at, size), Window(draw, ("back", at, size))) for size in sizes]
+        links.append(Link(saved_sets, passes(at, 0), *(draw.randint(0, 2) for _ in range(3))))
     return links
 
 
@@ -53,18 +53,18 @@ def every_plan(links, start, end, held):
         return passes.again, held + links[end].beside_revisit
 
     if start == end and not is_first:
-        yield [(link.keepings[0].backward, held + link.beside_backward)]
+        yield [(link.saved_sets[0].backward, held + link.beside_backward)]
         return
-    for keeping in link.keepings:
-        for rest in every_plan(links, start + 1, end, held + keeping.kept_bytes) if start < end else [[]]:
+    for saved_set in link.saved_sets:
+        for rest in every_plan(links, start + 1, end, held + saved_set.saved_bytes) if start < end else [[]]:
             yield [
-                forward(keeping.forward, start, held),
+                forward(saved_set.forward, start, held),
                 *rest,
-                (keeping.backward, held + link.beside_backward),
+                (saved_set.backward, held + link.beside_backward),
             ]
-    more = held + link.keepings[0].kept_bytes
+    more = held + link.saved_sets[0].saved_bytes
     for k in range(start + 2, end + 1):
-        opening = [forward(link.keepings[0].forward, start, held)]
+        opening = [forward(link.saved_sets[0].forward, start, held)]
         opening += [forward(links[at].passing, at, more) for at in range(start + 1, k)]
         for later, earlier in itertools.product(
             every_plan(links, k, end, more), every_plan(links, start, k - 1, held)
@@ -85,7 +85,7 @@ def test_the_chain_is_as_fast_as_the_best_of_all_plans(seed):
     assert (best[1:] <= best[:-1]).all()
     for budget in budgets[np.isfinite(best)]:
         visits = chain.visits(budget)
-        assert sum(each.window.seconds([each.room_bytes])[0] for each in visits) == pytest.approx(
+        assert sum(each.window.seconds([each.limit_bytes])[0] for each in visits) == pytest.approx(
             best[budget]
         )
         order = list(range(len(links)))
@@ -95,7 +95,7 @@ def test_the_chain_is_as_fast_as_the_best_of_all_plans(seed):
 
 def random_saving(draw, count):
     """Tensor 0 is the input; operation `n` makes tensor `n + 1`."""
-    return Saving(
+    return SavingProblem(
         sizes=[draw.randint(1, 50) for _ in range(count + 1)],
         makers={at + 1: at for at in range(count) if draw.random() < 0.9},
         seconds=[draw.choice([0.1, 1, 30]) * draw.random() for _ in range(count)],
@@ -122,7 +122,7 @@ def test_the_kept_sets_are_the_best_of_all_sets(seed):
     for price in (0.001, 0.02, 0.3, 10):
         found = cheapest(saving, price)
         assert found.seconds + price * found.size == pytest.approx(min(t + price * b for b, t in everything))
-    offered = worth_keeping(saving)
+    offered = worth_saving(saving)
     assert (offered[0].size, offered[-1].seconds) == (min(everything)[0], 0)
     for kept in offered:
         assert not any(size <= kept.size and seconds < kept.seconds - 1e-9 for size, seconds in everything)

@@ -4,16 +4,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snugfit_autochunk._passes import row_kernels
+from snugfit_kernels._layer_norm import rules as layer_norm
+from snugfit_kernels._linear import rules as linear
 
 from .checks import check, minimum_of
 
 
 @pytest.fixture(autouse=True)
 def everywhere(monkeypatch):
-    monkeypatch.setattr(row_kernels, "has_linear_kernel", lambda dtype, _: dtype == torch.float32)
-    monkeypatch.setattr(row_kernels, "has_layer_norm_kernel", lambda *_: True)
-    monkeypatch.setattr(row_kernels, "_FEWEST_ROWS", 100)
+    monkeypatch.setattr(linear, "has_linear_kernel", lambda dtype, _: dtype == torch.float32)
+    monkeypatch.setattr(layer_norm, "has_layer_norm_kernel", lambda *_: True)
+    for rules in (linear, layer_norm):
+        monkeypatch.setattr(rules, "_FEWEST_ROWS", 100)
 
 
 CASES = {

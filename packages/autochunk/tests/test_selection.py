@@ -8,10 +8,10 @@ from torch import fx
 
 import snugfit
 from snugfit.plugin import hookimpl
-from snugfit_autochunk._passes import prepared
-from snugfit_autochunk._planner import Planner
+from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._rewrite import prepared
 from snugfit_autochunk._search.program import Program
-from snugfit_autochunk._search.select import Catalogue, Edge
+from snugfit_autochunk._search.select import Catalogue, Hop
 
 
 def _paths(selector, cut):
@@ -19,9 +19,9 @@ def _paths(selector, cut):
     if not cut:
         yield []
         return
-    edges = [Edge(0, cut - 1, cut)]
+    edges = [Hop(0, cut - 1, cut)]
     if options := selector._search(0, cut):
-        edges += [Edge(0, cut - int(n), cut, options, at) for at, n in enumerate(options.lengths)]
+        edges += [Hop(0, cut - int(n), cut, options, at) for at, n in enumerate(options.lengths)]
     for edge in edges:
         yield from ([*path, edge] for path in _paths(selector, edge.start))
 

@@ -135,7 +135,7 @@ def _sharing(tensors):
     return torch.tensor([pointers.index(pointer) for pointer in pointers])
 
 
-def assert_same(found, expected, same_draws, is_rounded):
+def assert_same(found, expected, with_same_rng, is_rounded):
     assert [flag for _, flag in found.outputs] == [flag for _, flag in expected.outputs], "requires_grad"
     present = [
         [name for name, each in step.gradients.items() if each is not None] for step in (found, expected)
@@ -148,7 +148,7 @@ def assert_same(found, expected, same_draws, is_rounded):
     pairs |= {name: (each, expected.state[name]) for name, each in found.state.items()}
     for name, (ours, theirs) in pairs.items():
         try:
-            if same_draws:
+            if with_same_rng:
                 assert_close(
                     *(
                         each.float() if is_rounded and each.is_floating_point() else each
@@ -159,7 +159,9 @@ def assert_same(found, expected, same_draws, is_rounded):
         except AssertionError as error:
             error.add_note(f"in {name}")
             raise
-    assert not same_draws or found.next_draw == expected.next_draw, "the generator is left in another state"
+    assert not with_same_rng or found.next_draw == expected.next_draw, (
+        "the generator is left in another state"
+    )
 
 
 class Checker:

@@ -8,11 +8,12 @@ import torch
 
 import snugfit
 from snugfit._call.call import example_call
-from snugfit._fit.traces import Trace
-from snugfit_autoparallel._collectives import Rank, follow, redistribute
-from snugfit_autoparallel._consistency import ShapeConsistencyManager
+from snugfit._graph.nodes import NodeInfo
+from snugfit._plan.traces import Trace
+from snugfit_autoparallel._lower.collectives import Rank, follow, redistribute
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, ShardingSpec, Split
+from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
 
 parse = ShardingSpec.parse
 
@@ -115,7 +116,7 @@ def test_a_redistribution_is_traced_without_a_group(source, target, gradient):
 
     capture = Trace(example_call(function, (x,), None)).capture
     assert capture.gap is None
-    assert any("body" in node.meta for node in capture.graph.nodes)
+    assert any(NodeInfo(node).function for node in capture.graph.nodes)
 
 
 def test_running_needs_a_group_and_the_right_piece():

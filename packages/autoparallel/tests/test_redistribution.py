@@ -11,10 +11,17 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from real_ranks import on_ranks
 from snugfit import SnugfitError
-from snugfit_autoparallel._collectives import Rank, all_gather, all_reduce, follow, recording, redistribute
-from snugfit_autoparallel._consistency import ShapeConsistencyManager
+from snugfit_autoparallel._lower.collectives import (
+    Rank,
+    all_gather,
+    all_reduce,
+    follow,
+    recording,
+    redistribute,
+)
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, ShardingSpec, Split
+from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
 
 parse = ShardingSpec.parse
 

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from snugfit import BudgetError
-from snugfit_autoparallel import _elimination, _program
-from snugfit_autoparallel._cost_graph import CostGraph, Edge, Holding, Vertex
-from snugfit_autoparallel._solver import Solver
+from snugfit_autoparallel._solver import elimination as _elimination
+from snugfit_autoparallel._solver import integer_program as _program
+from snugfit_autoparallel._solver.cost_graph import CostGraph
+from snugfit_autoparallel._solver.parts import Edge, Holding, Vertex
+from snugfit_autoparallel._solver.solver import Solver
 
 
 def random_graph(seed, *, can_shrink=False):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from snugfit_cli._devices import CONTEXT_BYTES
-from snugfit_kernels._switch import assumed_capability
+from snugfit_kernels._common.switch import assumed_capability
 
 CALL = "nets.py:Attends -i 1x16384x16 --dtype bf16"
 SCORES = 8 * 16384**2 * 4
@@ -12,7 +11,7 @@ SCORES = 8 * 16384**2 * 4
 def test_a_step_that_fits_an_ampere_card_does_not_fit_a_t4_of_that_size(as_json):
     ampere = as_json(f"estimate {CALL} --train --card 'NVIDIA A10' --device-memory 15GiB")
     turing = as_json(f"estimate {CALL} --train --card 'Tesla T4' --no-check", 1)
-    assert ampere["available_bytes"] == turing["available_bytes"] == 15 * 2**30 - CONTEXT_BYTES
+    assert ampere["available_bytes"] == turing["available_bytes"] == 15 * 2**30 - (768 << 20)
     assert 10 * ampere["total_bytes"] < SCORES < turing["total_bytes"] / 2
     assert turing["card"] == {"name": "T4", "capability": [7, 5], "multiprocessors": 40, "source": "named"}
     assert assumed_capability.get() is None

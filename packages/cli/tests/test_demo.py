@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 import pytest
 from typer.testing import CliRunner
 
-from snugfit._sizes import parse_size
+from snugfit._text.sizes import parse_size
 from snugfit_cli._app import app, main
 
 SMALL = ("--sequences", "32", "--residues", "64")

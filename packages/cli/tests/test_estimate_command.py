@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit._sizes import parse_size
-from snugfit_cli._devices import CONTEXT_BYTES
+from snugfit._text.sizes import parse_size
 
 MIB = 2**20
 
@@ -51,7 +50,7 @@ def test_the_line_for_fit_holds_the_whole_model_within_the_device(as_json, nets)
 
 
 def test_where_the_state_is_too_large_the_lines_for_offloading_and_sharding_work(as_json, nets):
-    data = as_json(f"estimate nets.py:deep --train --device-memory {CONTEXT_BYTES + 6 * MIB}", 1)
+    data = as_json(f"estimate nets.py:deep --train --device-memory {(768 << 20) + 6 * MIB}", 1)
     fit, offload, shard = data["advice"]
     assert (data["device"], data["available_bytes"]) == ("cuda:0", 6 * MIB)
     assert (fit["helps"], fit["line"], offload["helps"], offload["checked"]) == (False, None, True, False)
@@ -109,7 +108,7 @@ def test_a_saved_sharding_plan_loads(as_json, nets):
 
 
 def test_offloading_that_may_help_gives_a_line_to_try(as_json):
-    data = as_json(f"estimate nets.py:deep --no-check --device-memory {CONTEXT_BYTES + MIB}", 1)
+    data = as_json(f"estimate nets.py:deep --no-check --device-memory {(768 << 20) + MIB}", 1)
     offload = data["advice"][1]
     assert offload["helps"] is None
     assert "too little" not in offload["reason"]

@@ -11,8 +11,8 @@ import typer
 from snugfit import BudgetError
 from snugfit._registry import manager
 from snugfit.plugin import ModelSource, hookimpl
-from snugfit_cli._inputs import with_shapes
-from snugfit_cli._shapes import parse_input
+from snugfit_cli._terminal.shapes import parse_input
+from snugfit_cli._workloads.inputs import with_shapes
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_the_version(command):
 @pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
 def test_progress_goes_to_a_terminal_and_stdout_stays_json_whatever_the_work_prints():
     code = (
-        "import os; from snugfit_cli._output import *\n"
+        "import os; from snugfit_cli._terminal.output import *\n"
         "def work():\n"
         "    with working('Thinking'):\n"
         "        print('from Python'); os.write(1, b'from C')\n"

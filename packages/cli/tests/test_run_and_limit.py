@@ -5,8 +5,9 @@ import torch
 
 import snugfit
 from snugfit.plugin import ModelSource, hookimpl
-from snugfit_cli import _confirm, _run
-from snugfit_cli._measure import largest_error
+from snugfit_cli._analysis import confirm as _confirm
+from snugfit_cli._analysis.measure import largest_error
+from snugfit_cli._commands import run as _run
 
 MIB = 2**20
 
@@ -54,7 +55,7 @@ def test_the_fitted_run_is_reported_when_eager_runs_out(command, monkeypatch):
 
 
 def test_eager_is_not_tried_where_the_host_would_end_the_process(as_json, monkeypatch):
-    monkeypatch.setattr(_run, "free_bytes", lambda device: 2 * MIB)
+    monkeypatch.setattr("snugfit._hardware.devices.free_host_bytes", lambda: 2 * MIB)
     data = as_json("run nets.py:wide --budget 1MiB --device cpu")
     assert (data["eager"], data["results"]) == (None, None)
     assert 0 < data["fitted"]["peak_bytes"] <= MIB

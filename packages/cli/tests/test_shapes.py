@@ -1,10 +1,10 @@
 import pytest
 
 from snugfit import SnugfitError
-from snugfit._sizes import parse_size
-from snugfit_cli._devices import as_typed, typeable
-from snugfit_cli._search import longest, on_grid
-from snugfit_cli._shapes import Input, parse_input, parse_mesh, parse_sizes
+from snugfit._text.sizes import parse_size
+from snugfit_cli._analysis.search import longest, on_grid
+from snugfit_cli._terminal.shapes import Input, parse_input, parse_mesh, parse_sizes
+from snugfit_cli._workloads.devices import as_typed, typeable
 
 
 @pytest.mark.parametrize(

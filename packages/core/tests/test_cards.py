@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit._graph.cards import CARDS, assumed_card, card_named
+from snugfit._hardware.cards import CARDS, assumed_card, card_named
 
 SPELLINGS = {
     "T4": ["t4", " Tesla T4\n", "nvidia-tesla-t4", "T4 16GB", "T4 GPU", "Ｔ４"],  # noqa: RUF001

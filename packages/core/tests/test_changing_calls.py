@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import snugfit
-from snugfit import _progress
-from snugfit._fit.traces import Trace
+from snugfit._plan.traces import Trace
+from snugfit._text import progress as _progress
 
 pytestmark = pytest.mark.usefixtures("inference")
 

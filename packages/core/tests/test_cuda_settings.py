@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from snugfit._fit.cuda_settings import CudaSettings
+from snugfit._hardware.cuda_settings import CudaSettings
 
 CUDA = torch.device("cuda", 0)
 

@@ -158,7 +158,7 @@ def test_an_unchanged_call_is_traced_and_planned_once(wide, asked):
 
 
 def test_a_registration_hook_that_goes_leaves_a_trace_current(wide):
-    from snugfit._fit.traces import Trace
+    from snugfit._plan.traces import Trace
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(lambda *args: None):
         trace = Trace(snugfit.plugin.Call(wide, (torch.ones(2, 8),), {}))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from snugfit import SnugfitError
-from snugfit._fit.budgets import Budget
-from snugfit._host_memory import free_host_bytes
+from snugfit._hardware.host_memory import free_host_bytes
+from snugfit._plan.budgets import Budget
 
 GIB = 1 << 30
 V2 = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -92,7 +92,7 @@ def machine(monkeypatch, tmp_path):
                 (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
                 (tmp_path / name).write_text(f"{value}\n")
 
-    monkeypatch.setattr("snugfit._host_memory.ROOT", tmp_path)
+    monkeypatch.setattr("snugfit._hardware.host_memory.ROOT", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=900 * GIB))
     return make
 

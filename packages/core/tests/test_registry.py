@@ -133,7 +133,7 @@ def test_a_provider_that_is_off_is_not_called_missing(install, monkeypatch):
 
 
 def test_the_command_lists_every_plugin(install, monkeypatch, capsys, recwarn):
-    from snugfit_cli._plugins import plugins
+    from snugfit_cli._commands.plugins import plugins
 
     install("broken", "raise RuntimeError('bad [red]build')")
     install("quiet", answering("quiet"))

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import snugfit
 from snugfit._errors import SnugfitWarning
-from snugfit._fit import net
+from snugfit._run import net
 from snugfit.plugin import hookimpl
 
 HOOKS = ("snugfit_capture", "snugfit_analyse", "snugfit_fit_graph")

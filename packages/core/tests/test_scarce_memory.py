@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import snugfit
 from snugfit._errors import SnugfitWarning
-from snugfit._fit import budgets
-from snugfit._graph.settings import Settings
+from snugfit._hardware.settings import Settings
+from snugfit._plan import budgets
 
 from .test_changing_calls import Scarce
 
@@ -18,8 +18,8 @@ MIB = 1 << 20
 
 
 def set_free(monkeypatch, size):
-    monkeypatch.setattr(budgets, "free_bytes", lambda device: size)
-    monkeypatch.setattr("snugfit._fit.choice._RECENT_SECONDS", 0)
+    monkeypatch.setattr("snugfit._hardware.devices.free_host_bytes", lambda: size)
+    monkeypatch.setattr("snugfit._plan.choice._RECENT_SECONDS", 0)
 
 
 def test_a_training_forward_plans_again_and_takes_back_what_it_did():

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugfit import BudgetError, SnugfitError, _sizes
-from snugfit._sizes import forgotten_unit_hint, format_size, parse_size
+from snugfit import BudgetError, SnugfitError
+from snugfit._text import sizes as _sizes
+from snugfit._text.sizes import forgotten_unit_hint, format_size, parse_size
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from snugfit._registry import ask
-from snugfit_elixir_chunk._ahead import made_ahead
+from snugfit_elixir_chunk._offload.ahead import made_ahead
 from snugfit_fx_tracing import LazyInitContext
 
 

@@ -76,13 +76,13 @@ def test_a_containers_limit_cuts_the_budgets(monkeypatch, tmp_path):
     (group := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
     (group / "memory.max").write_text("900000")
     (group / "memory.current").write_text("800000")
-    monkeypatch.setattr("snugfit._host_memory.ROOT", tmp_path)
+    monkeypatch.setattr("snugfit._hardware.host_memory.ROOT", tmp_path)
     with pytest.raises(BudgetError, match="all that is free for this rank"):
         offloaded(stack(), args=torch.ones(64), host_budget="64GiB")
 
 
 def test_budgets_that_are_given_need_no_word_from_the_system(monkeypatch, tmp_path):
-    monkeypatch.setattr("snugfit._host_memory.ROOT", tmp_path)
+    monkeypatch.setattr("snugfit._hardware.host_memory.ROOT", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", (tmp_path / "proc/meminfo").read_text)
     with pytest.raises(SnugfitError, match="Give device_budget and host_budget"):
         offloaded(stack(), args=torch.ones(64), device_budget="900KB")

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice, product
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -14,9 +14,12 @@ import snugfit
 from offload_models import engine_of, net, tokens
 from real_ranks import on_ranks
 from simulated_streams import simulated_card
+from snugfit._memory.curves import Point
+from snugfit._memory.timeline import Timeline, Use
+from snugfit_elixir_chunk._layout import ChunkLayout, Place, Places
 from snugfit_elixir_chunk._planning import rates
-from snugfit_elixir_chunk._planning.layout import Layout, Place, Places
-from snugfit_elixir_chunk._planning.search import Choice, Table
+from snugfit_elixir_chunk._planning.choice import OffloadProblem
+from snugfit_elixir_chunk._planning.search import Table
 from snugfit_elixir_chunk._runtime.cache import Cache
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
 
@@ -32,17 +35,29 @@ ON_HOST = ALONE[:2]
 def forced(places, blocks):
     """Chunks take those places in turn and fill the budget, so a larger call moves them all to the host."""
 
-    def fastest(table, device_bytes, host_bytes, seconds, below=None):
+    def curve(table, device_bytes, host_bytes, seconds, below=None):
         chunks = table.packing.chunks
         if max(each.nbytes for each in chunks) > table.packing.block_bytes:
-            return None
+            return
         chosen = tuple(islice(cycle(ON_HOST if below else places), len(chunks)))
-        layout = Layout(replace(table.packing, piece=table.packing.piece * 3 // 4), chosen, blocks)
-        return Choice(layout, 0 if below else device_bytes, 0, seconds * (1 + table.packing.block_bytes))
+        layout = ChunkLayout(replace(table.packing, piece=table.packing.piece * 3 // 4), chosen, blocks)
+        size = 0 if below else device_bytes - beside
+        timeline = Timeline().beside({Use.WEIGHTS: size})
+        known = {"table": table, "device_bytes": size, "compute_seconds": seconds}
+        yield Point(
+            size, seconds * (1 + table.packing.block_bytes), Mock(layout=layout, timeline=timeline, **known)
+        )
 
+    def with_activations(problem, activations):
+        nonlocal beside
+        beside = activations.nbytes
+        return original(problem, activations)
+
+    beside, original = 0, OffloadProblem._with
     with (
-        patch.object(Table, "fastest", fastest),
-        patch.object(rates, "measure", lambda *args: rates.Rates(1e9, 1e9, 1e9, 1e9, 1e9, 0.0)),
+        patch.object(Table, "curve", curve),
+        patch.object(OffloadProblem, "_with", with_activations),
+        patch.object(rates, "measure", lambda *args: rates.TransferRates(1e9, 1e9, 1e9, 1e9, 1e9, 0.0)),
     ):
         yield
 

@@ -8,14 +8,16 @@ import torch
 import snugfit
 from offload_models import engine_of, measure_rates, net, offloaded, take_steps
 from snugfit import BudgetError
+from snugfit._hardware.rates import TransferRates
+from snugfit._memory.curves import Curve, Point
+from snugfit._memory.timeline import Memory
 from snugfit_elixir_chunk._collectives import Group
+from snugfit_elixir_chunk._layout import Kind, Place, WeightSpec
 from snugfit_elixir_chunk._planning.budgets import Limit
-from snugfit_elixir_chunk._planning.choice import Activations, Problem
-from snugfit_elixir_chunk._planning.layout import Kind, Place, WeightSpec
-from snugfit_elixir_chunk._planning.rates import Rates
+from snugfit_elixir_chunk._planning.choice import Activations, OffloadProblem
 from snugfit_elixir_chunk._planning.search import Setting, Table, packings
 from snugfit_elixir_chunk._runtime.cache import Cache
-from snugfit_elixir_chunk._runtime.schedule import Schedule
+from snugfit_elixir_chunk._runtime.schedule import UseOrder
 
 GIB = 2**30
 KIND = Kind(torch.bfloat16, True, ("master", "exp_avg", "exp_avg_sq"))
@@ -24,26 +26,34 @@ WEIGHTS = [WeightSpec(str(at), shape, KIND, 0) for at, shape in enumerate(SHAPES
 
 
 def tables(world=1, cpu_update=6e10):
-    rates = Rates(4e10, 4e10, 3e10, 2e12, cpu_update, 1e-4, float("inf") if world == 1 else 1e11)
+    rates = TransferRates(4e10, 4e10, 3e10, 2e12, cpu_update, 1e-4, float("inf") if world == 1 else 1e11)
     setting = Setting(world, rates, [[each.name] for each in WEIGHTS], int)
     return [Table(each, setting) for each in packings(WEIGHTS, world)]
 
 
-def solve(tables, device, host=100, activations=1, fit=None):
+def solve(tables, device, host=100, activations=1, fitted_seconds=None):
     limits = Limit("device_budget", "auto", int(device * GIB)), Limit("host_budget", "auto", int(host * GIB))
 
-    def refuse(_):
-        raise BudgetError("", minimum_bytes=activations * GIB)
+    def fit(size):
+        if fitted_seconds is None:
+            raise BudgetError("", minimum_bytes=activations * GIB)
+        return Activations(size, fitted_seconds, True)
 
-    return Problem(tables, *limits, 0, lambda: Activations(activations * GIB, 0.15), fit or refuse).solve()
+    def curve(size):
+        return Curve(Point(size >> halvings, fitted_seconds, None) for halvings in range(4) if fitted_seconds)
+
+    return OffloadProblem(
+        tables, *limits, 0, lambda: Activations(activations * GIB, 0.15), fit, curve
+    ).solve()
 
 
 @pytest.mark.parametrize("world", [1, 3])
 def test_more_memory_is_never_slower_and_ends_on_the_device(world):
     found = tables(world)
     choices = [solve(found, device).choice for device in (2, 3, 5, 8, 20)]
-    assert all(a.seconds >= b.seconds for a, b in itertools.pairwise(choices))
-    assert choices[0].seconds > 1.1 * choices[-1].seconds and choices[-1].host_bytes == 0
+    assert all(a.timeline.seconds >= b.timeline.seconds for a, b in itertools.pairwise(choices))
+    assert choices[0].timeline.seconds > 1.1 * choices[-1].timeline.seconds
+    assert choices[-1].timeline.peak_bytes(memory=Memory.HOST) == 0
     for choice in choices:
         chunks = choice.layout.packing.chunks
         assert sorted(name for chunk in chunks for name in chunk.offsets) == sorted(w.name for w in WEIGHTS)
@@ -60,7 +70,7 @@ def test_the_cpus_share_of_the_update_follows_its_speed():
 
 @pytest.mark.parametrize(("seconds", "is_chunked"), [(0.155, True), (0.6, False)])
 def test_activations_give_way_to_state_only_where_that_is_faster(seconds, is_chunked):
-    division = solve(tables(), 10, activations=9, fit=lambda size: Activations(size, seconds, True))
+    division = solve(tables(), 10, activations=9, fitted_seconds=seconds)
     assert division.activations.is_chunked is is_chunked
 
 
@@ -88,7 +98,7 @@ def fewest_loads(order, capacity):
 @pytest.mark.parametrize("seed", range(5))
 def test_evicting_by_next_use_is_optimal_once_a_pass_is_known(seed):
     draws = torch.randint(7, (60,), generator=torch.Generator().manual_seed(seed))
-    order, schedule = draws.unique_consecutive().tolist(), Schedule({"pass": [0, 1, 2]})
+    order, schedule = draws.unique_consecutive().tolist(), UseOrder({"pass": [0, 1, 2]})
     for _ in range(2):
         schedule.start("pass")
         held, loads = set(), 0

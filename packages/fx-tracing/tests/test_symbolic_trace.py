@@ -10,7 +10,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import snugfit
-from snugfit_fx_tracing import _recorder, symbolic_trace
+from snugfit_fx_tracing import symbolic_trace
+from snugfit_fx_tracing._record import recorder as _recorder
 
 aten = torch.ops.aten
 

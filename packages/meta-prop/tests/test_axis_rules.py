@@ -6,9 +6,10 @@ import math
 import pytest
 import torch
 
+from derivative_checks import is_for_gradients
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata, check_axis_rules, hookimpl
-from snugfit_meta_prop._rules import axes_of
-from snugfit_meta_prop._rules.table import RULES
+from snugfit_meta_prop._calls.axes import axes_of
+from snugfit_meta_prop._tables.axes import RULES
 
 aten = torch.ops.aten
 torch.manual_seed(0)
@@ -215,7 +216,7 @@ def test_pieces_make_the_whole(op, axes, args, kwargs):
 def test_every_rule_has_a_case():
     # The contents of `empty` cannot be compared; it shares its rule with `full`.
     # The rules of gradients and of our kernels have test files of their own.
-    own = {op for op, rule in RULES.items() if not rule.__module__.endswith(("gradients", "kernels"))}
+    own = {op for op in RULES if not is_for_gradients(op)}
     assert own - {each.values[0] for each in CASES} == {aten.empty.memory_format}
 
 

@@ -9,19 +9,21 @@ import torch
 from torch import fx
 
 import snugfit
-from derivative_checks import check_derivative, derivative_graph
+from derivative_checks import NORMS, WINDOWS, check_derivative, derivative_graph, filed
 from snugfit._graph.effects import is_operator, is_random
 from snugfit._graph.emitter import Emitter
-from snugfit._graph.infer import plain_dispatch
 from snugfit._graph.layouts import attention_backend
-from snugfit._graph.values import has_strides, instances, substitute
+from snugfit._hardware.devices import hardware
+from snugfit._operators.values import has_strides, instances, substitute
+from snugfit._torch_private import plain_dispatch
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop._analysis import analyse
-from snugfit_meta_prop._cost import rounded
-from snugfit_meta_prop._cost.attention_gradients import taped_attention
-from snugfit_meta_prop._derivatives import DERIVATIVES, Form, Site, linearise, recording
-from snugfit_meta_prop._derivatives.shapes import added
-from snugfit_meta_prop._rules import axes_of
+from snugfit_meta_prop._analysis.propagate import analyse
+from snugfit_meta_prop._calls.axes import axes_of
+from snugfit_meta_prop._calls.derivative import linearise
+from snugfit_meta_prop._derivatives import recording
+from snugfit_meta_prop._ops.libraries.attention import taped_attention
+from snugfit_meta_prop._ops.shapes import added
+from snugfit_meta_prop._tables.derivatives import DERIVATIVES, Form, Site
 
 aten = torch.ops.aten
 SDPA = "scaled_dot_product_attention"
@@ -172,8 +174,7 @@ def test_a_derivative_matches_autograd(name, dtype, device):
 
 
 def test_every_entry_has_a_case():
-    files = ("attention", "dropout", "losses", "products", "shapes")
-    own = {op for op, entry in DERIVATIVES.items() if entry.__module__.rpartition(".")[2] in files}
+    own = DERIVATIVES.keys() - filed(DERIVATIVES, *NORMS, *WINDOWS)  # Those have test files of their own.
     assert own <= set(map(operator_of, NAMES))
 
 
@@ -323,7 +324,7 @@ def test_a_taped_attention_needs_no_more_than_predicted(name, dtype, device):
     with snugfit.watch(device=device) as usage:
         torch.autograd.grad(result, wanted, seed)
     sizes = [*backward, *(each.nbytes for each in wanted)]
-    assert saved and usage.peak_bytes <= sum(rounded(seed.device, size) for size in sizes)
+    assert saved and usage.peak_bytes <= sum(hardware(seed.device).rounded(size) for size in sizes)
 
 
 @pytest.mark.gpu
@@ -336,14 +337,14 @@ def test_a_tape_is_predicted_closely(dtype, width, masked):
     if attention_backend(call) == "math":
         pytest.skip("no fused kernel takes this call")
     saved, backward = (
-        sum(rounded(operands[0].device, size) for size in part)
+        sum(hardware(operands[0].device).rounded(size) for size in part)
         for part in taped_attention(call, [True, True, True, False])
     )
     before = torch.cuda.memory_allocated()
     result = call.op(*operands, mask)
     kept, seed = torch.cuda.memory_allocated() - before - result.nbytes, torch.randn_like(result)
     assert kept - 2**20 <= saved <= 1.1 * kept + 6 * 2**20
-    with snugfit.watch(backward + 3 * rounded(seed.device, seed.nbytes), device="cuda"):
+    with snugfit.watch(backward + 3 * hardware(seed.device).rounded(seed.nbytes), device="cuda"):
         torch.autograd.grad(result, operands, seed)
 
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from derivative_checks import NORMS, WINDOWS, filed, is_for_gradients
 from snugfit.plugin import check_axis_rules
-from snugfit_meta_prop._operators import CPU_FLASH, CPU_FLASH_BACKWARD
-from snugfit_meta_prop._rules import gradients
-from snugfit_meta_prop._rules.table import RULES
+from snugfit_meta_prop._tables.axes import RULES
+from snugfit_meta_prop._tables.operators import CPU_FLASH, CPU_FLASH_BACKWARD
 
 aten = torch.ops.aten
 torch.manual_seed(0)
@@ -69,5 +69,5 @@ def test_pieces_make_the_whole(op, axes, args, kwargs):
 
 
 def test_every_rule_has_a_case():
-    own = {op for op, rule in RULES.items() if rule.__module__ == gradients.__name__}
+    own = set(filter(is_for_gradients, RULES)) - filed(RULES, *NORMS, *WINDOWS, "dropout")
     assert own <= {each.values[0] for each in CASES}

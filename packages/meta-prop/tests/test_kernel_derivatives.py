@@ -5,12 +5,13 @@ import torch
 
 import snugfit
 from derivative_checks import check_derivative, derivative_graph
-from snugfit._graph.values import substitute
+from snugfit._operators.values import substitute
 from snugfit.plugin import OpCall, TensorMetadata, check_axis_rules
-from snugfit_kernels import _attention
-from snugfit_meta_prop._cost import pricer
-from snugfit_meta_prop._derivatives import DERIVATIVES, Form, kernels
-from snugfit_meta_prop._rules.table import RULES
+from snugfit_kernels import _fused
+from snugfit_kernels._attention import operator as _attention
+from snugfit_kernels._attention import rules
+from snugfit_meta_prop._calls.price import pricer
+from snugfit_meta_prop._tables.derivatives import Form
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
 
@@ -142,7 +143,7 @@ def test_the_derivative_of_attention(learning, saves, monkeypatch, device):
     for tensor, flag in zip((*call[:3], *call[3]), learning, strict=True):
         tensor.requires_grad_(flag == "1")
     if saves:  # as on CUDA
-        for module in (kernels, _attention):
+        for module in (rules, _attention):
             monkeypatch.setattr(module, "saves_statistics", lambda *_: True)
     graph = check_derivative(ours.attention.default, *call, tolerance=1e-5)
     assert not saves or graph.find_nodes(op="call_function", target=ours.attention_with_statistics.default)
@@ -185,10 +186,14 @@ def test_the_row_kernels_divide():
 
 
 def test_every_entry_has_a_case():
-    def filed(table):
-        return {op for op, function in table.items() if function.__module__.endswith(".kernels")}
-
     steps = [*attention_steps(attention_call()), *loss_steps(r(3, 3))]
-    assert filed(RULES) == {ours.keyed_mask.default, *ROW_CALLS, *(op for op, _ in steps)}
-    differentiable = ours.attention, ours.dense_copy, ours.cross_entropy_rows, ours.weigh_labels
-    assert filed(DERIVATIVES) == {op.default for op in differentiable}
+    assert _fused.RULES.keys() == {
+        ours.attention.default,
+        ours.dense_copy.default,
+        *ROW_CALLS,
+        *(op for op, _ in steps),
+    }
+
+
+def test_a_copy_divides_along_every_axis():
+    assert len(check_axis_rules(ours.dense_copy.default, r(3, 1, 5).mT)) == 2

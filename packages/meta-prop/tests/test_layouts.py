@@ -6,9 +6,9 @@ import torch
 
 from snugfit._graph.infer import infer
 from snugfit._graph.layouts import is_channels_last
-from snugfit._graph.values import substitute
+from snugfit._operators.values import substitute
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop._operators import is_pointwise
+from snugfit_meta_prop._tables.operators import is_pointwise
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import snugfit
 from library_calls import BACKENDS, MODES, LibraryCall, attentions, convolutions, settings
 from snugfit._graph import layouts
-from snugfit._graph.cards import CARDS, assuming
+from snugfit._hardware.cards import CARDS, assuming
 from snugfit.plugin import OpCall, TensorMetadata
 
 MIB = 2**20

@@ -4,13 +4,14 @@ import pytest
 import torch
 from torch import fx
 
-from derivative_checks import check_derivative, derivative_graph
-from snugfit._graph.infer import plain_dispatch
-from snugfit._graph.values import TensorMetadata, instances
+from derivative_checks import NORMS, check_derivative, derivative_graph, filed, is_for_gradients
+from snugfit._operators.values import TensorMetadata, instances
+from snugfit._torch_private import plain_dispatch
 from snugfit.plugin import OpCall, check_axis_rules
-from snugfit_kernels import _channel_norms
-from snugfit_meta_prop._derivatives import DERIVATIVES, Form
-from snugfit_meta_prop._rules import RULES, axes_of
+from snugfit_kernels._gradients import channel_norms as _channel_norms
+from snugfit_meta_prop._calls.axes import axes_of
+from snugfit_meta_prop._tables.axes import RULES
+from snugfit_meta_prop._tables.derivatives import DERIVATIVES, Form
 
 aten = torch.ops.aten
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 6e-2}
@@ -86,7 +87,7 @@ def test_derivatives_match_autograd(dtype, device, subtests):
 
 class RuleChecker(fx.Interpreter):
     def call_function(self, target, args, kwargs):
-        if target in RULES and RULES[target].__module__.endswith("norm_gradients"):
+        if target in filed(RULES, *NORMS) and is_for_gradients(target):
             assert check_axis_rules(target, *args, **kwargs) or args[0].ndim == 1  # One row has no axis.
             self.module.checked.add(target)
         return super().call_function(target, args, kwargs)
@@ -99,10 +100,10 @@ def test_every_operator_divides_rightly(device):
         graph = derivative_graph(op, args, {}, Form.PLANNED)
         with plain_dispatch():
             RuleChecker(module, graph=graph).run(*instances(args, torch.Tensor), torch.randn_like(args[0]))
-    rules = {op for op, rule in RULES.items() if rule.__module__.endswith("norm_gradients")}
+    rules = set(filter(is_for_gradients, filed(RULES, *NORMS)))
     only_on_cuda = {aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default}
     assert rules - module.checked == (only_on_cuda if device == "cpu" else set())
-    entries = {op for op, entry in DERIVATIVES.items() if entry.__module__.endswith(".norms")}
+    entries = filed(DERIVATIVES, *NORMS)
     assert entries == {op for op, *_ in all_cases}
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import snugfit
-from snugfit._graph.values import has_strides
+from snugfit._operators.values import has_strides
 from snugfit.plugin import Call
 from snugfit_fx_tracing._capture import RecordedCall
 from snugfit_meta_prop import MetaInfoProp

@@ -8,13 +8,13 @@ import torch
 from torch import fx
 
 import snugfit
-from derivative_checks import check_derivative, derivative_graph
-from snugfit._graph.infer import plain_dispatch
-from snugfit._graph.values import TensorMetadata, instances
+from derivative_checks import WINDOWS, check_derivative, derivative_graph, filed, is_for_gradients
+from snugfit._operators.values import TensorMetadata, instances
+from snugfit._torch_private import plain_dispatch
 from snugfit.plugin import check_axis_rules
-from snugfit_meta_prop._analysis import analyse
-from snugfit_meta_prop._derivatives import DERIVATIVES, Form
-from snugfit_meta_prop._rules import RULES
+from snugfit_meta_prop._analysis.propagate import analyse
+from snugfit_meta_prop._tables.axes import RULES
+from snugfit_meta_prop._tables.derivatives import DERIVATIVES, Form
 
 aten = torch.ops.aten
 SLAB_CONVOLUTION = torch.ops.snugfit.slab_convolution.default
@@ -153,7 +153,7 @@ def test_a_pools_gradient_does_not_depend_on_the_layout(rank, device):
 
 class RuleChecker(fx.Interpreter):
     def call_function(self, target, args, kwargs):
-        if target in RULES and "window" in RULES[target].__module__:
+        if target in filed(RULES, *WINDOWS):
             self.module.checked.update([target] if check_axis_rules(target, *args, **kwargs) else [])
         return super().call_function(target, args, kwargs)
 
@@ -170,9 +170,9 @@ def checked_rules(op, *args):
 def test_every_operator_divides_rightly(device):
     all_cases = cases(torch.float64, device, 1).values()
     checked = set().union(*(checked_rules(*case) for case in all_cases))
-    rules = {op for op, rule in RULES.items() if rule.__module__.endswith("window_gradients")}
+    rules = set(filter(is_for_gradients, filed(RULES, *WINDOWS)))
     assert rules - checked == {SLAB_CONVOLUTION}
-    entries = {op for op, entry in DERIVATIVES.items() if entry.__module__.endswith(".windows")}
+    entries = filed(DERIVATIVES, *WINDOWS)
     assert entries <= {op for op, *_ in all_cases}
 
 

@@ -43,7 +43,10 @@ def test_training_keeps_its_budget_and_its_gradients():
     expected = step(loss)
     fitted = snugfit.fit(loss, "min", fuse=True)
     found, peak = measured(step, fitted)
-    assert peak <= fitted.plan(points).peak_bytes
+    assert (
+        peak <= fitted.plan(points).peak_bytes < 509 * 1021 * 8 // 4
+    )  # The operator's result is never whole.
+    assert "manhattan" in fitted.plan(points).code
     torch.testing.assert_close(found, expected)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from snugfit_autochunk._interrupts import between
+from snugfit.internal.calls import between
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from snugfit.plugin import hookimpl
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     import torch
     from torch import fx
 
-    from snugfit.plugin import FittedGraph, GraphFacts
+    from snugfit.plugin import FittedGraph, GraphFacts, Rewrite
 
 
 @hookimpl
@@ -22,22 +23,33 @@ def snugfit_fit_graph(
     compile: bool,
     similar: FittedGraph | None,
     facts: GraphFacts,
+    saves_nothing: bool,
 ) -> FittedGraph:
     if facts.step is not None:
-        from snugfit_autochunk._training.fit_step import fit_step
+        from snugfit_autochunk._plan.training import fit_step
 
-        return fit_step(graph, facts.step, device, budget_bytes, fuse, compile, similar)
-    from snugfit_autochunk._fit_graph import fit_graph
+        return fit_step(graph, facts.step, device, budget_bytes, fuse, compile, similar, saves_nothing)
+    from snugfit_autochunk._plan.inference import fit_inference
 
-    return fit_graph(graph, device, budget_bytes, fuse, compile, similar)
+    return fit_inference(graph, device, budget_bytes, fuse, compile, similar)
 
 
 @hookimpl
-def snugfit_rewrite(graph: fx.Graph, facts: GraphFacts) -> bool:
-    from snugfit_autochunk._passes.attention import fuse_attention
-    from snugfit_autochunk._passes.fused_activations import fuse_activations
-    from snugfit_autochunk._passes.fused_losses import fuse_losses
-    from snugfit_autochunk._passes.fused_norms import fuse_rms_norms
+def snugfit_graph_curve(
+    graph: fx.Graph, device: torch.device, budget_bytes: int, fuse: bool, facts: GraphFacts
+) -> Iterator[tuple[int, float]]:
+    from snugfit_autochunk._plan.inference import inference_curve
+    from snugfit_autochunk._plan.training import StepPlans
 
-    changes = [fuse(graph, facts) for fuse in (fuse_attention, fuse_losses, fuse_rms_norms, fuse_activations)]
-    return any(changes)
+    if facts.step is None:
+        yield from inference_curve(graph, device, budget_bytes, fuse)
+    elif facts.step.obstacle is None:
+        yield from StepPlans(facts.step, device, budget_bytes, fuse, False).curve(budget_bytes)
+
+
+@hookimpl
+def snugfit_patterns() -> list[Rewrite]:
+    from snugfit_autochunk._rewrite.fused_activations import ACTIVATION
+    from snugfit_autochunk._rewrite.fused_norms import RMS_NORM
+
+    return [RMS_NORM, ACTIVATION]

@@ -11,7 +11,7 @@ from torch import fx
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
-from snugfit._graph.values import span_bytes
+from snugfit.internal.operators import span_bytes
 from snugfit.plugin import TensorMetadata
 
 # Benchmarking would allocate, outside any plan, while compiling and on the first call.

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 import snugfit  # noqa: F401  (on an untested torch, it checks our modules as they are imported)
 
 if TYPE_CHECKING:
-    from snugfit_autoparallel._consistency import ShapeConsistencyManager
-    from snugfit_autoparallel._cost_graph import CostGraph
-    from snugfit_autoparallel._liveness import GraphAnalyser
     from snugfit_autoparallel._mesh import Mesh
-    from snugfit_autoparallel._mlp_pass import transformer_mlp_pass
+    from snugfit_autoparallel._mlp.transform import transformer_mlp_pass
     from snugfit_autoparallel._plan import ShardingPlan
-    from snugfit_autoparallel._solver import Solver
+    from snugfit_autoparallel._solver.cost_graph import CostGraph
+    from snugfit_autoparallel._solver.solver import Solver
     from snugfit_autoparallel._spec import ShardingSpec
-    from snugfit_autoparallel._strategies import ShardingStrategy, StrategiesConstructor, StrategiesVector
+    from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
+    from snugfit_autoparallel._strategies.constructor import StrategiesConstructor
+    from snugfit_autoparallel._strategies.liveness import GraphAnalyser
+    from snugfit_autoparallel._strategies.strategies import ShardingStrategy, StrategiesVector
 
 __all__ = [
     "CostGraph",
@@ -31,17 +32,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "CostGraph": "_cost_graph",
-    "GraphAnalyser": "_liveness",
+    "CostGraph": "_solver.cost_graph",
+    "GraphAnalyser": "_strategies.liveness",
     "Mesh": "_mesh",
-    "ShapeConsistencyManager": "_consistency",
+    "ShapeConsistencyManager": "_strategies.consistency",
     "ShardingPlan": "_plan",
     "ShardingSpec": "_spec",
-    "ShardingStrategy": "_strategies",
-    "Solver": "_solver",
-    "StrategiesConstructor": "_strategies",
-    "StrategiesVector": "_strategies",
-    "transformer_mlp_pass": "_mlp_pass",
+    "ShardingStrategy": "_strategies.strategies",
+    "Solver": "_solver.solver",
+    "StrategiesConstructor": "_strategies.constructor",
+    "StrategiesVector": "_strategies.strategies",
+    "transformer_mlp_pass": "_mlp.transform",
 }
 
 

@@ -14,16 +14,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from snugfit.internal.devices import LINKS
+
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-# Seconds a hop, and bytes a second in one direction. Round nominal figures, not measurements.
-_LINKS = {
-    "nvlink": (3e-6, 200e9),
-    "pcie": (8e-6, 20e9),
-    "infiniband": (10e-6, 25e9),
-    "ethernet": (50e-6, 1.25e9),
-}
 _DEVICES_A_HOST = 8
 
 # On n devices a collective takes `passes * (n - 1)` hops, each carrying `1 / n**power` of the whole tensor.
@@ -65,7 +60,7 @@ class Mesh:
     ) -> None:
         shape = _checked_shape(shape)
         links = [
-            _LINKS["nvlink" if math.prod(shape[axis:]) <= _DEVICES_A_HOST else "infiniband"]
+            LINKS["nvlink" if math.prod(shape[axis:]) <= _DEVICES_A_HOST else "infiniband"]
             for axis in range(len(shape))
         ]
         if latency_seconds is None:
@@ -84,9 +79,9 @@ class Mesh:
         shape = _checked_shape(shape)
         names = _for_each_axis("links", links, shape)
         for name in names:
-            if not isinstance(name, str) or name not in _LINKS:
-                raise ValueError(f"There is no link called {name!r}. Choose from {', '.join(_LINKS)}.")
-        return cls(shape, [_LINKS[name][0] for name in names], [_LINKS[name][1] for name in names])
+            if not isinstance(name, str) or name not in LINKS:
+                raise ValueError(f"There is no link called {name!r}. Choose from {', '.join(LINKS)}.")
+        return cls(shape, [LINKS[name][0] for name in names], [LINKS[name][1] for name in names])
 
     @classmethod
     def measure(cls, device_mesh: DeviceMesh) -> Mesh:

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from snugfit import SnugfitError, _json
+from snugfit import SnugfitError
+from snugfit.internal.text import json_files
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, ShardingSpec
 
@@ -91,7 +92,7 @@ class ShardingPlan:
     def load(cls, path: str | os.PathLike[str], model: torch.nn.Module) -> ShardingPlan:
         """Raises `SnugfitError` if the file is no plan, or is one for another model."""
         try:
-            content = _json.parse(_json.read_bytes(Path(path)))
+            content = json_files.parse(json_files.read_bytes(Path(path)))
             if content["format"] != _FORMAT:
                 raise ValueError(f"its format is {content['format']!r}")
             if not isinstance(content["version"], int | float):
@@ -101,7 +102,7 @@ class ShardingPlan:
                     f"{path} has version {content['version']!r:.20}, not {_VERSION}. Upgrade snugfit."
                 )
             plan = _plan_from(content)
-        except _json.LimitError as error:
+        except json_files.LimitError as error:
             raise SnugfitError(f"{path} is not a sharding plan: it {error}.") from None
         except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
             cause = f"{type(error).__name__}: {error!s:.200}"

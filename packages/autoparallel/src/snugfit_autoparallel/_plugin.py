@@ -23,13 +23,13 @@ def snugfit_plan_sharding(
     placements: Mapping[str, Any],
     device: torch.device | None,
 ) -> Any:
-    from snugfit_autoparallel._planner import plan_sharding
+    from snugfit_autoparallel._planning.planner import plan_sharding
 
     return plan_sharding(call, mesh, device_budget, optimizer, placements, device)
 
 
 @hookimpl
 def snugfit_shard(model: torch.nn.Module, plan: Any, device_mesh: Any, gather_outputs: bool) -> Any:
-    from snugfit_autoparallel._sharded import shard
+    from snugfit_autoparallel._runtime.sharded import shard
 
     return shard(model, plan, device_mesh, gather_outputs)

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from snugfit._sizes import parse_size
-from snugfit_cli import _options as opt
-from snugfit_cli._group import Commands
-from snugfit_cli._output import Report, check_writable, deliver, working
-from snugfit_cli._plugins import plugins
-from snugfit_cli._shapes import parse_mesh
-from snugfit_cli._watch import watch
+from snugfit.internal.text import parse_size
+from snugfit_cli._commands.plugins import plugins
+from snugfit_cli._commands.watch import watch
+from snugfit_cli._terminal import options as opt
+from snugfit_cli._terminal.group import Commands
+from snugfit_cli._terminal.output import Report, check_writable, deliver, working
+from snugfit_cli._terminal.shapes import parse_mesh
 
 app = typer.Typer(
     cls=Commands,
@@ -48,7 +48,7 @@ def snugfit(
 def _work(command: str, *args: Any, **kwargs: Any) -> Report:
     """Each command's work is the function of its name, in the module of its name."""
     with working("Importing torch"):
-        module = import_module(f"snugfit_cli._{command}")
+        module = import_module(f"snugfit_cli._commands.{command}")
     return getattr(module, command)(*args, **kwargs)  # type: ignore[no-any-return]
 
 

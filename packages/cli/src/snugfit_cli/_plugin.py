@@ -8,6 +8,6 @@ from snugfit.plugin import ModelSource, hookimpl
 def snugfit_model_source(name: str) -> ModelSource | None:
     if ":" not in name and not name.endswith(".py"):
         return None
-    from snugfit_cli._factories import source_for
+    from snugfit_cli._workloads.factories import source_for
 
     return source_for(name)

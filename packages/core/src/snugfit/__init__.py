@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from snugfit import plugin
 from snugfit._errors import BudgetError, SnugfitError
+from snugfit._pickles import keep_old_names as _keep_old_names
 from snugfit._untested_torch import check_imports as _check_imports
 from snugfit._watch import watch
 
 if TYPE_CHECKING:
     from snugfit._estimate import estimate
-    from snugfit._fit.api import fit
     from snugfit._offload import offload
+    from snugfit._run.fit import fit
     from snugfit._sharding import plan_sharding, shard
 
 __all__ = [
@@ -27,11 +28,12 @@ __all__ = [
 ]
 
 _check_imports()
+_keep_old_names()
 
 # These import torch, which takes seconds.
 _LAZY = {
     "estimate": "snugfit._estimate",
-    "fit": "snugfit._fit.api",
+    "fit": "snugfit._run.fit",
     "offload": "snugfit._offload",
     "plan_sharding": "snugfit._sharding",
     "shard": "snugfit._sharding",

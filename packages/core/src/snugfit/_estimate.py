@@ -11,15 +11,16 @@ import torch
 
 from snugfit._call.call import example_call
 from snugfit._errors import SnugfitError, SnugfitWarning
-from snugfit._fit.traces import Trace
-from snugfit._graph.cards import assuming, assumption, card_named, is_real
-from snugfit._graph.facts import GraphFacts, describe_tensor, place_of
-from snugfit._graph.values import TensorMetadata
-from snugfit._optimizers import OptimizerLike, state_bytes
+from snugfit._graph.facts import GraphFacts, describe_tensor
+from snugfit._graph.nodes import place_of
+from snugfit._hardware.cards import assuming, assumption, card_named, is_real
+from snugfit._memory.optimizers import OptimizerLike, state_bytes
+from snugfit._operators.values import TensorMetadata
 from snugfit._picture import Picture, fragment
-from snugfit._picture.gather import picture_of
-from snugfit._sizes import format_size
-from snugfit._tables import format_seconds, table
+from snugfit._plan.picture import picture_of
+from snugfit._plan.traces import Trace
+from snugfit._text.sizes import format_size
+from snugfit._text.tables import format_seconds, table
 
 _TENSORS_SHOWN = 5
 _ITEMS = ("  saved for backward", "  new gradients", "  backward's temporaries")
@@ -86,16 +87,17 @@ def _estimate(model: Callable[..., Any], trace: Trace, optimizer: OptimizerLike 
     notes = trace.unverified
     for note in notes:
         warnings.warn(f"The estimate is incomplete: {note}.", SnugfitWarning, stacklevel=3)
-    weights = _parameter_bytes(model, trace)
+    weights, picture = _parameter_bytes(model, trace), picture_of(trace)
     items = (step.saved_bytes, step.gradient_bytes, step.backward_bytes) if step else (0, 0, 0)
-    state = None if optimizer is None else state_bytes(optimizer, _trained(trace))
+    trained = [each.tensor_meta for each in trace.inputs if each.is_parameter and each.requires_grad]
+    state = None if optimizer is None else state_bytes(optimizer, trained)
     rows = [
-        ("peak, beyond weights and inputs", format_size(trace.peak_bytes)),
+        ("peak, beyond weights and inputs", format_size(picture.eager.peak_bytes)),
         *zip(_ITEMS if step else (), map(format_size, items), strict=False),
         ("parameters", format_size(weights)),
         *[("optimizer state", format_size(state or 0))] * (state is not None),
         ("work", f"{facts.flops / 1e9:,.1f} GFLOP"),
-        ("predicted time", format_seconds(facts.seconds)),
+        ("predicted time", format_seconds(picture.eager.seconds)),
     ]
     lines = [
         f"Estimate on {facts.device}",
@@ -112,7 +114,7 @@ def _estimate(model: Callable[..., Any], trace: Trace, optimizer: OptimizerLike 
     figures = [("parameters", weights)]
     figures += [("saved for backward", step.saved_bytes), ("gradients", step.gradient_bytes)] if step else []
     figures += [] if state is None else [("optimizer state", state)]
-    picture = replace(picture_of(trace), figures=tuple(figures), notes=incomplete)
+    picture = replace(picture, figures=tuple(figures), notes=incomplete)
     return Estimate(
         trace.peak_bytes, weights, facts.flops, not notes, *items, state, "\n".join(lines), picture
     )
@@ -122,13 +124,7 @@ def _parameter_bytes(model: Callable[..., Any], trace: Trace) -> int:
     """Of a module, all its parameters; of a function, those that the call uses."""
     if isinstance(model, torch.nn.Module):
         return sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    used = (node.meta for node in trace.capture.graph.find_nodes(op="placeholder"))
-    return sum(meta["tensor_meta"].nbytes for meta in used if meta.get("is_parameter"))
-
-
-def _trained(trace: Trace) -> list[TensorMetadata]:
-    used = (node.meta for node in trace.capture.graph.find_nodes(op="placeholder"))
-    return [meta["tensor_meta"] for meta in used if meta.get("is_parameter") and meta.get("requires_grad")]
+    return sum(each.tensor_meta.nbytes for each in trace.inputs if each.is_parameter)
 
 
 def _largest(facts: GraphFacts) -> list[str]:

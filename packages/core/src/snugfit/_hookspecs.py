@@ -9,17 +9,22 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Iterable, Mapping, Sequence
 
     import torch
     from torch import fx
 
     from snugfit._call.call import Call
     from snugfit._call.capture import Capture
-    from snugfit._graph.axes import Axis
-    from snugfit._graph.facts import Cost, FittedGraph, GraphFacts
-    from snugfit._graph.values import OpCall
+    from snugfit._graph.facts import GraphFacts
+    from snugfit._graph.fitted import FittedGraph
+    from snugfit._graph.nodes import Cost
+    from snugfit._graph.patterns import Rewrite
+    from snugfit._hardware.rates import Rates
     from snugfit._meter import CommandReading, Meter
+    from snugfit._operators.axes import Axis
+    from snugfit._operators.derivatives import Derivative
+    from snugfit._operators.values import OpCall
     from snugfit._sources import ModelSource
 
 hookspec = pluggy.HookspecMarker("snugfit")
@@ -44,18 +49,31 @@ def snugfit_axis_rules(call: OpCall) -> Sequence[Axis] | None:
 
 
 @hookspec(firstresult=True)
-def snugfit_cost(call: OpCall) -> Cost | None:
+def snugfit_cost(call: OpCall, rates: Rates) -> Cost | None:
     """The price of a call of a custom operator; None for an operator that this plugin does not know.
 
     Without an answer its workspace is not known, and plans are marked unverified. An answer also says
     that the operator has no effect beyond its schema's. `seconds` of 0 are worked out from the FLOPs and
-    the bytes moved. It is not asked about torch's own operators.
+    the bytes moved; `rates` are the device's. It is not asked about torch's own operators.
+    """
+
+
+@hookspec(firstresult=True)
+def snugfit_derivative(call: OpCall) -> Derivative | None:
+    """That of a custom operator; None for an operator that this plugin does not know.
+
+    An answer also says that its operators have no effects, so a plan may run them again.
     """
 
 
 @hookspec
+def snugfit_patterns() -> Sequence[Rewrite] | None:
+    """Where fused kernels go. Every plugin is asked, but none under `fuse=False`."""
+
+
+@hookspec
 def snugfit_rewrite(graph: fx.Graph, facts: GraphFacts) -> bool | None:
-    """Puts fused kernels into `graph`, in place, and says whether it did. Results must stay the same.
+    """For what no pattern can say: changes `graph` in place, keeps its results, and says whether it did.
 
     Every plugin is asked in turn, each with fresh facts. None is asked under `fuse=False`.
     """
@@ -70,14 +88,26 @@ def snugfit_fit_graph(
     compile: bool,
     similar: FittedGraph | None,
     facts: GraphFacts,
+    saves_nothing: bool,
 ) -> FittedGraph | None:
     """The fastest form of `graph` within the budget, or a `BudgetError`. `graph` is left as it is.
 
     With no budget: the fastest within 2% of the smallest peak. `similar` is the answer for the same
     operators at nearby sizes. `facts` are those of `graph` on `device`.
 
-    For a graph that needs gradients, the budget covers the backward pass too. If its output node has
-    `meta["saves_nothing"]`, little but its inputs may stay alive between the two passes.
+    For a graph that needs gradients, the budget covers the backward pass too. With `saves_nothing`, little
+    but its inputs may stay alive between the two passes. A plugin that does not take that argument finds
+    `meta["saves_nothing"]` on the output node.
+    """
+
+
+@hookspec(firstresult=True)
+def snugfit_graph_curve(
+    graph: fx.Graph, device: torch.device, budget_bytes: int, fuse: bool, facts: GraphFacts
+) -> Iterable[tuple[int, float]] | None:
+    """Budgets from `budget_bytes` down, each with the seconds that `snugfit_fit_graph` is likely to reach.
+
+    It is read only as far as it is needed, so a generator suits. The budget that is chosen is then fitted.
     """
 
 

@@ -9,11 +9,11 @@ from functools import cache
 import torch
 from torch import nn
 
-from snugfit._call.objects import Sealed
 from snugfit._errors import SnugfitError
-from snugfit._graph.infer import storage_id
-from snugfit._graph.values import instances, substitute
+from snugfit._operators.values import instances, substitute
+from snugfit._python.objects import Sealed
 from snugfit._registry import ask
+from snugfit._torch_private import storage_id
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from snugfit._errors import SnugfitError
-from snugfit._graph.axes import Along, Axis, Part
 from snugfit._graph.effects import is_operator
-from snugfit._graph.values import OpCall, TensorMetadata, instances, named_arguments, substitute
+from snugfit._operators.axes import Along, Axis, Part
+from snugfit._operators.values import OpCall, TensorMetadata, instances, named_arguments, substitute
 from snugfit._registry import absent_note, manager
 
 
@@ -121,3 +121,8 @@ def _piece(op: Any, args: Any, kwargs: Any, axis: Axis, part: Part) -> Any:
         if axis.apply is None
         else axis.apply(_emit, named_arguments(op, args, kwargs), part)
     )
+
+
+def axes_of(call: OpCall) -> Sequence[Axis]:
+    """The axes that the loaded plugins give a call. A kernel that stands in for an operator can use its."""
+    return manager().hook.snugfit_axis_rules(call=call) or ()

@@ -30,6 +30,7 @@ _PROVIDERS = {
 }
 _BUILT_IN = {distribution for distribution, _ in _PROVIDERS.values()} | {
     "snugfit-cli",
+    "snugfit-kernels",
     "snugfit-transformers",
 }
 

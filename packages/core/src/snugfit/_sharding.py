@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from snugfit._call.call import check_module, example_call
-from snugfit._optimizers import OptimizerLike
+from snugfit._memory.optimizers import OptimizerLike
 from snugfit._registry import ask
 
 

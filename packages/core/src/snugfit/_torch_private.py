@@ -137,3 +137,34 @@ _IN_MODE = (
     "_is_in_non_infra_torch_dispatch_mode",
     "_is_in_any_mode_without_ignore_compile_internals",
 )
+
+
+@contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Operators run as written: no autograd, autocast or default device."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        yield
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def attention_choice(args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    """The `SDPBackend` that torch would pick. It reads no data."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableAutocast():
+        return int(torch.ops.aten._fused_sdp_choice.default(*args, **kwargs))
+
+
+def tensor_without_memory(cls: Any, value: Sequence[Any], requires_grad: bool) -> Any:
+    shape, stride, dtype, device = value
+    return torch.Tensor._make_wrapper_subclass(
+        cls, shape, strides=stride, dtype=dtype, device=device, requires_grad=requires_grad
+    )
+
+
+def onednn_takes(half: torch.dtype) -> bool:
+    onednn = torch.ops.mkldnn
+    return bool(
+        onednn._is_mkldnn_fp16_supported() if half is torch.float16 else onednn._is_mkldnn_bf16_supported()
+    )

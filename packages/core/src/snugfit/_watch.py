@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from snugfit._errors import BudgetError, SnugfitError
 from snugfit._meter import Meter, Reading
 from snugfit._registry import ask
-from snugfit._sizes import forgotten_unit_hint, format_size, parse_size
+from snugfit._text.sizes import forgotten_unit_hint, format_size, parse_size
 
 if TYPE_CHECKING:
     import torch

@@ -11,11 +11,15 @@ from snugfit._sources import ModelSource
 if TYPE_CHECKING:
     from snugfit._call.call import Call
     from snugfit._call.capture import Capture, Gap
-    from snugfit._graph.axes import Along, Axis, Part, Reduction
-    from snugfit._graph.facts import Cost, FittedGraph, GraphFacts, LoopSummary, NodeFacts
-    from snugfit._graph.steps import TrainingStep
-    from snugfit._graph.values import OpCall, TensorMetadata
-    from snugfit._oracle import check_axis_rules
+    from snugfit._graph.facts import GraphFacts, NodeFacts, TrainingStep
+    from snugfit._graph.fitted import FittedGraph, LoopSummary
+    from snugfit._graph.nodes import Cost
+    from snugfit._graph.patterns import Match, OneOf, Op, Rewrite, Steps
+    from snugfit._hardware.rates import Rates
+    from snugfit._operators.axes import Along, Axis, Part, Reduction
+    from snugfit._operators.derivatives import Derivative
+    from snugfit._operators.values import OpCall, TensorMetadata
+    from snugfit._oracle import axes_of, check_axis_rules
 
 hookimpl = pluggy.HookimplMarker("snugfit")
 
@@ -26,36 +30,47 @@ __all__ = [
     "Capture",
     "CommandReading",
     "Cost",
+    "Derivative",
     "FittedGraph",
     "Gap",
     "GraphFacts",
     "LoopSummary",
+    "Match",
     "Meter",
     "ModelSource",
     "NodeFacts",
+    "OneOf",
+    "Op",
     "OpCall",
     "Part",
+    "Rates",
     "Reading",
     "Reduction",
+    "Rewrite",
+    "Steps",
     "TensorMetadata",
     "TrainingStep",
+    "axes_of",
     "check_axis_rules",
     "hookimpl",
 ]
 
+_MODULES = (
+    "_call.call",
+    "_call.capture",
+    "_operators.axes",
+    "_graph.facts",
+    "_graph.fitted",
+    "_graph.patterns",
+    "_hardware.rates",
+    "_operators.derivatives",
+    "_oracle",
+)
+
 
 def __getattr__(name: str) -> Any:
     # These import torch, which a plugin that only adds a command should not have to wait for.
-    if name in __all__:
-        for module in (
-            "_call.call",
-            "_call.capture",
-            "_graph.axes",
-            "_graph.facts",
-            "_graph.steps",
-            "_graph.values",
-            "_oracle",
-        ):
-            if found := vars(import_module(f"snugfit.{module}")).get(name):
-                return found
+    for module in _MODULES if name in __all__ else ():
+        if found := vars(import_module(f"snugfit.{module}")).get(name):
+            return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

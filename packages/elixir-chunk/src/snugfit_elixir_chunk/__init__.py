@@ -7,9 +7,9 @@ import snugfit  # noqa: F401  (on an untested torch, it checks our modules as th
 
 if TYPE_CHECKING:
     from snugfit_elixir_chunk._checkpoint.api import load_training_state, save_training_state
-    from snugfit_elixir_chunk._chunk import Chunk, ChunkFullError
-    from snugfit_elixir_chunk._pool import BlockSpec, MemoryPool
-    from snugfit_elixir_chunk._states import TensorState
+    from snugfit_elixir_chunk._chunks.chunk import Chunk, ChunkFullError
+    from snugfit_elixir_chunk._chunks.pool import BlockSpec, MemoryPool
+    from snugfit_elixir_chunk._chunks.states import TensorState
 
 __all__ = [
     "BlockSpec",
@@ -22,11 +22,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BlockSpec": "_pool",
-    "Chunk": "_chunk",
-    "ChunkFullError": "_chunk",
-    "MemoryPool": "_pool",
-    "TensorState": "_states",
+    "BlockSpec": "_chunks.pool",
+    "Chunk": "_chunks.chunk",
+    "ChunkFullError": "_chunks.chunk",
+    "MemoryPool": "_chunks.pool",
+    "TensorState": "_chunks.states",
     "load_training_state": "_checkpoint.api",
     "save_training_state": "_checkpoint.api",
 }

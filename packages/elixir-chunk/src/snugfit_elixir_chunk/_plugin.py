@@ -21,6 +21,6 @@ def snugfit_offload(
     dtype: torch.dtype | None,
     max_grad_norm: float | None,
 ) -> tuple[Any, Any]:
-    from snugfit_elixir_chunk._offload import offload
+    from snugfit_elixir_chunk._offload.setup import offload
 
     return offload(call, optimizer, device_budget, host_budget, dtype, max_grad_norm)

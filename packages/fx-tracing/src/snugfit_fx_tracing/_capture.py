@@ -8,34 +8,30 @@ import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
-from operator import getitem
 from typing import Any
 
 import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit._call.call import with_leaves
-from snugfit._call.capture import RunPart
-from snugfit._call.interrupts import interrupt_behind
-from snugfit._call.lines import Line
-from snugfit._call.objects import Sealed
-from snugfit._graph.effects import is_differentiable
-from snugfit._graph.infer import CPU
-from snugfit._graph.values import dense_strides, freeze, instances, memory_order
+from snugfit.internal.calls import Line, RunPart, Sealed, interrupt_behind, with_leaves
+from snugfit.internal.devices import CPU
+from snugfit.internal.graphs import NodeInfo, is_differentiable
+from snugfit.internal.operators import dense_strides, freeze, instances, memory_order
 from snugfit.plugin import Call, Gap, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
-from snugfit_fx_tracing._autograd import spell_out_grad_mode
-from snugfit_fx_tracing._effects import Effects
-from snugfit_fx_tracing._guards.traced_state import TracedState
 from snugfit_fx_tracing._in_parts import run_in_parts
-from snugfit_fx_tracing._questions import lengthened, pattern_of, question_about, same_answer
-from snugfit_fx_tracing._recorder import Recorder, first_obstacle, gradient_state, is_ordinary
-from snugfit_fx_tracing._session import run_recorded
+from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
+from snugfit_fx_tracing._record.questions import lengthened, pattern_of, question_about, same_answer
+from snugfit_fx_tracing._record.recorder import Recorder, first_obstacle, gradient_state, is_ordinary
+from snugfit_fx_tracing._record.session import run_recorded
+from snugfit_fx_tracing._replay.effects import Effects
+from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
 from snugfit_fx_tracing._size_conditions import SizeConditions
-from snugfit_fx_tracing._template import TemplateReader, TemplateWriter, outputs_in
 from snugfit_fx_tracing._traced import NeedsValues, Untraceable, become
+from snugfit_fx_tracing._traced_state import TracedState
 
 
 class RecordedCall:
@@ -133,7 +129,7 @@ class RecordedCall:
                 node = recorder.input(tensor, name)
             else:
                 continue
-            node.meta["state"] = None
+            NodeInfo(node).state = None
         return with_leaves(call, lambda tensor: stand_ins.get(id(tensor), tensor)) if stand_ins else call
 
     def _settle_escapes(self, recorder: Recorder, call: Call) -> None:
@@ -152,7 +148,7 @@ class RecordedCall:
                 become(tensor, question.ask(recorder.values))
                 self._single_use = True
             elif self.gap is None:
-                place = f"in {traced.node.meta.get('module') or 'the top level'}" if traced.node else ""
+                place = f"in {NodeInfo(traced.node).module or 'the top level'}" if traced.node else ""
                 self.gap = Gap("a tensor is stored where snugfit cannot follow it", place, resumable=True)
 
     def _note_inputs(self, recorder: Recorder, tensors: Sequence[torch.Tensor]) -> None:
@@ -163,10 +159,10 @@ class RecordedCall:
         self._placeholders = list(recorder.inputs)
         self._layouts = _layouts(list(recorder.inputs.values()))
         self._sharing = _sharing(tensors)
-        states = [(node.meta["is_leaf"], node.meta["has_gradient"]) for node in recorder.inputs]
+        states = [(NodeInfo(node).is_leaf, NodeInfo(node).has_gradient) for node in recorder.inputs]
         self._gradients = states if is_differentiable(recorder.graph) else None
         self.guards = recorder.guards
-        arguments = {n: t for n, t in recorder.values.items() if n.meta["state"] is None}
+        arguments = {n: t for n, t in recorder.values.items() if NodeInfo(n).state is None}
         read = {leaf for question, _ in self.guards for leaf in question.leaves if leaf in arguments}
         self._patterns = {leaf: pattern_of(arguments[leaf]) for leaf in read}
         recorder.inputs.clear()
@@ -213,7 +209,7 @@ class RecordedCall:
             return False
         values = dict(zip(self._placeholders, inputs, strict=True)) if self.guards else {}
         for question, answer in self.guards:
-            resized = [n for n in question.leaves if values[n].shape != n.meta["tensor_meta"].shape]
+            resized = [n for n in question.leaves if values[n].shape != NodeInfo(n).tensor_meta.shape]
             # A question has the traced lengths written into it, so it cannot be put to other lengths.
             if not resized and same_answer(question.ask(values), answer):
                 continue
@@ -274,13 +270,12 @@ class RecordedCall:
 
 
 def _capture_backwards(graph: fx.Graph, device: torch.device) -> None:
-    """Gives each custom `Function` a `meta["both_passes"]`, where that can be traced. It is only priced."""
+    """Gives each custom `Function` its `both_passes`, where that can be traced. It is only priced."""
     made: dict[Hashable, fx.Graph | None] = {}
-    for node in (node for node in graph.nodes if "apply" in node.meta and node.target is not getitem):
-        apply, values = (
-            node.meta["apply"],
-            [each.meta["tensor_meta"] for each in instances(node.args, fx.Node)],
-        )
+    for node in graph.nodes:
+        if (function := NodeInfo(node).function) is None:
+            continue
+        apply, values = function.apply, [NodeInfo(each).tensor_meta for each in instances(node.args, fx.Node)]
         if issubclass(apply.cls, Sealed):  # Its owner says what its backward pass does.
             continue
         if (key := freeze((apply.cls, apply.args, apply.wanted, values))) not in made:
@@ -290,8 +285,7 @@ def _capture_backwards(graph: fx.Graph, device: torch.device) -> None:
                 made[key] = None
                 both = RecordedCall(Call(apply.both_passes, inputs, {}), None, device)
                 made[key] = both.graph if both.gap is None else None
-        if made[key] is not None:
-            node.meta["both_passes"] = made[key]
+        NodeInfo(node).function = replace(function, both_passes=made[key])
 
 
 def _gap_for(stop: BaseException, place: str) -> Gap:

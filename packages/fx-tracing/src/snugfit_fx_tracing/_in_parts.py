@@ -12,22 +12,25 @@ import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit._call.capture import RunPart
-from snugfit._call.interrupts import interruptible
-from snugfit._call.objects import Fetched
-from snugfit._call.patches import MODULE_CALLS
-from snugfit._graph.devices import in_blocks
-from snugfit._graph.effects import is_differentiable, written_arguments
-from snugfit._graph.infer import storage_id
-from snugfit._graph.values import instances, substitute
-from snugfit._torch_private import allow_writes_with_gradients, unobserved
+from snugfit.internal.calls import (
+    MODULE_CALLS,
+    Fetched,
+    RunPart,
+    allow_writes_with_gradients,
+    interruptible,
+    storage_id,
+    unobserved,
+)
+from snugfit.internal.devices import hardware
+from snugfit.internal.graphs import is_differentiable, written_arguments
+from snugfit.internal.operators import instances, substitute
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
-from snugfit_fx_tracing._autograd import real_autograd, spell_out_grad_mode
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.state import tensors_in
-from snugfit_fx_tracing._recorder import Recorder, gradient_state, is_ordinary
-from snugfit_fx_tracing._session import run_recorded
+from snugfit_fx_tracing._record.autograd import real_autograd, spell_out_grad_mode
+from snugfit_fx_tracing._record.recorder import Recorder, gradient_state, is_ordinary
+from snugfit_fx_tracing._record.session import run_recorded
 from snugfit_fx_tracing._traced import Traced, become, drop_disguises, traced_of, value_of, without_data
 
 _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
@@ -178,7 +181,7 @@ class _PartRecorder(Recorder):
         for tensor in instances(results, torch.Tensor):
             if is_ordinary(tensor) and not isinstance(tensor, Fetched) and storage_id(tensor) not in old:
                 storage = tensor.untyped_storage()
-                self._held[storage] = in_blocks(storage.device, storage.nbytes())
+                self._held[storage] = hardware(storage.device).in_blocks(storage.nbytes())
 
 
 def _gives_a_value_a_gradient(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -16,11 +16,12 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from snugfit._call.lines import Line
+from snugfit.internal.calls import Line
+from snugfit.internal.graphs import NodeInfo
 from snugfit.plugin import TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import Author, author_of
-from snugfit_fx_tracing._recorder import Recorder, metadata_of
+from snugfit_fx_tracing._record.recorder import Recorder, metadata_of
 from snugfit_fx_tracing._traced import Untraceable
 
 _Tensor: Any = torch.Tensor
@@ -37,9 +38,7 @@ class SizeConditions(TorchFunctionMode):
     def __init__(self, line: Line, graphs: Mapping[int, fx.Graph], end: int) -> None:
         super().__init__()
         self._line, self._positions = line, [*sorted(graphs), end]
-        self._earlier = [
-            {n.name: n.meta.get("tensor_meta") for n in graphs[at].nodes} for at in sorted(graphs)
-        ]
+        self._earlier = [{n.name: NodeInfo(n).tensor_meta for n in graphs[at].nodes} for at in sorted(graphs)]
         self._symbols = private.SizeSymbols()
         self._position = self._symbols.new(end + _OFFSET)
         self._sizes: dict[tuple[int, ...], Any] = {}

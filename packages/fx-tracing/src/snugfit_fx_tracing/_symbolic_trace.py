@@ -10,13 +10,14 @@ import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit._call.call import with_leaves
-from snugfit._graph.infer import CPU
+from snugfit.internal.calls import with_leaves
+from snugfit.internal.devices import CPU
+from snugfit.internal.graphs import NodeInfo
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
-from snugfit_fx_tracing._autograd import named
 from snugfit_fx_tracing._capture import RecordedCall
-from snugfit_fx_tracing._questions import same_answer
+from snugfit_fx_tracing._record.autograd import named
+from snugfit_fx_tracing._record.questions import same_answer
 
 
 def symbolic_trace(model: Callable[..., Any], meta_args: Mapping[str, Any] | None = None) -> fx.GraphModule:
@@ -45,12 +46,12 @@ def symbolic_trace(model: Callable[..., Any], meta_args: Mapping[str, Any] | Non
     call = graph.call_function(named(replay.check_arguments, "check_arguments"), tuple(parameters))
     copies: dict[fx.Node, fx.Node] = {}
     for node, place, tensor in capture.placeholders(example):
-        if node.meta["state"] is None:
+        if (state := NodeInfo(node).state) is None:
             copies[node] = graph.create_node("call_function", argument_tensor, (call, place), name=node.name)
         else:
-            path = node.meta["state"] if _is_attribute(model, node.meta["state"], tensor) else node.name
+            path = state if _is_attribute(model, state, tensor) else node.name
             attributes[path], copies[node] = tensor, graph.create_node("get_attr", path, name=node.name)
-        copies[node].meta.update(node.meta)
+        NodeInfo(copies[node]).update(NodeInfo(node))
     if capture.guards:
         graph.call_function(named(replay.check_branches, "check_branches"), tuple(copies.values()))
     outputs = graph.graph_copy(capture.graph, copies)
@@ -70,7 +71,7 @@ class _Replay:
         self._shapes = [tuple(tensor.shape) for tensor in example.tensors]
         self._keeps_gradients = torch.is_grad_enabled()
         self._weights_learn = any(
-            node.meta["requires_grad"] for node in capture.graph.find_nodes(op="placeholder")
+            NodeInfo(node).requires_grad for node in capture.graph.find_nodes(op="placeholder")
         )
 
     def check_arguments(self, *values: Any) -> Call:
@@ -111,7 +112,7 @@ def _outline(call: Call) -> object:
 
 def _guarded_body(lines: list[str]) -> list[str]:
     """Autocast's casts are already nodes, and an error must not leave the grad mode switched."""
-    header = "with torch._C._DisableAutocast(), torch.set_grad_enabled(torch.is_grad_enabled()):\n"
+    header = f"with {private.WITHOUT_AUTOCAST}, torch.set_grad_enabled(torch.is_grad_enabled()):\n"
     return [header, *(f"    {line}\n" for line in "".join(lines).splitlines())]
 
 

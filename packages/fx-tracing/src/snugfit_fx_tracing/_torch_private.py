@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.utils.checkpoint
@@ -19,9 +19,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode_stack,
 )
 
-from snugfit._call.objects import Fetched
-from snugfit._call.patches import ThreadPatch
-from snugfit._call.switches import Switch
+from snugfit.internal.calls import Fetched, Switch, ThreadPatch
 from snugfit.plugin import TensorMetadata
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -328,3 +326,17 @@ def value_of_symbol(number: Any) -> Any:
 
 def is_periodic(size: Any) -> bool:
     return any(name in str(size.node._expr) for name in ("Mod", "Bitwise"))
+
+
+GETTERS = {
+    each
+    for name, each in vars(torch._C).items()
+    if name.startswith(("_get_", "get_", "is_", "_is_")) and isinstance(each, type(len))
+}
+"""Those that take no argument read one of torch's settings."""
+VERSION_OF, BASE_OF = cast(Any, torch.Tensor)._version.__get__, cast(Any, torch.Tensor)._base.__get__
+WITHOUT_AUTOCAST = "torch._C._DisableAutocast()"
+"""A context manager, for generated code."""
+
+
+IS_VIEW = torch.Tensor._is_view

@@ -16,8 +16,9 @@ import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit._call.patches import ThreadPatch
-from snugfit._graph.values import substitute
+from snugfit.internal.calls import ThreadPatch
+from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.operators import substitute
 from snugfit.plugin import TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 
@@ -45,7 +46,7 @@ class Storage:
 
     def __del__(self) -> None:
         if not getattr(self, "external", True):  # An interrupt may have cut `__init__` short.
-            self.owner.meta["held_until"] = next(iter(reversed(self.owner.graph.nodes))).name
+            NodeInfo(self.owner).held_until = next(iter(reversed(self.owner.graph.nodes))).name
 
 
 @dataclass(slots=True, eq=False)

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 @hookimpl
 def snugfit_analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
-    from snugfit_meta_prop._analysis import analyse
+    from snugfit_meta_prop._analysis.propagate import analyse
 
     return analyse(graph, device)
 
 
 @hookimpl
 def snugfit_axis_rules(call: OpCall) -> Sequence[Axis] | None:
-    from snugfit_meta_prop._rules import axes_of
+    from snugfit_meta_prop._calls.axes import axes_of
 
     return axes_of(call)

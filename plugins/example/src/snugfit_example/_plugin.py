@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 from snugfit.plugin import hookimpl
 
 if TYPE_CHECKING:
-    from torch import fx
-
-    from snugfit.plugin import Axis, Cost, GraphFacts, ModelSource, OpCall
+    from snugfit.plugin import Axis, Cost, Derivative, ModelSource, OpCall, Rewrite
 
 _OPERATOR = "snugfit_example::manhattan"
 
@@ -29,10 +27,18 @@ def snugfit_cost(call: OpCall) -> Cost | None:
 
 
 @hookimpl
-def snugfit_rewrite(graph: fx.Graph, facts: GraphFacts) -> bool:
-    from snugfit_example._rewrite import use_manhattan
+def snugfit_derivative(call: OpCall) -> Derivative | None:
+    from snugfit.plugin import Derivative
+    from snugfit_example._rules import backward
 
-    return use_manhattan(graph, facts)
+    return Derivative(backward) if call.op.name() == _OPERATOR else None
+
+
+@hookimpl
+def snugfit_patterns() -> list[Rewrite]:
+    from snugfit_example._rewrite import REWRITE
+
+    return [REWRITE]
 
 
 @hookimpl

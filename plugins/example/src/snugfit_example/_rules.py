@@ -1,5 +1,7 @@
 """How a call of the operator divides, and what it costs."""
 
+from typing import Any
+
 import torch
 
 from snugfit.plugin import Along, Axis, Cost, OpCall, Reduction, TensorMetadata
@@ -35,3 +37,14 @@ def cost(call: OpCall) -> Cost:
     points, centres = call.inputs
     pairs = points.shape[0] * centres.shape[0]
     return Cost(flops=3 * pairs * points.shape[1], temporary_bytes=pairs * points.dtype.itemsize)
+
+
+def backward(emit: Any, named: dict[str, Any], saved: Any, cotangents: Any, wanted: Any) -> list[Any]:
+    """Its three-dimensional tensors are made a piece at a time, if the budget needs that."""
+    rows, columns = emit.value(cotangents[0]).shape
+    column = emit(aten.reshape.default, named["points"], [rows, 1, emit.value(named["points"]).shape[1]])
+    differences = emit(aten.sub.Tensor, column, named["centres"])
+    weights = emit(aten.reshape.default, cotangents[0], [rows, columns, 1])
+    terms = emit(aten.mul.Tensor, emit(aten.sign.default, differences), weights)
+    of_points, of_centres = (emit(aten.sum.dim_IntList, terms, [dim]) for dim in (1, 0))
+    return [of_points, emit(aten.neg.default, of_centres)]

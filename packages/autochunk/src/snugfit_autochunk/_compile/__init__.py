@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from torch import fx
 
+from snugfit.internal.graphs import NodeInfo, Outcome
+from snugfit.internal.planning import analyse
 from snugfit.plugin import Cost, GraphFacts
 from snugfit_autochunk._compile.grouping import can_compile, groups_of, is_product, stays_outside
 from snugfit_autochunk._compile.piece import Piece, has_compiler, report_failure
 from snugfit_autochunk._emit.builder import Builder, Resolve
 from snugfit_autochunk._emit.loop import Loop
-from snugfit_autochunk._hooks import analyse
-from snugfit_autochunk._passes.editing import label
+from snugfit_autochunk._graphs import label
 from snugfit_autochunk._search.program import Operation, Program
 
 _ALIGNMENT = 16
@@ -31,14 +32,14 @@ def compile_graph(graph: fx.Graph, facts: GraphFacts, budget: int) -> tuple[fx.G
 class _Compiler:
     """`trips` has the facts of a loop's body for each shape of piece, or those of a whole graph."""
 
-    def __init__(self, graph: fx.Graph, trips: Sequence[GraphFacts], room: int, restless: Any) -> None:
-        self._trips, self._room, self._device = trips, room, trips[0].device
+    def __init__(self, graph: fx.Graph, trips: Sequence[GraphFacts], limit: int, varying: Any) -> None:
+        self._trips, self._limit, self._device = trips, limit, trips[0].device
         for node, known in trips[0].nodes.items():
             if known.writes and known.storage is not node and isinstance(node.args[0], fx.Node):
                 node.replace_all_uses_with(node.args[0])
         self.complete = True
         self._program = Program(graph, trips[0])
-        self._groups, self._restless = list(groups_of(self._program, restless)), restless
+        self._groups, self._varying = list(groups_of(self._program, varying)), varying
         self._peaks = dict(
             zip(graph.nodes, map(max, zip(*(each.timeline for each in trips), strict=True)), strict=True)
         )
@@ -72,17 +73,17 @@ class _Compiler:
         return found
 
     def _compile_loop(self, step: Operation, loop: Loop) -> None:
-        room = self._room - self._peaks[step.node] + step.facts.cost.temporary_bytes
+        limit = self._limit - self._peaks[step.node] + step.facts.cost.temporary_bytes
         trips = [facts for facts, _ in loop.trips(self._device)]
-        inner = _Compiler(loop.body, trips, room, _restless(loop))
+        inner = _Compiler(loop.body, trips, limit, _varying(loop))
         loop.body = inner.run()
         self.complete &= inner.complete
-        step.node.meta["cost"] = loop.cost(self._device)
+        NodeInfo(step.node).cost = loop.cost(self._device)
 
     def _piece(self, group: list[Operation]) -> _Prepared | None:
         if not has_compiler(self._device):
             return None
-        if not can_compile(self._program, group[0], self._restless) or all(map(is_product, group)):
+        if not can_compile(self._program, group[0], self._varying) or all(map(is_product, group)):
             return None
         builder = _PieceBuilder(self._program)
         for step in group:
@@ -92,20 +93,20 @@ class _Compiler:
         builder.graph.output(tuple(builder.latest[node] for node in outputs))
         name = label(group[-1].node, "compiled")
         piece = Piece(builder.graph, name, [self._is_aligned(source) for source in builder.sources])
-        costs = {}
+        outcomes: dict[Hashable, Outcome] = {}
         try:
             for facts in self._trips:
                 inputs = tuple(facts.nodes[source].value for source in builder.sources)
                 variant = piece.prepare(inputs, facts)
                 flops = sum(facts.nodes[step.node].cost.flops for step in group)
                 values = tuple(facts.nodes[node].value for node in outputs)
-                costs[inputs] = values, Cost(flops, variant.peak_bytes, variant.seconds)
+                outcomes[inputs] = Outcome(values, Cost(flops, variant.peak_bytes, variant.seconds))
         except Exception as error:
             report_failure(error, self._device)
             return None
         written = {storage for step in group for storage in step.facts.writes}
         writes = [at for at, source in enumerate(builder.sources) if source in written]
-        return _Prepared(piece, builder.sources, outputs, {"describe": costs.__getitem__, "writes": writes})
+        return _Prepared(piece, builder.sources, outputs, outcomes, writes)
 
     def _is_result(self, node: fx.Node, inside: set[fx.Node]) -> bool:
         def is_read_outside(each: fx.Node) -> bool:
@@ -135,7 +136,7 @@ class _Compiler:
             call = calls[at] = builder.add(
                 group[-1].node, prepared.piece, inputs, {}, prepared.piece.__name__
             )
-            call.meta.update(prepared.meta)
+            NodeInfo(call).outcomes, NodeInfo(call).writes = prepared.outcomes, prepared.writes
             for index, node in enumerate(prepared.outputs):
                 builder.latest[node] = builder.add(node, operator.getitem, (call, index), {}, node.name)
         return builder.finish(), calls
@@ -145,10 +146,10 @@ class _Compiler:
         for trip in self._trips:
             sources = self._program.graph.find_nodes(op="placeholder")
             for node, source in zip(graph.find_nodes(op="placeholder"), sources, strict=True):
-                node.meta["tensor_meta"] = trip.nodes[source].value
+                NodeInfo(node).tensor_meta = trip.nodes[source].value
             peaks = dict(zip(graph.nodes, analyse(graph, self._device).timeline, strict=True))
-            over |= {at for at, call in calls.items() if peaks[call] > self._room}
-            if not over and max(peaks.values()) > self._room:
+            over |= {at for at, call in calls.items() if peaks[call] > self._limit}
+            if not over and max(peaks.values()) > self._limit:
                 return set(calls)
         return over
 
@@ -165,16 +166,17 @@ class _Prepared:
     piece: Piece
     sources: list[fx.Node]
     outputs: list[fx.Node]
-    meta: dict[str, Any]
+    outcomes: dict[Hashable, Outcome]
+    writes: list[int]
 
 
-def _restless(loop: Loop) -> set[fx.Node]:
+def _varying(loop: Loop) -> set[fx.Node]:
     """The integers of a body that take values which no sampled trip has, so that they cannot be constants."""
     start = next(iter(loop.body.nodes))
     values: dict[fx.Node, list[int]] = {start: list(loop.starts)}
     outer = set()
     for node in loop.body.nodes:
-        if node.op == "placeholder" and node is not start and isinstance(node.meta["tensor_meta"], int):
+        if node.op == "placeholder" and node is not start and isinstance(NodeInfo(node).tensor_meta, int):
             outer.add(node)
         elif (
             node.all_input_nodes

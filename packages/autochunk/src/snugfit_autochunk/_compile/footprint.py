@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from snugfit._graph.infer import CPU, infer
-from snugfit._graph.values import instances, span_bytes, substitute
+from snugfit.internal.devices import CPU
+from snugfit.internal.operators import infer, instances, span_bytes, substitute
 from snugfit.plugin import Cost, GraphFacts, OpCall, TensorMetadata
 
 aten = torch.ops.aten

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import fx
 
-from snugfit._graph.effects import is_foreign, is_random
+from snugfit.internal.graphs import is_foreign, is_random
 from snugfit.plugin import TensorMetadata
-from snugfit_autochunk._passes.editing import aten
 from snugfit_autochunk._search.program import Operand, Operation, Program
 from snugfit_autochunk._search.schedule import Schedule
+
+aten = torch.ops.aten
 
 # An input that holds less than this share of the peak may outlive its last use inside a piece.
 _NEGLIGIBLE = 50
@@ -31,8 +32,8 @@ def entry_of(program: Program, operand: Operand) -> fx.Node:
     return next((level for level in operand.levels if stays_outside(program, level)), operand.levels[-1])
 
 
-def groups_of(program: Program, restless: Collection[fx.Node]) -> Iterator[list[Operation]]:
-    """Runs of operations, in order. One that cannot be compiled, as with a `restless` integer, is alone."""
+def groups_of(program: Program, varying: Collection[fx.Node]) -> Iterator[list[Operation]]:
+    """Runs of operations, in order. One that cannot be compiled, as with a `varying` integer, is alone."""
     schedule = Schedule(program, program.operations)
     large = max(schedule.peaks, default=0) / _NEGLIGIBLE
     group: list[Operation] = []
@@ -41,7 +42,7 @@ def groups_of(program: Program, restless: Collection[fx.Node]) -> Iterator[list[
     # rounded changes its dtype again, or `x.half().float()` would be `x`.
     rounded: set[fx.Node] = set()
     for at, step in enumerate(schedule.steps):
-        if not can_compile(program, step, restless):
+        if not can_compile(program, step, varying):
             yield from ([group] if group else [])
             yield [step]
             group, holds_dead_input = [], False
@@ -87,7 +88,7 @@ def is_product(step: Operation) -> bool:
     return step.facts.cost.flops > _FLOPS_PER_ELEMENT * getattr(step.facts.value, "numel", 0)
 
 
-def can_compile(program: Program, step: Operation, restless: Collection[fx.Node]) -> bool:
+def can_compile(program: Program, step: Operation, varying: Collection[fx.Node]) -> bool:
     call = step.facts.call
     if (
         call is None
@@ -109,4 +110,4 @@ def can_compile(program: Program, step: Operation, restless: Collection[fx.Node]
         step.node,
         *(n for each in step.operands for n in each.levels[: each.levels.index(entry_of(program, each))]),
     ]
-    return not any(each in restless for node in inside for each in node.all_input_nodes)
+    return not any(each in varying for node in inside for each in node.all_input_nodes)

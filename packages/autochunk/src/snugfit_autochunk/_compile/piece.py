@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._errors import SnugfitWarning
-from snugfit._graph.settings import Settings
-from snugfit._graph.values import TensorMetadata, substitute
-from snugfit.plugin import GraphFacts
+from snugfit.internal.devices import Settings
+from snugfit.internal.operators import substitute
+from snugfit.internal.text import SnugfitWarning
+from snugfit.plugin import GraphFacts, TensorMetadata
 from snugfit_autochunk._compile.footprint import footprint
 from snugfit_autochunk._torch_private import inductor
 

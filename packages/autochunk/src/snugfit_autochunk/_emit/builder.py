@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import fx
 
-from snugfit._graph.effects import is_operator
-from snugfit._graph.emitter import provenance
-from snugfit._graph.values import substitute
+from snugfit.internal.graphs import NodeInfo, is_operator
+from snugfit.internal.operators import substitute
 from snugfit_autochunk._emit.index import Arithmetic, Index
-from snugfit_autochunk._passes.editing import label
+from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.program import Operation, Program
 
 Resolve = Callable[[fx.Node], fx.Node]
@@ -36,13 +35,14 @@ class Writer:
         after = self._last_input
         with self.graph.inserting_before(None) if after is None else self.graph.inserting_after(after):
             node = self._last_input = self.graph.placeholder(name)
-        node.meta["tensor_meta"] = value
+        NodeInfo(node).tensor_meta = value
         return node
 
     def input(self, source: fx.Node, value: Any = None) -> fx.Node:
         if source not in self._inputs:
-            node = self.placeholder(source.name, source.meta["tensor_meta"] if value is None else value)
-            node.meta.update({key: source.meta.get(key) for key in ("state", "requires_grad")})
+            node = self.placeholder(source.name, NodeInfo(source).tensor_meta if value is None else value)
+            info, given = NodeInfo(node), NodeInfo(source)
+            info.state, info.requires_grad = given.state, given.requires_grad
             self._inputs[source] = node
         return self._inputs[source]
 
@@ -55,7 +55,7 @@ class Writer:
                 else label(origin, target.overloadpacket.__name__.strip("_"))
             )
         node = self.graph.create_node("call_function", target, args, kwargs, name)
-        node.meta.update(provenance(origin))
+        NodeInfo(node).update(NodeInfo(origin).provenance())
         return node
 
     def call(self, origin: fx.Node, op: Any, *args: Any) -> fx.Node:
@@ -110,10 +110,10 @@ class Builder(Writer):
     def _copy(self, node: fx.Node, resolve: Resolve) -> fx.Node:
         copy = self.add(node, node.target, *substitute((node.args, dict(node.kwargs)), fx.Node, resolve))
         if not is_operator(node.target):
-            copy.meta.update(node.meta)
-        elif node.meta.get("draw") is not None:
-            copy.meta["draw"] = node.meta["draw"]
-        copy.meta["tensor_meta"] = self.program.value(node)
+            NodeInfo(copy).update(NodeInfo(node))
+        elif PlanInfo(node).rng_slot is not None:
+            PlanInfo(copy).rng_slot = PlanInfo(node).rng_slot
+        NodeInfo(copy).tensor_meta = self.program.value(node)
         return copy
 
     def finish(self) -> fx.Graph:

@@ -12,11 +12,12 @@ import torch
 from torch import fx
 from torch.fx.graph import CodeGen, PythonCode
 
-from snugfit._graph.effects import is_operator
-from snugfit._graph.steps import give_gradient, give_results
-from snugfit._graph.values import instances
+from snugfit.internal.graphs import NodeInfo, give_gradient, give_results, is_operator
+from snugfit.internal.operators import instances
 from snugfit_autochunk._emit.loop import Loop
-from snugfit_autochunk._passes.editing import aten
+from snugfit_autochunk._graphs import PlanInfo
+
+aten = torch.ops.aten
 
 _INDENT, _WIDTH = "    ", 110
 _INFIX = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//"}
@@ -51,7 +52,7 @@ class _Source:
     def function(self, nodes: list[fx.Node]) -> Iterator[str]:
         inputs = [node for node in nodes if node.op == "placeholder"]
         names = {node: self._fresh(node.name) for node in inputs}
-        first = next((at for at, node in enumerate(inputs) if node.meta.get("state")), len(inputs))
+        first = next((at for at, node in enumerate(inputs) if NodeInfo(node).state), len(inputs))
         own, weights = ([names[node] for node in part] for part in (inputs[:first], inputs[first:]))
         yield f"def forward({', '.join(['self', *own, *['*weights'] * bool(weights)])}):"
         if weights:
@@ -164,7 +165,7 @@ def _is_inlined(node: fx.Node) -> bool:
     A `reshape` may copy, so it must not move past an operator, which may write into its source.
     """
     if _is_integer(node):
-        return not node.meta.get("named")
+        return not PlanInfo(node).is_named
     if len(node.users) != 1 or not _is_view(node) or node.target is aten.flatten.using_ints:
         return False
     (user,) = node.users

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import operator
 
+import torch
 from torch import fx
 
 from snugfit.plugin import Along, TensorMetadata
 from snugfit_autochunk._emit.builder import Writer
 from snugfit_autochunk._emit.index import Index
-from snugfit_autochunk._passes.editing import aten
+
+aten = torch.ops.aten
 
 Number = Index | int
 Span = tuple[Number, Number]

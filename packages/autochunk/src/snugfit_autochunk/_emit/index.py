@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import fx
 
+from snugfit_autochunk._graphs import PlanInfo
+
 
 class Index:
     """A constant plus multiples of nodes. Being linear, `stop - start` simplifies to a plain number."""
@@ -50,7 +52,7 @@ class Arithmetic:
             node = self._made[function, *args] = self._graph.create_node(
                 "call_function", function, args, name=name
             )
-            node.meta["named"] = name is not None
+            PlanInfo(node).is_named = name is not None
         return self._made[function, *args]
 
     def node(self, index: Index | int) -> fx.Node | int:

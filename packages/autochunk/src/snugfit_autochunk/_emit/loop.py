@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.planning import analyse
 from snugfit.plugin import Cost, GraphFacts
-from snugfit_autochunk._hooks import analyse
 
 
 class Loop:
@@ -43,7 +44,7 @@ class Loop:
     def trips(self, device: torch.device) -> Iterator[tuple[GraphFacts, int]]:
         position = next(iter(self.body.nodes))
         for start, count in sorted(self.samples().items(), reverse=True):
-            position.meta["tensor_meta"] = start
+            NodeInfo(position).tensor_meta = start
             yield analyse(self.body, device), count
 
     def cost(self, device: torch.device) -> Cost:

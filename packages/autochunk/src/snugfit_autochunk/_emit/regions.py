@@ -6,18 +6,22 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, cast
 
+import torch
 from torch import fx
 
-from snugfit._graph.values import TensorMetadata, dense_strides, memory_order, named_arguments, substitute
-from snugfit.plugin import Along, Cost, Part
+from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.operators import dense_strides, memory_order, named_arguments, substitute
+from snugfit.plugin import Along, Cost, Part, TensorMetadata
 from snugfit_autochunk._emit.builder import Builder, Writer
 from snugfit_autochunk._emit.cutter import Cutter, Span
 from snugfit_autochunk._emit.index import Index
 from snugfit_autochunk._emit.loop import Loop
-from snugfit_autochunk._passes.editing import aten, label
+from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.flow import Halo, Passage, Trail, added
 from snugfit_autochunk._search.program import Operand
 from snugfit_autochunk._search.region import Host, Region
+
+aten = torch.ops.aten
 
 
 def build_region(
@@ -57,8 +61,10 @@ class _RegionBuilder:
         loop = Loop(self._body.graph, region.extent, self._chunk, region.widest_halo, self._title())
         sources = self._body.sources
         node = self._outer.add(schedule.steps[region.end - 1].node, loop, sources, {}, "loop")
-        node.meta["cost"] = finish_loop(loop)
-        node.meta["writes"] = [at for at, source in enumerate(sources) if source.meta.pop("is_buffer", False)]
+        NodeInfo(node).cost = finish_loop(loop)
+        NodeInfo(node).writes = [at for at, source in enumerate(sources) if PlanInfo(source).is_buffer]
+        for source in sources:
+            PlanInfo(source).is_buffer = False
         for action in self._afterwards:
             action()
         for value in sorted(self._whole):
@@ -66,7 +72,7 @@ class _RegionBuilder:
         return node
 
     def _title(self) -> str:
-        modules = [self._schedule.steps[at].node.meta.get("module", "") for at in sorted(self._region.looped)]
+        modules = [NodeInfo(self._schedule.steps[at].node).module for at in sorted(self._region.looped)]
         levels = zip(*(module.split(".") for module in modules), strict=False)
         shared = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
         named = [module for module in modules if module]
@@ -166,11 +172,11 @@ class _RegionBuilder:
         buffer = self._outer.add(
             origin, aten.empty_strided.default, (list(value.shape), list(value.stride)), options, name
         )
-        buffer.meta["tensor_meta"] = value
+        NodeInfo(buffer).tensor_meta = value
         return buffer
 
     def _target(self, buffer: fx.Node) -> fx.Node:
-        buffer.meta["is_buffer"] = True
+        PlanInfo(buffer).is_buffer = True
         return self._body.input(buffer)
 
     def _write(self, value: int, host: Host | None) -> None:
@@ -226,7 +232,7 @@ class _RegionBuilder:
                     node, aten.full.default, (list(total.shape), start), options, label(node, "total")
                 )
             )
-            state[-1].meta["tensor_meta"] = total._replace(stride=dense_strides(total.shape))
+            NodeInfo(state[-1]).tensor_meta = total._replace(stride=dense_strides(total.shape))
         reduction.merge(self._body.emitter(node), [self._target(total) for total in state], partial)
 
         def finish() -> None:
@@ -236,7 +242,7 @@ class _RegionBuilder:
                     laid_out = self._allocate(node, whole, node.name)
                     emit(aten.copy_.default, laid_out, result)
                     result = laid_out
-                result.meta["tensor_meta"] = whole
+                NodeInfo(result).tensor_meta = whole
                 self._whole[value] = result
 
         self._afterwards.append(finish)

@@ -19,7 +19,7 @@ Refinement = tuple[int, int]
 """Factors for `outer` and `inner`: a coarser loop that could pass where this one could not."""
 
 
-class Use(NamedTuple):
+class AxisUse(NamedTuple):
     """A loop over an operator's axis, which it sees as `(outer, units, inner)`."""
 
     axis: int
@@ -32,7 +32,7 @@ class Passage:
     """How the axis passes through one operator or view."""
 
     axis: Axis
-    use: Use
+    use: AxisUse
     output: Along | None
     inputs: tuple[Along | None, ...]
     halo: Halo
@@ -64,11 +64,11 @@ def added(a: Halo, b: Halo) -> Halo:
     return a[0] + b[0], a[1] + b[1]
 
 
-def allows(axis: Axis, use: Use) -> bool:
+def allows(axis: Axis, use: AxisUse) -> bool:
     return use.outer == 1 or (axis.size % use.outer == 0 and axis.halo is None and not axis.positional)
 
 
-def _passage(axis: Axis, use: Use) -> Passage:
+def _passage(axis: Axis, use: AxisUse) -> Passage:
     def scaled(place: Along | None) -> Along | None:
         return place and Along(place.dim, place.outer * use.outer, place.inner * use.inner)
 
@@ -76,7 +76,7 @@ def _passage(axis: Axis, use: Use) -> Passage:
     return Passage(axis, use, scaled(axis.output), tuple(map(scaled, axis.inputs)), (before, after))
 
 
-def _use_for(axes: Sequence[Axis], place: Along) -> Use | None:
+def _use_for(axes: Sequence[Axis], place: Along) -> AxisUse | None:
     for at, axis in enumerate(axes):
         output = axis.output
         if (
@@ -85,7 +85,7 @@ def _use_for(axes: Sequence[Axis], place: Along) -> Use | None:
             and not place.outer % output.outer
             and not place.inner % output.inner
         ):
-            use = Use(at, place.outer // output.outer, place.inner // output.inner)
+            use = AxisUse(at, place.outer // output.outer, place.inner // output.inner)
             if allows(axis, use):
                 return use
     return None
@@ -104,7 +104,7 @@ class Flows:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._by_use: dict[tuple[int, Use], Flow] = {}
+        self._by_use: dict[tuple[int, AxisUse], Flow] = {}
         self._by_place: dict[tuple[int, Along], Flow | tuple[Refinement, ...]] = {}
 
     def producing(self, step: Operation, place: Along) -> Flow | tuple[Refinement, ...]:
@@ -116,7 +116,7 @@ class Flows:
             self._by_place[key] = tuple(_refinements(axes, place)) if use is None else self.using(step, use)
         return self._by_place[key]
 
-    def using(self, step: Operation, use: Use) -> Flow:
+    def using(self, step: Operation, use: AxisUse) -> Flow:
         if (step.kind, use) not in self._by_use:
             passage = _passage(self._program.axes(step.node)[use.axis], use)
             refinements: list[Refinement] = []

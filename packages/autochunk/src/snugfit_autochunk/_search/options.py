@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit_autochunk._search.flow import Flows, Use, allows
+from snugfit_autochunk._search.flow import AxisUse, Flows, allows
 from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces, StepCosts, Vector, chunk_sizes
 from snugfit_autochunk._search.region import Region
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
@@ -21,7 +21,7 @@ _NESTING_BYTES, _NESTING_GAIN, _NESTING_SLOWDOWN = 1 << 14, 32, 8
 
 
 @dataclass(eq=False)
-class Options:
+class LoopOptions:
     """Parallel arrays, an entry for each option."""
 
     lengths: NDArray[np.int64]
@@ -31,7 +31,7 @@ class Options:
     seconds: Vector
     chunks: NDArray[np.int64]
     nested: NDArray[np.bool_]
-    uses: list[Use]
+    uses: list[AxisUse]
     checked: NDArray[np.bool_]
     """Whether the need is known not to be too low."""
 
@@ -48,26 +48,26 @@ class _Row(NamedTuple):
 
 def options_ending(
     schedule: Schedule, flows: Flows, pieces: Pieces, end: int, only: Collection[int] | None, most_trips: int
-) -> Options | None:
+) -> LoopOptions | None:
     """`only` limits the search to those axes of the last step."""
     axes = schedule.program.axes(schedule.steps[end - 1].node)
-    uses = [Use(number) for number in range(len(axes)) if only is None or number in only]
+    uses = [AxisUse(number) for number in range(len(axes)) if only is None or number in only]
     rows: list[_Row] = []
-    each_use: list[Use] = []
+    each_use: list[AxisUse] = []
     for use in uses:  # The list grows as coarser loops are found to reach further.
         region = Region(schedule, flows, end, use)
         for row in _Estimate(region, pieces, most_trips).rows():
             rows.append(row)
             each_use += [use] * len(row.chunks)
         for outer, inner in sorted(region.refinements):
-            finer = Use(use.axis, use.outer * outer, use.inner * inner)
+            finer = AxisUse(use.axis, use.outer * outer, use.inner * inner)
             divides = outer == 1 or region.extent % (outer * inner) == 0
             if divides and region.extent > outer * inner and allows(axes[use.axis], finer):
                 uses += [finer] * (finer not in uses and len(uses) < _MOST_USES)
     if not rows:
         return None
     counts = [len(row.chunks) for row in rows]
-    return Options(
+    return LoopOptions(
         lengths=np.repeat([row.length for row in rows], counts),
         needs=np.ceil(np.concatenate([row.needs for row in rows])),
         seconds=np.concatenate([row.seconds for row in rows]),

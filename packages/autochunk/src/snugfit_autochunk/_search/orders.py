@@ -12,7 +12,7 @@ from snugfit_autochunk._search.program import Operation, Program
 
 # A tensor that is this many times smaller than another does not count beside it.
 _SMALL = 8
-_CHEAP_FLOPS_PER_ELEMENT, _MOST_REDONE, _MOST_DEFERRED = 16, 32, 100
+_CHEAP_FLOPS_PER_ELEMENT, _MOST_REMATERIALISED, _MOST_DEFERRED = 16, 32, 100
 
 
 def orders_of(program: Program) -> list[list[Operation]]:
@@ -55,7 +55,7 @@ class _Laziness:
         self._inputs_change = any(storage.op == "placeholder" for storage in program.written)
         self._largest = max((step.facts.allocated_bytes for step in program.operations), default=0)
         self._cones: dict[Operation, tuple[frozenset[Operation], float]] = {}
-        self.redone: set[Operation] = set()
+        self.rematerialised: set[Operation] = set()
         self.weight: dict[Operation, tuple[int, int]] = {}
         """For each operation that can wait: the bytes and the operations that wait with it."""
         for step in program.operations:
@@ -79,13 +79,13 @@ class _Laziness:
         shrinks = any(self.program.size(each.storage) >= 2 * size for each in step.operands)
         worth_it = cone is not None and size * _SMALL * _SMALL >= self._largest
         if len(readers) > 1 and worth_it and cone and cone[1] >= self._last_read[step.node]:
-            self.redone.add(step)
+            self.rematerialised.add(step)
         elif len(readers) > 1 or (shrinks and not (cone and cone[1] == math.inf)):
             return
         makers = {self.maker.get(each.storage) for each in step.operands}
         waiting = [self.weight[maker] for maker in makers if maker in self.weight]
         count = 1 + sum(each[1] for each in waiting)
-        if count <= _MOST_DEFERRED or step in self.redone:
+        if count <= _MOST_DEFERRED or step in self.rematerialised:
             self.weight[step] = size + sum(each[0] for each in waiting), count
 
     def _cone(self, step: Operation) -> tuple[frozenset[Operation], float] | None:
@@ -106,7 +106,7 @@ class _Laziness:
                 cone, until = cone | self._cones[maker][0], min(until, self._cones[maker][1])
             else:
                 until = min(until, self._last_read[storage])
-        return (cone, until) if len(cone) <= _MOST_REDONE else None
+        return (cone, until) if len(cone) <= _MOST_REMATERIALISED else None
 
     def mixes(self, step: Operation) -> bool:
         """Whether it is a product of activations, so that a loop over one operand needs another whole."""
@@ -114,7 +114,7 @@ class _Laziness:
         size = getattr(step.facts.value, "numel", 0)
         return len(activations) > 1 and step.facts.cost.flops > 2 * size > 0
 
-    def is_remade_with(self, step: Operation, reader: Operation) -> bool:
+    def is_rematerialised_with(self, step: Operation, reader: Operation) -> bool:
         return step in self._cones and self._counts_beside(step.node, reader)
 
     def _counts_beside(self, storage: fx.Node, reader: Operation) -> bool:
@@ -129,7 +129,7 @@ class _Ordering:
         self._order: list[Operation] = []
         self._made: set[Operation] = set()
         self._fresh: set[Operation] = set()
-        """The operations to be redone whose latest result may still be used."""
+        """The operations to be rematerialised whose latest result may still be used."""
 
     def run(self) -> list[Operation]:
         for step in self._lazy.program.operations:
@@ -145,10 +145,10 @@ class _Ordering:
         if not mixes:
             waiting.sort(key=lambda maker: -lazy.weight[maker][0])
         for maker in reversed(waiting) if mixes and self._backwards else waiting:
-            if maker in lazy.redone:
+            if maker in lazy.rematerialised:
                 needed = maker not in self._fresh
             else:
-                needed = maker not in self._made or (again and lazy.is_remade_with(maker, step))
+                needed = maker not in self._made or (again and lazy.is_rematerialised_with(maker, step))
             if needed:
                 self._place(maker)
             if mixes:

@@ -12,16 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import fx
 
-from snugfit._graph.infer import infer
-from snugfit._graph.values import (
-    TensorMetadata,
+from snugfit.internal.operators import (
     dense_strides,
+    infer,
     instances,
     memory_order,
     named_arguments,
     substitute,
 )
-from snugfit.plugin import Along, GraphFacts, OpCall, Part
+from snugfit.plugin import Along, GraphFacts, OpCall, Part, TensorMetadata
 from snugfit_autochunk._search.flow import Flow, Passage, Trail
 from snugfit_autochunk._search.program import Operand, Operation, Program
 

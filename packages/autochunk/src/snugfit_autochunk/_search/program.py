@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, cast
 
 import torch
 from torch import fx
 
-from snugfit._graph.effects import has_effect, is_operator, sibling
-from snugfit._graph.emitter import if_known
-from snugfit._graph.values import TensorMetadata, instances, is_dense, same_layout
-from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall
-from snugfit_autochunk._hooks import axes_of
-from snugfit_autochunk._passes.editing import aten, operator_of, written_storages
+from snugfit.internal.graphs import NodeInfo, has_effect, if_known, is_operator, sibling
+from snugfit.internal.operators import instances, is_dense, same_layout
+from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall, TensorMetadata, axes_of
+from snugfit_autochunk._graphs import operator_of, written_storages
+
+aten = torch.ops.aten
 
 _COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
 _ACTIVATIONS = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu"}
@@ -64,6 +65,16 @@ class Program:
         self.operations = [self._operation(node) for node in calls if not self.is_derived(node)]
         self.outputs = [self.operand(node) for node in graph.output_node().all_input_nodes]
 
+    @cached_property
+    def outline(self) -> str:
+        """Equal for programs in which the same orders are valid."""
+        makers = {result: at for at, step in enumerate(self.operations) for result in step.results}
+        steps = [
+            (operator_of(step.node).__name__, *(makers.get(each.storage) for each in step.operands))
+            for step in self.operations
+        ]
+        return hashlib.sha256(repr(steps).encode()).hexdigest()
+
     def value(self, node: fx.Node) -> Any:
         return self.facts.nodes[node].value
 
@@ -91,7 +102,7 @@ class Program:
         symbolic = any(isinstance(self.value(each), int) for each in node.all_input_nodes)
         if (call, symbolic) not in self._axes:
             # An enclosing loop's index among the arguments would be frozen by a rule that rewrites them.
-            axes = axes_of(call)
+            axes = axes_of(call) if call else ()
             self._axes[call, symbolic] = [
                 a for a in axes if not symbolic or (a.apply is None and a.halo is None)
             ]
@@ -127,7 +138,7 @@ class Program:
 
     def _call_key(self, node: fx.Node) -> Hashable:
         reads_index = len(node.all_input_nodes) > len(set(self.tensors_of(node)))
-        return self.facts.nodes[node].call or node.meta.get("kind") or node, reads_index
+        return self.facts.nodes[node].call or NodeInfo(node).kind or node, reads_index
 
     def _overwritable(self, node: fx.Node) -> tuple[int, ...]:
         has_form = is_operator(node.target) and in_place_form(node.target) is not None

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from snugfit._graph.values import TensorMetadata
-from snugfit.plugin import Along
-from snugfit_autochunk._search.flow import Flow, Flows, Halo, Refinement, Use, added, allows, widest
+from snugfit.plugin import Along, TensorMetadata
+from snugfit_autochunk._search.flow import AxisUse, Flow, Flows, Halo, Refinement, added, allows, widest
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
 
 Demand = tuple[Along, Halo] | None
@@ -45,7 +44,7 @@ class Host:
 class Region:
     """The steps `start:end` of a schedule, as a loop of `extent` units."""
 
-    def __init__(self, schedule: Schedule, flows: Flows, end: int, use: Use) -> None:
+    def __init__(self, schedule: Schedule, flows: Flows, end: int, use: AxisUse) -> None:
         self.schedule, self._flows, self.end, self.start = schedule, flows, end, end - 1
         flow = flows.using(schedule.steps[end - 1], use)
         self.extent = -(-flow.passage.axis.size // (use.outer * use.inner))
@@ -99,7 +98,7 @@ class Region:
             units, rest = divmod(axis.size, self.extent)
             # A weight's gradient sums over batch and time as one axis, of which the loop may take either.
             for outer in sorted({1, *self._outers}) if not rest else ():
-                use = Use(number, outer, units // outer)
+                use = AxisUse(number, outer, units // outer)
                 if units % outer == 0 and allows(axis, use):
                     flow = self._flows.using(step, use)
                     if self._meets(at, flow, [_LOOKAHEAD]):
@@ -190,7 +189,7 @@ def _layout(value: TensorMetadata, place: Along | None) -> tuple[object, ...]:
     return value.shape, strides, value.dtype, value.device, place
 
 
-def region_at(schedule: Schedule, flows: Flows, start: int, end: int, use: Use) -> Region:
+def region_at(schedule: Schedule, flows: Flows, start: int, end: int, use: AxisUse) -> Region:
     region = Region(schedule, flows, end, use)
     while region.start > start and region.grow():
         pass

@@ -11,34 +11,33 @@ is the same program with the largest peak in place of the sum.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit_autochunk._search.flow import Flows, Use
-from snugfit_autochunk._search.options import Options, options_ending
+from snugfit.internal.memory import Point
+from snugfit_autochunk._search.decisions import LoopEnds
+from snugfit_autochunk._search.flow import AxisUse, Flows
+from snugfit_autochunk._search.options import LoopOptions, options_ending
 from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.region import Region, region_at
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
 
-Structure = Mapping[tuple[int, int], frozenset[int]]
-"""For each (order, cut) at which a plan ends a loop: the axes that it loops over."""
-
 
 @dataclass(frozen=True, slots=True)
-class Edge:
+class Hop:
     order: int
     start: int
     end: int
-    options: Options | None = None
+    options: LoopOptions | None = None
     """None for a plain step."""
     choice: int = 0
 
     @property
-    def use(self) -> Use:
+    def use(self) -> AxisUse:
         assert self.options is not None
         return self.options.uses[self.choice]
 
@@ -56,7 +55,13 @@ class Catalogue:
 
     def __init__(self, program: Program) -> None:
         self.program, self.flows, self.pieces = program, Flows(program), Pieces(program)
-        self.families: dict[object, Options | None] = {}
+        self.families: dict[object, LoopOptions | None] = {}
+        self._schedules: dict[tuple[int, ...], Schedule] = {}
+
+    def schedule(self, order: Sequence[int]) -> Schedule:
+        if (key := tuple(order)) not in self._schedules:
+            self._schedules[key] = Schedule(self.program, [self.program.operations[at] for at in order])
+        return self._schedules[key]
 
 
 class Selector:
@@ -64,7 +69,7 @@ class Selector:
         self,
         catalogue: Catalogue,
         schedules: Sequence[Schedule],
-        structure: Structure | None = None,
+        structure: LoopEnds | None = None,
         report: Callable[[float], None] | None = None,
     ) -> None:
         self.schedules = schedules
@@ -75,7 +80,7 @@ class Selector:
         self._report = report
         self._signatures = [schedule.signatures() for schedule in self.schedules]
         self._families = catalogue.families
-        self._options: dict[tuple[int, int], Options | None] = {}
+        self._options: dict[tuple[int, int], LoopOptions | None] = {}
         numbers: dict[object, int] = {}
         states = [schedule.states() for schedule in self.schedules]
         self._states = [np.array([numbers.setdefault(s, len(numbers)) for s in each]) for each in states]
@@ -90,31 +95,31 @@ class Selector:
         self._last = sorted({int(each[-1]) for each in self._states})
         self._recent_peaks = [_recent_maxima(schedule.peaks) for schedule in self.schedules]
 
-    def region(self, edge: Edge) -> Region:
+    def region(self, edge: Hop) -> Region:
         return region_at(self.schedules[edge.order], self._flows, edge.start, edge.end, edge.use)
 
-    def peak_of(self, edge: Edge) -> float:
+    def peak_of(self, edge: Hop) -> float:
         schedule = self.schedules[edge.order]
         if edge.options is None:
             return schedule.peaks[edge.start]
         return float(schedule.live[edge.end] + edge.options.needs[edge.choice])
 
-    def seconds_of(self, edge: Edge) -> float:
+    def seconds_of(self, edge: Hop) -> float:
         if edge.options is None:
             return self.schedules[edge.order].steps[edge.start].facts.cost.seconds
         return float(edge.options.seconds[edge.choice])
 
-    def fastest(self, budget: float) -> list[Edge] | None:
+    def fastest(self, budget: float) -> list[Hop] | None:
         """None if nothing fits."""
         seconds = np.full(self._count, math.inf)
         seconds[0] = 0.0
-        via: dict[int, Edge] = {}
+        via: dict[int, Hop] = {}
         for order, cut, schedule, states in self._visits():
             best, edge = seconds[states[cut]], None
             if schedule.peaks[cut - 1] <= budget:
                 plain = seconds[states[cut - 1]] + schedule.steps[cut - 1].facts.cost.seconds
                 if plain < best:
-                    best, edge = plain, Edge(order, cut - 1, cut)
+                    best, edge = plain, Hop(order, cut - 1, cut)
             if options := self._ending(order, cut, budget, budget):
                 fits = (options.needs <= budget - schedule.live[cut]) & (
                     self.allows_nesting | ~options.nested
@@ -122,7 +127,7 @@ class Selector:
                 totals = np.where(fits, seconds[states[cut - options.lengths]] + options.seconds, math.inf)
                 if totals[choice := int(totals.argmin())] < best:
                     start = cut - int(options.lengths[choice])
-                    best, edge = totals[choice], Edge(order, start, cut, options, choice)
+                    best, edge = totals[choice], Hop(order, start, cut, options, choice)
             if edge is not None:
                 seconds[states[cut]], via[int(states[cut])] = best, edge
         state = min(self._last, key=seconds.__getitem__)
@@ -133,6 +138,14 @@ class Selector:
             path.append(via[state])
             state = int(self._states[path[-1].order][path[-1].start])
         return path[::-1]
+
+    def curve(self, most_bytes: float, least_bytes: float, ratio: float) -> Iterator[Point[list[Hop]]]:
+        """Paths of at most `ratio` times the bytes of the one before, until one is within `least_bytes`."""
+        while most_bytes > least_bytes:
+            if (path := self.fastest(max(most_bytes * ratio, least_bytes))) is None:
+                return
+            most_bytes = max(map(self.peak_of, path), default=0)
+            yield Point(math.ceil(most_bytes), sum(map(self.seconds_of, path)), path)
 
     def smallest(self) -> float:
         """The least budget that some path fits. Cuts with much alive are searched only if they must be."""
@@ -162,7 +175,7 @@ class Selector:
                 self._report(done / len(self._cuts))
             yield order, cut, self.schedules[order], self._states[order]
 
-    def _ending(self, order: int, cut: int, above: float, cap: float) -> Options | None:
+    def _ending(self, order: int, cut: int, above: float, cap: float) -> LoopOptions | None:
         """The loops that end at a cut with at most `cap` alive, if a step before it needs over `above`."""
         schedule = self.schedules[order]
         if schedule.live[cut] > cap or self._recent_peaks[order][cut - 1] <= above:
@@ -171,7 +184,7 @@ class Selector:
             self._options[order, cut] = self._search(order, cut)
         return self._options[order, cut]
 
-    def _search(self, order: int, cut: int) -> Options | None:
+    def _search(self, order: int, cut: int) -> LoopOptions | None:
         schedule, only = self.schedules[order], None
         if self._structure is not None and (only := self._structure.get((order, cut))) is None:
             return None
@@ -199,7 +212,3 @@ def _recent_maxima(peaks: Sequence[int]) -> list[int]:
     padded = np.array([0] * (LONGEST_LOOP - 1) + [*peaks, 0])
     maxima: list[int] = np.lib.stride_tricks.sliding_window_view(padded, LONGEST_LOOP).max(axis=1).tolist()
     return maxima
-
-
-def structure_of(path: Sequence[Edge]) -> Structure:
-    return {(edge.order, edge.end): frozenset([edge.use.axis]) for edge in path if edge.options}

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from snugfit._call import objects
-from snugfit._graph.settings import Settings
+from snugfit._hardware.settings import Settings
+from snugfit._python import objects
 
 # An integer this small is taken for a flag or a mode; a larger one may be a length that grows.
 _LARGEST_FLAG = 8

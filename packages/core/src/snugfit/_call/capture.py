@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,14 +13,6 @@ from snugfit._call.call import Call
 
 RunPart = Callable[[fx.Graph, Sequence[torch.Tensor], int], Sequence[torch.Tensor]]
 """`run(graph, inputs, held_bytes)` runs one part of a call, which already holds `held_bytes`."""
-
-
-class _Activity(threading.local):
-    tracing = False
-    """This thread is running a model's Python on tensors with no data."""
-
-
-ACTIVITY = _Activity()
 
 
 @dataclass(frozen=True)

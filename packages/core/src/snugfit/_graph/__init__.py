@@ -1,1 +1,1 @@
-"""What every stage says about a graph: values, operator calls, facts and axes."""
+"""The one form of a graph that all stages share: its nodes' fields, its facts, and ways to edit it."""

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._graph.values import named_arguments
+from snugfit._graph.nodes import NodeInfo
+from snugfit._operators.values import named_arguments
 
 aten = torch.ops.aten
 
@@ -21,7 +22,7 @@ _UPDATES_STATISTICS = {
     aten.instance_norm.default: "use_input_stats",
 }
 # Tagged as random, but they draw only when this argument is not zero.
-_DRAWS_IF = {
+_IS_RANDOM_IF = {
     aten.scaled_dot_product_attention.default: "dropout_p",
     aten._scaled_dot_product_flash_attention_for_cpu.default: "dropout_p",
     aten.dropout.default: "train",
@@ -56,13 +57,13 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def is_random(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    if op in _DRAWS_IF:
-        return bool(named_arguments(op, args, kwargs)[_DRAWS_IF[op]])
+    if op in _IS_RANDOM_IF:
+        return bool(named_arguments(op, args, kwargs)[_IS_RANDOM_IF[op]])
     return _is_seeded(op)
 
 
 def is_differentiable(graph: fx.Graph) -> bool:
-    return any(node.meta.get("requires_grad") for node in graph.nodes if node.op == "call_function")
+    return any(NodeInfo(node).requires_grad for node in graph.nodes if node.op == "call_function")
 
 
 def is_foreign(op: Any) -> bool:
@@ -85,8 +86,12 @@ def has_effect(node: fx.Node) -> bool:
     """A random operator advances its generator, and one with no result is an assertion."""
     op: Any = node.target
     if not is_operator(op):
-        return op is not operator.getitem and (not node.meta.get("repeatable") or node.meta["draws"])
-    if is_foreign(op) or is_random(op, node.args, node.kwargs) or not op._schema.returns:
+        return op is not operator.getitem and (not NodeInfo(node).repeatable or NodeInfo(node).draws)
+    if (
+        (is_foreign(op) and not NodeInfo(node).repeatable)
+        or is_random(op, node.args, node.kwargs)
+        or not op._schema.returns
+    ):
         return True
     return bool(written_arguments(op, node.args, node.kwargs))
 

@@ -13,7 +13,14 @@ from typing import Any
 import torch
 
 from snugfit._graph.layouts import channels_last_strides
-from snugfit._graph.values import OpCall, TensorMetadata, dense_strides, has_strides, is_contiguous, is_dense
+from snugfit._operators.values import (
+    OpCall,
+    TensorMetadata,
+    dense_strides,
+    has_strides,
+    is_contiguous,
+    is_dense,
+)
 
 # These make a tensor of a Python number, which then counts as an operand of another shape.
 _WRAPS_NUMBERS = {"add", "sub", "rsub", "mul", "div", "where", "eq", "ne", "lt", "le", "gt", "ge"}

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit._graph.facts import node_name
+from snugfit._graph.effects import is_random, sibling
+from snugfit._graph.facts import GraphFacts
 from snugfit._graph.infer import Inferred, infer
-from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
+from snugfit._graph.nodes import NodeInfo, node_name
+from snugfit._operators.values import OpCall, TensorMetadata, instances, substitute
 
 aten = torch.ops.aten
-PROVENANCE = ("module", "source")
 
 
 class Emitter:
-    """Calling it adds an operator at the end of `graph`. `meta` is put on each new node.
+    """Calling it adds an operator at the end of `graph`. `stamp`'s fields are put on each new node.
 
     An operator with several results gives a tuple of nodes, with None for a result that it leaves out.
     """
 
-    def __init__(self, graph: fx.Graph, meta: Mapping[str, Any] | None = None) -> None:
-        self.graph, self.meta = graph, dict(meta or {})
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph, self.stamp = graph, NodeInfo()
 
     def value(self, node: fx.Node) -> TensorMetadata:
-        value: TensorMetadata = node.meta["tensor_meta"]
+        value: TensorMetadata = NodeInfo(node).tensor_meta
         return value
 
     def one(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -50,9 +51,10 @@ class Emitter:
         )
 
     def add(self, target: Any, args: Any, kwargs: Any, name: str, value: Any) -> fx.Node:
-        label = node_name(self.meta.get("module", ""), name)
+        label = node_name(self.stamp.module, name)
         node = self.graph.create_node("call_function", target, tuple(args), kwargs, label)
-        node.meta.update(self.meta, tensor_meta=value)
+        (info := NodeInfo(node)).update(self.stamp)
+        info.tensor_meta = value
         return node
 
     def reshape(self, node: fx.Node, shape: Sequence[int]) -> fx.Node:
@@ -76,10 +78,6 @@ class Emitter:
         return self.permute(dense, [order.index(dim) for dim in range(len(order))])
 
 
-def provenance(node: fx.Node) -> dict[str, Any]:
-    return {key: node.meta[key] for key in PROVENANCE if key in node.meta}
-
-
 def if_known(call: OpCall) -> Inferred | None:
     """For a call that a rewrite would like to make. The in-place and the pure form of an operator are
     separate kernels, so one may refuse what the other takes."""
@@ -87,3 +85,45 @@ def if_known(call: OpCall) -> Inferred | None:
         return infer(call)
     except (RuntimeError, TypeError, ValueError):
         return None
+
+
+def value_of(node: Any, facts: GraphFacts) -> Any:
+    return facts.nodes[node].value if node in facts.nodes else NodeInfo(node).tensor_meta
+
+
+class Editor(Emitter):
+    """Calling it adds an operator before `anchor`, as if from the same line of the model."""
+
+    def __init__(self, anchor: fx.Node, facts: GraphFacts) -> None:
+        super().__init__(anchor.graph)
+        self._anchor, self._facts, info = anchor, facts, NodeInfo(anchor)
+        self.stamp = stamp = info.provenance()
+        stamp.origin, stamp.backward, stamp.late = info.origin, info.backward, info.late
+
+    def value(self, node: fx.Node) -> TensorMetadata:
+        value: TensorMetadata = value_of(node, self._facts)
+        return value
+
+    def add(self, target: Any, args: Any, kwargs: Any, name: str, value: Any) -> fx.Node:
+        with self.graph.inserting_before(self._anchor):
+            return super().add(target, args, kwargs, name, value)
+
+
+def out_of_place(call: OpCall) -> tuple[Any, TensorMetadata] | None:
+    """The operator that returns what this call writes into its first argument, and that result."""
+    op, name = call.op, call.op.overloadpacket.__name__
+    if not name.endswith("_") or torch.Tag.inplace_view in op.tags or is_random(op, call.args, call.kwargs):
+        return None
+    pure = aten.zeros_like.default if op is aten.zero_.default else sibling(op, name[:-1])
+    found = None if pure is None else if_known(OpCall(pure, call.args, call.kwargs))
+    if found is None or found.aliases != (None,) or found.output.shape != call.inputs[0].shape:
+        return None
+    return pure, found.output
+
+
+def as_copied(emit: Emitter, source: Any, target: TensorMetadata) -> fx.Node | None:
+    """A view of what `target.copy_(source)` writes. `aten.copy` would clone all the storage of a view."""
+    given = emit.value(source) if isinstance(source, fx.Node) else None
+    if given is None or given.device != target.device or given.ndim > target.ndim:
+        return None
+    return emit.one(aten.expand.default, emit.cast(source, target.dtype), list(target.shape))

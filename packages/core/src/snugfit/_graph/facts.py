@@ -1,34 +1,18 @@
-"""What analysis knows about a graph, and what fitting makes of it."""
+"""What analysis knows about a graph."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
 
-from snugfit._graph.lazy_views import NOT_LAZY, LazyBits
-from snugfit._graph.steps import PureCall, TrainingStep, give_results
-from snugfit._graph.values import OpCall
-
-NEAR_MINIMUM = 1.02
-"""The budget "min" allows a peak of this many times the smallest."""
-
-
-@dataclass(frozen=True, slots=True)
-class Cost:
-    """The price of one call. A node whose target is no operator may carry its own in `meta["cost"]`."""
-
-    flops: int = 0
-    temporary_bytes: int = 0
-    """What the kernel holds at its peak, beyond its inputs and outputs."""
-    seconds: float = 0.0
-    doubtful_bytes: int = 0
-    """How many of `temporary_bytes` the kernel may do without, where that is an upper bound."""
-    is_guess: bool = False
-    """`temporary_bytes` is not even known to be an upper bound, so a plan with this call is unverified."""
+from snugfit._graph.nodes import Cost
+from snugfit._graph.steps import give_gradient
+from snugfit._operators.lazy_views import NOT_LAZY, LazyBits
+from snugfit._operators.values import OpCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,75 +71,67 @@ class GraphFacts:
         return sum(facts.cost.seconds for facts in self.nodes.values())
 
 
-@dataclass(frozen=True)
-class LoopSummary:
-    """One loop of a plan, for its table."""
-
-    module: str
-    extent: int
-    chunk: int
-    peak_bytes: int
-    seconds: float
-    start_seconds: float | None = None
-    """Where it lies on the plan's `timeline`."""
-
-
-@dataclass(frozen=True)
-class FittedGraph:
-    """A graph with the inputs, outputs and results of the one given, and a lower peak."""
-
-    module: fx.GraphModule
-    peak_bytes: int
-    seconds: float
-    loops: Sequence[LoopSummary] = ()
-    structure: object = None
-    """Whatever lets the provider fit a similar graph with no search. It must hold no tensor."""
-    notes: Sequence[str] = ()
-    """Sentences for the plan's table."""
-    listing: str | None = None
-    """The Python that runs, where `module.code` only calls it."""
-    timeline: Sequence[tuple[float, int]] = ()
-    """For the picture: the seconds and the peak bytes of each step, in order. The highest is `peak_bytes`."""
-    forward_seconds: float | None = None
-    """In a training step: where on `timeline` the call returns."""
-    unknown: Sequence[fx.Node] = ()
-    """Calls whose workspace is not in `peak_bytes`. A rewrite may have put one in."""
-
-
-def timed(facts: GraphFacts) -> list[tuple[float, int]]:
-    """The seconds and the peak of each node."""
-    return list(zip((known.cost.seconds for known in facts.nodes.values()), facts.timeline, strict=True))
-
-
-def forward_seconds(facts: GraphFacts) -> float | None:
-    """When a joint graph hands its results to the caller; None for any other graph."""
-    seconds = 0.0
-    for node, known in facts.nodes.items():
-        if node.target is give_results:
-            return seconds
-        seconds += known.cost.seconds
-    return None
-
-
-def place_of(node: fx.Node) -> str:
-    """Where in the user's model a node comes from."""
-    module, source = node.meta.get("module"), node.meta.get("source")
-    return f"in {module or 'the top level'}" + (f" ({source})" if source else "")
-
-
-def node_name(module_path: str, operation: str) -> str:
-    """The end of the module's path and the operation, as in `attention_q_linear`."""
-    parts = module_path.split(".")
-    kept = 2
-    while kept < len(parts) and parts[-kept].isdigit():
-        kept += 1
-    name = "_".join([*parts[-kept:], operation.strip("_")]).lstrip("_")
-    return f"layer_{name}" if name[0].isdigit() else name
-
-
 def describe_tensor(node: fx.Node, facts: NodeFacts) -> str:
     shape = getattr(facts.value, "shape", None)
     if shape is None:
         return node.name
     dtype = str(facts.value.dtype).removeprefix("torch.")
     return f"{node.name} {dtype}[{', '.join(map(str, shape))}]"
+
+
+class Differentiate(Protocol):
+    def __call__(self, forward: fx.Graph, seeds: Sequence[int], *, divided: bool, early: bool) -> fx.Graph:
+        """The joint graph of `forward`, or of a rewritten copy of it, given cotangents for results `seeds`.
+
+        It writes into nothing, and returns what stays alive after it. With `divided`, even dropouts can be
+        looped over, but they draw otherwise. With `early`, the seed is a scalar whose gradient is taken as 1,
+        so the backward pass need not wait for the caller, who must scale what it gives.
+
+        A node's `meta` has `origin`, the position in `forward` that it stems from, and may have the flags
+        `backward`, `is_seed`, `late`, `repeatable`, `draws` and `holds_operands`.
+        """
+
+
+@dataclass(frozen=True)
+class PureCall:
+    """A call as data flow, as in `TrainingStep`, but a batch norm still updates its own statistics."""
+
+    forward: fx.Graph
+    epilogue: fx.Graph
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
+class TrainingStep:
+    forward: fx.Graph
+    """The call with no write into any tensor. Its results share no memory with each other or the inputs.
+    Gradients stop only at `detach`, and `meta["needs_gradient"]` marks the nodes that they reach."""
+    epilogue: fx.Graph
+    """From the inputs and those results to the call's outputs. It makes the call's writes into its inputs."""
+    written: Sequence[int]
+    """The inputs that the call writes into."""
+    differentiable: Sequence[int]
+    """The results that require a gradient."""
+    seeds: Sequence[int]
+    """Those that a backward pass most likely starts from: all but the ones that only lead to a scalar."""
+    inner: Sequence[int]
+    """The call's outputs from which others are computed."""
+    is_linear: bool
+    """No hook or custom `Function` could make its gradients anything but proportional to the seeds'."""
+    obstacle: str | None
+    """Why `forward` does not do quite what the call does, so that it can be priced but must not run."""
+    differentiate: Differentiate
+    eager: GraphFacts
+    """Of the joint graph of what autograd itself does."""
+    saved_bytes: int
+    """What autograd holds between the two passes, besides the results."""
+    gradient_bytes: int
+    """The gradients that are new: those that are added to an existing `.grad` are not."""
+    backward_bytes: int
+    """The most that the backward pass holds besides those: activations' gradients, and temporaries."""
+
+
+def new_gradients(joint: Mapping[fx.Node, NodeFacts]) -> set[fx.Node]:
+    """The storages that a joint graph hands over and leaves alive. The others are added to a `.grad`."""
+    given = {joint[node.all_input_nodes[0]].storage for node in joint if node.target is give_gradient}
+    return given.intersection(joint[node].storage for node in next(reversed(list(joint))).all_input_nodes)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import compress
@@ -13,11 +11,11 @@ import torch
 
 from snugfit._graph.elementwise import elementwise_strides, is_iterated
 from snugfit._graph.layouts import KEEPS_ELEMENTS, OUTPUT_LAYOUTS, attention_backend
-from snugfit._graph.lazy_views import LazyBits, lazy_bits
-from snugfit._graph.settings import Settings
-from snugfit._graph.values import OpCall, TensorMetadata, instances, substitute
-
-META, CPU = torch.device("meta"), torch.device("cpu")
+from snugfit._hardware.devices import CPU, META, concrete_device
+from snugfit._hardware.settings import Settings
+from snugfit._operators.lazy_views import LazyBits, lazy_bits
+from snugfit._operators.values import OpCall, TensorMetadata, instances, substitute
+from snugfit._torch_private import plain_dispatch, storage_id
 
 
 class MixedDevices(RuntimeError):
@@ -83,13 +81,6 @@ def _infer(call: OpCall, settings: Settings | torch.dtype, backend: str | None) 
     return Inferred(output, aliases, sizes, bool(inputs) and result is inputs[0] and aliases == (0,), bits)
 
 
-@contextmanager
-def plain_dispatch() -> Iterator[None]:
-    """Operators run as written: no autograd, autocast or default device."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        yield
-
-
 def meta_arguments(call: OpCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def convert(value: TensorMetadata | torch.device | torch.Generator) -> object:
         if isinstance(value, TensorMetadata):
@@ -104,10 +95,6 @@ def meta_arguments(call: OpCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, kwargs
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def output_device(call: OpCall) -> torch.device:
     for asked in instances((call.args, call.kwargs), torch.device):
         return concrete_device(asked)
@@ -120,13 +107,6 @@ def output_device(call: OpCall) -> torch.device:
     if len(devices) > 1:
         raise MixedDevices(f"{call.op} got tensors on {' and '.join(sorted(map(str, devices)))}")
     return devices.pop() if devices else CPU
-
-
-def concrete_device(device: torch.device) -> torch.device:
-    """`device` as a tensor would report it: "cuda" gains its index, and "cpu:0" loses it."""
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
-    return CPU if device.type == "cpu" else device
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from snugfit._graph.cards import Card, card_of, is_real
-from snugfit._graph.values import (
+from snugfit._hardware.cards import Card, card_of, is_real
+from snugfit._operators.values import (
     OpCall,
     TensorMetadata,
     dense_strides,
@@ -19,6 +19,7 @@ from snugfit._graph.values import (
     memory_order,
     substitute,
 )
+from snugfit._torch_private import attention_choice, onednn_takes, tensor_without_memory
 
 aten = torch.ops.aten
 HALF = (torch.float16, torch.bfloat16)
@@ -72,16 +73,12 @@ def _chosen_by_torch(call: OpCall, wanted: Sequence[bool]) -> str:
     flags = iter(wanted)
 
     def described(value: TensorMetadata) -> Any:
-        shape, stride, dtype, device = value
-        return torch.Tensor._make_wrapper_subclass(
-            _Described, shape, strides=stride, dtype=dtype, device=device, requires_grad=next(flags, False)
-        )
+        return tensor_without_memory(_Described, value, next(flags, False))
 
     # Torch looks at the inputs' flags only where gradients are on, and planning has them off.
     with torch.inference_mode(False), torch.enable_grad():
         args, kwargs = substitute((call.args, call.kwargs), TensorMetadata, described)
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-            choice = SDPBackend(aten._fused_sdp_choice.default(*args, **kwargs))
+        choice = SDPBackend(attention_choice(args, kwargs))
     return str(choice.name.lower().removesuffix("_attention"))
 
 
@@ -144,8 +141,7 @@ def uses_onednn(image: TensorMetadata, kernel: Sequence[int], named: Mapping[str
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     if image.dtype != torch.float32:
-        supported = torch.ops.mkldnn._is_mkldnn_bf16_supported, torch.ops.mkldnn._is_mkldnn_fp16_supported
-        return image.dtype in HALF and bool(supported[image.dtype is torch.float16]())
+        return image.dtype in HALF and onednn_takes(image.dtype)
     unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
     height, width = (1, 1, *kernel)[-2:]
     batch = image.shape[0]

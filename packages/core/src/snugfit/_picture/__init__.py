@@ -1,6 +1,6 @@
 """The memory picture of an estimate or a plan: its data, and the HTML that shows it."""
 
-from snugfit._picture.data import PeakTensor, Picture
+from snugfit._picture.contents import PeakTensor, Picture
 from snugfit._picture.document import fragment, page
 
 __all__ = ["PeakTensor", "Picture", "fragment", "page"]

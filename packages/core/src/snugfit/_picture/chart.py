@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from itertools import groupby
 
-from snugfit._picture.data import Region, Span, Timeline
-from snugfit._sizes import format_size
-from snugfit._tables import format_seconds
+from snugfit._picture.contents import LoopSpan, Span, Track
+from snugfit._text.sizes import format_size
+from snugfit._text.tables import format_seconds
 
 # Room above the highest mark, for its label.
 _HEADROOM = 1.16
@@ -18,7 +18,7 @@ _FURTHEST_BUDGET = 4
 
 
 def chart(
-    timelines: Mapping[str, Timeline],
+    timelines: Mapping[str, Track],
     budget: int | None,
     *,
     strip: Sequence[Span] = (),
@@ -31,7 +31,7 @@ def chart(
     top = max(peak, budget or 0, 1) * _HEADROOM
     # A call of views alone takes no time.
     length = max(each.seconds for each in timelines.values())
-    regions = [each for each in strip if isinstance(each, Region)]
+    regions = [each for each in strip if isinstance(each, LoopSpan)]
     marks = [
         *_grid(top, 3 if small else 5),
         *(_area(kind, each, top, each.seconds / length if length else 1) for kind, each in timelines.items()),
@@ -70,7 +70,7 @@ def _grid(top: float, most: int) -> Iterator[str]:
             yield f'<text class="sf-tick" x="-8" y="{y}" dy="4" text-anchor="end">{label}</text>'
 
 
-def _area(kind: str, timeline: Timeline, top: float, width: float) -> str:
+def _area(kind: str, timeline: Track, top: float, width: float) -> str:
     if not timeline.columns:
         return ""
     steps, x = [], 0
@@ -83,7 +83,7 @@ def _area(kind: str, timeline: Timeline, top: float, width: float) -> str:
     )
 
 
-def _band(region: Region, top: float, length: float) -> str:
+def _band(region: LoopSpan, top: float, length: float) -> str:
     height = region.peak_bytes / top
     return (
         f'<rect class="sf-band" x="{_percent(region.start_seconds / length)}" y="{_percent(1 - height)}" '
@@ -93,11 +93,11 @@ def _band(region: Region, top: float, length: float) -> str:
 
 
 def _tip(span: Span) -> str:
-    pieces = f", {span.chunk:,} of {span.extent:,} at a time" if isinstance(span, Region) else ""
+    pieces = f", {span.chunk:,} of {span.extent:,} at a time" if isinstance(span, LoopSpan) else ""
     return f"{escape(span.name)}{pieces}: {format_seconds(span.seconds)}"
 
 
-def _turn(timeline: Timeline, length: float, whose: str) -> Iterator[str]:
+def _turn(timeline: Track, length: float, whose: str) -> Iterator[str]:
     if timeline.forward_seconds is not None and length:
         share = timeline.forward_seconds / length
         x, side = _percent(share), 'dx="6"' if share < 0.45 else 'dx="-6" text-anchor="end"'
@@ -115,9 +115,7 @@ def _budget(budget: int | None, top: float) -> Iterator[str]:
         )
 
 
-def _peak_marks(
-    timelines: Mapping[str, Timeline], top: float, length: float, labelled: bool
-) -> Iterator[str]:
+def _peak_marks(timelines: Mapping[str, Track], top: float, length: float, labelled: bool) -> Iterator[str]:
     """A later timeline's peak lies by the budget's label, so only the first gets one."""
     for at, (kind, timeline) in enumerate(timelines.items()):
         if not timeline.columns:
@@ -140,7 +138,7 @@ def _strip(spans: Sequence[Span], length: float) -> str:
         return ""
     cells = []
     for number, span in enumerate(spans, start=1):
-        is_loop = isinstance(span, Region)
+        is_loop = isinstance(span, LoopSpan)
         place = f"left:{_percent(span.start_seconds / length)};width:{_percent(span.seconds / length)}"
         label = str(number) if is_loop else escape(_short(span.name))
         kind = "sf-cell" + " sf-loop" * is_loop + " sf-word" * (not is_loop and len(label) > 2)

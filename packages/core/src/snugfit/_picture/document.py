@@ -11,9 +11,9 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from snugfit._picture.chart import chart
-from snugfit._picture.data import PeakTensor, Picture, Region, Timeline
-from snugfit._sizes import format_size
-from snugfit._tables import format_seconds
+from snugfit._picture.contents import LoopSpan, PeakTensor, Picture, Track
+from snugfit._text.sizes import format_size
+from snugfit._text.tables import format_seconds
 
 _LOOPS_SHOWN = 12
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -99,7 +99,7 @@ def _timelines(picture: Picture) -> Iterator[str]:
         yield from _plan(picture, fitted)
 
 
-def _plan(picture: Picture, fitted: Timeline) -> Iterator[str]:
+def _plan(picture: Picture, fitted: Track) -> Iterator[str]:
     if not fitted.columns:
         yield '<div class="sf-note">The plugin that made this plan gives its peak, but no timeline.</div>'
         return
@@ -116,7 +116,7 @@ def _plan(picture: Picture, fitted: Timeline) -> Iterator[str]:
         )
 
 
-def _region(number: int, region: Region) -> str:
+def _region(number: int, region: LoopSpan) -> str:
     return (
         f'<div class="sf-region" role="listitem"><span class="sf-number">{number}</span>'
         f'<div><span class="sf-name">{escape(region.name)}</span> '

@@ -16,7 +16,7 @@ from snugfit_elixir_chunk._checkpoint import flat, folder, objects
 from snugfit_elixir_chunk._checkpoint.live import Live
 from snugfit_elixir_chunk._checkpoint.manifest import FileEntry, Manifest
 from snugfit_elixir_chunk._checkpoint.together import Together
-from snugfit_elixir_chunk._model import OffloadedCore, core_of
+from snugfit_elixir_chunk._offload.model import OffloadRuntime, runtime_of
 
 
 def save_training_state(
@@ -36,10 +36,10 @@ def save_training_state(
     Raises:
         SnugfitError: On all ranks, if any could not do its part.
     """
-    with _meeting(model, "save_training_state()") as core:
-        ranks = core.engine.ranks
+    with _meeting(model, "save_training_state()") as runtime:
+        ranks = runtime.engine.ranks
         together = Together(ranks, f"The training state was not saved to {path}.")
-        root, live = together.run(lambda: (folder.locate(path), Live(core, optimizer)))
+        root, live = together.run(lambda: (folder.locate(path), Live(runtime, optimizer)))
         others = together.run(lambda: live.objects(extra))
         encoded = together.run(lambda: objects.encode(others) if ranks.rank == 0 else b"")
         generation = root / together.on_first(lambda: folder.start_generation(root))
@@ -63,16 +63,16 @@ def load_training_state(
         SnugfitError: On all ranks, with nothing changed, if the checkpoint is damaged, has a newer format,
             or is of another model or optimizer.
     """
-    with _meeting(model, "load_training_state()") as core:
-        ranks = core.engine.ranks
+    with _meeting(model, "load_training_state()") as runtime:
+        ranks = runtime.engine.ranks
         together = Together(ranks, f"The training state in {path} was not loaded, and nothing has changed.")
-        root, live = together.run(lambda: (folder.locate(path), Live(core, optimizer)))
+        root, live = together.run(lambda: (folder.locate(path), Live(runtime, optimizer)))
         manifest = _verified(root, together)
         generation, saved = root / manifest.generation, manifest.state
         others = together.run(lambda: objects.read(generation / folder.OBJECTS))
         together.run(lambda: live.check(saved, others))
         reading = together.run(
-            lambda: flat.Reading(generation, manifest.files, live.parts(saved, with_buffers=True))
+            lambda: flat.FlatReading(generation, manifest.files, live.parts(saved, with_buffers=True))
         )
         # A module may refuse its extra state, so that goes in while all can still be undone.
         undo = together.run(live.extra_state_undo)
@@ -92,18 +92,18 @@ def load_training_state(
 
 
 @contextmanager
-def _meeting(model: nn.Module, purpose: str) -> Iterator[OffloadedCore]:
-    core = core_of(model)
-    with core.engine.lock, torch.inference_mode(False), torch.no_grad():
-        core.engine.meet(purpose)
-        yield core
+def _meeting(model: nn.Module, purpose: str) -> Iterator[OffloadRuntime]:
+    runtime = runtime_of(model)
+    with runtime.engine.lock, torch.inference_mode(False), torch.no_grad():
+        runtime.engine.meet(purpose)
+        yield runtime
 
 
 def _fill(generation: Path, live: Live, encoded: bytes, together: Together) -> Manifest:
     ranks, contents = together.ranks, together.run(live.contents)
     is_first = ranks.rank == 0
 
-    def prepare() -> dict[str, flat.Part]:
+    def prepare() -> dict[str, flat.FlatPart]:
         if not generation.is_dir():
             raise SnugfitError("Rank 0 writes elsewhere. Give all ranks one folder on a shared file system.")
         if is_first:

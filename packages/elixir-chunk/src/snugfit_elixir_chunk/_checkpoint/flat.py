@@ -37,7 +37,7 @@ _PIECE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Part:
+class FlatPart:
     """This rank's range of a flat tensor."""
 
     values: torch.Tensor
@@ -45,7 +45,7 @@ class Part:
     total: int
 
 
-def write(folder: Path, parts: Mapping[str, Part], ranks: Ranks) -> None:
+def write(folder: Path, parts: Mapping[str, FlatPart], ranks: Ranks) -> None:
     """A collective, which fails on all ranks or none."""
     # With one thread and no copying ahead, each piece is written before the next is asked for.
     writer = _Writer(folder, thread_count=1, per_thread_copy_ahead=0)
@@ -59,10 +59,10 @@ def write(folder: Path, parts: Mapping[str, Part], ranks: Ranks) -> None:
         )
 
 
-class Reading:
+class FlatReading:
     """This rank's reads, which are planned and checked before any is made."""
 
-    def __init__(self, folder: Path, files: Collection[str], parts: Mapping[str, Part]) -> None:
+    def __init__(self, folder: Path, files: Collection[str], parts: Mapping[str, FlatPart]) -> None:
         metadata = read_metadata(folder, files)
         items = [item for key, part in parts.items() for item in _reads(key, part, metadata)]
         self._reader, self._planner = _Reader(folder, metadata), _Loading(parts, items)
@@ -80,7 +80,7 @@ def read_metadata(folder: Path, files: Collection[str]) -> Metadata:
     return metadata
 
 
-def _reads(key: str, part: Part, metadata: Metadata) -> list[planner.ReadItem]:
+def _reads(key: str, part: FlatPart, metadata: Metadata) -> list[planner.ReadItem]:
     if part.total == 0:
         return []
     stored, own = metadata.state_dict_metadata.get(key), part.values.dtype
@@ -142,7 +142,7 @@ class _Reader(filesystem.FileSystemReader):
 
 
 class _Saving(planner.SavePlanner):
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Mapping[str, FlatPart]) -> None:
         self._parts, self._staging = parts, mmap.mmap(-1, _PIECE_BYTES)
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
@@ -180,7 +180,7 @@ class _Saving(planner.SavePlanner):
 
 
 class _Loading(planner.LoadPlanner):
-    def __init__(self, parts: Mapping[str, Part], items: list[planner.ReadItem]) -> None:
+    def __init__(self, parts: Mapping[str, FlatPart], items: list[planner.ReadItem]) -> None:
         self._parts, self._items = parts, items
 
     def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from snugfit import SnugfitError, _json
+from snugfit import SnugfitError
+from snugfit.internal.text import json_files
 from snugfit_elixir_chunk._checkpoint.manifest import NAME, FileEntry, Manifest, damaged, decode, encode
 
 OBJECTS, METADATA = "objects.pt", ".metadata"
@@ -33,10 +34,10 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 def read_manifest(root: Path) -> Manifest:
     try:
-        manifest = decode(_json.read_bytes(root / NAME))
+        manifest = decode(json_files.read_bytes(root / NAME))
     except (FileNotFoundError, NotADirectoryError):
         raise SnugfitError(f"{NAME} is missing. Give a folder that a save has finished in.") from None
-    except _json.LimitError as error:
+    except json_files.LimitError as error:
         raise damaged(f"{NAME} {error}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(f"{NAME} is not a manifest ({type(error).__name__}: {error})") from error

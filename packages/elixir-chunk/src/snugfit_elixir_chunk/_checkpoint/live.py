@@ -12,11 +12,11 @@ from torch import nn
 
 from snugfit import SnugfitError
 from snugfit_elixir_chunk._checkpoint import torch_private as private
-from snugfit_elixir_chunk._checkpoint.flat import Part
-from snugfit_elixir_chunk._checkpoint.manifest import Contents, ScaleEntry, WeightEntry
+from snugfit_elixir_chunk._checkpoint.flat import FlatPart
+from snugfit_elixir_chunk._checkpoint.manifest import ManifestContents, ScaleEntry, WeightEntry
 from snugfit_elixir_chunk._checkpoint.objects import Objects
-from snugfit_elixir_chunk._model import OffloadedCore
-from snugfit_elixir_chunk._optimizer import OffloadedOptimizer
+from snugfit_elixir_chunk._offload.model import OffloadRuntime
+from snugfit_elixir_chunk._offload.optimizer import OffloadedOptimizer
 from snugfit_elixir_chunk._runtime import shards
 from snugfit_elixir_chunk._runtime.scaling import LossScale
 from snugfit_elixir_chunk._runtime.stores import Weight
@@ -27,16 +27,16 @@ _MEMBERS = ("params", "param_names")
 class Live:
     """The ranks have met, and the caller holds the engine's lock."""
 
-    def __init__(self, core: OffloadedCore, optimizer: torch.optim.Optimizer) -> None:
-        if not isinstance(optimizer, OffloadedOptimizer) or optimizer._core is not core:
+    def __init__(self, runtime: OffloadRuntime, optimizer: torch.optim.Optimizer) -> None:
+        if not isinstance(optimizer, OffloadedOptimizer) or optimizer._runtime is not runtime:
             raise SnugfitError("The optimizer must be the one that snugfit.offload returned with this model.")
-        core.check_weights()
+        runtime.check_weights()
         optimizer._check_groups(optimizer.param_groups)
-        self._core, self._engine, self._optimizer = core, core.engine, optimizer
-        self._weights = {name: core.engine.weights[name] for name in core.parameters}
-        for bundle in core.engine.bundles:
+        self._runtime, self._engine, self._optimizer = runtime, runtime.engine, optimizer
+        self._weights = {name: runtime.engine.weights[name] for name in runtime.parameters}
+        for bundle in runtime.engine.bundles:
             bundle.lanes.finish(*bundle.fences)
-        modules = dict(core.model.named_modules())
+        modules = dict(runtime.model.named_modules())
         self._stateful = {
             path: module
             for path, module in modules.items()
@@ -57,10 +57,10 @@ class Live:
             if not each.is_contiguous()
         }
 
-    def contents(self) -> Contents:
-        names = {id(each): name for name, each in self._core.parameters.items()}
+    def contents(self) -> ManifestContents:
+        names = {id(each): name for name, each in self._runtime.parameters.items()}
         scale = self._engine.scale
-        return Contents(
+        return ManifestContents(
             {
                 name: WeightEntry(list(each.spec.shape), each.steps, _rows(each) if each.steps else [])
                 for name, each in self._weights.items()
@@ -78,19 +78,19 @@ class Live:
         ]
         return Objects(groups, self._extra_states(), self._sparse, extra)
 
-    def parts(self, contents: Contents, *, with_buffers: bool) -> dict[str, Part]:
+    def parts(self, contents: ManifestContents, *, with_buffers: bool) -> dict[str, FlatPart]:
         """Views of the shards and the buffers. Their keys are the format."""
         parts = {}
         for name, weight in self._weights.items():
             owned, stored = weight.owned_by(self._engine.ranks.rank)
             rows = {f"optimizer/{row}": weight.bundle.state[row] for row in contents.weights[name].rows}
             for prefix, shard in {"weights": weight.bundle.master, **rows}.items():
-                parts[f"{prefix}/{name}"] = Part(shard[stored], owned.start, weight.numel)
+                parts[f"{prefix}/{name}"] = FlatPart(shard[stored], owned.start, weight.numel)
         for name, buffer in (self._dense | self._copies).items() if with_buffers else ():
-            parts[f"buffers/{name}"] = Part(buffer.view(-1), 0, buffer.numel())
+            parts[f"buffers/{name}"] = FlatPart(buffer.view(-1), 0, buffer.numel())
         return parts
 
-    def check(self, saved: Contents, objects: Objects) -> None:
+    def check(self, saved: ManifestContents, objects: Objects) -> None:
         """Refuses the state of another model or optimizer."""
         own = self.contents()
         _check_same("weight", *({k: v.shape for k, v in each.weights.items()} for each in (saved, own)))
@@ -129,15 +129,15 @@ class Live:
 
     def before_reading(self) -> None:
         """Ends all that was computed from the old weights."""
-        for parameter in self._core.parameters.values():
+        for parameter in self._runtime.parameters.values():
             parameter.grad = None
         for bundle in self._engine.bundles:
             self._engine.cache.discard(bundle.values)
             bundle.lanes.finish(*bundle.fences)
-        torch.autograd.graph.increment_version(list(self._core.parameters.values()))
+        torch.autograd.graph.increment_version(list(self._runtime.parameters.values()))
         self._engine.grad_norm = None
 
-    def after_reading(self, saved: Contents, objects: Objects) -> None:
+    def after_reading(self, saved: ManifestContents, objects: Objects) -> None:
         """Sets all that is not in `parts`."""
         for name, weight in self._weights.items():
             bundle, stored = weight.bundle, weight.owned_by(self._engine.ranks.rank)[1]
@@ -153,7 +153,7 @@ class Live:
         for name, buffer in self._sparse.items():
             path, _, attribute = name.rpartition(".")
             value = objects.sparse_buffers[name].to(buffer.device, buffer.dtype)
-            setattr(self._core.model.get_submodule(path), attribute, value)
+            setattr(self._runtime.model.get_submodule(path), attribute, value)
         if (scale := self._engine.scale).is_dynamic:
             source = saved.loss_scale or LossScale(is_dynamic=True)
             scale.value, scale.good_steps = source.value, source.good_steps

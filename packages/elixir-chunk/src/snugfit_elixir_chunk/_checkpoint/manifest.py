@@ -7,7 +7,8 @@ import json
 import re
 from dataclasses import asdict, dataclass
 
-from snugfit import SnugfitError, _json
+from snugfit import SnugfitError
+from snugfit.internal.text import json_files
 
 NAME = "snugfit-training-state.json"
 VERSION = 1
@@ -37,7 +38,7 @@ class ScaleEntry:
 
 
 @dataclass(frozen=True)
-class Contents:
+class ManifestContents:
     weights: dict[str, WeightEntry]
     buffers: dict[str, list[int]]
     """Their shapes."""
@@ -53,7 +54,7 @@ class Manifest:
 
     generation: str
     files: dict[str, FileEntry]
-    state: Contents
+    state: ManifestContents
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -65,7 +66,7 @@ def decode(data: bytes) -> Manifest:
     match = _ENVELOPE.fullmatch(data)
     if match is None or hashlib.sha256(match[2]).hexdigest().encode() != match[1]:
         raise damaged(f"{NAME} does not match its checksum")
-    content = _json.parse(match[2])
+    content = json_files.parse(match[2])
     if content["version"] > VERSION:
         raise SnugfitError(
             f"It has format version {content['version']}, and this release reads versions up to {VERSION}. "
@@ -75,7 +76,7 @@ def decode(data: bytes) -> Manifest:
     return Manifest(
         content["generation"],
         {name: FileEntry(**each) for name, each in content["files"].items()},
-        Contents(
+        ManifestContents(
             {name: WeightEntry(**each) for name, each in state["weights"].items()},
             state["buffers"],
             state["optimizer"],

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from snugfit import SnugfitError
-from snugfit._fit.budgets import USABLE, free_bytes
-from snugfit._graph.infer import CPU
-from snugfit._host_memory import free_host_bytes
-from snugfit._sizes import forgotten_unit_hint, format_size, parse_size
+from snugfit.internal.devices import CPU, free_host_bytes, hardware
+from snugfit.internal.planning import USABLE
+from snugfit.internal.text import forgotten_unit_hint, format_size, parse_size
 from snugfit_elixir_chunk._runtime.ranks import Ranks
 
 _UNKNOWN = 1 << 60
@@ -58,7 +57,7 @@ def limits(
     def free(where: torch.device, sharers: int) -> int:
         """The weights' own memory is given up as they are taken over."""
         released = sum(each.nbytes for each in weights if each.device == where)
-        found = free_host_bytes() if where == CPU else free_bytes(where)
+        found = free_host_bytes() if where == CPU else hardware(where).free_bytes()
         return min(ranks.collect(_UNKNOWN if found is None else max(found, 0) // sharers + released))
 
     on_host = free(CPU, sum(name == host for name, _ in places))

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from snugfit import BudgetError
-from snugfit._sizes import format_size
+from snugfit.internal.memory import Curve, Memory, Point, combined
+from snugfit.internal.text import format_size
 from snugfit_elixir_chunk._planning.budgets import Limit
 from snugfit_elixir_chunk._planning.search import Choice, Table
 
 # Planning loops takes seconds, and its times are predictions: a small gain is not worth either.
 _CROWDED_SHARE, _WORTHWHILE_SHARE, _WORTHWHILE_SECONDS = 0.25, 0.05, 0.02
-_SHARES, _MOST_TRIES = (0.5, 0.8), 3
+# Less than this share of their bytes is not worth planning the activations again.
+_LESS = 0.8
 # A plan also has fused kernels, which were predicted to save up to a fifth of a language model's step.
 _FUSED_SHARE = 0.8
 
@@ -28,13 +31,12 @@ class Activations:
 
 @dataclass(frozen=True)
 class Division:
-    table: Table
     choice: Choice
     activations: Activations
 
 
 @dataclass(frozen=True)
-class Problem:
+class OffloadProblem:
     tables: Sequence[Table]
     device: Limit
     host: Limit
@@ -44,6 +46,8 @@ class Problem:
     """The example call as it would run with the device to itself."""
     fit: Callable[[int], Activations]
     """The example call within so many bytes, or a `BudgetError`."""
+    curve: Callable[[int], Curve[None]]
+    """What `fit` is likely to give, from so many bytes down."""
 
     def solve(self) -> Division:
         state = min(table.least_device_bytes(self.host.nbytes) for table in self.tables)
@@ -53,47 +57,46 @@ class Problem:
             first = first if first.nbytes <= most else self.fit(max(most, 1))
         except BudgetError as error:
             raise self._refusal(int(state), error) from None
-        if (best := self._with(first)) is None:
+        if (best := self._with(first).within(self.device.nbytes)) is None:
             raise self._refusal(int(state), BudgetError("", minimum_bytes=first.nbytes))
-        shares = list(_SHARES)
-        for _ in range(_MOST_TRIES):
-            if other := self._with_less(best, shares[0]):
-                best = other
-            elif not (shares := shares[1:]):
-                break
-        return best
+        return (self._with_less(best) or best).choice
 
-    def _with_less(self, best: Division, share: float) -> Division | None:
-        """A part of the activations' room may serve the state better, even if they need not be chunked."""
-        activations, seconds = best.activations, best.choice.seconds
-        if not best.choice.host_bytes or activations.nbytes < _CROWDED_SHARE * self.device.nbytes:
+    def _with_less(self, best: Point[Division]) -> Point[Division] | None:
+        """A part of the activations' bytes may serve the state better, even if they need not be chunked."""
+        activations, budget = best.choice.activations, self.device.nbytes
+        gain = max(_WORTHWHILE_SHARE * best.seconds, _WORTHWHILE_SECONDS)
+        is_offloaded = best.choice.choice.timeline.peak_bytes(memory=Memory.HOST) > 0
+        if not is_offloaded or activations.nbytes < _CROWDED_SHARE * budget:
             return None
-        less = int(share * activations.nbytes)
-        goal = seconds - max(_WORTHWHILE_SHARE * seconds, _WORTHWHILE_SECONDS)
-        hope = self._with(
-            Activations(less, activations.seconds * (1 if activations.is_chunked else _FUSED_SHARE))
+        ideal = Activations(0, activations.seconds * (1 if activations.is_chunked else _FUSED_SHARE))
+        if (hope := self._with(ideal).within(budget)) is None or hope.seconds + gain > best.seconds:
+            return None
+        curve = self.curve(int(_LESS * activations.nbytes))
+        found = combined(
+            curve, lambda each: self._with(Activations(each.nbytes, each.seconds)), budget, gain, best
         )
-        if hope is None or hope.choice.seconds > goal:
+        if found is None or found.seconds + gain > best.seconds:
             return None
         try:
-            other = self._with(self.fit(less))
+            found = self._with(self.fit(found.choice.activations.nbytes)).within(budget)
         except BudgetError:
             return None
-        return other if other and other.choice.seconds <= goal else None
+        return found if found and found.seconds + gain <= best.seconds else None
 
-    def _with(self, activations: Activations) -> Division | None:
-        room = self.device.nbytes - self.other_bytes - activations.nbytes
-        choices = (
-            (table, table.fastest(room, self.host.nbytes, activations.seconds)) for table in self.tables
+    def _with(self, activations: Activations) -> Curve[Division]:
+        """The state's curve, with all else that the device holds."""
+        most, beside = self.device.nbytes - self.other_bytes, self.other_bytes + activations.nbytes
+        curves = (table.curve(most, self.host.nbytes, activations.seconds) for table in self.tables)
+        points = heapq.merge(*curves, key=lambda each: each.seconds)
+        return Curve(
+            Point(size + beside, seconds, Division(choice, activations)) for size, seconds, choice in points
         )
-        found = [Division(table, choice, activations) for table, choice in choices if choice]
-        return min(found, key=lambda each: each.choice.seconds, default=None)
 
     def _refusal(self, state: int, cause: BudgetError) -> BudgetError:
         activations = cause.minimum_bytes or 0
         device = state + activations + self.other_bytes
-        room = self.device.nbytes - activations - self.other_bytes
-        host = min(table.least_host_bytes(room) for table in self.tables)
+        for_state = self.device.nbytes - activations - self.other_bytes
+        host = min(table.least_host_bytes(for_state) for table in self.tables)
         for_device = (
             f"{format_size(device)} ({device:,} bytes): {format_size(state)} of model state and its cache, "
             f"{format_size(activations)} of activations, and {format_size(self.other_bytes)} of buffers, "

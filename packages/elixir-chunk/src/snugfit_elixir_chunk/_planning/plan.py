@@ -7,10 +7,18 @@ from dataclasses import dataclass, field
 
 import torch
 
-from snugfit._sizes import format_size
-from snugfit._tables import format_seconds, table
-from snugfit_elixir_chunk._planning.layout import Place
-from snugfit_elixir_chunk._planning.search import Choice
+from snugfit.internal.memory import Memory, Timeline, Use
+from snugfit.internal.text import format_seconds, format_size, table
+from snugfit_elixir_chunk._layout import ChunkLayout, Place
+
+_ROWS = {
+    "weights": [Use.WEIGHTS],
+    "gradients": [Use.GRADIENTS],
+    "optimizer state": [Use.OPTIMIZER_STATE],
+    "cache and staging": [Use.WORKSPACE],
+    "activations, inputs, buffers": [Use.ACTIVATIONS, Use.INPUTS],
+    "total": list(Use),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,29 +38,16 @@ class OffloadPlan:
 
 
 def describe(
-    choice: Choice,
+    layout: ChunkLayout,
+    timeline: Timeline,
     device: torch.device,
     world: int,
-    beside_bytes: int,
     unverified: Sequence[str],
     notes: Sequence[str],
 ) -> OffloadPlan:
-    layout = choice.layout
-    sizes = {name: [0, 0] for name in ("weights", "gradients", "optimizer state")}
-    for chunk, at in zip(layout.packing.chunks, layout.places, strict=True):
-        for name, place, size in (
-            ("weights", at.values, chunk.nbytes),
-            ("gradients", at.gradients, chunk.nbytes * chunk.kind.has_gradient),
-            ("optimizer state", at.state, chunk.size * chunk.kind.state_bytes),
-        ):
-            sizes[name][place is Place.HOST] += size if place is Place.WHOLE else size // world
-    totals = [choice.device_bytes, choice.host_bytes]
-    sizes["cache and staging"] = [
-        total - sum(each[side] for each in sizes.values()) for side, total in enumerate(totals)
-    ]
-    sizes["activations, inputs, buffers"] = [beside_bytes, 0]
-    sizes["total"] = [choice.device_bytes + beside_bytes, choice.host_bytes]
-    rows = [("", "device", "host"), *((name, *map(format_size, pair)) for name, pair in sizes.items())]
+    rows = [("", *(memory.value for memory in Memory))]
+    for name, uses in _ROWS.items():
+        rows.append((name, *(format_size(timeline.peak_bytes(*uses, memory=memory)) for memory in Memory)))
     away = [each for each in layout.places if each.state is Place.HOST]
     by_cpu = sum(each.is_updated_by_cpu for each in away)
     block = format_size(layout.packing.block_bytes)
@@ -62,8 +57,9 @@ def describe(
         f"{len(layout.places)} chunks; a cache of {layout.blocks} blocks of {block}.",
         *[f"State on the host, at first: {len(away) - by_cpu} chunks streamed, {by_cpu} updated by the CPU."]
         * bool(away),
-        f"Predicted step time: {format_seconds(choice.seconds)}.",
+        f"Predicted step time: {format_seconds(timeline.seconds)}.",
         *notes,
         *(f"Unverified: {reason}." for reason in unverified),
     ]
-    return OffloadPlan(sizes["total"][0], choice.host_bytes, choice.seconds, not unverified, "\n".join(lines))
+    peaks = timeline.peak_bytes(), timeline.peak_bytes(memory=Memory.HOST)
+    return OffloadPlan(*peaks, timeline.seconds, not unverified, "\n".join(lines))

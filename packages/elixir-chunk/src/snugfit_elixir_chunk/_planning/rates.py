@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from snugfit._graph.settings import Settings
+from snugfit.internal.devices import Settings, TransferRates
 from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
-from snugfit_kernels._optimizer_steps import adam_step
+from snugfit_kernels.internal import adam_step
 
 _RUNS = 3
 # In elements, of which the probe holds 16 bytes each on both sides. On the CPU the choice matters little.
@@ -22,22 +22,7 @@ _PROBE_SHARE = 128
 _SETTINGS: dict[str, Any] = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.0, "gradient_scale": 1.0}
 
 
-@dataclass(frozen=True)
-class Rates:
-    """In bytes a second. Those of an update count each byte of state, values and gradients once."""
-
-    up: float
-    down: float
-    both_ways: float
-    """Each way."""
-    device_update: float
-    cpu_update: float
-    latency_seconds: float
-    """Of one transfer, with its bookkeeping."""
-    gather: float = float("inf")
-
-
-def measure(device: torch.device, group: Group, budget_bytes: int) -> Rates:
+def measure(device: torch.device, group: Group, budget_bytes: int) -> TransferRates:
     """A collective. It takes an eighth of the budget at most, which is the same on all ranks."""
     numel = min(1 << max((budget_bytes // _PROBE_SHARE).bit_length() - 1, 6), _LARGEST_PROBE[device.type])
     rates = _measure_alone(device, numel, Settings.now())
@@ -53,7 +38,7 @@ def measure(device: torch.device, group: Group, budget_bytes: int) -> Rates:
 
 
 @functools.cache
-def _measure_alone(device: torch.device, numel: int, settings: Settings) -> Rates:
+def _measure_alone(device: torch.device, numel: int, settings: Settings) -> TransferRates:
     lanes, fence = Lanes(device), Fence()
     here, there = (
         lanes.zeros(4 * numel, torch.float32, on_host=on_host).chunk(4) for on_host in (False, True)
@@ -92,7 +77,7 @@ def _measure_alone(device: torch.device, numel: int, settings: Settings) -> Rate
     ways = ((True, False), (False, True), (True, True))
     up, down, both = [8 * numel / _seconds(lanes, functools.partial(copy, *way)) for way in ways]
     on_device, on_cpu = [16 * numel / _seconds(lanes, work) for work in (lambda: update(here), update_on_cpu)]
-    return Rates(up, down, both, on_device, on_cpu, _seconds(lanes, lambda: copy(True, True, 1)))
+    return TransferRates(up, down, both, on_device, on_cpu, _seconds(lanes, lambda: copy(True, True, 1)))
 
 
 def _seconds(lanes: Lanes, work: Callable[[], object]) -> float:

@@ -6,22 +6,25 @@ optimizer state there. The first chunks gain most: the forward pass waits for th
 their gradients. Every layout on a grid is priced, and the grid does not depend on the budgets, so a reported
 minimum works.
 
-    passes = max(compute, traffic)        with blocks to prefetch into, else compute + traffic
-    update = 1 / (1 / streamed + 1 / on the CPU), hidden under the next forward pass while the link is idle
-    step   = passes + the update's kernels + what is not hidden
+A step is priced as tasks on two streams. The update, streamed and on the CPU at once, hides under the next
+forward pass while the link is idle. Given blocks to prefetch into, transfers hide under the other work.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from snugfit_elixir_chunk._planning.layout import (
+from snugfit.internal.devices import TransferRates
+from snugfit.internal.memory import Memory, Point, Stream, Task, Timeline, Use, total_seconds
+from snugfit_elixir_chunk._layout import (
     STAGING_SLOTS,
-    Layout,
+    ChunkLayout,
     Packing,
     Place,
     Places,
@@ -31,7 +34,6 @@ from snugfit_elixir_chunk._planning.layout import (
     piece_for,
     slot_bytes,
 )
-from snugfit_elixir_chunk._planning.rates import Rates
 
 Array = Any
 _MOST_CHUNKS = 256
@@ -40,8 +42,6 @@ _VALUE_COUNTS, _GRADIENT_COUNTS = 33, 9
 _BLOCKS_TO_OVERLAP = 3
 # Of a step's compute with checkpointing; without, it is a third.
 _FORWARD_SHARE = 1 / 4
-# Hidden work is never quite free. This also makes the search use the device memory that it has.
-_HIDDEN_COST = 0.05
 # An update's two temporaries of up to eight bytes an element, where no fused kernel runs.
 _SCRATCH_BYTES = 16
 
@@ -51,7 +51,7 @@ class Setting:
     """What does not depend on the layout."""
 
     world: int
-    rates: Rates
+    rates: TransferRates
     uses: Sequence[Collection[str]]
     """For each operator, the weights that it reads."""
     rounded: Callable[[int], int]
@@ -60,10 +60,24 @@ class Setting:
 
 @dataclass(frozen=True)
 class Choice:
-    layout: Layout
-    device_bytes: int
-    host_bytes: int
-    seconds: float
+    """One layout of a table, beside a call that computes for so long."""
+
+    table: Table
+    index: tuple[int, ...]
+    compute_seconds: float
+
+    @cached_property
+    def layout(self) -> ChunkLayout:
+        return self.table.layout_at(self.index)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        """Of a step, with the model state alone."""
+        return self.table.timeline_at(self.index, self.compute_seconds)
+
+    @property
+    def device_bytes(self) -> int:
+        return int(self.table.device_bytes[self.index])
 
 
 def packings(weights: Sequence[WeightSpec], world: int) -> list[Packing]:
@@ -174,28 +188,65 @@ class Table:
         )
         self._kernel_seconds = touched.sum() / rates.device_update
 
-    def fastest(
-        self, device_bytes: int, host_bytes: int, compute_seconds: float, below: Layout | None = None
-    ) -> Choice | None:
-        """With `below`, nothing may be nearer to the device than it is in that layout."""
-        fits = (self.device_bytes <= device_bytes) & self._allowed(host_bytes, below)
-        if not fits.any():
-            return None
-        hidden = np.minimum(self._traffic, compute_seconds) * np.array([0, 1 - _HIDDEN_COST])[:, None, None]
-        idle = np.maximum(_FORWARD_SHARE * compute_seconds - self._forward_copies, 0)
-        update = self._update - np.minimum(self._update, idle) * (1 - _HIDDEN_COST)
-        seconds = compute_seconds + self._traffic - hidden + self._latency + self._kernel_seconds + update
-        at = np.unravel_index(np.where(fits, seconds, np.inf).argmin(), seconds.shape)
-        layout = Layout(self.packing, self._places(int(at[1]), int(at[2])), int(self._blocks[at[:2]]))
-        return Choice(layout, int(self.device_bytes[at]), int(self.host_bytes[at[1:]]), float(seconds[at]))
+    def _tasks(self, compute_seconds: float) -> list[Task]:
+        prefetched = self._traffic * np.array([0, 1])[:, None, None]
+        idle = np.clip(_FORWARD_SHARE * compute_seconds - self._forward_copies, 0, self._update)
+        exposed = self._traffic - prefetched + self._latency + self._kernel_seconds
+        return [
+            Task(idle),
+            Task(self._update, Stream.TRANSFER),
+            Task(compute_seconds - idle, after=[1]),
+            Task(prefetched, Stream.TRANSFER),
+            Task(exposed, after=[1]),
+        ]
 
-    def least_device_bytes(self, host_bytes: float, below: Layout | None = None) -> float:
+    def curve(
+        self, device_bytes: int, host_bytes: int, compute_seconds: float, below: ChunkLayout | None = None
+    ) -> Iterator[Point[Choice]]:
+        """From the fastest that fits. With `below`, nothing may be nearer to the device than it is there."""
+        fits = (self.device_bytes <= device_bytes) & self._allowed(host_bytes, below)
+        seconds = np.where(fits, total_seconds(self._tasks(compute_seconds), np.maximum), np.inf).ravel()
+        order = self._by_size
+        so_far = np.minimum.accumulate(np.append(np.inf, seconds[order]))
+        for at in order[so_far[1:] < so_far[:-1]][::-1]:
+            choice = Choice(self, tuple(map(int, np.unravel_index(at, fits.shape))), compute_seconds)
+            yield Point(choice.device_bytes, float(seconds[at]), choice)
+
+    @cached_property
+    def _by_size(self) -> Array:
+        return np.argsort(self.device_bytes, axis=None, kind="stable")
+
+    def layout_at(self, index: tuple[int, ...]) -> ChunkLayout:
+        return ChunkLayout(self.packing, self._places(*index[1:]), int(self._blocks[index[:2]]))
+
+    def timeline_at(self, index: tuple[int, ...], compute_seconds: float) -> Timeline:
+        """What is not weights, gradients or optimizer state is the cache, the staging and the rounding."""
+        shape, world = self.device_bytes.shape, self._setting.world
+        tasks = [
+            t._replace(seconds=float(np.broadcast_to(t.seconds, shape)[index]))
+            for t in self._tasks(compute_seconds)
+        ]
+        device, host = Counter[Use](), Counter[Use]()
+        for chunk, at in zip(self.packing.chunks, self._places(*index[1:]), strict=True):
+            for use, place, size in (
+                (Use.WEIGHTS, at.values, chunk.nbytes),
+                (Use.GRADIENTS, at.gradients, chunk.nbytes * chunk.kind.has_gradient),
+                (Use.OPTIMIZER_STATE, at.state, chunk.size * chunk.kind.state_bytes),
+            ):
+                (host if place is Place.HOST else device)[use] += (
+                    size if place is Place.WHOLE else size // world
+                )
+        device[Use.WORKSPACE] = int(self.device_bytes[index]) - device.total()
+        host[Use.WORKSPACE] = int(self.host_bytes[index[1:]]) - host.total()
+        return Timeline(tasks).beside(device).beside(host, Memory.HOST)
+
+    def least_device_bytes(self, host_bytes: float, below: ChunkLayout | None = None) -> float:
         return float(np.where(self._allowed(host_bytes, below), self.device_bytes, np.inf).min())
 
     def least_host_bytes(self, device_bytes: int) -> float:
         return float(np.where(self.device_bytes <= device_bytes, self.host_bytes, np.inf).min())
 
-    def _allowed(self, host_bytes: float, below: Layout | None) -> Array:
+    def _allowed(self, host_bytes: float, below: ChunkLayout | None) -> Array:
         allowed = self.host_bytes <= host_bytes
         if below is None:
             return allowed

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from snugfit_elixir_chunk._planning.layout import Place
+from snugfit_elixir_chunk._layout import Place
 from snugfit_elixir_chunk._runtime.lanes import Fence
 from snugfit_elixir_chunk._runtime.stores import Bundle
 

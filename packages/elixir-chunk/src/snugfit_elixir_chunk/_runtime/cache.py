@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from snugfit_elixir_chunk._pool import Block, BlockSpec, MemoryPool
+from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec, MemoryPool
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
-from snugfit_elixir_chunk._runtime.ranks import Ranks, Request, Stage, Task
-from snugfit_elixir_chunk._runtime.schedule import Schedule
+from snugfit_elixir_chunk._runtime.ranks import Collective, RankRequest, Ranks, Stage
+from snugfit_elixir_chunk._runtime.schedule import UseOrder
 from snugfit_elixir_chunk._runtime.stores import Bundle, StoredChunk
 
 # In uses. Layers that straddle two chunks go back and forth between them in a checkpointed backward pass.
@@ -18,7 +18,7 @@ _LOOK_AHEAD = 4
 
 
 class Cache:
-    def __init__(self, bundles: Sequence[Bundle], lanes: Lanes, ranks: Ranks, schedule: Schedule) -> None:
+    def __init__(self, bundles: Sequence[Bundle], lanes: Lanes, ranks: Ranks, schedule: UseOrder) -> None:
         self._bundles, self._lanes, self._ranks, self.schedule = bundles, lanes, ranks, schedule
         self._pool = MemoryPool(lanes.device)
         self._fences: dict[Block, Fence] = defaultdict(Fence)
@@ -132,4 +132,4 @@ class Cache:
 
     def _ask(self, chunk: StoredChunk, is_needed: bool) -> bool:
         where = (Stage.FORWARD, 0) if self.stage is None else (self.stage, self.schedule.position)
-        return self._ranks.ask(Request(*where, Task.GATHER, chunk.number, is_needed))
+        return self._ranks.ask(RankRequest(*where, Collective.GATHER, chunk.number, is_needed))

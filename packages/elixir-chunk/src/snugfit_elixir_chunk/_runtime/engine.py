@@ -11,20 +11,19 @@ from typing import Any, NoReturn
 import torch
 
 from snugfit import SnugfitError
-from snugfit._call.objects import Sealed
-from snugfit._torch_private import after_backward
-from snugfit_elixir_chunk._planning.layout import Layout
-from snugfit_elixir_chunk._pool import Block, BlockSpec
+from snugfit.internal.calls import Sealed, after_backward
+from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec
+from snugfit_elixir_chunk._chunks.states import TensorState
+from snugfit_elixir_chunk._layout import ChunkLayout
 from snugfit_elixir_chunk._runtime.cache import Cache
 from snugfit_elixir_chunk._runtime.gradients import Gradients
 from snugfit_elixir_chunk._runtime.lanes import Lanes
-from snugfit_elixir_chunk._runtime.ranks import Ranks, Request, Stage, Task
+from snugfit_elixir_chunk._runtime.ranks import Collective, RankRequest, Ranks, Stage
 from snugfit_elixir_chunk._runtime.rules import Rule, Settings
 from snugfit_elixir_chunk._runtime.scaling import LossScale
-from snugfit_elixir_chunk._runtime.schedule import Schedule
+from snugfit_elixir_chunk._runtime.schedule import UseOrder
 from snugfit_elixir_chunk._runtime.stores import Bundle, StoredChunk, Weight
 from snugfit_elixir_chunk._runtime.updates import Updates, runs_of
-from snugfit_elixir_chunk._states import TensorState
 from snugfit_elixir_chunk._torch_private import is_in_backward
 
 # As in torch.nn.utils.clip_grad_norm_.
@@ -37,10 +36,10 @@ class Engine(Sealed):
     def __init__(
         self,
         bundles: Sequence[Bundle],
-        layout: Layout,
+        layout: ChunkLayout,
         lanes: Lanes,
         ranks: Ranks,
-        schedule: Schedule,
+        schedule: UseOrder,
         max_grad_norm: float | None,
     ) -> None:
         self.bundles, self.layout, self.lanes, self.ranks = bundles, layout, lanes, ranks
@@ -63,7 +62,7 @@ class Engine(Sealed):
             "An offloaded model or optimizer cannot be pickled or copied. Use its state_dict()."
         )
 
-    def rearrange(self, layout: Layout) -> None:
+    def rearrange(self, layout: ChunkLayout) -> None:
         """Only towards the host. It is this rank's own affair."""
         with self.lock:
             self.gradients.flush_all()
@@ -91,7 +90,7 @@ class Engine(Sealed):
                 yield
             finally:
                 self.cache.stage = None
-                self.ranks.ask(Request(Stage.AFTER_FORWARD, 0, Task.END_FORWARD))
+                self.ranks.ask(RankRequest(Stage.AFTER_FORWARD, 0, Collective.END_FORWARD))
 
     def notice_pass(self) -> None:
         if not is_in_backward():
@@ -110,7 +109,7 @@ class Engine(Sealed):
             for engine in engines.values():
                 engine.gradients.flush_all()
                 engine.cache.stage = None
-            self.ranks.ask(Request(Stage.AFTER_BACKWARD, 0, Task.END_BACKWARD))
+            self.ranks.ask(RankRequest(Stage.AFTER_BACKWARD, 0, Collective.END_BACKWARD))
             self._share_flags(list(engines))
 
     def _share_flags(self, numbers: Sequence[int]) -> None:
@@ -125,13 +124,13 @@ class Engine(Sealed):
         self.gradients.flush_all()
         self.ranks.meet(purpose)
 
-    def serve(self, request: Request) -> None:
+    def serve(self, request: RankRequest) -> None:
         """Takes part in a collective that another rank needs."""
-        if request.task == Task.END_BACKWARD:
+        if request.task == Collective.END_BACKWARD:
             self._share_flags([])
-        elif request.task == Task.REDUCE:
+        elif request.task == Collective.REDUCE:
             self.gradients.reduce(self.cache.chunk(request.subject))
-        elif request.task == Task.GATHER:
+        elif request.task == Collective.GATHER:
             chunk, block = self.cache.chunk(request.subject), None
             if chunk is chunk.bundle.gradients:
                 self.gradients.settle(chunk.bundle)

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from snugfit_elixir_chunk._chunks.pool import Block
+from snugfit_elixir_chunk._chunks.states import TensorState
 from snugfit_elixir_chunk._collectives import squared_norm
-from snugfit_elixir_chunk._pool import Block
 from snugfit_elixir_chunk._runtime.cache import Cache
 from snugfit_elixir_chunk._runtime.lanes import Lane, Lanes
-from snugfit_elixir_chunk._runtime.ranks import Ranks, Request, Stage, Task
+from snugfit_elixir_chunk._runtime.ranks import Collective, RankRequest, Ranks, Stage
 from snugfit_elixir_chunk._runtime.scaling import LossScale
 from snugfit_elixir_chunk._runtime.stores import Bundle, StoredChunk, Weight
-from snugfit_elixir_chunk._states import TensorState
 
 _ARRIVAL = (TensorState.COMPUTE, TensorState.HOLD_AFTER_BWD, TensorState.READY_FOR_REDUCE)
 
@@ -59,7 +59,9 @@ class Gradients:
 
     def flush(self, chunk: StoredChunk) -> None:
         if chunk in self._open:
-            self._ranks.ask(Request(Stage.BACKWARD, self._cache.schedule.position, Task.REDUCE, chunk.number))
+            self._ranks.ask(
+                RankRequest(Stage.BACKWARD, self._cache.schedule.position, Collective.REDUCE, chunk.number)
+            )
             self.reduce(chunk)
 
     def flush_all(self) -> None:

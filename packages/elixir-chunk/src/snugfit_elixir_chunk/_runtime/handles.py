@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from snugfit import SnugfitError
-from snugfit._call.objects import Sealed
+from snugfit.internal.calls import Sealed
 from snugfit_elixir_chunk._runtime import shards
 from snugfit_elixir_chunk._runtime.engine import Engine
 from snugfit_elixir_chunk._runtime.stores import Weight
@@ -137,7 +137,7 @@ class Handle(Sealed):
             return shards.gathered(self.weight, master, self.engine.ranks, dtype or master.dtype)
 
 
-class Holding:
+class Residence:
     """Keeps an operator's chunks in their blocks. If those run out, the operator is given copies."""
 
     def __init__(self) -> None:

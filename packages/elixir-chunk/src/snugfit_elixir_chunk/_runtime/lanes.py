@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from snugfit import SnugfitError
-from snugfit._sizes import format_size
+from snugfit.internal.text import format_size
 from snugfit_elixir_chunk._torch_private import raw_stream
 
 _PORTABLE = 1  # cudaHostRegisterPortable

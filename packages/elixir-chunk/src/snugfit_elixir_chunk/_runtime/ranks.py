@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from snugfit import SnugfitError
-from snugfit._errors import SnugfitWarning
+from snugfit.internal.text import SnugfitWarning
 from snugfit_elixir_chunk._collectives import Group
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Stage(IntEnum):
     MEETING = 4
 
 
-class Task(IntEnum):
+class Collective(IntEnum):
     GATHER = 0
     REDUCE = 1
     END_FORWARD = 2
@@ -48,7 +48,7 @@ class Task(IntEnum):
     MEET = 4
 
 
-class Request(NamedTuple):
+class RankRequest(NamedTuple):
     stage: int
     position: int
     task: int
@@ -60,7 +60,7 @@ class Request(NamedTuple):
     @property
     def purpose(self) -> tuple[int, ...]:
         """Requests with the same purpose are served together. The end of a pass is that of any model's."""
-        is_end = self.task in (Task.END_FORWARD, Task.END_BACKWARD)
+        is_end = self.task in (Collective.END_FORWARD, Collective.END_BACKWARD)
         return self.task, self.subject, 0 if is_end else self.model
 
 
@@ -117,23 +117,23 @@ class Ranks:
         models = {0: self} if self.size == 1 else self._channel.models
         return {number: each.engine for number, each in models.items() if each.engine is not None}
 
-    def ask(self, mine: Request) -> bool:
+    def ask(self, mine: RankRequest) -> bool:
         """Serves others until it is this request's turn. Says whether any rank needs its collective."""
         while self.size > 1:
             requests = self._exchange(mine._replace(model=self._number))
             first = min(requests)
             alike = [each.purpose == first.purpose for each in requests]
-            if first.task == Task.MEET and not all(alike):
+            if first.task == Collective.MEET and not all(alike):
                 return False
             is_needed = any(each.is_needed for each, same in zip(requests, alike, strict=True) if same)
             if alike[self.rank]:
                 return is_needed
             if is_needed:
-                is_ours = first.task in (Task.END_FORWARD, Task.END_BACKWARD)
+                is_ours = first.task in (Collective.END_FORWARD, Collective.END_BACKWARD)
                 (self if is_ours else self._channel.models[first.model]).engine.serve(first)
         return bool(mine.is_needed)
 
-    def _exchange(self, mine: Request) -> list[Request]:
+    def _exchange(self, mine: RankRequest) -> list[RankRequest]:
         """In one hop, where gloo's all-gather takes a hop for each rank."""
         sent = torch.tensor([mine] * self.size, device="cpu")
         self._channel.waiting_since = time.monotonic()
@@ -141,11 +141,11 @@ class Ranks:
             dist.all_to_all_single(table := torch.empty_like(sent), sent, group=self.control)
         finally:
             self._channel.waiting_since = None
-        return [Request(*row) for row in table.tolist()]
+        return [RankRequest(*row) for row in table.tolist()]
 
     def meet(self, purpose: str) -> None:
         """Returns once every rank has come here."""
-        if not self.ask(Request(Stage.MEETING, 0, Task.MEET, zlib.crc32(purpose.encode()))):
+        if not self.ask(RankRequest(Stage.MEETING, 0, Collective.MEET, zlib.crc32(purpose.encode()))):
             places = "; ".join(f"rank {rank} is at {each}" for rank, each in enumerate(self.collect(purpose)))
             raise SnugfitError(
                 f"The ranks of an offloaded model are out of step: {places}. All must do these."

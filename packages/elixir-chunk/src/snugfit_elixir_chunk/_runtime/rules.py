@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from snugfit import SnugfitError
-from snugfit_kernels._optimizer_steps import adam_step, sgd_step
+from snugfit_kernels.internal import adam_step, sgd_step
 
 Rows = Mapping[str, torch.Tensor]
 """Pieces of "values", "gradients" and the rows of state, all on one device."""

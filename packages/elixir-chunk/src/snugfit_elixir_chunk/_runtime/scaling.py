@@ -15,8 +15,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from snugfit._errors import SnugfitError, SnugfitWarning
-from snugfit._graph.values import instances
+from snugfit import SnugfitError
+from snugfit.internal.operators import instances
+from snugfit.internal.text import SnugfitWarning
 from snugfit_elixir_chunk._torch_private import as_plain_tensors, node_number
 
 # As torch.amp.GradScaler has them.

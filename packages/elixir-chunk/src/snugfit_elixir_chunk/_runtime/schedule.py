@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 _LONGEST = 1 << 16
 
 
-class Schedule:
+class UseOrder:
     """A wrong guess costs time, never correctness. Chunks are known by their numbers."""
 
     def __init__(self, guesses: dict[Hashable, Sequence[int]]) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from snugfit._graph.values import dense_strides
-from snugfit_elixir_chunk._chunk import Chunk
+from snugfit.internal.operators import dense_strides
+from snugfit_elixir_chunk._chunks.chunk import Chunk
+from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec, MemoryPool
 from snugfit_elixir_chunk._collectives import Group
-from snugfit_elixir_chunk._planning.layout import ChunkSpec, Place, Places, WeightSpec
-from snugfit_elixir_chunk._pool import Block, BlockSpec, MemoryPool
+from snugfit_elixir_chunk._layout import ChunkSpec, Place, Places, WeightSpec
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lanes
 
 

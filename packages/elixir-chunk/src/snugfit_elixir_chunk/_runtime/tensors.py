@@ -13,11 +13,11 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from snugfit import SnugfitError
-from snugfit._call.objects import Fetched
-from snugfit._graph.effects import written_arguments
-from snugfit._graph.values import instances, substitute
+from snugfit.internal.calls import Fetched
+from snugfit.internal.graphs import written_arguments
+from snugfit.internal.operators import instances, substitute
 from snugfit_elixir_chunk import _torch_private as private
-from snugfit_elixir_chunk._runtime.handles import Handle, Holding
+from snugfit_elixir_chunk._runtime.handles import Handle, Residence
 from snugfit_elixir_chunk._runtime.scaling import LossScale
 
 aten = torch.ops.aten
@@ -294,7 +294,7 @@ def _run(
         operands.let_go()
 
 
-class _Operands(Holding):
+class _Operands(Residence):
     def __init__(self, tensors: Sequence[OffloadedTensor]) -> None:
         super().__init__()
         self.tensors = {each._handle: each for each in tensors}

@@ -12,12 +12,12 @@ from itertools import chain, cycle, groupby, pairwise
 
 import torch
 
-from snugfit_elixir_chunk._planning.layout import STAGING_SLOTS, Packing, Place, slot_bytes
+from snugfit_elixir_chunk._layout import STAGING_SLOTS, Packing, Place, slot_bytes
 from snugfit_elixir_chunk._runtime.balance import TIMED_STEPS, Balance
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
 from snugfit_elixir_chunk._runtime.rules import Step
 from snugfit_elixir_chunk._runtime.stores import Bundle, Weight, pieces
-from snugfit_kernels._switch import uses_triton
+from snugfit_kernels.internal import uses_triton
 
 Run = tuple[slice, Step]
 """A part of a shard, and the step for all of it."""

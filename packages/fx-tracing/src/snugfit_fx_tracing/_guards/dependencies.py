@@ -24,11 +24,10 @@ from typing import Any
 
 import torch
 
-from snugfit._call import objects
-from snugfit._call.patches import patched_names
+from snugfit.internal.calls import objects, patched_names
 from snugfit_fx_tracing._guards.code import names_in, with_nested
 from snugfit_fx_tracing._guards.reach import MISSING, Reach, View
-from snugfit_fx_tracing._guards.walk import UNLIMITED, Route, Walk
+from snugfit_fx_tracing._guards.walk import UNLIMITED, AccessPath, Walk
 from snugfit_fx_tracing._provenance import Author, author_of, file_of, is_library
 
 # A registry, its table of functions, and one of those. Further down lie other models and whole caches.
@@ -47,7 +46,7 @@ class Dependencies(Walk):
         """What the call reads that no guard can see."""
         self.settings: list[View] = []
         """Those of torch that it reads. They are watched as they stand outside the call."""
-        self._functions: defaultdict[int, list[tuple[types.FunctionType, Route]]] = defaultdict(list)
+        self._functions: defaultdict[int, list[tuple[types.FunctionType, AccessPath]]] = defaultdict(list)
         """By the id of their code, until that has run."""
         self._ran: set[int] = set()
         self._nested: set[int] = set()
@@ -56,13 +55,13 @@ class Dependencies(Walk):
         self._words, self._own_words, self._foreseen_words = set[str](), set[str](), set[str]()
         self._computes_names = False
         self._imports: set[str] = set()
-        self._modules: list[tuple[dict[str, Any], Route]] = []
+        self._modules: list[tuple[dict[str, Any], AccessPath]] = []
         self._library_classes: list[type] = []
         self._if_used: list[tuple[Callable[[], bool], Callable[[], None]]] = []
         self._torch_code: list[tuple[types.CodeType, dict[str, Any]]] = []
         self._patched = patched_names()
         for root in roots:
-            self.visit(root, Route())
+            self.visit(root, AccessPath())
 
     def ran(self, code: types.CodeType, table: dict[str, Any]) -> None:
         """`code` is about to run for the first time, with `table` for its globals."""
@@ -101,7 +100,7 @@ class Dependencies(Walk):
         for name in dir(torch.Tensor):
             is_used = name in self._words or name.startswith("__")
             if is_used and (id(torch.Tensor), name) not in self._patched:
-                self.bind(torch.Tensor, name, Route(name, name, False, 0))
+                self.bind(torch.Tensor, name, AccessPath(name, name, False, 0))
         while self._library_classes or self._waiting:
             while self._waiting:
                 self._expand(*self._waiting.popleft())
@@ -129,11 +128,11 @@ class Dependencies(Walk):
             return
         self._foreseen_words |= names.words
         for variable in names.variables:
-            if self.bind(table, variable, Route().variable(variable)) is MISSING:
+            if self.bind(table, variable, AccessPath().variable(variable)) is MISSING:
                 self._bind_in_library(vars(sys.modules["builtins"]), variable, _LIBRARY_DEPTH)
         if "globals" in names.variables:
             self._computes_names = True
-            self._modules.append((table, Route()))
+            self._modules.append((table, AccessPath()))
         for name in names.imports:
             with suppress(ImportError):
                 self._imports.add(importlib.util.resolve_name(name, table.get("__package__")))
@@ -155,7 +154,7 @@ class Dependencies(Walk):
         value = (vars(owner) if issubclass(type(owner), type) else owner).get(name)
         is_code = callable(value) or issubclass(type(value), types.ModuleType)
         if (depth or is_code) and (id(owner), name) not in self._patched and value is not sys.modules:
-            self.bind(owner, name, Route(name, name, False, depth))
+            self.bind(owner, name, AccessPath(name, name, False, depth))
         return value
 
     def _find_function(self, code: types.CodeType, table: dict[str, Any]) -> None:
@@ -166,9 +165,9 @@ class Dependencies(Walk):
         ):
             for function in gc.get_referrers(code):
                 if type(function) is types.FunctionType:
-                    self.visit(function, Route())
+                    self.visit(function, AccessPath())
 
-    def _function(self, function: types.FunctionType, route: Route) -> None:
+    def _function(self, function: types.FunctionType, route: AccessPath) -> None:
         code, table = function.__code__, function.__globals__
         self._expect(function, route)
         if not route.is_own:
@@ -185,16 +184,16 @@ class Dependencies(Walk):
             if callable(held) or objects.is_tensor(held):  # It wraps the user's model or function.
                 self.bind(cell, "cell_contents", route.variable(variable))
 
-    def _expect(self, function: types.FunctionType, route: Route) -> None:
+    def _expect(self, function: types.FunctionType, route: AccessPath) -> None:
         if id(function.__code__) in self._ran:
             self._open(function, route)
         else:
             self._functions[id(function.__code__)].append((function, route))
 
-    def _open(self, function: types.FunctionType, route: Route) -> None:
+    def _open(self, function: types.FunctionType, route: AccessPath) -> None:
         code = function.__code__
         author = author_of(code, function.__globals__)
-        route = Route(route.path, route.handle, author is Author.USER, _DEPTHS.get(author, 0))
+        route = AccessPath(route.path, route.handle, author is Author.USER, _DEPTHS.get(author, 0))
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             self.bind(function, name, route)
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -202,7 +201,7 @@ class Dependencies(Walk):
         if route.is_own:
             self.visit(vars(function), route)
 
-    def _class(self, cls: type, route: Route) -> None:
+    def _class(self, cls: type, route: AccessPath) -> None:
         if not cls.__flags__ & objects.HEAP_TYPE or issubclass(cls, objects.Sealed):
             return
         if is_library(file_of(cls)):
@@ -222,7 +221,7 @@ class Dependencies(Walk):
         for parent in (*cls.__bases__, type(cls)):
             self.visit(parent, route)
 
-    def _module(self, module: types.ModuleType, route: Route) -> None:
+    def _module(self, module: types.ModuleType, route: AccessPath) -> None:
         table = vars(module)
         if route.depth > UNLIMITED // 2 or (route.depth and author_of(None, table) is Author.USER):
             self._modules.append((table, route))
@@ -233,7 +232,9 @@ class Dependencies(Walk):
         for name in self._imports & sys.modules.keys():
             self._imports.remove(name)
             for each in (name, name.partition(".")[0]):
-                self.visit(self.bind(sys.modules, each, Route().watched(), follow=False), Route(each, each))
+                self.visit(
+                    self.bind(sys.modules, each, AccessPath().watched(), follow=False), AccessPath(each, each)
+                )
         for table, route in self._modules:
             if author_of(None, table) is not Author.USER:
                 for name in table.keys() & self._foreseen_words:
@@ -247,7 +248,7 @@ class Dependencies(Walk):
                 if not name.startswith("__"):
                     self.bind(table, name, route.variable(name))
 
-    def _standard(self, value: Any, route: Route) -> None:
+    def _standard(self, value: Any, route: AccessPath) -> None:
         """Other threads keep changing a queue or an executor, so it counts only if the call uses it."""
         files, names = set(map(file_of, type(value).__mro__)), objects.read(value).attributes
         self._if_used.append(
@@ -260,7 +261,7 @@ class Dependencies(Walk):
             )
         )
 
-    def _long(self, value: Any, route: Route) -> None:
+    def _long(self, value: Any, route: AccessPath) -> None:
         def watch_items() -> None:
             if objects.base_of(type(value)).__len__(value) > _MOST_ITEMS:  # type: ignore[union-attr]
                 self.blind_spots.append(f"{route.path!r}, which has over {_MOST_ITEMS:,} items")
@@ -270,12 +271,12 @@ class Dependencies(Walk):
         if route.depth > UNLIMITED // 2:
             self._if_used.append((lambda: self._is_named(route, self._words), watch_items))
 
-    def _opaque(self, value: Any, route: Route) -> None:
+    def _opaque(self, value: Any, route: AccessPath) -> None:
         kind = type(value)
         what = f"{route.handle or 'an argument'!r}, which holds a {kind.__module__}.{kind.__qualname__}"
         self._if_used.append(
             (lambda: self._is_named(route, self._own_words), lambda: self.blind_spots.append(what))
         )
 
-    def _is_named(self, route: Route, words: set[str]) -> bool:
+    def _is_named(self, route: AccessPath, words: set[str]) -> bool:
         return route.handle in words or (not route.handle and bool(words))

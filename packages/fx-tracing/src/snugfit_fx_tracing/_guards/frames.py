@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from snugfit._call import objects
-from snugfit._call.interrupts import set_profiler
+from snugfit.internal.calls import objects, set_profiler
+from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.reach import View
 from snugfit_fx_tracing._provenance import Author, author_of
@@ -33,12 +33,6 @@ _UNREPEATABLE: dict[Any, str] = {
     os.urandom: "the system's random numbers",
     builtins.input: "the terminal",
 }
-_GETTERS = {
-    each
-    for name, each in vars(torch._C).items()
-    if name.startswith(("_get_", "get_", "is_", "_is_")) and isinstance(each, type(len))
-}
-"""Those that take no argument read one of torch's settings."""
 # What these do has no bearing on the call's result.
 _UNWATCHED_FILES = ("<frozen importlib", logging.__file__, warnings.__file__)
 
@@ -49,7 +43,7 @@ class FrameWatch:
     def __init__(self, dependencies: Dependencies, on_found: Callable[[], None]) -> None:
         self._dependencies, self._on_found = dependencies, on_found
         self._seen: dict[tuple[int, int], object] = {}
-        self._builtins = {*_UNREPEATABLE, *_GETTERS}
+        self._builtins = {*_UNREPEATABLE, *private.GETTERS}
         self._unwatched: FrameType | None = None
         self._outer: Any = None
 
@@ -116,7 +110,7 @@ class FrameWatch:
             caller = caller.f_back
         if caller is None or author_of(caller.f_code, caller.f_globals) is not Author.USER:
             return
-        if function in _GETTERS:
+        if function in private.GETTERS:
             self._builtins.remove(function)
             self._dependencies.settings.append(View(_setting, function))
         elif not _is_housekeeping(frame, caller):

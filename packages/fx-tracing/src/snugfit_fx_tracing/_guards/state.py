@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit._call import objects
+from snugfit.internal.calls import objects
 from snugfit_fx_tracing._guards.reach import (
     MISSING,
     RANDOM_STATES,

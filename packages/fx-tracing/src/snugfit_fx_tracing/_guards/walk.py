@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from snugfit._call import objects
+from snugfit.internal.calls import objects
 from snugfit_fx_tracing._guards import natives
 from snugfit_fx_tracing._guards.reach import RANDOM_STATES, Binding, Reach, View, items_of
 from snugfit_fx_tracing._provenance import file_of, is_library, is_standard
@@ -36,7 +36,7 @@ _PARTS: dict[type, Callable[[Any], Iterable[Any]]] = {
 }
 
 
-class Route(NamedTuple):
+class AccessPath(NamedTuple):
     """How an object was reached."""
 
     path: str = ""
@@ -47,17 +47,17 @@ class Route(NamedTuple):
     depth: int = UNLIMITED
     """How many more levels are followed."""
 
-    def item(self, key: object) -> Route:
+    def item(self, key: object) -> AccessPath:
         key = key if type(key) is str or type(key) is int else "item"
-        return Route(
+        return AccessPath(
             f"{self.path}.{key}" if self.path else str(key), self.handle, self.is_own, self.depth - 1
         )
 
-    def variable(self, name: str) -> Route:
-        return Route(name, name, self.is_own, self.depth)
+    def variable(self, name: str) -> AccessPath:
+        return AccessPath(name, name, self.is_own, self.depth)
 
-    def watched(self, depth: int = UNLIMITED) -> Route:
-        return Route(self.path, self.handle, False, min(depth, self.depth))
+    def watched(self, depth: int = UNLIMITED) -> AccessPath:
+        return AccessPath(self.path, self.handle, False, min(depth, self.depth))
 
 
 class Walk:
@@ -70,7 +70,7 @@ class Walk:
         """No later call can be proved to be like this one."""
         self._excluded = {id(value) for value in excluded}
         self._found = {True: Reach(), False: Reach()}
-        self._waiting: collections.deque[tuple[Any, Route]] = collections.deque()
+        self._waiting: collections.deque[tuple[Any, AccessPath]] = collections.deque()
         self._watched: dict[int, int] = {}
         self._bound: set[tuple[int, str, bool]] = set()
 
@@ -81,7 +81,7 @@ class Walk:
         found, self._found = self._found, {True: Reach(), False: Reach()}
         return found[True], found[False]
 
-    def visit(self, value: Any, route: Route) -> None:
+    def visit(self, value: Any, route: AccessPath) -> None:
         if type(value) in _ATOMS or id(value) in self.names:
             return
         if id(value) in self._excluded:
@@ -98,7 +98,7 @@ class Walk:
             self._watched[id(value)] = depth
         self._waiting.append((value, route))
 
-    def bind(self, owner: Any, name: str, route: Route, follow: bool = True) -> Any:
+    def bind(self, owner: Any, name: str, route: AccessPath, follow: bool = True) -> Any:
         value = (binding := Binding(owner, name)).get()
         if (id(owner), name, route.is_own) not in self._bound:
             self._bound.add((id(owner), name, route.is_own))
@@ -110,7 +110,7 @@ class Walk:
     def watch(self, view: View) -> None:
         self._found[False].views.append(view)
 
-    def _expand(self, value: Any, route: Route) -> None:
+    def _expand(self, value: Any, route: AccessPath) -> None:
         kind, reach = type(value), self._found[route.is_own]
         if kind is types.FunctionType:
             self._function(value, route)
@@ -142,7 +142,7 @@ class Walk:
         else:
             self._native(value, route)
 
-    def _native(self, value: Any, route: Route) -> None:
+    def _native(self, value: Any, route: AccessPath) -> None:
         kind, is_near = type(value), route.depth > UNLIMITED // 2
         held = natives.held_by(value)
         for part in held or ():
@@ -163,7 +163,7 @@ class Walk:
         elif held is None and not is_library(file_of(kind)):  # The user's subclass of a built-in type.
             self._attributes(value, route)
 
-    def _container(self, value: Any, base: Any, route: Route) -> None:
+    def _container(self, value: Any, base: Any, route: AccessPath) -> None:
         if base not in (object, types.SimpleNamespace):
             if base.__len__(value) > _LONGEST:
                 self._found[route.is_own].long.append(value)
@@ -173,7 +173,7 @@ class Walk:
         if type(value) is not base or base is types.SimpleNamespace:
             self._attributes(value, route)
 
-    def _items(self, value: Any, route: Route) -> None:
+    def _items(self, value: Any, route: AccessPath) -> None:
         base: Any = objects.base_of(type(value))
         is_dict, reach = issubclass(base, dict), self._found[route.is_own]
         (reach.dicts if is_dict else reach.sequences).append(value)
@@ -181,11 +181,11 @@ class Walk:
             if type(item) not in _ATOMS:
                 self.visit(item, route.item(key))
 
-    def _attributes(self, value: Any, route: Route) -> None:
+    def _attributes(self, value: Any, route: AccessPath) -> None:
         kind, reach = type(value), self._found[route.is_own]
         is_named = _is_users(kind) or kind in (types.SimpleNamespace, argparse.Namespace)  # type: ignore[arg-type]
 
-        def route_to(name: str) -> Route:
+        def route_to(name: str) -> AccessPath:
             return route.item(name)._replace(handle=name) if is_named else route.item(name)
 
         self.visit(kind, route.variable(""))
@@ -204,23 +204,23 @@ class Walk:
             if type(item) not in _ATOMS:
                 self.visit(item, route_to(name))
 
-    def _function(self, function: types.FunctionType, route: Route) -> None:
+    def _function(self, function: types.FunctionType, route: AccessPath) -> None:
         raise NotImplementedError
 
-    def _class(self, cls: type, route: Route) -> None:
+    def _class(self, cls: type, route: AccessPath) -> None:
         raise NotImplementedError
 
-    def _module(self, module: types.ModuleType, route: Route) -> None:
+    def _module(self, module: types.ModuleType, route: AccessPath) -> None:
         raise NotImplementedError
 
-    def _standard(self, value: Any, route: Route) -> None:
+    def _standard(self, value: Any, route: AccessPath) -> None:
         """An instance of a class of the standard library."""
         raise NotImplementedError
 
-    def _long(self, value: Any, route: Route) -> None:
+    def _long(self, value: Any, route: AccessPath) -> None:
         raise NotImplementedError
 
-    def _opaque(self, value: Any, route: Route) -> None:
+    def _opaque(self, value: Any, route: AccessPath) -> None:
         """Its state is out of Python's sight."""
         raise NotImplementedError
 

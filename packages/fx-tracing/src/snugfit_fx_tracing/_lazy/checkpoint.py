@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from snugfit import SnugfitError, _json
-from snugfit._errors import SnugfitWarning
+from snugfit import SnugfitError
+from snugfit.internal.text import SnugfitWarning, json_files
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import ledger, tripwires
 from snugfit_fx_tracing._lazy.initialisers import initial_recipes
-from snugfit_fx_tracing._lazy.recipes import Layout, made_by
+from snugfit_fx_tracing._lazy.recipes import ViewLayout, made_by
 from snugfit_fx_tracing._lazy.values import Slot, listed, refuse, slots, was_recorded, whole_tensors
 
 _MOST_INDEX_BYTES = 128 << 20  # About a million tensors.
@@ -80,7 +80,7 @@ def point_at(model: nn.Module, path: Path) -> None:
         for tensor in others if initial else ():
             ledger.assign(tensor, initial[id(tensor)])
         for tensor, entries in sources:
-            layout = Layout.of(torch.empty(tensor.shape, dtype=_DTYPES[entries[0].dtype], device="meta"))
+            layout = ViewLayout.of(torch.empty(tensor.shape, dtype=_DTYPES[entries[0].dtype], device="meta"))
             ledger.assign(tensor, made_by(partial(_read_tied, entries), layout))
         for slot, whole in wholes.items():
             private.clear_version(whole)
@@ -89,10 +89,10 @@ def point_at(model: nn.Module, path: Path) -> None:
 
 def _ties(wholes: dict[Slot, torch.Tensor]) -> list[tuple[torch.Tensor, list[Slot]]]:
     """Slots that see the same elements, whether or not through the same object."""
-    ties: dict[tuple[int, Layout], tuple[torch.Tensor, list[Slot]]] = {}
+    ties: dict[tuple[int, ViewLayout], tuple[torch.Tensor, list[Slot]]] = {}
     with private.unobserved():
         for slot, whole in wholes.items():
-            ties.setdefault((id(whole.untyped_storage()), Layout.of(whole)), (whole, []))[1].append(slot)
+            ties.setdefault((id(whole.untyped_storage()), ViewLayout.of(whole)), (whole, []))[1].append(slot)
     return list(ties.values())
 
 
@@ -147,9 +147,9 @@ def _catalogue(path: Path) -> dict[str, _Stored]:
     if path.suffix != ".json":
         return _header(path)
     try:
-        index = _json.parse(_json.read_bytes(path, _MOST_INDEX_BYTES))
+        index = json_files.parse(json_files.read_bytes(path, _MOST_INDEX_BYTES))
         places = {key: path.parent / name for key, name in index["weight_map"].items()}
-    except _json.LimitError as error:
+    except json_files.LimitError as error:
         raise SnugfitError(f"{path} {error} for an index.") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SnugfitError(f"{path} cannot be read as an index with a weight_map: {error!r}.") from error

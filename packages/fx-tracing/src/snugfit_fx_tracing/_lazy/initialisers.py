@@ -11,7 +11,7 @@ from torch import nn
 from snugfit import SnugfitError
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import ledger
-from snugfit_fx_tracing._lazy.recipes import Contents, Layout, Recipe
+from snugfit_fx_tracing._lazy.recipes import InitRecipe, StorageContents, ViewLayout
 from snugfit_fx_tracing._lazy.recorder import recording
 
 _ADVICE = "Build the model inside LazyInitContext, which records its constructor"
@@ -20,7 +20,7 @@ _DONE_FLAG = "_is_hf_initialized"
 """Transformers skips a module that has it."""
 
 
-def initial_recipes(model: nn.Module) -> dict[int, Recipe]:
+def initial_recipes(model: nn.Module) -> dict[int, InitRecipe]:
     """By the `id` of each meta parameter and buffer. The recipe of one that nothing fills has a problem."""
     twins: dict[nn.Module, nn.Module] = {}
     with private.unobserved():
@@ -32,7 +32,7 @@ def initial_recipes(model: nn.Module) -> dict[int, Recipe]:
         except Exception as error:
             name = next(name for name, each in model.named_modules() if each is module) or "the model"
             raise SnugfitError(f"The initialiser of {name} failed: {error!r}. {_ADVICE}.") from error
-    recipes: dict[int, Recipe] = {}
+    recipes: dict[int, InitRecipe] = {}
     with private.unobserved():
         for module in model.modules():
             filled = private.own_tensors(twins[module])
@@ -44,7 +44,7 @@ def initial_recipes(model: nn.Module) -> dict[int, Recipe]:
     return recipes
 
 
-def _recipe(tensor: torch.Tensor, filled: torch.Tensor | None) -> Recipe:
+def _recipe(tensor: torch.Tensor, filled: torch.Tensor | None) -> InitRecipe:
     result = _blank(tensor)
     if filled is not None and filled.shape == tensor.shape:
         filled = filled if filled.is_meta else ledger.constant(filled)
@@ -55,7 +55,7 @@ def _recipe(tensor: torch.Tensor, filled: torch.Tensor | None) -> Recipe:
 
 def _blank(tensor: torch.Tensor) -> torch.Tensor:
     blank = torch.empty_like(tensor, device="meta", layout=torch.strided)
-    ledger.set_contents(blank, Contents.lost(UNFILLED, Layout.of(blank).storage_bytes))
+    ledger.set_contents(blank, StorageContents.lost(UNFILLED, ViewLayout.of(blank).storage_bytes))
     return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
 
 

@@ -15,7 +15,7 @@ import torch
 
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import tripwires
-from snugfit_fx_tracing._lazy.recipes import Contents, Layout, Recipe, Span, Step, made_by
+from snugfit_fx_tracing._lazy.recipes import InitRecipe, InitStep, Span, StorageContents, ViewLayout, made_by
 
 CHANGED = (
     "was written to outside LazyInitContext. Make that change inside `with context:`, or once it is real"
@@ -28,7 +28,7 @@ UNRECORDED = (
 
 @dataclass(eq=False)
 class Entry:
-    contents: Contents
+    contents: StorageContents
     probes: list[torch.Tensor] = field(default_factory=list)
     """Version counters of tensors that `.data =` has put on this storage. They share no counter."""
 
@@ -37,7 +37,7 @@ def entry_of(tensor: torch.Tensor) -> Entry | None:
     return getattr(private.meta_storage(tensor), tripwires.ENTRY, None)
 
 
-def set_contents(tensor: torch.Tensor, contents: Contents) -> None:
+def set_contents(tensor: torch.Tensor, contents: StorageContents) -> None:
     if entry := entry_of(tensor):
         entry.contents = contents
         return
@@ -52,14 +52,16 @@ def notice_writes(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if (entry := entry_of(tensor)) and any(map(private.version, counters := [tensor, *entry.probes])):
             with private.unobserved():
-                entry.contents = Contents.lost(CHANGED, tensor.untyped_storage().nbytes())
+                entry.contents = StorageContents.lost(CHANGED, tensor.untyped_storage().nbytes())
             for counter in counters:
                 private.clear_version(counter)
 
 
-def recipe_of(tensor: torch.Tensor) -> Recipe:
-    entry, layout = entry_of(tensor), Layout.of(tensor)
-    return Recipe(entry.contents if entry else Contents.lost(UNRECORDED, layout.storage_bytes), layout)
+def recipe_of(tensor: torch.Tensor) -> InitRecipe:
+    entry, layout = entry_of(tensor), ViewLayout.of(tensor)
+    return InitRecipe(
+        entry.contents if entry else StorageContents.lost(UNRECORDED, layout.storage_bytes), layout
+    )
 
 
 def value_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,7 +73,7 @@ def constant(real: torch.Tensor) -> torch.Tensor:
     """A meta tensor whose recipe is a copy of `real`."""
     with private.unobserved():
         kept = real.detach().to("cpu", copy=True)
-        recipe = made_by(kept.clone, Layout.of(kept))
+        recipe = made_by(kept.clone, ViewLayout.of(kept))
         tensor = recipe.layout.on_meta()
     set_contents(tensor, recipe.contents)
     return tensor
@@ -88,37 +90,39 @@ def record(
     returned = list(returned)
     recipes = {name: private.substitute(value, torch.Tensor, _kept) for name, value in arguments.items()}
     read = [recipe for name, recipe in recipes.items() if not writes.get(name)]
-    why = next((each.problem for each in private.instances(read, Recipe) if each.problem), None)
-    targets: dict[int, tuple[torch.Tensor, Contents, tuple[Span, ...]]] = {}
+    why = next((each.problem for each in private.instances(read, InitRecipe) if each.problem), None)
+    targets: dict[int, tuple[torch.Tensor, StorageContents, tuple[Span, ...]]] = {}
     for name, blind in writes.items():
         tensors = private.instances(arguments.get(name), torch.Tensor)
-        for tensor, recipe in zip(tensors, private.instances(recipes.get(name), Recipe), strict=True):
+        for tensor, recipe in zip(tensors, private.instances(recipes.get(name), InitRecipe), strict=True):
             before, layout, key = recipe.contents, recipe.layout, id(private.meta_storage(tensor))
             if blind and layout.is_whole and len(tensors) == len(writes) == 1:
                 # The steps behind the old contents are dead work.
-                before = Contents()
-                recipes[name] = private.substitute(recipes[name], Recipe, _on(before))
+                before = StorageContents()
+                recipes[name] = private.substitute(recipes[name], InitRecipe, _on(before))
             unknown = targets[key][2] if key in targets else before.unknown
             if blind and layout.is_dense:
                 unknown = _without(unknown, layout.span)
             targets[key] = tensor, before, unknown
-    layouts = tuple(None if tensor is None else Layout.of(tensor) for tensor in returned)
-    step = Step(function, recipes, tuple(before for _, before, _ in targets.values()), layouts, seed)
+    layouts = tuple(None if tensor is None else ViewLayout.of(tensor) for tensor in returned)
+    step = InitStep(function, recipes, tuple(before for _, before, _ in targets.values()), layouts, seed)
     for index, (tensor, before, unknown) in enumerate(targets.values()):
         nbytes = tensor.untyped_storage().nbytes()
-        set_contents(tensor, Contents.lost(why, nbytes) if why else step.output(index, unknown, before.why))
+        set_contents(
+            tensor, StorageContents.lost(why, nbytes) if why else step.output(index, unknown, before.why)
+        )
     for index, new in enumerate(returned, len(targets)):
         if new is not None:
             set_contents(
-                new, Contents.lost(why, new.untyped_storage().nbytes()) if why else step.output(index)
+                new, StorageContents.lost(why, new.untyped_storage().nbytes()) if why else step.output(index)
             )
 
 
-def assign(tensor: torch.Tensor, source: Recipe) -> None:
+def assign(tensor: torch.Tensor, source: InitRecipe) -> None:
     """Notes `tensor.copy_(source())`, whatever was known of the tensor before."""
     notice_writes([tensor])
     private.clear_version(tensor)
-    if source.layout == Layout.of(tensor) and source.layout.is_whole:
+    if source.layout == ViewLayout.of(tensor) and source.layout.is_whole:
         set_contents(tensor, source.contents)
     else:
         record(_copy, {"target": tensor, "source": source}, {"target": True})
@@ -137,12 +141,12 @@ def truncated_normal(function: Callable[..., Any], arguments: dict[str, Any]) ->
         record(function, arguments | {"generator": None}, {"tensor": True}, seed=seed)
 
 
-def _kept(tensor: torch.Tensor) -> Recipe | torch.Tensor:
+def _kept(tensor: torch.Tensor) -> InitRecipe | torch.Tensor:
     """A real tensor is copied, since its owner may change it."""
     return recipe_of(tensor) if private.is_meta(tensor) else tensor.detach().to("cpu", copy=True)
 
 
-def _on(contents: Contents) -> Callable[[Recipe], Recipe]:
+def _on(contents: StorageContents) -> Callable[[InitRecipe], InitRecipe]:
     return lambda recipe: replace(recipe, contents=contents)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import ledger, shards, tripwires
-from snugfit_fx_tracing._lazy.recipes import Contents, Recipe, replay
+from snugfit_fx_tracing._lazy.recipes import InitRecipe, StorageContents, replay
 from snugfit_fx_tracing._lazy.values import recipes_of, refuse
 
 _ATTRIBUTE_DEPTH = 4
@@ -27,7 +27,7 @@ def materialise(model: nn.Module, device: torch.device) -> None:
         vars(module).pop(tripwires.MARK, None)
 
 
-def _by_storage(model: nn.Module) -> list[list[tuple[torch.Tensor, Recipe]]]:
+def _by_storage(model: nn.Module) -> list[list[tuple[torch.Tensor, InitRecipe]]]:
     """Everything is checked here, before anything changes."""
     found = {id(slot.tensor): (slot.tensor, recipe) for slot, recipe in recipes_of(model).items()}
     seen = {id(module) for module in model.modules()} | set(found)
@@ -42,7 +42,7 @@ def _by_storage(model: nn.Module) -> list[list[tuple[torch.Tensor, Recipe]]]:
     with private.unobserved():
         recipes = {name: ledger.recipe_of(tensor) for name, tensor in attributes.items()}
     refuse({name: recipe.problem for name, recipe in recipes.items()})
-    groups: dict[Contents, list[tuple[torch.Tensor, Recipe]]] = {}
+    groups: dict[StorageContents, list[tuple[torch.Tensor, InitRecipe]]] = {}
     for tensor, recipe in (*found.values(), *zip(attributes.values(), recipes.values(), strict=True)):
         groups.setdefault(recipe.contents, []).append((tensor, recipe))
     return list(groups.values())[::-1]
@@ -68,7 +68,7 @@ def _recorded_in(name: str, value: Any, seen: set[int], depth: int) -> Iterator[
             yield from _recorded_in(part, each, seen, depth - 1)
 
 
-def _fill(group: list[tuple[torch.Tensor, Recipe]], device: torch.device) -> None:
+def _fill(group: list[tuple[torch.Tensor, InitRecipe]], device: torch.device) -> None:
     """The tensors of a group share a storage, and go on sharing it."""
     storage, moved = replay(group[0][1].contents), None
     for tensor, recipe in group:

@@ -1,8 +1,8 @@
 """How a value is made, as an immutable graph, and the replay of that graph on the CPU.
 
-Each write to a storage gives it new `Contents`, which name the `Step` that wrote them. A step reads
-`Recipe`s: contents, seen through a tensor's layout. Views are therefore not steps. To make a value, the steps
-that it depends on run in their first order, so a write can reuse the memory of the contents that it replaces.
+Each write to a storage gives it new `StorageContents`, which name the `InitStep` that wrote them. A step
+reads `InitRecipe`s: contents, seen through a tensor's layout. Views are therefore not steps. To make a value,
+its steps run in their first order, so a write can reuse the memory of the contents that it replaces.
 
 Nothing here refers to a recorded tensor, so a recipe outlives its model and never keeps it alive.
 """
@@ -30,7 +30,7 @@ _PROCESS_STATE = threading.RLock()
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ViewLayout:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -40,7 +40,7 @@ class Layout:
     negative: bool = False
 
     @classmethod
-    def of(cls, t: torch.Tensor) -> Layout:
+    def of(cls, t: torch.Tensor) -> ViewLayout:
         offset, nbytes = int(t.storage_offset()), t.untyped_storage().nbytes()
         return cls(t.dtype, tuple(t.shape), t.stride(), offset, nbytes, t.is_conj(), t.is_neg())
 
@@ -76,24 +76,24 @@ class Layout:
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Contents:
+class StorageContents:
     """The bytes of one storage at one time. With no step, they are zeros."""
 
-    step: Step | None = None
+    step: InitStep | None = None
     key: _Key = field(default_factory=lambda: (next(_CLOCK), 0))
     unknown: tuple[Span, ...] = ()
     why: str = ""
     """Why those bytes are unknown. It completes a sentence that begins with a tensor's name."""
 
     @classmethod
-    def lost(cls, why: str, storage_bytes: int) -> Contents:
+    def lost(cls, why: str, storage_bytes: int) -> StorageContents:
         return cls(unknown=((0, storage_bytes),), why=why)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Recipe:
-    contents: Contents
-    layout: Layout
+class InitRecipe:
+    contents: StorageContents
+    layout: ViewLayout
 
     @property
     def problem(self) -> str | None:
@@ -111,13 +111,13 @@ class Recipe:
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Step:
+class InitStep:
     """One call. Its outputs are the storages that it writes, and then those that it returns."""
 
     function: Callable[..., Any]
     arguments: dict[str, Any]
-    writes: tuple[Contents, ...] = ()
-    returns: tuple[Layout | None, ...] = ()
+    writes: tuple[StorageContents, ...] = ()
+    returns: tuple[ViewLayout | None, ...] = ()
     """For each tensor in the result; None for one that shares the storage of an argument."""
     seed: int | None = None
     """Goes into the argument `generator` if there is one, and else into the global generator."""
@@ -125,11 +125,11 @@ class Step:
     time: int = field(default_factory=lambda: next(_CLOCK))
 
     @property
-    def reads(self) -> list[Contents]:
-        return [recipe.contents for recipe in private.instances(self.arguments, Recipe)]
+    def reads(self) -> list[StorageContents]:
+        return [recipe.contents for recipe in private.instances(self.arguments, InitRecipe)]
 
-    def output(self, index: int, unknown: tuple[Span, ...] = (), why: str = "") -> Contents:
-        return Contents(self, (self.time, index), unknown, why)
+    def output(self, index: int, unknown: tuple[Span, ...] = (), why: str = "") -> StorageContents:
+        return StorageContents(self, (self.time, index), unknown, why)
 
     def call(self, arguments: dict[str, Any]) -> Any:
         generator = None if self.seed is None else private.seeded_generator(self.seed)
@@ -148,12 +148,12 @@ class Step:
                 return self.function(**arguments)
 
 
-def made_by(function: Callable[[], torch.Tensor], layout: Layout) -> Recipe:
+def made_by(function: Callable[[], torch.Tensor], layout: ViewLayout) -> InitRecipe:
     """`function` returns a new tensor of that shape on each call."""
-    return Recipe(Step(function, {}, returns=(layout,)).output(0), layout)
+    return InitRecipe(InitStep(function, {}, returns=(layout,)).output(0), layout)
 
 
-def replay(contents: Contents) -> torch.UntypedStorage:
+def replay(contents: StorageContents) -> torch.UntypedStorage:
     steps = _steps_behind(contents)
     last_read = {read.key: step for step in steps for read in step.reads}
     storages: dict[_Key, torch.UntypedStorage] = {}
@@ -164,8 +164,8 @@ def replay(contents: Contents) -> torch.UntypedStorage:
     return storages[contents.key] if contents.step else _zeros(0)
 
 
-def _steps_behind(contents: Contents) -> list[Step]:
-    found: set[Step] = set()
+def _steps_behind(contents: StorageContents) -> list[InitStep]:
+    found: set[InitStep] = set()
     pending = [contents]
     while pending:
         if (step := pending.pop().step) is not None and step not in found:
@@ -174,13 +174,13 @@ def _steps_behind(contents: Contents) -> list[Step]:
     return sorted(found, key=lambda step: step.time)
 
 
-def _run(step: Step, storages: dict[_Key, torch.UntypedStorage]) -> None:
-    def tensor_for(recipe: Recipe) -> torch.Tensor:
+def _run(step: InitStep, storages: dict[_Key, torch.UntypedStorage]) -> None:
+    def tensor_for(recipe: InitRecipe) -> torch.Tensor:
         if recipe.contents.step is None and recipe.contents.key not in storages:
             storages[recipe.contents.key] = _zeros(recipe.layout.storage_bytes)
         return recipe.layout.over(storages[recipe.contents.key])
 
-    result = step.call(private.substitute(step.arguments, Recipe, tensor_for))
+    result = step.call(private.substitute(step.arguments, InitRecipe, tensor_for))
     for index, before in enumerate(step.writes):
         storages[step.time, index] = storages.pop(before.key)
     returned = zip(private.instances(result, torch.Tensor), step.returns, strict=False)
@@ -189,7 +189,7 @@ def _run(step: Step, storages: dict[_Key, torch.UntypedStorage]) -> None:
             continue
         storage = tensor.untyped_storage()
         # A CPU kernel need not choose the strides that the meta kernel did.
-        if Layout.of(tensor) != layout or any(storage is other for other in storages.values()):
+        if ViewLayout.of(tensor) != layout or any(storage is other for other in storages.values()):
             storage = _zeros(layout.storage_bytes)
             if layout.storage_bytes and tensor.numel():
                 layout.over(storage).copy_(tensor)

@@ -15,7 +15,7 @@ from snugfit import SnugfitError
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import ledger, operators
 from snugfit_fx_tracing._lazy.disguise import Disguise
-from snugfit_fx_tracing._lazy.recipes import Contents, Layout, Step
+from snugfit_fx_tracing._lazy.recipes import InitStep, StorageContents, ViewLayout
 from snugfit_fx_tracing._torch_private import DispatchMode
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
@@ -111,7 +111,7 @@ def _record(op: Any, arguments: dict[str, Any], writes: dict[str, bool]) -> Any:
     taken = [private.meta_storage(tensor) for tensor in private.instances(arguments, torch.Tensor)]
     new = [None if any(t.untyped_storage() is storage for storage in taken) else t for t in tensors]
     if op.overloadpacket in operators.EMPTY and not writes:
-        ledger.set_contents(result, Contents())
+        ledger.set_contents(result, StorageContents())
     elif writes or any(tensor is not None for tensor in new):
         if op.overloadpacket in operators.READS_ONLY_SHAPE:
             like = arguments.pop("self")
@@ -139,11 +139,11 @@ def _shapes_from_values(function: Callable[..., Any], arguments: dict[str, Any],
         real = private.substitute(arguments, torch.Tensor, lambda t: ledger.value_of(t) if t.is_meta else t)
         pairs = zip(*(private.instances(each, torch.Tensor) for each in (real, arguments)), strict=True)
         given = {id(value): tensor for value, tensor in pairs}
-        result = Step(function, {}, seed=seed).call(real)
+        result = InitStep(function, {}, seed=seed).call(real)
         if any(tensor.layout is not torch.strided for tensor in private.instances(result, torch.Tensor)):
             return result  # A sparse tensor has no one storage to record, and stays real.
         return private.substitute(
-            result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Layout.of(t).on_meta()
+            result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else ViewLayout.of(t).on_meta()
         )
 
 

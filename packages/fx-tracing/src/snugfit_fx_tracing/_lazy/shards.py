@@ -12,7 +12,7 @@ from torch import nn
 
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import tripwires
-from snugfit_fx_tracing._lazy.recipes import Layout
+from snugfit_fx_tracing._lazy.recipes import ViewLayout
 
 
 def original(module: nn.Module, attribute: str, sharded: Any, storages: set[int]) -> torch.Tensor | None:
@@ -36,7 +36,7 @@ def original(module: nn.Module, attribute: str, sharded: Any, storages: set[int]
         part, storage = _part(whole, sharded), private.meta_storage(local)
         if id(storage) in storages:
             return whole if part.shape == local.shape else None
-        is_view = storage is private.meta_storage(whole) and Layout.of(local) == Layout.of(part)
+        is_view = storage is private.meta_storage(whole) and ViewLayout.of(local) == ViewLayout.of(part)
         return whole if is_view else None
 
 

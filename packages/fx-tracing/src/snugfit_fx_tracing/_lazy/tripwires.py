@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
-from snugfit._call.objects import Sealed
+from snugfit.internal.calls import Sealed
 from snugfit_fx_tracing._lazy import _torch_private as private
 
 ENTRY = "_snugfit_entry"

@@ -12,7 +12,7 @@ from snugfit import SnugfitError
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import ledger, shards, tripwires
 from snugfit_fx_tracing._lazy.initialisers import initial_recipes
-from snugfit_fx_tracing._lazy.recipes import Recipe
+from snugfit_fx_tracing._lazy.recipes import InitRecipe
 
 _NAMES_SHOWN = 5
 
@@ -59,7 +59,7 @@ def was_recorded(model: nn.Module) -> bool:
     return marked or any(ledger.entry_of(slot.tensor) for slot in slots(model))
 
 
-def recipes_of(model: nn.Module) -> dict[Slot, Recipe]:
+def recipes_of(model: nn.Module) -> dict[Slot, InitRecipe]:
     """For every meta slot, or a `SnugfitError`."""
     plain = whole_tensors(model)
     ledger.notice_writes(plain.values())

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._graph.infer import infer
-from snugfit._graph.values import instances, named_arguments, substitute
+from snugfit.internal.operators import infer, instances, named_arguments, substitute
 from snugfit.plugin import OpCall
 from snugfit_meta_prop._derivatives.spellings import laid_out_like
-from snugfit_meta_prop._derivatives.table import DERIVATIVES, Gradients, Linearised, Site
 from snugfit_meta_prop._derivatives.traced import traced
+from snugfit_meta_prop._tables.derivatives import DERIVATIVES, Gradients, Linearised, Site
 
 aten = torch.ops.aten
 
 
-class Chain:
+class Composition:
     """Calling it emits an operator, and notes its derivative. `named` has the arguments to start from."""
 
     def __init__(self, site: Site) -> None:

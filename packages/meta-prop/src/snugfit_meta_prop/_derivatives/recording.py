@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from snugfit._graph.effects import is_foreign, is_random, sibling, written_arguments
-from snugfit._graph.emitter import Emitter
-from snugfit._graph.infer import META, meta_arguments, output_device, storage_id
-from snugfit._graph.settings import Settings
-from snugfit._graph.values import instances, is_contiguous, named_arguments, substitute
+from snugfit.internal.calls import storage_id
+from snugfit.internal.devices import META, Settings
+from snugfit.internal.graphs import Emitter, NodeInfo, is_foreign, is_random, sibling, written_arguments
+from snugfit.internal.operators import (
+    apart,
+    instances,
+    is_contiguous,
+    meta_arguments,
+    named_arguments,
+    output_device,
+    substitute,
+)
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.spellings import SPELLINGS
-from snugfit_meta_prop._operators import operators
+from snugfit_meta_prop._tables.operators import operators
 
-T = TypeVar("T")
 Cotangents = tuple[TensorMetadata | None, ...]
 
 # What these give depends on where a tensor lies in its storage, which a plan is free to change.
@@ -38,7 +42,7 @@ class Recording:
     inputs: Sequence[fx.Node]
     forward: Sequence[fx.Node]
     results: Sequence[fx.Node]
-    seeds: Sequence[fx.Node | None]
+    cotangent_inputs: Sequence[fx.Node | None]
     backward: Sequence[fx.Node]
     gradients: Sequence[fx.Node | None]
     freed_after: Mapping[fx.Node, fx.Node]
@@ -54,7 +58,7 @@ def recorded(call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | No
 def _recorded(
     call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | None, settings: Settings
 ) -> Recording | None:
-    return _apart(lambda: _Recorder(output_device(call)).run(call, wanted, cotangents))
+    return apart(lambda: _Recorder(output_device(call)).run(call, wanted, cotangents))
 
 
 @lru_cache(maxsize=1 << 12)
@@ -68,30 +72,7 @@ def need_gradients(call: OpCall, wanted: tuple[bool, ...]) -> tuple[list[bool], 
         tensors = instances((args, kwargs), torch.Tensor)
         return [each.requires_grad for each in tensors], [each.requires_grad for each in results]
 
-    return _apart(run)
-
-
-@lru_cache(maxsize=1 << 12)
-def saved_inputs(call: OpCall, wanted: tuple[bool, ...]) -> list[bool]:
-    """Which of the call's tensors autograd saves for the backward pass."""
-
-    def run() -> list[bool]:
-        args, kwargs = meta_arguments(call)
-        pairs = zip(instances((args, kwargs), torch.Tensor), wanted, strict=True)
-        tensors, saved = [tensor.requires_grad_(want) for tensor, want in pairs], set[int]()
-        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.add(storage_id(each)), torch.empty):
-            call.op(*args, **kwargs)
-        return [storage_id(tensor) in saved for tensor in tensors]
-
-    return _apart(run) or []
-
-
-def _apart(function: Callable[[], T]) -> T | None:
-    """A new thread has none of the caller's modes, hooks or running backward pass. None if it raises."""
-    quiet = torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext()
-    with quiet, ThreadPoolExecutor(1) as pool:
-        outcome = pool.submit(function)
-        return None if outcome.exception() else outcome.result()
+    return apart(run)
 
 
 def _place(tensor: torch.Tensor) -> Hashable:
@@ -124,14 +105,14 @@ class _Recorder:
         results = [self._node(each) for each in outputs]
         if cotangents is None:
             cotangents = tuple(self._emit.value(each) for each in results)
-        roots, given, seeds = [], [], list[fx.Node | None]()
+        roots, given, cotangent_inputs = [], [], list[fx.Node | None]()
         for output, value in zip(outputs, cotangents, strict=True):
             if value is None or not output.requires_grad:
-                seeds.append(None)
+                cotangent_inputs.append(None)
                 continue
             roots.append(output)
             given.append(_on_meta(value))
-            seeds.append(self._given(given[-1], value))
+            cotangent_inputs.append(self._given(given[-1], value))
         # Autograd frees a saved result with its formula, unless the caller holds it.
         returned = outputs = output = None
         found, backward = self._steps(
@@ -139,7 +120,7 @@ class _Recorder:
         )
         supply = (None if each is None else self._node(each) for each in found)
         gradients = [next(supply, None) if want else None for want in wanted]
-        return Recording(inputs, forward, results, seeds, backward, gradients, dict(self._freed))
+        return Recording(inputs, forward, results, cotangent_inputs, backward, gradients, dict(self._freed))
 
     def _steps(self, function: Callable[[], Any]) -> tuple[Any, list[fx.Node]]:
         before = len(self._emit.graph.nodes)
@@ -149,7 +130,7 @@ class _Recorder:
 
     def _given(self, tensor: torch.Tensor, value: TensorMetadata) -> fx.Node:
         node = self._emit.graph.placeholder("given")
-        node.meta["tensor_meta"] = value
+        NodeInfo(node).tensor_meta = value
         self._read_only.add(storage_id(tensor))
         return self._bind(tensor, node)
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit._graph.emitter import Emitter
-from snugfit._graph.values import has_strides, is_contiguous, memory_order, positional
+from snugfit.internal.graphs import Emitter
+from snugfit.internal.operators import has_strides, is_contiguous, memory_order, positional
 from snugfit.plugin import TensorMetadata
-from snugfit_meta_prop._operators import entry, operators
+from snugfit_meta_prop._tables.operators import entry, operators
 
 aten = torch.ops.aten
 Named = dict[str, Any]

@@ -5,22 +5,19 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit._graph.effects import is_foreign, is_random, written_arguments
-from snugfit._graph.emitter import Emitter
-from snugfit._graph.infer import infer
-from snugfit._graph.values import has_strides, instances, is_dense, substitute
+from snugfit.internal.graphs import Emitter, NodeInfo, is_foreign, is_random, written_arguments
+from snugfit.internal.operators import has_strides, infer, instances, is_dense, saved_by_autograd, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
-from snugfit_meta_prop._derivatives.recording import Recording, recorded, saved_inputs
+from snugfit_meta_prop._derivatives.recording import Recording, recorded
 from snugfit_meta_prop._derivatives.spellings import filled, laid_out_like
-from snugfit_meta_prop._derivatives.table import Form, Gradients, Linearised, Site
-from snugfit_meta_prop._operators import operators
+from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site
+from snugfit_meta_prop._tables.operators import operators
 
 aten = torch.ops.aten
 
@@ -54,17 +51,27 @@ def traced(site: Site) -> Linearised | None:
         ]
 
     def pull_back(cotangents: Gradients) -> Gradients:
-        given = [each if seed else None for each, seed in zip(cotangents, whole.seeds, strict=True)]
+        given = [
+            each if cotangent_input else None
+            for each, cotangent_input in zip(cotangents, whole.cotangent_inputs, strict=True)
+        ]
         # Formulas skip absent cotangents, and copy those whose strides a kernel cannot take.
         own = recorded(call, site.wanted, tuple(emit.value(each) if each else None for each in given))
         if own is None:
             own = whole
-            given = [seed and _dense(emit, each, seed) for each, seed in zip(given, own.seeds, strict=True)]
+            given = [
+                cotangent_input and _dense(emit, each, cotangent_input)
+                for each, cotangent_input in zip(given, own.cotangent_inputs, strict=True)
+            ]
         pairs = zip([*own.inputs, *own.forward], [*whole.inputs, *whole.forward], strict=True)
         known = {ours: copies[theirs] for ours, theirs in pairs}
         if site.form is not Form.EAGER and _looks_for_its_result(call, own):
             _replay(site, own, own.forward, known)
-        known.update((seed, each) for seed, each in zip(own.seeds, given, strict=True) if seed and each)
+        known.update(
+            (cotangent_input, each)
+            for cotangent_input, each in zip(own.cotangent_inputs, given, strict=True)
+            if cotangent_input and each
+        )
         _replay(site, own, own.backward, known)
         return [
             each and _moved(emit, known[each], like.device)
@@ -73,7 +80,8 @@ def traced(site: Site) -> Linearised | None:
 
     supply = iter(results)
     result = substitute(output, TensorMetadata, lambda _: next(supply))
-    saved = list(compress(site.inputs, saved_inputs(call, site.wanted))) if site.form is Form.EAGER else []
+    kept = saved_by_autograd(call, site.wanted) if site.form is Form.EAGER else None
+    saved = [each for at, each in enumerate(site.inputs) if kept and at in kept.inputs]
     return Linearised(tuple(result) if isinstance(result, list) else result, pull_back, saved)
 
 
@@ -106,8 +114,12 @@ def _stays_whole(call: OpCall, recording: Recording) -> bool:
         return node.target in _VIEWS and node.args[0] not in recording.results and is_outer(node.args[0])  # type: ignore[arg-type]
 
     backward = set(recording.backward)
-    draws = any(is_random(n.target, n.args, n.kwargs) for n in recording.forward if hasattr(n.target, "tags"))
-    return not draws and all(is_outer(node) for node in recording.forward if backward & set(node.users))
+    is_random_call = any(
+        is_random(n.target, n.args, n.kwargs) for n in recording.forward if hasattr(n.target, "tags")
+    )
+    return not is_random_call and all(
+        is_outer(node) for node in recording.forward if backward & set(node.users)
+    )
 
 
 def _looks_for_its_result(call: OpCall, recording: Recording) -> bool:
@@ -142,7 +154,7 @@ def _hold(recording: Recording, steps: Sequence[fx.Node], copies: dict[fx.Node, 
             and step in recording.freed_after
             and (name := names.get(recording.freed_after[step]))
         ):
-            copies[step].meta["held_until"] = name
+            NodeInfo(copies[step]).held_until = name
 
 
 def _can_match(found: TensorMetadata, like: TensorMetadata) -> bool:
@@ -150,8 +162,8 @@ def _can_match(found: TensorMetadata, like: TensorMetadata) -> bool:
     return alike and (has_strides(found, like.stride) or is_dense(like) or not like.numel)
 
 
-def _dense(emit: Emitter, cotangent: fx.Node | None, seed: fx.Node) -> fx.Node:
-    like = emit.value(seed)
+def _dense(emit: Emitter, cotangent: fx.Node | None, cotangent_input: fx.Node) -> fx.Node:
+    like = emit.value(cotangent_input)
     return filled(emit, like, 0) if cotangent is None else laid_out_like(emit, cotangent, like)
 
 

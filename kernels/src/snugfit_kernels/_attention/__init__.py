@@ -1,0 +1,1 @@
+"""Attention with biases and a mask, which never stores its scores."""

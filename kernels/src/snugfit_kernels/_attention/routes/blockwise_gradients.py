@@ -1,0 +1,149 @@
+"""Attention's gradients for every problem: autograd's steps, one bounded block of scores at a time.
+
+A block has all the keys of its queries, so it needs nothing that the forward saved.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from snugfit_kernels._attention.blocks import Block, iterate_blocks, shrink_block, take
+from snugfit_kernels._attention.problem import AttentionProblem, Matrices, Wanted, round_fill
+from snugfit_kernels._attention.routes.blockwise import mask_scores
+from snugfit_kernels._common.operator import shaped
+from snugfit_kernels._common.sizes import SCALAR_BYTES, Sizes, allocated_bytes, wide_dtype
+
+
+@dataclass(frozen=True)
+class BlockwiseGradient:
+    problem: AttentionProblem
+    wanted: Wanted
+    block: Sizes
+    workspace_bytes: int
+
+    @classmethod
+    def plan(
+        cls, problem: AttentionProblem, wanted: Wanted, device_type: str, limit_bytes: int
+    ) -> "BlockwiseGradient":
+        dtype = wide_dtype(problem.score_dtype)
+
+        def cost(block: Sizes) -> int:
+            counts = [*map(math.prod, _buffer_shapes(problem, wanted, block)), 2]
+            return sum(allocated_bytes(count, dtype, device_type) for count in counts)
+
+        block = shrink_block((*problem.batch, problem.query_length), cost, limit_bytes)
+        return cls(
+            problem, wanted, block, cost(block) + SCALAR_BYTES + _sum_bytes(problem, block, device_type)
+        )
+
+    def run(
+        self,
+        gradient: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        biases: list[Tensor],
+        keep: Tensor | None,
+        saved: list[Tensor],
+        fill: float,
+        scale: float,
+        outputs: Sequence[Tensor],
+    ) -> None:
+        problem, wanted = self.problem, self.wanted
+        gradient = problem.extras[0].view(gradient)
+        query, key, value = problem.query.view(query), problem.key.view(key), problem.value.view(value)
+        biases = [operand.view(bias) for operand, bias in zip(problem.biases, biases, strict=True)]
+        keep = None if keep is None or problem.keep is None else problem.keep.view(keep)
+        outputs = [each.view(output) for each, output in zip(_outputs(problem, wanted), outputs, strict=True)]
+        # Every step writes into these, so that no operator allocates behind the plan's back.
+        dtype = wide_dtype(problem.score_dtype)
+        buffers = [
+            query.new_empty(math.prod(s), dtype=dtype) for s in _buffer_shapes(problem, wanted, self.block)
+        ]
+        filler, zero = query.new_zeros(2, dtype=dtype)
+        filler.fill_(round_fill(fill, problem.score_dtype))
+
+        sizes: Sizes = ()
+        for block, is_first, is_last in self._blocks():
+            if sizes != (now := _sizes(block, (*problem.batch, problem.query_length))):
+                sizes, shapes = now, _buffer_shapes(problem, wanted, now)
+                q, k, v, g, slopes, weights, offsets, *totals = map(shaped, buffers, shapes)
+            torch.matmul(q.copy_(take(query, block)), k.copy_(take(key, block[:-1])).mT, out=slopes)
+            mask_scores(problem, slopes.mul_(scale), block, biases, keep, filler, weights)
+            torch.softmax(slopes, -1, out=weights)
+            torch.matmul(g.copy_(take(gradient, block)), v.copy_(take(value, block[:-1])).mT, out=slopes)
+            torch.sum(slopes.mul_(weights), -1, keepdim=True, out=offsets)
+            slopes.addcmul_(weights, offsets, value=-1)
+            if keep is not None:
+                torch.where(take(keep, block), slopes, zero, out=slopes)
+
+            if wanted is Wanted.QUERY:
+                totals = [torch.matmul(slopes, k, out=q).mul_(scale), offsets]
+            elif wanted is Wanted.KEY_AND_VALUE:
+                _add_product(totals[0], slopes.mT, q.mul_(scale), is_first)
+                _add_product(totals[1], weights.mT, g, is_first)
+            else:
+                _add_sum(totals[0], slopes, weights, is_first)
+            for output, total in zip(outputs, totals, strict=True) if is_last else ():
+                take(output, block[:-1] if wanted is Wanted.KEY_AND_VALUE else block).copy_(total)
+
+    def _blocks(self) -> Iterator[tuple[Block, bool, bool]]:
+        """Blocks that add into the same part of the outputs come together. Says which begin and end a run."""
+        extent = (*self.problem.batch, self.problem.query_length)
+        if self.wanted < Wanted.QUERY:
+            own = [axis for axis, size in enumerate(self.problem.extras[-1].sizes[:-1]) if size > 1]
+        else:
+            own = list(range(len(extent) - (self.wanted is Wanted.KEY_AND_VALUE)))
+        summed = [axis for axis in range(len(extent)) if axis not in own]
+        run = math.prod(-(-extent[axis] // self.block[axis]) for axis in summed)
+        for at, block in zip(itertools.cycle(range(run)), iterate_blocks(extent, self.block, own + summed)):
+            yield block, at == 0, at == run - 1
+
+
+def _sizes(block: Block, extent: Sizes) -> Sizes:
+    return tuple([min(part.stop, size) - part.start for part, size in zip(block, extent, strict=True)])
+
+
+def _outputs(problem: AttentionProblem, wanted: Wanted) -> tuple[Matrices, ...]:
+    return problem.extras[-1 if wanted < Wanted.QUERY else -2 :]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    total.flatten(0, -3).baddbmm_(left.flatten(0, -3), right.flatten(0, -3), beta=0 if is_first else 1)
+
+
+def _add_sum(total: Tensor, slopes: Tensor, spare: Tensor, is_first: bool) -> None:
+    if axes := [axis for axis, size in enumerate(slopes.shape) if size != total.shape[axis]]:
+        slopes = torch.sum(slopes, axes, keepdim=True, out=shaped(spare.view(-1), total.shape))
+    (total.copy_ if is_first else total.add_)(slopes)
+
+
+def _sum_bytes(problem: AttentionProblem, block: Sizes, device_type: str) -> int:
+    """A sum that threads share stages their parts: one number each on the CPU, and far more on CUDA."""
+    if device_type == "cpu":
+        return 8 * torch.get_num_threads()
+    return allocated_bytes(
+        math.prod(block) * problem.key_length, wide_dtype(problem.score_dtype), device_type
+    )
+
+
+def _buffer_shapes(problem: AttentionProblem, wanted: Wanted, block: Sizes) -> list[Sizes]:
+    """Query, key, value, gradient, slopes, weights and offsets of one block, then the running totals."""
+    keys, scores = (*block[:-1], problem.key_length), (*block, problem.key_length)
+    key, value = (*keys, problem.head_size), (*keys, problem.value_size)
+    shapes = [
+        (*block, problem.head_size),
+        key,
+        value,
+        (*block, problem.value_size),
+        scores,
+        scores,
+        (*block, 1),
+    ]
+    if wanted < Wanted.QUERY:
+        return [*shapes, tuple(map(min, problem.extras[-1].sizes, scores))]
+    return [*shapes, key, value] if wanted is Wanted.KEY_AND_VALUE else shapes

@@ -1,0 +1,1 @@
+"""What the kernels share: how they are defined, launched, and replaced by their twins."""

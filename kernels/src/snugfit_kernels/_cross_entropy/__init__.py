@@ -1,0 +1,1 @@
+"""Cross-entropy with hard labels, in one pass over the logits."""

@@ -1,0 +1,1 @@
+"""A copy that transposes, in tiles."""

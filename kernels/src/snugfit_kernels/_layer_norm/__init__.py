@@ -1,0 +1,1 @@
+"""Layer norm for narrow rows."""

@@ -1,0 +1,1 @@
+"""A float32 linear layer on the tensor cores."""

@@ -1,0 +1,30 @@
+"""All that snugfit's own packages may use of this one, besides its public names."""
+
+from snugfit_kernels._common.switch import assumed_capability, uses_triton
+from snugfit_kernels._gradients.add_product import cublas_widens, widening_workspace
+from snugfit_kernels._gradients.channel_norms import widens_to_sum
+from snugfit_kernels._gradients.keyed_mask import keyed_mask_workspace
+from snugfit_kernels._gradients.scale import scale_
+from snugfit_kernels._gradients.windows import (
+    averages_channels_last,
+    framed,
+    is_thin_volume,
+    works_channels_last,
+)
+from snugfit_kernels._optimizers.steps import adam_step, sgd_step
+
+__all__ = [
+    "adam_step",
+    "assumed_capability",
+    "averages_channels_last",
+    "cublas_widens",
+    "framed",
+    "is_thin_volume",
+    "keyed_mask_workspace",
+    "scale_",
+    "sgd_step",
+    "uses_triton",
+    "widening_workspace",
+    "widens_to_sum",
+    "works_channels_last",
+]

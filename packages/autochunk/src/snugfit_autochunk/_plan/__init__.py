@@ -1,0 +1,1 @@
+"""From a graph and a budget to a fitted graph: rewrite, search, check, emit."""

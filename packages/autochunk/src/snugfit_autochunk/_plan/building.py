@@ -1,0 +1,146 @@
+"""Builds a planner's paths, and holds each whole graph to its budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+
+from snugfit import BudgetError
+from snugfit.internal.devices import hardware
+from snugfit.internal.graphs import NEAR_MINIMUM, describe_tensor, place_of
+from snugfit.internal.memory import Timeline
+from snugfit.internal.planning import analyse
+from snugfit.internal.text import format_size
+from snugfit.plugin import GraphFacts, LoopSummary
+from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
+from snugfit_autochunk._emit.graph import emit
+from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._plan.fragmentation import MOST_RESERVED, SMALLEST_BUDGET, reserved_bytes
+from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._search.decisions import Decisions
+from snugfit_autochunk._search.select import Hop
+
+_MOST_COMPILES, _SHARE_BEFORE_INDUCTOR = 3, 0.8
+# On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
+_MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.04, 16
+# Building a deep graph again takes seconds.
+_MOST_NODES_REBUILT = 8000
+
+
+CURVE_RATIO = 0.8
+"""Each point of a graph's curve has at most this share of the bytes of the one before."""
+
+
+@dataclass(frozen=True)
+class Built:
+    graph: fx.Graph
+    facts: GraphFacts
+    decisions: Decisions
+    planner: Planner
+
+
+def module_of(graph: fx.Graph) -> fx.GraphModule:
+    graph.set_codegen(AutoChunkCodeGen())
+    return fx.GraphModule(torch.nn.Module(), graph, "Fitted")
+
+
+def compiled(built: Built, budget: int) -> Built:
+    """Inductor's code may need more than the operators that it replaces. Smaller pieces make room for it."""
+    from snugfit_autochunk._compile import compile_graph
+
+    tried: list[Built] = []
+    candidate: Built | None = built
+    while candidate is not None and len(tried) < _MOST_COMPILES:
+        graph, complete = compile_graph(candidate.graph, candidate.facts, budget)
+        tried.append(replace(candidate, graph=graph, facts=analyse(graph, built.facts.device)))
+        smaller = int(candidate.facts.peak_bytes * _SHARE_BEFORE_INDUCTOR)
+        candidate = None if complete else fastest(candidate.planner, smaller)
+    return min(tried, key=lambda each: each.facts.seconds)
+
+
+def _build(planner: Planner, path: list[Hop], budget: float) -> Built:
+    decisions = planner.decide(path, budget)
+    graph = emit(planner.catalogue, decisions)
+    return Built(graph, analyse(graph, planner.device), decisions, planner)
+
+
+def within(planner: Planner, budget: int) -> Built | None:
+    """On CUDA: the largest plan on a fixed ladder whose reserve is near the budget, or else the smallest
+    that is not much slower. As the rungs do not depend on the budget, a tighter one never gets more."""
+    if not hardware(planner.device).caches_segments or budget < SMALLEST_BUDGET:
+        return fastest(planner, budget)
+    built = fastest(planner, _rung_below(budget))
+    if built is None:
+        return fastest(planner, budget)
+    slowest = built.facts.seconds * _MOST_SLOWDOWN
+    for _ in range(_MOST_NODES_REBUILT // len(built.graph.nodes)):
+        if reserved_bytes(built.graph, built.facts) <= budget * MOST_RESERVED:
+            break
+        if planner.selector.fastest(built.facts.peak_bytes / MOST_RESERVED) is None:
+            break  # A few tensors fill this plan, and smaller pieces would hardly change its reserve.
+        smaller = fastest(planner, _rung_below(built.facts.peak_bytes - 1))
+        if smaller is None or smaller.facts.seconds > slowest:
+            break
+        built = smaller
+    return built
+
+
+def _rung_below(size: int) -> int:
+    rung = math.floor(math.log2(max(size, 1)) * _RUNGS_PER_DOUBLING)
+    return min(int(2 ** (rung / _RUNGS_PER_DOUBLING)), size)
+
+
+def fastest(planner: Planner, budget: int) -> Built | None:
+    """The whole graph is analysed once more, so that the budget rests on no assumption of the search."""
+    target = budget
+    while (path := planner.fastest(target)) is not None:
+        built = _build(planner, path, target)
+        if built.facts.peak_bytes <= budget:
+            return built
+        target -= max(built.facts.peak_bytes - budget, budget // 100)
+    return None
+
+
+def _at(planner: Planner, budget: float) -> Built:
+    path = planner.fastest(budget)
+    assert path is not None, "the minimum was found on a path"
+    return _build(planner, path, budget)
+
+
+def smallest(planner: Planner) -> Built:
+    return _at(planner, math.floor(planner.minimum() * NEAR_MINIMUM))
+
+
+def smallest_or_refusal(planner: Planner, budget: int) -> Built:
+    """Estimates err upwards, so the smallest plans may fit a budget that the search says they miss."""
+    candidates = [smallest(planner), _at(planner, planner.minimum())]
+    for built in candidates:
+        if built.facts.peak_bytes <= budget:
+            return built
+    facts = min((built.facts for built in candidates), key=lambda each: each.peak_bytes)
+    raise BudgetError(_reason(facts), minimum_bytes=facts.peak_bytes)
+
+
+def _reason(facts: GraphFacts) -> str:
+    running, *held = facts.at_peak
+    known = facts.nodes[running]
+    what = "one piece of the loop" if isinstance(running.target, Loop) else describe_tensor(running, known)
+    lines = [
+        f"{what}, {format_size(known.allocated_bytes + known.cost.temporary_bytes)}, {place_of(running)}"
+    ]
+    for node in held[:3]:
+        size = format_size(facts.nodes[node].allocated_bytes)
+        lines.append(f"{describe_tensor(node, facts.nodes[node])}, {size}, made {place_of(node)}")
+    return "At that plan's peak it holds:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def summaries(built: Built) -> Iterator[LoopSummary]:
+    start = 0.0
+    for node, (seconds, peak) in zip(built.graph.nodes, Timeline.of_graph(built.facts).steps(), strict=True):
+        if isinstance(loop := node.target, Loop):
+            yield LoopSummary(loop.title, loop.extent, loop.chunk, peak, seconds, start)
+        start += seconds

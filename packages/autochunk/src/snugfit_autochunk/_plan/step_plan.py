@@ -1,0 +1,74 @@
+"""Plans one joint graph within a budget."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Any
+
+from torch import fx
+
+from snugfit.internal.graphs import give_gradient, give_results
+from snugfit.internal.memory import Timeline
+from snugfit.plugin import GraphFacts
+from snugfit_autochunk._plan import building
+from snugfit_autochunk._plan.fragmentation import insert_releases
+from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._recompute.orders import Orders
+from snugfit_autochunk._run.absences import absent_gradients
+from snugfit_autochunk._run.rng import devices_of, replay_rng
+from snugfit_autochunk._run.step import StepPlan, backward_pass, inputs_read_later, storages_read_later
+from snugfit_autochunk._search.decisions import Decisions
+from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search.select import Catalogue
+
+# Where the exact check finds a plan too large, the next is chosen for this share of the budget.
+_RETREAT = 0.97
+
+
+def search(
+    graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool, like: Decisions | None
+) -> building.Built:
+    """Raises `BudgetError`."""
+    catalogue = Catalogue(program := Program(graph, facts))
+    if budget is not None and like is not None and like.outline == program.outline:
+        built = building.fastest(Planner(catalogue, like.orders, like.loop_ends), budget)
+        if built is not None:
+            return built
+    orders, target = Orders(catalogue, early), budget
+    while budget is not None and target and (order := orders.fastest(target)) is not None:
+        for structure in (order.loop_ends, None):
+            if built := building.fastest(Planner(catalogue, [order.steps], structure), budget):
+                return built
+        target = int(target * _RETREAT)
+    planner = Planner(catalogue, [orders.smallest().steps])
+    if budget is None:
+        return building.smallest(planner)
+    return building.fastest(planner, budget) or building.smallest_or_refusal(planner, budget)
+
+
+def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan:
+    graph, facts, schedule = built.graph, built.facts, built.planner.selector.schedules[0]
+    turn = next(node for node in graph.nodes if node.target is give_results)
+    read = storages_read_later(facts)
+    working = (node for node in backward_pass(facts) if facts.nodes[node].storage is node)
+    runs = groupby(working, lambda node: node.target is give_gradient)
+    program, seen, rematerialised = schedule.program, set(), []
+    for step in schedule.steps:
+        rematerialised += [step] * (step in seen)
+        seen.add(step)
+    known: dict[str, Any] = {
+        "rematerialised": len(rematerialised),
+        "rematerialised_seconds": sum(step.facts.cost.seconds for step in rematerialised),
+        "loops": list(building.summaries(built)),
+        "timeline": Timeline.of_graph(facts),
+        "decisions": built.decisions,
+        "cotangent_layouts": None if early else facts.nodes[turn].value,
+        "groups": [[node.args[0] for node in run] for gives, run in runs if gives],
+        "absent": absent_gradients(program.graph),
+        "inputs_read_later": inputs_read_later(facts),
+        "results_read_later": [at for at, node in enumerate(turn.args) if facts.nodes[node].storage in read],
+    }
+    insert_releases(graph, facts, budget)
+    replay_rng(graph, devices_of(program.graph))
+    module = building.module_of(graph)
+    return StepPlan(module.forward, module.code, **known)

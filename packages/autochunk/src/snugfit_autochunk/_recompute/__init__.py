@@ -1,0 +1,1 @@
+"""Chooses what a training step saves for its backward pass, and what it rematerialises."""

@@ -1,0 +1,1 @@
+"""Runs a planned training step under autograd."""

@@ -1,0 +1,187 @@
+"""Finds the writes between the two passes that a tensor's version does not count.
+
+Those go through `.data`, a NumPy array or a raw pointer. A plan makes activations again from its inputs, so
+after one it would give gradients that are neither eager's nor those of the forward pass.
+
+A tensor's memory is read as integers, folded into a prime number of columns, and summed down each. Such sums
+are exact in any order, so nothing but a write changes them. They read the tensor once, and copy none of it.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugfit.internal.calls import has_storage, storage_id
+from snugfit.internal.operators import is_dense, memory_order
+from snugfit.plugin import GraphFacts, OpCall, TensorMetadata
+
+aten = torch.ops.aten
+
+# Reordering values moves them to other columns, unless by a multiple of this.
+_COLUMNS = 31
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+
+class _Reading(NamedTuple):
+    """Some of a tensor's memory as integers, and the reduction to take of them, if any."""
+
+    start_bytes: int
+    words: TensorMetadata
+    op: Any = None
+    dims: Sequence[int] = ()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Left to itself, a sum would make a copy in int64."""
+        return {"dtype": self.words.dtype} if self.op is aten.sum.dim_IntList else {}
+
+    def take(self, words: Tensor) -> Tensor:
+        """As bytes, so that all can be joined."""
+        if self.op is None:
+            return words
+        result: Tensor = self.op(words, list(self.dims), **self.options)
+        return result.view(-1).view(torch.uint8)
+
+    @property
+    def result_bytes(self) -> int:
+        kept = (size for dim, size in enumerate(self.words.shape) if dim not in self.dims)
+        return math.prod(kept) * self.words.dtype.itemsize
+
+
+@lru_cache(maxsize=1 << 12)
+def _readings(value: TensorMetadata, alignment: int) -> list[_Reading]:
+    if not value.numel:
+        return []
+    dims = [dim for dim in memory_order(value) if value.shape[dim] > 1 and value.stride[dim]]
+    shape, stride = (tuple(each[dim] for dim in dims) for each in (value.shape, value.stride))
+    distinct = value._replace(shape=shape, stride=stride)
+    return _of_dense(distinct, alignment) if is_dense(distinct) else _of_strided(distinct)
+
+
+def _of_dense(value: TensorMetadata, alignment: int) -> list[_Reading]:
+    """Two changes of a sign bit cancel, so the number of rows is odd. What is left over is taken as it is."""
+    size = math.gcd(value.nbytes, alignment)
+    rows = value.nbytes // size // _COLUMNS
+    rows = rows - 1 + rows % 2 if rows > 2 else 0
+    folded = TensorMetadata((rows, _COLUMNS), (_COLUMNS, 1), _WORDS[size], value.device)
+    rest = TensorMetadata((value.nbytes - folded.nbytes,), (1,), torch.uint8, value.device)
+    readings = _Reading(0, folded, aten.sum.dim_IntList, [0]), _Reading(folded.nbytes, rest)
+    return [each for each in readings if each.words.numel]
+
+
+def _of_strided(value: TensorMetadata) -> list[_Reading]:
+    """Its gaps are another tensor's. Each dimension is folded in turn, and a maximum shows the signs."""
+    size = min(value.dtype.itemsize, max(_WORDS))
+    parts = value.dtype.itemsize // size
+    shape, stride = (*value.shape, parts), (*(step * parts for step in value.stride), 1)
+    words = TensorMetadata(shape, stride, _WORDS[size], value.device)
+    readings, others = [_Reading(0, words, aten.amax.default, range(words.ndim))], range(1, words.ndim + 1)
+    for dim, (length, step) in enumerate(zip(value.shape, stride, strict=False)):
+        rows, rest = divmod(length, _COLUMNS)
+        for first, count, columns in ((0, rows, _COLUMNS), (rows * _COLUMNS, 1, rest)):
+            folded = words._replace(
+                shape=(columns, *shape[:dim], count, *shape[dim + 1 :]),
+                stride=(step, *stride[:dim], step * _COLUMNS, *stride[dim + 1 :]),
+            )
+            if folded.numel:
+                readings.append(_Reading(first * step * size, folded, aten.sum.dim_IntList, others))
+    return readings
+
+
+def checksum_bytes(values: Iterable[TensorMetadata], facts: GraphFacts) -> int:
+    """The most that the checksums of both passes take on the device."""
+    readings = [each for v in values if v.device == facts.device for each in _readings(v, max(_WORDS))]
+    reduced = [each for each in readings if each.op is not None]
+    calls = {OpCall(each.op, (each.words, list(each.dims)), each.options) for each in reduced}
+    temporary = max((facts.price(call).temporary_bytes for call in calls), default=0)
+    joined = facts.rounded(sum(each.result_bytes for each in readings))
+    return sum(facts.rounded(each.result_bytes) for each in reduced) + max(temporary, joined) + joined
+
+
+class _Watched:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._place, storage = tensor, _place(tensor), tensor.untyped_storage()
+        start = int(tensor.storage_offset()) * tensor.element_size()
+        readings = _readings(TensorMetadata.of(tensor), math.gcd(start, max(_WORDS)))
+        self.nbytes = sum(each.result_bytes for each in readings)
+        self._views = []
+        for reading in readings:
+            shape, stride, dtype, device = reading.words
+            offset = (start + reading.start_bytes) // dtype.itemsize
+            view = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, stride)
+            self._views.append((reading, view))
+
+    def has_moved(self) -> bool:
+        """As after `tensor.data = other`. Its old memory may have been freed, and must not be read."""
+        return _place(self._tensor) != self._place
+
+    def sums(self) -> list[Tensor]:
+        return [reading.take(view) for reading, view in self._views]
+
+
+def _place(tensor: Tensor) -> Hashable:
+    storage = storage_id(tensor), tensor.untyped_storage().nbytes()
+    return storage, tensor.storage_offset(), TensorMetadata.of(tensor)
+
+
+class _Sums:
+    """Of tensors on one device. They go to the host without waiting for it."""
+
+    def __init__(self, watched: Mapping[int, _Watched], device: torch.device) -> None:
+        self._sizes = {key: each.nbytes for key, each in watched.items()}
+        joined = torch.cat([part for each in watched.values() for part in each.sums()])
+        is_cuda = device.type == "cuda"
+        self._host = joined.to("cpu", non_blocking=is_cuda)
+        self._copied = torch.cuda.current_stream(device).record_event() if is_cuda else None
+
+    def is_ready(self) -> bool:
+        return self._copied is None or self._copied.query()
+
+    def read(self) -> dict[int, bytes]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        data = io.BytesIO(self._host.numpy().tobytes())
+        return {key: data.read(size) for key, size in self._sizes.items()}
+
+
+class Checksums:
+    """Of tensors as they are now, each under a key of the caller's."""
+
+    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
+        self._watched = {key: _Watched(each) for key, each in tensors.items() if _can_be_read(each)}
+        self._devices = {key: tensors[key].device for key in self._watched}
+        self._before = self._sums(self._watched)
+
+    def _sums(self, keys: Iterable[int]) -> list[_Sums]:
+        groups: dict[torch.device, dict[int, _Watched]] = defaultdict(dict)
+        for key in keys:
+            groups[self._devices[key]][key] = self._watched[key]
+        return [_Sums(group, device) for device, group in groups.items()]
+
+    def compare(self, keys: Iterable[int]) -> tuple[bool, Callable[[], list[int]]]:
+        """Whether the device is still at work on the answer; and a function that waits for it, and gives
+        the keys whose tensors have changed."""
+        known = [key for key in keys if key in self._watched]
+        moved = [key for key in known if self._watched[key].has_moved()]
+        after = [] if moved else self._sums(known)
+
+        def changed() -> list[int]:
+            then = {key: data for each in self._before for key, data in each.read().items()}
+            return moved or [key for each in after for key, data in each.read().items() if data != then[key]]
+
+        return not all(each.is_ready() for each in after), changed
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    """The host cannot wait for a stream while a CUDA graph is captured from it."""
+    if not has_storage(tensor) or not tensor.numel() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,42 @@
+"""All that a search decides, as numbers. They name no node or function, so they can be stored as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from snugfit_autochunk._search.flow import AxisUse
+
+LoopEnds = Mapping[tuple[int, int], frozenset[int]]
+"""For each (order, cut) at which a loop ends: the axes of its last step that it loops over."""
+
+
+class LoopDecision(NamedTuple):
+    use: AxisUse
+    chunk: int
+    inner: Decisions | None
+    """Those for its body, if that has loops of its own."""
+
+
+class Stretch(NamedTuple):
+    """The steps `start:end` of one order: a single plain one, or a loop."""
+
+    order: int
+    start: int
+    end: int
+    loop: LoopDecision | None
+
+
+class Decisions(NamedTuple):
+    outline: str
+    """That of the program that they are for."""
+    orders: Sequence[Sequence[int]]
+    """Each lists operations by their positions in the program. A rematerialised one appears again."""
+    stretches: Sequence[Stretch]
+
+    @property
+    def loop_ends(self) -> LoopEnds:
+        """They guide the search for the same operators at other sizes."""
+        return {
+            (each.order, each.end): frozenset([each.loop.use.axis]) for each in self.stretches if each.loop
+        }

@@ -1,1 +1,0 @@
-"""Fits a training step: what to keep, what to recompute, and what to loop over."""

@@ -1,0 +1,1 @@
+"""Turns the chosen strategies into each rank's program."""

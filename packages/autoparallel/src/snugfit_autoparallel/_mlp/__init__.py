@@ -1,0 +1,1 @@
+"""Shards MLPs by rule, with no solver."""

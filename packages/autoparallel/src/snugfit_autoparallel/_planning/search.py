@@ -1,0 +1,202 @@
+"""Finds a sharding whose exact peak is within the budget.
+
+The solver's memory is a model. Its answer is lowered and traced, and the solver is asked again with its
+budget corrected by the difference. If no plan fits as it is, or the one that does is slow, sharding is
+combined with rematerialisation. Each point on that lever's curve is a share of the activations to keep, at a
+price in time. The solver is asked for that share, and its answer is fitted into what the state leaves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch import fx
+
+from snugfit import BudgetError
+from snugfit.internal.memory import Curve, Point, Timeline, Use, combined, with_update
+from snugfit.internal.planning import graph_curve
+from snugfit.internal.text import format_size
+from snugfit_autoparallel._lower.collectives import Rank
+from snugfit_autoparallel._lower.local import LocalTrace, can_be_fitted
+from snugfit_autoparallel._lower.program import RankProgram
+from snugfit_autoparallel._mesh import Mesh
+from snugfit_autoparallel._solver.cost_graph import CostGraph
+from snugfit_autoparallel._solver.solver import Solution, Solver
+from snugfit_autoparallel._strategies.flow import DataFlow
+from snugfit_autoparallel._strategies.pricing import Pricing
+from snugfit_autoparallel._strategies.strategies import ShardingStrategy, Strategies
+
+# A solve takes seconds, so the shares that it is asked for lie this far apart. The last is the least.
+_SHARE_RATIO, _LEAST_SHARE = 0.45, 0.1
+_MOST_CORRECTIONS, _MARGIN = 3, 0.99
+# Running all of the forward pass again costs a third of a step, so a plan slower than this may gain by it.
+_WORTH_RECOMPUTING, _WORTH_SOLVING = 1.35, 0.1
+
+
+@dataclass(frozen=True)
+class ShardingProblem:
+    flow: DataFlow
+    mesh: Mesh
+    budget_bytes: int | None
+    state_factors: Mapping[str, float]
+    """For each parameter: its optimizer state, as a multiple of itself."""
+    idle_bytes: int
+    """On each device: the parameters and buffers that the call does not read."""
+
+
+@dataclass(frozen=True)
+class Found:
+    program: RankProgram
+    local: LocalTrace
+    resident: Mapping[Use, int]
+    """Parameters, optimizer state, buffers, inputs and results."""
+    gradients: Sequence[int]
+    """The bytes of each trained parameter's."""
+    seconds: float
+    gap: float
+    budget_bytes: int | None = None
+    """The budget that the program is fitted into, if it is."""
+
+    def with_call(self, call: Timeline) -> Timeline:
+        """A device's whole step."""
+        has_temporaries = self.resident[Use.OPTIMIZER_STATE] > 0
+        return with_update(call, self.gradients, self.local.trace.device, has_temporaries).beside(
+            self.resident
+        )
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.with_call(self.local.timeline).peak_bytes()
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(self.resident.values())
+
+
+class Search:
+    def __init__(self, problem: ShardingProblem, strategies: Strategies) -> None:
+        self._problem = problem
+        self.strategies = strategies
+        self.pricing = Pricing(self.strategies, problem.state_factors)
+        self._graphs: dict[float, CostGraph] = {}
+        self._lowered: dict[tuple[int, ...], Found] = {}
+
+    def fastest(self) -> Found:
+        budget, free = self._problem.budget_bytes, Solver(self._graph(1.0)).solve()
+        if budget is None:
+            return self.lowered(free)
+        given = partial(self._shardings, budget, free)
+        best = given(Point(budget, 0.0, 1.0)).within(budget)
+        if best is None or best.seconds > _WORTH_RECOMPUTING * free.seconds:
+            best = combined(
+                Curve(self._kept_shares(free)), given, budget, _WORTH_SOLVING * free.seconds, best
+            )
+        return self._smallest(budget) if best is None or best.choice is None else best.choice
+
+    def _kept_shares(self, free: Solution) -> Iterator[Point[float]]:
+        """Those that can be reached in the fastest sharding, each with the seconds that it adds."""
+        trace, share, added = LocalTrace(self.lowered(free).program, has_gradients=True).trace, 1.0, 0.0
+        for size, seconds, _ in graph_curve(
+            trace.graph, trace.facts, int(_SHARE_RATIO * trace.peak_bytes), True
+        ):
+            added = max(seconds - trace.seconds, 0.0)
+            if size * _SHARE_RATIO < _LEAST_SHARE * trace.peak_bytes:
+                break
+            if size <= _SHARE_RATIO * share * trace.peak_bytes:
+                yield Point(size, added, share := size / trace.peak_bytes)
+        yield Point(0, added, _LEAST_SHARE)
+
+    def _graph(self, share: float) -> CostGraph:
+        if share not in self._graphs:
+            self._graphs[share] = self.pricing.cost_graph(share).simplify_graph()
+        return self._graphs[share]
+
+    def _shardings(self, budget: int, free: Solution, kept: Point[float]) -> Curve[Found | None]:
+        """The solver's answers for ever smaller targets. The first point is only a bound on their time."""
+
+        def points() -> Iterator[Point[Found | None]]:
+            yield Point(budget + 1, free.seconds + kept.seconds, None)
+            share, target = kept.choice, budget - self._problem.idle_bytes
+            with suppress(BudgetError):
+                for _ in range(_MOST_CORRECTIONS):
+                    is_ample = share == 1 and free.peak_bytes <= target
+                    solution = free if is_ample else Solver(self._graph(share), target).solve()
+                    found = self.lowered(solution)
+                    found = self._fitted(found, budget) if share < 1 and found.peak_bytes > budget else found
+                    yield Point(found.peak_bytes, found.seconds, found)
+                    target = int(solution.peak_bytes * budget / found.peak_bytes * _MARGIN)
+
+        return Curve(points())
+
+    def _smallest(self, budget: int) -> Found:
+        """It does not depend on the budget, so the minimum that a refusal names works."""
+        plain = self.lowered(Solver(self._graph(1.0)).smallest())
+        if plain.peak_bytes <= budget:
+            return plain
+        try:
+            return self._fitted(self.lowered(Solver(self._graph(_LEAST_SHARE)).smallest()), budget)
+        except BudgetError as error:
+            minimum = min(error.minimum_bytes or 0, plain.peak_bytes)
+        raise BudgetError(
+            f"The model does not fit in {format_size(budget)} on each device of a mesh of "
+            f"{' × '.join(map(str, self._problem.mesh.shape))}. The smallest device_budget that works is "
+            f"{format_size(minimum)} ({minimum:,} bytes), of which {format_size(plain.state_bytes)} are "
+            "parameters, optimizer state, buffers, inputs and results.",
+            minimum_bytes=minimum,
+        )
+
+    def _fitted(self, found: Found, budget: int) -> Found:
+        """A `BudgetError` has the smallest budget for this sharding."""
+        local, least = found.local, found.peak_bytes
+        floor, for_call = found.with_call(Timeline()).peak_bytes(), budget - found.state_bytes
+        if least > floor and can_be_fitted(found.program, self._problem.mesh.shape):
+            try:
+                fitted = local.fit(for_call)
+                if (least := found.peak_bytes) <= budget:
+                    return replace(
+                        found,
+                        seconds=found.seconds + fitted.seconds - local.trace.seconds,
+                        budget_bytes=for_call,
+                    )
+            except BudgetError as error:
+                least = max(floor, found.state_bytes + local.trace.with_overheads(error.minimum_bytes or 0))
+            local.fitted = None
+        if least > budget:
+            raise BudgetError("", minimum_bytes=least)
+        return found
+
+    def lowered(self, solution: Solution) -> Found:
+        problem, key = self._problem, tuple(solution.choices)
+        if key in self._lowered and self._lowered[key].local.fitted is None:
+            return self._lowered[key]
+        flow, chosen = problem.flow, self.chosen(solution.choices)
+        program = RankProgram(
+            flow, chosen, self.pricing.manager, Rank(problem.mesh.shape, (0,) * len(problem.mesh.shape))
+        )
+        rounded, factors = flow.priced.rounded, problem.state_factors
+        sizes = {node: chosen[node].output_bytes for node in flow.inputs}
+        weights = sum(rounded(sizes[node]) for node in flow.parameters)
+        # In a loop, the previous step's results are alive until this one's replace them.
+        results = sum(rounded(flow.value(node).nbytes) for node in flow.results if flow.learns(node))
+        resident = {
+            Use.WEIGHTS: weights + problem.idle_bytes,
+            Use.INPUTS: sum(map(rounded, sizes.values())) - weights + results,
+            Use.OPTIMIZER_STATE: 0,
+        }
+        for node, name in flow.parameters.items():
+            rows = math.ceil(factor := factors.get(name, 0))
+            resident[Use.OPTIMIZER_STATE] += rows * rounded(math.ceil(sizes[node] * factor / max(rows, 1)))
+        trained = {name: rounded(sizes[node]) for node, name in flow.parameters.items() if flow.learns(node)}
+        gradients = [trained[name] for name in factors or trained if name in trained]
+        self._lowered[key] = Found(
+            program, LocalTrace(program), resident, gradients, solution.seconds, solution.gap
+        )
+        return self._lowered[key]
+
+    def chosen(self, choices: Sequence[int]) -> dict[fx.Node, ShardingStrategy]:
+        vectors = self.strategies.vectors
+        return {node: vectors[node][at] for node, at in zip(self._problem.flow.nodes, choices, strict=True)}

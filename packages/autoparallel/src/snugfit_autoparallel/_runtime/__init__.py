@@ -1,0 +1,1 @@
+"""Runs a sharded model on its ranks."""

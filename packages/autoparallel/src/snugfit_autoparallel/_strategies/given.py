@@ -1,0 +1,72 @@
+"""Reads and checks what the user gives the planner."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugfit import SnugfitError
+from snugfit.internal.memory import state_bytes
+from snugfit.internal.planning import unfitted
+from snugfit.plugin import TensorMetadata
+from snugfit_autoparallel._mesh import Mesh
+from snugfit_autoparallel._plan import check_placement
+from snugfit_autoparallel._spec import ShardingSpec
+
+
+def mesh_from(mesh: Any) -> Mesh:
+    return mesh if isinstance(mesh, Mesh) else Mesh((mesh,) if isinstance(mesh, int) else mesh)
+
+
+def pins_from(placements: Mapping[str, Any], model: nn.Module, mesh: Mesh) -> dict[str, ShardingSpec]:
+    names = names_of(model)
+    return {_known(name, names): _pin(name, each, model, mesh) for name, each in placements.items()}
+
+
+def plain_model(model: Any) -> nn.Module:
+    inner, options = unfitted(model)
+    if options is not None:
+        raise SnugfitError(
+            "Shard the plain model, not a fitted one: a sharded model chunks by itself if it must."
+        )
+    for name, each in inner.named_parameters():
+        if type(each) is not nn.Parameter:
+            raise SnugfitError(f"{name!r} is a {type(each).__name__}. Only plain parameters can be sharded.")
+    return inner  # type: ignore[no-any-return]
+
+
+def names_of(model: nn.Module) -> dict[str, str]:
+    """For each path to a parameter, its one name."""
+    names = {id(each): name for name, each in model.named_parameters()}
+    return {path: names[id(each)] for path, each in model.named_parameters(remove_duplicate=False)}
+
+
+def _known(name: str, names: Mapping[str, str]) -> str:
+    if name not in names:
+        raise ValueError(
+            f"placements names {name!r}, which is no parameter. Names are those of named_parameters()."
+        )
+    return names[name]
+
+
+def _pin(name: str, placements: Any, model: nn.Module, mesh: Mesh) -> ShardingSpec:
+    from torch.distributed.tensor import Shard
+
+    ndim = model.get_parameter(name).ndim
+    given = placements if isinstance(placements, tuple | list) else [placements]
+    given = [Shard(each.dim + ndim) if type(each) is Shard and each.dim < 0 else each for each in given]
+    check_placement(name, spec := ShardingSpec.from_dtensor(given), ndim, mesh)
+    return spec
+
+
+def state_factors(optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> dict[str, float]:
+    if optimizer is None:
+        return {}
+    if isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError("optimizer must be a class or a function of the parameters: sharding replaces them.")
+    trained = {name: TensorMetadata.of(each) for name, each in parameters.items() if each.requires_grad}
+    sizes = {value: state_bytes(optimizer, [value]) for value in set(trained.values())}
+    return {name: sizes[value] / max(value.nbytes, 1) for name, value in trained.items()}

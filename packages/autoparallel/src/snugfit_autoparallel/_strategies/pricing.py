@@ -1,0 +1,152 @@
+"""Turns strategies and lifetimes into the numbers that the solver sees."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from snugfit.internal.graphs import NodeInfo
+from snugfit.plugin import TensorMetadata
+from snugfit_autoparallel._solver.cost_graph import CostGraph
+from snugfit_autoparallel._solver.parts import Edge, Holding, Vertex
+from snugfit_autoparallel._spec import ShardingSpec
+from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
+from snugfit_autoparallel._strategies.flow import maker, operands
+from snugfit_autoparallel._strategies.liveness import GraphAnalyser
+from snugfit_autoparallel._strategies.strategies import Strategies, local_bytes
+
+# Below this many nodes the solver needs no help, and repeated blocks may differ.
+_TIED_FROM = 300
+# A weight under this share of all weights is not worth a choice of its own.
+_SMALL_WEIGHT = 1e-4
+_BLOCK_NUMBER = re.compile(r"(?<![^.])\d+\.")
+
+
+class Pricing:
+    def __init__(self, strategies: Strategies, state_factors: Mapping[str, float]) -> None:
+        """`state_factors`: for each parameter, its optimizer state as a multiple of itself."""
+        self.strategies, self._factors, self._flow = strategies, state_factors, strategies._flow
+        self.manager = ShapeConsistencyManager(strategies.mesh)
+        self.lives = GraphAnalyser(strategies).liveness_analysis()
+        self._turn = len(self._flow.nodes)
+        self._weight_bytes = sum(self._flow.value(node).nbytes for node in self._flow.parameters)
+        self._matrices: dict[Hashable, Any] = {}
+        self._kinds = self._find_kinds() if self._turn >= _TIED_FROM else {}
+
+    def cost_graph(self, kept_share: float) -> CostGraph:
+        """`kept_share` of what autograd saves is kept. The rest is left to recomputation."""
+        vertices = [self._vertex(node, kept_share) for node in self._flow.nodes]
+        edges = [
+            self._edge(source, node, at, kept_share)
+            for node in self._flow.nodes
+            for at, source in enumerate(operands(node))
+        ]
+        return CostGraph(vertices, edges)
+
+    def _find_kinds(self) -> dict[fx.Node, Hashable]:
+        kinds: dict[fx.Node, Hashable] = {}
+        seen: Counter[Hashable] = Counter()
+        for node in self._flow.nodes:
+            path = self._flow.parameters.get(node) or NodeInfo(node).module
+            names = tuple(each.name for each in self.strategies.vectors[node])
+            what = self._flow.facts.nodes[node].call or self._flow.value(node)
+            seen[path, what] += 1
+            # The number of a leaf, as in a Sequential of linears, tells layers apart rather than blocks.
+            is_leaf = node.op == "placeholder" or any(n in self._flow.parameters for n in operands(node))
+            head = path.rpartition(".")[0] if node.op == "placeholder" else path
+            general = _BLOCK_NUMBER.sub("*.", head if is_leaf else f"{head}.") + path[len(head) :]
+            kinds[node] = (general, what, names, seen[path, what]) if "*" in general else None
+        return kinds
+
+    def _vertex(self, node: fx.Node, kept_share: float) -> Vertex:
+        flow, vector, life = self._flow, self.strategies.vectors[node], self.lives[node]
+        known, end = flow.facts.nodes[node], 2 * self._turn + 1
+        seconds = np.array([s.forward_seconds + s.backward_seconds + s.communication_seconds for s in vector])
+        sizes, shares = np.array([s.output_bytes for s in vector]), np.array([s.share for s in vector])
+        backward, first_gradient = end - 1 - life.born, end - 1 - life.last_read
+        if node.op == "placeholder":
+            factor = 1 + self._factors.get(flow.parameters.get(node, ""), 0)
+            holdings = [_held(sizes * factor, 0, end), _held(sizes * flow.learns(node), first_gradient, end)]
+            is_trivial = known.value.nbytes < _SMALL_WEIGHT * self._weight_bytes
+        else:
+            temporary, own = shares * flow.costs[node].temporary_bytes, sizes * (not life.is_view)
+            holdings = [
+                _held(own, life.born, life.last_read + 1),
+                _held(own * kept_share, life.last_read + 1, life.dies + 1),
+                _held(temporary, life.born, life.born + 1),
+                _held(shares * life.saved.other_bytes * kept_share, life.born, backward + 1),
+                _held(own * flow.learns(node), first_gradient, backward + 1),
+                _held(temporary * flow.learns(node), backward, backward + 1),
+            ]
+            is_trivial = life.is_view or torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
+        whole = [ShardingSpec.replicated(len(self.strategies.mesh.shape))]
+        for result in (each for each in flow.results if maker(each) is node):
+            gather, copy, _ = self._matrix(
+                flow.value(result), node, whole, whole if flow.learns(result) else None
+            )
+            seconds = seconds + gather[:, 0]
+            holdings.append(_held(copy[:, 0], self._turn, end))
+        return Vertex(seconds, _real(holdings), self._kinds.get(node), is_trivial)
+
+    def _edge(self, source: fx.Node, node: fx.Node, at: int, kept_share: float) -> Edge:
+        flow, vector, life = self._flow, self.strategies.vectors[node], self.lives[node]
+        learns = flow.learns(source) and flow.learns(node)
+        gradients = [each.input_gradients[at] for each in vector] if learns else None
+        seconds, copy, gradient = self._matrix(
+            flow.value(source), maker(source), [each.inputs[at] for each in vector], gradients
+        )
+        backward = 2 * self._turn - life.born
+        until = backward if at in life.saved.inputs else life.dies if life.is_view else life.born
+        holdings = [_held(copy, life.born, until + 1), _held(gradient, backward, backward + 1)]
+        return Edge(self.lives[maker(source)].born, life.born, seconds, _real(holdings))
+
+    def _matrix(
+        self,
+        value: TensorMetadata,
+        source: fx.Node,
+        wanted: Sequence[ShardingSpec],
+        gradients: Sequence[ShardingSpec] | None,
+    ) -> Any:
+        """For each pair of strategies: the seconds, and the bytes of the moved input and of its gradient."""
+        given = tuple(each.output for each in self.strategies.vectors[source])
+        key = value.shape, value.dtype, given, tuple(wanted), gradients and tuple(gradients)
+        if key not in self._matrices:
+            found = self._matrices[key] = np.zeros((3, len(given), len(wanted)))
+            found[:2] = self._moves(value, given, wanted)
+            found[1] *= self._sizes(value, wanted)
+            if gradients is not None:
+                seconds, travels = self._moves(value, gradients, [each.summed() for each in given])
+                found[0] += seconds.T
+                found[2] = travels.T * self._sizes(value, gradients)
+        return self._matrices[key]
+
+    def _sizes(self, value: TensorMetadata, specs: Sequence[ShardingSpec]) -> Any:
+        return np.array([local_bytes(value, each, self.strategies.mesh) for each in specs])
+
+    def _moves(
+        self, value: TensorMetadata, sources: Sequence[ShardingSpec], targets: Sequence[ShardingSpec]
+    ) -> Any:
+        """For each pair: the seconds, and whether any data travels."""
+        rows, columns = (
+            {spec: at for at, spec in enumerate(dict.fromkeys(each))} for each in (sources, targets)
+        )
+        size = value.shape, value.dtype.itemsize
+        routes = [[self.manager.route(*size, source, target) for target in columns] for source in rows]
+        seconds = np.array([[route.seconds for route in row] for row in routes])
+        travels = np.array([[route.communicates for route in row] for row in routes])
+        pairs = np.ix_([rows[each] for each in sources], [columns[each] for each in targets])
+        return seconds[pairs], travels[pairs]
+
+
+def _held(sizes: Any, start: int, stop: int) -> Holding:
+    return Holding(np.ceil(sizes).astype(np.int64), start, stop)
+
+
+def _real(holdings: Sequence[Holding]) -> list[Holding]:
+    return [each for each in holdings if each.start < each.stop and each.nbytes.any()]

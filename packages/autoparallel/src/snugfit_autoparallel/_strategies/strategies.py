@@ -1,0 +1,160 @@
+"""The ways in which each node can run on a mesh."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from torch import fx
+
+from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
+from snugfit_autoparallel._mesh import Mesh
+from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
+from snugfit_autoparallel._strategies.axes import (
+    SIZE_ARGUMENTS,
+    axes_of,
+    is_batch_norm_in_training,
+    is_summed,
+)
+from snugfit_autoparallel._strategies.flow import DataFlow
+
+_LAUNCH_SECONDS = 4e-6
+# A product has two gradients, each as dear as itself. Other operators move about half as much again.
+_BACKWARD_OF_PRODUCTS, _BACKWARD_OF_OTHERS = 2.0, 1.5
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One axis of a call, and the mesh axes that it is spread over."""
+
+    axis: Axis
+    over: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ShardingStrategy:
+    """One way to run a node. Its figures are those of the first rank, whose shards are the largest."""
+
+    name: str
+    output: ShardingSpec
+    inputs: tuple[ShardingSpec, ...] = ()
+    input_gradients: tuple[ShardingSpec, ...] = ()
+    """An input that every piece reads whole gets a partial gradient."""
+    cuts: tuple[Cut, ...] = ()
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0
+    communication_seconds: float = 0.0
+    """Inside the operator, in both passes. Moving its inputs is priced on the edges."""
+    output_bytes: int = 0
+    share: float = 1.0
+    """Of the work and the temporaries."""
+
+
+StrategiesVector = tuple[ShardingStrategy, ...]
+
+
+class Strategies:
+    """`vectors` maps each node of the flow, in order, to its `StrategiesVector`."""
+
+    def __init__(self, flow: DataFlow, mesh: Mesh, pinned: Mapping[str, ShardingSpec]) -> None:
+        self._flow, self.mesh, self._pinned = flow, mesh, pinned
+        self._without_rule: set[str] = set()
+        """The operators that stay replicated for want of an axis rule."""
+        self._whole = ShardingSpec.replicated(len(mesh.shape))
+        self._made: dict[tuple[OpCall, bool], StrategiesVector] = {}
+        self.vectors = {node: self._vector(node) for node in flow.nodes}
+
+    def _vector(self, node: fx.Node) -> StrategiesVector:
+        if (call := self._flow.facts.nodes[node].call) is None:
+            value = self._flow.value(node)
+            specs = self._storages(node)
+            return tuple(ShardingStrategy(str(s), s, output_bytes=self._bytes([value], s)) for s in specs)
+        if (key := (call, self._flow.learns(node))) not in self._made:
+            if (axes := axes_of(call)) is None:
+                self._without_rule.add(str(call.op))
+            found = (self._strategy(node, call, cuts) for cuts in self._divisions(call, axes or ()))
+            self._made[key] = tuple({each.name: each for each in found}.values())
+        return self._made[key]
+
+    def _storages(self, node: fx.Node) -> list[ShardingSpec]:
+        if (name := self._flow.parameters.get(node, "")) in self._pinned:
+            return [self._pinned[name]]
+        if not name or node in self._flow.kept_whole:
+            return [self._whole]
+        dims = [dim for dim, size in enumerate(self._flow.value(node).shape) if size > 1][:2]
+        options: list[Placement] = [REPLICATED, *map(Split, dims)]
+        return list(map(ShardingSpec, product(*(options if n > 1 else options[:1] for n in self.mesh.shape))))
+
+    def _divisions(self, call: OpCall, axes: Sequence[Axis]) -> Iterator[tuple[Cut, ...]]:
+        options = [None, *range(len(axes))]
+        for chosen in product(*(options if n > 1 else options[:1] for n in self.mesh.shape)):
+            cuts = tuple(
+                Cut(axes[at], tuple(on for on, each in enumerate(chosen) if each == at))
+                for at in dict.fromkeys(chosen)
+                if at is not None
+            )
+            if _go_together(call, [cut.axis for cut in cuts]):
+                yield cuts
+
+    def _strategy(self, node: fx.Node, call: OpCall, cuts: tuple[Cut, ...]) -> ShardingStrategy:
+        def spec(places: Sequence[Along | None], otherwise: Sequence[Placement]) -> ShardingSpec:
+            placements = list(self._whole.placements)
+            for cut, place, other in zip(cuts, places, otherwise, strict=True):
+                is_even = cut.axis.size % self._pieces(cut) == 0
+                for on in cut.over:
+                    placements[on] = (
+                        other if place is None else Split(place.dim, 1 if is_even else place.inner)
+                    )
+            return ShardingSpec(tuple(placements))
+
+        places = [[cut.axis.inputs[at] for cut in cuts] for at in range(len(call.inputs))]
+        inputs = tuple(spec(each, [REPLICATED] * len(cuts)) for each in places)
+        gradients = tuple(spec(each, [PARTIAL] * len(cuts)) for each in places)
+        output = spec(
+            [c.axis.output for c in cuts], [PARTIAL if is_summed(c.axis) else REPLICATED for c in cuts]
+        )
+        share = math.prod(-(-cut.axis.size // self._pieces(cut)) / cut.axis.size for cut in cuts)
+        cost, learns = self._flow.costs[node], self._flow.learns(node)
+        seconds = max(cost.seconds * share, min(cost.seconds, _LAUNCH_SECONDS))
+        backward = seconds * learns * (_BACKWARD_OF_PRODUCTS if cost.flops else _BACKWARD_OF_OTHERS)
+        output_bytes = self._bytes(self._flow.outputs(node), output)
+        inside = self._communication(call, cuts, output_bytes, learns)
+        name = f"{' '.join(map(str, inputs))} -> {output}".strip()
+        return ShardingStrategy(
+            name, output, inputs, gradients, cuts, seconds, backward, inside, output_bytes, share
+        )
+
+    def _communication(self, call: OpCall, cuts: Sequence[Cut], output_bytes: int, learns: bool) -> float:
+        seconds, mesh = 0.0, self.mesh
+        for cut in cuts:
+            for on in cut.over:
+                if is_batch_norm_in_training(call):
+                    row, is_summing = 8 * call.inputs[0].shape[1], learns and cut.axis.output != Along(1)
+                    seconds += mesh.seconds("all_gather", on, 3 * row * mesh.shape[on])
+                    seconds += mesh.seconds("all_reduce", on, 2 * row) * is_summing
+                elif cut.axis.reduction is not None:
+                    seconds += mesh.seconds("all_reduce", on, 2 * output_bytes) * len(
+                        cut.axis.reduction.state
+                    )
+        return seconds
+
+    def _pieces(self, cut: Cut) -> int:
+        return math.prod(self.mesh.shape[on] for on in cut.over)
+
+    def _bytes(self, values: Sequence[TensorMetadata], spec: ShardingSpec) -> int:
+        return sum(local_bytes(each, spec, self.mesh) for each in values)
+
+
+def local_bytes(value: TensorMetadata, spec: ShardingSpec, mesh: Mesh) -> int:
+    return math.prod(spec.local_shape(value.shape, mesh.shape)) * value.dtype.itemsize
+
+
+def _go_together(call: OpCall, axes: Sequence[Axis]) -> bool:
+    """No two cut the same dimension of a tensor, and at most one changes the call."""
+    for places in zip(*((*axis.inputs, axis.output) for axis in axes), strict=True):
+        dims = [place.dim for place in places if place is not None]
+        if len(set(dims)) < len(dims):
+            return False
+    return call.op in SIZE_ARGUMENTS or sum(axis.apply is not None for axis in axes) <= 1

@@ -1,0 +1,1 @@
+"""Predicts and measures what a workload needs."""

@@ -1,0 +1,1 @@
+"""The model, inputs and device that a command is about."""

@@ -1,0 +1,46 @@
+"""What fitting makes of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import fx
+
+NEAR_MINIMUM = 1.02
+"""The budget "min" allows a peak of this many times the smallest."""
+
+
+@dataclass(frozen=True)
+class LoopSummary:
+    """One loop of a plan, for its table."""
+
+    module: str
+    extent: int
+    chunk: int
+    peak_bytes: int
+    seconds: float
+    start_seconds: float | None = None
+    """Where it lies on the plan's `timeline`."""
+
+
+@dataclass(frozen=True)
+class FittedGraph:
+    """A graph with the inputs, outputs and results of the one given, and a lower peak."""
+
+    module: fx.GraphModule
+    peak_bytes: int
+    seconds: float
+    loops: Sequence[LoopSummary] = ()
+    structure: object = None
+    """Whatever lets the provider fit a similar graph with no search. It must hold no tensor."""
+    notes: Sequence[str] = ()
+    """Sentences for the plan's table."""
+    listing: str | None = None
+    """The Python that runs, where `module.code` only calls it."""
+    timeline: Sequence[tuple[float, int]] = ()
+    """For the picture: the seconds and the peak bytes of each step, in order. The highest is `peak_bytes`."""
+    forward_seconds: float | None = None
+    """In a training step: where on `timeline` the call returns."""
+    unknown: Sequence[fx.Node] = ()
+    """Calls whose workspace is not in `peak_bytes`. A rewrite may have put one in."""

@@ -1,0 +1,160 @@
+"""The typed fields of a graph's nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from torch import fx
+
+from snugfit._operators.lazy_views import NOT_LAZY, LazyBits
+from snugfit._operators.values import TensorMetadata
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """The price of one call."""
+
+    flops: int = 0
+    temporary_bytes: int = 0
+    """What the kernel holds at its peak, beyond its inputs and outputs."""
+    seconds: float = 0.0
+    doubtful_bytes: int = 0
+    """How many of `temporary_bytes` the kernel may do without, where that is an upper bound."""
+    is_guess: bool = False
+    """`temporary_bytes` is not even known to be an upper bound, so a plan with this call is unverified."""
+
+
+class Outcome(NamedTuple):
+    """The new tensors of a call that is no operator, and a cost whose temporaries include them."""
+
+    results: Sequence[TensorMetadata]
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class CustomFunction:
+    """A call of a custom `autograd.Function`."""
+
+    apply: Any
+    """Makes the call, given its tensors."""
+    body: fx.Graph
+    """Its forward. A placeholder's target is the name of the outer node that it stands for."""
+    saved: Collection[str]
+    """The names of the nodes of `body` that it saves for its backward."""
+    key: Hashable
+    """Equal for the same call in different traces."""
+    both_passes: fx.Graph | None = None
+    """Its forward and backward together, where they can be traced. It is only priced."""
+    adjoint: fx.Graph | None = None
+    """Its backward, for a function of one tensor that saves nothing."""
+
+
+class NodeInfo:
+    """`NodeInfo(node).module` reads or writes a field of a node. `NodeInfo()` belongs to no node yet.
+
+    The values lie in `node.meta`, so fx copies them with the node, and plugins can use them there by name.
+    A package keeps fields that no other reads in a subclass.
+    """
+
+    tensor_meta: Any = None
+    """A `TensorMetadata`, a tuple of them, or the Python value of a node that is no tensor."""
+    module: str = ""
+    source: str | None = None
+    """The model's file and line."""
+    grad_enabled: bool = True
+    requires_grad: bool = False
+    lazy_bits: LazyBits = NOT_LAZY
+
+    # Inputs.
+    is_input: bool = False
+    """In a stand-alone module, inputs are also attributes and items of arguments."""
+    state: str | None = None
+    """For a tensor of the model's own: its path."""
+    is_parameter: bool = False
+    is_leaf: bool = False
+    has_gradient: bool = False
+
+    # What the model's Python does besides calling operators.
+    held_until: str | None = None
+    """The name of the node until which a variable keeps this storage alive."""
+    checkpoint: Any = None
+    """The model's own activation checkpoint that it runs in. It has `is_reentrant`."""
+    eager_stores_scores: bool = False
+    """An attention that torch's modules run on their fast path, when they are not traced."""
+    statement: Literal[
+        "function", "hook", "module hook", "retain_grad", "requires_grad", "grad mode", None
+    ] = None
+    """What it tells autograd."""
+    function: CustomFunction | None = None
+    passes_through: int | None = None
+    """Its results are its arguments from this position on."""
+
+    # Nodes whose target is no operator.
+    cost: Cost = Cost()
+    writes: Sequence[int] = ()
+    """The positions of the arguments that it writes into."""
+    outcomes: Mapping[Hashable, Outcome] | None = None
+    """By its arguments' values. The key None serves all."""
+    kind: Hashable = None
+    """Equal for calls that cost the same."""
+    repeatable: bool = False
+    """It can be rematerialised: it has no effect but, if it `draws`, on the RNG state."""
+    draws: bool = False
+
+    # A training step.
+    needs_gradient: bool = False
+    in_place: bool = False
+    """The model made this call in place."""
+    watcher: Callable[[Any], object] | int | None = None
+    """On an alias: what registers a hook on it, or the number of the output that retains its gradient."""
+    origin: int = 0
+    """The position in the forward graph that it stems from."""
+    backward: bool = False
+    is_seed: bool = False
+    """It is the cotangent of one of the call's results."""
+    late: bool = False
+    """It works on a weight's finished gradient."""
+    holds_operands: bool = False
+    """It keeps the operands and the other results of its call alive, so it must not outlive them."""
+
+    # The output node.
+    forward_only: bool = False
+    """No backward pass is to be analysed."""
+
+    def __init__(self, node: fx.Node | None = None) -> None:
+        if node is not None:
+            self.__dict__ = node.meta
+
+    def update(self, other: NodeInfo) -> None:
+        """Takes the fields that `other` has been given."""
+        vars(self).update(vars(other))
+
+    def shared(self) -> NodeInfo:
+        """A copy, without the fields of any subclass."""
+        copy = NodeInfo()
+        copy.__dict__ = {name: value for name, value in vars(self).items() if name in vars(NodeInfo)}
+        return copy
+
+    def provenance(self) -> NodeInfo:
+        """A copy of only the module and the source line."""
+        copy = NodeInfo()
+        copy.module, copy.source = self.module, self.source
+        return copy
+
+
+def place_of(node: fx.Node) -> str:
+    """Where in the user's model a node comes from."""
+    module, source = NodeInfo(node).module, NodeInfo(node).source
+    return f"in {module or 'the top level'}" + (f" ({source})" if source else "")
+
+
+def node_name(module_path: str, operation: str) -> str:
+    """The end of the module's path and the operation, as in `attention_q_linear`."""
+    parts = module_path.split(".")
+    kept = 2
+    while kept < len(parts) and parts[-kept].isdigit():
+        kept += 1
+    name = "_".join([*parts[-kept:], operation.strip("_")]).lstrip("_")
+    return f"layer_{name}" if name[0].isdigit() else name

@@ -1,0 +1,1 @@
+"""What snugfit knows about devices: their memory, allocators, rates and settings."""

@@ -1,0 +1,131 @@
+"""The account of a step: what runs on which stream, and what memory is held meanwhile, where and for what.
+
+Tasks are listed in the order that the program issues them. Memory is counted in that order, as a caching
+allocator counts it. Time is not: each stream works through its own tasks, beside the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import reduce
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from snugfit._graph.facts import GraphFacts, new_gradients
+from snugfit._graph.fitted import FittedGraph
+from snugfit._graph.steps import give_results
+
+# Work that is hidden under another stream's still competes with it for memory and for the host's threads.
+_HIDDEN_COST = 0.05
+
+
+class Memory(Enum):
+    DEVICE = "device"
+    HOST = "host"
+
+
+class Use(Enum):
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
+    OPTIMIZER_STATE = "optimizer state"
+    OPTIMIZER_TEMPORARIES = "optimizer step"
+    INPUTS = "inputs"
+    """And whatever else the caller holds, such as the previous call's results."""
+    ACTIVATIONS = "activations"
+    WORKSPACE = "workspace"
+
+
+class Stream(Enum):
+    COMPUTE = "compute"
+    TRANSFER = "transfer"
+
+
+class Task(NamedTuple):
+    seconds: Any
+    """A number, or an array with one for each of many variants."""
+    stream: Stream = Stream.COMPUTE
+    after: Sequence[int] = ()
+    """The tasks of other streams that it waits for, counted back from itself: 1 is the one before."""
+
+
+def end_times(tasks: Iterable[Task], latest: Callable[[Any, Any], Any] = max) -> list[Any]:
+    """A task starts once its stream is free, and the tasks that it waits for have ended."""
+    ends: list[Any] = []
+    busy_until: dict[Stream, Any] = {}
+    for task in tasks:
+        start = reduce(latest, (ends[-back] for back in task.after), busy_until.get(task.stream, 0.0))
+        ends.append(start + task.seconds)
+        busy_until[task.stream] = ends[-1]
+    return ends
+
+
+def total_seconds(tasks: Sequence[Task], latest: Callable[[Any, Any], Any] = max) -> Any:
+    """With `numpy.maximum` for `latest`, it prices all the variants at once."""
+    elapsed = reduce(latest, end_times(tasks, latest), 0.0)
+    return elapsed + _HIDDEN_COST * (sum(task.seconds for task in tasks) - elapsed)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    tasks: Sequence[Task] = (Task(0.0),)
+    held: Mapping[tuple[Memory, Use], Sequence[int]] = field(default_factory=dict)
+    """The bytes during each task."""
+    forward_seconds: float | None = None
+    """In a training step: when the call returns, and the backward pass starts."""
+
+    @classmethod
+    def of_graph(cls, facts: GraphFacts) -> Timeline:
+        """Of a graph as it stands. One that needs gradients runs as autograd would run it."""
+        facts = facts.step.eager if facts.step else facts
+        tasks = [Task(known.cost.seconds) for known in facts.nodes.values()]
+        workspace = [known.cost.temporary_bytes for known in facts.nodes.values()]
+        new = new_gradients(facts.nodes)
+        gradients = list(accumulate(known.allocated_bytes * (n in new) for n, known in facts.nodes.items()))
+        rest = [a - b - c for a, b, c in zip(facts.timeline, workspace, gradients, strict=True)]
+        turn = next((at for at, node in enumerate(facts.nodes) if node.target is give_results), None)
+        held = {Use.ACTIVATIONS: rest, Use.WORKSPACE: workspace, Use.GRADIENTS: gradients}
+        forward_seconds = None if turn is None else total_seconds(tasks[:turn])
+        return cls(tasks, {(Memory.DEVICE, use): sizes for use, sizes in held.items()}, forward_seconds)
+
+    @classmethod
+    def of_plan(cls, fitted: FittedGraph) -> Timeline:
+        """A plan does not say what its bytes are for, and a plugin's may give only its totals."""
+        seconds, sizes = zip(*(fitted.timeline or [(fitted.seconds, fitted.peak_bytes)]), strict=True)
+        return cls(
+            list(map(Task, seconds)), {(Memory.DEVICE, Use.ACTIVATIONS): sizes}, fitted.forward_seconds
+        )
+
+    @property
+    def seconds(self) -> float:
+        return float(total_seconds(self.tasks))
+
+    def totals(self, *uses: Use, memory: Memory = Memory.DEVICE) -> list[int]:
+        """The bytes during each task: for those uses, or else for all."""
+        rows = [row for (its, use), row in self.held.items() if its is memory and use in (uses or Use)]
+        return list(map(sum, zip(*rows, [0] * len(self.tasks), strict=True)))
+
+    def peak_bytes(self, *uses: Use, memory: Memory = Memory.DEVICE) -> int:
+        return max(self.totals(*uses, memory=memory))
+
+    def steps(self) -> list[tuple[float, int]]:
+        """The seconds and the device's bytes of each task."""
+        return list(zip((task.seconds for task in self.tasks), self.totals(), strict=True))
+
+    def beside(self, sizes: Mapping[Use, int], memory: Memory = Memory.DEVICE) -> Timeline:
+        """With more bytes held from start to end."""
+        more = {
+            (memory, use): [each + size for each in self._row(memory, use)] for use, size in sizes.items()
+        }
+        return replace(self, held={**self.held, **more})
+
+    def then(self, later: Timeline) -> Timeline:
+        """What either holds is not held during the other."""
+        held = {key: [*self._row(*key), *later._row(*key)] for key in {**self.held, **later.held}}
+        if (turn := self.forward_seconds) is None and later.forward_seconds is not None:
+            turn = self.seconds + later.forward_seconds
+        return Timeline([*self.tasks, *later.tasks], held, turn)
+
+    def _row(self, memory: Memory, use: Use) -> Sequence[int]:
+        return self.held.get((memory, use)) or [0] * len(self.tasks)

@@ -1,0 +1,89 @@
+"""What a picture shows. It is numbers and text only, so it keeps no graph or tensor alive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# A little under one for each pixel of the widest chart.
+COLUMNS = 800
+
+
+@dataclass(frozen=True)
+class PeakTensor:
+    nbytes: int
+    name: str
+    dtype: str
+    """Such as "bfloat16"."""
+    shape: tuple[int, ...]
+    module: str
+    """The path of the module that made it; "" at the top level."""
+    source: str
+    """File and line; "" if not known."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """A module's or a loop's stretch of a timeline."""
+
+    name: str
+    start_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LoopSpan(Span):
+    """A loop that takes `chunk` of `extent` on each trip."""
+
+    extent: int
+    chunk: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Track:
+    peak_bytes: int
+    seconds: float
+    columns: tuple[int, ...]
+    """The most bytes in use during each equal share of `seconds`. Empty if only the peak is known."""
+    forward_seconds: float | None = None
+    """In a training step: when the call returns, and `backward()` starts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    device: str
+    eager: Track
+    tensors: tuple[PeakTensor, ...]
+    """The largest tensors at eager's peak, largest first."""
+    alike: tuple[tuple[PeakTensor, int], ...] = ()
+    """The same peak by source line and shape: for the largest groups, one tensor and how many."""
+    temporaries: PeakTensor | None = None
+    """What the operator that runs at that peak holds besides. It has no dtype or shape."""
+    modules: tuple[Span, ...] = ()
+    """Which part of the model runs when, in `eager`."""
+    fitted: Track | None = None
+    """None for an estimate, and where the model runs as it is."""
+    regions: tuple[LoopSpan, ...] = ()
+    budget_bytes: int | None = None
+    code: str | None = None
+    """None for an estimate."""
+    figures: tuple[tuple[str, int], ...] = ()
+    """More sizes to show, each with its label."""
+    notes: tuple[str, ...] = ()
+
+
+def thinned(steps: Sequence[tuple[float, int]]) -> tuple[int, ...]:
+    """`steps` of (seconds, bytes) as columns. Each is the highest step that touches it, so peaks stay."""
+    if not steps:
+        return ()
+    total = sum(seconds for seconds, _ in steps)
+    columns, start = [0] * COLUMNS, 0.0
+    for seconds, size in steps:
+        end = start + (seconds / total if total else 1 / len(steps)) * COLUMNS
+        first = min(int(start), COLUMNS - 1)
+        for at in range(first, min(int(end), COLUMNS - 1) + 1):
+            if size > columns[at]:
+                columns[at] = size
+        start = end
+    return tuple(columns)

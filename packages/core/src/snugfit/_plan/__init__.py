@@ -1,0 +1,1 @@
+"""Traces a call, and decides how it runs within a budget."""

@@ -1,0 +1,72 @@
+"""The hooks that the stages of planning ask of each other, with their types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from snugfit._call.call import Call
+from snugfit._call.capture import Capture
+from snugfit._errors import BudgetError
+from snugfit._graph.facts import GraphFacts
+from snugfit._graph.fitted import FittedGraph
+from snugfit._memory.curves import Point
+from snugfit._python.collector import without_collections
+from snugfit._registry import ask, manager
+from snugfit._torch_private import unobserved
+
+
+def capture_of(call: Call) -> Capture:
+    with unobserved():
+        capture: Capture = ask("snugfit_capture", call=call)
+    return capture
+
+
+def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
+    facts: GraphFacts = ask("snugfit_analyse", graph=graph, device=device)
+    return facts
+
+
+def fit_graph(
+    graph: fx.Graph,
+    facts: GraphFacts,
+    budget_bytes: int | None,
+    fuse: bool,
+    compile: bool = False,
+    similar: FittedGraph | None = None,
+    saves_nothing: bool = False,
+) -> FittedGraph:
+    """Raises `BudgetError`."""
+    options = {"fuse": fuse, "compile": compile, "similar": similar, "saves_nothing": saves_nothing}
+    plugins, output = manager().hook.snugfit_fit_graph.get_hookimpls(), graph.output_node()
+    if saves_nothing and any("saves_nothing" not in each.argnames for each in plugins):
+        output.meta["saves_nothing"] = True
+    try:
+        with unobserved(), without_collections():
+            fitted: FittedGraph = ask(
+                "snugfit_fit_graph",
+                graph=graph,
+                device=facts.device,
+                budget_bytes=budget_bytes,
+                facts=facts,
+                **options,
+            )
+    except BudgetError as error:
+        raise error.with_traceback(None) from None
+    finally:
+        output.meta.pop("saves_nothing", None)
+    return fitted
+
+
+def graph_curve(graph: fx.Graph, facts: GraphFacts, budget_bytes: int, fuse: bool) -> Iterator[Point[None]]:
+    """It has no points where no plugin answers."""
+    arguments = {"graph": graph, "device": facts.device, "budget_bytes": budget_bytes, "facts": facts}
+    points = iter(manager().hook.snugfit_graph_curve(**arguments, fuse=fuse) or ())
+    while True:
+        with unobserved(), without_collections():
+            point = next(points, None)
+        if point is None:
+            return
+        yield Point(point[0], point[1], None)

@@ -1,0 +1,82 @@
+"""What `fitted.plan(...)` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from snugfit._graph.fitted import FittedGraph
+from snugfit._picture import Picture, fragment
+from snugfit._plan.budgets import Budget
+from snugfit._plan.choice import Chooser
+from snugfit._plan.ledger import Ledger
+from snugfit._plan.picture import picture_of
+from snugfit._plan.traces import Trace
+from snugfit._text.sizes import format_size
+from snugfit._text.tables import format_seconds, table
+
+_LOOPS_SHOWN = 24
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    peak_bytes: int
+    eager_peak_bytes: int
+    seconds: float
+    """The predicted time of a call."""
+    code: str
+    """The Python that runs."""
+    verified: bool
+    """False if a part of the call could not be traced: the figures then leave that part out."""
+    _report: str = field(compare=False)
+    _picture: Picture = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self._report
+
+    def _repr_html_(self) -> str:
+        return fragment(self._picture, "Plan")
+
+
+def describe_plan(
+    trace: Trace, fitted: FittedGraph | None, budget: int | None, doubts: Sequence[str] = ()
+) -> Plan:
+    """With no `fitted` graph the model runs as it is. `doubts` are further reasons why it is unverified."""
+    picture = picture_of(trace, fitted)
+    track = picture.fitted or picture.eager
+    peak, seconds = track.peak_bytes, track.seconds
+    rows = [
+        ("", "peak", "predicted time"),
+        ("eager", format_size(trace.peak_bytes), format_seconds(trace.seconds)),
+        ("fitted", format_size(peak), format_seconds(seconds)),
+    ]
+    lines = [
+        f"Plan on {trace.device}, budget {'min' if budget is None else format_size(budget)}",
+        *table(rows, "<>>"),
+    ]
+    if fitted is not None and fitted.loops:
+        loops = [
+            (
+                loop.module,
+                f"{loop.chunk} of {loop.extent}",
+                format_size(loop.peak_bytes),
+                format_seconds(loop.seconds),
+            )
+            for loop in fitted.loops
+        ]
+        lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
+        lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
+    notes = list(fitted.notes) if fitted else ["The model runs as it is."]
+    unverified = [*trace.unverified_with(fitted), *doubts]
+    notes += [f"Unverified: {note}." for note in unverified]
+    if trace.capture.gap is not None:
+        notes.append("These figures end at that gap. What follows it is fitted as the call runs.")
+    code = "# The model runs as it is.\n" if fitted is None else fitted.listing or fitted.module.code
+    picture = replace(picture, budget_bytes=budget, code=code, notes=tuple(notes))
+    return Plan(peak, trace.peak_bytes, seconds, code, not unverified, "\n".join(lines + notes), picture)
+
+
+def plan_of(trace: Trace, budget: int | str) -> Plan:
+    """As `fit(model, budget).plan(...)` would have it on the trace's device, but never in doubt."""
+    chooser = Chooser(Budget.parse(budget), None, False, only_if_sure=True)
+    return describe_plan(trace, chooser.for_call(trace, Ledger()), chooser.limit(trace, Ledger()))

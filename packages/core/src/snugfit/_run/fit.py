@@ -1,0 +1,138 @@
+"""`snugfit.fit`, and the runtime of what it returns."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from snugfit._call.call import Call
+from snugfit._errors import SnugfitError
+from snugfit._plan.budgets import Budget
+from snugfit._plan.choice import Chooser
+from snugfit._plan.report import Plan
+from snugfit._plan.traces import Trace
+from snugfit._python.objects import Sealed
+from snugfit._run.fitter import Fitter
+from snugfit._run.outputs import Selecting, parse_outputs
+from snugfit._run.wrappers import FittedFunction, unwrapped, window_onto
+
+
+def fit(
+    model: Callable[..., Any],
+    budget: int | float | str = "auto",
+    *,
+    outputs: Sequence[str] | None = None,
+    fuse: bool | None = None,
+    compile: bool = False,
+) -> Any:
+    """`model`, made to run within `budget` with the same results. It plans on its first call.
+
+    `budget` bounds the bytes that a call allocates on its device: outputs count, weights and inputs do
+    not. It is a size such as "3GiB", "auto" for what is free, or "min". A call that cannot fit raises
+    `BudgetError` before it runs.
+
+    `outputs` names the fields of the result to compute. `fuse` asks for fused kernels: None where the
+    budget binds, True always, False never. `compile` also runs Inductor.
+    """
+    if not callable(model):
+        raise TypeError(f"model must be a module or another callable, but got {type(model).__name__}.")
+    if not isinstance(fuse, bool | None) or not isinstance(compile, bool):
+        raise TypeError(
+            f"fuse must be True, False or None and compile a bool, but got {fuse!r} and {compile!r}."
+        )
+    runtime = FitRuntime(FitOptions(Budget.parse(budget), parse_outputs(outputs), fuse, compile))
+    model = unfitted(model)[0]  # Fitting a fitted model again replaces its options.
+    return (
+        window_onto(model, runtime) if isinstance(model, torch.nn.Module) else FittedFunction(model, runtime)
+    )
+
+
+# Pickles name the function by this path.
+fit.__module__ = "snugfit"
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    budget: Budget = field(default_factory=lambda: Budget.parse("auto"))
+    outputs: tuple[str, ...] | None = None
+    fuse: bool | None = None
+    compile: bool = False
+
+
+class FitRuntime(Sealed):
+    """The runtime of what `fit` returns. `offload` has one inside its own."""
+
+    def __init__(self, options: FitOptions, chooser: Chooser | None = None) -> None:
+        self.options = options
+        self._fitter = Fitter(chooser or Chooser(options.budget, options.fuse, options.compile))
+        self._gaps: dict[str, str | None] = {}
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+        outputs = self.options.outputs
+        return Call(function if outputs is None else Selecting(function, outputs), args, kwargs)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._fitter.is_bypassed:
+            return function(*args, **kwargs)
+        call = self._fitter.net.attempt(functools.partial(self._call, function, args, kwargs))
+        return function(*args, **kwargs) if call is None else self._fitter.call(call)
+
+    def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Plan:
+        return self._fitter.plan(self._call(function, args, kwargs))
+
+    def method(self, method: types.MethodType, args: Any, kwargs: Any) -> Any:
+        """`decode` is fitted whole. `generate` needs data as it goes, so it is fitted module by module."""
+        if self._fitter.is_bypassed:
+            return method(*args, **kwargs)
+        call = Call(method, args, kwargs)
+        if not call.tensors:
+            # It is most likely housekeeping, such as saving, which must not be run twice.
+            return self._fitter.by_modules(call)
+        name = method.__name__
+        if name not in self._gaps:
+            self._gaps[name] = self._fitter.net.attempt(functools.partial(self._gap_in, call))
+        if self._gaps[name] is None:
+            return self._fitter.call(call)
+        self._fitter.warn_unverified(
+            f"what {name}() allocates between modules is unknown: {self._gaps[name]}"
+        )
+        return self._fitter.by_modules(call)
+
+    def _gap_in(self, call: Call) -> str | None:
+        try:
+            gap = self._fitter.trace(call).capture.gap
+        except SnugfitError as error:  # Such as a sampling loop that is too long for one graph.
+            return str(error).partition(". ")[0]
+        return None if gap is None else str(gap)
+
+    def trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+        return self._fitter.trace(self._call(function, args, kwargs))
+
+    @property
+    def is_bypassed(self) -> bool:
+        return self._fitter.is_bypassed
+
+    def attribute(self, wrapper: Any, name: str) -> None:
+        return None
+
+    def remake(self) -> tuple[Callable[..., Any], object]:
+        """A pickle is a call of the public `fit`, with no plan, so it opens in every later version."""
+        own = self.options
+        return functools.partial(
+            fit, outputs=own.outputs, fuse=own.fuse, compile=own.compile
+        ), own.budget.given
+
+
+def unfitted(model: Any) -> tuple[Any, FitOptions | None]:
+    """What `fit` was given, if it made `model`."""
+    model, runtime = unwrapped(model)
+    if not isinstance(runtime, FitRuntime | None):
+        raise SnugfitError(
+            "The model is sharded or offloaded already. Call snugfit.fit first, and snugfit.offload once."
+        )
+    return model, None if runtime is None else runtime.options

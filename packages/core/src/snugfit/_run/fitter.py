@@ -1,0 +1,295 @@
+"""Makes one call within its budget. It goes one decision:
+
+guard  find an earlier trace that still holds for it
+trace  failing that, capture and analyse it
+plan   choose whether it runs as it is, or through a fitted graph
+run
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from snugfit._call.call import Call
+from snugfit._errors import SnugfitError, SnugfitWarning
+from snugfit._graph.fitted import FittedGraph
+from snugfit._graph.nodes import NodeInfo
+from snugfit._plan.choice import Chooser
+from snugfit._plan.envelopes import Envelopes
+from snugfit._plan.ledger import Ledger
+from snugfit._plan.report import Plan, describe_plan
+from snugfit._plan.traces import Analysed, Trace, TraceCache, key_of
+from snugfit._python.interrupts import ACTIVITY, interruptible
+from snugfit._python.objects import Sealed
+from snugfit._run.by_modules import run_by_modules, tensors_in
+from snugfit._run.locks import SharedLock
+from snugfit._run.net import Net
+from snugfit._run.retries import undo_for
+from snugfit._torch_private import allow_writes_with_gradients, is_transformed, plain_dispatch
+
+_AFTER_OUT_OF_MEMORY, _OUT_OF_MEMORY_TRIES = 0.6, 5
+_MOST_FAILED = 32
+_OVERLAP = "the call writes into a tensor that shares memory with another of its inputs"
+
+
+class _Decision(NamedTuple):
+    """How one call will run."""
+
+    trace: Trace
+    peak_bytes: int = 0
+    inputs: Sequence[torch.Tensor] | None = None
+    fitted: FittedGraph | None = None
+    has_gap: bool = False
+
+
+class Fitter(Sealed):
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser = chooser
+        self._traces, self._envelopes = TraceCache(), Envelopes()
+        self._lock, self._thread, self._warned = SharedLock(), threading.local(), set[str]()
+        self.net, self._failed = Net(self._warn_once), deque[Hashable](maxlen=_MOST_FAILED)
+
+    @property
+    def is_bypassed(self) -> bool:
+        """Inside a trace, or a call that is already budgeted, a fitted model is the plain one."""
+        return ACTIVITY.tracing or getattr(self._thread, "running", False)
+
+    def plan(self, call: Call) -> Plan:
+        return self._outermost(self._plan, call)  # type: ignore[no-any-return]
+
+    def trace(self, call: Call) -> Trace:
+        return self._outermost(lambda call, _: self._trace(call)[0], call)  # type: ignore[no-any-return]
+
+    def call(self, call: Call) -> Any:
+        return self._outermost(self._call, call)
+
+    def by_modules(self, call: Call) -> Any:
+        return self._outermost(self._by_modules, call)
+
+    def _outermost(self, run: Callable[[Call, Ledger], Any], call: Call) -> Any:
+        ledger, was_running = Ledger(), getattr(self._thread, "running", False)
+        try:
+            return _and_restore(run, call, ledger)
+        except BaseException:
+            # An interrupt may have cut any of these short.
+            ledger.cuda.restore()
+            self._thread.running = was_running
+            if not was_running:
+                self._lock.leave()
+            raise
+
+    def _plan(self, call: Call, ledger: Ledger) -> Plan:
+        trace, inputs = self._trace(call)
+        fitted, doubts = self._plan_for(trace, inputs, ledger)
+        return describe_plan(trace, fitted, self._chooser.limit(trace, Ledger()), doubts)
+
+    def _plan_for(
+        self, trace: Trace, inputs: Sequence[torch.Tensor] | None, ledger: Ledger
+    ) -> tuple[FittedGraph | None, list[str]]:
+        """With the reason, if these inputs keep a plan from running."""
+        fitted = self._chooser.for_call(trace, ledger)
+        self._warn_about(trace, fitted)
+        if fitted is None or inputs is None or not trace.writes_into_shared_memory(inputs):
+            return fitted, []
+        self.warn_unverified(_OVERLAP)
+        return None, [_OVERLAP]
+
+    def _trace(self, call: Call) -> tuple[Trace, list[torch.Tensor] | None]:
+        with self._lock.alone():
+            if found := self._traces.find(call):
+                return found
+            trace = Trace(call)
+            inputs = trace.capture.bind(call)
+            if not any(tensor.is_meta for tensor in inputs or ()):
+                self._traces.add(call, trace)
+        return trace, inputs
+
+    def _call(self, call: Call, ledger: Ledger) -> Any:
+        if is_transformed():
+            self._warn_once(
+                "The model runs as it is, with no budget, inside a torch.func transform or a dual level."
+            )
+            return call.run()
+        for _ in range(_OUT_OF_MEMORY_TRIES):
+            with suppress(_Retry):
+                return self._attempt(call, ledger, retry=self._chooser.budget.is_auto)
+            # Only now is the traceback gone, and with it the failed attempt's tensors.
+            torch.cuda.empty_cache()
+        return self._attempt(call, ledger, retry=False)
+
+    def _attempt(self, call: Call, ledger: Ledger, retry: bool) -> Any:
+        has_failed = bool(self._failed) and key_of(call) in self._failed
+        decision = None if has_failed else self.net.attempt(partial(self._choose, call, ledger))
+        if decision is None:
+            self._failed.extend(() if has_failed else [key_of(call)])
+            with self._lock.shared(), self._running():
+                return call.run()
+        trace, peak, inputs, fitted, has_gap = decision
+        if has_gap:
+            return self._across_gap(call, trace, ledger)
+        if fitted is not None and trace.capture.has_side_effects and not self._lock.is_mine:
+            # Side effects are replayed onto the state that was checked, so no thread may come between.
+            with self._lock.alone():
+                return self._attempt(call, ledger, retry)
+        self._chooser.before_running(trace, peak, ledger)
+        with self._lock.shared(), self._running():
+            undo = undo_for(trace, inputs, in_python=fitted is None) if retry else None
+            try:
+                if fitted is None or inputs is None:
+                    return call.run()
+                with plain_dispatch():
+                    outputs = fitted.module.forward(*inputs)
+                    allow_writes_with_gradients(outputs)
+            except torch.OutOfMemoryError:
+                if undo is None:
+                    raise
+                undo()
+                trace.ceiling = int(peak * _AFTER_OUT_OF_MEMORY)
+                raise _Retry from None
+            return trace.capture.finish(call, outputs)
+
+    def _choose(self, call: Call, ledger: Ledger) -> _Decision:
+        with self._lock.shared():
+            found = self._traces.find(call)
+            if found is None and (like := self._known_to_fit(call, ledger)):
+                return _Decision(*like)
+        trace, inputs = found or self._trace_anew(call, ledger)
+        if inputs is None or trace.capture.gap is not None:
+            self._warn_about(trace)
+            return _Decision(trace, has_gap=True)
+        fitted, _ = self._plan_for(trace, inputs, ledger)
+        peak = trace.peak_bytes if fitted is None else trace.with_overheads(fitted.peak_bytes)
+        ledger.note(peak)
+        return _Decision(trace, peak, inputs, fitted)
+
+    def _known_to_fit(self, call: Call, ledger: Ledger) -> tuple[Trace, int] | None:
+        like = None if self._chooser.always_plans else self._envelopes.around(call)
+        if like is None or like[0].ceiling is not None or (ledger.is_part and like[0].differentiable):
+            return None
+        return like if ledger.fits(like[1], self._chooser.limit(like[0], ledger, like[1])) else None
+
+    def _trace_anew(self, call: Call, ledger: Ledger) -> tuple[Trace, list[torch.Tensor] | None]:
+        with self._lock.alone():
+            if found := self._traces.find(call):
+                return found
+            trace = Trace(call)
+            inputs = trace.capture.bind(call)
+            _refuse_missing_data(trace, inputs or ())
+            if inputs is None and trace.capture.gap is None:
+                self.warn_unverified("the model's state changed while it was traced")
+            self._traces.add(call, trace)
+            limit = self._chooser.limit(trace, ledger)
+            is_plain = trace.capture.gap is None and not self._chooser.always_plans
+            if is_plain and ledger.fits(trace.peak_bytes, limit):
+                self._envelopes.add(call, trace, ledger.high_water_bytes if limit is None else limit)
+            return trace, inputs
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self._thread.running = True
+        try:
+            yield
+        finally:
+            self._thread.running = False
+
+    def _across_gap(self, call: Call, trace: Trace, ledger: Ledger) -> Any:
+        gap, limit = trace.capture.gap, self._chooser.limit(trace, ledger)
+        if gap is None or not gap.resumable:
+            return self._by_modules(call, ledger)
+        self._chooser.before_running(trace, trace.seen_peak or 0, ledger)
+        # What comes after a gap depends on the data, so an earlier run is trusted only with much to spare.
+        if trace.seen_peak is not None and ledger.fits(2 * trace.seen_peak, limit):
+            with self._lock.shared(), self._running():
+                return call.run()
+        before, seen, saved = ledger.held_bytes, [0], 0
+
+        def choose(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> FittedGraph | None:
+            nonlocal saved
+            part, ledger.held_bytes = Analysed(graph), before + held
+            seen.append(held + saved + part.peak_bytes)
+            saved += part.facts.step.saved_bytes if part.facts.step else 0
+            fitted = self._chooser.for_part(part, ledger)
+            fitted = None if part.writes_into_shared_memory(inputs) else fitted
+            ledger.note((fitted or part).peak_bytes)
+            self._chooser.before_running(part, seen[-1], ledger)
+            return fitted
+
+        def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Any:
+            if (fitted := self.net.attempt(partial(choose, graph, inputs, held))) is None:
+                return fx.GraphModule(torch.nn.Module(), graph, "Part").forward(*inputs)
+            with plain_dispatch():
+                return fitted.module.forward(*inputs)
+
+        # Until the last part has run, the model's attributes may hold tensors with no data.
+        with self._lock.alone(), self._running():
+            result = trace.capture.run_in_parts(call, run_part)
+        trace.seen_peak = max(seen)
+        return result
+
+    def _by_modules(self, call: Call, ledger: Ledger) -> Any:
+        return run_by_modules(call, ledger, self._call, lambda: self.is_bypassed)
+
+    def _warn_about(self, trace: Trace, fitted: FittedGraph | None = None) -> None:
+        for reason in trace.unverified_with(fitted):
+            self.warn_unverified(reason)
+        for what in getattr(trace.capture, "blind_spots", ()):
+            self._warn_once(
+                f"The model is traced again on every call, because it reads {what}, where snugfit cannot see "
+                "a change. Read that outside the call, and pass in the value."
+            )
+
+    def warn_unverified(self, reason: str) -> None:
+        self._warn_once(f"The budget is unverified: {reason}. The parts that can be traced are fitted.")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, SnugfitWarning, stacklevel=_callers_level())
+
+
+@interruptible
+def _and_restore(run: Callable[[Call, Ledger], Any], call: Call, ledger: Ledger) -> Any:
+    result = run(call, ledger)
+    if ledger.cuda:
+        ledger.cuda.resume_in_backward(tensors_in([result]) if torch.is_grad_enabled() else ())
+        ledger.cuda.restore()
+    return result
+
+
+class _Retry(Exception):
+    """The device ran out of memory before anything had changed."""
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the innermost frame outside snugfit."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("snugfit."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _refuse_missing_data(trace: Trace, inputs: Sequence[torch.Tensor]) -> None:
+    placeholders = trace.capture.graph.find_nodes(op="placeholder")
+    names = [
+        NodeInfo(node).state or node.name
+        for node, each in zip(placeholders, inputs, strict=False)
+        if each.is_meta
+    ]
+    if names:
+        devices = " and ".join(sorted({str(tensor.device) for tensor in inputs}))
+        raise SnugfitError(
+            f"The call's tensors are on {devices}: {names[0]!r} has no data. Move the model and its inputs "
+            "to one real device. Only `plan` and `estimate` take meta tensors."
+        )

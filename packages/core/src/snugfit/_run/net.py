@@ -1,0 +1,46 @@
+"""The safety net: a fault in snugfit's own preparations must not stop a model that runs without it."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from snugfit._errors import SnugfitError
+from snugfit._python.interrupts import ThreadState, interrupt_behind
+
+T = TypeVar("T")
+CAUGHT: tuple[type[Exception], ...] = (Exception,)
+_MEANT = (SnugfitError, Warning, torch.OutOfMemoryError)
+
+
+class Net:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn, self._places = warn, set[str]()
+
+    def attempt(self, prepare: Callable[[], T]) -> T | None:
+        """None if it failed. `prepare` must run none of the model for real."""
+        before = ThreadState()
+        try:
+            return prepare()
+        except CAUGHT as error:
+            if isinstance(error, _MEANT) or interrupt_behind(error, before.handled):
+                raise
+            before.restore(error)
+            self._report(error)
+        return None
+
+    def _report(self, error: Exception) -> None:
+        """Once for a place, as the error's text may name sizes."""
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno}"
+        if place not in self._places:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+            self._warn(
+                f"snugfit failed, so the model runs as it is, with no budget. The cause is {cause} "
+                f"({place}). To see the traceback for a bug report, make this warning an error."
+            )
+            self._places.add(place)

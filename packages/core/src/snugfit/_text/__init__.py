@@ -1,0 +1,1 @@
+"""Sizes, tables, progress and JSON, as people read and write them."""

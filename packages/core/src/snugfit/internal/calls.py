@@ -1,0 +1,49 @@
+"""Calls of the user's Python, and the state of Python and torch around them."""
+
+from snugfit._call.call import example_call, with_leaves
+from snugfit._call.capture import RunPart
+from snugfit._call.lines import Line
+from snugfit._lazy_model import take_lazy_values
+from snugfit._python import objects
+from snugfit._python.collector import without_collections
+from snugfit._python.interrupts import ACTIVITY, between, interrupt_behind, interruptible, set_profiler
+from snugfit._python.objects import Fetched, Sealed
+from snugfit._python.patches import MODULE_CALLS, ThreadPatch, patched_names
+from snugfit._python.switches import Switch
+from snugfit._torch_private import (
+    after_backward,
+    allow_writes_with_gradients,
+    has_storage,
+    plain_dispatch,
+    storage_id,
+    unobserved,
+    uses_tf32,
+)
+
+__all__ = [
+    "ACTIVITY",
+    "MODULE_CALLS",
+    "Fetched",
+    "Line",
+    "RunPart",
+    "Sealed",
+    "Switch",
+    "ThreadPatch",
+    "after_backward",
+    "allow_writes_with_gradients",
+    "between",
+    "example_call",
+    "has_storage",
+    "interrupt_behind",
+    "interruptible",
+    "objects",
+    "patched_names",
+    "plain_dispatch",
+    "set_profiler",
+    "storage_id",
+    "take_lazy_values",
+    "unobserved",
+    "uses_tf32",
+    "with_leaves",
+    "without_collections",
+]

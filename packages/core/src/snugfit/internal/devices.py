@@ -1,0 +1,26 @@
+"""The one description of the hardware."""
+
+from snugfit._hardware.cards import assumed_card, assuming, assumption, card_named, card_of, is_real
+from snugfit._hardware.devices import CPU, META, concrete_device, hardware, rng_states, set_rng_states
+from snugfit._hardware.host_memory import free_host_bytes
+from snugfit._hardware.rates import LINKS, TransferRates
+from snugfit._hardware.settings import Settings
+
+__all__ = [
+    "CPU",
+    "LINKS",
+    "META",
+    "Settings",
+    "TransferRates",
+    "assumed_card",
+    "assuming",
+    "assumption",
+    "card_named",
+    "card_of",
+    "concrete_device",
+    "free_host_bytes",
+    "hardware",
+    "is_real",
+    "rng_states",
+    "set_rng_states",
+]

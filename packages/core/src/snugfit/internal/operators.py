@@ -1,0 +1,76 @@
+"""Tensors and operator calls without their data, and what a call returns."""
+
+from snugfit._graph.autograd import Saved, apart, saved_by_autograd
+from snugfit._graph.infer import Inferred, MixedDevices, infer, meta_arguments, output_device
+from snugfit._graph.layouts import (
+    CONVOLUTIONS,
+    HALF,
+    attention_backend,
+    attention_result,
+    channels_last_strides,
+    convolves_channels_last,
+    is_channels_last,
+    is_dense_channels_last,
+    is_fused_rms_norm,
+    uses_cudnn,
+    uses_onednn,
+)
+from snugfit._operators.axes import Emit
+from snugfit._operators.einsum import einsum_labels
+from snugfit._operators.lazy_views import NOT_LAZY, LazyBits, lazy_bits, lazy_bits_after
+from snugfit._operators.values import (
+    dense_like,
+    dense_strides,
+    freeze,
+    has_strides,
+    instances,
+    is_contiguous,
+    is_dense,
+    memory_order,
+    named_arguments,
+    positional,
+    same_layout,
+    span_bytes,
+    substitute,
+)
+
+__all__ = [
+    "CONVOLUTIONS",
+    "HALF",
+    "NOT_LAZY",
+    "Emit",
+    "Inferred",
+    "LazyBits",
+    "MixedDevices",
+    "Saved",
+    "apart",
+    "attention_backend",
+    "attention_result",
+    "channels_last_strides",
+    "convolves_channels_last",
+    "dense_like",
+    "dense_strides",
+    "einsum_labels",
+    "freeze",
+    "has_strides",
+    "infer",
+    "instances",
+    "is_channels_last",
+    "is_contiguous",
+    "is_dense",
+    "is_dense_channels_last",
+    "is_fused_rms_norm",
+    "lazy_bits",
+    "lazy_bits_after",
+    "memory_order",
+    "meta_arguments",
+    "named_arguments",
+    "output_device",
+    "positional",
+    "same_layout",
+    "saved_by_autograd",
+    "span_bytes",
+    "substitute",
+    "uses_cudnn",
+    "uses_onednn",
+]

@@ -1,0 +1,35 @@
+"""Traces and plans, and the wrappers that run them."""
+
+from snugfit._plan.budgets import USABLE, Budget
+from snugfit._plan.choice import Chooser
+from snugfit._plan.hooks import analyse, capture_of, fit_graph, graph_curve
+from snugfit._plan.ledger import Ledger
+from snugfit._plan.picture import picture_of
+from snugfit._plan.report import Plan, plan_of
+from snugfit._plan.traces import Analysed, Trace, TraceCache
+from snugfit._run.fit import FitOptions, FitRuntime, unfitted
+from snugfit._run.outputs import Selecting
+from snugfit._run.wrappers import unwrapped, window_onto
+
+__all__ = [
+    "USABLE",
+    "Analysed",
+    "Budget",
+    "Chooser",
+    "FitOptions",
+    "FitRuntime",
+    "Ledger",
+    "Plan",
+    "Selecting",
+    "Trace",
+    "TraceCache",
+    "analyse",
+    "capture_of",
+    "fit_graph",
+    "graph_curve",
+    "picture_of",
+    "plan_of",
+    "unfitted",
+    "unwrapped",
+    "window_onto",
+]

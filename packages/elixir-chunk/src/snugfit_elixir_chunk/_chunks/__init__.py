@@ -1,0 +1,1 @@
+"""Chunks and their memory pool, for programs that manage them by hand."""

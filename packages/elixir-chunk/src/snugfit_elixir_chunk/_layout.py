@@ -1,0 +1,143 @@
+"""Which weights share a chunk, and where each chunk's values, gradients and optimizer state live."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+# In elements. cuBLAS takes its fastest kernels for operands that are aligned to 128 bytes or more.
+_ALIGNMENT = 64
+STAGING_SLOTS = 3
+"""One piece of state travels up while one is updated and one travels down."""
+
+
+class Place(IntEnum):
+    HOST = 0
+    DEVICE = 1
+    """This rank's shard is on the device."""
+    WHOLE = 2
+    """The chunk is fused: all of it has a block of its own."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What the weights of one chunk have in common."""
+
+    dtype: torch.dtype
+    has_gradient: bool
+    state: tuple[str, ...] | None
+    """The rows of optimizer state, "master" first if there is one. None if no optimizer updates it."""
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def state_bytes(self) -> int:
+        """For each element."""
+        return len(self.state) * self.state_dtype.itemsize if self.state else 0
+
+    @property
+    def has_master(self) -> bool:
+        return "master" in (self.state or ())
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    name: str
+    shape: tuple[int, ...]
+    kind: Kind
+    group: int | None
+    """Its parameter group in the optimizer."""
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.shape).numel()
+
+
+@dataclass(frozen=True)
+class ChunkSpec:
+    kind: Kind
+    offsets: dict[str, int]
+    """By the weights' names, rising."""
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.kind.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Packing:
+    block_bytes: int
+    """A larger chunk holds one weight, and is always fused."""
+    chunks: tuple[ChunkSpec, ...]
+    """In the order of their first use."""
+    piece: int
+    """How many elements are updated at a time."""
+
+
+@dataclass(frozen=True)
+class Places:
+    values: Place
+    gradients: Place
+    state: Place
+    is_updated_by_cpu: bool = False
+
+
+@dataclass(frozen=True)
+class ChunkLayout:
+    packing: Packing
+    places: tuple[Places, ...]
+    blocks: int
+    """Of the cache."""
+
+
+def padded_bytes(weight: WeightSpec, world: int) -> int:
+    """Of a chunk that holds nothing else."""
+    return _rounded_up(max(weight.numel, 1), _ALIGNMENT * world) * weight.kind.dtype.itemsize
+
+
+def pack(weights: Sequence[WeightSpec], block_bytes: int, world: int) -> tuple[ChunkSpec, ...]:
+    """`weights` are in the order of their first use. Each kind fills one chunk at a time."""
+    chunks: list[list[WeightSpec]] = []
+    filling: dict[Kind, tuple[list[WeightSpec], int]] = {}
+    for weight in weights:
+        if padded_bytes(weight, world) > block_bytes:
+            chunks.append([weight])
+            continue
+        members, used = filling.get(weight.kind, ([], 0))
+        length = _rounded_up(weight.numel, _ALIGNMENT)
+        is_full = _rounded_up(used + length, _ALIGNMENT * world) * weight.kind.dtype.itemsize > block_bytes
+        if is_full or not members:
+            members, used = [], 0
+            chunks.append(members)
+        members.append(weight)
+        filling[weight.kind] = members, used + length
+    return tuple(_chunk_of(members, world) for members in chunks)
+
+
+def _chunk_of(members: Sequence[WeightSpec], world: int) -> ChunkSpec:
+    offsets, used = {}, 0
+    # Neighbours in one parameter group are updated by one kernel.
+    for weight in sorted(members, key=lambda each: each.group or 0):
+        offsets[weight.name], used = used, used + _rounded_up(weight.numel, _ALIGNMENT)
+    return ChunkSpec(members[0].kind, offsets, _rounded_up(max(used, 1), _ALIGNMENT * world))
+
+
+def slot_bytes(packing: Packing) -> int:
+    """Of a buffer for one piece of any chunk's values, gradients and state."""
+    kinds = {chunk.kind for chunk in packing.chunks if chunk.kind.state is not None}
+    return packing.piece * max((kind.state_bytes + 2 * kind.dtype.itemsize for kind in kinds), default=0)
+
+
+def piece_for(block_bytes: int, world: int) -> int:
+    """Three staging slots then take about a block and a half. Past 8 Mi elements, launches cost nothing."""
+    return min(_rounded_up(max(block_bytes // (32 * world), 4096), _ALIGNMENT), 1 << 23)
+
+
+def _rounded_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit

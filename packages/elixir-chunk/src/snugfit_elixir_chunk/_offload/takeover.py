@@ -1,0 +1,126 @@
+"""Turns a model's parameters into offloaded ones, in place, so that every reference to them holds."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugfit import SnugfitError
+from snugfit.internal.calls import take_lazy_values
+from snugfit_elixir_chunk import _torch_private as private
+from snugfit_elixir_chunk._layout import WeightSpec
+from snugfit_elixir_chunk._offload.ahead import made_ahead
+from snugfit_elixir_chunk._runtime import shards
+from snugfit_elixir_chunk._runtime.engine import Engine
+from snugfit_elixir_chunk._runtime.handles import Handle
+from snugfit_elixir_chunk._runtime.ranks import Ranks
+from snugfit_elixir_chunk._runtime.stores import Bundle, Weight
+from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter
+
+_SHARE_AHEAD, _MOST_AHEAD_BYTES = 16, 2 << 30
+
+
+class Takeover:
+    """`undo` leaves the model as it was, until `fill` has begun."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._lazy = take_lazy_values(model)
+        _refuse_meta_attributes(model)
+        self.parameters: dict[str, Any] = dict(model.named_parameters())
+        self.weights: dict[str, Weight] = {}
+        self.originals: dict[str, torch.Tensor] = {}
+        self._buffers = [
+            (module, name, each) for module in model.modules() for name, each in _buffers_of(module)
+        ]
+        self._buffer_names = {id(each): name for name, each in model.named_buffers()}
+
+    def replace_weights(self, specs: list[WeightSpec]) -> None:
+        for spec in specs:
+            parameter = self.parameters[spec.name]
+            weight = self.weights[spec.name] = Weight(spec, parameter.dtype)
+            handle = Handle(weight, self._device, None)
+            other = OffloadedParameter.whole(handle).requires_grad_(spec.kind.has_gradient)
+            private.exchange(parameter, other)
+            parameter._handle = vars(other).pop("_handle")
+            handle.source, self.originals[spec.name] = self._lazy.get(spec.name, other.detach), other
+
+    def place_buffers(self, dtype: torch.dtype | None = None) -> None:
+        """With `dtype`, floating buffers other than running statistics are cast."""
+        placed: dict[int, torch.Tensor] = {}
+        for module, name, buffer in self._buffers:
+            if id(buffer) not in placed:
+                value = self._lazy[self._buffer_names[id(buffer)]]() if buffer.is_meta else buffer
+                is_cast = value.is_floating_point() and not isinstance(module, private.RUNNING_NORMS)
+                placed[id(buffer)] = value.to(self._device, dtype if is_cast else None)
+            private.buffers_of(module)[name] = placed[id(buffer)]
+
+    def undo(self) -> None:
+        for name, original in self.originals.items():
+            private.exchange(self.parameters[name], original)
+            del self.parameters[name]._handle
+        for module, name, buffer in self._buffers:
+            private.buffers_of(module)[name] = buffer
+
+    def values(self, names: Sequence[str], ranks: Ranks) -> Iterator[torch.Tensor]:
+        """Rank 0's, in that order. Beside a card, lazy ones are made ahead: the CPU's memory is not its."""
+        if ranks.rank:
+            return (ranks.from_first(torch.empty_like(self.originals[name], device="cpu")) for name in names)
+        sources = deque((self.parameters[name]._handle.source, self.originals[name].nbytes) for name in names)
+        lazy_bytes = sum(self.originals[name].nbytes for name in names if name in self._lazy)
+        room = min(lazy_bytes // _SHARE_AHEAD, _MOST_AHEAD_BYTES) * (self._device.type == "cuda")
+        return map(ranks.from_first, made_ahead(sources, room))
+
+    def fill(self, bundle: Bundle, values: Iterator[torch.Tensor]) -> None:
+        """Each weight's own memory goes as soon as it is stored."""
+        for weight in bundle.weights:
+            shards.put_values(weight, next(values))
+            self.parameters[weight.spec.name]._handle.source = None
+            del self.originals[weight.spec.name]
+            self._lazy.pop(weight.spec.name, None)
+
+    def connect(self, engine: Engine) -> None:
+        for parameter in self.parameters.values():
+            parameter._handle.engine = engine
+        for buffer in self._model.buffers() if engine.ranks.size > 1 else ():
+            buffer.copy_(engine.ranks.from_first(buffer))
+
+
+def _refuse_meta_attributes(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                name = f"{path}.{name}".lstrip(".")
+                raise SnugfitError(f"{name!r} is on the meta device. Register it as a buffer.")
+
+
+def _buffers_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return list(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def collect_gradients(parameters: Mapping[str, Any]) -> list[Any]:
+    """Diverts each gradient to the engine, for as long as the returned nodes of autograd are kept.
+
+    Autograd might copy a gradient on its way into `.grad`, so it is taken just before.
+    """
+    nodes = []
+    for parameter in (each for each in parameters.values() if each.is_floating_point()):
+        wanted = parameter.requires_grad
+        with torch.enable_grad():
+            nodes.append(torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node)
+        parameter.requires_grad_(wanted)
+        nodes[-1].register_prehook(partial(_divert, parameter))
+    return nodes
+
+
+def _divert(parameter: OffloadedParameter, gradients: tuple[torch.Tensor | None]) -> tuple[None]:
+    if gradients[0] is not None and parameter.requires_grad:
+        parameter._handle.engine.receive(parameter._handle.weight, gradients[0])
+        for hook in private.post_accumulate_hooks(parameter):
+            hook(parameter)
+    return (None,)

@@ -1,0 +1,105 @@
+"""Describes a model's weights for planning, and refuses those that cannot be offloaded."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import combinations
+
+import torch
+from torch import nn
+
+from snugfit import SnugfitError
+from snugfit.internal.calls import storage_id
+from snugfit_elixir_chunk import _torch_private as private
+from snugfit_elixir_chunk._layout import Kind, WeightSpec
+from snugfit_elixir_chunk._runtime.rules import rule_for
+from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor
+
+
+def describe_weights(
+    model: nn.Module, optimizer: torch.optim.Optimizer | None, dtype: torch.dtype | None
+) -> list[WeightSpec]:
+    """Refuses what cannot be offloaded."""
+    parameters = dict(model.named_parameters())
+    _check(model, parameters)
+    groups = {
+        id(each): at
+        for at, group in enumerate(optimizer.param_groups if optimizer else ())
+        for each in group["params"]
+    }
+    if strangers := len(groups.keys() - set(map(id, parameters.values()))):
+        raise SnugfitError(
+            f"The optimizer has {strangers} parameters that are not the model's. Make them attributes of the "
+            "model, or give them an optimizer of their own."
+        )
+    rows = max(map(rule_for(optimizer).state, optimizer.param_groups), key=len) if optimizer else ()
+    norms = (
+        each
+        for each in model.modules()
+        if isinstance(each, private.RUNNING_NORMS) and each.track_running_stats
+    )
+    kept = {id(each) for norm in norms for each in norm.parameters()}
+    specs = []
+    for name, parameter in parameters.items():
+        is_cast = dtype is not None and parameter.is_floating_point() and parameter.dtype.itemsize > 1
+        own = (
+            dtype
+            if dtype and is_cast and (id(parameter) not in kept or dtype.itemsize >= 4)
+            else parameter.dtype
+        )
+        has_gradient = optimizer is not None and parameter.requires_grad
+        group = groups.get(id(parameter)) if has_gradient else None
+        state = None if group is None else ("master",) * (own.itemsize < 4) + rows
+        specs.append(WeightSpec(name, tuple(parameter.shape), Kind(own, has_gradient, state), group))
+    return specs
+
+
+def _check(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
+    if not parameters:
+        raise SnugfitError("The model has no parameters to offload.")
+    if any(
+        isinstance(each, nn.parallel.DistributedDataParallel | nn.DataParallel) for each in model.modules()
+    ):
+        raise SnugfitError(
+            "snugfit.offload is data parallel itself. Give it the model without DataParallel around it."
+        )
+    for name, each in parameters.items():
+        if isinstance(each, OffloadedTensor):
+            raise SnugfitError(f"{name!r} is offloaded already.")
+        if nn.parameter.is_lazy(each):
+            raise SnugfitError(f"{name!r} has no shape yet. Call the model once before it is offloaded.")
+        if (
+            type(each) is not nn.Parameter
+            or each.layout is not torch.strided
+            or each.is_complex()
+            or each.is_quantized
+        ):
+            raise SnugfitError(
+                f"{name!r} cannot be offloaded: it is a {type(each).__name__} of {each.dtype}, {each.layout}."
+            )
+    _check_sharing(model, parameters)
+
+
+def _check_sharing(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
+    spans = defaultdict(list)
+    # The hooks of `spectral_norm` and `prune` make `weight` anew from `weight_orig` in each call.
+    attributes = {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) is torch.Tensor and not hasattr(module, f"{name}_orig")
+    }
+    for name, each in (*parameters.items(), *model.named_buffers(), *attributes.items()):
+        if each.layout is torch.strided and each.numel():
+            start = each.storage_offset() * each.dtype.itemsize
+            length = 1 + sum(
+                (size - 1) * stride for size, stride in zip(each.shape, each.stride(), strict=True)
+            )
+            spans[storage_id(each)].append((start, start + length * each.dtype.itemsize, name))
+    for found in (each for each in spans.values() if len(each) > 1):
+        for (_, stop, one), (start, _, other) in combinations(sorted(found), 2):
+            if start < stop and (one in parameters or other in parameters):
+                raise SnugfitError(
+                    f"{one!r} and {other!r} share memory. To tie them, make them one Parameter."
+                )

@@ -1,0 +1,111 @@
+"""Runs a model's Python under a recorder, catching what does not pass through the dispatcher."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from itertools import count
+from typing import Any
+
+import torch
+
+from snugfit.internal.calls import ACTIVITY, MODULE_CALLS, ThreadPatch
+from snugfit.internal.operators import infer
+from snugfit.plugin import Call, OpCall, TensorMetadata
+from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._record import autograd as _autograd
+from snugfit_fx_tracing._record.interceptor import Interceptor, catching_conversions
+from snugfit_fx_tracing._record.irreversible import stopping_at_irreversible_calls
+from snugfit_fx_tracing._record.recorder import Recorder
+from snugfit_fx_tracing._traced import OWN_DISPATCH, Untraceable, drop_disguises
+
+# Past this a method is a decoding or sampling loop. One graph of it would be traced anew for each length.
+_MOST_STEPS = 4
+
+_FAST_PATH_CHECKS = ThreadPatch(torch.overrides, "has_torch_function")
+"""The last thing that torch's attention modules ask before they run as one operator."""
+
+
+@contextmanager
+def _settings() -> Iterator[None]:
+    # The autocast cache would keep traced casts, and a collection would free tensors earlier than eager does.
+    cached, collecting = torch.is_autocast_cache_enabled(), gc.isenabled()
+    torch.set_autocast_cache_enabled(False)
+    gc.disable()
+    tracing, ACTIVITY.tracing = ACTIVITY.tracing, True
+    try:
+        # A TorchScript fuser or Inductor would hand raw pointers to its own kernels.
+        with (
+            private.unfused_scripts(),
+            private.uncompiled(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+        ):
+            yield
+    finally:
+        ACTIVITY.tracing = tracing
+        torch.set_autocast_cache_enabled(cached)
+        if collecting:
+            gc.enable()
+
+
+@cache
+def _warm_up() -> None:
+    """The first meta kernel imports much of torch. Inside a trace, the garbage of those imports would hold on
+    to the model's frames, and so to tensors that eager frees."""
+    value = TensorMetadata((2,), (1,), torch.float32, torch.device("cpu"))
+    infer(OpCall(torch.ops.aten.add.Tensor, (value, value)))
+    infer(OpCall(torch.ops.aten.layer_norm.default, (value, [2])))
+
+
+def _run_traced(call: Call) -> Any:
+    """Source lines are looked for no further out than this frame."""
+    return call.function(*call.args, **call.kwargs)
+
+
+def run_recorded(recorder: Recorder, call: Call, mode: AbstractContextManager[Any] | None = None) -> Any:
+    owner, steps = getattr(call.function, "__self__", None), count()
+
+    def enter_module(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module is owner and not recorder.runs_as_it_goes and next(steps) >= _MOST_STEPS:
+            raise Untraceable("the method calls its model in a loop")
+        path = recorder.name_of(module)
+        recorder.modules.append(recorder.module_path if path is None else path)
+        try:
+            return original(module, *args, **kwargs)
+        except Exception:
+            recorder.stopped_at = recorder.stopped_at or f"in {recorder.module_path or 'the top level'}"
+            raise
+        finally:
+            recorder.modules.pop()
+
+    def note_fast_path(original: Any, tensors: Any) -> Any:
+        recorder.left_fast_path |= sys._getframe(2).f_code.co_name == "forward"
+        return original(tensors)
+
+    def step_aside(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A transform wraps its tensors, and a part cannot be computed from inside one."""
+        recorder.step_aside("the call uses a torch.func transform or a dual level")
+        recording.close()
+        return original(*args, **kwargs)
+
+    _warm_up()
+    with _settings(), OWN_DISPATCH.handled_by(None), ExitStack() as recording:
+        try:
+            for context in (
+                MODULE_CALLS.handled_by(enter_module),
+                _autograd.recording_autograd(recorder),
+                stopping_at_irreversible_calls(recorder),
+                catching_conversions(recorder),
+                _FAST_PATH_CHECKS.handled_by(note_fast_path),
+                *(patch.handled_by(step_aside) for patch in private.TRANSFORM_ENTRIES),
+                private.interpreting_torchscript(),
+                private.below_autograd(),
+            ):
+                recording.enter_context(context)
+            with Interceptor(recorder), recorder.mode, mode or nullcontext():
+                return _run_traced(call)
+        finally:
+            drop_disguises(recorder.alive.values())

@@ -1,0 +1,119 @@
+"""Undoes what tracing did to Python objects, and does it again, with real tensors, on every call."""
+
+from __future__ import annotations
+
+import builtins
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from snugfit.internal.calls import ThreadPatch, objects
+from snugfit_fx_tracing._guards.reach import Binding, Reach
+from snugfit_fx_tracing._guards.state import Change, Snapshot
+from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
+
+_PRINT = ThreadPatch(builtins, "print")
+
+
+class Undo:
+    """After `undone()` ends, the model and the arguments are as they were, and the changes are listed."""
+
+    def __init__(self, reach: Reach, arguments: Sequence[Any]) -> None:
+        self._snapshots = [Snapshot(reach)]
+        self._arguments = [(value, objects.read(value)) for value in arguments]
+        self.changes: list[Change] = []
+        self.printed: list[tuple[str, dict[str, Any]]] = []
+        self.random_after: tuple[Any, Any] | None = None
+
+    @property
+    def gap(self) -> str | None:
+        return next((each.gap for each in self._snapshots if each.gap), None)
+
+    def include(self, reach: Reach) -> None:
+        """State that the trace has not been able to touch so far."""
+        self._snapshots.append(Snapshot(reach))
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        before = _random_state()
+        try:
+            with _PRINT.handled_by(self._print):
+                yield
+        finally:
+            try:
+                self._restore_all(before)
+            except BaseException:  # An interrupt would leave tensors with no data in the model.
+                self._restore_all(before)
+                raise
+
+    def _restore_all(self, before: tuple[Any, Any]) -> None:
+        self.restore()
+        after = _random_state()
+        if after[0] != before[0] or not all(map(np.array_equal, after[1], before[1])):
+            self.random_after = after
+            _set_random_state(before)
+
+    def restore(self) -> None:
+        self.changes = [change for each in reversed(self._snapshots) for change in each.undo()]
+        for value, before in self._arguments:
+            after = objects.read(value)
+            same = after[:2] == before[:2] and len(after.values) == len(before.values)
+            if not (same and all(map(is_, after.values, before.values))):
+                self.changes.append((value, after))
+                objects.write(value, before)
+
+    def _print(self, original: Any, *values: Any, sep: str | None = " ", **options: Any) -> None:
+        self.printed.append(((" " if sep is None else sep).join(map(str, values)), options))
+
+
+class Effects:
+    def __init__(self, undo: Undo, writer: TemplateWriter) -> None:
+        self._printed, self._random = undo.printed, undo.random_after
+        self._assignments = [
+            (at, writer.describe(new)) for at, new in undo.changes if isinstance(at, Binding)
+        ]
+        self._refills = [
+            (writer.describe(at), writer.describe_contents(new))
+            for at, new in undo.changes
+            if not isinstance(at, Binding)
+        ]
+
+    def stored(self, names: Mapping[int, str], returned: set[int]) -> dict[str, set[int]]:
+        """The graph's outputs that the call stores and does not return, by the name of where they go."""
+
+        def name_of(owner: Any, *key: object) -> str:
+            path = ".".join(filter(None, (names.get(id(owner), ""), *map(str, key))))
+            return repr(path) if path else "an argument"
+
+        places = [(name_of(at.owner, at.name), value) for at, value in self._assignments]
+        found: dict[str, set[int]] = {}
+        for name, value in (*places, *((name_of(at), new) for at, new in self._refills)):
+            if outputs := outputs_in(value) - returned:
+                found.setdefault(name, set()).update(outputs)
+        return found
+
+    def __bool__(self) -> bool:
+        return bool(self._assignments or self._refills or self._printed or self._random)
+
+    def apply(self, reader: TemplateReader) -> None:
+        for binding, value in self._assignments:
+            binding.set(reader.fill(value))
+        for container, contents in self._refills:
+            objects.write(reader.fill(container), reader.fill_contents(contents))
+        for text, options in self._printed:
+            print(text, **options)
+        if self._random is not None:
+            _set_random_state(self._random)
+
+
+def _random_state() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
+
+
+def _set_random_state(state: tuple[Any, Any]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])

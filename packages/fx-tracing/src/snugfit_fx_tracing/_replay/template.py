@@ -1,0 +1,108 @@
+"""A result or side effect with holes where the tensors go, to be filled in on every call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.internal.calls import objects
+from snugfit_fx_tracing._traced import traced_of
+
+
+@dataclass(eq=False)
+class _Output:
+    index: int
+    attributes: dict[str, Any]
+    """What the model set on the tensor."""
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """One of the containers that the caller passed."""
+
+    index: int
+
+
+@dataclass(eq=False)
+class _New:
+    cls: type
+    contents: objects.Contents = field(init=False)
+
+
+class TemplateWriter:
+    def __init__(
+        self, output_index: Callable[[torch.Tensor], int], arguments: Sequence[Any], existing: Container[int]
+    ) -> None:
+        self._output_index, self._existing = output_index, existing
+        self._done: dict[int, Any] = {id(value): _Argument(at) for at, value in enumerate(arguments)}
+        self.shares_new_objects = False
+        """The call made a mutable object that cannot be made again, so two calls must not both get it."""
+
+    def describe(self, value: Any) -> Any:
+        if id(value) in self._done:
+            return self._done[id(value)]
+        if isinstance(value, torch.Tensor):
+            output = self._done[id(value)] = _Output(self._output_index(value), {})
+            attributes = vars(value) if traced_of(value) else {}
+            output.attributes.update((name, self.describe(each)) for name, each in attributes.items())
+            return output
+        if id(value) in self._existing or objects.base_of(type(value)) is None:
+            self.shares_new_objects |= (
+                isinstance(value, np.ndarray | bytearray | Iterator) and id(value) not in self._existing
+            )
+            return value
+        new = self._done[id(value)] = _New(type(value))
+        new.contents = self.describe_contents(objects.read(value))
+        return new
+
+    def describe_contents(self, contents: objects.Contents) -> objects.Contents:
+        return contents._replace(values=[self.describe(item) for item in contents.values])
+
+
+def outputs_in(template: Any) -> set[int]:
+    """The places of the graph's outputs that fill its holes."""
+    found, seen, waiting = set(), set(), [template]
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            if type(each) is _Output:
+                found.add(each.index)
+            elif type(each) in (_New, objects.Contents):
+                waiting += (each.contents if type(each) is _New else each).values
+    return found
+
+
+class TemplateReader:
+    def __init__(self, outputs: Sequence[torch.Tensor], arguments: Sequence[Any]) -> None:
+        self._outputs, self._arguments = outputs, arguments
+        self._made: dict[_New | _Output, Any] = {}
+
+    def fill(self, template: Any) -> Any:
+        kind = type(template)
+        if kind is _Output:
+            tensor = self._outputs[template.index]
+            if template.attributes and template not in self._made:
+                self._made[template] = tensor
+                vars(tensor).update({name: self.fill(each) for name, each in template.attributes.items()})
+            return tensor
+        if kind is _Argument:
+            return self._arguments[template.index]
+        if kind is not _New:
+            return template
+        if template not in self._made:
+            immutable = objects.is_immutable(template.cls)
+            if not immutable:
+                self._made[template] = objects.create(template.cls)
+            contents = self.fill_contents(template.contents)
+            if immutable:
+                items = contents.values[: len(contents.values) - len(contents.attributes)]
+                self._made[template] = objects.create(template.cls, items)
+            objects.write(self._made[template], contents)
+        return self._made[template]
+
+    def fill_contents(self, contents: objects.Contents) -> objects.Contents:
+        return contents._replace(values=[self.fill(item) for item in contents.values])

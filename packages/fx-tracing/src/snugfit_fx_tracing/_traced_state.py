@@ -1,0 +1,85 @@
+"""The Python state of one trace: found as the trace runs, put back afterwards, and then guarded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from snugfit_fx_tracing._guards.dependencies import Dependencies
+from snugfit_fx_tracing._guards.frames import FrameWatch
+from snugfit_fx_tracing._guards.reach import Reach, items_of
+from snugfit_fx_tracing._guards.state import StateGuard, tensors_in
+from snugfit_fx_tracing._record.recorder import Recorder
+from snugfit_fx_tracing._replay.effects import Undo
+from snugfit_fx_tracing._traced import NeedsValues, Untraceable
+
+
+class TracedState:
+    def __init__(self, roots: Sequence[Any], arguments: Sequence[Any]) -> None:
+        self._dependencies = Dependencies(roots, arguments)
+        self.names, self.blind_spots = self._dependencies.names, self._dependencies.blind_spots
+        self._own, self._watched = self._dependencies.found()
+        self.tensors = tensors_in(self._own)
+        """Those that can be found before the call runs."""
+        self._before = [StateGuard(self._watched)]
+        self._stand_ins: dict[int, torch.Tensor] = {}
+
+    @property
+    def is_repeatable(self) -> bool:
+        """After the trace. One that changed a library's state, as by filling a cache, serves only once."""
+        if self._dependencies.unwatchable or self.blind_spots:
+            return False
+        return all(guard.check() is not None for guard in self._before)
+
+    @contextmanager
+    def undone(self, recorder: Recorder, device: torch.device, arguments: Sequence[Any]) -> Iterator[Undo]:
+        """A model with no weights is traced as if it were on `device`."""
+        undo = Undo(self._own, arguments)
+
+        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            return recorder.stand_in(tensor, device, self.names[id(tensor)])
+
+        def include_more() -> None:
+            with recorder.outside():
+                own, watched = self._dependencies.found()
+                self._own.include(own)
+                self._watched.include(watched)
+                if watched:
+                    self._before.append(StateGuard(watched))
+                if own:
+                    undo.include(own)
+                    self._prepare(own, stand_in)
+
+        frames = FrameWatch(self._dependencies, include_more)
+        try:
+            with undo.undone():
+                self._prepare(self._own, stand_in)
+                with frames.watching(), recorder.mode.wrapped_by(frames.paused):
+                    yield undo
+            stand_ins = set(map(id, self._stand_ins.values()))
+            undo.changes = [change for change in undo.changes if id(change[1]) not in stand_ins]
+        finally:
+            self._stand_ins.clear()
+
+    def _prepare(self, reach: Reach, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        if any(map(torch.nn.parameter.is_lazy, tensors_in(reach))):
+            raise Untraceable("a lazy module has no weights yet")
+        if reach.iterators:
+            raise NeedsValues(
+                f"{reach.iterators[0]!r} is an iterator or an open file, which tracing would advance,"
+            )
+        for table in reach.dicts:
+            for key, value in list(items_of(table)):
+                if issubclass(type(value), torch.Tensor) and value.is_meta:
+                    if id(value) not in self._stand_ins:
+                        self._stand_ins[id(value)] = stand_in(value)
+                    table[key] = self._stand_ins[id(value)]
+
+    def guard(self) -> StateGuard:
+        self._dependencies.finish()
+        for more in (self._watched, *self._dependencies.found()):
+            self._own.include(more)
+        return StateGuard(self._own)

@@ -1,0 +1,1 @@
+"""Gives a whole graph its facts: values, storages, costs and peaks."""

@@ -1,0 +1,176 @@
+"""Propagates metadata through a graph, and gives each node its storage and cost."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import fx
+
+from snugfit.internal.devices import hardware
+from snugfit.internal.graphs import (
+    CustomFunction,
+    NodeInfo,
+    is_differentiable,
+    is_foreign,
+    is_operator,
+    written_arguments,
+)
+from snugfit.internal.operators import (
+    NOT_LAZY,
+    LazyBits,
+    infer,
+    instances,
+    lazy_bits_after,
+    span_bytes,
+    substitute,
+)
+from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
+from snugfit_meta_prop._analysis.liveness import least_peak_of, timeline_of
+from snugfit_meta_prop._autodiff import pure_call, step_of
+from snugfit_meta_prop._autodiff.unmirrored import is_unverified
+from snugfit_meta_prop._calls.price import declared_cost, pricer
+from snugfit_meta_prop._ops.products import repeated_weight_bytes
+
+_INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
+_FREE = Cost()
+_READS_LAZY_VIEWS = {torch.ops.aten.clone.default, torch.ops.aten.copy_.default}
+
+
+def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
+    propagation = _Propagation(device)
+    for node in graph.nodes:
+        propagation.facts[node] = propagation.visit(node)
+    timeline, at_peak = timeline_of(graph, propagation.facts)
+    step = None
+    if is_differentiable(graph) and not NodeInfo(graph.output_node()).forward_only:
+        step = step_of(graph, propagation.facts, device, partial(analyse, device=device))
+        timeline[-1] = step.eager.peak_bytes
+        propagation.unknown += _unknown_in_the_backward_pass(propagation.facts, step.eager)
+    facts = GraphFacts(
+        device,
+        propagation.facts,
+        timeline,
+        at_peak,
+        propagation.unknown,
+        propagation.price,
+        hardware(device).rounded,
+        step,
+        partial(pure_call, graph, propagation.facts, partial(analyse, device=device)),
+    )
+    least = max(least_peak_of(facts), step.eager.least_peak_bytes if step else 0)
+    return replace(facts, doubtful_bytes=max(facts.peak_bytes - least, 0))
+
+
+def _unknown_in_the_backward_pass(forward: Mapping[fx.Node, NodeFacts], joint: GraphFacts) -> list[fx.Node]:
+    learning = (node for node, each in forward.items() if each.call and NodeInfo(node).requires_grad)
+    unmeasured = [node for node in learning if is_unverified(forward[node].call)]  # type: ignore[arg-type]
+    return unmeasured + [
+        node for node in joint.unknown if NodeInfo(node).backward and is_operator(node.target)
+    ]
+
+
+class _Propagation:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.price = device, pricer()
+        self.facts: dict[fx.Node, NodeFacts] = {}
+        self.unknown: list[fx.Node] = []
+        self._items: dict[fx.Node, list[tuple[fx.Node | None, int]]] = {}
+        """For a node with several results: the storage that each shares, or the bytes that it takes."""
+        self._lazy_items: dict[tuple[Any, ...], LazyBits] = {}
+
+    def visit(self, node: fx.Node) -> NodeFacts:
+        if node.op == "call_function" and is_operator(node.target):
+            return self._operator(node)
+        if node.target is operator.getitem and node.args[0] in self._items:
+            source, index = node.args
+            shared, size = self._items[source][index]  # type: ignore[index]
+            bits = self._lazy_items.get(node.args, NOT_LAZY)
+            return NodeFacts(self.facts[source].value[index], None, shared or node, size, (), _FREE, bits)  # type: ignore[index]
+        if node.target in _INTEGER_FUNCTIONS:
+            return NodeFacts(node.target(*self._values(node.args)), None, node, 0, (), _FREE)
+        info = NodeInfo(node)
+        if info.function is not None:
+            return self._function(node, info.function)
+        if info.passes_through is not None:
+            given: Any = node.args[info.passes_through :]
+            self._items[node] = [(each and self.facts[each].storage, 0) for each in given]
+        writes = tuple(self.facts[cast(fx.Node, node.args[at])].storage for at in info.writes)
+        value, cost = info.tensor_meta, info.cost
+        if info.outcomes is not None:
+            value, cost = info.outcomes.get(None) or info.outcomes[self._values(node.args)]
+            self._items[node] = [(None, self._bytes(each, span_bytes(each))) for each in value]
+            cost = replace(cost, doubtful_bytes=cost.temporary_bytes)
+        return NodeFacts(value, None, node, 0, writes, cost, info.lazy_bits)
+
+    def _values(self, arguments: Any) -> Any:
+        return substitute(arguments, fx.Node, lambda each: self.facts[each].value)
+
+    def _bytes(self, tensor: TensorMetadata, size: int) -> int:
+        return hardware(self.device).rounded(size) if tensor.device == self.device else 0
+
+    def _operator(self, node: fx.Node) -> NodeFacts:
+        call = OpCall(node.target, *self._values((node.args, node.kwargs)))
+        found, cost = infer(call), self.price(call)
+        outputs = list(instances(found.output, TensorMetadata))
+        if all(tensor.device != self.device for tensor in (*outputs, *call.inputs)):
+            cost = replace(cost, temporary_bytes=0, doubtful_bytes=0, is_guess=False)
+        if cost.is_guess or (is_foreign(node.target) and declared_cost(call) is None):
+            self.unknown.append(node)
+        written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
+        writes = tuple(self.facts[each].storage for each in written)
+        tensors = [n for n in instances((node.args, node.kwargs), fx.Node) if _is_tensor(self.facts[n].value)]
+        if (repeated := repeated_weight_bytes(call)) and not NodeInfo(
+            self.facts[tensors[1]].storage
+        ).requires_grad:
+            cost = _with_more(cost, repeated, repeated)
+        storages = [
+            (None, self._bytes(output, size)) if alias is None else (self.facts[tensors[alias]].storage, 0)
+            for output, alias, size in zip(outputs, found.aliases, found.storage_bytes, strict=True)
+        ]
+        given = [self.facts[each].lazy_bits for each in tensors]
+        bits = [
+            lazy_bits_after(call.op, *each, given)
+            for each in zip(found.lazy_bits, found.aliases, strict=True)
+        ]
+        if not (call.op.is_view or call.op in _READS_LAZY_VIEWS):
+            # Torch resolves each into a copy, though a product can do without where it is transposed too.
+            lazy = [value for value, each in zip(call.inputs, given, strict=True) if any(each)]
+            copies = sum(self._bytes(value, value.nbytes) for value in lazy)
+            cost = _with_more(cost, copies, copies) if copies else cost
+        if _is_tensor(found.output):
+            return NodeFacts(
+                found.output, call, storages[0][0] or node, storages[0][1], writes, cost, bits[0]
+            )
+        if outputs:
+            places = [(node, at) for at, each in enumerate(found.output) if _is_tensor(each)]
+            self._lazy_items.update(zip(places, bits, strict=False))
+            supply = iter(storages)
+            self._items[node] = [next(supply) if _is_tensor(each) else (None, 0) for each in found.output]
+            # Each result belongs to the `getitem` that follows; until then it counts as a temporary.
+            for _, size in storages:
+                cost = _with_more(cost, size, size - hardware(self.device).without_remainder(size))
+        return NodeFacts(found.output, call, node, 0, writes, cost)
+
+    def _function(self, node: fx.Node, function: CustomFunction) -> NodeFacts:
+        inner = analyse(function.body, self.device)
+        outer: dict[object, fx.Node] = {each.name: self.facts[each].storage for each in node.all_input_nodes}
+        returned = instances(function.body.output_node().args, fx.Node)
+        storages = [inner.nodes[each].storage for each in returned]
+        self._items[node] = [(outer.get(each.target), inner.nodes[each].allocated_bytes) for each in storages]
+        self.unknown += [node] * (bool(inner.unknown) or not (function.both_passes or function.adjoint))
+        cost = Cost(inner.flops, inner.peak_bytes, inner.seconds, inner.doubtful_bytes)
+        return NodeFacts(NodeInfo(node).tensor_meta, None, node, 0, (), cost)
+
+
+def _with_more(cost: Cost, size: int, doubtful: int) -> Cost:
+    total = cost.temporary_bytes + size
+    return replace(cost, temporary_bytes=total, doubtful_bytes=cost.doubtful_bytes + doubtful)
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, TensorMetadata)

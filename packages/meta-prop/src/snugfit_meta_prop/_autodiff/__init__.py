@@ -1,0 +1,107 @@
+"""A whole training step: the forward pass, what it saves, and the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit.internal.graphs import NodeInfo, PureCall, is_operator, place_of
+from snugfit.internal.operators import named_arguments
+from snugfit.plugin import GraphFacts, NodeFacts, TrainingStep
+from snugfit_meta_prop._autodiff.items import itemised
+from snugfit_meta_prop._autodiff.joint import joint_graph, tracked_nodes
+from snugfit_meta_prop._autodiff.opaque import Opaque
+from snugfit_meta_prop._autodiff.pure import purified
+from snugfit_meta_prop._tables.derivatives import Form
+
+
+def step_of(
+    graph: fx.Graph,
+    facts: Mapping[fx.Node, NodeFacts],
+    device: torch.device,
+    analyse: Callable[[fx.Graph], GraphFacts],
+) -> TrainingStep:
+    pure = purified(graph, facts, analyse)
+    tracked = tracked_nodes(pure.graph)
+    for node in tracked:
+        NodeInfo(node).needs_gradient = True
+    results: Any = pure.graph.output_node().args[0]
+    differentiable = [at for at, node in enumerate(results) if node in tracked]
+    returned = [at for at in differentiable if at in pure.returned]
+    scalars = [results[at] for at in returned if NodeInfo(results[at]).tensor_meta.numel == 1]
+    before_scalars = _ancestors(scalars, tracked)
+    seeds = [
+        at
+        for at in returned
+        if _base(results[at]) not in before_scalars or _is_only(results[at], scalars, tracked)
+    ]
+    before_results = _ancestors([results[at] for at in differentiable], tracked)
+    eager = analyse(joint_graph(pure.graph, device, seeds, Form.EAGER))
+
+    def differentiate(forward: fx.Graph, seeds: Sequence[int], *, divided: bool, early: bool) -> fx.Graph:
+        return joint_graph(forward, device, seeds, Form.DIVIDED if divided else Form.PLANNED, early)
+
+    return TrainingStep(
+        forward=pure.graph,
+        epilogue=pure.epilogue,
+        written=pure.written,
+        differentiable=differentiable,
+        seeds=seeds,
+        inner=[
+            at for at, node in enumerate(pure.outputs) if node in before_results and node.op != "placeholder"
+        ],
+        is_linear=not any(map(_sees_gradients, pure.graph.nodes)),
+        obstacle=pure.obstacle or _sparse_gradient(tracked),
+        differentiate=differentiate,
+        eager=eager,
+        **itemised(eager),
+    )
+
+
+def pure_call(
+    graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: Callable[[fx.Graph], GraphFacts]
+) -> PureCall:
+    pure = purified(graph, facts, analyse, keeps=(torch.ops.aten.batch_norm.default,))
+    tracked = tracked_nodes(pure.graph)
+    for node in tracked:
+        NodeInfo(node).needs_gradient = True
+    return PureCall(pure.graph, pure.epilogue, pure.obstacle or _sparse_gradient(tracked))
+
+
+def _sees_gradients(node: fx.Node) -> bool:
+    is_users = isinstance(node.target, Opaque) and node.target.by_users_code
+    return is_users or callable(NodeInfo(node).watcher) or NodeInfo(node).passes_through is not None
+
+
+def _sparse_gradient(tracked: set[fx.Node]) -> str | None:
+    for node in sorted(node for node in tracked if is_operator(node.target)):
+        named = named_arguments(node.target, node.args, node.kwargs)
+        if named.get("sparse") is True or named.get("sparse_grad") is True:
+            return f"{node.target} {place_of(node)} asks for a sparse gradient, and a plan's are dense"
+    return None
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_only(result: fx.Node, scalars: Sequence[fx.Node], tracked: set[fx.Node]) -> bool:
+    """A scalar that is a view leads to itself, which does not count."""
+    others = [each for each in scalars if each is not result]
+    return result in scalars and _base(result) not in _ancestors(others, tracked)
+
+
+def _ancestors(nodes: Sequence[fx.Node], tracked: set[fx.Node]) -> set[fx.Node]:
+    """Those that a gradient of `nodes` would reach."""
+    found: set[fx.Node] = set()
+    waiting = [source for node in nodes for source in node.all_input_nodes]
+    while waiting:
+        if (node := waiting.pop()) in tracked and node not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found

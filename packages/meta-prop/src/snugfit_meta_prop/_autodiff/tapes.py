@@ -1,0 +1,222 @@
+"""Adds to a joint graph the calls that autograd must differentiate as they run, and says what they cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit.internal.devices import hardware
+from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten, is_foreign, is_random
+from snugfit.internal.operators import dense_like, infer, instances, is_contiguous, span_bytes, substitute
+from snugfit.plugin import Cost, OpCall, TensorMetadata
+from snugfit_meta_prop._autodiff.opaque import (
+    Opaque,
+    PulledBack,
+    Recorded,
+    Recording,
+    by_autograd,
+    on_stand_ins,
+    with_copies,
+)
+from snugfit_meta_prop._autodiff.versions import is_inexact
+from snugfit_meta_prop._calls.price import pricer
+from snugfit_meta_prop._ops.libraries.attention import taped_attention
+from snugfit_meta_prop._tables.derivatives import Linearised, Site
+
+# A backward pass does the forward's products twice over; attention's also makes the scores again.
+_BACKWARD_WORK = 2.5
+_RECURRENT = {aten.lstm.input: 2, aten.gru.input: 1, aten.rnn_tanh.input: 1, aten.rnn_relu.input: 1}
+
+
+@dataclass(frozen=True)
+class _Taped:
+    name: str
+    recording: Recording
+    results: Sequence[TensorMetadata]
+    work: Cost
+    saved_bytes: int
+    """What the tape holds besides the call's tensors and results."""
+    workspace_bytes: int
+    """What the backward takes besides the gradients."""
+    repeatable: bool = True
+    is_random_call: bool = False
+    by_users_code: bool = False
+    kind: Any = None
+    """Equal for calls that cost the same."""
+
+
+class Tapes:
+    def __init__(self, emit: Emitter, device: torch.device, as_eager: bool) -> None:
+        self._emit, self._device, self._as_eager, self._price = emit, device, as_eager, pricer()
+
+    def size(self, value: TensorMetadata) -> int:
+        return hardware(self._device).rounded(span_bytes(value)) if value.device == self._device else 0
+
+    def operator(self, site: Site) -> Linearised:
+        call, output = site.call, infer(site.call).output
+        results, work = list(instances(output, TensorMetadata)), self._price(call)
+        if call.op is aten.scaled_dot_product_attention.default:
+            sizes = taped_attention(call, site.wanted)
+            saved, workspace = (sum(hardware(self._device).rounded(each) for each in part) for part in sizes)
+        elif call.op in _RECURRENT:
+            # On the CPU an LSTM saved twice its forward's temporaries, and its backward took a fifth of that.
+            saved = work.temporary_bytes * _RECURRENT[call.op]
+            workspace = saved // 2 + sum(map(self.size, (*call.inputs, *results)))
+        else:
+            # Any temporary may be saved, and have a gradient. Unknown is not zero.
+            saved = work.temporary_bytes
+            workspace = 2 * saved + sum(map(self.size, (*call.inputs, *results)))
+        args, kwargs = substitute((site.args, site.kwargs), fx.Node, lambda _: ...)
+        function = with_copies(call.op, args, kwargs, ())
+        name, is_random_call = (
+            call.op.overloadpacket.__name__.strip("_"),
+            is_random(call.op, call.args, call.kwargs),
+        )
+        results = [each if 0 not in each.stride else dense_like(each) for each in results]
+        taped = _Taped(
+            name, by_autograd(function), results, work, saved, workspace, is_random_call=is_random_call
+        )
+        # cuDNN's recurrent layers draw from a state of their own, which cannot be rewound.
+        has_own_state = (
+            results[0].device.type == "cuda" and call.named().get("dropout") and call.named().get("train")
+        )
+        taped = replace(
+            taped, repeatable=not (is_foreign(call.op) or has_own_state), kind=(call, site.wanted)
+        )
+        found = self._call(taped, site.inputs, site.wanted)
+        if isinstance(output, TensorMetadata):
+            return found._replace(result=found.result[0])
+        places = [at for at, each in enumerate(output) if isinstance(each, TensorMetadata)]
+        result = tuple(
+            dict(zip(places, found.result, strict=True)).get(at, each) for at, each in enumerate(output)
+        )
+        return Linearised(result, lambda given: found.pull_back([given[at] for at in places]))
+
+    def unknown(self, node: fx.Node, args: Sequence[Any], wanted: Sequence[bool]) -> Linearised:
+        """A node of the forward graph whose target is no operator."""
+        info, target = NodeInfo(node), node.target
+        if info.passes_through is not None:
+            state, *tensors = args
+            flags = iter(wanted[1:])
+            found = self._hooks(
+                node.target, [state], tensors, [bool(each) and next(flags) for each in tensors]
+            )
+            present = [at for at, each in enumerate(tensors) if each]
+            return Linearised(tuple(tensors), lambda given: [None, *map(found(given).__getitem__, present)])
+        if not isinstance(target, Opaque):
+            return Linearised(self._emit.add(target, args, {}, node.name, None), lambda _: ())
+        if target.spelled is not None:
+            forward, adjoint = target.spelled
+            return Linearised(
+                (self._replay(forward, args[0]),), lambda given: [self._replay(adjoint, given[0])]
+            )
+        results, inner = info.tensor_meta, target.inner_bytes
+        values = [*map(self._emit.value, args), *results]
+        copies = [OpCall(aten.clone.default, (each,)) for each in results]
+        work = target.work or Cost(seconds=sum(self._price(each).seconds for each in copies))
+        workspace = 2 * inner + sum(map(self.size, values))
+        saved = inner if target.saved_bytes is None else target.saved_bytes
+        if target.both_passes_bytes is not None:  # That counts the tape, the results and their gradients too.
+            workspace = max(target.both_passes_bytes - saved - 2 * sum(map(self.size, results)), 0)
+        traits = (
+            info.repeatable,
+            info.draws,
+            target.by_users_code,
+            (target.name, *values, *wanted, work, workspace),
+        )
+        taped = _Taped(target.name, target.recording, results, work, saved, workspace, *traits)
+        return self._call(taped, args, wanted)
+
+    def _replay(self, graph: fx.Graph, tensor: Any) -> Any:
+        """Of one tensor to one. It was traced on a contiguous one, which a foreign kernel may need."""
+        if any(is_foreign(node.target) for node in graph.nodes if node.op == "call_function"):
+            tensor = tensor if is_contiguous(self._emit.value(tensor)) else self._emit.copy(tensor)
+        copies = dict.fromkeys(graph.find_nodes(op="placeholder"), tensor)
+        for node in (node for node in graph.nodes if node.op == "call_function"):
+            args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, copies.__getitem__)
+            copies[node] = (
+                args[0] if node.target is aten.detach.default else self._emit(node.target, *args, **kwargs)
+            )
+        return copies[graph.output_node().all_input_nodes[0]]
+
+    def watched(self, node: fx.Node, value: fx.Node, retain: Callable[[int, fx.Node], None]) -> Linearised:
+        """An alias, which may stand for a hook on a tensor or for `retain_grad`."""
+        if callable(watcher := NodeInfo(node).watcher):
+
+            def register(leaf: torch.Tensor) -> list[torch.Tensor]:
+                watcher(view := leaf.view_as(leaf))
+                return [view]
+
+            return Linearised(value, self._hooks(register, [], [value], [True]))
+
+        def pull_back(given: Sequence[Any]) -> Sequence[Any]:
+            if isinstance(watcher, int):
+                retain(watcher, given[0])
+            return given
+
+        return Linearised(value, pull_back)
+
+    def _hooks(
+        self, attach: Any, state: Sequence[fx.Node], tensors: Sequence[Any], wanted: Sequence[bool]
+    ) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        values = [each and self._emit.value(each) for each in tensors]
+        workspace = 2 * sum(self.size(dense_like(each)) for each in values if each)
+        taped = _Taped("hook", on_stand_ins(attach, values), (), Cost(), 0, workspace)
+        taped = replace(taped, repeatable=False, by_users_code=True, kind=("hook", *values, *wanted))
+        (tape,) = self._record(taped, state, wanted)
+        return lambda given: self._pull(taped, tape, given, (), values, wanted)
+
+    def _call(self, taped: _Taped, tensors: Sequence[fx.Node], wanted: Sequence[bool]) -> Linearised:
+        *results, tape = self._record(taped, tensors, wanted)
+        values, held = list(map(self._emit.value, tensors)), [*tensors, *results]
+        return Linearised(tuple(results), lambda given: self._pull(taped, tape, given, held, values, wanted))
+
+    def _record(self, taped: _Taped, args: Sequence[fx.Node], wanted: Sequence[bool]) -> tuple[fx.Node, ...]:
+        stand_ins = hardware(self._device).rounded(16) * len(wanted)
+        tape = TensorMetadata((taped.saved_bytes + stand_ins,), (1,), torch.uint8, self._device)
+        values = (*taped.results, tape)
+        target = Recorded(taped.name, taped.recording, wanted, taped.results)
+        node = self._emit.add(target, args, {}, taped.name, values)
+        # User's code may return a view of what it was given, which is then copied.
+        copies = sum(map(self.size, taped.results)) * (1 + taped.by_users_code)
+        temporary = max(taped.work.temporary_bytes, self.size(tape)) + copies
+        self._describe(node, values, replace(taped.work, temporary_bytes=temporary), taped.kind)
+        NodeInfo(node).repeatable, NodeInfo(node).draws = taped.repeatable, taped.is_random_call
+        items = self._emit.items(node, values)
+        NodeInfo(items[-1]).holds_operands = taped.by_users_code or not taped.repeatable
+        return items
+
+    def _pull(
+        self,
+        taped: _Taped,
+        tape: fx.Node,
+        given: Sequence[fx.Node | None],
+        held: Sequence[fx.Node],
+        values: Sequence[Any],
+        wanted: Sequence[bool],
+    ) -> list[fx.Node | None]:
+        layouts = [
+            dense_like(v) if flag and is_inexact(v) else None for v, flag in zip(values, wanted, strict=True)
+        ]
+        gradients = tuple(each for each in layouts if each)
+        target = PulledBack(taped.name, layouts, taped.by_users_code)
+        node = self._emit.add(target, (tape, list(given), *held), {}, target.__name__, gradients)
+        sizes = list(map(self.size, gradients))
+        copied_cotangents = (
+            sum(self.size(dense_like(self._emit.value(each))) for each in given if each) * taped.by_users_code
+        )
+        # The gradients come first, and then copies of those that are laid out otherwise.
+        temporary = sum(sizes) + max(
+            taped.workspace_bytes + copied_cotangents, 0 if self._as_eager else sum(sizes) + copied_cotangents
+        )
+        cost = Cost(int(taped.work.flops * _BACKWARD_WORK), temporary, taped.work.seconds * _BACKWARD_WORK)
+        self._describe(node, gradients, cost, (taped.kind, *map(bool, given)))
+        supply = iter(self._emit.items(node, gradients))
+        return [each and next(supply) for each in layouts]
+
+    def _describe(self, node: fx.Node, values: Sequence[TensorMetadata], cost: Cost, kind: Any) -> None:
+        NodeInfo(node).outcomes, NodeInfo(node).kind = {None: Outcome(values, cost)}, kind

@@ -1,0 +1,22 @@
+"""A file for each family of operators, with its axes, costs and derivatives."""
+
+from snugfit_meta_prop._ops import (  # noqa: F401
+    attention,
+    channel_norms,
+    convolutions,
+    distances,
+    dropout,
+    elementwise,
+    indexing,
+    losses,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    row_norms,
+    scans,
+    scatters,
+    shapes,
+    softmax,
+)

@@ -1,0 +1,1 @@
+"""Models of the workspaces that cuDNN, oneDNN and attention's backends take."""

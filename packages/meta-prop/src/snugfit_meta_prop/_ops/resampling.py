@@ -1,0 +1,146 @@
+"""Upsampling, grid sampling and patches, and their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from snugfit.internal.operators import Emit, is_channels_last, is_contiguous, is_dense_channels_last
+from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
+from snugfit_meta_prop._ops.pooling import image_copies
+from snugfit_meta_prop._tables.axes import Apply, again, first_input, resizing, rule
+from snugfit_meta_prop._tables.costs import TEMPORARIES, Outputs, copies, perhaps
+from snugfit_meta_prop._tables.operators import entry
+from snugfit_meta_prop._tables.windows import with_argument
+
+# Axes
+
+
+@rule("upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward")
+@rule("_upsample_nearest_exact2d_backward upsample_linear1d_backward upsample_bilinear2d_backward")
+@rule("upsample_trilinear3d_backward upsample_bicubic2d_backward")
+def _upsample_backward_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    def resized(dim: int, factor: int) -> Apply:
+        def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
+            length, scaled = part.stop - part.start, named["output_size"]
+            scaled = with_argument(scaled, dim - 2, length * factor) if dim >= 2 else scaled
+            return again(
+                emit,
+                call.op,
+                named,
+                input_size=with_argument(named["input_size"], dim, length),
+                output_size=scaled,
+            )
+
+        return apply
+
+    for dim in range(2):
+        yield Axis(output.shape[dim], [Along(dim)], Along(dim), resized(dim, 1))
+    for dim, factor, halo in exact_factors(call, output, call.inputs[0]):
+        yield Axis(output.shape[dim], [Along(dim, inner=factor)], Along(dim), resized(dim, factor), halo=halo)
+
+
+@rule("pixel_unshuffle.default")
+def _pixel_unshuffle_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    factor, channel = call["downscale_factor"], output.ndim - 3
+    yield from first_input(call, output, range(channel))
+    yield Axis(call.inputs[0].shape[channel], [Along(channel)], Along(channel, inner=factor**2))
+    for dim in (channel + 1, channel + 2):
+        yield Axis(output.shape[dim], [Along(dim, inner=factor)], Along(dim))
+
+
+@rule("im2col.default")
+def _unfold_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return first_input(call, output, range(output.ndim - 2))
+
+
+@rule("grid_sampler.default")
+def _grid_sample_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    yield Axis(output.shape[0], [Along(0), Along(0)], Along(0))
+    yield Axis(output.shape[1], [Along(1), None], Along(1))
+    for dim in range(2, output.ndim):
+        yield Axis(output.shape[dim], [None, Along(dim - 1)], Along(dim))
+
+
+@rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d upsample_linear1d")
+@rule("upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d")
+def _upsample_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    source, sizes = call.inputs[0], call["output_size"]
+    yield from first_input(call, output, range(2))
+    for dim, factor, halo in exact_factors(call, source, output):
+        apply = resizing(call.op, "output_size", sizes, dim - 2, factor) if sizes else None
+        yield Axis(source.shape[dim], [Along(dim)], Along(dim, inner=factor), apply, halo=halo)
+
+
+def exact_factors(
+    call: OpCall, small: TensorMetadata, large: TensorMetadata
+) -> Iterator[tuple[int, int, tuple[int, int] | None]]:
+    """Each dimension along which an upsampling divides, with its factor and its halo."""
+    named, name = call.named(), call.op.name()
+    reach = 0 if "nearest" in name else 2 if "cubic" in name else 1
+    scales = named.get("scale_factors") or [value for key, value in named.items() if key.startswith("scales")]
+    for at, (size, scaled) in enumerate(zip(small.shape[2:], large.shape[2:], strict=True)):
+        factor, rest = divmod(scaled, size)
+        # Only a power of two has an exact reciprocal, and so the same source pixels from any origin.
+        exact = not rest and not factor & (factor - 1) and not named.get("align_corners")
+        if exact and (not scales or scales[at] in (None, factor)):
+            yield at + 2, factor, (reach, reach) if reach else None
+
+
+# Costs
+
+
+@entry(TEMPORARIES, "_upsample_bilinear2d_aa _upsample_bicubic2d_aa")
+def _antialiased_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    """The CPU resamples one axis at a time, by a table of weights for each."""
+    source, output = call.inputs[0], outputs[0]
+    if source.device.type == "cuda":
+        return perhaps(copies([source, output]))
+    between = source.nbytes // max(source.shape[-1], 1) * output.shape[-1]
+    tables = 64 * (sum(source.shape[2:]) + 2 * sum(output.shape[2:]))
+    return perhaps([between, tables, *copies([source, output]), *[source.nbytes] * is_channels_last(source)])
+
+
+@entry(TEMPORARIES, "affine_grid_generator.default")
+def _affine_grid_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    """The grid of homogeneous coordinates has one more for each point."""
+    output = outputs[0]
+    return [output.nbytes + output.nbytes // output.shape[-1], *perhaps([8 * sum(output.shape), 1 << 17])]
+
+
+@entry(TEMPORARIES, "im2col.default col2im.default")
+def _patches_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    """The result starts as a tensor like the input, which is replaced if it is too small."""
+    source = call.inputs[0]
+    return [*copies([source]), *[source.nbytes] * (source.nbytes < outputs[0].nbytes)]
+
+
+@entry(
+    TEMPORARIES,
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d",
+)
+@entry(TEMPORARIES, "upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact2d")
+@entry(TEMPORARIES, "_upsample_nearest_exact1d _upsample_nearest_exact3d")
+def _upsample_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    """The CPU tabulates, along each axis, up to four source indices and their weights."""
+    source, output = call.inputs[0], outputs[0]
+    tables = [192 * sum(output.shape[2:])] * (source.device.type == "cpu")
+    # Either device may go through the other layout: for few channels, and on the CPU for a small result.
+    small = bool(tables) and source.ndim == 4 and (sum(output.shape[-2:]) <= 128 or source.shape[1] == 3)
+    converts = small or (is_channels_last(source) and source.shape[1] < 16)
+    return perhaps([*tables, *([source.nbytes, output.nbytes] if converts else image_copies(call, outputs))])
+
+
+@entry(TEMPORARIES, "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward")
+@entry(TEMPORARIES, "_upsample_nearest_exact2d_backward upsample_linear1d_backward")
+@entry(TEMPORARIES, "upsample_bilinear2d_backward upsample_trilinear3d_backward upsample_bicubic2d_backward")
+def _upsample_backward_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    """Some kernels have only channels first. CUDA's interpolations may take a slower, deterministic way."""
+    gradient, output = call.inputs[0], outputs[0]
+    nearest = "nearest" in call.op.name()
+    if output.device.type == "cuda" and not nearest and torch.are_deterministic_algorithms_enabled():
+        return perhaps([4 * gradient.numel] * 6)
+    direct = is_contiguous(gradient) or (nearest and gradient.ndim == 4 and is_dense_channels_last(gradient))
+    return [] if direct else perhaps([gradient.nbytes, output.nbytes])
