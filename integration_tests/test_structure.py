@@ -25,16 +25,20 @@ SOURCES = {
 NODES = [(path, node) for path, text in SOURCES.items() for node in ast.walk(ast.parse(text))]
 
 
+def declared_by(module):
+    return {name for name in vars(importlib.import_module(module)) if not name.startswith("_")}
+
+
 def test_the_internal_interface_is_just_what_the_packages_use():
     modules = [each.name for each in pkgutil.iter_modules(snugfit.internal.__path__, "snugfit.internal.")]
     modules.append("snugfit_kernels.internal")
-    declared = {(module, name) for module in modules for name in importlib.import_module(module).__all__}
+    declared = {(module, name) for module in modules for name in declared_by(module)}
     imports = (node for _, node in NODES if isinstance(node, ast.ImportFrom) and node.module in modules)
     assert declared == {(node.module, each.name) for node in imports for each in node.names}
 
 
 def test_no_other_package_subclasses_the_runtime():
-    runtime = set(importlib.import_module("snugfit.internal.planning").__all__)
+    runtime = declared_by("snugfit.internal.planning")
     classes = (node for path, node in NODES if isinstance(node, ast.ClassDef) and "core" not in path.parts)
     assert [node.name for node in classes if runtime & set(map(ast.unparse, node.bases))] == []
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugfit_kernels import attention, attention_twin, attention_workspace
-from snugfit_kernels._attention.problem import describe, signature_of
+from snugfit_kernels._attention.problem import Arguments, describe, signature_of
 from snugfit_kernels._attention.routes.tiled import TritonRoute
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -20,7 +20,7 @@ def interpreted(interpreter):
     def run(*call):
         problem = describe(signature_of(*call[:5]))
         assert TritonRoute.supports(problem)
-        return interpreter.submit(TritonRoute.plan(problem).run, *call).result()
+        return interpreter.submit(TritonRoute.plan(problem).run, Arguments(*call)).result()
 
     return run
 

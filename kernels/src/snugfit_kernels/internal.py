@@ -12,19 +12,3 @@ from snugfit_kernels._gradients.windows import (
     works_channels_last,
 )
 from snugfit_kernels._optimizers.steps import adam_step, sgd_step
-
-__all__ = [
-    "adam_step",
-    "assumed_capability",
-    "averages_channels_last",
-    "cublas_widens",
-    "framed",
-    "is_thin_volume",
-    "keyed_mask_workspace",
-    "scale_",
-    "sgd_step",
-    "uses_triton",
-    "widening_workspace",
-    "widens_to_sum",
-    "works_channels_last",
-]

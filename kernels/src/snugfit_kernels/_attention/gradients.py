@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._attention.problem import (
+    Arguments,
     Layout,
     Signature,
     Wanted,
@@ -119,12 +120,11 @@ def _bias(index: int, biases: Sequence[Tensor]) -> Wanted:
 
 
 def _run_with_statistics(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value, biases, keep, fill, scale = operands
-    signature = signature_of(query, key, value, biases, keep)
-    route = choose_statistics_route(signature, Target.now(query.device.type))
+    query = operands[0]
+    route = choose_statistics_route(signature_of(*operands[:5]), Target.now(query.device.type))
     shape = (*route.problem.output_shape[:-1], 1)
     statistics = query.new_empty(shape, dtype=torch.float32), query.new_empty(shape, dtype=torch.float32)
-    return route.run(query, key, value, biases, keep, fill, scale, statistics), *statistics
+    return route.run(Arguments(*operands), statistics), *statistics
 
 
 def _fake_with_statistics(*operands: Any) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._attention.gradients import pull_back, saves_statistics
-from snugfit_kernels._attention.problem import check_operands, output_strides, signature_of
+from snugfit_kernels._attention.problem import Arguments, check_operands, output_strides, signature_of
 from snugfit_kernels._attention.routing import Target, choose_route
 from snugfit_kernels._common.operator import LIBRARY, common_device, define
 
@@ -53,29 +53,12 @@ def attention_workspace(
     return max(choose_route(signature, each, target).workspace_bytes for each in fills)
 
 
-def _run(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    biases: list[Tensor],
-    keep: Tensor | None,
-    fill: float,
-    scale: float,
-) -> Tensor:
-    signature = signature_of(query, key, value, biases, keep)
-    route = choose_route(signature, fill, Target.now(query.device.type))
-    return route.run(query, key, value, biases, keep, fill, scale)
+def _run(*given: Any) -> Tensor:
+    route = choose_route(signature_of(*given[:5]), given[5], Target.now(given[0].device.type))
+    return route.run(Arguments(*given))
 
 
-def _fake(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    biases: list[Tensor],
-    keep: Tensor | None,
-    fill: float,
-    scale: float,
-) -> Tensor:
+def _fake(query: Tensor, key: Tensor, value: Tensor, biases: list[Tensor], keep: Any, *_: float) -> Tensor:
     common_device("attention", [query, key, value, *biases, *([] if keep is None else [keep])])
     shape = check_operands(signature_of(query, key, value, biases, keep))
     return query.new_empty_strided(shape, output_strides(shape))

@@ -1,7 +1,5 @@
 """Finds attention spelled out as product, scale, biases, mask, softmax, product, and makes it one call."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -86,8 +86,25 @@ class AttentionProblem:
         strides = [0] + [stride for _, stride, size in sorted(axes) if size > 1]
         return strides == sorted(set(strides))
 
+    def seen(self, given: "Arguments") -> "Arguments":
+        """With its tensors as this problem has them: broadcast, and with their batch axes merged."""
+        matrices = self.query.view(given.query), self.key.view(given.key), self.value.view(given.value)
+        biases = [operand.view(bias) for operand, bias in zip(self.biases, given.biases, strict=True)]
+        keep = None if given.keep is None or self.keep is None else self.keep.view(given.keep)
+        return Arguments(*matrices, biases, keep, round_fill(given.fill, self.score_dtype), given.scale)
+
     def new_output(self, query: Tensor) -> Tensor:
         return query.new_empty_strided(self.output_shape, self.output_strides)
+
+
+class Arguments(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    biases: list[Tensor]
+    keep: Tensor | None
+    fill: float
+    scale: float
 
 
 class Implementation(Protocol):
@@ -96,16 +113,7 @@ class Implementation(Protocol):
     @property
     def workspace_bytes(self) -> int: ...
 
-    def run(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        biases: list[Tensor],
-        keep: Tensor | None,
-        fill: float,
-        scale: float,
-    ) -> Tensor: ...
+    def run(self, given: Arguments) -> Tensor: ...
 
 
 def signature_of(

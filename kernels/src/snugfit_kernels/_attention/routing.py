@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from snugfit_kernels._attention.blocks import limit_bytes
 from snugfit_kernels._attention.problem import (
+    Arguments,
     AttentionProblem,
     Implementation,
     Layout,
@@ -51,8 +53,8 @@ class ZeroRoute:
     problem: AttentionProblem
     workspace_bytes: int = 0
 
-    def run(self, query: Tensor, *_: object, **__: object) -> Tensor:
-        return self.problem.new_output(query).zero_()
+    def run(self, given: Arguments, statistics: Sequence[Tensor] = ()) -> Tensor:
+        return self.problem.new_output(given.query).zero_()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,7 +1,5 @@
 """Attention's axes, costs and derivative. It divides by batch, head and query: a piece needs all its keys."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial

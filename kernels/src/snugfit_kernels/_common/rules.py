@@ -1,7 +1,5 @@
 """What the kernels' rules share. They tell snugfit about a kernel with only what any plugin can use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache

@@ -4,8 +4,6 @@ Eager widens the logits, takes their log-softmax and picks from that: two more t
 many again in the backward. The divisor of a mean comes from the labels alone, so no gradient waits for it.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Cross-entropy's axes, costs and derivative."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

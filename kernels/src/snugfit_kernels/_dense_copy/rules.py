@@ -1,7 +1,5 @@
 """Where `dense_copy` goes, how it divides, what it costs, and its derivative."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

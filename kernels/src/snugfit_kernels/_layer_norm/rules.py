@@ -1,7 +1,5 @@
 """Where `layer_norm` goes, how it divides, and what it costs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where `linear` goes, how it divides, and what it costs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

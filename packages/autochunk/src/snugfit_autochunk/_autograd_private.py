@@ -1,7 +1,5 @@
 """Every use of autograd's private interfaces in this package."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """What this package's stages share about a graph's nodes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import fx

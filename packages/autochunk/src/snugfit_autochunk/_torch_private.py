@@ -1,7 +1,5 @@
 """Every use of Inductor's private interfaces in this package."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -11,7 +9,7 @@ from torch import fx
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
-from snugfit.internal.operators import span_bytes
+from snugfit.internal.layouts import span_bytes
 from snugfit.plugin import TensorMetadata
 
 # Benchmarking would allocate, outside any plan, while compiling and on the first call.

@@ -1,9 +1,8 @@
 """Solves for the sharding of a model that fits a mesh and a budget, and runs it on `torch.distributed`."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import snugfit  # noqa: F401  (on an untested torch, it checks our modules as they are imported)
+from snugfit.internal.plugins import lazy_exports
 
 if TYPE_CHECKING:
     from snugfit_autoparallel._mesh import Mesh
@@ -31,23 +30,19 @@ __all__ = [
     "transformer_mlp_pass",
 ]
 
-_MODULES = {
-    "CostGraph": "_solver.cost_graph",
-    "GraphAnalyser": "_strategies.liveness",
-    "Mesh": "_mesh",
-    "ShapeConsistencyManager": "_strategies.consistency",
-    "ShardingPlan": "_plan",
-    "ShardingSpec": "_spec",
-    "ShardingStrategy": "_strategies.strategies",
-    "Solver": "_solver.solver",
-    "StrategiesConstructor": "_strategies.constructor",
-    "StrategiesVector": "_strategies.strategies",
-    "transformer_mlp_pass": "_mlp.transform",
-}
 
-
-def __getattr__(name: str) -> Any:
-    # Loading the plugin should not import torch.
-    if name in _MODULES:
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(
+    "snugfit_autoparallel",
+    {
+        "_mesh": "Mesh",
+        "_mlp.transform": "transformer_mlp_pass",
+        "_plan": "ShardingPlan",
+        "_solver.cost_graph": "CostGraph",
+        "_solver.solver": "Solver",
+        "_spec": "ShardingSpec",
+        "_strategies.consistency": "ShapeConsistencyManager",
+        "_strategies.constructor": "StrategiesConstructor",
+        "_strategies.liveness": "GraphAnalyser",
+        "_strategies.strategies": "ShardingStrategy StrategiesVector",
+    },
+)

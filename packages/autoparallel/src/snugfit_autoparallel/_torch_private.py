@@ -1,7 +1,5 @@
 """The parts of torch that are private, or that differ between its versions."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

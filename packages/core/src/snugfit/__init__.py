@@ -1,10 +1,10 @@
 """Fit an unmodified PyTorch model into a memory budget."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from snugfit import plugin
 from snugfit._errors import BudgetError, SnugfitError
+from snugfit._exports import lazy_exports as _lazy_exports
 from snugfit._pickles import keep_old_names as _keep_old_names
 from snugfit._untested_torch import check_imports as _check_imports
 from snugfit._watch import watch
@@ -30,20 +30,11 @@ __all__ = [
 _check_imports()
 _keep_old_names()
 
-# These import torch, which takes seconds.
-_LAZY = {
-    "estimate": "snugfit._estimate",
-    "fit": "snugfit._run.fit",
-    "offload": "snugfit._offload",
-    "plan_sharding": "snugfit._sharding",
-    "shard": "snugfit._sharding",
-}
 
-
-def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = _lazy_exports(
+    "snugfit",
+    {"_estimate": "estimate", "_offload": "offload", "_run.fit": "fit", "_sharding": "plan_sharding shard"},
+)
 
 
 def __dir__() -> list[str]:

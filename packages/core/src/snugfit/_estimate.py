@@ -1,7 +1,5 @@
 """`snugfit.estimate`: what a call needs, found without making it."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

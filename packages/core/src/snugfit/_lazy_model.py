@@ -1,7 +1,5 @@
 """The values of a model that was built on the meta device, for the packages that take such a model over."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache

@@ -1,7 +1,5 @@
 """`snugfit.offload`."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any

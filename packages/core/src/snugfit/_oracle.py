@@ -1,7 +1,5 @@
 """Checks an axis rule by numbers: split, run, combine, and compare with the whole."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

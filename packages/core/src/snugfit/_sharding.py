@@ -1,7 +1,5 @@
 """`snugfit.plan_sharding` and `snugfit.shard`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,10 +1,10 @@
 """Everything that a plugin needs: `hookimpl`, the types that cross hooks, and a check for its tests."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pluggy
 
+from snugfit._exports import lazy_exports as _lazy_exports
 from snugfit._meter import CommandReading, Meter, Reading
 from snugfit._sources import ModelSource
 
@@ -55,22 +55,20 @@ __all__ = [
     "hookimpl",
 ]
 
-_MODULES = (
-    "_call.call",
-    "_call.capture",
-    "_operators.axes",
-    "_graph.facts",
-    "_graph.fitted",
-    "_graph.patterns",
-    "_hardware.rates",
-    "_operators.derivatives",
-    "_oracle",
+
+__getattr__ = _lazy_exports(
+    "snugfit",
+    {
+        "_call.call": "Call",
+        "_call.capture": "Capture Gap",
+        "_graph.facts": "GraphFacts NodeFacts TrainingStep",
+        "_graph.fitted": "FittedGraph LoopSummary",
+        "_graph.nodes": "Cost",
+        "_graph.patterns": "Match OneOf Op Rewrite Steps",
+        "_hardware.rates": "Rates",
+        "_operators.axes": "Along Axis Part Reduction",
+        "_operators.derivatives": "Derivative",
+        "_operators.values": "OpCall TensorMetadata",
+        "_oracle": "axes_of check_axis_rules",
+    },
 )
-
-
-def __getattr__(name: str) -> Any:
-    # These import torch, which a plugin that only adds a command should not have to wait for.
-    for module in _MODULES if name in __all__ else ():
-        if found := vars(import_module(f"snugfit.{module}")).get(name):
-            return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,5 @@
 """Collectives over a buffer of which each rank owns an equal slice. They work in place."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Which weights share a chunk, and where each chunk's values, gradients and optimizer state live."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum

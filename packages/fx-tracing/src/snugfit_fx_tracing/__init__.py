@@ -1,9 +1,8 @@
 """A model and its inputs as a `torch.fx` graph, with no real activations; a model with no real weights."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import snugfit  # noqa: F401  (on an untested torch, it checks our modules as they are imported)
+from snugfit.internal.plugins import lazy_exports
 
 if TYPE_CHECKING:
     from snugfit_fx_tracing._lazy.context import LazyInitContext
@@ -11,14 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["LazyInitContext", "symbolic_trace"]
 
-# Loading the plugin should not import torch.
-_LAZY = {
-    "LazyInitContext": "snugfit_fx_tracing._lazy.context",
-    "symbolic_trace": "snugfit_fx_tracing._symbolic_trace",
-}
 
-
-def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(
+    "snugfit_fx_tracing", {"_lazy.context": "LazyInitContext", "_symbolic_trace": "symbolic_trace"}
+)

@@ -18,8 +18,10 @@ from torch import fx
 from snugfit import SnugfitError
 from snugfit.internal.calls import Line, RunPart, Sealed, interrupt_behind, with_leaves
 from snugfit.internal.devices import CPU
-from snugfit.internal.graphs import NodeInfo, is_differentiable
-from snugfit.internal.operators import dense_strides, freeze, instances, memory_order
+from snugfit.internal.effects import is_differentiable
+from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.layouts import dense_strides, memory_order
+from snugfit.internal.operators import freeze, instances
 from snugfit.plugin import Call, Gap, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._in_parts import run_in_parts

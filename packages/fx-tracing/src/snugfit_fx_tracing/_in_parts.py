@@ -1,7 +1,5 @@
 """Runs a call that cannot be captured whole: record, and compute what is pending whenever data is needed."""
 
-from __future__ import annotations
-
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +20,7 @@ from snugfit.internal.calls import (
     unobserved,
 )
 from snugfit.internal.devices import hardware
-from snugfit.internal.graphs import is_differentiable, written_arguments
+from snugfit.internal.effects import is_differentiable, written_arguments
 from snugfit.internal.operators import instances, substitute
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private

@@ -1,7 +1,5 @@
 """Tells the user's code from libraries', and finds the line that an operator came from."""
 
-from __future__ import annotations
-
 import enum
 import os
 import sys

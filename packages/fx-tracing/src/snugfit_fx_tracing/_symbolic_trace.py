@@ -1,7 +1,5 @@
 """A captured call as a stand-alone `GraphModule`, with the model's own signature and weights."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any

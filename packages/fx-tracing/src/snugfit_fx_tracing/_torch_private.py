@@ -1,7 +1,5 @@
 """Every use of torch's private interfaces in this package."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager

@@ -4,8 +4,6 @@ They have no data, but their class is `torch.Tensor` and they have no attributes
 cannot tell. What the recorder knows about each is kept beside it, in a `Traced`.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The Python state of one trace: found as the trace runs, put back afterwards, and then guarded."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any

@@ -1,8 +1,8 @@
 """Facts about a graph: shapes, storages, liveness, peak bytes, FLOPs, time and axis rules."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import snugfit  # noqa: F401  (on an untested torch, it checks our modules as they are imported)
+from snugfit.internal.plugins import lazy_exports
 
 if TYPE_CHECKING:
     from snugfit_meta_prop._analysis.meta_info_prop import MetaInfoProp
@@ -10,10 +10,4 @@ if TYPE_CHECKING:
 __all__ = ["MetaInfoProp"]
 
 
-def __getattr__(name: str) -> Any:
-    # Loading the plugin should not import torch.
-    if name == "MetaInfoProp":
-        from snugfit_meta_prop._analysis.meta_info_prop import MetaInfoProp
-
-        return MetaInfoProp
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports("snugfit_meta_prop", {"_analysis.meta_info_prop": "MetaInfoProp"})

@@ -1,7 +1,5 @@
 """A set of processes' memory on every card, as NVML reports it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Set
 from contextlib import suppress

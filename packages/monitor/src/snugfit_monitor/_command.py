@@ -1,7 +1,5 @@
 """Runs a command, and samples the memory of all that it starts until it ends."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """A command's processes, and their memory on the host."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

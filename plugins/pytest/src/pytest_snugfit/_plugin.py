@@ -1,7 +1,5 @@
 """Fails a test that passes its memory budget. Torch is imported only when a test has one."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress

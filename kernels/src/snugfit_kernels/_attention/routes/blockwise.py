@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._attention.blocks import Block, iterate_blocks, shrink_block, take
-from snugfit_kernels._attention.problem import AttentionProblem, round_fill
+from snugfit_kernels._attention.problem import Arguments, AttentionProblem
 from snugfit_kernels._common.sizes import SCALAR_BYTES, Sizes, allocated_bytes
 
 
@@ -33,24 +33,16 @@ class BlockwiseRoute:
 
     def run(
         self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        biases: list[Tensor],
-        keep: Tensor | None,
-        fill: float,
-        scale: float,
+        given: Arguments,
         statistics: Sequence[Tensor] = (),
     ) -> Tensor:
         problem = self.problem
-        result = problem.new_output(query)
+        result = problem.new_output(given.query)
         output = problem.output.view(result)
-        query, key, value = problem.query.view(query), problem.key.view(key), problem.value.view(value)
-        biases = [operand.view(bias) for operand, bias in zip(problem.biases, biases, strict=True)]
-        keep = None if keep is None or problem.keep is None else problem.keep.view(keep)
+        query, key, value, biases, keep, fill, scale = problem.seen(given)
         # Every step writes into these, so that no operator allocates behind the plan's back.
         buffers = [query.new_empty(count, dtype=self.dtype) for count in _buffer_counts(problem, self.block)]
-        filler = buffers.pop().fill_(round_fill(fill, problem.score_dtype))
+        filler = buffers.pop().fill_(fill)
 
         extent = (*problem.batch, problem.query_length)
         for block in iterate_blocks(extent, self.block, range(len(extent))):

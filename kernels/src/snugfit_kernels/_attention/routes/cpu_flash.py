@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._attention.blocks import Block, count_in_block, iterate_blocks, shrink_block, take
-from snugfit_kernels._attention.problem import AttentionProblem, round_fill
+from snugfit_kernels._attention.problem import Arguments, AttentionProblem
 from snugfit_kernels._common.sizes import HALF_DTYPES, SCALAR_BYTES, Sizes
 from snugfit_kernels._torch_private import cpu_flash, cpu_flash_workspace
 
@@ -50,21 +50,9 @@ class CpuFlashRoute:
         passing_bytes = max(kernel_bytes, _mask_scratch_bytes(problem, block))
         return cls(problem, None if direct else block, held_bytes(block) + passing_bytes + SCALAR_BYTES)
 
-    def run(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        biases: list[Tensor],
-        keep: Tensor | None,
-        fill: float,
-        scale: float,
-    ) -> Tensor:
+    def run(self, given: Arguments) -> Tensor:
         problem = self.problem
-        query, key, value = problem.query.view(query), problem.key.view(key), problem.value.view(value)
-        biases = [operand.view(bias) for operand, bias in zip(problem.biases, biases, strict=True)]
-        keep = None if keep is None or problem.keep is None else problem.keep.view(keep)
-        fill = round_fill(fill, problem.score_dtype)
+        query, key, value, biases, keep, fill, scale = problem.seen(given)
         if self.block is None:
             mask = _build_mask(problem, biases, keep, fill)
             result = self._attend(query, key, value, mask, problem.batch, scale)

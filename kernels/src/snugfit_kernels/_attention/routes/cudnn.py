@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugfit_kernels._attention.problem import AttentionProblem, Implementation
+from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Implementation
 from snugfit_kernels._common.sizes import HALF_DTYPES
 from snugfit_kernels._torch_private import CUDNN_WORKSPACE_BYTES, cudnn_attention
 
@@ -42,21 +42,11 @@ class CudnnRoute:
             )
         )
 
-    def run(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        biases: list[Tensor],
-        keep: Tensor | None,
-        fill: float,
-        scale: float,
-    ) -> Tensor:
+    def run(self, given: Arguments) -> Tensor:
         problem = self.problem
-        views = problem.query.view(query), problem.key.view(key), problem.value.view(value)
         # Flash kernels may take a row's maximum before they scale it, which is wrong for other scales.
-        if scale > 0 and torch.cuda.get_device_capability(query.device) >= (9, 0):
-            result = cudnn_attention(*views, scale)
+        if given.scale > 0 and torch.cuda.get_device_capability(given.query.device) >= (9, 0):
+            result = cudnn_attention(*problem.seen(given)[:3], given.scale)
             if result is not None:
                 return result.as_strided(problem.output_shape, problem.output_strides)
-        return self.fallback.run(query, key, value, biases, keep, fill, scale)
+        return self.fallback.run(given)

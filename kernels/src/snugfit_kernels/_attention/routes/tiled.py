@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._attention.blocks import limit_bytes
-from snugfit_kernels._attention.problem import AttentionProblem, Matrices, round_fill
+from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Matrices, round_fill
 from snugfit_kernels._attention.routes.blockwise import BlockwiseRoute
 from snugfit_kernels._attention.routes.tiles import choose_tiles, padded_width
 from snugfit_kernels._common.launcher import Launch, Launcher
@@ -109,15 +109,10 @@ class TritonRoute:
 
     def run(
         self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        biases: list[Tensor],
-        keep: Tensor | None,
-        fill: float,
-        scale: float,
+        given: Arguments,
         statistics: Sequence[Tensor] = (),
     ) -> Tensor:
+        query, key, value, biases, keep, fill, scale = given
         output, masks = self.problem.new_output(query), self.arrangement.mask_tensors(biases, keep)
         tensors = (query, key, value, *masks, output, *(statistics or (None, None)))
         with torch.cuda.device_of(query), UnlessItFails():  # Triton launches on the current device
@@ -126,7 +121,7 @@ class TritonRoute:
         del output, masks, tensors
         where = query.device.type
         twin = BlockwiseRoute.plan(self.problem, where, limit_bytes(where, torch.get_num_threads()))
-        return twin.run(query, key, value, biases, keep, fill, scale, statistics)
+        return twin.run(given, statistics)
 
 
 def _mask_slots(problem: AttentionProblem) -> tuple[Matrices | None, ...]:

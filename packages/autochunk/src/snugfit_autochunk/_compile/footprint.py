@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from snugfit.internal.devices import CPU
-from snugfit.internal.operators import infer, instances, span_bytes, substitute
+from snugfit.internal.layouts import span_bytes
+from snugfit.internal.operators import infer, instances, substitute
 from snugfit.plugin import Cost, GraphFacts, OpCall, TensorMetadata
 
 aten = torch.ops.aten

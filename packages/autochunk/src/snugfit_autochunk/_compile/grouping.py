@@ -1,13 +1,11 @@
 """Decides which of a graph's operations go to Inductor together."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import is_foreign, is_random
+from snugfit.internal.effects import is_foreign, is_random
 from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._search.program import Operand, Operation, Program
 from snugfit_autochunk._search.schedule import Schedule

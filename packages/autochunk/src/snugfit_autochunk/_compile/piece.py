@@ -1,7 +1,5 @@
 """A run of operators as one call, compiled for each shape that it will meet."""
 
-from __future__ import annotations
-
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence

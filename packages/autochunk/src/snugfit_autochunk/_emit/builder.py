@@ -1,14 +1,13 @@
 """Writes a new graph from the operations of an old one."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
-from snugfit.internal.graphs import NodeInfo, is_operator
+from snugfit.internal.effects import is_operator
+from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import substitute
 from snugfit_autochunk._emit.index import Arithmetic, Index
 from snugfit_autochunk._graphs import PlanInfo, label

@@ -1,7 +1,5 @@
 """Python for a fitted graph, with its loops written out, for people as well as for the interpreter."""
 
-from __future__ import annotations
-
 import math
 import operator
 import textwrap
@@ -12,7 +10,8 @@ import torch
 from torch import fx
 from torch.fx.graph import CodeGen, PythonCode
 
-from snugfit.internal.graphs import NodeInfo, give_gradient, give_results, is_operator
+from snugfit.internal.effects import is_operator
+from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
 from snugfit.internal.operators import instances
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._graphs import PlanInfo

@@ -1,7 +1,5 @@
 """Takes a loop's pieces out of tensors."""
 
-from __future__ import annotations
-
 import operator
 
 import torch

@@ -1,7 +1,5 @@
 """Builds the graph that a plan's decisions describe. Nothing here searches."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import torch

@@ -1,7 +1,5 @@
 """The node that stands for a loop."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any

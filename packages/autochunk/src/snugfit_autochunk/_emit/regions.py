@@ -1,7 +1,5 @@
 """Builds one region: its hoisted steps, its buffers, the loop's body, and the end of its reductions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, cast
@@ -10,7 +8,8 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.operators import dense_strides, memory_order, named_arguments, substitute
+from snugfit.internal.layouts import dense_strides, memory_order
+from snugfit.internal.operators import named_arguments, substitute
 from snugfit.plugin import Along, Cost, Part, TensorMetadata
 from snugfit_autochunk._emit.builder import Builder, Writer
 from snugfit_autochunk._emit.cutter import Cutter, Span

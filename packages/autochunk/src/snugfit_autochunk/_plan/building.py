@@ -1,7 +1,5 @@
 """Builds a planner's paths, and holds each whole graph to its budget."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Fits a graph that needs no gradients: rewrite, select loops, generate code."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """Selects loops on estimates, checks the selected ones exactly, and selects again until all hold."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

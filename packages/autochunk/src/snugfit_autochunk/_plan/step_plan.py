@@ -1,7 +1,5 @@
 """Plans one joint graph within a budget."""
 
-from __future__ import annotations
-
 from itertools import groupby
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Fits a graph that needs gradients: its forward and backward passes together."""
 
-from __future__ import annotations
-
 import operator
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,8 +11,10 @@ from torch import fx
 
 from snugfit import BudgetError, SnugfitError
 from snugfit.internal.calls import interruptible, unobserved
-from snugfit.internal.graphs import NEAR_MINIMUM, give_results, prune
-from snugfit.internal.operators import instances, span_bytes
+from snugfit.internal.effects import prune
+from snugfit.internal.graphs import NEAR_MINIMUM, give_results
+from snugfit.internal.layouts import span_bytes
+from snugfit.internal.operators import instances
 from snugfit.internal.text import format_seconds, format_size
 from snugfit.plugin import FittedGraph, GraphFacts, TensorMetadata, TrainingStep
 from snugfit_autochunk._plan import building

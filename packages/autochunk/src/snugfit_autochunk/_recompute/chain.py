@@ -10,8 +10,6 @@ for every set and every `k`, as in Rotor (arXiv 1911.13214). A pass over a segme
 depends on the bytes left to it, since loops trade time for memory. `T` is a vector over `m`, in whole cells.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

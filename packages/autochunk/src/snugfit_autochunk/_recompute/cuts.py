@@ -1,7 +1,5 @@
 """Where to cut a joint graph into segments: at the narrow places of its forward pass."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise

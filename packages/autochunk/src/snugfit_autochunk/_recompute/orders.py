@@ -1,7 +1,5 @@
 """The best order of a joint graph's operations for a budget, over all the ways to cut it into segments."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

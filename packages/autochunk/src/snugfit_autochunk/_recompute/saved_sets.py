@@ -9,8 +9,6 @@ Each price gives a corner of the convex hull of bytes against seconds. So at any
 again are those that free the most bytes for their time: element-wise ones long before products and attention.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise

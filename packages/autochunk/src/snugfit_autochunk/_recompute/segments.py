@@ -1,7 +1,5 @@
 """A joint graph as a chain of segments, each a stretch of the forward pass with its derivative."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from collections import defaultdict
@@ -12,7 +10,8 @@ from itertools import pairwise
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import NodeInfo, give_results, is_foreign
+from snugfit.internal.effects import is_foreign
+from snugfit.internal.graphs import NodeInfo, give_results
 from snugfit_autochunk._graphs import PlanInfo
 from snugfit_autochunk._search.program import Operation, Program
 

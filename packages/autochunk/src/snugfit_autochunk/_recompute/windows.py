@@ -1,7 +1,5 @@
 """The passes over one segment that a plan is made of, and what each costs within a limit."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Sequence
 

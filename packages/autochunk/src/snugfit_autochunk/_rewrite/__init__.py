@@ -1,7 +1,5 @@
 """Rewrites that keep a graph's results, and make it easier to loop over or faster to run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,7 +7,8 @@ import torch
 from pluggy import HookImpl
 from torch import fx
 
-from snugfit.internal.graphs import Matcher, NodeInfo, prune
+from snugfit.internal.effects import prune
+from snugfit.internal.graphs import Matcher, NodeInfo
 from snugfit.internal.planning import analyse
 from snugfit.internal.plugins import manager
 from snugfit.plugin import GraphFacts, Rewrite

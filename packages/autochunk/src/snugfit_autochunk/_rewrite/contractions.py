@@ -4,8 +4,6 @@ einsum copies its operands into the layout that the product needs, out of sight.
 operand that does not change can leave the loop, and attention written with einsum is found like any other.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
 

@@ -1,7 +1,5 @@
 """Makes hidden copies into nodes."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Any
 

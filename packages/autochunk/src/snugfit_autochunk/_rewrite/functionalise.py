@@ -1,14 +1,12 @@
 """Turns `scores += bias` into `scores + bias` where nothing could tell, so that it can be looped over."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import torch
 from torch import fx
 
 from snugfit.internal.graphs import Editor, as_copied, out_of_place
-from snugfit.internal.operators import is_dense, memory_order, same_layout
+from snugfit.internal.layouts import is_dense, memory_order, same_layout
 from snugfit.plugin import GraphFacts
 
 aten = torch.ops.aten

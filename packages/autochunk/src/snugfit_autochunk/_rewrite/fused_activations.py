@@ -4,8 +4,6 @@ Spellings differ in order and in their constants' digits, so one is known by its
 sums, products and one smooth function, so it cannot agree on a fine grid and differ elsewhere.
 """
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +11,8 @@ import torch
 from torch import fx
 
 from snugfit.internal.calls import plain_dispatch
-from snugfit.internal.operators import HALF, same_layout, substitute
+from snugfit.internal.layouts import HALF, same_layout
+from snugfit.internal.operators import substitute
 from snugfit.plugin import Match, Op, Rewrite, Steps
 from snugfit_autochunk._graphs import operator_of
 

@@ -1,11 +1,9 @@
 """Finds an RMS norm spelled out as `x * rsqrt(mean(x ** 2) + eps)`, with its casts and weight."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
-from snugfit.internal.operators import HALF, is_contiguous
+from snugfit.internal.layouts import HALF, is_contiguous
 from snugfit.plugin import Match, OneOf, Op, Rewrite
 
 aten = torch.ops.aten

@@ -4,16 +4,16 @@ Strides show in a result, in the order of a random operator's numbers, and in wh
 memory with its source, which a write or a second result reveals.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import Editor, has_effect
-from snugfit.internal.operators import instances, is_dense, memory_order, same_layout, substitute
+from snugfit.internal.effects import has_effect
+from snugfit.internal.graphs import Editor
+from snugfit.internal.layouts import is_dense, memory_order, same_layout
+from snugfit.internal.operators import instances, substitute
 from snugfit.plugin import GraphFacts, TensorMetadata
 from snugfit_autochunk._graphs import PlanInfo, written_storages
 from snugfit_autochunk._rewrite.copies import MAY_COPY, copy_explicitly

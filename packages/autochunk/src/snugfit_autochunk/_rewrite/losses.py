@@ -3,8 +3,6 @@
 The search takes a result to be as large after a loop as without one, so it would see no gain in dividing it.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -3,13 +3,11 @@
 As one operator they cannot be divided in space, and dividing them anyway gives each tile its own statistics.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.operators import HALF
+from snugfit.internal.layouts import HALF
 from snugfit.plugin import Match, Op, Rewrite
 
 aten = torch.ops.aten

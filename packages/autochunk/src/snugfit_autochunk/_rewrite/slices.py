@@ -1,13 +1,12 @@
 """Moves a slice above the work whose result it throws away, as when only the last token's logits are kept."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import Editor, has_effect, is_operator, is_random, value_of
+from snugfit.internal.effects import has_effect, is_operator, is_random
+from snugfit.internal.graphs import Editor, value_of
 from snugfit.internal.operators import named_arguments, substitute
 from snugfit.plugin import Along, GraphFacts, OpCall, Part, TensorMetadata, axes_of
 from snugfit_autochunk._graphs import written_storages

@@ -1,7 +1,5 @@
 """Removes what has no effect."""
 
-from __future__ import annotations
-
 from typing import Any, cast
 
 import torch

@@ -3,8 +3,6 @@
 A planned graph goes on with zeros, but an optimizer treats a weight with no gradient differently.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from functools import lru_cache

@@ -7,8 +7,6 @@ A tensor's memory is read as integers, folded into a prime number of columns, an
 are exact in any order, so nothing but a write changes them. They read the tensor once, and copy none of it.
 """
 
-from __future__ import annotations
-
 import io
 import math
 from collections import defaultdict
@@ -20,7 +18,7 @@ import torch
 from torch import Tensor
 
 from snugfit.internal.calls import has_storage, storage_id
-from snugfit.internal.operators import is_dense, memory_order
+from snugfit.internal.layouts import is_dense, memory_order
 from snugfit.plugin import GraphFacts, OpCall, TensorMetadata
 
 aten = torch.ops.aten

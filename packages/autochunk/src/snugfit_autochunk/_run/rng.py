@@ -1,7 +1,5 @@
 """Makes a random operator give the same numbers when it runs again."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +10,8 @@ from torch import fx
 
 from snugfit.internal.calls import between
 from snugfit.internal.devices import CPU, rng_states, set_rng_states
-from snugfit.internal.graphs import NodeInfo, is_operator, is_random
+from snugfit.internal.effects import is_operator, is_random
+from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import instances
 from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._graphs import PlanInfo

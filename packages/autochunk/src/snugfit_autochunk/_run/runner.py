@@ -19,7 +19,7 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import after_backward
 from snugfit.internal.devices import CPU
 from snugfit.internal.graphs import ABSENCES, Absence, NodeInfo
-from snugfit.internal.operators import has_strides
+from snugfit.internal.layouts import has_strides
 from snugfit.plugin import TensorMetadata, TrainingStep
 from snugfit_autochunk._autograd_private import (
     hooks_of,

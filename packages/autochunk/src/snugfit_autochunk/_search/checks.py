@@ -1,7 +1,5 @@
 """Corrects the search's estimates with the exact peaks of the loops that it selects."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -4,8 +4,6 @@ A loop counts units. In a tensor it lies `Along(dim, outer, inner)`: each unit i
 in each of `outer` blocks. A halo counts units too.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Every loop that ends at one cut, at every chunk size, with its estimated memory and time."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -12,14 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import fx
 
-from snugfit.internal.operators import (
-    dense_strides,
-    infer,
-    instances,
-    memory_order,
-    named_arguments,
-    substitute,
-)
+from snugfit.internal.layouts import dense_strides, memory_order
+from snugfit.internal.operators import infer, instances, named_arguments, substitute
 from snugfit.plugin import Along, GraphFacts, OpCall, Part, TensorMetadata
 from snugfit_autochunk._search.flow import Flow, Passage, Trail
 from snugfit_autochunk._search.program import Operand, Operation, Program

@@ -1,7 +1,5 @@
 """A graph as the search sees it: operations that allocate or act, each reading through chains of views."""
 
-from __future__ import annotations
-
 import hashlib
 import operator
 from collections.abc import Hashable, Sequence
@@ -12,8 +10,10 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import NodeInfo, has_effect, if_known, is_operator, sibling
-from snugfit.internal.operators import instances, is_dense, same_layout
+from snugfit.internal.effects import has_effect, is_operator, sibling
+from snugfit.internal.graphs import NodeInfo, if_known
+from snugfit.internal.layouts import is_dense, same_layout
+from snugfit.internal.operators import instances
 from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall, TensorMetadata, axes_of
 from snugfit_autochunk._graphs import operator_of, written_storages
 

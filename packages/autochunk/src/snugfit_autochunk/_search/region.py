@@ -4,8 +4,6 @@ A step is looped if all its readers in the region want it in pieces along one ax
 computed whole, before the loop. So every start gives a valid loop, and one walk finds them all.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

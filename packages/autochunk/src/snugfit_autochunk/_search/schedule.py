@@ -1,7 +1,5 @@
 """One order of a program's operations, in which some may run more than once, and its memory."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Sequence
 
 from torch import fx

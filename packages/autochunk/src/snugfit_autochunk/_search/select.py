@@ -8,8 +8,6 @@ cut was reached, so the edges are independent and dynamic programming gives the 
 is the same program with the largest peak in place of the sum.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ The work on the input is ordinary operators that save only it, so a rank can rec
 work on the channels' statistics is one operator, which keeps the graph short.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Sequence

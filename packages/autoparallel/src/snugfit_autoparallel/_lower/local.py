@@ -1,7 +1,5 @@
 """A rank's program, traced: its exact peak, and its form within a budget."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -3,8 +3,6 @@
 Autograd runs nodes in the reverse of the order that made them, so all ranks meet in the backward pass too.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +14,8 @@ from torch import Tensor, fx
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
-from snugfit.internal.graphs import is_random, place_of
+from snugfit.internal.effects import is_random
+from snugfit.internal.graphs import place_of
 from snugfit.internal.operators import instances, named_arguments, positional, substitute
 from snugfit.plugin import Part, TensorMetadata
 from snugfit_autoparallel._lower.batch_norm import NormLayout, synchronised_batch_norm

@@ -1,7 +1,5 @@
 """The collectives that a program's first rank takes part in, over both passes."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ Torch's `RowwiseParallel` takes the hidden shards to be equal, and both of its s
 weight off from its record, so neither is used.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ From a linear, the search walks back through element-wise operators until every 
 What it has passed is closed if nothing else flows in and nothing flows out.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Each treats every element alone and has no weights. Even a PReLU with one weight
 hold only a part of its gradient.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The rule that needs no solver: linear, element-wise operators, linear become a column and a row shard."""
 
-from __future__ import annotations
-
 import warnings
 
 from torch import fx, nn

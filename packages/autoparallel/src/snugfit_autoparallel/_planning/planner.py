@@ -1,7 +1,5 @@
 """From a model's example call to its plan."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

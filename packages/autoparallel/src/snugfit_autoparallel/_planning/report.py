@@ -1,7 +1,5 @@
 """A plan as a table, by module."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field

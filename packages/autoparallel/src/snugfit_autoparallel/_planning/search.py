@@ -6,8 +6,6 @@ combined with rematerialisation. Each point on that lever's curve is a share of 
 price in time. The solver is asked for that share, and its answer is fitted into what the state leaves.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What ranks tell each other, so that none goes on with another batch, plan or model than the rest."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Gives a model DTensors for parameters, and shows a trace their whole shapes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import take_lazy_values
-from snugfit.internal.operators import dense_strides
+from snugfit.internal.layouts import dense_strides
 from snugfit_autoparallel._lower.collectives import Rank
 from snugfit_autoparallel._runtime.agreement import first_ranks_value
 from snugfit_autoparallel._spec import ShardingSpec

@@ -1,7 +1,5 @@
 """The model that `snugfit.shard` returns."""
 
-from __future__ import annotations
-
 import re
 import types
 import weakref

@@ -5,8 +5,6 @@ would be too large, the vertex is minimised separately in several tables (mini-b
 then still a lower bound, but the choices may not reach it.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Iterable

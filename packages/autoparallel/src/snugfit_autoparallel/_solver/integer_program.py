@@ -1,7 +1,5 @@
 """The integer program of `_solver`, over a subset of its variables, as HiGHS takes it."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import math

@@ -1,7 +1,5 @@
 """What a cost graph is made of."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -6,8 +6,6 @@ is at least `min over plans of sum_t p[t] * bytes[t]`. Elimination finds either 
 prices come by column generation: they are the duals of the best mixture of the plans seen so far.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A cost graph laid out flat: one variable for each choice of a vertex and each pair of an edge."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -3,15 +3,14 @@
 An axis with no output and no reduction is *summed*: each piece's result is a summand of the whole result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from snugfit.internal.operators import CONVOLUTIONS, Emit, positional
+from snugfit.internal.backends import CONVOLUTIONS
+from snugfit.internal.operators import Emit, positional
 from snugfit.internal.plugins import manager
 from snugfit.plugin import Along, Axis, OpCall, Part
 

@@ -5,8 +5,6 @@ seconds of its collective. Later axes cut the pieces that earlier ones leave, so
 dimension only if no later axis splits it.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Iterator, Sequence

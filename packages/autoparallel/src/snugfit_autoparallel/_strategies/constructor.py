@@ -1,7 +1,5 @@
 """The strategies and the cost graph of a model's call, for programs that run the solver themselves."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A captured call as the data flow that is sharded."""
 
-from __future__ import annotations
-
 import hashlib
 import operator
 from functools import cached_property
@@ -12,7 +10,8 @@ from torch import fx
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
-from snugfit.internal.graphs import NodeInfo, is_operator, is_random, place_of, prune, retargeted
+from snugfit.internal.effects import is_operator, is_random, prune
+from snugfit.internal.graphs import NodeInfo, place_of, retargeted
 from snugfit.internal.operators import instances, substitute
 from snugfit.internal.planning import Trace, analyse, capture_of
 from snugfit.plugin import Call, TensorMetadata

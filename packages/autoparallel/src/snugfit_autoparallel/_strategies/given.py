@@ -1,7 +1,5 @@
 """Reads and checks what the user gives the planner."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -3,8 +3,6 @@
 Node `i` of `n` runs at time `i`, the caller's loss at `n`, and the node's backward pass at `2n - i`.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """Turns strategies and lifetimes into the numbers that the solver sees."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The ways in which each node can run on a mesh."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

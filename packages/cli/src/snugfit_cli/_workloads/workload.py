@@ -1,7 +1,5 @@
 """The model that MODEL names, and calls of it at the sizes that were chosen."""
 
-from __future__ import annotations
-
 import difflib
 import inspect
 import os

@@ -1,7 +1,5 @@
 """One call: its tensors, and a key for all else in it that could change what the model does."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Asks autograd, on the meta device, what it does with one call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext

@@ -1,7 +1,5 @@
 """The device that a graph runs on, and the same graph on another."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from functools import cache

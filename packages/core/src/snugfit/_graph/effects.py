@@ -1,7 +1,5 @@
 """What an operator does besides returning a result."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping, Sequence
 from functools import cache

@@ -4,8 +4,6 @@ The meta device differs on dimensions of length 1. Those decide whether a later 
 tensor for channels-last, and so what it copies.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import Any

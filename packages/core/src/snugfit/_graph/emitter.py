@@ -1,7 +1,5 @@
 """Adds operators to a graph while keeping track of their values."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

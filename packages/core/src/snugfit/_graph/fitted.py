@@ -1,7 +1,5 @@
 """What fitting makes of a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What an operator returns, found by running it on the meta device."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import compress

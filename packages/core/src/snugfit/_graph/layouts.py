@@ -1,7 +1,5 @@
 """Where a real kernel lays its output out differently from the meta device, and which kernel runs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

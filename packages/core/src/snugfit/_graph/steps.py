@@ -1,7 +1,5 @@
 """The points at which a joint graph, of a forward and a backward pass, talks to its caller."""
 
-from __future__ import annotations
-
 from contextvars import ContextVar
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The GPU that prices are for: one that was named, or else the one that is here, or else an H100."""
 
-from __future__ import annotations
-
 import difflib
 import re
 import unicodedata

@@ -7,8 +7,6 @@ is free. So a few small gradients can hold gigabytes. Expandable segments give b
 were cut earlier, and which are still in use.
 """
 
-from __future__ import annotations
-
 import warnings
 from functools import cache
 from typing import NamedTuple

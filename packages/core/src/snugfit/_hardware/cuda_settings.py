@@ -1,7 +1,5 @@
 """The settings of CUDA that one call changes, for its forward pass and again for its backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
 from typing import Any

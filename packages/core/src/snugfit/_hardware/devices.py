@@ -1,7 +1,5 @@
 """The one interface to what differs between kinds of device. Planners and runtimes ask it, not the type."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise

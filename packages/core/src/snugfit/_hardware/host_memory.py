@@ -4,8 +4,6 @@ Containers, Slurm and systemd limit a process through its control group. Every g
 limit too, which its other members share, so the tightest of them all counts.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import suppress

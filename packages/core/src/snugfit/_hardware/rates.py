@@ -1,7 +1,5 @@
 """How fast devices compute, and how fast bytes move between them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Curves of time against bytes. Each lever, such as chunking or placing state, offers one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
 from typing import Generic, NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """An optimizer's memory. The size of its state is found by taking one step on stand-ins for the weights."""
 
-from __future__ import annotations
-
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

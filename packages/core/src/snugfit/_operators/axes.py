@@ -1,7 +1,5 @@
 """The language of axis rules: how an operator's work divides."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Reads an einsum equation."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 
 

@@ -1,7 +1,5 @@
 """Conjugate and negative views, whose values differ from their memory's. Metadata leaves these flags out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

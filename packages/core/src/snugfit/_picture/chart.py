@@ -1,7 +1,5 @@
 """A timeline as inline SVG. Shapes stretch with the page, but text keeps its size."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape

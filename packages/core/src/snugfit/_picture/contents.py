@@ -1,7 +1,5 @@
 """What a picture shows. It is numbers and text only, so it keeps no graph or tensor alive."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

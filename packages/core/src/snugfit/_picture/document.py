@@ -1,7 +1,5 @@
 """A picture as HTML, with no script and nothing to fetch. All text from a model goes through `escape`."""
 
-from __future__ import annotations
-
 import linecache
 import re
 from collections.abc import Iterator

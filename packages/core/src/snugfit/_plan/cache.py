@@ -1,7 +1,5 @@
 """Fitted graphs, kept by what their source computes. They hold no tensor, so they outlive a trace."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable

@@ -1,7 +1,5 @@
 """Chooses how a graph runs within a budget: as it is, through a plan, or not at all."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from contextlib import suppress

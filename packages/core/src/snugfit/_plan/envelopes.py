@@ -6,8 +6,6 @@ A call between the first and the third that meets those conditions runs the same
 larger, so it fits if the third does. Any other call is traced.
 """
 
-from __future__ import annotations
-
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence

@@ -1,7 +1,5 @@
 """What "auto" leaves free for an optimizer's state, which appears only after the first step."""
 
-from __future__ import annotations
-
 from snugfit._plan.budgets import USABLE
 from snugfit._plan.traces import Analysed
 

@@ -1,7 +1,5 @@
 """The hooks that the stages of planning ask of each other, with their types."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """What a call has used of its budget so far, and what else on the device can give way to it."""
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, Protocol

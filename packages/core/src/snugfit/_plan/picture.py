@@ -1,7 +1,5 @@
 """Takes a picture's data from a trace and its plan."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """What a user is told when a call cannot fit."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from snugfit._errors import BudgetError

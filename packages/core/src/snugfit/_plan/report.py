@@ -1,7 +1,5 @@
 """What `fitted.plan(...)` returns."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 

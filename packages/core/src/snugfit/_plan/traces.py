@@ -1,7 +1,5 @@
 """Captured calls, and the bounded cache of them."""
 
-from __future__ import annotations
-
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
 from functools import cached_property

@@ -4,8 +4,6 @@ A `with` block cannot promise that: an interrupt inside `__enter__` or `__exit__
 So the state is noted before snugfit's work, and put back by force after an interrupt.
 """
 
-from __future__ import annotations
-
 import functools
 import gc
 import sys

@@ -1,7 +1,5 @@
 """Reads, writes and rebuilds Python containers without running their own code."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import logging

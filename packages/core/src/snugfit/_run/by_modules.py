@@ -1,7 +1,5 @@
 """Runs a call's own Python as it is, and each module that it calls within what is left of the budget."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

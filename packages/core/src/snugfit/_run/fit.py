@@ -1,7 +1,5 @@
 """`snugfit.fit`, and the runtime of what it returns."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Callable, Sequence

@@ -6,8 +6,6 @@ plan   choose whether it runs as it is, or through a fitted graph
 run
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 import warnings

@@ -1,7 +1,5 @@
 """Many threads may run a model at once, but tracing changes its attributes for a moment and must be alone."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The safety net: a fault in snugfit's own preparations must not stop a model that runs without it."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable
 from pathlib import Path

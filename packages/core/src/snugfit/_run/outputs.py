@@ -1,7 +1,5 @@
 """`outputs=`: a result with only some of its fields, in which reading another raises."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NoReturn

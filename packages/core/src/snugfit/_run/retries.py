@@ -1,7 +1,5 @@
 """Takes back what a call did before it ran out of memory, so that it can be made again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 

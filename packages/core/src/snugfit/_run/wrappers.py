@@ -1,7 +1,5 @@
 """The objects that `fit`, `offload` and `shard` return. A module's is a window onto it, not a copy."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect

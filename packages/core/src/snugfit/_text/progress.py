@@ -1,7 +1,5 @@
 """Shows that long work is under way, on a terminal only."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Iterator

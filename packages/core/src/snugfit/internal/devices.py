@@ -5,22 +5,3 @@ from snugfit._hardware.devices import CPU, META, concrete_device, hardware, rng_
 from snugfit._hardware.host_memory import free_host_bytes
 from snugfit._hardware.rates import LINKS, TransferRates
 from snugfit._hardware.settings import Settings
-
-__all__ = [
-    "CPU",
-    "LINKS",
-    "META",
-    "Settings",
-    "TransferRates",
-    "assumed_card",
-    "assuming",
-    "assumption",
-    "card_named",
-    "card_of",
-    "concrete_device",
-    "free_host_bytes",
-    "hardware",
-    "is_real",
-    "rng_states",
-    "set_rng_states",
-]

@@ -3,17 +3,3 @@
 from snugfit._memory.curves import Curve, Point, combined
 from snugfit._memory.optimizers import state_bytes, with_update
 from snugfit._memory.timeline import Memory, Stream, Task, Timeline, Use, total_seconds
-
-__all__ = [
-    "Curve",
-    "Memory",
-    "Point",
-    "Stream",
-    "Task",
-    "Timeline",
-    "Use",
-    "combined",
-    "state_bytes",
-    "total_seconds",
-    "with_update",
-]

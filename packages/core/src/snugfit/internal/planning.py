@@ -10,26 +10,3 @@ from snugfit._plan.traces import Analysed, Trace, TraceCache
 from snugfit._run.fit import FitOptions, FitRuntime, unfitted
 from snugfit._run.outputs import Selecting
 from snugfit._run.wrappers import unwrapped, window_onto
-
-__all__ = [
-    "USABLE",
-    "Analysed",
-    "Budget",
-    "Chooser",
-    "FitOptions",
-    "FitRuntime",
-    "Ledger",
-    "Plan",
-    "Selecting",
-    "Trace",
-    "TraceCache",
-    "analyse",
-    "capture_of",
-    "fit_graph",
-    "graph_curve",
-    "picture_of",
-    "plan_of",
-    "unfitted",
-    "unwrapped",
-    "window_onto",
-]

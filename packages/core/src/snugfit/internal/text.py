@@ -6,16 +6,3 @@ from snugfit._text import json_files
 from snugfit._text.progress import progress
 from snugfit._text.sizes import forgotten_unit_hint, format_size, parse_size
 from snugfit._text.tables import format_seconds, table
-
-__all__ = [
-    "PeakTensor",
-    "SnugfitWarning",
-    "forgotten_unit_hint",
-    "format_seconds",
-    "format_size",
-    "json_files",
-    "page",
-    "parse_size",
-    "progress",
-    "table",
-]

@@ -1,7 +1,5 @@
 """The stages of a save and of a load, in order."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

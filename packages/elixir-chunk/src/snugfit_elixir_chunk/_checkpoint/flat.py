@@ -1,7 +1,5 @@
 """Streams flat tensors, of which each rank has any one range, through torch.distributed.checkpoint."""
 
-from __future__ import annotations
-
 import io
 import mmap
 import pickle

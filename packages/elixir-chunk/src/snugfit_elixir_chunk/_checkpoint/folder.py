@@ -1,7 +1,5 @@
 """A checkpoint's folder. Each save fills a new generation, and one rename makes that the current one."""
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """A running model and optimizer, seen as a checkpoint sees them: by name, whatever the layout."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping
 from typing import Any

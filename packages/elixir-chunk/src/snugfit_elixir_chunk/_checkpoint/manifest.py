@@ -1,7 +1,5 @@
 """The manifest: what a checkpoint holds, and in which files. It carries a checksum of itself."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

@@ -1,7 +1,5 @@
 """The state that is not flat tensors, in a file that `torch.load(weights_only=True)` opens."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import re

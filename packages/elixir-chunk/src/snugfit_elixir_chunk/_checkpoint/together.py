@@ -1,7 +1,5 @@
 """A stage of a save or a load ends on all ranks alike: if one fails, all raise."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Every use of torch's private interfaces by checkpoints."""
 
-from __future__ import annotations
-
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 

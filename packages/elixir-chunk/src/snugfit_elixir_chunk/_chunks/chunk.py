@@ -1,7 +1,5 @@
 """A flat buffer of tensors, of which each rank keeps one slice."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

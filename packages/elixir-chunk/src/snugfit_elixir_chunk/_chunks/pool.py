@@ -1,7 +1,5 @@
 """Blocks of device memory that chunks are gathered into."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Makes tensors on several cores ahead of their use: one core draws only 40 million numbers a second."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Holds each call within what the model state leaves of the device, and moves state out if it must."""
 
-from __future__ import annotations
-
 import weakref
 
 from snugfit import BudgetError

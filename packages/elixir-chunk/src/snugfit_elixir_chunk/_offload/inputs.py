@@ -1,7 +1,5 @@
 """Casts a call's floating inputs to the dtype that the model now computes in."""
 
-from __future__ import annotations
-
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping

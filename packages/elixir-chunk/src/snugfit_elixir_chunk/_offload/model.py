@@ -1,7 +1,5 @@
 """The model that `offload` returns: a window onto the user's, as a fitted model is."""
 
-from __future__ import annotations
-
 import types
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """The user's optimizer, with its step and state handed to the engine. Schedulers and hooks see no change."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn

@@ -1,7 +1,5 @@
 """Offloads a model: profile it, choose a layout that all ranks share, and move its state there."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Turns a model's parameters into offloaded ones, in place, so that every reference to them holds."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Describes a model's weights for planning, and refuses those that cannot be offloaded."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import combinations

@@ -1,7 +1,5 @@
 """What the two budgets come to for this rank, given the machine and the ranks that share it."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Divides the device budget between the model state and the activations."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Callable, Sequence

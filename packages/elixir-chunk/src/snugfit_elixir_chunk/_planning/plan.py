@@ -1,7 +1,5 @@
 """What `model.offload_plan` gives."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """What a trace of the example call says about the model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """Measures how fast this machine moves and updates state. Each figure is the best of a few short runs."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Callable

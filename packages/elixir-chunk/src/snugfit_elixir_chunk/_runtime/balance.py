@@ -4,8 +4,6 @@ The plan's probes run one at a time, and fit in a server's cache. In a real step
 host's memory: a Xeon that probed at 2.5 billion parameters a second then updated 1.1 billion.
 """
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Sequence

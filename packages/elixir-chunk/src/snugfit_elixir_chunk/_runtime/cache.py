@@ -1,7 +1,5 @@
 """The blocks that chunks take turns in. The chunk whose next use is furthest away makes way."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 

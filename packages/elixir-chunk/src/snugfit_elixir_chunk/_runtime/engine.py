@@ -1,7 +1,5 @@
 """Ties the runtime together: it knows which pass is running, and serves reads, gradients and steps."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Adds gradients up as autograd makes them, and reduces each chunk once it is complete."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import torch

@@ -6,8 +6,6 @@ stream waits for a buffer's fence before it touches the buffer. If the caller ch
 waits for the old. Nothing else orders anything.
 """
 
-from __future__ import annotations
-
 import mmap
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -8,8 +8,6 @@ gradients are only reduced while no rank can be between its forward pass and `ze
 All offloaded models of a process share one channel, as one backward pass may run through several.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 import threading

@@ -1,7 +1,5 @@
 """The optimizers that can be offloaded: the state of each, and its step over flat pieces."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """When each chunk will be used next, judged by the last pass of the same kind."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

@@ -1,7 +1,5 @@
 """Reads and writes one weight's part of the shards, past the cache. The caller has met the other ranks."""
 
-from __future__ import annotations
-
 import torch
 
 from snugfit_elixir_chunk._runtime.ranks import Ranks

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from snugfit.internal.operators import dense_strides
+from snugfit.internal.layouts import dense_strides
 from snugfit_elixir_chunk._chunks.chunk import Chunk
 from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec, MemoryPool
 from snugfit_elixir_chunk._collectives import Group

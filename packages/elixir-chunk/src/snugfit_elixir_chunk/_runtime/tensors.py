@@ -4,8 +4,6 @@ Autograd saves these same objects, so the backward pass, a checkpoint's second r
 weight's module all get true values, with no hook on any module. A view of one is again such a tensor.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -14,7 +12,7 @@ import torch
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import Fetched
-from snugfit.internal.graphs import written_arguments
+from snugfit.internal.effects import written_arguments
 from snugfit.internal.operators import instances, substitute
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._runtime.handles import Handle, Residence

@@ -4,8 +4,6 @@ A step is only queued here, in the order of the forward pass. Whatever next touc
 fence, so the next forward pass overlaps the step and never sees a stale weight.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import chain, cycle, groupby, pairwise

@@ -1,7 +1,5 @@
 """The names that a piece of code can look up, read from its bytecode."""
 
-from __future__ import annotations
-
 import dis
 import functools
 import types

@@ -11,8 +11,6 @@ change them, so they can still be undone.
 | Torch's | Which functions and classes its variables name, as they may be patched |
 """
 
-from __future__ import annotations
-
 import gc
 import importlib.util
 import sys

@@ -1,7 +1,5 @@
 """Sees each piece of Python that runs during a trace, through the interpreter's profile hook."""
 
-from __future__ import annotations
-
 import builtins
 import datetime
 import gc

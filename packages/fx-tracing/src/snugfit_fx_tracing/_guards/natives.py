@@ -1,7 +1,5 @@
 """How to see into objects that are written in C, and which of them hold nothing that can change."""
 
-from __future__ import annotations
-
 import functools
 import gc
 import logging

@@ -1,7 +1,5 @@
 """A snapshot of the model's Python state: to undo a trace, and to notice that a graph is out of date."""
 
-from __future__ import annotations
-
 import pickle
 import zlib
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Every use of torch's private interfaces in lazy initialisation."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib
 import random

@@ -1,7 +1,5 @@
 """Points the meta tensors of a model at their entries in safetensors files."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """`LazyInitContext`: build a model with no memory, and give it values later."""
 
-from __future__ import annotations
-
 import os
 from contextlib import AbstractContextManager
 from pathlib import Path

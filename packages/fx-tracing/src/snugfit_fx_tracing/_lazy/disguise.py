@@ -4,8 +4,6 @@ Torch, transformers and timm all skip initialisation when they see the meta devi
 also drop Python data on its way to that device, before any operator runs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Recipes for a model built under `torch.device("meta")`: its initialisers run, recorded, on a stand-in."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

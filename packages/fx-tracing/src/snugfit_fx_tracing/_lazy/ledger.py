@@ -4,8 +4,6 @@ An entry is an attribute of the storage's Python object. Every view finds it, an
 A recorder keeps the version counters of its tensors at zero, so any other count means a write that it missed.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Gives the meta tensors of a model their values, in place, one storage at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any

@@ -1,7 +1,5 @@
 """What the recorder must know about operators, beyond their schemas."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Turns the operators of a constructor into meta tensors and entries in the ledger."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence

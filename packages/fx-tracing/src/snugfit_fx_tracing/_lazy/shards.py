@@ -3,8 +3,6 @@
 Every rank makes the whole value from the same recipe and keeps its part, so the world size changes nothing.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -9,8 +9,6 @@ A plain tensor offers no hook for these, so the patches are on torch itself. The
 recorded storage is alive, and change nothing for any other tensor.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable

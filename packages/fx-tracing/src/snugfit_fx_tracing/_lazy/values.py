@@ -1,7 +1,5 @@
 """Finds the recipe of each meta tensor of a model, or refuses the model by the names of those with none."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 

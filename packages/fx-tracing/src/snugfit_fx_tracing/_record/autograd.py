@@ -14,7 +14,8 @@ from torch import fx
 from torch.utils.hooks import BackwardHook
 
 from snugfit.internal.calls import ACTIVITY, MODULE_CALLS, Sealed, ThreadPatch
-from snugfit.internal.graphs import CustomFunction, NodeInfo, is_differentiable
+from snugfit.internal.effects import is_differentiable
+from snugfit.internal.graphs import CustomFunction, NodeInfo
 from snugfit.internal.operators import freeze, instances, substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies

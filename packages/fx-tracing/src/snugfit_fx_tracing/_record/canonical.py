@@ -4,14 +4,12 @@
 that read only a tensor's shape or dtype lose that tensor as an input, so that they do not keep it alive.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from snugfit.internal.operators import is_contiguous
+from snugfit.internal.layouts import is_contiguous
 from snugfit.plugin import TensorMetadata
 
 aten = torch.ops.aten

@@ -3,8 +3,6 @@
 Their nodes get a `checkpoint`, which tells what the model needs when it runs as it is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

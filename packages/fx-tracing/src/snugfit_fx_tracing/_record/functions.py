@@ -1,7 +1,5 @@
 """The user's Python that a graph runs: a call of a custom autograd `Function`, and what it refers to."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress

@@ -1,7 +1,5 @@
 """Catches what a model asks of a tensor without an operator, and answers as a real tensor would."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial

@@ -1,7 +1,5 @@
 """Python calls that a trace can neither undo nor replay. Each is a gap, so that it happens once, in turn."""
 
-from __future__ import annotations
-
 import builtins
 import io
 import queue

@@ -3,8 +3,6 @@
 The model's Python then takes a branch, so each answer is kept as a guard on later calls.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Turns the operators that a model calls into graph nodes, and gives it data-less tensors back."""
 
-from __future__ import annotations
-
 import math
 import operator
 import weakref
@@ -14,17 +12,10 @@ from torch import fx
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import Fetched, storage_id
-from snugfit.internal.graphs import NO_GRADIENT, NodeInfo, is_foreign, is_random, node_name, written_arguments
-from snugfit.internal.operators import (
-    Inferred,
-    MixedDevices,
-    infer,
-    instances,
-    lazy_bits,
-    lazy_bits_after,
-    named_arguments,
-    substitute,
-)
+from snugfit.internal.effects import NO_GRADIENT, is_foreign, is_random, written_arguments
+from snugfit.internal.graphs import NodeInfo, node_name
+from snugfit.internal.layouts import lazy_bits, lazy_bits_after
+from snugfit.internal.operators import Inferred, MixedDevices, infer, instances, named_arguments, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import source_line

@@ -1,7 +1,5 @@
 """Runs a model's Python under a recorder, catching what does not pass through the dispatcher."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from collections.abc import Iterator

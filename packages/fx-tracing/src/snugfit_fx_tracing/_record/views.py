@@ -1,14 +1,12 @@
 """What a real tensor knows about its own history, read from the graph."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.operators import LazyBits
+from snugfit.internal.layouts import LazyBits
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._traced import Storage
 

@@ -1,7 +1,5 @@
 """Undoes what tracing did to Python objects, and does it again, with real tensors, on every call."""
 
-from __future__ import annotations
-
 import builtins
 import random
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A result or side effect with holes where the tensors go, to be filled in on every call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """When each storage is freed, and so how much memory is in use at each node."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Mapping
 from itertools import accumulate

@@ -1,12 +1,11 @@
 """The public face of the analysis."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit.internal.graphs import NodeInfo, is_operator, main_device, retargeted
+from snugfit.internal.effects import is_operator
+from snugfit.internal.graphs import NodeInfo, main_device, retargeted
 from snugfit.plugin import GraphFacts
 from snugfit_meta_prop._analysis.propagate import analyse
 

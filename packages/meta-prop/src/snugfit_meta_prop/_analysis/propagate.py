@@ -1,7 +1,5 @@
 """Propagates metadata through a graph, and gives each node its storage and cost."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,23 +10,10 @@ import torch
 from torch import fx
 
 from snugfit.internal.devices import hardware
-from snugfit.internal.graphs import (
-    CustomFunction,
-    NodeInfo,
-    is_differentiable,
-    is_foreign,
-    is_operator,
-    written_arguments,
-)
-from snugfit.internal.operators import (
-    NOT_LAZY,
-    LazyBits,
-    infer,
-    instances,
-    lazy_bits_after,
-    span_bytes,
-    substitute,
-)
+from snugfit.internal.effects import is_differentiable, is_foreign, is_operator, written_arguments
+from snugfit.internal.graphs import CustomFunction, NodeInfo
+from snugfit.internal.layouts import NOT_LAZY, LazyBits, lazy_bits_after, span_bytes
+from snugfit.internal.operators import infer, instances, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._analysis.liveness import least_peak_of, timeline_of
 from snugfit_meta_prop._autodiff import pure_call, step_of

@@ -1,14 +1,13 @@
 """A whole training step: the forward pass, what it saves, and the backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import NodeInfo, PureCall, is_operator, place_of
+from snugfit.internal.effects import is_operator
+from snugfit.internal.graphs import NodeInfo, PureCall, place_of
 from snugfit.internal.operators import named_arguments
 from snugfit.plugin import GraphFacts, NodeFacts, TrainingStep
 from snugfit_meta_prop._autodiff.items import itemised

@@ -1,7 +1,5 @@
 """What follows a pure graph, under autograd: the writes into inputs, and outputs that share memory."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Container, Mapping
 from typing import Any

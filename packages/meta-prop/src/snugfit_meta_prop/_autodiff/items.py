@@ -1,7 +1,5 @@
 """What the memory of autograd's own training step is made of."""
 
-from __future__ import annotations
-
 from itertools import accumulate
 
 from torch import fx

@@ -1,7 +1,5 @@
 """Reverse-mode differentiation of a graph that writes into nothing: its operators, then their derivatives."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import defaultdict
@@ -11,26 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import (
-    Emitter,
-    NodeInfo,
-    Outcome,
-    aten,
-    give_gradient,
-    give_results,
-    is_operator,
-    is_random,
-    prune,
-)
-from snugfit.internal.operators import (
-    dense_like,
-    freeze,
-    infer,
-    instances,
-    memory_order,
-    same_layout,
-    substitute,
-)
+from snugfit.internal.effects import is_operator, is_random, prune
+from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten, give_gradient, give_results
+from snugfit.internal.layouts import dense_like, memory_order, same_layout
+from snugfit.internal.operators import freeze, infer, instances, substitute
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff import unmirrored
 from snugfit_meta_prop._autodiff.nodes import StepInfo

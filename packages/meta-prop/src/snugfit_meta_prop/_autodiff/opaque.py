@@ -16,7 +16,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from snugfit.internal.calls import ThreadPatch, storage_id
 from snugfit.internal.graphs import ABSENCES
-from snugfit.internal.operators import has_strides, instances, substitute
+from snugfit.internal.layouts import has_strides
+from snugfit.internal.operators import instances, substitute
 from snugfit.plugin import Cost, TensorMetadata
 
 Pull = Callable[[Sequence[Tensor | None], Sequence[Tensor]], Sequence[Tensor | None]]

@@ -1,7 +1,5 @@
 """A captured graph with its writes, grad modes and hooks turned into data flow, ready to differentiate."""
 
-from __future__ import annotations
-
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping
@@ -11,19 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import (
-    CustomFunction,
-    NodeInfo,
-    as_copied,
-    aten,
-    is_foreign,
-    is_operator,
-    is_random,
-    out_of_place,
-    place_of,
-    written_arguments,
-)
-from snugfit.internal.operators import dense_like, instances, named_arguments, substitute
+from snugfit.internal.effects import is_foreign, is_operator, is_random, written_arguments
+from snugfit.internal.graphs import CustomFunction, NodeInfo, as_copied, aten, out_of_place, place_of
+from snugfit.internal.layouts import dense_like
+from snugfit.internal.operators import instances, named_arguments, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff.epilogue import Epilogue
 from snugfit_meta_prop._autodiff.nodes import StepInfo

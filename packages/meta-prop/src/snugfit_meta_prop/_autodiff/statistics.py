@@ -1,7 +1,5 @@
 """A norm's running statistics, updated apart from the norm, so that the norm can be run again."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import fx

@@ -1,7 +1,5 @@
 """Adds to a joint graph the calls that autograd must differentiate as they run, and says what they cost."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +8,10 @@ import torch
 from torch import fx
 
 from snugfit.internal.devices import hardware
-from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten, is_foreign, is_random
-from snugfit.internal.operators import dense_like, infer, instances, is_contiguous, span_bytes, substitute
+from snugfit.internal.effects import is_foreign, is_random
+from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten
+from snugfit.internal.layouts import dense_like, is_contiguous, span_bytes
+from snugfit.internal.operators import infer, instances, substitute
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff.opaque import (
     Opaque,

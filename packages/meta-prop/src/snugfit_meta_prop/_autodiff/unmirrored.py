@@ -4,14 +4,13 @@ A plan runs the formula that was traced, so this bears only on the estimate of a
 `tests/test_operator_sweep.py` measures each entry.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from snugfit.internal.operators import infer, instances, is_contiguous, is_dense, is_dense_channels_last
+from snugfit.internal.layouts import is_contiguous, is_dense, is_dense_channels_last
+from snugfit.internal.operators import infer, instances
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._tables.costs import BEYOND_TRACED
 from snugfit_meta_prop._tables.operators import entry, operators

@@ -3,8 +3,6 @@
 A write makes a new version of a storage, and a view is taken again from the latest version when it is read.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,16 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import NO_GRADIENT, Emitter, NodeInfo, aten, is_foreign, is_operator
-from snugfit.internal.operators import (
-    infer,
-    instances,
-    is_dense,
-    memory_order,
-    named_arguments,
-    same_layout,
-    substitute,
-)
+from snugfit.internal.effects import NO_GRADIENT, is_foreign, is_operator
+from snugfit.internal.graphs import Emitter, NodeInfo, aten
+from snugfit.internal.layouts import is_dense, memory_order, same_layout
+from snugfit.internal.operators import infer, instances, named_arguments, substitute
 from snugfit.plugin import NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff.nodes import StepInfo
 from snugfit_meta_prop._autodiff.opaque import Opaque, by_autograd, with_copies

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from snugfit.internal.graphs import is_random, written_arguments
+from snugfit.internal.effects import is_random, written_arguments
 from snugfit.internal.operators import infer, instances
 from snugfit.plugin import Axis, OpCall, TensorMetadata
 from snugfit_meta_prop._tables.axes import RULES, pointwise

@@ -1,7 +1,5 @@
 """Prices a call from the tables, or as the sum of the operators that it is made of."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +11,7 @@ import torch
 from snugfit import SnugfitError
 from snugfit.internal.calls import plain_dispatch, storage_id
 from snugfit.internal.devices import META, Settings, hardware
-from snugfit.internal.graphs import is_foreign
+from snugfit.internal.effects import is_foreign
 from snugfit.internal.operators import infer, instances, meta_arguments, output_device, substitute
 from snugfit.internal.plugins import manager
 from snugfit.plugin import Cost, OpCall, TensorMetadata

@@ -3,14 +3,12 @@
 A multiply-add counts as two FLOPs. Other operators count one for each element.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
 
 from snugfit.internal.devices import hardware
-from snugfit.internal.operators import memory_order, span_bytes
+from snugfit.internal.layouts import memory_order, span_bytes
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._tables.costs import FLOPS, WORK
 from snugfit_meta_prop._tables.operators import (

@@ -1,7 +1,5 @@
 """The derivative of a call that is spelled out as other calls."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a call and its backward pass on the meta device, and writes down what ran as pure operators."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +12,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from snugfit.internal.calls import storage_id
 from snugfit.internal.devices import META, Settings
-from snugfit.internal.graphs import Emitter, NodeInfo, is_foreign, is_random, sibling, written_arguments
+from snugfit.internal.effects import is_foreign, is_random, sibling, written_arguments
+from snugfit.internal.graphs import Emitter, NodeInfo
+from snugfit.internal.layouts import is_contiguous
 from snugfit.internal.operators import (
     apart,
     instances,
-    is_contiguous,
     meta_arguments,
     named_arguments,
     output_device,

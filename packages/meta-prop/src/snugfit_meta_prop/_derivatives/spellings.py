@@ -1,7 +1,5 @@
 """One spelling for the views, casts and constants in autograd's formulas: the one that has axis rules."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +8,8 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import Emitter
-from snugfit.internal.operators import has_strides, is_contiguous, memory_order, positional
+from snugfit.internal.layouts import has_strides, is_contiguous, memory_order
+from snugfit.internal.operators import positional
 from snugfit.plugin import TensorMetadata
 from snugfit_meta_prop._tables.operators import entry, operators
 

@@ -1,7 +1,5 @@
 """The derivative of any operator, read from what autograd does on the meta device."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence
@@ -10,8 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import Emitter, NodeInfo, is_foreign, is_random, written_arguments
-from snugfit.internal.operators import has_strides, infer, instances, is_dense, saved_by_autograd, substitute
+from snugfit.internal.effects import is_foreign, is_random, written_arguments
+from snugfit.internal.graphs import Emitter, NodeInfo
+from snugfit.internal.layouts import has_strides, is_dense
+from snugfit.internal.operators import infer, instances, saved_by_autograd, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.recording import Recording, recorded

@@ -1,7 +1,5 @@
 """Torch's `scaled_dot_product_attention`, and the CPU's flash kernels that its derivative is made of."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,16 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit.internal.backends import attention_backend
 from snugfit.internal.graphs import Emitter
-from snugfit.internal.operators import (
-    HALF,
-    Emit,
-    attention_backend,
-    dense_strides,
-    has_strides,
-    infer,
-    substitute,
-)
+from snugfit.internal.layouts import HALF, dense_strides, has_strides
+from snugfit.internal.operators import Emit, infer, substitute
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, TensorMetadata
 from snugfit_meta_prop._derivatives.chain import Composition
 from snugfit_meta_prop._derivatives.spellings import laid_out_like
@@ -35,9 +27,6 @@ from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, S
 from snugfit_meta_prop._tables.operators import CPU_FLASH, CPU_FLASH_BACKWARD, entry
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 def _queries(call: OpCall, output: TensorMetadata) -> Axis:
@@ -89,9 +78,6 @@ def _cpu_flash_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield Axis(key.shape[1], inputs, heads)
     if call.op is CPU_FLASH and not call["is_causal"]:
         yield Axis(query.shape[2], [Along(2), None, None, *(broadcast(each, -2) for each in masks)], Along(2))
-
-
-# Costs
 
 
 @entry(TEMPORARIES, "scaled_dot_product_attention.default")
@@ -153,9 +139,6 @@ def _spelled_attention_beyond_traced(call: OpCall, largest: TensorMetadata) -> i
     query, key = call.inputs[:2]
     scores = query.numel // max(query.shape[-1], 1) * key.shape[-2]
     return max(query.dtype.itemsize, 4) * scores * (bool(call["dropout_p"]) and query.device.type == "cpu")
-
-
-# Derivatives
 
 
 @derivative("scaled_dot_product_attention.default")

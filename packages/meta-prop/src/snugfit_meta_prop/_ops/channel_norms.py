@@ -1,7 +1,5 @@
 """Batch, instance and group norm. Each derivative gives the input's gradient apart from the parameters'."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,17 +8,16 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import Emitter
-from snugfit.internal.operators import (
+from snugfit.internal.layouts import (
     HALF,
-    Emit,
     dense_strides,
     has_strides,
-    infer,
     is_channels_last,
     is_contiguous,
     is_dense_channels_last,
     memory_order,
 )
+from snugfit.internal.operators import Emit, infer
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, Reduction, TensorMetadata
 from snugfit_kernels.internal import widens_to_sum
 from snugfit_meta_prop._ops.unlisted import usual_temporaries
@@ -50,9 +47,6 @@ from snugfit_meta_prop._tables.derivatives import (
 from snugfit_meta_prop._tables.operators import entry, operators
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
-
-
-# Axes
 
 
 @rule([ours.norm_moments.default])
@@ -149,9 +143,6 @@ def _prelu_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     yield from first_input(call, output, (dim for dim in range(output.ndim) if shared or dim != 1))
     if not shared:
         yield _channels(call, output)
-
-
-# Costs
 
 
 _IN_TWO_PASSES = [
@@ -273,9 +264,6 @@ def _channel_norm_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 
 entry(FLOPS, "group_norm native_group_norm.default native_batch_norm.default")(normalising_flops)
 entry(FLOPS, [*_IN_TWO_PASSES, *_CHANNEL_GRADIENTS])(normalising_flops)
-
-
-# Derivatives
 
 
 def _laid_out(site: Site, result: fx.Node) -> fx.Node:

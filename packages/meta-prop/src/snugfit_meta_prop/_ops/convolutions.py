@@ -1,7 +1,5 @@
 """Convolutions and their gradients. A piece runs on a slab with a halo. `libraries` has workspaces."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import compress
@@ -10,23 +8,18 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit.internal.backends import CONVOLUTIONS, convolves_channels_last, uses_cudnn, uses_onednn
 from snugfit.internal.calls import plain_dispatch, storage_id
 from snugfit.internal.graphs import Emitter
-from snugfit.internal.operators import (
-    CONVOLUTIONS,
-    Emit,
+from snugfit.internal.layouts import (
     channels_last_strides,
-    convolves_channels_last,
     dense_strides,
     has_strides,
-    infer,
     is_channels_last,
     is_contiguous,
     is_dense_channels_last,
-    meta_arguments,
-    uses_cudnn,
-    uses_onednn,
 )
+from snugfit.internal.operators import Emit, infer, meta_arguments
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, TensorMetadata
 from snugfit_kernels.internal import framed, is_thin_volume, works_channels_last
 from snugfit_meta_prop._ops.libraries.cuda_convolutions import cuda_workspace, has_depthwise_kernel
@@ -70,9 +63,6 @@ from snugfit_meta_prop._tables.windows import (
 )
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
-
-
-# Axes
 
 
 @rule([ours.slab_convolution.default])
@@ -180,9 +170,6 @@ def _groups(call: OpCall, output: TensorMetadata, channel: int) -> Axis:
     inputs = [Along(channel, inner=image.shape[channel] // groups)]
     inputs += [Along(0, inner=each.shape[0] // groups) for each in weights]
     return Axis(groups, inputs, Along(channel, inner=output.shape[channel] // groups), apply)
-
-
-# Costs
 
 
 @entry(TEMPORARIES, CONVOLUTIONS)
@@ -438,9 +425,6 @@ def _convolution_gradient_seconds(
     return max(
         WORK[aten.convolution.default](forward, gradient, rates, flops, moving), 3 * rates.launch_seconds
     )
-
-
-# Derivatives
 
 
 @derivative(CONVOLUTIONS)

@@ -1,7 +1,5 @@
 """Pairwise distances."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit.internal.operators import HALF, Emit
+from snugfit.internal.layouts import HALF
+from snugfit.internal.operators import Emit
 from snugfit.plugin import Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._derivatives.spellings import summed_to
 from snugfit_meta_prop._ops.products import is_plain_product
@@ -19,9 +18,6 @@ from snugfit_meta_prop._tables.derivatives import Gradients, Linearised, Site, d
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 @rule("cdist.default")
@@ -38,9 +34,6 @@ def _cdist_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         [*batch_labels(right.ndim - 2), "columns", "inner"],
     ]
     return labelled(call, inputs, [*batch_labels(output.ndim - 2), "rows", "columns"], output, apply)
-
-
-# Costs
 
 
 @entry(FLOPS, "_cdist_forward")
@@ -61,9 +54,6 @@ def _distances_by_product_temporaries(call: OpCall, outputs: Outputs) -> list[in
     # Half precision is squared and summed in float32, and oneDNN packs the product's operands.
     half = [4 * max(padded), torch.get_num_threads() << 20] * (outputs[0].dtype in HALF)
     return [*padded, *perhaps([max(padded), *half])]
-
-
-# Derivatives
 
 
 @derivative("cdist.default")

@@ -1,7 +1,5 @@
 """Dropout as a mask of booleans and an element-wise step, so that only a byte an element is saved."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -10,7 +8,8 @@ from torch import fx
 
 from snugfit.internal.calls import plain_dispatch
 from snugfit.internal.graphs import Emitter
-from snugfit.internal.operators import infer, memory_order
+from snugfit.internal.layouts import memory_order
+from snugfit.internal.operators import infer
 from snugfit.plugin import Axis, OpCall, Rates, TensorMetadata
 from snugfit_kernels.internal import keyed_mask_workspace
 from snugfit_meta_prop import _torch_private as private
@@ -23,15 +22,9 @@ from snugfit_meta_prop._tables.operators import entry
 aten, ours = torch.ops.aten, torch.ops.snugfit
 
 
-# Axes
-
-
 @rule([ours.keyed_mask.default])
 def _keyed_mask_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     return pointwise(call, output)
-
-
-# Costs
 
 
 @entry(TEMPORARIES, "dropout.default")
@@ -80,9 +73,6 @@ def _mask_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: int
     it is a dozen passes over a block."""
     each = 100 if output.device.type == "cuda" else 400
     return max(each * output.numel / rates.fp32_flops, moving, _LAUNCHES * rates.launch_seconds)
-
-
-# Derivatives
 
 
 @derivative("dropout.default")

@@ -1,22 +1,18 @@
 """Operators that work element by element. All have the same axes, so only the unusual are listed."""
 
-from __future__ import annotations
-
 from typing import cast
 
 import torch
 from torch import fx
 
-from snugfit.internal.operators import infer, is_contiguous
+from snugfit.internal.layouts import is_contiguous
+from snugfit.internal.operators import infer
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._tables.costs import TEMPORARIES, Guess, Outputs, copies, is_on_cpu, wide_itemsize
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import entry, operators
 
 aten = torch.ops.aten
-
-
-# Costs
 
 
 def promoted(call: OpCall, output: TensorMetadata) -> list[int]:
@@ -73,9 +69,6 @@ def _spelled_out_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 def _gelu_backward_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """oneDNN takes a contiguous input, and then copies the cotangent and the result if they are not."""
     return copies([call.inputs[0], outputs[0]]) * (is_on_cpu(outputs) and is_contiguous(call.inputs[1]))
-
-
-# Derivatives
 
 
 @derivative("leaky_relu.default")

@@ -1,7 +1,5 @@
 """Operators that read by index. A table is read whole while its indices are divided."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -17,9 +15,6 @@ from snugfit_meta_prop._tables.costs import TEMPORARIES, Guess, Outputs, copies,
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 @rule("embedding_dense_backward.default")
@@ -97,9 +92,6 @@ def _index_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield Axis(output.shape[first + at], inputs, Along(first + at))
     for at, dim in enumerate(kept):
         yield Axis(source.shape[dim], [Along(dim), *[None] * len(indices)], Along(at + width * (at >= first)))
-
-
-# Costs
 
 
 @entry(TEMPORARIES, "embedding_dense_backward.default")

@@ -1,7 +1,5 @@
 """Losses, as a term for each row and then a sum. A mean's divisor is found from the labels alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +7,8 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import Emitter
-from snugfit.internal.operators import HALF, Emit, infer, is_contiguous, positional
+from snugfit.internal.layouts import HALF, is_contiguous
+from snugfit.internal.operators import Emit, infer, positional
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._derivatives.chain import Composition
 from snugfit_meta_prop._tables.axes import add_into, again, broadcast, pointwise, rule
@@ -27,9 +26,6 @@ from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, S
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 @rule("mse_loss_backward.default smooth_l1_loss_backward.default huber_loss_backward.default")
@@ -105,9 +101,6 @@ def _elementwise_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield _totalled(call, output, size, inputs, shape.numel())
 
 
-# Costs
-
-
 @entry(
     TEMPORARIES, "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"
 )
@@ -150,9 +143,6 @@ def _turned_beyond_traced(call: OpCall, largest: TensorMetadata) -> int:
     """The gradient is made contiguous, and is then laid out as its input."""
     has_soft_labels = call.inputs[0].shape == call.inputs[1].shape
     return largest.nbytes * (has_soft_labels and not all(map(is_contiguous, call.inputs)))
-
-
-# Derivatives
 
 
 @derivative("mse_loss.default smooth_l1_loss.default huber_loss.default binary_cross_entropy.default")

@@ -1,14 +1,13 @@
 """Pooling and padding, and their gradients. Each output reads a window of the input."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import fx
 
-from snugfit.internal.operators import infer, is_channels_last, is_contiguous, is_dense_channels_last
+from snugfit.internal.layouts import is_channels_last, is_contiguous, is_dense_channels_last
+from snugfit.internal.operators import infer
 from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
 from snugfit_kernels.internal import averages_channels_last
 from snugfit_meta_prop._tables.axes import first_input, rule
@@ -18,9 +17,6 @@ from snugfit_meta_prop._tables.operators import entry
 from snugfit_meta_prop._tables.windows import for_dim, for_each_dim, steps, with_batch
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
-
-
-# Axes
 
 
 @rule([ours.max_pool_gradient.default, ours.avg_pool_gradient.default])
@@ -92,9 +88,6 @@ def _pad_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
             yield Axis(size, [Along(dim)], Along(dim), halo=(left + right + mirrored, mirrored))
 
 
-# Costs
-
-
 @entry(TEMPORARIES, "max_pool1d max_pool2d max_pool3d")
 def _max_pool_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """The CPU's kernel for one dimension makes no indices, unless a gradient is wanted."""
@@ -155,9 +148,6 @@ def _pooling_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     # A gradient and a result that lie in different ways may both be turned.
     turned = is_channels_last(output) and output.device.type == "cpu"
     return perhaps([*sizes, *copied, *[output.nbytes, 8 * call.inputs[0].numel] * turned])
-
-
-# Derivatives
 
 
 @derivative("max_pool1d.default max_pool2d.default max_pool3d.default")

@@ -3,8 +3,6 @@
 The gradient of an operand that a batch shares is one product that reduces over it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -15,15 +13,8 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import Emitter
-from snugfit.internal.operators import (
-    HALF,
-    Emit,
-    dense_strides,
-    einsum_labels,
-    infer,
-    is_contiguous,
-    memory_order,
-)
+from snugfit.internal.layouts import HALF, dense_strides, is_contiguous, memory_order
+from snugfit.internal.operators import Emit, einsum_labels, infer
 from snugfit.plugin import Axis, OpCall, Part, Rates, Reduction, TensorMetadata
 from snugfit_kernels.internal import cublas_widens, widening_workspace
 from snugfit_meta_prop import _torch_private as private
@@ -34,9 +25,6 @@ from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, S
 from snugfit_meta_prop._tables.operators import MATRIX_PRODUCTS, entry, operators
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 WIDENING_PRODUCT = torch.ops.snugfit.add_product_.default
@@ -163,9 +151,6 @@ def _einsum_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
             yield axis
     for label in sorted({label for labels in inputs for label in labels} - {*result, *repeated}, key=str):
         yield from _summed(call, inputs, label, output, add)
-
-
-# Costs
 
 
 ACCUMULATING_PRODUCTS = [
@@ -319,9 +304,6 @@ def _grouped_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     groups = call["offs"].numel if call["offs"] is not None else first.shape[0]
     workspace = [128 * groups, _GROUPED_SCRATCH_BYTES] * (output.device.type == "cuda")
     return [4096, *workspace, *_gemm([first], output)]
-
-
-# Derivatives
 
 
 def is_plain_product(site: Site, matrices: Sequence[TensorMetadata]) -> bool:

@@ -1,7 +1,5 @@
 """Recurrent layers. They stay whole, and autograd takes their derivatives."""
 
-from __future__ import annotations
-
 import torch
 
 from snugfit.plugin import OpCall

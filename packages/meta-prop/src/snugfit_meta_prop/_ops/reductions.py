@@ -1,7 +1,5 @@
 """Reductions: the kept dimensions are independent, and along a reduced one partial results combine."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,8 @@ from typing import Any
 
 import torch
 
-from snugfit.internal.operators import HALF, Emit, dense_strides, infer
+from snugfit.internal.layouts import HALF, dense_strides
+from snugfit.internal.operators import Emit, infer
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._tables.axes import RULES, Apply, add_into, again, dims_of, rule
 from snugfit_meta_prop._tables.costs import (
@@ -26,9 +25,6 @@ from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, S
 from snugfit_meta_prop._tables.operators import entry, operators
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 @dataclass(frozen=True)
@@ -227,9 +223,6 @@ RULES.update(dict.fromkeys(_COMBINED, _reduction))
 rule("prod.dim_int nansum.default median.dim count_nonzero.dim_IntList")(_reduction)
 
 
-# Costs
-
-
 _WIDENS_HALF_ON_CPU = set(operators("mean linalg_vector_norm"))
 _SUMS = set(operators("sum.default sum.dim_IntList"))
 _WANTS_CONTIGUOUS = set(operators("max.default min.default aminmax"))
@@ -337,9 +330,6 @@ def _logsumexp_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 def _counted_beyond_traced(call: OpCall, largest: TensorMetadata) -> int:
     """The ties are counted in int64."""
     return 2 * largest.numel
-
-
-# Derivatives
 
 
 @derivative("mean.default mean.dim")

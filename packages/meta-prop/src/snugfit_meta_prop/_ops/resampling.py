@@ -1,21 +1,18 @@
 """Upsampling, grid sampling and patches, and their gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from snugfit.internal.operators import Emit, is_channels_last, is_contiguous, is_dense_channels_last
+from snugfit.internal.layouts import is_channels_last, is_contiguous, is_dense_channels_last
+from snugfit.internal.operators import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._ops.pooling import image_copies
 from snugfit_meta_prop._tables.axes import Apply, again, first_input, resizing, rule
 from snugfit_meta_prop._tables.costs import TEMPORARIES, Outputs, copies, perhaps
 from snugfit_meta_prop._tables.operators import entry
 from snugfit_meta_prop._tables.windows import with_argument
-
-# Axes
 
 
 @rule("upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward")
@@ -87,9 +84,6 @@ def exact_factors(
         exact = not rest and not factor & (factor - 1) and not named.get("align_corners")
         if exact and (not scales or scales[at] in (None, factor)):
             yield at + 2, factor, (reach, reach) if reach else None
-
-
-# Costs
 
 
 @entry(TEMPORARIES, "_upsample_bilinear2d_aa _upsample_bicubic2d_aa")

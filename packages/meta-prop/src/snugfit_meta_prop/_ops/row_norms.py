@@ -1,7 +1,5 @@
 """Layer and RMS norm. Each derivative gives the input's gradient apart from the parameters', a reduction."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit.internal.operators import HALF, Emit, is_fused_rms_norm
+from snugfit.internal.backends import is_fused_rms_norm
+from snugfit.internal.layouts import HALF
+from snugfit.internal.operators import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, TensorMetadata
 from snugfit_meta_prop._tables.axes import again, first_input, places, rule, summed
 from snugfit_meta_prop._tables.costs import (
@@ -40,9 +40,6 @@ from snugfit_meta_prop._tables.operators import entry, operators
 aten = torch.ops.aten
 
 
-# Axes
-
-
 @rule("native_layer_norm.default _fused_rms_norm.default")
 def _rows_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     return first_input(call, output, range(output.ndim - len(call["normalized_shape"])))
@@ -69,9 +66,6 @@ def _rows_backward_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 @rule("layer_norm.default rms_norm.default")
 def _over_last_dims_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     return first_input(call, output, range(output.ndim - len(call["normalized_shape"])))
-
-
-# Costs
 
 
 @entry(WORK, "layer_norm.default")
@@ -140,9 +134,6 @@ entry(
     FLOPS,
     [*operators("layer_norm rms_norm native_layer_norm.default _fused_rms_norm.default"), *_ROW_GRADIENTS],
 )(normalising_flops)
-
-
-# Derivatives
 
 
 @derivative("layer_norm.default")

@@ -1,14 +1,13 @@
 """Sorts, scans, searches and Fourier transforms: operators that need all of one dimension."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from snugfit.internal.operators import Emit, is_contiguous
+from snugfit.internal.layouts import is_contiguous
+from snugfit.internal.operators import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._ops.reductions import MOST_BLOCKS, extreme_value
 from snugfit_meta_prop._ops.softmax import along_one_dim
@@ -17,9 +16,6 @@ from snugfit_meta_prop._tables.costs import TEMPORARIES, Guess, Outputs, copies,
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 @rule("topk.default")
@@ -51,9 +47,6 @@ def _topk_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     state = [(output, loses), (output._replace(dtype=torch.int64), 0)]
     reduction = Reduction(state, merge, lambda emit, state: tuple(state))
     yield Axis(source.shape[dim], [Along(dim)], None, apply, reduction, positional=True)
-
-
-# Costs
 
 
 @entry(TEMPORARIES, "sort.default sort.stable")

@@ -1,23 +1,19 @@
 """Operators that write to the places that an index or a mask names."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from snugfit.internal.operators import HALF, Emit, is_contiguous
+from snugfit.internal.layouts import HALF, is_contiguous
+from snugfit.internal.operators import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._tables.axes import again, broadcast, dims_of, rule
 from snugfit_meta_prop._tables.costs import BEYOND_TRACED, TEMPORARIES, Outputs, copies, perhaps
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 @rule("index_add.default")
@@ -76,9 +72,6 @@ def _scatter_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
         dim = call["dim"] % output.ndim
         yield Axis(output.shape[dim], [Along(dim), None, None], Along(dim), apply, positional=True)
-
-
-# Costs
 
 
 _MASKS = (torch.bool, torch.uint8)

@@ -1,7 +1,5 @@
 """Views, rearrangements, and operators that make a tensor from nothing."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import accumulate, product
@@ -20,9 +18,6 @@ from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, S
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
-
-
-# Axes
 
 
 @rule("slice_scatter.default select_scatter.default")
@@ -181,9 +176,6 @@ def _arange_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield Axis(output.numel, [], Along(0), apply, positional=True)
 
 
-# Costs
-
-
 @entry(TEMPORARIES, "unfold_backward.default")
 def _unfold_backward_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """It numbers the places along its dimension."""
@@ -221,9 +213,6 @@ def _roll_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 def _overlaps_beyond_traced(call: OpCall, largest: TensorMetadata) -> int:
     """It numbers the elements of the storage, and counts how often each is read."""
     return largest.numel * (16 + 2 * largest.dtype.itemsize)
-
-
-# Derivatives
 
 
 # Each join lists its pieces anew, so planning would take quadratic time. This many become one piece.

@@ -1,12 +1,10 @@
 """Softmax, and the other operators that work along one dimension and divide along the rest."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
 
-from snugfit.internal.operators import is_contiguous, is_dense
+from snugfit.internal.layouts import is_contiguous, is_dense
 from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
 from snugfit_meta_prop._tables.axes import dims_of, first_input, rule
 from snugfit_meta_prop._tables.costs import (
@@ -19,8 +17,6 @@ from snugfit_meta_prop._tables.costs import (
     perhaps,
 )
 from snugfit_meta_prop._tables.operators import entry
-
-# Axes
 
 
 @rule("_softmax_backward_data.default _log_softmax_backward_data.default _safe_softmax.default")
@@ -35,8 +31,6 @@ def _along_one_dim_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 def along_one_dim(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     return first_input(call, output, set(range(output.ndim)) - set(dims_of(call["dim"], output.ndim)))
 
-
-# Costs
 
 entry(FLOPS, "softmax log_softmax _softmax _log_softmax _safe_softmax")(normalising_flops)
 

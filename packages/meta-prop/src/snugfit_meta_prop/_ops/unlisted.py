@@ -2,13 +2,11 @@
 take nothing or only contiguous copies. `tests/test_operator_sweep.py` measures each. Any other is a guess.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
-from snugfit.internal.graphs import is_foreign
+from snugfit.internal.effects import is_foreign
 from snugfit.internal.operators import output_device
 from snugfit.plugin import OpCall
 from snugfit_meta_prop._ops.elementwise import promoted

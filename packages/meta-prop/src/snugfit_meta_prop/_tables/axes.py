@@ -1,7 +1,5 @@
 """The table that the rules are filed in, and the helpers that they share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any

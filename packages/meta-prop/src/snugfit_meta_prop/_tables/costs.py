@@ -1,7 +1,5 @@
 """The tables of what a call costs, and the copies that kernels of every family make of their operands."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 
 from snugfit.internal.calls import uses_tf32
 from snugfit.internal.devices import card_of
-from snugfit.internal.operators import HALF, is_contiguous
+from snugfit.internal.layouts import HALF, is_contiguous
 from snugfit.plugin import OpCall, Rates, TensorMetadata
 
 Outputs = Sequence[TensorMetadata]

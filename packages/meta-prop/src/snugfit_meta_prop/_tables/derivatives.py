@@ -1,7 +1,5 @@
 """The table of derivatives, and what an entry is given."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Groups of operators that several tables are keyed by."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar

@@ -1,22 +1,15 @@
 """What each of torch's attention backends allocates, and what it saves for a backward pass."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import compress
 
 import torch
 
+from snugfit.internal.backends import attention_backend, attention_result
 from snugfit.internal.devices import Settings, card_of
-from snugfit.internal.operators import (
-    HALF,
-    attention_backend,
-    attention_result,
-    has_strides,
-    infer,
-    is_contiguous,
-)
+from snugfit.internal.layouts import HALF, has_strides, is_contiguous
+from snugfit.internal.operators import infer
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._tables.costs import Perhaps, copies, perhaps, wide_itemsize

@@ -1,16 +1,15 @@
 """The workspace of a convolution or of one of its gradients on CUDA."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from snugfit.internal.backends import uses_cudnn
 from snugfit.internal.calls import uses_tf32
 from snugfit.internal.devices import card_of, is_real
-from snugfit.internal.operators import HALF, channels_last_strides, dense_strides, memory_order, uses_cudnn
+from snugfit.internal.layouts import HALF, channels_last_strides, dense_strides, memory_order
 from snugfit.plugin import TensorMetadata
 from snugfit_meta_prop._ops.libraries.cudnn import Convolution, Product, asked_workspace
 from snugfit_meta_prop._ops.libraries.onednn import padded_bytes

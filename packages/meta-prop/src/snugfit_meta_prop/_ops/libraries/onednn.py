@@ -1,14 +1,12 @@
 """The workspaces of oneDNN's convolutions. It does not say in advance, so they are fitted to measurements."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from snugfit.internal.operators import HALF, is_channels_last
+from snugfit.internal.layouts import HALF, is_channels_last
 from snugfit.plugin import TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 
