@@ -16,10 +16,8 @@ _FEWEST_ROWS = 8192
 
 
 def _replace(match: Match) -> Any:
-    source, dtypes = (
-        match.value(match["input"]),
-        {match.value(each).dtype for each in match.node.all_input_nodes},
-    )
+    source = match.value(match["input"])
+    dtypes = {match.value(each).dtype for each in match.node.all_input_nodes}
     width = source.shape[-1]
     if len(match["shape"]) != 1 or source.numel < _FEWEST_ROWS * width:
         return None

@@ -19,12 +19,10 @@ _TF32X3_SHARE = 0.14
 
 
 def _replace(match: Match) -> Any:
-    source, right, bias, is_linear = (
-        match["source"],
-        match["right"],
-        match["bias"],
-        match["linear"] is not None,
-    )
+    source = match["source"]
+    right = match["right"]
+    bias = match["bias"]
+    is_linear = match["linear"] is not None
     result, matrix = match.value(match.node), match.value(right)
     if not has_linear_kernel(result.dtype, result.device.type) or not on_meta(result).is_contiguous():
         return None

@@ -107,10 +107,8 @@ def plan(
     It needs no weights and no GPU.
     """
     call = model, size, inputs, dtype, device, train, ignore_max, trust
-    request, budget = (
-        opt.request_from(*call, optimizer=optimizer, outputs=outputs, card=card),
-        opt.checked_budget(budget),
-    )
+    request = opt.request_from(*call, optimizer=optimizer, outputs=outputs, card=card)
+    budget = opt.checked_budget(budget)
     _check_size(device_memory, "--device-memory")
     deliver(lambda: _work("plan", request, budget, device_memory, code), as_json, html, model)
 

@@ -56,10 +56,8 @@ class TritonGradient:
         for tile in choose_gradient_tiles(problem, wanted):
             counts = _tile_counts(problem, tile)
             summed_tiles = math.prod(each for each, summed in zip(counts, sums, strict=True) if summed)
-            programs, steps = (
-                math.prod(sizes[:-2]) * math.prod(counts) // summed_tiles,
-                sharing * summed_tiles,
-            )
+            programs = math.prod(sizes[:-2]) * math.prod(counts) // summed_tiles
+            steps = sharing * summed_tiles
             splits = splits or max(min(_ENOUGH_PROGRAMS // programs, steps // _FEWEST_STEPS), 1)
             fixed = (*shared, sharing, steps, splits, count, int(wanted), *sums, *_tiling(problem, tile))
             launches.append(Launch(programs * splits, fixed, tile.warps, tile.stages))

@@ -93,13 +93,11 @@ class StepPlans:
     def __init__(
         self, step: TrainingStep, device: torch.device, budget: int | None, fuse: bool, compile: bool
     ) -> None:
-        self._step, self._device, self._budget, self._fuse, self._compile = (
-            step,
-            device,
-            budget,
-            fuse,
-            compile,
-        )
+        self._step = step
+        self._device = device
+        self._budget = budget
+        self._fuse = fuse
+        self._compile = compile
         self._forward, facts = prepared(step.forward, device, fuse)
         self.unknown = facts.unknown
         inputs: Any = self._forward.find_nodes(op="placeholder")
@@ -215,10 +213,8 @@ class StepPlans:
         early = self._may_be_early and [(v.numel, v.dtype.is_floating_point) for v in values] == [(1, True)]
         graph = self._step.differentiate(self._forward, roots, divided=divided, early=early)
         if again:
-            turn, output = (
-                next(node for node in graph.nodes if node.target is give_results),
-                graph.output_node(),
-            )
+            turn = next(node for node in graph.nodes if node.target is give_results)
+            output = graph.output_node()
             output.args, turn.args = (output.args[0][len(turn.args) :],), ()  # type: ignore[index]
             prune(graph)
         facts, random = prepared_joint(graph, self._device, self._fuse), number_random_nodes(graph)

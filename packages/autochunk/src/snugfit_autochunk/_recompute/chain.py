@@ -128,10 +128,8 @@ class Chain:
             yield (number, 0), times
         plain = link.saved_sets[0]
         if start + 2 <= end and plain.forward is not None:
-            opening, passed = (
-                self._time(*self._forward(plain.forward, start, end)),
-                np.zeros(len(self._limits)),
-            )
+            opening = self._time(*self._forward(plain.forward, start, end))
+            passed = np.zeros(len(self._limits))
             for k in range(start + 2, min(end, start + LONGEST_REVISIT) + 1):
                 passed += self._time(*self._forward(self._links[k - 1].passing, k - 1, end))
                 times = _with_less(passed + self._best[k, end], self._cells(plain.saved_bytes))

@@ -187,10 +187,8 @@ class _Estimate:
             assert place is not None
             body = body + self._pieces.nbytes(whole, place, region.extent, 0)
             per_trip = per_trip + self._pieces.write_seconds(whole, place, region.extent)
-        offset, hoisted = (
-            schedule.live[region.start] - schedule.live[region.end],
-            self._hoisted[:length].max(),
-        )
+        offset = schedule.live[region.start] - schedule.live[region.end]
+        hoisted = self._hoisted[:length].max()
         needs = np.maximum(fixed + np.maximum(body, self._finishing), hoisted) + offset
         seconds = self._once_seconds + self._trips * per_trip
         # A write may lag by one piece only, so a piece is at least as long as the halo.

@@ -70,11 +70,9 @@ def problem_of(
     pinned: Mapping[str, ShardingSpec],
     factors: Mapping[str, float],
 ) -> ShardingProblem:
-    read, whole, idle = (
-        {NodeInfo(node).state for node in flow.inputs},
-        ShardingSpec.replicated(len(mesh.shape)),
-        0,
-    )
+    read = {NodeInfo(node).state for node in flow.inputs}
+    whole = ShardingSpec.replicated(len(mesh.shape))
+    idle = 0
     for node in flow.kept_whole:
         if pinned.get(name := flow.parameters.get(node, ""), whole) != whole:
             raise SnugfitError(f"The call writes into or returns {name!r}, so that must be replicated.")

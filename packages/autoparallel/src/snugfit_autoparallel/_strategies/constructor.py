@@ -32,10 +32,8 @@ class StrategiesConstructor(Strategies):
         device: torch.device | str | None = None,
     ) -> None:
         self._model, links = plain_model(model), mesh_from(mesh)
-        pinned, target = (
-            pins_from(placements or {}, model, links),
-            None if device is None else torch.device(device),
-        )
+        pinned = pins_from(placements or {}, model, links)
+        target = None if device is None else torch.device(device)
         super().__init__(
             DataFlow(forward_trace(example_call(model, args, kwargs)), names_of(model), target), links, pinned
         )

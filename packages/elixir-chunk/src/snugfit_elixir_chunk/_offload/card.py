@@ -29,11 +29,9 @@ class OffloadedDevice:
         self, engine: Engine, problem: OffloadProblem, division: Division, trace: Trace, buffer_bytes: int
     ) -> None:
         self._engine, self._device, self._host = engine, problem.device, problem.host
-        self._choice, self._example, self._unverified = (
-            division.choice,
-            division.activations,
-            trace.unverified,
-        )
+        self._choice = division.choice
+        self._example = division.activations
+        self._unverified = trace.unverified
         self._buffer_bytes, self._input_bytes, self._beside_bytes = buffer_bytes, 0, 0
         self._most_bytes = problem.other_bytes + self._example.nbytes
         self._allowed_bytes, self._chunked_share = self._device.nbytes, 1.0

@@ -178,10 +178,8 @@ class Table:
             ~gradients_away / rates.down + ~values_away * (2 - self._has_master) / rates.up
         )
         self._by_cpu = (self._state > 0) * (touched / rates.cpu_update + bounced)
-        streamed, by_cpu = (
-            self._by_state(0.0, self._streamed * (self._state > 0)),
-            self._by_state(0.0, self._by_cpu),
-        )
+        streamed = self._by_state(0.0, self._streamed * (self._state > 0))
+        by_cpu = self._by_state(0.0, self._by_cpu)
         shared = streamed * by_cpu / np.maximum(streamed + by_cpu, 1e-30)
         self._update = shared + self._by_state(
             moved / rates.both_ways, moved / rates.both_ways * (self._state == 0)

@@ -72,10 +72,8 @@ class Tapes:
             workspace = 2 * saved + sum(map(self.size, (*call.inputs, *results)))
         args, kwargs = substitute((site.args, site.kwargs), fx.Node, lambda _: ...)
         function = with_copies(call.op, args, kwargs, ())
-        name, is_random_call = (
-            call.op.overloadpacket.__name__.strip("_"),
-            is_random(call.op, call.args, call.kwargs),
-        )
+        name = call.op.overloadpacket.__name__.strip("_")
+        is_random_call = is_random(call.op, call.args, call.kwargs)
         results = [each if 0 not in each.stride else dense_like(each) for each in results]
         taped = _Taped(
             name, by_autograd(function), results, work, saved, workspace, is_random_call=is_random_call

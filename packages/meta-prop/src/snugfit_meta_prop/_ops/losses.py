@@ -109,10 +109,8 @@ def _elementwise_loss_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     output, name = outputs[0], call.op.name()
     if len({tensor.dtype for tensor in call.inputs}) > 1:
         return [Guess(whole)] * 4
-    is_reduced, staging = (
-        call["reduction"] != 0,
-        [min(whole // 4, 1 << 22) + 512] * (output.device.type == "cuda"),
-    )
+    is_reduced = call["reduction"] != 0
+    staging = [min(whole // 4, 1 << 22) + 512] * (output.device.type == "cuda")
     # The losses of single elements are kept apart from the result only if the result is smaller.
     each = [whole // wide_itemsize(output) * output.dtype.itemsize] * is_reduced
     if "logits" in name:  # Its `log_sigmoid` has a second result, and wants a contiguous input.
@@ -193,10 +191,8 @@ def _soft_terms(chain: Composition, emit: Emitter, wide: torch.dtype) -> tuple[f
 
 def _logsumexp(emit: Emitter, scores: fx.Node, wider: torch.dtype) -> Linearised:
     """Along dimension 1. Rounding it to the scores' dtype would put one error into a whole row's gradient."""
-    result, dtype = (
-        emit(aten.logsumexp.default, emit.cast(scores, wider), [1], True),
-        emit.value(scores).dtype,
-    )
+    result = emit(aten.logsumexp.default, emit.cast(scores, wider), [1], True)
+    dtype = emit.value(scores).dtype
 
     def pull_back(cotangents: Gradients) -> Gradients:
         rounded = emit.cast(result, dtype)

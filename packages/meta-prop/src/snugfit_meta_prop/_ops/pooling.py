@@ -59,10 +59,8 @@ def _pool_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     named, first = call.named(), output.ndim - _spatial_rank(call)
     yield from first_input(call, output, range(first))
     for at, dim in enumerate(range(first, output.ndim)):
-        stride, padding = (
-            for_dim(named["stride"] or named["kernel_size"], at),
-            for_dim(named["padding"], at),
-        )
+        stride = for_dim(named["stride"] or named["kernel_size"], at)
+        padding = for_dim(named["padding"], at)
         reach = for_dim(named.get("dilation", 1), at) * (for_dim(named["kernel_size"], at) - 1)
         # Where there is padding or a ragged end, a slab must still hold one whole window.
         before = steps(reach + 1, stride) if padding or named["ceil_mode"] else 0

@@ -296,10 +296,8 @@ def _staging(call: OpCall, output: TensorMetadata) -> list[int]:
     """CUDA blocks that share an output meet in a buffer, once each thread has 256 values to reduce."""
     source, dims = call.inputs[0], call.named().get("dim")
     dims = [dims] if isinstance(dims, int) else dims
-    count, state = (
-        source.numel // max(output.numel, 1),
-        32 if call.op in _WIDE_STATE else max(wide_itemsize(output), source.dtype.itemsize),
-    )
+    count = source.numel // max(output.numel, 1)
+    state = 32 if call.op in _WIDE_STATE else max(wide_itemsize(output), source.dtype.itemsize)
     innermost = min(
         range(source.ndim), key=lambda dim: (source.shape[dim] < 2, source.stride[dim]), default=0
     )

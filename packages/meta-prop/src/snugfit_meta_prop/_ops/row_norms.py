@@ -119,10 +119,8 @@ def _rms_norm_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
 
 def _eager_rms_norm(call: OpCall) -> list[int]:
     source = call.inputs[0]
-    whole, rows = (
-        source.numel * wide_itemsize(source),
-        source.numel // max(math.prod(call["normalized_shape"]), 1),
-    )
+    whole = source.numel * wide_itemsize(source)
+    rows = source.numel // max(math.prod(call["normalized_shape"]), 1)
     weights = [each.numel * wide_itemsize(source) for each in call.inputs[1:] if each.dtype in HALF]
     more = [*[whole] * 2 * (source.dtype in HALF), *weights, *copies([source])]
     # With no weight, the squares may be freed before the result is made.

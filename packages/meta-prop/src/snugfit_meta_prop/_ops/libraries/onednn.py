@@ -82,10 +82,8 @@ def onednn_workspace(
     thin = (weight.shape[1] == 1 and not transposed) or (first_layer and 1 < max(kernel) <= 7)
     of_a_group = weight._replace(shape=(weight.shape[0] // groups, *weight.shape[1:]))
     blocked_weight = padded_bytes(weight, 16, (0,)) if thin else groups * padded_bytes(of_a_group, 16, (0, 1))
-    blocked_image, blocked_output = (
-        image.nbytes if first_layer and 1 < max(kernel) <= 7 else padded_bytes(image, 16),
-        padded_bytes(output, 16),
-    )
+    blocked_image = image.nbytes if first_layer and 1 < max(kernel) <= 7 else padded_bytes(image, 16)
+    blocked_output = padded_bytes(output, 16)
     pixels = math.prod(output.shape[2:])
     one_image = 4 * blocked_output // (output.shape[0] * output.dtype.itemsize)
     each_thread = (1 << 16) if half or (strided and dilated) else (1 << 15)
