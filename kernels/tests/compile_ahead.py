@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from snugfit_kernels._attention.gradients import pull_back
 from snugfit_kernels._common.triton_probe import probe_kernel
-from snugfit_kernels._optimizers.steps import adam_step, sgd_step
+from snugfit_kernels._optimizers.steps import optimizer_step
+from snugfit_kernels._optimizers.twins import Adam, Sgd
 
 SHARED_BYTES = {90: 227 * 1024, 80: 163 * 1024}
 ours = torch.ops.snugfit
@@ -60,13 +61,13 @@ def optimizers(dtype, full, length=4096, offset=0, number=1):
         torch.empty(offset + length, dtype=each, device="meta" if length > 2**20 else "cpu")[offset:]
         for each in (torch.float32, dtype)
     )
-    extra, rounded = (master, gradient) if full else (None, None)
+    extra, rounded = ([master], gradient) if full else ([], None)
     odd = number % 2 == 1
-    shared = {"rounded": rounded, "lr": number, "weight_decay": number - 1, "gradient_scale": number}
-    adam = {"step": number, "betas": (1 - 1 / number, 0.9), "eps": number, "decoupled": odd}
-    adam_step(master, gradient, master, master, extra, **adam, **shared)
-    sgd = {"first": odd, "momentum": number * full, "dampening": number - 1, "nesterov": odd}
-    sgd_step(master, gradient, extra, **sgd, **shared)
+    shared = {"rounded": rounded, "gradient_scale": number}
+    adam = Adam(number, number, 1 - 1 / number, 0.9, number, number - 1, odd)
+    optimizer_step(adam, master, gradient, master, master, *extra, **shared)
+    sgd = Sgd(odd, number, number * full, number - 1, odd, number - 1)
+    optimizer_step(sgd, master, gradient, *extra, **shared)
 
 
 def optimizers_compile_once():

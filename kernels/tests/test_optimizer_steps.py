@@ -1,4 +1,4 @@
-"""adam_step and sgd_step against torch.optim, by each route."""
+"""optimizer_step against torch.optim, by each route."""
 
 import contextlib
 import itertools
@@ -14,24 +14,24 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 from snugfit_kernels._optimizers import steps
-from snugfit_kernels._optimizers.steps import adam_step, sgd_step
-from snugfit_kernels._optimizers.twins import adam_twin, sgd_twin
+from snugfit_kernels._optimizers.steps import optimizer_step
+from snugfit_kernels._optimizers.twins import Adam, Sgd, adam_twin, sgd_twin
 
 bf16, fp16, fp32, fp64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 ADAM = {"lr": 0.03, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "decoupled": False}
 SGD = {"lr": 0.03, "momentum": 0, "dampening": 0, "nesterov": False, "weight_decay": 0}
-# The function, its number of state tensors, and its options.
+# The rule, its number of state tensors, and its options.
 RULES = {
-    "adam": (adam_step, 2, ADAM),
-    "adam with a penalty": (adam_step, 2, ADAM | {"weight_decay": 0.1, "eps": 0.01}),
-    "adam without averages": (adam_step, 2, ADAM | {"betas": (0.0, 0.0)}),
-    "adamw": (adam_step, 2, ADAM | {"weight_decay": 0.1, "decoupled": True}),
-    "amsgrad": (adam_step, 3, ADAM | {"betas": (0.3, 0.5), "weight_decay": 0.1, "decoupled": True}),
-    "sgd": (sgd_step, 0, SGD | {"weight_decay": 0.1, "dampening": 0.5}),
-    "dampened": (sgd_step, 1, SGD | {"momentum": 0.9, "dampening": 0.3}),
-    "nesterov": (sgd_step, 1, SGD | {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
+    "adam": (Adam, 2, ADAM),
+    "adam with a penalty": (Adam, 2, ADAM | {"weight_decay": 0.1, "eps": 0.01}),
+    "adam without averages": (Adam, 2, ADAM | {"betas": (0.0, 0.0)}),
+    "adamw": (Adam, 2, ADAM | {"weight_decay": 0.1, "decoupled": True}),
+    "amsgrad": (Adam, 3, ADAM | {"betas": (0.3, 0.5), "weight_decay": 0.1, "decoupled": True}),
+    "sgd": (Sgd, 0, SGD | {"weight_decay": 0.1, "dampening": 0.5}),
+    "dampened": (Sgd, 1, SGD | {"momentum": 0.9, "dampening": 0.3}),
+    "nesterov": (Sgd, 1, SGD | {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
 }
-STATE = {adam_step: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), sgd_step: ("momentum_buffer",)}
+STATE = {Adam: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), Sgd: ("momentum_buffer",)}
 # Length, dtypes of the master, the gradient and the rounded weights, and the gradient's scale.
 LAYOUTS = [
     (0, fp32, bf16, bf16, 1),
@@ -47,14 +47,17 @@ GUARD = 7.0
 
 
 def take_step(rule, number, master, gradient, state, rounded=None, scale=1.0, call=operator.call):
-    function, _, options = RULES[rule]
-    count = {"step": number} if function is adam_step else {"first": number == 1}
-    call(function, master, gradient, *state, rounded=rounded, gradient_scale=scale, **count, **options)
+    kind, _, options = RULES[rule]
+    options = dict(options)
+    if kind is Adam:
+        options["beta1"], options["beta2"] = options.pop("betas")
+    numbers = kind(number if kind is Adam else number == 1, **options)
+    call(optimizer_step, numbers, master, gradient, *state, rounded=rounded, gradient_scale=scale)
 
 
 def reference(rule, weight):
-    function, count, options = RULES[rule]
-    if function is sgd_step:
+    rule_class, count, options = RULES[rule]
+    if rule_class is Sgd:
         return torch.optim.SGD([weight], **options, foreach=False)
     options = dict(options)
     kind = torch.optim.AdamW if options.pop("decoupled") else torch.optim.Adam
@@ -91,7 +94,7 @@ def route(request, monkeypatch):
 @pytest.mark.parametrize("rule", RULES)
 def test_steps_equal_torch_optim(rule, route):
     torch.manual_seed(0)
-    function, count, _ = RULES[rule]
+    rule_class, count, _ = RULES[rule]
     for length, dtype, gradient_dtype, rounded_dtype, scale in LAYOUTS:
         if route.name == "interpreter" and dtype == fp64:
             continue  # no kernel takes it
@@ -99,7 +102,7 @@ def test_steps_equal_torch_optim(rule, route):
             rounded_dtype = fp16  # the interpreter does not round to bfloat16 as a card does
         weight = torch.randn(length, dtype=dtype)
         optimizer, master = reference(rule, weight), guarded(weight, 1, route.device)
-        blank = torch.full_like(weight, 0 if function is adam_step else math.nan)
+        blank = torch.full_like(weight, 0 if rule_class is Adam else math.nan)
         state = [guarded(blank, offset, route.device) for offset in (3, 0, 6)[:count]]
         rounded = rounded_dtype and guarded(blank.to(rounded_dtype), 5, route.device)
         for number in (1, 2, 3):
@@ -109,7 +112,7 @@ def test_steps_equal_torch_optim(rule, route):
             gradient = guarded(values, number, route.device)
             route.step(rule, number, master, gradient, state, rounded, scale)
             assert torch.equal(gradient.cpu(), values)
-        expected = [weight, *(optimizer.state[weight][name] for name in STATE[function][:count])]
+        expected = [weight, *(optimizer.state[weight][name] for name in STATE[rule_class][:count])]
         for got, wanted in zip([master, *state], expected, strict=True):
             tolerance = 2 * torch.finfo(dtype).eps
             size = wanted.abs().max().item() if length else 0

@@ -14,7 +14,8 @@ from snugfit_kernels import attention_workspace, dense_copy
 from snugfit_kernels._attention.gradients import pull_back
 from snugfit_kernels._common import switch as _switch
 from snugfit_kernels._gradients.scale import scale_
-from snugfit_kernels._optimizers.steps import adam_step, sgd_step
+from snugfit_kernels._optimizers.steps import optimizer_step
+from snugfit_kernels._optimizers.twins import Adam, Sgd
 
 triton = pytest.importorskip("triton")
 ours = torch.ops.snugfit
@@ -82,9 +83,8 @@ def cross_entropy(x):
 
 def optimizers(x):
     master, gradient, *state = x(4, 37).abs()
-    shared = {"lr": 0.1, "weight_decay": 0.1, "gradient_scale": 0.5}
-    adam_step(master, gradient, *state, step=2, betas=(0.9, 0.99), eps=1e-8, decoupled=True, **shared)
-    sgd_step(master, gradient, state[0], first=False, momentum=0.9, dampening=0, nesterov=True, **shared)
+    optimizer_step(Adam(2, 0.1, 0.9, 0.99, 1e-8, 0.1, True), master, gradient, *state, gradient_scale=0.5)
+    optimizer_step(Sgd(False, 0.1, 0.9, 0, True, 0.1), master, gradient, state[0], gradient_scale=0.5)
     return master, state
 
 

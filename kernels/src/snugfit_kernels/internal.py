@@ -11,4 +11,5 @@ from snugfit_kernels._gradients.windows import (
     is_thin_volume,
     works_channels_last,
 )
-from snugfit_kernels._optimizers.steps import adam_step, sgd_step
+from snugfit_kernels._optimizers.steps import optimizer_step
+from snugfit_kernels._optimizers.twins import Adam, Sgd

@@ -82,11 +82,7 @@ def _output_layouts(
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    signature: Signature,
-    given: tuple[Layout, ...],
-    wanted: Wanted,
-    wide: bool,
-    target: Target,
+    signature: Signature, given: tuple[Layout, ...], wanted: Wanted, wide: bool, target: Target
 ) -> tuple[list[Layout], TritonGradient | BlockwiseGradient | None]:
     outputs = _output_layouts(signature, given, wanted, wide)
     extras = (*given, *outputs)
@@ -98,12 +94,12 @@ def _new(like: Tensor, layouts: Sequence[Layout]) -> tuple[Tensor, ...]:
 
 
 def _run(wanted: Wanted, wide: bool, operands: Sequence[Any]) -> tuple[Tensor, ...]:
-    gradient, query, key, value, biases, keep, saved, fill, scale = operands
-    layouts, route = _plan(*_layouts(operands), wanted, wide, Target.now(query.device.type))
-    outputs = _new(query, layouts)
+    gradient, *tensors, saved, fill, scale = operands
+    layouts, route = _plan(*_layouts(operands), wanted, wide, Target.now(gradient.device.type))
+    outputs = _new(gradient, layouts)
     if route is None:
         return tuple(each.zero_() for each in outputs)
-    route.run(gradient, query, key, value, biases, keep, saved, fill, scale, outputs)
+    route.run(gradient, Arguments._make([*tensors, fill, scale]), saved, outputs)
     return outputs
 
 

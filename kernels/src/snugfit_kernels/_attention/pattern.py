@@ -174,14 +174,8 @@ class _Attention:
         for mask, kept in scores.keeps:
             mask = mask if kept else edit(aten.logical_not.default, mask)
             keep = mask if keep is None else edit(aten.logical_and.default, keep, mask)
-        fused = edit(
-            torch.ops.snugfit.attention.default,
-            *operands,
-            biases,
-            keep,
-            scores.fill,
-            float(scores.scale * scale),
-        )
+        numbers = scores.fill, float(scores.scale * scale)
+        fused = edit(torch.ops.snugfit.attention.default, *operands, biases, keep, *numbers)
         return edit.reshape(fused, result.shape)
 
     def _without_scale(self, query: fx.Node) -> tuple[fx.Node, float]:

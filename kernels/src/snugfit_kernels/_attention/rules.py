@@ -53,11 +53,8 @@ def _by_query(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 def _by_key(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     for from_end, size, places in _of_scores(call, call["gradient"]):
-        yield (
-            _added_up(call, size, places)
-            if from_end == -2
-            else Axis(size, places, Along(output.ndim + from_end))
-        )
+        own = Along(output.ndim + from_end)
+        yield _added_up(call, size, places) if from_end == -2 else Axis(size, places, own)
 
 
 def _by_bias(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:

@@ -45,12 +45,8 @@ def cross_entropy_workspace(shape: Sizes, dtype: torch.dtype, is_gradient: bool,
 
 
 def weighing_workspace(count: int, device_type: str) -> int:
-    dtypes = (torch.bool, torch.int64)
-    return (
-        sum(allocated_bytes(count, dtype, device_type) for dtype in dtypes)
-        + 512 * (device_type != "cpu")
-        + 64
-    )
+    columns = sum(allocated_bytes(count, dtype, device_type) for dtype in (torch.bool, torch.int64))
+    return columns + 512 * (device_type != "cpu") + 64
 
 
 def _in_tiles(dtype: torch.dtype, device_type: str) -> bool:
@@ -149,19 +145,11 @@ def _gradient(
 
 
 def _check(logits: Tensor, labels: Tensor, *by_row: Tensor) -> None:
-    if (
-        logits.ndim != 2
-        or logits.shape[1] == 0
-        or any(t.shape != logits.shape[:1] for t in (labels, *by_row))
-    ):
+    if logits.ndim != 2 or not logits.shape[1] or any(t.shape != logits.shape[:1] for t in (labels, *by_row)):
         shapes = ", ".join(str(tuple(each.shape)) for each in (logits, labels, *by_row))
         raise ValueError(f"cross-entropy needs logits (N, C) with C > 0, and the rest (N,), got {shapes}.")
     wide = wide_dtype(logits.dtype)
-    if (
-        logits.dtype not in FLOAT_DTYPES
-        or labels.dtype != torch.int64
-        or any(t.dtype != wide for t in by_row)
-    ):
+    if logits.dtype not in FLOAT_DTYPES or labels.dtype != torch.int64 or {t.dtype for t in by_row} - {wide}:
         dtypes = ", ".join(str(each.dtype) for each in (logits, labels, *by_row))
         raise TypeError(
             f"cross-entropy needs floating logits, int64 labels and the rest {wide}, got {dtypes}."

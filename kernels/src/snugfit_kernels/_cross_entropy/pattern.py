@@ -52,9 +52,8 @@ def _fuse(match: Match) -> fx.Node | None:
         source = match(move.target, source, *move.args[1:], **move.kwargs)
     rows = match.reshape(match.permute(source, _classes_last(scores)), [labels.numel, classes])
     flat = match.reshape(named["target"], [labels.numel])
-    losses = match(ours.cross_entropy_rows.default, rows, flat, 1.0 - smoothing, smoothing / classes, False)[
-        0
-    ]
+    on, off = 1.0 - smoothing, smoothing / classes
+    losses = match(ours.cross_entropy_rows.default, rows, flat, on, off, False)[0]
     # A loop ends before its total is read. Putting that off lets a second loss share the logits' loop.
     match.postpone()
     return _total(match, losses, flat, classes, named, match.value(match.node))
@@ -103,12 +102,7 @@ def _is_over_classes(match: Match, log_softmax: Any, moves: list[fx.Node]) -> bo
 
 
 def _total(
-    edit: Match,
-    losses: fx.Node,
-    labels: fx.Node,
-    classes: int,
-    named: dict[str, Any],
-    result: TensorMetadata,
+    edit: Match, losses: fx.Node, labels: fx.Node, classes: int, named: dict[str, Any], result: TensorMetadata
 ) -> fx.Node:
     wide = torch.promote_types(result.dtype, torch.float32)
     weighing = labels, named["weight"] and edit.cast(named["weight"], wide), classes, named["ignore_index"]
@@ -120,11 +114,8 @@ def _total(
             counted = edit(aten.ne.Scalar, labels, named["ignore_index"])
         else:
             one = edit(aten.full.default, [1], 1, dtype=wide, device=result.device)
-            counted = edit(
-                ours.weigh_labels.default,
-                edit(aten.expand.default, one, [edit.value(labels).numel]),
-                *weighing,
-            )
+            ones = edit(aten.expand.default, one, [edit.value(labels).numel])
+            counted = edit(ours.weigh_labels.default, ones, *weighing)
         total = edit(aten.div.Tensor, total, edit(aten.sum.default, counted, dtype=wide))
     return edit.reshape(edit.cast(total, result.dtype), result.shape)
 

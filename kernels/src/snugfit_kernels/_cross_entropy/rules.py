@@ -1,6 +1,7 @@
 """Cross-entropy's axes, costs and derivative."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,15 +17,14 @@ def _weighing_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     yield Axis(output.numel, [Along(0), Along(0), None][: len(call.inputs)], Along(0))
 
 
-def _on_classes(emit: Any, call: OpCall, named: dict[str, Any], part: Part, **changes: Any) -> Any:
+def _on_classes(call: OpCall, emit: Any, named: dict[str, Any], part: Part, **changes: Any) -> Any:
     return again(emit, call.op, named, labels=emit(aten.sub.Tensor, named["labels"], part.start), **changes)
 
 
 def _axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     """Along the classes, a running total is rescaled whenever a row's highest logit rises."""
 
-    def apply(emit: Any, named: dict[str, Any], part: Part) -> Any:
-        return _on_classes(emit, call, named, part, partial=True)
+    apply = partial(_on_classes, call, partial=True)
 
     def merge(emit: Any, state: Sequence[Any], piece: Sequence[Any]) -> None:
         picked, highest, total = state
@@ -48,11 +48,11 @@ def _axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 
 def _gradient_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    def apply(emit: Any, named: dict[str, Any], part: Part) -> Any:
-        return _on_classes(emit, call, named, part)
 
     yield Axis(output.shape[0], [Along(0)] * 5, Along(0))
-    yield Axis(output.shape[1], [Along(1), *[None] * 4], Along(1), apply, positional=True)
+    yield Axis(
+        output.shape[1], [Along(1), *[None] * 4], Along(1), partial(_on_classes, call), positional=True
+    )
 
 
 def _cost(call: OpCall, result: TensorMetadata, rates: Rates) -> Cost:

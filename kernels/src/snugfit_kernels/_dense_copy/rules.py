@@ -21,15 +21,10 @@ def _replace(match: Match) -> Any:
     steps = [step for size, step in zip(source.shape, source.stride, strict=True) if size > 1]
     if source.device.type != "cuda" or source.nbytes < _SMALLEST_BYTES or 1 not in steps[:-1]:
         return None
-    if node.target in _COPY_FIRST:
-        return match(
-            node.target, match(ours.dense_copy.default, match["source"]), *node.args[1:], **node.kwargs
-        )
-    return (
-        match(ours.dense_copy.default, match["source"])
-        if on_meta(match.value(node)).is_contiguous()
-        else None
-    )
+    if node.target not in _COPY_FIRST and not on_meta(match.value(node)).is_contiguous():
+        return None
+    copy = match(ours.dense_copy.default, match["source"])
+    return match(node.target, copy, *node.args[1:], **node.kwargs) if node.target in _COPY_FIRST else copy
 
 
 def _axes(call: OpCall, result: TensorMetadata) -> Iterator[Axis]:

@@ -8,13 +8,10 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._common.operator import define
+from snugfit_kernels._common.sizes import wide_dtype
 from snugfit_kernels._gradients.image_layouts import dense, empty, lies_channels_last
 
 aten = torch.ops.aten
-
-
-def _wide(source: Tensor) -> torch.dtype:
-    return torch.promote_types(source.dtype, torch.float32)
 
 
 def _last(source: Tensor, per_sample: bool) -> bool:
@@ -29,7 +26,7 @@ def _as_batch(tensor: Tensor, last: bool, per_sample: bool) -> Tensor:
 
 def _per_channel(source: Tensor, values: Tensor, per_sample: bool) -> Tensor:
     """A value for each channel of `_as_batch`, from one for each group or each channel."""
-    values = values.to(_wide(source))
+    values = values.to(wide_dtype(source.dtype))
     if not per_sample:
         return values.contiguous()
     batch, width = source.shape[0], source.shape[1] // values.shape[-1]
@@ -41,7 +38,9 @@ def _moments(source: Tensor, groups: int | None) -> tuple[Tensor, Tensor]:
     per_sample = groups is not None
     batch = _as_batch(source, _last(source, per_sample), per_sample)
     # The CPU answers in the dtype of the running statistics.
-    running = [None, None] if source.is_cuda else batch.new_zeros(2, batch.shape[1], dtype=_wide(source))
+    running = (
+        [None, None] if source.is_cuda else batch.new_zeros(2, batch.shape[1], dtype=wide_dtype(source.dtype))
+    )
     mean, variance = aten.batch_norm_update_stats.default(batch, *running, 0.0)
     if groups is None:
         return variance, mean
@@ -117,7 +116,7 @@ def _input_gradient(
     totals = totals if weight is None else totals.mul_(weight)
     totals = totals.view(2, *mean.shape, -1).mean(-1) if per_sample else totals
     slope, offset = totals.mul_(scale).div_(-count)
-    wide = dense(source, _last(source, per_sample)).to(_wide(source))
+    wide = dense(source, _last(source, per_sample)).to(wide_dtype(source.dtype))
     result = _normalise(wide, variance, mean, slope, offset, eps)
     del wide
     scale = _per_channel(source, scale, per_sample).view(-1, source.shape[1])
@@ -131,7 +130,9 @@ def _like_source(source: Tensor, mean: Tensor) -> Tensor:
 
 def _pair(source: Tensor, groups: int | None) -> tuple[Tensor, Tensor]:
     shape = (source.shape[1],) if groups is None else (source.shape[0], groups)
-    return source.new_empty(shape, dtype=_wide(source)), source.new_empty(shape, dtype=_wide(source))
+    return source.new_empty(shape, dtype=wide_dtype(source.dtype)), source.new_empty(
+        shape, dtype=wide_dtype(source.dtype)
+    )
 
 
 define("norm_moments(Tensor source, int? groups) -> (Tensor, Tensor)", _moments, _pair)

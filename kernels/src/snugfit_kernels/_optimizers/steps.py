@@ -17,77 +17,44 @@ from snugfit_kernels._common.switch import UnlessItFails, uses_triton
 from snugfit_kernels._optimizers.torch_private import cpu_fused_adam, cpu_fused_sgd
 from snugfit_kernels._optimizers.twins import Adam, Sgd, adam_twin, sgd_twin
 
+State = Sequence[Tensor]
+
 _TILE = 1024  # not tuned
 # On one core of an AMD EPYC, AdamW with bfloat16 gradients and weights takes 2.3 ns an element in blocks of
 # 2**15, 2.1 of 2**17, 1.7 of 2**18 to 2**20, and 1.9 of 2**22.
 _CPU_BLOCK_PER_THREAD = 2**18
 
 
-def adam_step(
+def optimizer_step(
+    rule: Adam | Sgd,
     master: Tensor,
     gradient: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    max_exp_avg_sq: Tensor | None = None,
-    *,
+    *state: Tensor,
     rounded: Tensor | None = None,
-    step: int,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-    decoupled: bool,
-    gradient_scale: float,
+    gradient_scale: float = 1,
 ) -> None:
-    """`torch.optim.Adam`, or `AdamW` if `decoupled`. `step` counts from 1; `max_exp_avg_sq` means AMSGrad."""
-    state = [exp_avg, exp_avg_sq] + ([] if max_exp_avg_sq is None else [max_exp_avg_sq])
-    _check("adam_step", master, gradient, state, rounded)
-    if step < 1:
-        raise ValueError(f"adam_step counts steps from 1, got {step}. Count this step before the call.")
-    adam = Adam(step, lr, *betas, eps, weight_decay, decoupled)
-    if _takes_kernel(master):
-        decay = (0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1)
-        averaging = (betas[0], 1 - betas[0], betas[1], 1 - betas[1])
-        numbers = (gradient_scale, *decay, *averaging, adam.root_correction, eps, adam.step_size)
+    """Adam's `state` is its two averages, and for AMSGrad their maximum. SGD's is its momentum buffer."""
+    if isinstance(rule, Adam):
+        kernel, slots = "adam_kernel", 3
+        update = partial(cpu_fused_adam if master.is_cpu else adam_twin, rule)
+        if rule.step < 1:
+            raise ValueError(f"Adam counts steps from 1, got {rule.step}. Count this step before the call.")
+    else:
+        kernel, slots = "sgd_kernel", 1
+        update = partial(cpu_fused_sgd if master.is_cpu else sgd_twin, rule)
+        if rule.momentum and not state:
+            raise ValueError(f"SGD needs a momentum_buffer for a momentum of {rule.momentum}, got none.")
+        state = state if rule.momentum else ()
+    _check(type(rule).__name__, master, gradient, state, rounded)
+    if uses_triton(master.device.type) and master.dtype == torch.float32:
         with UnlessItFails():
-            _launch("adam_kernel", gradient, (master, exp_avg, exp_avg_sq, max_exp_avg_sq, rounded), numbers)
+            written = (master, *state, *[None] * (slots - len(state)), rounded)
+            _launch(kernel, gradient, written, (gradient_scale, *rule.kernel_arguments))
             return
-    update = partial(cpu_fused_adam if master.is_cpu else adam_twin, adam)
     _in_blocks(update, master, gradient, state, rounded, gradient_scale)
 
 
-def sgd_step(
-    master: Tensor,
-    gradient: Tensor,
-    momentum_buffer: Tensor | None = None,
-    *,
-    rounded: Tensor | None = None,
-    first: bool,
-    lr: float,
-    momentum: float,
-    dampening: float,
-    nesterov: bool,
-    weight_decay: float,
-    gradient_scale: float,
-) -> None:
-    """`torch.optim.SGD`. `first` says that the buffer holds no value yet. Without momentum it is not used."""
-    if not momentum:
-        momentum_buffer = None
-    elif momentum_buffer is None:
-        raise ValueError(f"sgd_step needs a momentum_buffer for a momentum of {momentum}, got None.")
-    state = [] if momentum_buffer is None else [momentum_buffer]
-    _check("sgd_step", master, gradient, state, rounded)
-    if _takes_kernel(master):
-        numbers = (gradient_scale, weight_decay, momentum, 1 - dampening, lr, first, nesterov)
-        with UnlessItFails():
-            _launch("sgd_kernel", gradient, (master, momentum_buffer, rounded), numbers)
-            return
-    sgd = Sgd(first, lr, momentum, dampening, nesterov, weight_decay)
-    update = partial(cpu_fused_sgd if master.is_cpu else sgd_twin, sgd)
-    _in_blocks(update, master, gradient, state, rounded, gradient_scale)
-
-
-def _check(name: str, master: Tensor, gradient: Tensor, state: list[Tensor], rounded: Tensor | None) -> None:
+def _check(name: str, master: Tensor, gradient: Tensor, state: State, rounded: Tensor | None) -> None:
     """The fused routes trust sizes and dtypes, and would write past the end of a short tensor."""
     tensors = [master, gradient, *state] + ([] if rounded is None else [rounded])
     common_device(name, tensors)
@@ -106,17 +73,13 @@ def _check(name: str, master: Tensor, gradient: Tensor, state: list[Tensor], rou
         raise TypeError(f"{name} rounds to a floating dtype, got {rounded.dtype}.")
 
 
-def _takes_kernel(master: Tensor) -> bool:
-    return uses_triton(master.device.type) and master.dtype == torch.float32
-
-
 def _launch(
     kernel: str, gradient: Tensor, written: Sequence[Tensor | None], numbers: Sequence[float]
 ) -> None:
-    from snugfit_kernels._optimizers import triton_kernels as _triton_optimizer_steps
+    from snugfit_kernels._optimizers import triton_kernels
 
     if length := len(gradient):
-        launch = getattr(_triton_optimizer_steps, kernel)[(-(-length // _TILE),)]
+        launch = getattr(triton_kernels, kernel)[(-(-length // _TILE),)]
         with torch.cuda.device_of(gradient):  # Triton launches on the current device
             # Triton would compile again for an int, such as a weight decay of 0.
             launch(gradient, *written, length, *map(float, numbers), _TILE)
@@ -128,7 +91,7 @@ def _in_blocks(
     update: Callable[..., None],
     master: Tensor,
     gradient: Tensor,
-    state: list[Tensor],
+    state: State,
     rounded: Tensor | None,
     scale: float,
 ) -> None:

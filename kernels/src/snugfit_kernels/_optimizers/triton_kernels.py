@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator, no-untyped-call"
-"""The Triton kernels of `adam_step` and `sgd_step`, for float32 masters.
+"""The Triton kernels of `optimizer_step`, for float32 masters.
 
 They are compiled once for each choice of dtypes and of optional tensors. Pieces of a flat buffer start
 anywhere, so no pointer is specialised on its alignment: six would make 64 variants.

@@ -53,23 +53,14 @@ def _work(command: str, *args: Any, **kwargs: Any) -> Report:
 
 
 @app.command()
+@opt.with_request()
 def estimate(
-    model: opt.Model,
-    card: opt.Card = None,
+    request: opt.Request,
     device_memory: opt.DeviceMemory = None,
     check: Annotated[
         bool | None,
         Option("--check/--no-check", help="Check all advice by planning, or none.", show_default="if quick"),
     ] = None,
-    size: opt.Sizes = None,
-    inputs: opt.Inputs = None,
-    dtype: opt.Dtype = None,
-    device: opt.Device = None,
-    train: opt.Train = False,
-    optimizer: opt.Optimizer = None,
-    outputs: opt.Outputs = None,
-    ignore_max: opt.IgnoreMax = False,
-    trust: opt.Trust = False,
     as_json: opt.Json = False,
     html: opt.Html = None,
 ) -> None:
@@ -77,28 +68,17 @@ def estimate(
 
     It itemises the memory and gives a line to paste. It needs no weights and no GPU.
     """
-    call = model, size, inputs, dtype, device, train, ignore_max, trust
-    request = opt.request_from(*call, optimizer=optimizer, outputs=outputs, card=card)
     _check_size(device_memory, "--device-memory")
-    deliver(lambda: _work("estimate", request, device_memory, check), as_json, html, model)
+    deliver(lambda: _work("estimate", request, device_memory, check), as_json, html, request.model)
 
 
 @app.command()
+@opt.with_request()
 def plan(
-    model: opt.Model,
+    request: opt.Request,
     budget: opt.Budget = "auto",
-    card: opt.Card = None,
     device_memory: opt.DeviceMemory = None,
     code: opt.Code = False,
-    size: opt.Sizes = None,
-    inputs: opt.Inputs = None,
-    dtype: opt.Dtype = None,
-    device: opt.Device = None,
-    train: opt.Train = False,
-    optimizer: opt.Optimizer = None,
-    outputs: opt.Outputs = None,
-    ignore_max: opt.IgnoreMax = False,
-    trust: opt.Trust = False,
     as_json: opt.Json = False,
     html: opt.Html = None,
 ) -> None:
@@ -106,41 +86,32 @@ def plan(
 
     It needs no weights and no GPU.
     """
-    call = model, size, inputs, dtype, device, train, ignore_max, trust
-    request = opt.request_from(*call, optimizer=optimizer, outputs=outputs, card=card)
     budget = opt.checked_budget(budget)
     _check_size(device_memory, "--device-memory")
-    deliver(lambda: _work("plan", request, budget, device_memory, code), as_json, html, model)
+    deliver(lambda: _work("plan", request, budget, device_memory, code), as_json, html, request.model)
 
 
 @app.command()
+@opt.with_request("card", "optimizer")
 def run(
-    model: opt.Model,
+    request: opt.Request,
     budget: opt.Budget = "auto",
     random_weights: Annotated[
         bool, Option("--random-weights", help="Do not fetch or load pretrained weights.")
     ] = False,
     code: opt.Code = False,
-    size: opt.Sizes = None,
-    inputs: opt.Inputs = None,
-    dtype: opt.Dtype = None,
-    device: opt.Device = None,
-    train: opt.Train = False,
-    outputs: opt.Outputs = None,
-    ignore_max: opt.IgnoreMax = False,
-    trust: opt.Trust = False,
     as_json: opt.Json = False,
     html: opt.Html = None,
 ) -> None:
     """Compare eager and fitted runs: memory, time and error."""
-    call = model, size, inputs, dtype, device, train, ignore_max, trust
-    request, budget = opt.request_from(*call, outputs=outputs), opt.checked_budget(budget)
-    deliver(lambda: _work("run", request, budget, not random_weights, code), as_json, html, model)
+    budget = opt.checked_budget(budget)
+    deliver(lambda: _work("run", request, budget, not random_weights, code), as_json, html, request.model)
 
 
 @app.command()
+@opt.with_request("optimizer")
 def limit(
-    model: opt.Model,
+    request: opt.Request,
     budget: Annotated[
         str, Option(metavar="SIZE", help="What a call may allocate beyond weights and inputs, as in 3GiB.")
     ],
@@ -153,28 +124,18 @@ def limit(
     confirm: Annotated[
         bool, Option("--confirm", help="Really run both lengths, measured, and on CUDA under a memory cap.")
     ] = False,
-    card: opt.Card = None,
-    size: opt.Sizes = None,
-    inputs: opt.Inputs = None,
-    dtype: opt.Dtype = None,
-    device: opt.Device = None,
-    train: opt.Train = False,
-    outputs: opt.Outputs = None,
-    ignore_max: opt.IgnoreMax = False,
-    trust: opt.Trust = False,
     as_json: opt.Json = False,
 ) -> None:
     """Find the longest input that fits, eager and fitted."""
-    call = model, size, inputs, dtype, device, train, ignore_max, trust
-    request = opt.request_from(*call, outputs=outputs, card=card)
     _check_size(budget, "--budget")
     names = (along or "").replace(",", " ").split()
     deliver(lambda: _work("limit", request, budget, names, confirm), as_json)
 
 
 @app.command()
+@opt.with_request("outputs", device=(opt.DeviceKind, "cuda"))
 def shard(
-    model: opt.Model,
+    request: opt.Request,
     mesh: Annotated[str, Option(metavar="SHAPE", help="The devices along each axis, as in 8 or 2x4.")],
     budget: Annotated[
         str | None, Option(metavar="SIZE", help="All tensors on one device.", show_default="no limit")
@@ -182,26 +143,16 @@ def shard(
     device_memory: Annotated[
         str | None, Option(metavar="SIZE", help="Take the budget from each card's size.", show_default=False)
     ] = None,
-    card: opt.Card = None,
     save: Annotated[
         Path | None, Option(metavar="PATH", help="Write the plan, for snugfit.shard.", show_default=False)
     ] = None,
-    size: opt.Sizes = None,
-    inputs: opt.Inputs = None,
-    dtype: opt.Dtype = None,
-    device: Annotated[str, Option(metavar="KIND", help="The kind to plan for: cuda or cpu.")] = "cuda",
-    train: opt.Train = False,
-    optimizer: opt.Optimizer = None,
-    ignore_max: opt.IgnoreMax = False,
-    trust: opt.Trust = False,
     as_json: opt.Json = False,
 ) -> None:
     """Plan a model over a mesh of devices.
 
     It needs no weights and no GPU.
     """
-    call = model, size, inputs, dtype, device, train, ignore_max, trust
-    request, shape = opt.request_from(*call, optimizer=optimizer, card=card), parse_mesh(mesh)
+    shape = parse_mesh(mesh)
     _check_size(budget, "--budget")
     _check_size(device_memory, "--device-memory")
     check_writable(save, "--save")

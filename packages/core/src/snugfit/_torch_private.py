@@ -1,7 +1,7 @@
 """Torch's private interfaces, as the fitter uses them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,13 +12,8 @@ _C: Any = torch._C
 # A snapshot of a pool that does not exist lists no blocks, and so is quick. The numbers must be small ones,
 # which Python never frees: torch 2.11 drops a reference to each that it does not own.
 _NO_POOL = (255, 255)
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """A dispatch mode of the user's, such as a FLOP counter, should not see planning's meta tensors."""
-    with _disable_current_modes():
-        yield
+unobserved: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+"""A dispatch mode of the user's, such as a FLOP counter, should not see planning's meta tensors."""
 
 
 def is_transformed() -> bool:
@@ -168,3 +163,19 @@ def onednn_takes(half: torch.dtype) -> bool:
     return bool(
         onednn._is_mkldnn_fp16_supported() if half is torch.float16 else onednn._is_mkldnn_bf16_supported()
     )
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """`handle(op, args, kwargs)` runs in place of each operator that autograd passes down."""
+
+    def __init__(self, handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operator imports dynamo, which takes a second.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})

@@ -184,11 +184,8 @@ class RecordedCall:
             return None
         inputs = list(map([*tensors, *self._constants].__getitem__, self._places))
         # A new gradient counts against the budget; one that is added to an old one does not.
-        return (
-            inputs
-            if self._gradients in (None, self._gradients and list(map(gradient_state, inputs)))
-            else None
-        )
+        is_same = self._gradients is None or self._gradients == list(map(gradient_state, inputs))
+        return inputs if is_same else None
 
     def bind(self, call: Call) -> list[torch.Tensor] | None:
         inputs = self._inputs(call)

@@ -11,13 +11,9 @@ import torch
 import torch.utils.checkpoint
 from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode_stack,
-)
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from snugfit.internal.calls import Fetched, Switch, ThreadPatch
+from snugfit.internal.calls import DispatchMode, Fetched, Switch, ThreadPatch
 from snugfit.plugin import TensorMetadata
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -25,6 +21,9 @@ _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
+without_torch_function, without_dispatch = _C.DisableTorchFunction, _C._DisableTorchDispatch
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+"""Composite operators such as `linear` reach a dispatch mode whole, and grad mode still reads true."""
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 _NO_STORAGE = "this tensor has no data while snugfit traces the model"
 _NO_POINTER = (_NO_STORAGE, "Cannot access data pointer of Tensor", "its data is not allocated yet")
@@ -77,19 +76,7 @@ def function_of(context: Any) -> Any:
     return context._forward_cls
 
 
-class DispatchMode(TorchDispatchMode):
-    def __init__(self, handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._handle = handle
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise the first operator imports dynamo, which takes a second.
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return self._handle(func, args, kwargs or {})
-
+class RecordingMode(DispatchMode):
     @contextmanager
     def wrapped_by(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
         handle = self._handle
@@ -108,11 +95,6 @@ class DispatchMode(TorchDispatchMode):
         """Runs a composite operator's own code, so that autocast and this mode see what it calls."""
         with _C._RestorePythonTLSSnapshot(), self:
             return op._op_dk(_COMPOSITE, *args, **kwargs)
-
-
-def below_autograd() -> AbstractContextManager[None]:
-    """Composite operators such as `linear` reach a dispatch mode whole, and grad mode still reads true."""
-    return _C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return]
 
 
 def autocasts_inside(op: Any) -> bool:
@@ -165,14 +147,6 @@ class WayOut:
             for device, enabled in autocast.items():
                 torch.set_autocast_enabled(device, enabled)
             yield
-
-
-def without_torch_function() -> AbstractContextManager[None]:
-    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
-
-
-def without_dispatch() -> AbstractContextManager[None]:
-    return _C._DisableTorchDispatch()  # type: ignore[no-any-return]
 
 
 def without_data(cls: type[T], metadata: TensorMetadata, requires_grad: bool) -> T:

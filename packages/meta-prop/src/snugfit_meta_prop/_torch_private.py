@@ -1,12 +1,12 @@
 """Every use of torch's private interfaces in this package."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from snugfit.internal.calls import DispatchMode
 
 _C: Any = torch._C
 
@@ -23,26 +23,8 @@ def is_composite(op: Any) -> bool:
 
 def run_decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any], handle: Callable[..., Any]) -> Any:
     """Runs a composite operator, with `handle(op, args, kwargs)` in place of each operator that it calls."""
-    with _C._AutoDispatchBelowADInplaceOrView(), _Mode(handle):
+    with _C._AutoDispatchBelowADInplaceOrView(), DispatchMode(handle):
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def intercepted(handle: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """`handle(op, args, kwargs)` runs in place of each operator that autograd passes down."""
-    return _Mode(handle)
-
-
-class _Mode(TorchDispatchMode):
-    def __init__(self, handle: Callable[..., Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._handle = handle
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return self._handle(func, args, kwargs or {})
 
 
 @cache

@@ -31,11 +31,7 @@ class BlockwiseRoute:
         block = shrink_block((*problem.batch, problem.query_length), cost, limit_bytes)
         return cls(problem, block, dtype, cost(block) + SCALAR_BYTES)
 
-    def run(
-        self,
-        given: Arguments,
-        statistics: Sequence[Tensor] = (),
-    ) -> Tensor:
+    def run(self, given: Arguments, statistics: Sequence[Tensor] = ()) -> Tensor:
         problem = self.problem
         result = problem.new_output(given.query)
         output = problem.output.view(result)

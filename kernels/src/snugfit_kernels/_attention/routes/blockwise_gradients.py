@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._attention.blocks import Block, iterate_blocks, shrink_block, take
-from snugfit_kernels._attention.problem import AttentionProblem, Matrices, Wanted, round_fill
+from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Matrices, Wanted
 from snugfit_kernels._attention.routes.blockwise import mask_scores
 from snugfit_kernels._common.operator import shaped
 from snugfit_kernels._common.sizes import SCALAR_BYTES, Sizes, allocated_bytes, wide_dtype
@@ -40,24 +40,10 @@ class BlockwiseGradient:
             problem, wanted, block, cost(block) + SCALAR_BYTES + _sum_bytes(problem, block, device_type)
         )
 
-    def run(
-        self,
-        gradient: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        biases: list[Tensor],
-        keep: Tensor | None,
-        saved: list[Tensor],
-        fill: float,
-        scale: float,
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def run(self, gradient: Tensor, given: Arguments, saved: list[Tensor], outputs: Sequence[Tensor]) -> None:
         problem, wanted = self.problem, self.wanted
         gradient = problem.extras[0].view(gradient)
-        query, key, value = problem.query.view(query), problem.key.view(key), problem.value.view(value)
-        biases = [operand.view(bias) for operand, bias in zip(problem.biases, biases, strict=True)]
-        keep = None if keep is None or problem.keep is None else problem.keep.view(keep)
+        query, key, value, biases, keep, fill, scale = problem.seen(given)
         outputs = [each.view(output) for each, output in zip(_outputs(problem, wanted), outputs, strict=True)]
         # Every step writes into these, so that no operator allocates behind the plan's back.
         dtype = wide_dtype(problem.score_dtype)
@@ -65,7 +51,7 @@ class BlockwiseGradient:
             query.new_empty(math.prod(s), dtype=dtype) for s in _buffer_shapes(problem, wanted, self.block)
         ]
         filler, zero = query.new_zeros(2, dtype=dtype)
-        filler.fill_(round_fill(fill, problem.score_dtype))
+        filler.fill_(fill)
 
         sizes: Sizes = ()
         for block, is_first, is_last in self._blocks():
@@ -135,15 +121,8 @@ def _buffer_shapes(problem: AttentionProblem, wanted: Wanted, block: Sizes) -> l
     """Query, key, value, gradient, slopes, weights and offsets of one block, then the running totals."""
     keys, scores = (*block[:-1], problem.key_length), (*block, problem.key_length)
     key, value = (*keys, problem.head_size), (*keys, problem.value_size)
-    shapes = [
-        (*block, problem.head_size),
-        key,
-        value,
-        (*block, problem.value_size),
-        scores,
-        scores,
-        (*block, 1),
-    ]
+    query, gradient = (*block, problem.head_size), (*block, problem.value_size)
+    shapes = [query, key, value, gradient, scores, scores, (*block, 1)]
     if wanted < Wanted.QUERY:
         return [*shapes, tuple(map(min, problem.extras[-1].sizes, scores))]
     return [*shapes, key, value] if wanted is Wanted.KEY_AND_VALUE else shapes

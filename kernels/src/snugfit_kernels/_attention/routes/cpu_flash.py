@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugfit_kernels._attention.blocks import Block, count_in_block, iterate_blocks, shrink_block, take
 from snugfit_kernels._attention.problem import Arguments, AttentionProblem
-from snugfit_kernels._common.sizes import HALF_DTYPES, SCALAR_BYTES, Sizes
+from snugfit_kernels._common.sizes import SCALAR_BYTES, Sizes, wide_dtype
 from snugfit_kernels._torch_private import cpu_flash, cpu_flash_workspace
 
 # The kernel can only add a mask. Adding a fill equals writing it where the sum rounds to the fill itself:
@@ -24,7 +24,7 @@ class CpuFlashRoute:
 
     @staticmethod
     def supports(problem: AttentionProblem, fill: float) -> bool:
-        wide = _wide_dtype(problem)
+        wide = wide_dtype(problem.dtype)
         return (
             problem.head_size == problem.value_size
             and torch.promote_types(problem.score_dtype, wide) == wide
@@ -81,7 +81,9 @@ class CpuFlashRoute:
         leading = (0,) * (len(self.problem.batch) - 2)
         operands = self.problem.query, self.problem.key, self.problem.value
         query, key, value = (
-            (tensor if operand.is_row_major() else _dense_copy(tensor))[leading].expand(*batch, -1, -1)
+            (tensor if operand.is_row_major() else tensor.new_empty(tensor.shape).copy_(tensor))[
+                leading
+            ].expand(*batch, -1, -1)
             for tensor, operand in zip((query, key, value), operands, strict=True)
         )
         if mask is None:
@@ -90,15 +92,6 @@ class CpuFlashRoute:
         # The kernel gives 0 for a row of -inf, where softmax gives NaN.
         blank = mask[leading].amax(-1, keepdim=True).isneginf()
         return result.masked_fill_(blank, torch.nan) if blank.any() else result
-
-
-def _dense_copy(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.shape).copy_(tensor)
-
-
-def _wide_dtype(problem: AttentionProblem) -> torch.dtype:
-    """The dtype that the kernel accumulates in."""
-    return torch.float32 if problem.dtype in HALF_DTYPES else problem.dtype
 
 
 def _mask_sizes(problem: AttentionProblem) -> Sizes:
@@ -110,7 +103,7 @@ def _mask_sizes(problem: AttentionProblem) -> Sizes:
 def _needs_building(problem: AttentionProblem) -> bool:
     if problem.keep is not None or len(problem.biases) > 1:
         return True
-    readable = problem.dtype, _wide_dtype(problem)
+    readable = problem.dtype, wide_dtype(problem.dtype)
     return any(bias.strides[-1] > 1 or bias.dtype not in readable for bias in problem.biases)
 
 
@@ -122,11 +115,8 @@ def _build_mask(
         return biases[0] if biases else None
     parts = biases if keep is None else [*biases, keep]
     shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
-    mask = parts[0].new_empty(shape, dtype=_wide_dtype(problem))
-    if biases:
-        mask.copy_(biases[0])
-    else:
-        mask.zero_()
+    mask = parts[0].new_empty(shape, dtype=wide_dtype(problem.dtype))
+    mask = mask.copy_(biases[0]) if biases else mask.zero_()
     for bias in biases[1:]:
         mask.add_(bias.to(mask.dtype))
     return mask if keep is None else torch.where(keep, mask, mask.new_full((), fill), out=mask)
@@ -139,13 +129,13 @@ def _staged_bytes(problem: AttentionProblem, block: Sizes) -> int:
         if not operand.is_row_major():
             total += count_in_block(operand, axes) * operand.dtype.itemsize
     if _needs_building(problem):
-        total += _mask_rows(problem, block) * _mask_sizes(problem)[-1] * _wide_dtype(problem).itemsize
+        total += _mask_rows(problem, block) * _mask_sizes(problem)[-1] * wide_dtype(problem.dtype).itemsize
     return total
 
 
 def _mask_scratch_bytes(problem: AttentionProblem, block: Sizes) -> int:
     """What a block's mask needs before and after the kernel: a cast, then each row's maximum and a flag."""
-    wide = _wide_dtype(problem)
+    wide = wide_dtype(problem.dtype)
     cast = sum(count_in_block(bias, block) for bias in problem.biases[1:] if bias.dtype != wide)
     return max(cast * wide.itemsize, _mask_rows(problem, block) * (wide.itemsize + 1))
 

@@ -107,11 +107,7 @@ class TritonRoute:
         launcher = Launcher("_attention.routes.triton_forward", "attention_kernel", launches)
         return cls(problem, arrangement, launcher, arrangement.workspace_bytes)
 
-    def run(
-        self,
-        given: Arguments,
-        statistics: Sequence[Tensor] = (),
-    ) -> Tensor:
+    def run(self, given: Arguments, statistics: Sequence[Tensor] = ()) -> Tensor:
         query, key, value, biases, keep, fill, scale = given
         output, masks = self.problem.new_output(query), self.arrangement.mask_tensors(biases, keep)
         tensors = (query, key, value, *masks, output, *(statistics or (None, None)))

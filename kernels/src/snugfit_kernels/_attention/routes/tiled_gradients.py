@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._attention.blocks import limit_bytes
-from snugfit_kernels._attention.problem import AttentionProblem, Wanted
+from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Wanted
 from snugfit_kernels._attention.routes.blockwise_gradients import BlockwiseGradient
 from snugfit_kernels._attention.routes.tiled import Arrangement
 from snugfit_kernels._attention.routes.tiles import Tile, choose_gradient_tiles
@@ -72,38 +72,22 @@ class TritonGradient:
         count = self.splits * math.prod(self.arrangement.problem.extras[-1].sizes) if self.summer else 0
         return self.arrangement.workspace_bytes + allocated_bytes(count, torch.float32, "cuda")
 
-    def run(
-        self,
-        gradient: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        biases: list[Tensor],
-        keep: Tensor | None,
-        saved: list[Tensor],
-        fill: float,
-        scale: float,
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def run(self, gradient: Tensor, given: Arguments, saved: list[Tensor], outputs: Sequence[Tensor]) -> None:
         with UnlessItFails():
-            masks = self.arrangement.mask_tensors(biases, keep)
-            self._launch((query, key, value, *masks, gradient, *saved), fill, scale, outputs)
+            inputs = (*given[:3], *self.arrangement.mask_tensors(given.biases, given.keep), gradient, *saved)
+            parts = (
+                [outputs[0].new_empty(self.splits * outputs[0].numel(), dtype=torch.float32)]
+                if self.summer
+                else outputs
+            )
+            self.launcher((*inputs, *parts), self.arrangement.rounded(given.fill), given.scale)
+            if self.summer:
+                self.summer((parts[0], outputs[0]))
             return
-        problem, where = self.arrangement.problem, query.device.type
-        twin = BlockwiseGradient.plan(
-            problem, self.wanted, where, limit_bytes(where, torch.get_num_threads())
-        )
-        twin.run(gradient, query, key, value, biases, keep, saved, fill, scale, outputs)
-
-    def _launch(
-        self, inputs: Sequence[Tensor | None], fill: float, scale: float, outputs: Sequence[Tensor]
-    ) -> None:
-        if self.summer is None:
-            self.launcher((*inputs, *outputs), self.arrangement.rounded(fill), scale)
-            return
-        partials = outputs[0].new_empty(self.splits * outputs[0].numel(), dtype=torch.float32)
-        self.launcher((*inputs, partials), self.arrangement.rounded(fill), scale)
-        self.summer((partials, outputs[0]))
+        inputs, parts, where = (), (), gradient.device.type
+        limit = limit_bytes(where, torch.get_num_threads())
+        twin = BlockwiseGradient.plan(self.arrangement.problem, self.wanted, where, limit)
+        twin.run(gradient, given, saved, outputs)
 
 
 def _tile_counts(problem: AttentionProblem, tile: Tile) -> tuple[int, int]:
@@ -111,9 +95,5 @@ def _tile_counts(problem: AttentionProblem, tile: Tile) -> tuple[int, int]:
 
 
 def _tiling(problem: AttentionProblem, tile: Tile) -> tuple[int, ...]:
-    return (
-        problem.query_length % tile.queries == 0,
-        problem.key_length % tile.keys == 0,
-        tile.queries,
-        tile.keys,
-    )
+    whole = problem.query_length % tile.queries == 0, problem.key_length % tile.keys == 0
+    return *whole, tile.queries, tile.keys

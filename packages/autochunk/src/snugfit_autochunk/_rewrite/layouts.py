@@ -13,19 +13,14 @@ from torch import fx
 from snugfit.internal.effects import has_effect
 from snugfit.internal.graphs import Editor
 from snugfit.internal.layouts import is_dense, memory_order, same_layout
-from snugfit.internal.operators import instances, substitute
+from snugfit.internal.operators import instances, operators, substitute
 from snugfit.plugin import GraphFacts, TensorMetadata
 from snugfit_autochunk._graphs import PlanInfo, written_storages
 from snugfit_autochunk._rewrite.copies import MAY_COPY, copy_explicitly
 
 aten = torch.ops.aten
 
-_READS_STRIDES = {
-    aten.as_strided.default,
-    aten.view.default,
-    aten.view.dtype,
-    aten.view_as_complex.default,
-}
+_READS_STRIDES = operators("as_strided.default view.default view.dtype view_as_complex.default")
 
 
 def keep_observed_copies(graph: fx.Graph, facts: GraphFacts) -> bool:

@@ -6,17 +6,12 @@ The search takes a result to be as large after a loop as without one, so it woul
 import torch
 from torch import fx
 
-from snugfit.internal.operators import positional
+from snugfit.internal.operators import operators, positional
 from snugfit.plugin import Match, Op, Rewrite
 
 aten = torch.ops.aten
 
-_LOSSES = {
-    aten.mse_loss.default,
-    aten.smooth_l1_loss.default,
-    aten.huber_loss.default,
-    aten.binary_cross_entropy.default,
-}
+_LOSSES = operators("mse_loss.default smooth_l1_loss.default huber_loss.default binary_cross_entropy.default")
 _UNREDUCED, _TOTALS = 0, {1: aten.mean.default, 2: aten.sum.default}
 
 

@@ -38,7 +38,7 @@ _METHODS = {
 }
 _ONLY_IF: dict[object, Callable[[fx.Node], bool]] = {
     # The model's own forward shares no object with this call, so it could not be given a shard's mask.
-    functional.dropout: lambda node: bool(node.kwargs.get("p") == 0),
+    functional.dropout: lambda node: bool(node.kwargs.get("p") == 0)
 }
 
 

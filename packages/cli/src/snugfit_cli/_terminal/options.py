@@ -1,7 +1,9 @@
 """The options that several commands share, and their checked form. Nothing here imports torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +12,8 @@ from typer import Argument, Option
 from snugfit import SnugfitError
 from snugfit.internal.text import parse_size
 from snugfit_cli._terminal.shapes import Input, parse_dtype, parse_input, parse_sizes
+
+Command = Callable[..., None]
 
 OPTIMIZERS = ("adamw", "adam", "sgd", "none")
 MODEL_FORMS = "file.py:factory, package.module:factory, hf:NAME, timm:NAME, torchvision:NAME or evoformer"
@@ -38,6 +42,7 @@ Device = Annotated[
     str | None,
     _option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.", show_default="cuda if there is one"),
 ]
+DeviceKind = Annotated[str, Option(metavar="KIND", help="The kind to plan for: cuda or cpu.")]
 Train = Annotated[bool, _option("--train", help="A training step: the forward and backward passes.")]
 Optimizer = Annotated[
     str | None,
@@ -96,19 +101,18 @@ class Request:
     card: str | None = None
 
 
-def request_from(
-    model: str,
-    sizes: list[str] | None,
-    inputs: list[str] | None,
-    dtype: str | None,
-    device: str | None,
-    train: bool,
-    ignore_max: bool,
-    trust_remote_code: bool,
-    *,
-    optimizer: str | None = None,
-    outputs: list[str] | None = None,
-    card: str | None = None,
+def _request(
+    model: Model,
+    card: Card = None,
+    size: Sizes = None,
+    inputs: Inputs = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    train: Train = False,
+    optimizer: Optimizer = None,
+    outputs: Outputs = None,
+    ignore_max: IgnoreMax = False,
+    trust: Trust = False,
 ) -> Request:
     """Checks all that can be checked before the seconds that importing torch takes."""
     if dtype is not None and "float" not in (dtype := parse_dtype(dtype, "--dtype")):
@@ -117,19 +121,32 @@ def request_from(
     if chosen not in OPTIMIZERS:
         raise SnugfitError(f"Unknown --optimizer {optimizer!r}. Choose from {', '.join(OPTIMIZERS)}.")
     fields = tuple(name for each in outputs or () for name in each.replace(",", " ").split())
-    return Request(
-        model=model,
-        sizes=parse_sizes(sizes or ()),
-        inputs=[parse_input(each) for each in inputs or ()],
-        dtype=dtype,
-        device=device,
-        train=train or chosen != "none",
-        optimizer=chosen,
-        outputs=fields or None,
-        ignore_max=ignore_max,
-        trust_remote_code=trust_remote_code,
-        card=card,
-    )
+    shapes = parse_sizes(size or ()), [parse_input(each) for each in inputs or ()]
+    train = train or chosen != "none"
+    return Request(model, *shapes, dtype, device, train, chosen, fields or None, ignore_max, trust, card)
+
+
+def with_request(*without: str, **others: tuple[Any, Any]) -> Callable[[Command], Command]:
+    """Gives a command the options of a `Request`, in place of its first parameter, which receives them.
+
+    `others` gives an option another annotation and default."""
+    shared = {name: each for name, each in signature(_request).parameters.items() if name not in without}
+    for name, (annotation, default) in others.items():
+        shared[name] = shared[name].replace(annotation=annotation, default=default)
+
+    def decorate(command: Command) -> Command:
+        @wraps(command, assigned=("__name__", "__doc__"))
+        def run(**given: Any) -> None:
+            command(_request(**{name: given.pop(name) for name in shared}), **given)
+
+        model, *options = shared.values()
+        own = list(signature(command).parameters.values())[1:]
+        parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in (model, *own, *options)]
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
 
 
 def checked_budget(budget: str) -> str:

@@ -130,9 +130,7 @@ def _on_meta(source: ModelSource, sizes: Mapping[str, int]) -> list[tuple[int | 
 
 
 def _as_sizes(
-    source: ModelSource,
-    own: Sequence[tuple[int | str, torch.Tensor]],
-    given: Sequence[_Given],
+    source: ModelSource, own: Sequence[tuple[int | str, torch.Tensor]], given: Sequence[_Given]
 ) -> dict[str, int] | None:
     """The source's own sizes that give these shapes, if any do. Its values and its maxima then still hold."""
     sizes: dict[str, int] = {}

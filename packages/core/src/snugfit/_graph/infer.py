@@ -12,7 +12,7 @@ from snugfit._graph.layouts import KEEPS_ELEMENTS, OUTPUT_LAYOUTS, attention_bac
 from snugfit._hardware.devices import CPU, META, concrete_device
 from snugfit._hardware.settings import Settings
 from snugfit._operators.lazy_views import LazyBits, lazy_bits
-from snugfit._operators.values import OpCall, TensorMetadata, instances, substitute
+from snugfit._operators.values import OpCall, TensorMetadata, instances, operators, substitute
 from snugfit._torch_private import plain_dispatch, storage_id
 
 
@@ -121,10 +121,6 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, *args: Any, **kwar
 
 _aten = torch.ops.aten
 _ON_META: dict[Any, Any] = {_aten._grouped_mm.default: _grouped_product}
-_FOLLOWS_FIRST_INPUT = {
-    _aten.copy_.default,
-    _aten.copy.default,
-    _aten.index.Tensor,
-    _aten.index_put.default,
-    _aten.index_put_.default,
-}
+_FOLLOWS_FIRST_INPUT = operators(
+    "copy_.default copy.default index.Tensor index_put.default index_put_.default"
+)

@@ -15,6 +15,7 @@ from snugfit._operators.values import (
     has_strides,
     is_contiguous,
     memory_order,
+    operators,
     substitute,
 )
 from snugfit._torch_private import attention_choice, onednn_takes, tensor_without_memory
@@ -238,26 +239,13 @@ def _contiguous(call: OpCall, output: TensorMetadata) -> TensorMetadata:
     return _laid_out(output, channels_last=False)
 
 
-CONVOLUTIONS = (
-    aten.conv1d.default,
-    aten.conv1d.padding,
-    aten.conv2d.default,
-    aten.conv2d.padding,
-    aten.conv3d.default,
-    aten.conv3d.padding,
-    aten.conv_transpose1d.default,
-    aten.conv_transpose2d.input,
-    aten.conv_transpose3d.input,
-    aten.convolution.default,
+CONVOLUTIONS = operators(
+    "conv1d.default conv1d.padding conv2d.default conv2d.padding conv3d.default conv3d.padding "
+    "conv_transpose1d.default conv_transpose2d.input conv_transpose3d.input convolution.default"
 )
 
 # The scalar that these return lies in the storage that held the loss of each element.
-KEEPS_ELEMENTS = (
-    aten.mse_loss.default,
-    aten.smooth_l1_loss.default,
-    aten.im2col.default,
-    aten.col2im.default,
-)
+KEEPS_ELEMENTS = operators("mse_loss.default smooth_l1_loss.default im2col.default col2im.default")
 
 OUTPUT_LAYOUTS: dict[Any, Callable[[OpCall, Any], Any]] = {
     aten.scaled_dot_product_attention.default: attention_result,

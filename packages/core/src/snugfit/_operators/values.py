@@ -13,6 +13,17 @@ from snugfit._python import objects
 _CONTAINERS, _SEQUENCES = (list, tuple, dict), (list, tuple)
 
 
+def operators(names: str) -> list[Any]:
+    """ATen overloads by name: "add.Tensor" is one, and "add" is all that neither write nor take `out=`."""
+    found = []
+    for name in names.split():
+        packet_name, _, overload = name.partition(".")
+        packet = getattr(torch.ops.aten, packet_name)
+        overloads = [getattr(packet, each) for each in ([overload] if overload else packet.overloads())]
+        found += [op for op in overloads if overload or not op._schema.is_mutable]
+    return found
+
+
 class TensorMetadata(NamedTuple):
     """All that decides how an operator treats a tensor, but for its values."""
 

@@ -16,11 +16,7 @@ _FURTHEST_BUDGET = 4
 
 
 def chart(
-    timelines: Mapping[str, Track],
-    budget: int | None,
-    *,
-    strip: Sequence[Span] = (),
-    small: bool = False,
+    timelines: Mapping[str, Track], budget: int | None, *, strip: Sequence[Span] = (), small: bool = False
 ) -> str:
     """Draws `timelines` over each other, in the classes that are their keys. `strip` runs under the first."""
     peak = max(each.peak_bytes for each in timelines.values())

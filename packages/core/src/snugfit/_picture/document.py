@@ -33,12 +33,7 @@ def page(picture: Picture, title: str) -> str:
 
 def fragment(picture: Picture, title: str, *, show_code: bool = False) -> str:
     """One element for another's page, such as a notebook. It has no ids, and its styles reach only itself."""
-    parts = [
-        *_header(picture, title),
-        *_timelines(picture),
-        *_tensors(picture),
-        *_code(picture, show_code),
-    ]
+    parts = [*_header(picture, title), *_timelines(picture), *_tensors(picture), *_code(picture, show_code)]
     # The other two classes stop a notebook from typesetting a name with dollar signs as mathematics.
     return _as_ascii(
         f'<div class="snugfit tex2jax_ignore mathjax_ignore"><style>{_style()}</style>{"".join(parts)}</div>'

@@ -29,9 +29,5 @@ class Budget:
         return max(int(hardware(device).free_bytes() * USABLE), 0) if self.is_auto else self.fixed_bytes
 
     @property
-    def is_min(self) -> bool:
-        return self.fixed_bytes is None and not self.is_auto
-
-    @property
     def hint(self) -> str:
         return "" if self.fixed_bytes is None else forgotten_unit_hint(self.given)

@@ -36,9 +36,7 @@ def picture_of(trace: Trace, fitted: FittedGraph | None = None) -> Picture:
         if loop.start_seconds is not None
     )
     return replace(
-        picture,
-        fitted=track if fitted.timeline else replace(track, columns=()),
-        regions=tuple(regions),
+        picture, fitted=track if fitted.timeline else replace(track, columns=()), regions=tuple(regions)
     )
 
 

@@ -11,6 +11,7 @@ from snugfit._python.objects import Fetched, Sealed
 from snugfit._python.patches import MODULE_CALLS, ThreadPatch, patched_names
 from snugfit._python.switches import Switch
 from snugfit._torch_private import (
+    DispatchMode,
     after_backward,
     allow_writes_with_gradients,
     has_storage,

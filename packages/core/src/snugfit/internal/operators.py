@@ -4,4 +4,4 @@ from snugfit._graph.autograd import Saved, apart, saved_by_autograd
 from snugfit._graph.infer import Inferred, MixedDevices, infer, meta_arguments, output_device
 from snugfit._operators.axes import Emit
 from snugfit._operators.einsum import einsum_labels
-from snugfit._operators.values import freeze, instances, named_arguments, positional, substitute
+from snugfit._operators.values import freeze, instances, named_arguments, operators, positional, substitute

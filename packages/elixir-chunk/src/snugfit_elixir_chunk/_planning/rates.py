@@ -4,20 +4,19 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from snugfit.internal.devices import Settings, TransferRates
 from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
-from snugfit_kernels.internal import adam_step
+from snugfit_kernels.internal import Adam, optimizer_step
 
 _RUNS = 3
 # In elements, of which the probe holds 16 bytes each on both sides. On the CPU the choice matters little.
 _LARGEST_PROBE = {"cuda": 1 << 23, "cpu": 1 << 18}
 _PROBE_SHARE = 128
-_SETTINGS: dict[str, Any] = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.0, "gradient_scale": 1.0}
+_ADAM = Adam(step=1, lr=1e-3, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.0, decoupled=True)
 
 
 def measure(device: torch.device, group: Group, budget_bytes: int) -> TransferRates:
@@ -54,18 +53,7 @@ def _measure_alone(device: torch.device, numel: int, settings: Settings) -> Tran
 
     def update(rows: tuple[torch.Tensor, ...]) -> Fence:
         gradient, rounded = rows[3].view(torch.bfloat16).chunk(2)
-        master, first, second = rows[:3]
-        adam_step(
-            master,
-            gradient,
-            first,
-            second,
-            rounded=rounded,
-            step=1,
-            betas=(0.9, 0.99),
-            decoupled=True,
-            **_SETTINGS,
-        )
+        optimizer_step(_ADAM, rows[0], gradient, *rows[1:3], rounded=rounded)
         return Fence()
 
     def update_on_cpu() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snugfit import SnugfitError
-from snugfit_kernels.internal import adam_step, sgd_step
+from snugfit_kernels.internal import Adam, Sgd, optimizer_step
 
 Rows = Mapping[str, torch.Tensor]
 """Pieces of "values", "gradients" and the rows of state, all on one device."""
@@ -19,39 +19,31 @@ Step = Callable[[Rows], None]
 class Rule:
     state: Callable[[Settings], tuple[str, ...]]
     """The rows that a parameter group needs, named as torch names them."""
-    step: Callable[[Settings, int, float], Step]
-    """From a group as it is now, the number of this step, and a factor for the gradients."""
+    numbers: Callable[[Settings, int], Adam | Sgd]
     has_step_count: bool
 
+    def step(self, group: Settings, number: int, factor: float) -> Step:
+        """From a group as it is now, the number of this step, and a factor for the gradients."""
+        numbers, names = self.numbers(group, number), self.state(group)
+        scale = -factor if group["maximize"] else factor
 
-def _master_and_rounded(rows: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:
-    return (rows["master"], rows["values"]) if "master" in rows else (rows["values"], None)
+        def step(rows: Rows) -> None:
+            master, rounded = (rows["master"], rows["values"]) if "master" in rows else (rows["values"], None)
+            state = (rows[name] for name in names)
+            optimizer_step(numbers, master, rows["gradients"], *state, rounded=rounded, gradient_scale=scale)
 
-
-def _adam(group: Settings, number: int, factor: float) -> Step:
-    settings: dict[str, Any] = {name: float(group[name]) for name in ("lr", "eps", "weight_decay")}
-    settings.update(betas=tuple(map(float, group["betas"])), decoupled=group["decoupled_weight_decay"])
-    settings.update(step=number, gradient_scale=-factor if group["maximize"] else factor)
-    names = ADAM.state(group)
-
-    def step(rows: Rows) -> None:
-        master, rounded = _master_and_rounded(rows)
-        adam_step(master, rows["gradients"], *(rows[name] for name in names), rounded=rounded, **settings)
-
-    return step
+        return step
 
 
-def _sgd(group: Settings, number: int, factor: float) -> Step:
-    settings: dict[str, Any] = {n: float(group[n]) for n in ("lr", "momentum", "dampening", "weight_decay")}
-    settings.update(first=number == 1, nesterov=group["nesterov"])
-    settings.update(gradient_scale=-factor if group["maximize"] else factor)
-    names = SGD.state(group)
+def _adam(group: Settings, number: int) -> Adam:
+    lr, eps, decay = (float(group[name]) for name in ("lr", "eps", "weight_decay"))
+    beta1, beta2 = map(float, group["betas"])
+    return Adam(number, lr, beta1, beta2, eps, decay, group["decoupled_weight_decay"])
 
-    def step(rows: Rows) -> None:
-        master, rounded = _master_and_rounded(rows)
-        sgd_step(master, rows["gradients"], *(rows[name] for name in names), rounded=rounded, **settings)
 
-    return step
+def _sgd(group: Settings, number: int) -> Sgd:
+    floats = {name: float(group[name]) for name in ("lr", "momentum", "dampening", "weight_decay")}
+    return Sgd(first=number == 1, nesterov=group["nesterov"], **floats)
 
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")

@@ -5,7 +5,7 @@ import importlib
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _C: Any = torch._C
 GET_DATA, SET_DATA = _C.TensorBase.data.__get__, _C.TensorBase.data.__set__
 GET_IS_META = _C.TensorBase.is_meta.__get__
+without_torch_function = _C.DisableTorchFunction
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 """What `nn.init.trunc_normal_` looks up in its module on each call, however it was itself imported."""
 
@@ -39,10 +40,6 @@ def unobserved() -> Iterator[None]:
         _C._DisableAutocast(),
     ):
         yield
-
-
-def without_torch_function() -> AbstractContextManager[None]:
-    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
 def is_meta(tensor: torch.Tensor) -> bool:

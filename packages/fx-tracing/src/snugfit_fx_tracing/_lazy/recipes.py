@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from snugfit import SnugfitError
+from snugfit.internal.calls import objects
 from snugfit_fx_tracing._lazy import _torch_private as private
 
 Span = tuple[int, int]
@@ -165,13 +166,8 @@ def replay(contents: StorageContents) -> torch.UntypedStorage:
 
 
 def _steps_behind(contents: StorageContents) -> list[InitStep]:
-    found: set[InitStep] = set()
-    pending = [contents]
-    while pending:
-        if (step := pending.pop().step) is not None and step not in found:
-            found.add(step)
-            pending += step.reads
-    return sorted(found, key=lambda step: step.time)
+    found = objects.reachable(contents.step, lambda step: [each.step for each in step.reads] if step else ())
+    return sorted(filter(None, found), key=lambda step: step.time)
 
 
 def _run(step: InitStep, storages: dict[_Key, torch.UntypedStorage]) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from snugfit import SnugfitError
+from snugfit.internal.calls import DispatchMode
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import ledger, operators
 from snugfit_fx_tracing._lazy.disguise import Disguise
 from snugfit_fx_tracing._lazy.recipes import InitStep, StorageContents, ViewLayout
-from snugfit_fx_tracing._torch_private import DispatchMode
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from snugfit.internal.layouts import is_contiguous
+from snugfit.internal.operators import operators
 from snugfit.plugin import TensorMetadata
 
 aten = torch.ops.aten
@@ -85,8 +86,7 @@ def _filled(value: Callable[[dict[str, Any]], Any]) -> Rule:
 
 
 def _table(*groups: tuple[str, Rule]) -> dict[Any, Rule]:
-    names = ((name.split("."), rule) for text, rule in groups for name in text.split())
-    return {getattr(getattr(aten, op), overload): rule for (op, overload), rule in names}
+    return {op: rule for names, rule in groups for op in operators(names)}
 
 
 CANONICAL = _table(
@@ -115,11 +115,8 @@ CANONICAL = _table(
 # Autocast changes nothing inside these, and they are worth keeping whole.
 WHOLE_UNDER_AUTOCAST = {
     *CANONICAL,
-    aten.batch_norm.default,
-    aten.contiguous.default,
-    aten.dropout.default,
-    aten.group_norm.default,
-    aten.layer_norm.default,
-    aten.log_softmax.int,
-    aten.softmax.int,
+    *operators(
+        "batch_norm.default contiguous.default dropout.default group_norm.default layer_norm.default "
+        "log_softmax.int softmax.int"
+    ),
 }

@@ -15,7 +15,15 @@ from snugfit.internal.calls import Fetched, storage_id
 from snugfit.internal.effects import NO_GRADIENT, is_foreign, is_random, written_arguments
 from snugfit.internal.graphs import NodeInfo, node_name
 from snugfit.internal.layouts import lazy_bits, lazy_bits_after
-from snugfit.internal.operators import Inferred, MixedDevices, infer, instances, named_arguments, substitute
+from snugfit.internal.operators import (
+    Inferred,
+    MixedDevices,
+    infer,
+    instances,
+    named_arguments,
+    operators,
+    substitute,
+)
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import source_line
@@ -36,21 +44,13 @@ from snugfit_fx_tracing._traced import (
 aten = torch.ops.aten
 
 MOST_NODES = 100_000
-_READS_VALUES = {
-    aten._local_scalar_dense.default,
-    aten.allclose.default,
-    aten.equal.default,
-    aten.is_nonzero.default,
-    aten.item.default,
-}
-_FAILS_ON_VALUES = {
-    aten.inverse.default,
-    aten.linalg_cholesky.default,
-    aten.linalg_eigh.default,
-    aten.linalg_inv.default,
-    aten.linalg_lu_factor.default,
-    aten.linalg_solve.default,
-}
+_READS_VALUES = operators(
+    "_local_scalar_dense.default allclose.default equal.default is_nonzero.default item.default"
+)
+_FAILS_ON_VALUES = operators(
+    "inverse.default linalg_cholesky.default linalg_eigh.default linalg_inv.default "
+    "linalg_lu_factor.default linalg_solve.default"
+)
 _RESOLVES = {aten.resolve_conj.default: 0, aten.resolve_neg.default: 1}
 _ATTENTION = {aten.scaled_dot_product_attention.default, aten.softmax.int}
 
@@ -71,7 +71,7 @@ class Recorder:
     """The model's code is running on real tensors, and nothing is recorded."""
 
     def __init__(self, name_of: Callable[[object], str | None]) -> None:
-        self.mode = private.DispatchMode(self._dispatch)
+        self.mode = private.RecordingMode(self._dispatch)
         self._precision = private.float32_precision()
         self._way_out = private.WayOut()
         self.outside = self._way_out.plainly
@@ -96,24 +96,25 @@ class Recorder:
 
     def interrupt(self, reason: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Called where `function(*args, **kwargs)` cannot be recorded."""
+        self._stop(NeedsValues(reason))
+
+    def _stop(self, stop: NeedsValues) -> None:
         self.stopped_at = self.stopped_at or self.place()
-        raise NeedsValues(reason)
+        raise stop
 
     def backward(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The call runs a backward pass of its own."""
         if kwargs.get("create_graph"):
             reason = "the call differentiates twice, so what leads up to that is not fitted,"
             return self.interrupt(reason, function, args, kwargs)
-        self.stopped_at = self.stopped_at or self.place()
-        raise Untraceable("the call runs a backward pass")
+        self._stop(Untraceable("the call runs a backward pass"))
 
     def make_real(self) -> None:
         """Turns each tensor that has been computed into its value."""
 
     def step_aside(self, reason: str) -> None:
         """Nothing of the call can be recorded from here on."""
-        self.stopped_at = self.stopped_at or self.place()
-        raise Untraceable(reason)
+        self._stop(Untraceable(reason))
 
     def share_with_numpy(self, tensor: torch.Tensor) -> None:
         """Python can change or read the memory of `tensor` with no operator."""
@@ -148,7 +149,7 @@ class Recorder:
             if (
                 question
                 and question.is_cheap(self._positions())
-                and all(leaf in self.values for leaf in question.leaves)
+                and self.values.keys() >= set(question.leaves)
             ):
                 self.guards.append((question, question.ask(self.values)))
                 return self.guards[-1][1]
@@ -246,8 +247,7 @@ class Recorder:
             return self.interrupt(f"{op} may raise an error that the model catches", op, args, kwargs)
         if private.float32_precision() != self._precision:
             if not self.runs_as_it_goes:
-                self.stopped_at = self.stopped_at or self.place()
-                raise Untraceable("the call switches TF32 on or off")
+                self.step_aside("the call switches TF32 on or off")
             return self.interrupt("the call switches TF32 on or off", op, args, kwargs)
         if op not in WHOLE_UNDER_AUTOCAST and private.autocasts_inside(op):
             return self.mode.decompose(op, args, kwargs)
@@ -278,9 +278,8 @@ class Recorder:
             return tensors[0]
         if op in CANONICAL:
             source = call.inputs[0] if call.inputs else found.output
-            if (
-                spelling := CANONICAL[op](named_arguments(op, args, kwargs), source, found.output)
-            ) is not None:
+            spelling = CANONICAL[op](named_arguments(op, args, kwargs), source, found.output)
+            if spelling is not None:
                 spellings = spelling if isinstance(spelling, list) else [spelling]
                 results = [self._emit(*each, self._infer(*each)[1], []) for each in spellings]
                 return results if isinstance(spelling, list) else results[0]

@@ -36,11 +36,7 @@ def _settings() -> Iterator[None]:
     tracing, ACTIVITY.tracing = ACTIVITY.tracing, True
     try:
         # A TorchScript fuser or Inductor would hand raw pointers to its own kernels.
-        with (
-            private.unfused_scripts(),
-            private.uncompiled(),
-            torch.set_grad_enabled(torch.is_grad_enabled()),
-        ):
+        with private.unfused_scripts(), private.uncompiled(), torch.set_grad_enabled(torch.is_grad_enabled()):
             yield
     finally:
         ACTIVITY.tracing = tracing

@@ -63,15 +63,13 @@ class TemplateWriter:
 
 def outputs_in(template: Any) -> set[int]:
     """The places of the graph's outputs that fill its holes."""
-    found, seen, waiting = set(), set(), [template]
-    while waiting:
-        if id(each := waiting.pop()) not in seen:
-            seen.add(id(each))
-            if type(each) is _Output:
-                found.add(each.index)
-            elif type(each) in (_New, objects.Contents):
-                waiting += (each.contents if type(each) is _New else each).values
-    return found
+
+    def parts(each: Any) -> Sequence[Any]:
+        return (
+            [each.contents] if type(each) is _New else each.values if type(each) is objects.Contents else ()
+        )
+
+    return {each.index for each in objects.reachable(template, parts) if type(each) is _Output}
 
 
 class TemplateReader:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from snugfit.internal.layouts import is_contiguous, is_dense, is_dense_channels_last
-from snugfit.internal.operators import infer, instances
+from snugfit.internal.operators import infer, instances, operators
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._tables.costs import BEYOND_TRACED
-from snugfit_meta_prop._tables.operators import entry, operators
+from snugfit_meta_prop._tables.operators import entry
 
 _MAY_TAKE_LESS = set(
     operators(

@@ -12,14 +12,14 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import plain_dispatch, storage_id
 from snugfit.internal.devices import META, Settings, hardware
 from snugfit.internal.effects import is_foreign
-from snugfit.internal.operators import infer, instances, meta_arguments, output_device, substitute
+from snugfit.internal.operators import infer, instances, meta_arguments, operators, output_device, substitute
 from snugfit.internal.plugins import manager
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._calls.seconds import flops_of, seconds_of
 from snugfit_meta_prop._ops.unlisted import usual_temporaries
 from snugfit_meta_prop._tables.costs import Guess, Perhaps, own_temporaries, transposing_tile
-from snugfit_meta_prop._tables.operators import is_pointwise, operators
+from snugfit_meta_prop._tables.operators import is_pointwise
 
 # A Python number becomes a tensor, then one of the right dtype, in the CPU allocator.
 _CPU_SCALAR_BYTES = 256

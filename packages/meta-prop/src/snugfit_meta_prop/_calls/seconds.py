@@ -9,13 +9,10 @@ import torch
 
 from snugfit.internal.devices import hardware
 from snugfit.internal.layouts import memory_order, span_bytes
+from snugfit.internal.operators import operators
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._tables.costs import FLOPS, WORK
-from snugfit_meta_prop._tables.operators import (
-    REDUCTIONS,
-    is_pointwise,
-    operators,
-)
+from snugfit_meta_prop._tables.operators import REDUCTIONS, is_pointwise
 
 
 def seconds_of(

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from snugfit.internal.calls import storage_id
+from snugfit.internal.calls import DispatchMode, storage_id
 from snugfit.internal.devices import META, Settings
 from snugfit.internal.effects import is_foreign, is_random, sibling, written_arguments
 from snugfit.internal.graphs import Emitter, NodeInfo
@@ -20,13 +20,12 @@ from snugfit.internal.operators import (
     instances,
     meta_arguments,
     named_arguments,
+    operators,
     output_device,
     substitute,
 )
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.spellings import SPELLINGS
-from snugfit_meta_prop._tables.operators import operators
 
 Cotangents = tuple[TensorMetadata | None, ...]
 
@@ -123,7 +122,7 @@ class _Recorder:
 
     def _steps(self, function: Callable[[], Any]) -> tuple[Any, list[fx.Node]]:
         before = len(self._emit.graph.nodes)
-        with private.intercepted(self._step):
+        with DispatchMode(self._step):
             result = function()
         return result, list(self._emit.graph.nodes)[before:]
 

@@ -9,9 +9,9 @@ from torch import fx
 
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import has_strides, is_contiguous, memory_order
-from snugfit.internal.operators import positional
+from snugfit.internal.operators import operators, positional
 from snugfit.plugin import TensorMetadata
-from snugfit_meta_prop._tables.operators import entry, operators
+from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
 Named = dict[str, Any]

@@ -11,13 +11,12 @@ from torch import fx
 from snugfit.internal.effects import is_foreign, is_random, written_arguments
 from snugfit.internal.graphs import Emitter, NodeInfo
 from snugfit.internal.layouts import has_strides, is_dense
-from snugfit.internal.operators import infer, instances, saved_by_autograd, substitute
+from snugfit.internal.operators import infer, instances, operators, saved_by_autograd, substitute
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.recording import Recording, recorded
 from snugfit_meta_prop._derivatives.spellings import filled, laid_out_like
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site
-from snugfit_meta_prop._tables.operators import operators
 
 aten = torch.ops.aten
 

@@ -85,9 +85,6 @@ def _attention_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     return attention_temporaries(call, outputs[0], attention_backend(call))
 
 
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
-
-
 @entry(TEMPORARIES, [CPU_FLASH])
 def _flash_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     return cpu_flash_temporaries(call)
@@ -109,11 +106,6 @@ def _flash_flops(call: OpCall, output: TensorMetadata) -> int:
     return products * output.numel * int(call["key"].shape[-2]) * (1 if call["is_causal"] else 2)
 
 
-@entry(WORK, [CPU_FLASH, CPU_FLASH_BACKWARD])
-def _flash_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
-    return WORK[_ATTENTION](call, output, rates, flops, moving)
-
-
 @entry(FLOPS, "scaled_dot_product_attention.default")
 def _attention_flops(call: OpCall, output: TensorMetadata) -> int:
     query, key, value = call.inputs[:3]
@@ -122,6 +114,7 @@ def _attention_flops(call: OpCall, output: TensorMetadata) -> int:
 
 
 @entry(WORK, "scaled_dot_product_attention.default")
+@entry(WORK, [CPU_FLASH, CPU_FLASH_BACKWARD])
 def _attention_seconds(
     call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float
 ) -> float:

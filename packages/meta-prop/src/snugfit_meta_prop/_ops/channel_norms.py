@@ -15,13 +15,13 @@ from snugfit.internal.layouts import (
     is_channels_last,
     is_contiguous,
     is_dense_channels_last,
-    memory_order,
 )
-from snugfit.internal.operators import Emit, infer
+from snugfit.internal.operators import Emit, infer, operators
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, Reduction, TensorMetadata
 from snugfit_kernels.internal import widens_to_sum
+from snugfit_meta_prop._derivatives.spellings import laid_out_like
 from snugfit_meta_prop._ops.unlisted import usual_temporaries
-from snugfit_meta_prop._tables.axes import again, first_input, places, rule, summed
+from snugfit_meta_prop._tables.axes import again, counting, first_input, merge_moments, places, rule, summed
 from snugfit_meta_prop._tables.costs import (
     FLOPS,
     TEMPORARIES,
@@ -30,7 +30,6 @@ from snugfit_meta_prop._tables.costs import (
     copies,
     normalising_flops,
     perhaps,
-    wide_dtype_of,
     wide_itemsize,
 )
 from snugfit_meta_prop._tables.derivatives import (
@@ -44,42 +43,34 @@ from snugfit_meta_prop._tables.derivatives import (
     is_plain,
     wanted_names,
 )
-from snugfit_meta_prop._tables.operators import entry, operators
+from snugfit_meta_prop._tables.operators import entry
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
+
+_GIVEN_MOMENTS = [ours.normalise.default, ours.norm_sums.default, ours.norm_input_gradient.default]
+_IN_TWO_PASSES = [ours.norm_moments.default, *_GIVEN_MOMENTS]
 
 
 @rule([ours.norm_moments.default])
 def _moments_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     shape, groups = call["source"].shape, call["groups"]
 
-    def fewer_groups(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-        return again(emit, call.op, named, groups=part.stop - part.start)
-
     if groups is None:
         yield Axis(shape[1], [Along(1)], Along(0))
         yield _pooled_moments(call, output, 0)
     else:
         yield Axis(shape[0], [Along(0)], Along(0))
-        yield Axis(groups, [Along(1, inner=shape[1] // groups)], Along(1), fewer_groups)
+        yield Axis(groups, [Along(1, inner=shape[1] // groups)], Along(1), counting(call.op, "groups"))
     yield from (_pooled_moments(call, output, dim) for dim in range(2, len(shape)))
 
 
 def _pooled_moments(call: OpCall, output: TensorMetadata, dim: int) -> Axis:
-    """Chan's update, which never subtracts large sums. Pieces are weighted by their length."""
+    """Pieces are weighted by their length."""
     size = call["source"].shape[dim]
 
     def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
         steps = emit(aten.full.default, [], part.stop - part.start, dtype=torch.float64, device=output.device)
         return steps, *again(emit, call.op, named)
-
-    def merge(emit: Emit, state: Sequence[Any], partial: Sequence[Any]) -> None:
-        (count, squares, mean), (added, variance, new_mean) = state, partial
-        emit(aten.add_.Tensor, count, added)
-        shift = emit(aten.sub.Tensor, new_mean, mean)
-        emit(aten.addcmul_.default, mean, shift, emit(aten.div.Tensor, added, count))
-        spread = emit(aten.addcmul.default, variance, shift, emit(aten.sub.Tensor, new_mean, mean))
-        emit(aten.addcmul_.default, squares, spread, added)
 
     def finish(emit: Emit, state: Sequence[Any]) -> Any:
         moments = emit(aten.div.Tensor, state[1], size), state[2]
@@ -87,10 +78,10 @@ def _pooled_moments(call: OpCall, output: TensorMetadata, dim: int) -> Axis:
 
     total = output._replace(dtype=torch.float64)
     state = [(total._replace(shape=(), stride=()), 0.0), (total, 0.0), (total, 0.0)]
-    return Axis(size, [Along(dim)], None, apply, Reduction(state, merge, finish))
+    return Axis(size, [Along(dim)], None, apply, Reduction(state, merge_moments, finish))
 
 
-@rule([ours.normalise.default, ours.norm_sums.default, ours.norm_input_gradient.default])
+@rule(_GIVEN_MOMENTS)
 def _with_moments_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     shape, moments, reduces = call["source"].shape, call["mean"].shape, call.op is ours.norm_sums.default
     per_sample, width = len(moments) == 2, shape[1] // moments[-1]
@@ -128,13 +119,12 @@ def _instance_norm_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 @rule("group_norm.default")
 def _group_norm_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-        return again(emit, call.op, named, num_groups=part.stop - part.start)
 
     yield from first_input(call, output, [0])
     width = output.shape[1] // call["num_groups"]
     weights = [Along(0, inner=width)] * (len(call.inputs) - 1)
-    yield Axis(call["num_groups"], [Along(1, inner=width), *weights], Along(1, inner=width), apply)
+    channels = Along(1, inner=width)
+    yield Axis(call["num_groups"], [channels, *weights], channels, counting(call.op, "num_groups"))
 
 
 @rule("prelu.default")
@@ -145,12 +135,6 @@ def _prelu_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield _channels(call, output)
 
 
-_IN_TWO_PASSES = [
-    ours.norm_moments.default,
-    ours.normalise.default,
-    ours.norm_sums.default,
-    ours.norm_input_gradient.default,
-]
 _CHANNEL_GRADIENTS = operators("native_batch_norm_backward.default native_group_norm_backward.default")
 # CUDA's channels-last reductions meet in a buffer with a few values a channel for each of up to 128 blocks.
 _STAGED_VALUES = 4 * 128
@@ -161,10 +145,9 @@ CUDNN_NORM_BYTES = 4 << 20
 def channel_staging(source: TensorMetadata, channels: int) -> list[int]:
     """The partial totals of a reduction to channels."""
     if source.device.type == "cpu":
-        return [2 * torch.get_num_threads() * channels * wide_dtype_of(source)]
-    return [_STAGED_VALUES * channels * wide_dtype_of(source)] * (
-        source.stride[1] == 1 or source.numel == channels
-    )
+        return [2 * torch.get_num_threads() * channels * wide_itemsize(source)]
+    is_staged = source.stride[1] == 1 or source.numel == channels
+    return [_STAGED_VALUES * channels * wide_itemsize(source)] * is_staged
 
 
 @entry(TEMPORARIES, [aten.native_batch_norm.default, *_CHANNEL_GRADIENTS, aten.native_group_norm.default])
@@ -174,7 +157,7 @@ def _channels_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     images = [each for each in call.inputs[:2] if each.shape == source.shape]
     sizes = [each.nbytes for each in images if not (is_dense_channels_last if last else is_contiguous)(each)]
     if call.op is aten.native_batch_norm.default and sizes:
-        sizes = [source.numel * wide_dtype_of(source)]
+        sizes = [source.numel * wide_itemsize(source)]
     if source.device.type == "cuda":
         sizes += [CUDNN_NORM_BYTES] * (last and not grouped)
         if call.op is aten.native_batch_norm.default and not is_contiguous(source):  # It calls `var_mean`.
@@ -182,9 +165,9 @@ def _channels_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
             sizes += usual_temporaries(moments, infer(moments).output)
     elif call.op in _CHANNEL_GRADIENTS and not grouped:
         # With any other layout it goes element by element, and widens half precision first.
-        sizes = [source.numel * wide_dtype_of(source)] * (3 * (source.dtype in HALF) * bool(sizes))
+        sizes = [source.numel * wide_itemsize(source)] * (3 * (source.dtype in HALF) * bool(sizes))
         sizes += [source.nbytes] * call["output_mask"][0]  # It allocates the input's gradient twice.
-    return perhaps([*sizes, *channel_staging(source, channels), *[channels * wide_dtype_of(source)] * 10])
+    return perhaps([*sizes, *channel_staging(source, channels), *[channels * wide_itemsize(source)] * 10])
 
 
 def _is_per_sample(call: OpCall) -> bool:
@@ -215,9 +198,9 @@ def _summing(source: TensorMetadata, per_sample: bool) -> list[int]:
 def _two_passes_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     named = call.named()
     source, gradient = named["source"], named.get("gradient")
-    samples, wide = source.shape[0] if _is_per_sample(call) else 1, source.numel * wide_dtype_of(source)
+    samples, wide = source.shape[0] if _is_per_sample(call) else 1, source.numel * wide_itemsize(source)
     as_it_is = is_dense_channels_last if _works_channels_last(call) else is_contiguous
-    vectors = [samples * source.shape[1] * wide_dtype_of(source)] * 10
+    vectors = [samples * source.shape[1] * wide_itemsize(source)] * 10
     if _sums_widely(call):
         return [wide, *vectors, *_summing(source, _is_per_sample(call))]
     if call.op is not ours.norm_input_gradient.default:
@@ -266,12 +249,6 @@ entry(FLOPS, "group_norm native_group_norm.default native_batch_norm.default")(n
 entry(FLOPS, [*_IN_TWO_PASSES, *_CHANNEL_GRADIENTS])(normalising_flops)
 
 
-def _laid_out(site: Site, result: fx.Node) -> fx.Node:
-    expected = infer(site.call).output
-    same = has_strides(site.emit.value(result), expected.stride)
-    return result if same else site.emit.copy(result, memory_order(expected))
-
-
 def batch_moments(emit: Emitter, source: fx.Node, per_sample: bool) -> tuple[fx.Node, fx.Node]:
     """The biased variance and the mean, in float32 or wider. The shape is (N, C) per sample, else (C,)."""
     return _moments(emit, source, emit.value(source).shape[1] if per_sample else None)
@@ -318,7 +295,7 @@ def _with_own_moments(site: Site, groups: int | None, count: int) -> Linearised:
         found["input"] = emit(ours.norm_input_gradient.default, *shared, weight, *sums, count, eps)
         return by_name(site, found)
 
-    return Linearised(_laid_out(site, result), pull_back)
+    return Linearised(laid_out_like(emit, result, infer(site.call).output), pull_back)
 
 
 def _with_given_moments(site: Site) -> Linearised:
@@ -334,7 +311,7 @@ def _with_given_moments(site: Site) -> Linearised:
         return by_name(site, found)
 
     result = emit(ours.normalise.default, source, variance, mean, named["weight"], named["bias"], eps)
-    return Linearised(_laid_out(site, result), pull_back)
+    return Linearised(laid_out_like(emit, result, infer(site.call).output), pull_back)
 
 
 def _dense(emit: Emitter, node: fx.Node | None, channels_last: bool) -> fx.Node:

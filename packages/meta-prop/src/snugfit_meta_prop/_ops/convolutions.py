@@ -1,7 +1,7 @@
 """Convolutions and their gradients. A piece runs on a slab with a halo. `libraries` has workspaces."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import compress
 from typing import Any
 
@@ -22,16 +22,16 @@ from snugfit.internal.layouts import (
 from snugfit.internal.operators import Emit, infer, meta_arguments
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, TensorMetadata
 from snugfit_kernels.internal import framed, is_thin_volume, works_channels_last
+from snugfit_meta_prop._ops.libraries.cpu_convolutions import (
+    cpu_input_workspace,
+    cpu_output_workspace,
+    cpu_weight_workspace,
+)
 from snugfit_meta_prop._ops.libraries.cuda_convolutions import cuda_workspace, has_depthwise_kernel
 from snugfit_meta_prop._ops.libraries.cudnn import Product
-from snugfit_meta_prop._ops.libraries.onednn import (
-    onednn_weight_workspace,
-    onednn_workspace,
-    padded_bytes,
-    unfolded_elements,
-)
+from snugfit_meta_prop._ops.libraries.onednn import onednn_workspace, unfolded_elements
 from snugfit_meta_prop._ops.unlisted import usual_temporaries
-from snugfit_meta_prop._tables.axes import Apply, again, first_input, rule, summed
+from snugfit_meta_prop._tables.axes import Apply, again, counting, first_input, places, rule, summed
 from snugfit_meta_prop._tables.costs import (
     FLOPS,
     TEMPORARIES,
@@ -43,6 +43,7 @@ from snugfit_meta_prop._tables.costs import (
     perhaps,
 )
 from snugfit_meta_prop._tables.derivatives import (
+    LEARNED,
     Form,
     Gradients,
     Linearised,
@@ -65,17 +66,9 @@ from snugfit_meta_prop._tables.windows import (
 aten, ours = torch.ops.aten, torch.ops.snugfit
 
 
-@rule([ours.slab_convolution.default])
-def _slab_convolution_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    return convolution(call, output)
-
-
 @rule([ours.convolution_weight_gradient.default])
 def _weight_gradient_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     (gradient, source, weight), groups = call.inputs, call["groups"]
-
-    def fewer_groups(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-        return again(emit, call.op, named, groups=part.stop - part.start)
 
     if groups == 1:
         yield Axis(weight.shape[0], [Along(1), None, Along(0)], Along(0))
@@ -83,7 +76,7 @@ def _weight_gradient_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis
     else:
         filters = Along(0, inner=weight.shape[0] // groups)
         inputs = [filters._replace(dim=1), Along(1, inner=weight.shape[1]), filters]
-        yield Axis(groups, inputs, filters, fewer_groups)
+        yield Axis(groups, inputs, filters, counting(call.op, "groups"))
     yield summed(call, source.shape[0], [Along(0), Along(0), None])
     for at, (stride, padding) in enumerate(zip(call["stride"], call["padding"], strict=True)):
         dim, reach = at + 2, call["dilation"][at] * (weight.shape[at + 2] - 1)
@@ -107,14 +100,8 @@ def _own_windows(call: OpCall, at: int) -> Apply:
     return apply
 
 
-_SLAB_CONVOLUTION = torch.ops.snugfit.slab_convolution.default
-
-
-def _only_first(call: OpCall, place: Along) -> list[Along | None]:
-    return [place, *[None] * (len(call.inputs) - 1)]
-
-
 @rule(CONVOLUTIONS)
+@rule([ours.slab_convolution.default])
 def convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     (image, weight, *bias), named = call.inputs, call.named()
     transposed = "transpose" in call.op.name() or named.get("transposed")
@@ -138,10 +125,10 @@ def convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
             after = max(steps(padding, stride), steps(stride + 2 * padding - reach - 1 - extra, stride))
             halo = steps(max(reach - padding, padding), stride), after
             size = min(image.shape[dim], steps(output.shape[dim], stride))
-            yield Axis(size, _only_first(call, Along(dim)), Along(dim, inner=stride), halo=halo)
+            yield Axis(size, places(call, input=Along(dim)), Along(dim, inner=stride), halo=halo)
         else:
             halo = steps(padding, stride), steps(reach - padding - stride + 1, stride)
-            inputs = _only_first(call, Along(dim, inner=stride))
+            inputs = places(call, input=Along(dim, inner=stride))
             yield Axis(output.shape[dim], inputs, Along(dim), _by_onednn(call), halo=halo)
 
 
@@ -151,9 +138,7 @@ def _by_onednn(call: OpCall) -> Apply | None:
 
     def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
         sizes = ([for_dim(named[name], at) for at in range(3)] for name in ("stride", "padding", "dilation"))
-        return emit(
-            _SLAB_CONVOLUTION, named["input"], named["weight"], named["bias"], *sizes, named["groups"]
-        )
+        return emit(ours.slab_convolution.default, *map(named.get, LEARNED), *sizes, named["groups"])
 
     usable = (
         image.device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
@@ -163,13 +148,12 @@ def _by_onednn(call: OpCall) -> Apply | None:
 
 
 def _groups(call: OpCall, output: TensorMetadata, channel: int) -> Axis:
-    def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-        return again(emit, call.op, named, groups=part.stop - part.start)
 
     groups, (image, *weights) = call["groups"], call.inputs
     inputs = [Along(channel, inner=image.shape[channel] // groups)]
     inputs += [Along(0, inner=each.shape[0] // groups) for each in weights]
-    return Axis(groups, inputs, Along(channel, inner=output.shape[channel] // groups), apply)
+    place = Along(channel, inner=output.shape[channel] // groups)
+    return Axis(groups, inputs, place, counting(call.op, "groups"))
 
 
 @entry(TEMPORARIES, CONVOLUTIONS)
@@ -199,7 +183,7 @@ def _convolution_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None
         tensors = (output, weight, image) if transposed else (framed, weight, output)
         geometry = {**named, "padding": padding, "transposed": transposed}
         return sizes + cuda_workspace(product, tensors, geometry, channels_last)
-    return [*sizes, *perhaps(_cpu_convolution(image, weight, output, named, transposed))]
+    return [*sizes, *perhaps(cpu_output_workspace((image, weight, output), named, transposed))]
 
 
 def _even_padding(
@@ -215,35 +199,15 @@ def _even_padding(
     return [far // 2 for far in reach], image._replace(shape=(*image.shape[: -len(kernel)], *sizes))
 
 
-def _cpu_convolution(
-    image: TensorMetadata,
-    weight: TensorMetadata,
-    output: TensorMetadata,
-    named: dict[str, Any],
-    transposed: bool,
-) -> list[int]:
-    groups, kernel = named["groups"], weight.shape[2:]
-    columns = unfolded_elements(image if transposed else output, weight)
-    unit_steps = all(step == 1 for name in ("stride", "dilation") for step in named[name])
-    if not uses_onednn(image, kernel, named):
-        pointwise = unit_steps and math.prod(kernel) == 1 and image.shape[2:] == output.shape[2:]
-        unfolded = [image.shape[0] * columns * image.dtype.itemsize] * (transposed or not pointwise)
-        if len(kernel) == 3:
-            # A transposed result starts as a tensor like the image. Groups' columns may outlive their turn.
-            unfolded += [image.nbytes] * transposed + unfolded * groups * (groups > 1)
-        # Groups run one by one on copies, and their results are joined. A bias is spread by ones.
-        ones = output.nbytes // output.shape[1]
-        return [*unfolded, *[image.nbytes, output.nbytes] * (groups > 1), ones, output.nbytes * transposed]
-    return onednn_workspace(image, weight, output, named, transposed, columns)
-
-
 @entry(FLOPS, CONVOLUTIONS)
+@entry(FLOPS, [ours.slab_convolution.default])
 def _convolution_flops(call: OpCall, output: TensorMetadata) -> int:
     transposed = "transpose" in call.op.name() or call.named().get("transposed")
     return 2 * (call.inputs[0] if transposed else output).numel * math.prod(call.inputs[1].shape[1:])
 
 
 @entry(WORK, CONVOLUTIONS)
+@entry(WORK, [ours.slab_convolution.default])
 def _convolution_seconds(
     call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float
 ) -> float:
@@ -266,11 +230,12 @@ def _convolution_backward_temporaries(call: OpCall, outputs: Outputs) -> list[in
     last = convolves_channels_last(call["input"], call["weight"], named)
     gradient, image, weight = (_dense(each, last) for each in call.inputs)
     onednn = uses_onednn(image, weight.shape[2:], named)
-    images = (image, gradient) if named["transposed"] else (gradient, image)
+    plain = (gradient, weight, image) if named["transposed"] else (image, weight, gradient)
+    surely: Callable[[list[int]], list[int]] = perhaps if named["transposed"] else list
     if image.device.type == "cuda":
         products = Product.OUTPUT if named["transposed"] else Product.IMAGE_GRADIENT, Product.WEIGHT_GRADIENT
         stages = [
-            cuda_workspace(product, (images[1], weight, images[0]), named, last)
+            cuda_workspace(product, plain, named, last)
             for product in compress(products, (of_input, of_weight))
         ]
         by_cudnn = uses_cudnn(image) and not has_depthwise_kernel(image, named, last)
@@ -282,81 +247,20 @@ def _convolution_backward_temporaries(call: OpCall, outputs: Outputs) -> list[in
         # An unread image keeps its layout. Torch gives that to the gradient, and then changes it back.
         turns = by_cudnn and last and not of_weight and not is_channels_last(call["input"])
         again += perhaps([gradient.nbytes] * 2) * (turns and not is_contiguous(call.inputs[0]))
-        during = [
-            *(perhaps(copied) if named["transposed"] else copied),
-            *again,
-            *max(stages, key=sum, default=[]),
-        ]
+        during = [*surely(copied), *again, *max(stages, key=sum, default=[])]
         return max(during, _bias_workspace(call.inputs[0]) * of_bias, key=sum)
     sizes = (
-        sum(_input_workspace(gradient, image, weight, named, onednn)) * of_input,
-        sum(_weight_workspace(*images, weight, named, onednn)) * (of_weight or of_bias),
+        sum(cpu_input_workspace((image, weight, gradient), named, onednn)) * of_input,
+        sum(cpu_weight_workspace(plain, named, onednn)) * (of_weight or of_bias),
     )
     # The bias's gradient brings the weight's with it.
-    copied = _copies(call.inputs, last)
-    return [
-        *(perhaps(copied) if named["transposed"] else copied),
-        Perhaps(max(sizes)),
-        weight.nbytes * (of_bias and not of_weight),
-    ]
+    unasked = weight.nbytes * (of_bias and not of_weight)
+    return [*surely(_copies(call.inputs, last)), Perhaps(max(sizes)), unasked]
 
 
 def _bias_workspace(gradient: TensorMetadata) -> list[int]:
     total = OpCall(aten.sum.dim_IntList, (gradient, [0, *range(2, gradient.ndim)]))
     return usual_temporaries(total, [infer(total).output])
-
-
-def _input_workspace(
-    gradient: TensorMetadata,
-    image: TensorMetadata,
-    weight: TensorMetadata,
-    named: dict[str, Any],
-    onednn: bool,
-) -> list[int]:
-    """The input's gradient is a convolution the other way. With no stride it takes what a plain one does."""
-    transposed, groups = named["transposed"], named["groups"]
-    small, large = (image, gradient) if transposed else (gradient, image)
-    if not onednn:
-        return _unfolded(small, large, weight, named, always=transposed or image.ndim == 5)
-    spreads = max(named["stride"]) > 1 and not transposed
-    columns = unfolded_elements(small, weight)
-    if groups == 1 and not (transposed or spreads):
-        weight = weight._replace(shape=(weight.shape[1], weight.shape[0], *weight.shape[2:]))
-        columns = max(columns, unfolded_elements(small, weight))  # Either side may be the one repacked.
-    sizes = onednn_workspace(gradient, weight, image, named, spreads, columns, backward=not transposed)
-    return [weight.nbytes, *sizes, *[padded_bytes(gradient, 16)] * (transposed and image.shape[1] < 16)]
-
-
-def _unfolded(
-    gradient: TensorMetadata,
-    image: TensorMetadata,
-    weight: TensorMetadata,
-    named: dict[str, Any],
-    always: bool,
-) -> list[int]:
-    """What torch's own CPU kernels take. Groups run one by one, on copies."""
-    as_it_is = (
-        math.prod(weight.shape[2:]) == 1 == max(named["dilation"]) and image.shape[2:] == gradient.shape[2:]
-    )
-    columns = (
-        image.shape[0] * unfolded_elements(gradient, weight) * image.dtype.itemsize * (always or not as_it_is)
-    )
-    grouped, volume = named["groups"] > 1, image.ndim == 5
-    copied = [image.nbytes, gradient.nbytes, weight.nbytes] * (grouped + (volume and is_channels_last(image)))
-    return [columns * (1 + (grouped and volume)), *copied, image.nbytes // image.shape[1]]
-
-
-def _weight_workspace(
-    gradient: TensorMetadata,
-    image: TensorMetadata,
-    weight: TensorMetadata,
-    named: dict[str, Any],
-    onednn: bool,
-) -> list[int]:
-    """For dense images on the CPU. Each term is the most that a kernel was seen to take."""
-    if onednn:
-        return onednn_weight_workspace(gradient, image, weight, named)
-    return _unfolded(gradient, image, weight, named, always=bool(named.get("transposed")))
 
 
 @entry(TEMPORARIES, [ours.convolution_weight_gradient.default])
@@ -378,7 +282,9 @@ def _weight_gradient_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
         turned = [weight.nbytes] * (by_channels != is_channels_last(weight))
         return [*padded, *_copies([gradient, image, weight], last), *max(during, turned, key=sum)]
     onednn = thin or uses_onednn(image, weight.shape[2:], call.named())
-    workspace = _weight_workspace(_dense(gradient, last), _dense(image, last), weight, call.named(), onednn)
+    workspace = cpu_weight_workspace(
+        (_dense(image, last), weight, _dense(gradient, last)), call.named(), onednn
+    )
     # The result is turned into the weight's layout, once the rest is freed.
     working = sum([image.nbytes * thin, *workspace])
     copied = _copies([gradient, image, weight], last)
@@ -389,19 +295,9 @@ def _weight_gradient_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 def _slab_convolution_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     (image, weight), output = call.inputs[:2], outputs[0]
     workspace = onednn_workspace(
-        image, weight, output, call.named(), False, unfolded_elements(output, weight)
+        (image, weight, output), call.named(), False, unfolded_elements(output, weight)
     )
     return [*_copies([image, weight], is_channels_last(output)), *perhaps(workspace)]
-
-
-@entry(FLOPS, [ours.slab_convolution.default])
-def _slab_flops(call: OpCall, output: TensorMetadata) -> int:
-    return FLOPS[aten.conv3d.default](call, output)
-
-
-@entry(WORK, [ours.slab_convolution.default])
-def _slab_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
-    return WORK[aten.conv3d.default](call, output, rates, flops, moving)
 
 
 @entry(FLOPS, [ours.convolution_weight_gradient.default])
@@ -422,9 +318,7 @@ def _convolution_gradient_seconds(
 ) -> float:
     gradient, image, weight = call.inputs
     forward = OpCall(aten.convolution.default, (image, weight))
-    return max(
-        WORK[aten.convolution.default](forward, gradient, rates, flops, moving), 3 * rates.launch_seconds
-    )
+    return max(_convolution_seconds(forward, gradient, rates, flops, moving), 3 * rates.launch_seconds)
 
 
 @derivative(CONVOLUTIONS)

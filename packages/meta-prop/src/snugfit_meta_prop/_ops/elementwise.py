@@ -6,11 +6,11 @@ import torch
 from torch import fx
 
 from snugfit.internal.layouts import is_contiguous
-from snugfit.internal.operators import infer
+from snugfit.internal.operators import infer, operators
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._tables.costs import TEMPORARIES, Guess, Outputs, copies, is_on_cpu, wide_itemsize
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
-from snugfit_meta_prop._tables.operators import entry, operators
+from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
 
@@ -27,13 +27,8 @@ def promoted(call: OpCall, output: TensorMetadata) -> list[int]:
         common.is_floating_point or common.is_complex or call.op in _HAS_CONDITION
     ):
         numbers = [type(each) for each in call.args if isinstance(each, int | float)]
-        common = (
-            torch.float32
-            if float in numbers
-            else torch.int64
-            if int in numbers and common == torch.bool
-            else common
-        )
+        if float in numbers or (int in numbers and common == torch.bool):
+            common = torch.float32 if float in numbers else torch.int64
     sizes = [tensor.numel * common.itemsize for tensor in tensors if tensor.dtype != common]
     return sizes + [output.numel * common.itemsize] * (output.dtype not in (common, torch.bool))
 

@@ -154,7 +154,7 @@ def _pool_derivative(site: Site) -> Linearised | None:
     if site.form is Form.EAGER or not is_plain(site):
         return None
     emit, named, shape = site.emit, site.named, site.call.inputs[0].shape
-    rank = int(site.call.op.overloadpacket.__name__[-2])
+    rank = _spatial_rank(site.call)
     flat = rank == 1  # Torch pools a line as an image of one row.
 
     def sizes(values: int | Sequence[int], neutral: int = 1) -> list[int]:
@@ -189,11 +189,11 @@ def _pool_derivative(site: Site) -> Linearised | None:
 def _global_pool_derivative(site: Site) -> Linearised | None:
     """A mean of each whole image, whose gradient is a view."""
     emit, shape = site.emit, site.call.inputs[0].shape
-    rank = int(site.call.op.overloadpacket.__name__[-2])
+    rank = _spatial_rank(site.call)
     if (
         site.form is Form.EAGER
         or not is_plain(site)
-        or set(for_each_dim(site.named["output_size"], rank)) != {1}
+        or set(for_each_dim(site.named["output_size"], 1)) != {1}
     ):
         return None
 

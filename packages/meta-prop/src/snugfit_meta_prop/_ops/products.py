@@ -14,15 +14,15 @@ from torch import fx
 
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import HALF, dense_strides, is_contiguous, memory_order
-from snugfit.internal.operators import Emit, einsum_labels, infer
+from snugfit.internal.operators import Emit, einsum_labels, infer, operators
 from snugfit.plugin import Axis, OpCall, Part, Rates, Reduction, TensorMetadata
 from snugfit_kernels.internal import cublas_widens, widening_workspace
-from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.spellings import summed_to
+from snugfit_meta_prop._ops.libraries.blas import blas_reads, gemm_temporaries
 from snugfit_meta_prop._tables.axes import Labels, again, batch_labels, label_places, labelled, rule
 from snugfit_meta_prop._tables.costs import FLOPS, TEMPORARIES, WORK, Outputs, Perhaps, peak_flops, perhaps
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
-from snugfit_meta_prop._tables.operators import MATRIX_PRODUCTS, entry, operators
+from snugfit_meta_prop._tables.operators import MATRIX_PRODUCTS, entry
 
 aten = torch.ops.aten
 
@@ -121,11 +121,8 @@ def linear_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
     if weight.ndim == 2:
         result = [*batch_labels(source.ndim - 1), "out"]
-        inputs: list[Labels] = [
-            [*result[:-1], "in"],
-            ["out", "in"],
-            *(result[output.ndim - each.ndim :] for each in bias),
-        ]
+        biases = (result[output.ndim - each.ndim :] for each in bias)
+        inputs: list[Labels] = [[*result[:-1], "in"], ["out", "in"], *biases]
         yield from labelled(call, inputs, result, output)
         if not bias:
             yield from _summed(call, inputs, "in", output, add)
@@ -153,10 +150,7 @@ def _einsum_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield from _summed(call, inputs, label, output, add)
 
 
-ACCUMULATING_PRODUCTS = [
-    *operators("addmm_.default baddbmm_.default"),
-    torch.ops.snugfit.add_product_.default,
-]
+ACCUMULATING_PRODUCTS = [*operators("addmm_.default baddbmm_.default"), WIDENING_PRODUCT]
 
 
 @entry(FLOPS, "mm bmm mv dot linear.default matmul.default _grouped_mm.default")
@@ -201,21 +195,12 @@ def _is_misaligned(matrix: TensorMetadata) -> bool:
 def _accumulating_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     total, left, right = call.inputs
     if left.dtype == total.dtype or cublas_widens(left.dtype, total.device.type):
-        return _gemm(call.inputs, total)
+        return gemm_temporaries(call.inputs, total)
     return [widening_workspace(left.shape, right.shape, total.device.type)]
 
 
 # CUTLASS keeps 512 bytes of descriptors for each multiprocessor: 66 KiB on an H100. This allows for 256.
 _GROUPED_SCRATCH_BYTES = 128 << 10
-
-
-def _blas_reads(matrix: TensorMetadata) -> bool:
-    """BLAS takes rows or columns with no gaps inside, which do not overlap."""
-    if matrix.ndim < 2:
-        return True
-    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride[-2:]
-    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
-    return by_rows or ((down == 1 or rows == 1) and (across >= rows or columns == 1))
 
 
 def _as_matrix(tensor: TensorMetadata) -> TensorMetadata | None:
@@ -229,38 +214,9 @@ def _as_matrix(tensor: TensorMetadata) -> TensorMetadata | None:
     return tensor._replace(shape=shape, stride=(down, tensor.stride[-1]))
 
 
-def _gemm(operands: Sequence[TensorMetadata], output: TensorMetadata) -> list[int]:
-    if output.device.type == "cuda" or output.dtype not in HALF:
-        # The CPU copies one matrix of a batch at a time.
-        whole = output.device.type == "cuda"
-        # BLAS may also look at the stride of a dimension of length 1.
-        sizes = [t.nbytes if whole else math.prod(t.shape[-2:]) * t.dtype.itemsize for t in operands]
-        is_thin = [t.ndim < 2 or 1 in t.shape[-2:] for t in operands]
-        return [
-            Perhaps(size) if thin else size
-            for size, thin, t in zip(sizes, is_thin, operands, strict=True)
-            if not _blas_reads(t) or (thin and (not is_contiguous(t) or (whole and t.ndim > 2)))
-        ]
-    # oneDNN wants dense operands, and each thread packs blocks of them and accumulates in float32.
-    sizes = [
-        Perhaps(t.nbytes)
-        for t in operands
-        if not is_contiguous(t) and not (t.ndim == 2 and t.stride == (1, t.shape[0]))
-    ]
-    depth, columns = operands[0].shape[-1] + 32, (output.shape[-1] if output.ndim else 1) + 64
-    packed = 2 * depth * (min(columns, 512) + 256) + 4 * min(output.numel + 4096, 1 << 18)
-    if not private.cpu_has_amx():
-        packed = 2 * depth * 64 + (1 << 17)
-    # It packs a transposed left operand too, as in every weight's gradient, which took up to 420 KB more.
-    packed += (1 << 19) * (operands[0].stride[-1] != 1)
-    if output.dtype is torch.bfloat16 and private.cpu_emulates_bfloat16():
-        sizes.append(Perhaps(4 * output.numel))  # It then accumulates the whole result in float32.
-    return [*sizes, Perhaps(torch.get_num_threads() * (packed + 8192))]
-
-
 @entry(TEMPORARIES, "mm bmm addmm baddbmm mv addmv dot vdot")
 def _product_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
-    return _gemm(call.inputs[-2:], outputs[0])
+    return gemm_temporaries(call.inputs[-2:], outputs[0])
 
 
 @entry(TEMPORARIES, "linear.default matmul.default")
@@ -268,20 +224,20 @@ def _linear_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
     source, weight = call.inputs[:2]
     if source.ndim == 2 and weight.ndim > 2:
         # A matrix that learns multiplies the whole batch at once, transposed; the result is then copied.
-        return [*perhaps([weight.nbytes, outputs[0].nbytes]), *_gemm([source], outputs[0])]
+        return [*perhaps([weight.nbytes, outputs[0].nbytes]), *gemm_temporaries([source], outputs[0])]
     if weight.ndim == 3 and source.ndim == 3 and 1 in (weight.shape[0], source.shape[0]):
         # A batch of one may be folded away, or be expanded and then copied.
         whole = [outputs[0].shape[0] * each.nbytes // max(each.shape[0], 1) for each in call.inputs]
         if not all(map(is_contiguous, call.inputs)):
-            return [*perhaps(whole), *_gemm([source, weight], outputs[0])]
+            return [*perhaps(whole), *gemm_temporaries([source, weight], outputs[0])]
     if weight.ndim != 2:
         return None
     matrix = _as_matrix(source)
     # With a bias, or a weight that requires a gradient, any input with gaps is copied.
     if matrix is None or (source.ndim > 2 and not is_contiguous(source)):
         dense = source._replace(shape=(1, source.shape[-1]), stride=(source.shape[-1], 1))
-        return [Perhaps(source.nbytes), *_gemm([dense, weight], outputs[0])]
-    return _gemm([matrix, weight], outputs[0])
+        return [Perhaps(source.nbytes), *gemm_temporaries([dense, weight], outputs[0])]
+    return gemm_temporaries([matrix, weight], outputs[0])
 
 
 def repeated_weight_bytes(call: OpCall) -> int:
@@ -293,7 +249,7 @@ def repeated_weight_bytes(call: OpCall) -> int:
         return 0
     source, weight = call.inputs[:2]
     batched = source.ndim > 2 and weight.ndim == 2 and not is_contiguous(source)
-    is_copied = source.dtype in HALF if source.device.type == "cpu" else not _blas_reads(weight)
+    is_copied = source.dtype in HALF if source.device.type == "cpu" else not blas_reads(weight)
     return math.prod(source.shape[:-2]) * weight.nbytes * (batched and is_copied)
 
 
@@ -303,7 +259,7 @@ def _grouped_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     first, output = call.inputs[0], outputs[0]
     groups = call["offs"].numel if call["offs"] is not None else first.shape[0]
     workspace = [128 * groups, _GROUPED_SCRATCH_BYTES] * (output.device.type == "cuda")
-    return [4096, *workspace, *_gemm([first], output)]
+    return [4096, *workspace, *gemm_temporaries([first], output)]
 
 
 def is_plain_product(site: Site, matrices: Sequence[TensorMetadata]) -> bool:

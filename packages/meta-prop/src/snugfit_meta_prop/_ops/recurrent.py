@@ -20,8 +20,5 @@ def _recurrent_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 def _cell_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
     """CUDA's has a fused kernel, which takes the gates of both products and keeps its own for a backward."""
     gates = 12 if call.op is torch.ops.aten.lstm_cell.default else 11
-    return (
-        [gates * outputs[0].nbytes, *perhaps(copies(call.inputs))]
-        if outputs[0].device.type == "cuda"
-        else None
-    )
+    sizes = [gates * outputs[0].nbytes, *perhaps(copies(call.inputs))]
+    return sizes if outputs[0].device.type == "cuda" else None

@@ -9,20 +9,21 @@ from typing import Any
 import torch
 
 from snugfit.internal.layouts import HALF, dense_strides
-from snugfit.internal.operators import Emit, infer
+from snugfit.internal.operators import Emit, infer, operators
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
-from snugfit_meta_prop._tables.axes import RULES, Apply, add_into, again, dims_of, rule
+from snugfit_meta_prop._tables.axes import RULES, Apply, add_into, again, dims_of, merge_moments, rule
 from snugfit_meta_prop._tables.costs import (
     BEYOND_TRACED,
     TEMPORARIES,
     Outputs,
     Perhaps,
     copies,
+    is_on_cpu,
     perhaps,
     wide_itemsize,
 )
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
-from snugfit_meta_prop._tables.operators import entry, operators
+from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
 
@@ -137,11 +138,8 @@ def _extremum_and_index(reduced: _Reduced) -> Axis | None:
 
     dtype = reduced.source.dtype
     state = [reduced.state(dtype, extreme_value(dtype, largest)), reduced.state(torch.int64, 0)]
-    return (
-        reduced.axis(apply, Reduction(state, merge, finish), positional=True)
-        if len(reduced.dims) == 1
-        else None
-    )
+    axis = reduced.axis(apply, Reduction(state, merge, finish), positional=True)
+    return axis if len(reduced.dims) == 1 else None
 
 
 @entry(_COMBINED, "logsumexp.default")
@@ -176,7 +174,6 @@ def _norm(reduced: _Reduced) -> Axis | None:
 @entry(_COMBINED, "var.correction std.correction var_mean.correction std_mean.correction var.dim std.dim")
 @entry(_COMBINED, "var.default std.default var_mean.dim")
 def _variance(reduced: _Reduced) -> Axis:
-    """Chan's update of a count, a mean and a sum of squared deviations, which never subtracts large sums."""
     named = reduced.call.named()
     correction = named.get("correction", named.get("unbiased"))
     freedom = max(reduced.count - (1 if correction is None else correction), 0)
@@ -187,14 +184,6 @@ def _variance(reduced: _Reduced) -> Axis:
         moments = emit(aten.var_mean.correction, source, reduced.dims, correction=0, keepdim=reduced.keepdim)
         return emit(aten.full.default, [], count, dtype=torch.float64, device=reduced.source.device), *moments
 
-    def merge(emit: Emit, state: Sequence[Any], partial: Sequence[Any]) -> None:
-        (count, squares, mean), (added, variance, new_mean) = state, partial
-        emit(aten.add_.Tensor, count, added)
-        shift = emit(aten.sub.Tensor, new_mean, mean)
-        emit(aten.addcmul_.default, mean, shift, emit(aten.div.Tensor, added, count))
-        spread = emit(aten.addcmul.default, variance, shift, emit(aten.sub.Tensor, new_mean, mean))
-        emit(aten.addcmul_.default, squares, spread, added)
-
     def finish(emit: Emit, state: Sequence[Any]) -> Any:
         spread = emit(aten.div.Tensor, state[1], freedom)
         spread = reduced.result(emit, emit(aten.sqrt.default, spread) if "std" in reduced.name else spread)
@@ -202,7 +191,7 @@ def _variance(reduced: _Reduced) -> Axis:
 
     scalar = TensorMetadata((), (), torch.float64, reduced.source.device)
     state = [(scalar, 0.0), reduced.state(torch.float64, 0), reduced.state(torch.float64, 0)]
-    return reduced.axis(apply, Reduction(state, merge, finish))
+    return reduced.axis(apply, Reduction(state, merge_moments, finish))
 
 
 def _reduction(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
@@ -237,14 +226,8 @@ def reduction_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     source, output = call.inputs[0], outputs[0]
     cuda, named = source.device.type == "cuda", call.named()
     if source.dtype.is_complex and not output.dtype.is_complex:  # It may work on the parts or the magnitudes.
-        whole = 2 * source.numel * output.dtype.itemsize
-        return perhaps(
-            [
-                *[whole] * (3 if named.get("dtype") else 1),
-                *[output.nbytes] * 4,
-                *_staging(call, output) * cuda,
-            ]
-        )
+        whole = [2 * source.numel * output.dtype.itemsize] * (3 if named.get("dtype") else 1)
+        return perhaps([*whole, *[output.nbytes] * 4, *_staging(call, output) * cuda])
     converts = source.dtype != output.dtype and call.op not in _KEEPS_DTYPE
     if cuda and (call.op in _TESTS or (source.dtype in HALF and output.dtype == torch.float32)):
         converts = False
@@ -274,9 +257,7 @@ def _count_nonzero_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
         return [8 * torch.get_num_threads()]
     mask = [source.numel] * (source.dtype != torch.bool)
     dense = OpCall(call.op, (source._replace(stride=dense_strides(source.shape)), dims))
-    staging = max(_staging(call, outputs[0]), _staging(dense, outputs[0]), key=sum) * (
-        source.device.type == "cuda"
-    )
+    staging = [] if is_on_cpu(outputs) else max((_staging(c, outputs[0]) for c in (call, dense)), key=sum)
     return [*mask, 8 * source.numel, *perhaps([source.numel - sum(mask), *staging])]
 
 

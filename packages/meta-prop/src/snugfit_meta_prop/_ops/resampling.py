@@ -23,13 +23,8 @@ def _upsample_backward_axes(call: OpCall, output: TensorMetadata) -> Iterator[Ax
         def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
             length, scaled = part.stop - part.start, named["output_size"]
             scaled = with_argument(scaled, dim - 2, length * factor) if dim >= 2 else scaled
-            return again(
-                emit,
-                call.op,
-                named,
-                input_size=with_argument(named["input_size"], dim, length),
-                output_size=scaled,
-            )
+            sizes = with_argument(named["input_size"], dim, length)
+            return again(emit, call.op, named, input_size=sizes, output_size=scaled)
 
         return apply
 

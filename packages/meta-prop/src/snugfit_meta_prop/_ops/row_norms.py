@@ -1,7 +1,8 @@
 """Layer and RMS norm. Each derivative gives the input's gradient apart from the parameters', a reduction."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import fx
 
 from snugfit.internal.backends import is_fused_rms_norm
 from snugfit.internal.layouts import HALF
-from snugfit.internal.operators import Emit
+from snugfit.internal.operators import Emit, operators
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, TensorMetadata
 from snugfit_meta_prop._tables.axes import again, first_input, places, rule, summed
 from snugfit_meta_prop._tables.costs import (
@@ -21,7 +22,6 @@ from snugfit_meta_prop._tables.costs import (
     copies,
     normalising_flops,
     perhaps,
-    wide_dtype_of,
     wide_itemsize,
 )
 from snugfit_meta_prop._tables.derivatives import (
@@ -35,12 +35,16 @@ from snugfit_meta_prop._tables.derivatives import (
     is_plain,
     wanted_names,
 )
-from snugfit_meta_prop._tables.operators import entry, operators
+from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
 
+_ROW_GRADIENTS = operators("native_layer_norm_backward.default _fused_rms_norm_backward.default")
+_ROW_KERNELS = [*operators("layer_norm native_layer_norm.default _fused_rms_norm.default"), *_ROW_GRADIENTS]
+
 
 @rule("native_layer_norm.default _fused_rms_norm.default")
+@rule("layer_norm.default rms_norm.default")
 def _rows_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     return first_input(call, output, range(output.ndim - len(call["normalized_shape"])))
 
@@ -63,21 +67,16 @@ def _rows_backward_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
             yield Axis(size, inputs, Along(dim), apply)
 
 
-@rule("layer_norm.default rms_norm.default")
-def _over_last_dims_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    return first_input(call, output, range(output.ndim - len(call["normalized_shape"])))
+def _rows(call: OpCall) -> int:
+    return int(call["input"].numel // max(math.prod(call["normalized_shape"]), 1))
 
 
-@entry(WORK, "layer_norm.default")
+@entry(WORK, _ROW_KERNELS)
 def _layer_norm_seconds(
     call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float
 ) -> float:
     """CUDA gives each row a whole block of threads, however short the row."""
-    rows = output.numel // max(math.prod(call["normalized_shape"]), 1)
-    return max(1.3 * moving, rows * 0.17e-6 / rates.tiles * (output.device.type == "cuda"))
-
-
-_ROW_GRADIENTS = operators("native_layer_norm_backward.default _fused_rms_norm_backward.default")
+    return max(1.3 * moving, _rows(call) * 0.17e-6 / rates.tiles * (output.device.type == "cuda"))
 
 
 @entry(TEMPORARIES, "native_layer_norm.default _fused_rms_norm.default")
@@ -89,24 +88,17 @@ def _rows_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 def _row_gradients_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     source, width = call["input"], math.prod(call["normalized_shape"])
     # Each thread has its own totals; on CUDA, each block of at least 32 rows may, where rows are many.
-    rows = source.numel // max(width, 1)
-    cuda = min(rows // 32, 1 << 15, (1 << 20) // max(width, 1)) + 1
+    cuda = min(_rows(call) // 32, 1 << 15, (1 << 20) // max(width, 1)) + 1
     totals = (
-        2 * width * wide_dtype_of(source) * (torch.get_num_threads() if source.device.type == "cpu" else cuda)
+        2 * width * wide_itemsize(source) * (torch.get_num_threads() if source.device.type == "cpu" else cuda)
     )
     return [*copies(call.inputs), *perhaps([totals // 2, totals // 2, 1024]) * any(call["output_mask"][1:])]
-
-
-@entry(WORK, [*operators("native_layer_norm.default _fused_rms_norm.default"), *_ROW_GRADIENTS])
-def _row_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float) -> float:
-    return WORK[aten.layer_norm.default](call, call["input"], rates, flops, moving)
 
 
 @entry(TEMPORARIES, "layer_norm.default")
 def _layer_norm_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     source = call.inputs[0]
-    rows = source.numel // max(math.prod(call["normalized_shape"]), 1)
-    return [*copies(call.inputs), *[rows * wide_itemsize(source)] * 2]
+    return [*copies(call.inputs), *[_rows(call) * wide_itemsize(source)] * 2]
 
 
 @entry(TEMPORARIES, "rms_norm.default")
@@ -120,41 +112,20 @@ def _rms_norm_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
 def _eager_rms_norm(call: OpCall) -> list[int]:
     source = call.inputs[0]
     whole = source.numel * wide_itemsize(source)
-    rows = source.numel // max(math.prod(call["normalized_shape"]), 1)
     weights = [each.numel * wide_itemsize(source) for each in call.inputs[1:] if each.dtype in HALF]
     more = [*[whole] * 2 * (source.dtype in HALF), *weights, *copies([source])]
     # With no weight, the squares may be freed before the result is made.
     squares = [whole] if call["weight"] is not None else perhaps([whole])
-    return [*squares, *[rows * wide_itemsize(source)] * 3, *perhaps(more)]
+    return [*squares, *[_rows(call) * wide_itemsize(source)] * 3, *perhaps(more)]
 
 
-entry(
-    FLOPS,
-    [*operators("layer_norm rms_norm native_layer_norm.default _fused_rms_norm.default"), *_ROW_GRADIENTS],
-)(normalising_flops)
+entry(FLOPS, [*_ROW_KERNELS, *operators("rms_norm")])(normalising_flops)
 
 
 @derivative("layer_norm.default")
 def _layer_norm_derivative(site: Site) -> Linearised | None:
-    if not is_plain(site):
-        return None
-    emit, named, wanted = site.emit, site.named, wanted_names(site)
-    source, shape, weight, bias = (named[name] for name in ("input", "normalized_shape", "weight", "bias"))
-    result, mean, scale = emit(aten.native_layer_norm.default, source, shape, weight, bias, named["eps"])
-
-    def pull_back(gradients: Gradients) -> Gradients:
-        def backward(*mask: bool) -> Any:
-            arguments = gradients[0], source, shape, mean, scale, weight, bias, list(mask)
-            return emit(aten.native_layer_norm_backward.default, *arguments) if any(mask) else [None] * 3
-
-        if site.form is Form.EAGER:
-            return by_name(
-                site, dict(zip(LEARNED, backward(*(name in wanted for name in LEARNED)), strict=True))
-            )
-        found = dict(zip(LEARNED, backward(False, "weight" in wanted, "bias" in wanted), strict=True))
-        return by_name(site, {**found, "input": backward("input" in wanted, False, False)[0]})
-
-    return Linearised(result, pull_back)
+    kernels = aten.native_layer_norm.default, aten.native_layer_norm_backward.default
+    return _by_kernels(site, *kernels, LEARNED) if is_plain(site) else None
 
 
 @derivative("rms_norm.default")
@@ -162,7 +133,9 @@ def _rms_norm_derivative(site: Site) -> Linearised | None:
     if not is_plain(site):
         return None
     if is_fused_rms_norm(site.call):
-        return _fused_rms_norm(site)
+        return _by_kernels(
+            site, aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default, LEARNED[:2]
+        )
     if site.form is Form.EAGER:
         return None
     emit, named, wanted = site.emit, site.named, wanted_names(site)
@@ -188,20 +161,18 @@ def _rms_norm_derivative(site: Site) -> Linearised | None:
     return Linearised(site.forward(), pull_back)
 
 
-def _fused_rms_norm(site: Site) -> Linearised:
-    emit, named, wanted = site.emit, site.named, wanted_names(site)
-    source, shape, weight = named["input"], named["normalized_shape"], named["weight"]
-    result, scale = emit(aten._fused_rms_norm.default, source, shape, weight, named["eps"])
+def _by_kernels(site: Site, forward: Any, backward: Any, names: Sequence[str]) -> Linearised:
+    """`names` are those of the input and the parameters."""
+    emit, wanted, shape = site.emit, wanted_names(site), site.named["normalized_shape"]
+    source, *parameters = (site.named[name] for name in names)
+    result, *statistics = emit(forward, source, shape, *parameters, site.named["eps"])
 
     def pull_back(gradients: Gradients) -> Gradients:
-        def backward(*mask: bool) -> Any:
-            arguments = gradients[0], source, shape, scale, weight, list(mask)
-            return emit(aten._fused_rms_norm_backward.default, *arguments) if any(mask) else [None] * 2
-
-        if site.form is Form.EAGER:
-            both = backward("input" in wanted, "weight" in wanted)
-            return by_name(site, {"input": both[0], "weight": both[1]})
-        found = {"weight": backward(False, "weight" in wanted)[1]}
-        return by_name(site, {**found, "input": backward("input" in wanted, False)[0]})
+        found: dict[str, fx.Node] = {}
+        for group in [wanted] if site.form is Form.EAGER else [wanted - {"input"}, wanted & {"input"}]:
+            if any(mask := [name in group for name in names]):
+                made = emit(backward, gradients[0], source, shape, *statistics, *parameters, mask)
+                found.update(compress(zip(names, made, strict=True), mask))
+        return by_name(site, found)
 
     return Linearised(result, pull_back)

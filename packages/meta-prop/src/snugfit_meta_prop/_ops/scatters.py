@@ -9,8 +9,8 @@ import torch
 from snugfit.internal.layouts import HALF, is_contiguous
 from snugfit.internal.operators import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
-from snugfit_meta_prop._tables.axes import again, broadcast, dims_of, rule
-from snugfit_meta_prop._tables.costs import BEYOND_TRACED, TEMPORARIES, Outputs, copies, perhaps
+from snugfit_meta_prop._tables.axes import again, broadcast, other_dims, rule
+from snugfit_meta_prop._tables.costs import BEYOND_TRACED, TEMPORARIES, Outputs, copies, is_on_cpu, perhaps
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 @rule("index_add.default")
 def _index_add_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    for dim in sorted(set(range(output.ndim)) - set(dims_of(call["dim"], output.ndim))):
+    for dim in other_dims(call["dim"], output.ndim):
         yield Axis(output.shape[dim], [Along(dim), None, Along(dim)], Along(dim))
 
 
@@ -110,11 +110,9 @@ def _index_add_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 
 @entry(TEMPORARIES, "index_copy.default index_copy_.default")
 def _index_copy_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
-    return (
-        _index_add_temporaries(call, outputs)
-        if _is_ordered(outputs[0])
-        else perhaps(copies(call.inputs[1:2]))
-    )
+    if _is_ordered(outputs[0]):
+        return _index_add_temporaries(call, outputs)
+    return perhaps(copies(call.inputs[1:2]))
 
 
 @entry(TEMPORARIES, "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add.default")
@@ -138,11 +136,8 @@ def _scatter_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 
 @entry(TEMPORARIES, "gather.default")
 def _gather_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
-    output, index = outputs[0], call.inputs[1]
-    return [
-        *_widened(index),
-        *perhaps([4 * output.numel]) * (output.device.type == "cpu" and output.dtype in HALF),
-    ]
+    widens = is_on_cpu(outputs) and outputs[0].dtype in HALF
+    return [*_widened(call.inputs[1]), *perhaps([4 * outputs[0].numel]) * widens]
 
 
 @entry(TEMPORARIES, "index_put.default index_put_.default _index_put_impl.default _index_put_impl_.default")

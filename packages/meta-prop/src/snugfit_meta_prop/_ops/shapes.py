@@ -12,7 +12,7 @@ from torch import fx
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.operators import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
-from snugfit_meta_prop._tables.axes import again, broadcast, dims_of, first_input, resizing, rule
+from snugfit_meta_prop._tables.axes import again, broadcast, first_input, other_dims, resizing, rule
 from snugfit_meta_prop._tables.costs import BEYOND_TRACED, TEMPORARIES, Outputs, copies, perhaps
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import entry
@@ -110,13 +110,13 @@ def _stack_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 @rule("roll.default flip.default")
 def _reorder_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    return first_input(call, output, set(range(output.ndim)) - set(dims_of(call["dims"], output.ndim)))
+    return first_input(call, output, other_dims(call["dims"], output.ndim))
 
 
 @rule("unfold.default")
 def _unfold_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     ndim = call.inputs[0].ndim
-    return first_input(call, output, set(range(ndim)) - set(dims_of(call["dimension"], ndim)))
+    return first_input(call, output, other_dims(call["dimension"], ndim))
 
 
 @rule("repeat.default")

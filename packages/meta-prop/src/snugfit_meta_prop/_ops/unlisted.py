@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from snugfit.internal.effects import is_foreign
-from snugfit.internal.operators import output_device
+from snugfit.internal.operators import operators, output_device
 from snugfit.plugin import OpCall
 from snugfit_meta_prop._ops.elementwise import promoted
 from snugfit_meta_prop._ops.reductions import reduction_temporaries
 from snugfit_meta_prop._tables.costs import Guess, Outputs, copies, perhaps
-from snugfit_meta_prop._tables.operators import REDUCTIONS, is_pointwise, operators
+from snugfit_meta_prop._tables.operators import REDUCTIONS, is_pointwise
 
 _NUMBERS_GO_TO_DEVICE = set(operators("where pow.Scalar float_power.Scalar"))
 _CONVERTS_ITSELF = set(operators("_to_copy copy.default copy_.default clone contiguous fill"))

@@ -107,10 +107,6 @@ def summed(
             tuple(result[at] for at, each in enumerate(whole) if each is not None) if several else (result,)
         )
 
-    def merge(emit: Emit, state: Sequence[Any], partial: Sequence[Any]) -> None:
-        for total, each in zip(state, partial, strict=True):
-            emit(aten.add_.Tensor, total, each)
-
     def finish(emit: Emit, state: Sequence[Any]) -> Any:
         results = iter(
             total if each.dtype == wide.dtype else emit(aten._to_copy.default, total, dtype=each.dtype)
@@ -119,4 +115,23 @@ def summed(
         return tuple(each and next(results) for each in whole) if several else next(results)
 
     totals = [(each._replace(dtype=torch.promote_types(each.dtype, torch.float32)), 0.0) for each in outputs]
-    return Axis(size, inputs, None, apply, Reduction(totals, merge, finish), halo)
+    return Axis(size, inputs, None, apply, Reduction(totals, add_into, finish), halo)
+
+
+def counting(op: Any, name: str) -> Apply:
+    """For an operator whose argument `name`, such as its number of groups, is the length of the piece."""
+    return lambda emit, named, part: again(emit, op, named, **{name: part.stop - part.start})
+
+
+def merge_moments(emit: Emit, state: Sequence[Any], piece: Sequence[Any]) -> None:
+    """Chan's update of a count, a sum of squared deviations and a mean, which never subtracts large sums."""
+    (count, squares, mean), (added, variance, new_mean) = state, piece
+    emit(aten.add_.Tensor, count, added)
+    shift = emit(aten.sub.Tensor, new_mean, mean)
+    emit(aten.addcmul_.default, mean, shift, emit(aten.div.Tensor, added, count))
+    spread = emit(aten.addcmul.default, variance, shift, emit(aten.sub.Tensor, new_mean, mean))
+    emit(aten.addcmul_.default, squares, spread, added)
+
+
+def other_dims(dims: int | Sequence[int] | None, ndim: int) -> list[int]:
+    return sorted(set(range(ndim)) - set(dims_of(dims, ndim)))

@@ -72,9 +72,5 @@ def is_on_cpu(outputs: Outputs) -> bool:
     return outputs[0].device.type == "cpu"
 
 
-def wide_dtype_of(tensor: TensorMetadata) -> int:
-    return max(tensor.dtype.itemsize, 4)
-
-
 def normalising_flops(call: OpCall, output: TensorMetadata) -> int:
     return 5 * call.inputs[0].numel

@@ -7,23 +7,13 @@ from typing import Any, TypeVar
 import torch
 
 import snugfit_kernels
+from snugfit.internal.operators import operators
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 assert snugfit_kernels.attention is not None  # Importing it defines our operators.
 CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
-
-def operators(names: str) -> list[Any]:
-    """ATen overloads by name: "add.Tensor" is one, and "add" is all that neither write nor take `out=`."""
-    found = []
-    for name in names.split():
-        packet_name, _, overload = name.partition(".")
-        packet = getattr(torch.ops.aten, packet_name)
-        overloads = [getattr(packet, each) for each in ([overload] if overload else packet.overloads())]
-        found += [op for op in overloads if overload or not op._schema.is_mutable]
-    return found
 
 
 def entry(table: dict[Any, Any], keys: str | Iterable[Any]) -> Callable[[F], F]:

@@ -10,6 +10,9 @@ from snugfit.internal.layouts import HALF, is_channels_last
 from snugfit.plugin import TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 
+Tensors = Sequence[TensorMetadata]
+"""A convolution's image, weight and output. A gradient stands in the place of its tensor."""
+
 
 def padded_bytes(tensor: TensorMetadata, multiple: int, dims: Sequence[int] = (1,)) -> int:
     """Its bytes with the channels rounded up, as in a blocked layout."""
@@ -66,20 +69,28 @@ def _unfolding(small: TensorMetadata, columns: int, groups: int, for_weight: boo
     return 4 * columns // planes * (threads if shared_out else 1)
 
 
+def _staged_for_tiles(image: TensorMetadata, weight: TensorMetadata, named: dict[str, Any]) -> int:
+    """With AMX, each thread may copy a padded sample: for a stride, once for each step that it skips."""
+    stride, groups, padding = max(named["stride"]), named["groups"], _geometry(weight, named)[1]
+    in_blocks = stride == max(named["dilation"]) == 1 and image.ndim > 3 and groups in (1, image.shape[1])
+    if in_blocks or image.dtype not in HALF or not private.cpu_has_amx():
+        return 0
+    sides = [size + 2 * (pad + stride) for size, pad in zip(image.shape[2:], padding, strict=True)]
+    channels = max(image.shape[1] * stride, groups * -(-image.shape[1] // groups // 32) * 32)
+    return math.prod(sides) * (3 if len(sides) == 1 else 1) * channels * image.dtype.itemsize
+
+
 def onednn_workspace(
-    image: TensorMetadata,
-    weight: TensorMetadata,
-    output: TensorMetadata,
-    named: dict[str, Any],
-    transposed: bool,
-    columns: int,
-    backward: bool = False,
+    tensors: Tensors, named: dict[str, Any], transposed: bool, columns: int, backward: bool = False
 ) -> list[int]:
     """Which kernel runs depends on the processor, so each term is the most that one was seen to take."""
+    image, weight, output = tensors
     groups, kernel, half = named["groups"], weight.shape[2:], image.dtype in HALF
     strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
-    first_layer = groups == 1 and image.shape[1] <= 3 and not half and not transposed
-    thin = (weight.shape[1] == 1 and not transposed) or (first_layer and 1 < max(kernel) <= 7)
+    first_layer = groups == 1 and image.shape[1] <= 3 and not (half or transposed or backward)
+    thin = (weight.shape[1] == 1 and not transposed and (groups > 1 or not backward)) or (
+        first_layer and 1 < max(kernel) <= 7
+    )
     of_a_group = weight._replace(shape=(weight.shape[0] // groups, *weight.shape[1:]))
     blocked_weight = padded_bytes(weight, 16, (0,)) if thin else groups * padded_bytes(of_a_group, 16, (0, 1))
     blocked_image = image.nbytes if first_layer and 1 < max(kernel) <= 7 else padded_bytes(image, 16)
@@ -90,6 +101,7 @@ def onednn_workspace(
     if (half and private.cpu_has_amx()) or (groups > 1 and (weight.shape[1] > 1 or len(kernel) == 3)):
         # These repack a part of the image, at worst as unfolded columns.
         each_thread += min(4 * columns + one_image, 1 << 21)
+    each_thread += _staged_for_tiles(output if transposed else image, weight, named)
     if math.prod(kernel) == 1:
         # With a stride it gathers its pixels first; in half precision it may accumulate an image in float32.
         each_thread += 4 * pixels * (image.shape[1] + 15) * strided + one_image * half
@@ -113,12 +125,13 @@ def onednn_workspace(
         return [scratch]
     # The image is reordered into blocks of channels; so is the result, which is then copied out.
     depthwise_3d = groups > 1 and len(kernel) == 3
-    return [max(blocked_image + scratch - output.nbytes * (not depthwise_3d), 0), blocked_output]
+    # AMX's kernels write the channels last, and that result is copied twice.
+    least = output.nbytes * (half and private.cpu_has_amx())
+    return [max(blocked_image + scratch - output.nbytes * (not depthwise_3d), least), blocked_output]
 
 
-def onednn_weight_workspace(
-    gradient: TensorMetadata, image: TensorMetadata, weight: TensorMetadata, named: dict[str, Any]
-) -> list[int]:
+def onednn_weight_workspace(tensors: Tensors, named: dict[str, Any]) -> list[int]:
+    image, weight, gradient = tensors
     groups, kernel, last = named["groups"], weight.shape[2:], is_channels_last(image)
     threads, half, depthwise = torch.get_num_threads(), image.dtype in HALF, weight.shape[1] == 1 < groups
     strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
@@ -129,7 +142,7 @@ def onednn_weight_workspace(
         images[0] = image.nbytes  # A first layer's few channels are not put into blocks.
     one_sample = sum(images) // image.shape[0]
     sizes = [blocked * (1 + threads * (1 + half)), *images * (not last)]
-    each_thread = 1 << 16
+    each_thread = (1 << 16) + _staged_for_tiles(image, weight, named)
     if half:
         # Rows of both images are transposed, in pairs, with a depthwise channel padded to a whole block.
         each_thread += one_sample * (40 if depthwise and last else 1) * 3 // 2 + (1 << 17)
