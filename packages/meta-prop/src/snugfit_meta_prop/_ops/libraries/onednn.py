@@ -77,7 +77,7 @@ def _staged_for_tiles(image: TensorMetadata, weight: TensorMetadata, named: dict
         return 0
     sides = [size + 2 * (pad + stride) for size, pad in zip(image.shape[2:], padding, strict=True)]
     channels = max(image.shape[1] * stride, groups * -(-image.shape[1] // groups // 32) * 32)
-    return math.prod(sides) * (3 if len(sides) == 1 else 1) * channels * image.dtype.itemsize
+    return int(math.prod(sides) * (3 if len(sides) == 1 else 1) * channels * image.dtype.itemsize)
 
 
 def onednn_workspace(
