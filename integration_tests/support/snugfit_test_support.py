@@ -4,6 +4,8 @@ import gc
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -108,8 +110,16 @@ def chromium() -> str | None:
 def device(request: pytest.FixtureRequest) -> str:
     """Runs a test on "cpu" and, with --gpu, on "cuda"."""
     if request.param == "cuda":
-        gc.collect()  # What an earlier test left would lower the allocator's count when it goes.
+        _free_what_is_left()
     return request.param
+
+
+def _free_what_is_left() -> None:
+    """It would lower the allocator's count when it goes. A queued update keeps an offloaded model alive."""
+    for pool in [each for each in gc.get_objects() if type(each) is ThreadPoolExecutor]:
+        with suppress(RuntimeError):  # It has been shut down.
+            pool.submit(int).result()
+    gc.collect()
 
 
 @pytest.fixture
