@@ -74,7 +74,9 @@ class Case:
                 return _converted(value.tensor(device)[tuple(_ones(value))], self.dtype).expand(value.shape)
             if self.dtype != "mixed" or value is first:
                 tensor = _converted(tensor, self.dtype)
-            if value is first and is_written and self.layout == "expanded":
+            # CUDA asserts that the repeats add up to the size that is given.
+            must_differ = is_written if value is first else "repeat_interleave" in self.operator
+            if must_differ and self.layout == "expanded":
                 return tensor
             return _laid_out(tensor, self.layout) if value is first or "first" not in self.layout else tensor
 

@@ -157,6 +157,14 @@ def cases(r, i):
         "argmax flat": (torch.argmax, turned),
         "nearest small": (lambda t: F.interpolate(t, scale_factor=2.0), image[:, :, :20, :20]),
         "pad reflect last": (F.pad, image.contiguous(memory_format=LAST), (1, 2, 3, 4), "reflect"),
+        "nearest volume last": (
+            lambda t: F.interpolate(t, scale_factor=2.0),
+            r(1, 16, 12, 12, 12).contiguous(memory_format=torch.channels_last_3d),
+        ),
+        "sort columns": (torch.sort, r(9000, 64), 0),
+        "scatter into an expanded tensor": (lambda t: t[0].expand(t.shape).slice_scatter(t[:2], 0, 0, 2), x),
+        "scatter into a part": (lambda t: (t * 2)[:2].select_scatter(t[0], 0, 1), x),
+        "scatter into a part of an input": (lambda t: t[:2].slice_scatter(t[:1], 0, 0, 1), x),
         "pixel_shuffle": (F.pixel_shuffle, image[:, :, 3:], 2),
     }
 

@@ -1,7 +1,7 @@
 """What an operator returns, found by running it on the meta device."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import compress
 from typing import Any
 
@@ -119,8 +119,17 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, *args: Any, **kwar
     return _aten._grouped_mm.default(left, right, *args, **kwargs)  # type: ignore[no-any-return]
 
 
+def _scatter_into_copy(op: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The real kernel makes an expanded base dense. In torch 2.11 the meta kernel keeps its strides."""
+    is_expanded = any(size > 1 and not step for size, step in zip(base.shape, base.stride(), strict=True))
+    return op(base.clone() if is_expanded else base, *args, **kwargs)
+
+
 _aten = torch.ops.aten
-_ON_META: dict[Any, Any] = {_aten._grouped_mm.default: _grouped_product}
+COPIES_STORAGE = operators("slice_scatter.default select_scatter.default diagonal_scatter.default")
+"""These copy all of the storage that their first argument lies in."""
+_ON_META: dict[Any, Any] = {op: partial(_scatter_into_copy, op) for op in COPIES_STORAGE}
+_ON_META[_aten._grouped_mm.default] = _grouped_product
 _FOLLOWS_FIRST_INPUT = operators(
     "copy_.default copy.default index.Tensor index_put.default index_put_.default"
 )

@@ -13,7 +13,7 @@ from snugfit.internal.devices import hardware
 from snugfit.internal.effects import is_differentiable, is_foreign, is_operator, written_arguments
 from snugfit.internal.graphs import CustomFunction, NodeInfo
 from snugfit.internal.layouts import NOT_LAZY, LazyBits, lazy_bits_after, span_bytes
-from snugfit.internal.operators import infer, instances, substitute
+from snugfit.internal.operators import COPIES_STORAGE, infer, instances, substitute
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._analysis.liveness import least_peak_of, timeline_of
 from snugfit_meta_prop._autodiff import pure_call, step_of
@@ -117,6 +117,8 @@ class _Propagation:
             (None, self._bytes(output, size)) if alias is None else (self.facts[tensors[alias]].storage, 0)
             for output, alias, size in zip(outputs, found.aliases, found.storage_bytes, strict=True)
         ]
+        if call.op in COPIES_STORAGE and _is_tensor(whole := self._values(self.facts[tensors[0]].storage)):
+            storages = [(None, max(storages[0][1], self._bytes(whole, span_bytes(whole))))]
         given = [self.facts[each].lazy_bits for each in tensors]
         bits = [
             lazy_bits_after(call.op, *each, given)

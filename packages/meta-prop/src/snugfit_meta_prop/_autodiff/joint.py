@@ -12,7 +12,7 @@ from torch import fx
 from snugfit.internal.effects import is_operator, is_random, prune
 from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten, give_gradient, give_results
 from snugfit.internal.layouts import dense_like, memory_order, same_layout
-from snugfit.internal.operators import freeze, infer, instances, substitute
+from snugfit.internal.operators import COPIES_STORAGE, freeze, infer, instances, substitute
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff import unmirrored
 from snugfit_meta_prop._autodiff.nodes import StepInfo
@@ -24,8 +24,6 @@ from snugfit_meta_prop._ops.shapes import added
 from snugfit_meta_prop._tables.derivatives import Form, Linearised, Site
 from snugfit_meta_prop._tables.operators import REDUCTIONS, is_pointwise
 
-# These copy all of the storage that their first argument lies in.
-_COPIES_STORAGE = {aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default}
 _WHOLE_VIEWS = (aten.reshape.default, aten.permute.default)
 
 # An operator whose result is this many times its inputs is cheaper to delay than to hold.
@@ -44,7 +42,7 @@ class _SharingEmitter(Emitter):
         self.made: dict[Hashable, Any] = {}
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        if op in _COPIES_STORAGE and _is_part(args[0]):
+        if op in COPIES_STORAGE and _is_part(args[0]):
             args = self(aten.clone.default, args[0]), *args[1:]
         key = op, freeze((args, kwargs))
         if key not in self.made or is_random(op, args, kwargs):

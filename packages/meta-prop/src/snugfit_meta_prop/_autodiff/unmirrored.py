@@ -19,11 +19,11 @@ _MAY_TAKE_LESS = set(
     operators(
         "prod cumprod linalg_vander mish quantile nanquantile cosine_similarity triplet_margin_loss trapz "
         "trapezoid mvlgamma clamp.Tensor clamp_min.Tensor clamp_max.Tensor fmax fmin slice.Tensor "
-        "select.int  tensor_split hsplit vsplit dsplit split.Tensor split_with_sizes chunk unbind.int "
-        "broadcast_tensors diff  cumulative_trapezoid slice_scatter take trace maximum minimum max.other "
-        "min.other relu  threshold hardtanh rms_norm cdist binary_cross_entropy "
-        "binary_cross_entropy_with_logits kl_div  cosine_embedding_loss margin_ranking_loss "
-        "linalg_matrix_power linalg_multi_dot rnn_relu_cell  rnn_tanh_cell fft_ihfft2 fft_ihfftn "
+        "select.int tensor_split hsplit vsplit dsplit split.Tensor split_with_sizes chunk unbind.int "
+        "broadcast_tensors diff cumulative_trapezoid slice_scatter take trace maximum minimum max.other "
+        "min.other relu threshold hardtanh rms_norm cdist binary_cross_entropy "
+        "binary_cross_entropy_with_logits kl_div cosine_embedding_loss margin_ranking_loss "
+        "linalg_matrix_power linalg_multi_dot rnn_relu_cell rnn_tanh_cell fft_ihfft2 fft_ihfftn "
         "conv1d.padding conv2d.padding conv3d.padding"
     )
 )
@@ -33,7 +33,12 @@ _UNMEASURED = set(operators("div.Tensor_mode div_.Tensor_mode gradient diagonal_
 
 
 def may_take_less(op: Any, inputs: Sequence[Any]) -> bool:
-    """A product reads a complex conjugate with no copy, too."""
+    """A product reads a complex conjugate with no copy, too.
+
+    Attention on other than four dimensions is spelled out, and each of its steps frees what it saved.
+    """
+    if op is torch.ops.aten.scaled_dot_product_attention.default and inputs[0].ndim != 4:
+        return True
     return op in _MAY_TAKE_LESS or any(
         isinstance(each, TensorMetadata) and each.dtype.is_complex for each in inputs
     )

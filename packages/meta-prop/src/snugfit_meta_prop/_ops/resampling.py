@@ -118,7 +118,8 @@ def _upsample_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     tables = [192 * sum(output.shape[2:])] * (source.device.type == "cpu")
     # Either device may go through the other layout: for few channels, and on the CPU for a small result.
     small = bool(tables) and source.ndim == 4 and (sum(output.shape[-2:]) <= 128 or source.shape[1] == 3)
-    converts = small or (is_channels_last(source) and source.shape[1] < 16)
+    is_cuda_volume = not tables and source.ndim == 5  # There is no kernel for its channels last.
+    converts = small or (is_channels_last(source) and (source.shape[1] < 16 or is_cuda_volume))
     return perhaps([*tables, *([source.nbytes, output.nbytes] if converts else image_copies(call, outputs))])
 
 

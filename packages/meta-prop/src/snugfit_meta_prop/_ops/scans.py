@@ -54,7 +54,7 @@ def _sort_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     source = call.inputs[0]
     length = source.shape[call["dim"]] if source.ndim else 1
     if source.device.type == "cuda" and (length > 4096 or not is_contiguous(source)):
-        return perhaps([source.nbytes] * 4 + [8 * source.numel] * 4 + [1 << 16])
+        return perhaps([source.nbytes] * 4 + [8 * source.numel] * 4 + [source.numel // 2 + (1 << 17)])
     radix = source.ndim == 1 and not source.dtype.is_floating_point
     return [8 * length, *perhaps([source.nbytes, 8 * source.numel]) * radix]
 
