@@ -19,8 +19,7 @@ from snugfit_autoparallel._strategies.consistency import Route
 
 
 class LocalTrace:
-    def __init__(self, program: RankProgram, has_gradients: bool = False) -> None:
-        """With `has_gradients`, the step adds to gradients that exist, so they do not count."""
+    def __init__(self, program: RankProgram) -> None:
         flow = program.flow
         with unobserved(), torch.inference_mode(False):
             inputs = [
@@ -39,8 +38,6 @@ class LocalTrace:
             capture = capture_of(self._call)
             with unobserved():
                 self._spell_out_backwards(capture.graph)
-            for node in capture.graph.find_nodes(op="placeholder"):
-                NodeInfo(node).has_gradient = has_gradients
             self.trace = Trace(self._call, flow.priced.device, capture)
         if (gap := self.trace.capture.gap) is not None:
             raise getattr(self.trace.capture, "error", None) or AssertionError(str(gap))

@@ -16,7 +16,6 @@ from torch import fx
 
 from snugfit import BudgetError
 from snugfit.internal.memory import Curve, Point, Timeline, Use, combined, with_update
-from snugfit.internal.planning import graph_curve
 from snugfit.internal.text import format_size
 from snugfit_autoparallel._lower.collectives import Rank
 from snugfit_autoparallel._lower.local import LocalTrace, can_be_fitted
@@ -28,11 +27,11 @@ from snugfit_autoparallel._strategies.flow import DataFlow
 from snugfit_autoparallel._strategies.pricing import Pricing
 from snugfit_autoparallel._strategies.strategies import ShardingStrategy, Strategies
 
-# A solve takes seconds, so the shares that it is asked for lie this far apart. The last is the least.
-_SHARE_RATIO, _LEAST_SHARE = 0.45, 0.1
+# A solve takes seconds, so the shares lie far apart. To ask the graph for its own curve takes longer still.
+_KEPT_SHARES = (0.4, 0.1)
 _MOST_CORRECTIONS, _MARGIN = 3, 0.99
 # Running all of the forward pass again costs a third of a step, so a plan slower than this may gain by it.
-_WORTH_RECOMPUTING, _WORTH_SOLVING = 1.35, 0.1
+_FORWARD_SHARE, _WORTH_RECOMPUTING, _WORTH_SOLVING = 1 / 3, 1.35, 0.05
 
 
 @dataclass(frozen=True)
@@ -90,23 +89,9 @@ class Search:
         given = partial(self._shardings, budget, free)
         best = given(Point(budget, 0.0, 1.0)).within(budget)
         if best is None or best.seconds > _WORTH_RECOMPUTING * free.seconds:
-            best = combined(
-                Curve(self._kept_shares(free)), given, budget, _WORTH_SOLVING * free.seconds, best
-            )
+            kept = (Point(0, (1 - share) * _FORWARD_SHARE * free.seconds, share) for share in _KEPT_SHARES)
+            best = combined(Curve(kept), given, budget, _WORTH_SOLVING * free.seconds, best)
         return self._smallest(budget) if best is None or best.choice is None else best.choice
-
-    def _kept_shares(self, free: Solution) -> Iterator[Point[float]]:
-        """Those that can be reached in the fastest sharding, each with the seconds that it adds."""
-        trace, share, added = LocalTrace(self.lowered(free).program, has_gradients=True).trace, 1.0, 0.0
-        for size, seconds, _ in graph_curve(
-            trace.graph, trace.facts, int(_SHARE_RATIO * trace.peak_bytes), True
-        ):
-            added = max(seconds - trace.seconds, 0.0)
-            if size * _SHARE_RATIO < _LEAST_SHARE * trace.peak_bytes:
-                break
-            if size <= _SHARE_RATIO * share * trace.peak_bytes:
-                yield Point(size, added, share := size / trace.peak_bytes)
-        yield Point(0, added, _LEAST_SHARE)
 
     def _graph(self, share: float) -> CostGraph:
         if share not in self._graphs:
@@ -136,7 +121,7 @@ class Search:
         if plain.peak_bytes <= budget:
             return plain
         try:
-            return self._fitted(self.lowered(Solver(self._graph(_LEAST_SHARE)).smallest()), budget)
+            return self._fitted(self.lowered(Solver(self._graph(_KEPT_SHARES[-1])).smallest()), budget)
         except BudgetError as error:
             minimum = min(error.minimum_bytes or 0, plain.peak_bytes)
         raise BudgetError(

@@ -2,7 +2,7 @@
 
 from snugfit._plan.budgets import USABLE, Budget
 from snugfit._plan.choice import Chooser
-from snugfit._plan.hooks import analyse, capture_of, fit_graph, graph_curve
+from snugfit._plan.hooks import analyse, capture_of, fit_graph
 from snugfit._plan.ledger import Ledger
 from snugfit._plan.picture import picture_of
 from snugfit._plan.report import Plan, plan_of
