@@ -278,6 +278,18 @@ def test_a_profiler_keeps_running_through_a_trace(wide):
     assert after.__code__ in {entry.code for entry in profile.getstats()}
 
 
+@pytest.mark.parametrize("module", ["__main__", "abc", "types"])
+def test_a_class_that_names_a_standard_module_is_still_the_users(module, wide, monkeypatch):
+    """As under `python -m cProfile script.py`, or when `ABCMeta` or `types.new_class` makes it."""
+    monkeypatch.setitem(sys.modules, "__main__", cProfile)
+    model = type("Model", (torch.nn.Sequential,), {"__module__": module})(wide)
+    fitted, x = snugfit.fit(model, "1MiB"), torch.randn(1009, 8)
+    with torch.no_grad(), warnings.catch_warnings(action="error"):
+        before = fitted(x)
+        model.append(torch.nn.Tanh())
+        assert_close(fitted(x), before.tanh())
+
+
 def test_a_custom_operator_hides_no_state(asked):
     @torch.library.custom_op("stale_state::doubled", mutates_args=())
     def doubled(x: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import snugfit
+from snugfit.internal.calls import objects
 
 _STANDARD = os.path.dirname(sysconfig.get_path("stdlib") + os.sep)
 _OURS = (os.path.dirname(snugfit.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
@@ -69,9 +70,14 @@ def _author(filename: str, package: str) -> Author:
 
 
 def file_of(cls: type) -> str:
+    """A class of the user's can name a standard module that does not have it: `abc` or `types` if it was
+    made by a call, and the profiler's `__main__` under `python -m cProfile`."""
     if cls.__module__ in sys.builtin_module_names:
         return "<frozen>"
-    return getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    module = sys.modules.get(cls.__module__)
+    filename = getattr(module, "__file__", None) or ""
+    is_stray = is_standard(filename) and cls.__qualname__.partition(".")[0] not in vars(module)
+    return "" if is_stray and objects.base_of(cls) else filename
 
 
 def source_line() -> str | None:

@@ -105,7 +105,12 @@ def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any
             return _substitute_in_subclass(value, kind, replace)
     if isinstance(value, dict):
         return {key: substitute(item, kind, replace) for key, item in value.items()} if value else {}
-    items = [substitute(item, kind, replace) for item in value]
+    items = list(value)
+    for at, item in enumerate(value):  # Planning spends much of its time here, so a leaf takes no call.
+        if isinstance(item, kind):
+            items[at] = replace(item)
+        elif isinstance(item, _CONTAINERS):
+            items[at] = substitute(item, kind, replace)
     return items if isinstance(value, list) else tuple(items)
 
 

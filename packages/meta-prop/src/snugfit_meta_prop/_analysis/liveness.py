@@ -32,11 +32,8 @@ def least_peak_of(facts: GraphFacts) -> int:
     nodes = list(facts.nodes)
 
     def least(node: fx.Node) -> int:
-        return (
-            0
-            if _is_upper_bound(node)
-            else hardware(facts.device).without_remainder(facts.nodes[node].allocated_bytes)
-        )
+        size = facts.nodes[node].allocated_bytes
+        return 0 if not size or _is_upper_bound(node) else hardware(facts.device).without_remainder(size)
 
     live = _live_bytes(nodes, _last_uses(nodes, facts.nodes), least)
     costs = (Cost() if StepInfo(node).is_upper_bound else facts.nodes[node].cost for node in nodes)

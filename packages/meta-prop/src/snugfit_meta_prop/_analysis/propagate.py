@@ -99,7 +99,14 @@ class _Propagation:
         return hardware(self.device).rounded(size) if tensor.device == self.device else 0
 
     def _operator(self, node: fx.Node) -> NodeFacts:
-        call = OpCall(node.target, *self._values((node.args, node.kwargs)))
+        tensors: list[fx.Node] = []
+
+        def value_of(operand: fx.Node) -> Any:
+            if _is_tensor(value := self.facts[operand].value):
+                tensors.append(operand)
+            return value
+
+        call = OpCall(node.target, *substitute((node.args, node.kwargs), fx.Node, value_of))
         found, cost = infer(call), self.price(call)
         outputs = list(instances(found.output, TensorMetadata))
         if all(tensor.device != self.device for tensor in (*outputs, *call.inputs)):
@@ -108,7 +115,6 @@ class _Propagation:
             self.unknown.append(node)
         written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
         writes = tuple(self.facts[each].storage for each in written)
-        tensors = [n for n in instances((node.args, node.kwargs), fx.Node) if _is_tensor(self.facts[n].value)]
         if (repeated := repeated_weight_bytes(call)) and not NodeInfo(
             self.facts[tensors[1]].storage
         ).requires_grad:
@@ -124,11 +130,11 @@ class _Propagation:
             lazy_bits_after(call.op, *each, given)
             for each in zip(found.lazy_bits, found.aliases, strict=True)
         ]
-        if not (call.op.is_view or call.op in _READS_LAZY_VIEWS):
+        if any(map(any, given)) and not (call.op.is_view or call.op in _READS_LAZY_VIEWS):
             # Torch resolves each into a copy, though a product can do without where it is transposed too.
             lazy = [value for value, each in zip(call.inputs, given, strict=True) if any(each)]
             copies = sum(self._bytes(value, value.nbytes) for value in lazy)
-            cost = _with_more(cost, copies, copies) if copies else cost
+            cost = _with_more(cost, copies, copies)
         if _is_tensor(found.output):
             return NodeFacts(
                 found.output, call, storages[0][0] or node, storages[0][1], writes, cost, bits[0]
