@@ -92,13 +92,14 @@ cube.register_fake(torch.empty_like)
 
 
 @pytest.mark.filterwarnings("ignore:The budget is unverified")
-@pytest.mark.parametrize("is_right", [True, False])
-def test_a_kernel_with_no_autograd_is_trained_through_its_derivative(plugin, is_right):
+@pytest.mark.parametrize(("is_right", "is_listed"), [(True, True), (True, False), (False, True)])
+def test_a_kernel_with_no_autograd_is_trained_through_its_derivative(plugin, is_right, is_listed):
     op = torch.ops.patterns_test.cube.default
 
     def backward(emit, named, saved, cotangents, wanted):
         slope = emit(aten.mul.Tensor, emit(aten.square.default, named["x"]), 3)
-        return [emit(aten.mul.Tensor, cotangents[0], slope) if is_right else emit(aten.sum.default, slope)]
+        gradient = emit(aten.mul.Tensor, cotangents[0], slope) if is_right else emit(aten.sum.default, slope)
+        return [gradient] if is_listed else gradient
 
     class Plugin:
         @hookimpl

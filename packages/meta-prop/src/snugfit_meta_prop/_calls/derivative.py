@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch import fx
+
 from snugfit import SnugfitError
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.plugins import manager
@@ -28,7 +30,8 @@ def _declared(site: Site) -> Linearised | None:
 
     def pull_back(cotangents: Gradients) -> Gradients:
         with _repeatable(emit):
-            gradients = list(rule.backward(emit, named, saved, cotangents, site.wanted))
+            made = rule.backward(emit, named, saved, cotangents, site.wanted)
+        gradients = [made] if isinstance(made, fx.Node) else list(made)
         given = [each and emit.value(each)[::2] for each in gradients]
         expected = [each[::2] for each in site.call.inputs]
         if len(given) != len(expected) or any(a and a != b for a, b in zip(given, expected, strict=True)):
