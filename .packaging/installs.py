@@ -56,6 +56,7 @@ class Failure(Exception):
 def run(*command: str | Path, cwd: Path) -> None:
     hidden = ("PYTHONPATH", "VIRTUAL_ENV", "SNUGFIT_DISABLE_PLUGINS")
     env = {name: value for name, value in os.environ.items() if name not in hidden}
+    env["SNUGFIT_CACHE_DIR"] = str(cwd / "cache")
     done = subprocess.run(
         command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

@@ -349,4 +349,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    os.environ["SNUGFIT_DISABLE_CACHE"] = "1"  # A stored plan would hide the time to plan.
     main()

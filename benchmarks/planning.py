@@ -3,6 +3,7 @@
 python benchmarks/planning.py [llama|evoformer] [depth]
 """
 
+import os
 import sys
 import time
 
@@ -47,4 +48,5 @@ def main(name="evoformer", depth="48"):
 
 
 if __name__ == "__main__":
+    os.environ["SNUGFIT_DISABLE_CACHE"] = "1"  # A stored plan would hide the time to plan.
     main(*sys.argv[1:])

@@ -9,6 +9,7 @@ python benchmarks/plans.py compare before.json after.json
 import argparse
 import hashlib
 import json
+import os
 import sys
 import time
 import warnings
@@ -89,4 +90,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ["SNUGFIT_DISABLE_CACHE"] = "1"  # A stored plan would hide the time to plan.
     main()

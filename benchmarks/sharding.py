@@ -3,6 +3,7 @@
 python benchmarks/sharding.py [resnet|llama|peers|evoformer]
 """
 
+import os
 import resource
 import sys
 import time
@@ -112,6 +113,7 @@ def evoformer():
 
 
 if __name__ == "__main__":
+    os.environ["SNUGFIT_DISABLE_CACHE"] = "1"  # A stored plan would hide the time to plan.
     torch.set_num_threads(1)
     {"resnet": resnet, "llama": llama, "peers": peers, "evoformer": evoformer}[
         sys.argv[1] if sys.argv[1:] else "resnet"

@@ -50,6 +50,15 @@ def no_safety_net():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_stored_plans(tmp_path_factory: pytest.TempPathFactory):
+    """Each test searches for itself, and one that turns the cache on does not find the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNUGFIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SNUGFIT_DISABLE_CACHE", "1")
+        yield
+
+
 def pytest_collectstart() -> None:
     """pytest makes a module of the folder `kernels`, which transformers takes for a package."""
     sys.modules.pop("kernels", None)

@@ -37,9 +37,9 @@ def test_decisions_from_json_give_the_same_code_with_no_search(case, monkeypatch
     with torch.set_grad_enabled(case == "training"):
         plan = snugfit.fit(function, "min").plan(x)
     assert ("        for start" in plan.code) == (case == "nested") and "for start" in plan.code
-    decisions, program = built[-1].decisions, built[-1].planner.catalogue.program
+    decisions, program = built[-1].decisions, built[-1].catalogue.program
     monkeypatch.setattr("snugfit_autochunk._search.select.Selector.__init__", None)
-    stored = json.loads(json.dumps(decisions))
+    stored = type(decisions).from_lists(json.loads(json.dumps(decisions)))
     graphs = (emit(Catalogue(Program(program.graph, program.facts)), each) for each in (decisions, stored))
     first, second = (building.module_of(graph).code for graph in graphs)
     assert first == second and first.count("for start") == plan.code.count("for start")

@@ -25,13 +25,16 @@ def snugfit_fit_graph(
     facts: GraphFacts,
     saves_nothing: bool,
 ) -> FittedGraph:
+    from snugfit_autochunk._search.decisions import Decisions
+
+    like = similar.structure if similar is not None and isinstance(similar.structure, Decisions) else None
     if facts.step is not None:
         from snugfit_autochunk._plan.training import fit_step
 
-        return fit_step(graph, facts.step, device, budget_bytes, fuse, compile, similar, saves_nothing)
+        return fit_step(graph, facts.step, device, budget_bytes, fuse, compile, like, saves_nothing)
     from snugfit_autochunk._plan.inference import fit_inference
 
-    return fit_inference(graph, device, budget_bytes, fuse, compile, similar)
+    return fit_inference(graph, device, budget_bytes, fuse, compile, like)
 
 
 @hookimpl

@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 from snugfit.internal.text import parse_size
+from snugfit_cli._commands.cache import cache
 from snugfit_cli._commands.plugins import plugins
 from snugfit_cli._commands.watch import watch
 from snugfit_cli._terminal import options as opt
@@ -161,6 +162,7 @@ def shard(
 
 app.command()(watch)
 app.command()(plugins)
+app.command()(cache)
 
 
 @app.command()

@@ -11,7 +11,6 @@ from snugfit_autochunk._emit.builder import Builder
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._emit.regions import build_region
 from snugfit_autochunk._search.decisions import Decisions
-from snugfit_autochunk._search.flow import AxisUse
 from snugfit_autochunk._search.program import Program, in_place_form
 from snugfit_autochunk._search.region import region_at
 from snugfit_autochunk._search.schedule import Schedule
@@ -28,7 +27,7 @@ def emit(catalogue: Catalogue, decisions: Decisions) -> fx.Graph:
             builder.latest.update(builder.run(schedules[order].steps[start]))
         else:
             use, chunk, inner = loop
-            region = region_at(schedules[order], catalogue.flows, start, end, AxisUse(*use))
+            region = region_at(schedules[order], catalogue.flows, start, end, use)
             build_region(builder, region, chunk, partial(finish_loop, device, inner))
     graph = builder.finish()
     overwrite_dead_operands(graph, analyse(graph, device))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -20,9 +20,8 @@ from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._plan.fragmentation import MOST_RESERVED, SMALLEST_BUDGET, reserved_bytes
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._search.decisions import Decisions
-from snugfit_autochunk._search.select import Hop
+from snugfit_autochunk._search.select import Catalogue, Hop
 
-_MOST_COMPILES, _SHARE_BEFORE_INDUCTOR = 3, 0.8
 # On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
 _MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.04, 16
 # Building a deep graph again takes seconds.
@@ -38,7 +37,9 @@ class Built:
     graph: fx.Graph
     facts: GraphFacts
     decisions: Decisions
-    planner: Planner
+    catalogue: Catalogue
+    planner: Planner | None = None
+    """The one that searched, unless the decisions were stored."""
 
 
 def module_of(graph: fx.Graph) -> fx.GraphModule:
@@ -46,24 +47,10 @@ def module_of(graph: fx.Graph) -> fx.GraphModule:
     return fx.GraphModule(torch.nn.Module(), graph, "Fitted")
 
 
-def compiled(built: Built, budget: int) -> Built:
-    """Inductor's code may need more than the operators that it replaces. Smaller pieces make room for it."""
-    from snugfit_autochunk._compile import compile_graph
-
-    tried: list[Built] = []
-    candidate: Built | None = built
-    while candidate is not None and len(tried) < _MOST_COMPILES:
-        graph, complete = compile_graph(candidate.graph, candidate.facts, budget)
-        tried.append(replace(candidate, graph=graph, facts=analyse(graph, built.facts.device)))
-        smaller = int(candidate.facts.peak_bytes * _SHARE_BEFORE_INDUCTOR)
-        candidate = None if complete else fastest(candidate.planner, smaller)
-    return min(tried, key=lambda each: each.facts.seconds)
-
-
 def _build(planner: Planner, path: list[Hop], budget: float) -> Built:
     decisions = planner.decide(path, budget)
     graph = emit(planner.catalogue, decisions)
-    return Built(graph, analyse(graph, planner.device), decisions, planner)
+    return Built(graph, analyse(graph, planner.device), decisions, planner.catalogue, planner)
 
 
 def within(planner: Planner, budget: int) -> Built | None:
@@ -113,14 +100,15 @@ def smallest(planner: Planner) -> Built:
     return _at(planner, math.floor(planner.minimum() * NEAR_MINIMUM))
 
 
-def smallest_or_refusal(planner: Planner, budget: int) -> Built:
+def nearest(planner: Planner, budget: int) -> Built:
     """Estimates err upwards, so the smallest plans may fit a budget that the search says they miss."""
-    candidates = [smallest(planner), _at(planner, planner.minimum())]
-    for built in candidates:
-        if built.facts.peak_bytes <= budget:
-            return built
-    facts = min((built.facts for built in candidates), key=lambda each: each.peak_bytes)
-    raise BudgetError(_reason(facts), minimum_bytes=facts.peak_bytes)
+    candidates = smallest(planner), _at(planner, planner.minimum())
+    return min(candidates, key=lambda each: max(each.facts.peak_bytes, budget))
+
+
+def hold_to(built: Built, budget: int | None) -> None:
+    if budget is not None and built.facts.peak_bytes > budget:
+        raise BudgetError(_reason(built.facts), minimum_bytes=built.facts.peak_bytes)
 
 
 def _reason(facts: GraphFacts) -> str:

@@ -1,6 +1,7 @@
 """Fits a graph that needs no gradients: rewrite, select loops, generate code."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import fx
@@ -9,8 +10,10 @@ from snugfit.internal.memory import Timeline
 from snugfit.internal.text import progress
 from snugfit.plugin import FittedGraph
 from snugfit_autochunk._plan import building
+from snugfit_autochunk._plan.compiling import compiled
 from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._plan.stored import remembered
 from snugfit_autochunk._rewrite import prepared, with_kernels
 from snugfit_autochunk._search.decisions import Decisions
 from snugfit_autochunk._search.program import Program
@@ -25,7 +28,7 @@ def fit_inference(
     budget: int | None,
     fuse: bool,
     compile: bool,
-    similar: FittedGraph | None,
+    like: Decisions | None,
 ) -> FittedGraph:
     # A workspace raises the smallest budget a little, so near that the plan does without.
     workspaces = [budget // _WORKSPACE_SHARE, 0] if budget and fuse else [0]
@@ -35,22 +38,39 @@ def fit_inference(
             facts, has_workspace = (
                 with_kernels(graph, facts, workspace_bytes, compile) if fuse else (facts, False)
             )
-            catalogue, built = Catalogue(Program(graph, facts)), None
-            if budget is not None and similar is not None and isinstance(similar.structure, Decisions):
-                built = building.within(Planner(catalogue, structure=similar.structure.loop_ends), budget)
-            if built is None:
-                planner = Planner(catalogue, report=report)
-                built = building.smallest(planner) if budget is None else building.within(planner, budget)
-            if built is not None or not has_workspace:
+            catalogue = Catalogue(Program(graph, facts))
+            may_fail = has_workspace and workspace_bytes > 0
+            search = partial(_search, catalogue, budget, like, may_fail, report)
+            if built := remembered(catalogue, (budget, may_fail), search):
                 break
-        built = built or building.smallest_or_refusal(planner, budget or 0)
-    if compile:
-        built = building.compiled(built, built.facts.peak_bytes if budget is None else budget)
+    assert built is not None, "the last try takes no workspace"
+    building.hold_to(built, budget)
+    built = compiled(built, budget) if compile else built
     loops, unknown, facts = list(building.summaries(built)), facts.unknown, built.facts
     insert_releases(built.graph, facts, budget)
     module = building.module_of(built.graph)
     figures = facts.peak_bytes, facts.seconds, loops, built.decisions
     return FittedGraph(module, *figures, timeline=Timeline.of_graph(facts).steps(), unknown=unknown)
+
+
+def _search(
+    catalogue: Catalogue,
+    budget: int | None,
+    like: Decisions | None,
+    may_fail: bool,
+    report: Callable[[float], None] | None,
+) -> building.Built | None:
+    """Unless it `may_fail`, the smallest plan is the answer to a budget that none meets."""
+    if (
+        budget is not None
+        and like
+        and (built := building.within(Planner(catalogue, structure=like.loop_ends), budget))
+    ):
+        return built
+    planner = Planner(catalogue, report=report)
+    if budget is None:
+        return building.smallest(planner)
+    return building.within(planner, budget) or (None if may_fail else building.nearest(planner, budget))
 
 
 def inference_curve(

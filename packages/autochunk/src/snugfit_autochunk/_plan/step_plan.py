@@ -1,5 +1,6 @@
 """Plans one joint graph within a budget."""
 
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +12,7 @@ from snugfit.plugin import GraphFacts
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._plan.stored import remembered
 from snugfit_autochunk._recompute.orders import Orders
 from snugfit_autochunk._run.absences import absent_gradients
 from snugfit_autochunk._run.rng import devices_of, replay_rng
@@ -27,8 +29,14 @@ def search(
     graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool, like: Decisions | None
 ) -> building.Built:
     """Raises `BudgetError`."""
-    catalogue = Catalogue(program := Program(graph, facts))
-    if budget is not None and like is not None and like.outline == program.outline:
+    catalogue = Catalogue(Program(graph, facts))
+    built = remembered(catalogue, (budget, early), partial(_search, catalogue, budget, early, like))
+    building.hold_to(built, budget)
+    return built
+
+
+def _search(catalogue: Catalogue, budget: int | None, early: bool, like: Decisions | None) -> building.Built:
+    if budget is not None and like is not None and like.outline == catalogue.program.outline:
         built = building.fastest(Planner(catalogue, like.orders, like.loop_ends), budget)
         if built is not None:
             return built
@@ -41,11 +49,11 @@ def search(
     planner = Planner(catalogue, [orders.smallest().steps])
     if budget is None:
         return building.smallest(planner)
-    return building.fastest(planner, budget) or building.smallest_or_refusal(planner, budget)
+    return building.fastest(planner, budget) or building.nearest(planner, budget)
 
 
 def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan:
-    graph, facts, schedule = built.graph, built.facts, built.planner.selector.schedules[0]
+    graph, facts, schedule = built.graph, built.facts, built.catalogue.schedule(built.decisions.orders[0])
     turn = next(node for node in graph.nodes if node.target is give_results)
     read = storages_read_later(facts)
     working = (node for node in backward_pass(facts) if facts.nodes[node].storage is node)

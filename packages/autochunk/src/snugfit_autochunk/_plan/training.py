@@ -18,6 +18,7 @@ from snugfit.internal.operators import instances
 from snugfit.internal.text import format_seconds, format_size
 from snugfit.plugin import FittedGraph, GraphFacts, TensorMetadata, TrainingStep
 from snugfit_autochunk._plan import building
+from snugfit_autochunk._plan.compiling import compiled
 from snugfit_autochunk._plan.step_plan import finished, search
 from snugfit_autochunk._recompute.orders import Orders
 from snugfit_autochunk._rewrite import prepared, prepared_joint
@@ -43,12 +44,11 @@ def fit_step(
     budget: int | None,
     fuse: bool,
     compile: bool,
-    similar: FittedGraph | None,
+    like: Decisions | None,
     saves_nothing: bool,
 ) -> FittedGraph:
     if step.obstacle is not None:
         raise SnugfitError(f"The training step cannot be fitted: {step.obstacle}.")
-    like = similar.structure if similar is not None and isinstance(similar.structure, Decisions) else None
     plans = StepPlans(step, device, budget, fuse, compile)
     plan = plans.first(like, saves=not saves_nothing)
     graph = fx.Graph()
@@ -203,9 +203,7 @@ class StepPlans:
             if best is None:
                 raise BudgetError(min(refusals)[1], minimum_bytes=min(refusals)[0])
             joint, built = best
-            if self._compile:
-                built = building.compiled(built, built.facts.peak_bytes if limit is None else limit)
-            plan = finished(built, joint.early, limit)
+            plan = finished(compiled(built, limit) if self._compile else built, joint.early, limit)
         return joint, plan.beside(joint.beside_bytes)
 
     def _joint(self, roots: tuple[int, ...], divided: bool, again: bool) -> _Joint:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from snugfit_autochunk._search.flow import AxisUse
 
@@ -33,6 +33,17 @@ class Decisions(NamedTuple):
     orders: Sequence[Sequence[int]]
     """Each lists operations by their positions in the program. A rematerialised one appears again."""
     stretches: Sequence[Stretch]
+
+    @classmethod
+    def from_lists(cls, lists: Any) -> Decisions:
+        """From what JSON makes of them."""
+        outline, orders, stretches = lists
+
+        def loop(use: Any, chunk: int, inner: Any) -> LoopDecision:
+            return LoopDecision(AxisUse(*use), chunk, inner and cls.from_lists(inner))
+
+        made = [Stretch(order, start, end, own and loop(*own)) for order, start, end, own in stretches]
+        return cls(outline, orders, made)
 
     @property
     def loop_ends(self) -> LoopEnds:

@@ -54,6 +54,8 @@ class Chooser:
         wanted = self._first_step.left_of(budget, source) if ledger.is_whole(source) else budget
         if source.differentiable and wanted < _AMPLE * need and hardware(source.device).fragments():
             wanted = int(wanted * _WITH_FIXED_SEGMENTS)
+        # What is free differs a little in each process, and a stored plan is found by its budget.
+        wanted = max(_rounded_down(wanted, 6), need * (need <= wanted))
         # The margin and the ceiling are only guesses, so they give way to the smallest plan.
         floor = source.floor if source.floor * USABLE <= budget else 0
         return max(min(wanted, source.ceiling or wanted), floor)
@@ -155,7 +157,7 @@ class Chooser:
         try:
             # Each repeated layer sees a slightly smaller budget; round it down so that they share a plan.
             with suppress(BudgetError):
-                return self._plans.get(part, None if limit is None else _rounded_down(max(limit, 1)), True)
+                return self._plans.get(part, None if limit is None else _rounded_down(max(limit, 1), 4), True)
             return self._plans.get(part, max(limit or 0, 1), True)
         except BudgetError as error:
             if self._may_fit(part, limit):
@@ -214,7 +216,6 @@ class Chooser:
         return 0 if self.budget.is_auto else ledger.used_bytes
 
 
-def _rounded_down(size: int) -> int:
-    """To its four leading bits."""
-    spare = max(size.bit_length() - 4, 0)
+def _rounded_down(size: int, leading_bits: int) -> int:
+    spare = max(size.bit_length() - leading_bits, 0)
     return size >> spare << spare
