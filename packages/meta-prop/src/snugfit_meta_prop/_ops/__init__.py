@@ -7,6 +7,7 @@ from snugfit_meta_prop._ops import (  # noqa: F401
     distances,
     dropout,
     elementwise,
+    grouped_products,
     indexing,
     losses,
     pooling,

@@ -14,7 +14,7 @@ from torch import fx
 
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import HALF, dense_strides, is_contiguous, memory_order
-from snugfit.internal.operators import Emit, einsum_labels, infer, operators
+from snugfit.internal.operators import Emit, einsum_labels, operators
 from snugfit.plugin import Axis, OpCall, Part, Rates, Reduction, TensorMetadata
 from snugfit_kernels.internal import cublas_widens, widening_workspace
 from snugfit_meta_prop._derivatives.spellings import summed_to
@@ -153,7 +153,7 @@ def _einsum_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 ACCUMULATING_PRODUCTS = [*operators("addmm_.default baddbmm_.default"), WIDENING_PRODUCT]
 
 
-@entry(FLOPS, "mm bmm mv dot linear.default matmul.default _grouped_mm.default")
+@entry(FLOPS, "mm bmm mv dot linear.default matmul.default")
 def _product_flops(call: OpCall, output: TensorMetadata) -> int:
     return 2 * output.numel * call.inputs[0].shape[-1]
 
@@ -197,10 +197,6 @@ def _accumulating_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     if left.dtype == total.dtype or cublas_widens(left.dtype, total.device.type):
         return gemm_temporaries(call.inputs, total)
     return [widening_workspace(left.shape, right.shape, total.device.type)]
-
-
-# CUTLASS keeps 512 bytes of descriptors for each multiprocessor: 66 KiB on an H100. This allows for 256.
-_GROUPED_SCRATCH_BYTES = 128 << 10
 
 
 def _as_matrix(tensor: TensorMetadata) -> TensorMetadata | None:
@@ -253,21 +249,12 @@ def repeated_weight_bytes(call: OpCall) -> int:
     return math.prod(source.shape[:-2]) * weight.nbytes * (batched and is_copied)
 
 
-@entry(TEMPORARIES, "_grouped_mm.default")
-def _grouped_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
-    """CUDA's kernel for bfloat16 has each group's addresses and strides in memory, and a workspace."""
-    first, output = call.inputs[0], outputs[0]
-    groups = call["offs"].numel if call["offs"] is not None else first.shape[0]
-    workspace = [128 * groups, _GROUPED_SCRATCH_BYTES] * (output.device.type == "cuda")
-    return [4096, *workspace, *gemm_temporaries([first], output)]
-
-
 def is_plain_product(site: Site, matrices: Sequence[TensorMetadata]) -> bool:
     real = all(each.numel and each.dtype.is_floating_point for each in site.call.inputs)
     return site.form is not Form.EAGER and real and all(each.ndim > 1 for each in matrices)
 
 
-def _whole(site: Site, gradients: Callable[[fx.Node], Gradients]) -> Linearised:
+def with_gradients(site: Site, gradients: Callable[[fx.Node], Gradients]) -> Linearised:
     def pull_back(cotangents: Gradients) -> Gradients:
         return [None] * len(site.wanted) if cotangents[0] is None else gradients(cotangents[0])
 
@@ -285,7 +272,7 @@ def _linear_derivative(site: Site) -> Linearised | None:
         first, second = _of_product(emit, source, emit.transpose(weight), cotangent, site.wanted[:2])
         return [first, second and emit.transpose(second), *biases]
 
-    return _whole(site, gradients)
+    return with_gradients(site, gradients)
 
 
 @derivative("matmul.default mm.default bmm.default")
@@ -293,7 +280,7 @@ def _matmul_derivative(site: Site) -> Linearised | None:
     left, right = site.inputs
     if not is_plain_product(site, site.call.inputs):
         return None
-    return _whole(site, lambda cotangent: _of_product(site.emit, left, right, cotangent, site.wanted))
+    return with_gradients(site, lambda cotangent: _of_product(site.emit, left, right, cotangent, site.wanted))
 
 
 @derivative("addmm.default baddbmm.default")
@@ -311,7 +298,7 @@ def _addmm_derivative(site: Site) -> Linearised | None:
         others = _of_product(emit, left, right, cotangent, site.wanted[1:])
         return [first, *(scaled(each, "alpha") for each in others)]
 
-    return _whole(site, gradients)
+    return with_gradients(site, gradients)
 
 
 def _of_product(
@@ -377,38 +364,3 @@ def _product(emit: Emitter, left: fx.Node, right: fx.Node, like: TensorMetadata)
         product = emit(aten.matmul.default, emit.transpose(merged(emit.transpose(left))), merged(right))
         return emit.reshape(product, like.shape)
     return summed_to(emit, emit(aten.matmul.default if batch else aten.mm.default, left, right), like)
-
-
-@derivative("_grouped_mm.default")
-def _grouped_derivative(site: Site) -> Linearised | None:
-    """Runs of rows, each with a matrix of its own, as in a mixture of experts."""
-    emit, call = site.emit, site.call
-    if [each.ndim for each in call.inputs] != [2, 3, 1] or call["offs"] is None or call["out_dtype"]:
-        return None
-    (source, weights, ends), output = site.inputs, infer(call).output
-    by_columns = call.inputs[1].stride[1] == 1
-    if not is_contiguous(output) or not is_contiguous(call.inputs[0]) or not _describes_groups(call, output):
-        return None
-
-    def gradients(cotangent: fx.Node) -> Gradients:
-        rows = cotangent if emit.value(cotangent).stride == output.stride else emit.copy(cotangent)
-        first = second = None
-        if site.wanted[1] and by_columns:
-            second = emit.transpose(emit(call.op, emit.transpose(rows), source, ends))
-        elif site.wanted[1]:
-            second = emit(call.op, emit.transpose(source), rows, ends)
-        if site.wanted[0]:
-            first = emit(call.op, rows, emit.transpose(weights), ends)
-        return [first, second, None]
-
-    return _whole(site, gradients)
-
-
-def _describes_groups(call: OpCall, output: TensorMetadata) -> bool:
-    """Whether the product that reduces over each run of rows can be inferred for this dtype."""
-    turned = output._replace(shape=output.shape[::-1], stride=output.stride[::-1])
-    try:
-        infer(OpCall(call.op, (turned, call.inputs[0], call.inputs[2])))
-    except RuntimeError:
-        return False
-    return True
