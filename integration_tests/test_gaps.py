@@ -172,7 +172,7 @@ def test_a_refusal_past_a_gap_leads_to_a_budget_that_works():
             with snugfit.watch(budget):
                 got = snugfit.fit(model, budget)(x)
         except snugfit.BudgetError as error:
-            assert "it has a gap" in str(error)
+            assert "lower bound, as it has a gap" in str(error) and "budget that works" not in str(error)
             budget = error.minimum_bytes
     assert_close(got, model(x))
 

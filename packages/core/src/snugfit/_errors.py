@@ -11,6 +11,7 @@ class BudgetError(SnugfitError):
     """A call cannot fit its budget, or a watched block went over it.
 
     `minimum_bytes` is the smallest budget that works where a plan was refused, and None otherwise.
+    For a call that runs in parts it is a lower bound, and the message says so.
     """
 
     __module__ = "snugfit"

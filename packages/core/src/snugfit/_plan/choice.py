@@ -132,9 +132,8 @@ class Chooser:
 
     def _for_part(self, part: Analysed, ledger: Ledger) -> FittedGraph | None:
         limit = self.limit(part, ledger)
-        more = "That is for the call so far: it has a gap, and what follows may need more."
         if (step := part.facts.step) is not None:
-            return self._for_part_of_a_step(part, step, limit, ledger, more)
+            return self._for_part_of_a_step(part, step, limit, ledger)
         if ledger.fits(part.peak_bytes, limit):
             return None
         try:
@@ -143,11 +142,11 @@ class Chooser:
             if self._may_fit(part, limit):
                 return None
             minimum = min(error.minimum_bytes or 0, part.peak_bytes)
-            raise self._refusal(limit, minimum, part, ledger, f"\n{error}\n{more}") from None
+            raise self._refusal(limit, minimum, part, ledger, f"\n{error}") from None
         return fitted if fitted.peak_bytes < part.peak_bytes else None
 
     def _for_part_of_a_step(
-        self, part: Analysed, step: TrainingStep, limit: int | None, ledger: Ledger, more: str
+        self, part: Analysed, step: TrainingStep, limit: int | None, ledger: Ledger
     ) -> FittedGraph | None:
         """What a part saves is lost to the parts that follow, which are not known yet. So parts run as they
         are only until they have saved as much as is left. Later ones save nothing, and run again."""
@@ -164,7 +163,7 @@ class Chooser:
                 ledger.saved_bytes += step.saved_bytes
                 return None
             minimum = min(error.minimum_bytes or 0, part.peak_bytes)
-            raise self._refusal(limit, minimum, part, ledger, f"\n{error}\n{more}") from None
+            raise self._refusal(limit, minimum, part, ledger, f"\n{error}") from None
 
     def _within(self, trace: Trace, limit: int | None, ledger: Ledger) -> FittedGraph | None:
         fits = ledger.fits(trace.peak_bytes, limit)
@@ -209,7 +208,9 @@ class Chooser:
     def _refusal(
         self, limit: int | None, minimum: int, source: Analysed, ledger: Ledger, details: str
     ) -> BudgetError:
-        return refusal(self.budget, source, limit or 0, minimum, self._held(ledger), details)
+        return refusal(
+            self.budget, source, limit or 0, minimum, self._held(ledger), details, ledger.is_whole(source)
+        )
 
     def _held(self, ledger: Ledger) -> int:
         """What is free has had that taken off already."""

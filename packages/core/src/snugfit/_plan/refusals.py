@@ -8,19 +8,26 @@ from snugfit._plan.traces import Analysed, Trace
 from snugfit._text.sizes import format_size
 
 _TRAINING = "\nGradients are on, so that covers the backward pass too. For inference, use torch.no_grad()."
+_LOWER_BOUND = "That is a lower bound, as it has a gap, and the parts that follow may need more."
 _WORTH_NAMING, _MOST_NAMED = 0.1, 3
 
 
 def refusal(
-    budget: Budget, source: Analysed, limit: int, minimum: int, held: int, details: str
+    budget: Budget, source: Analysed, limit: int, minimum: int, held: int, details: str, is_whole: bool
 ) -> BudgetError:
     """`limit` and `minimum` are for `source` alone. The call's earlier parts hold `held` bytes besides."""
     given = f"{format_size(limit + held)}{' that is free' * budget.is_auto}"
     stored = _stored(source, minimum) if isinstance(source, Trace) else ""
+    plain = format_size(source.peak_bytes + held)
+    least = f"{format_size(minimum + held)} ({minimum + held:,} bytes)"
+    needs = (
+        f"The smallest budget that works is {least}; as it is, it needs {plain}."
+        if is_whole
+        else f"It needs at least {least}. {_LOWER_BOUND}"
+    )
     return BudgetError(
-        f"The call does not fit in {given}. The smallest budget that works is {format_size(minimum + held)} "
-        f"({minimum + held:,} bytes); as it is, it needs {format_size(source.peak_bytes + held)}."
-        f"{budget.hint}{_TRAINING * source.differentiable}{stored}{details}",
+        f"The call does not fit in {given}. {needs}{budget.hint}"
+        f"{_TRAINING * source.differentiable}{stored}{details}",
         minimum_bytes=minimum + held,
     )
 
