@@ -198,3 +198,17 @@ def test_a_kernel_needs_no_more_than_predicted(name, dtype, device, made):
     assert has_strides(real, predicted.stride)
     if device == "cpu" and dtype == torch.float32 and not name.startswith(LOOSE):
         assert facts.peak_bytes <= 1.35 * usage.peak_bytes + 4096
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("shape", [(3, 16, 400), (3, 16, 21, 19)], ids=str)
+@torch.no_grad()
+def test_an_unfolded_image_is_not_in_doubt(shape, groups):
+    """Otherwise a budget far too small for it would be tried, not refused."""
+    image = torch.randn(shape, dtype=torch.float64)
+    weight = image.new_ones(2, 16 // groups, *[5] * (len(shape) - 2))
+    convolve, args = F.conv1d if len(shape) == 3 else F.conv2d, (image, weight, None, 1, 2, 1, groups)
+    facts = MetaInfoProp(RecordedCall(Call(convolve, args, {})).module).run()
+    with snugfit.watch() as usage:
+        convolve(*args)
+    assert 0.7 * usage.peak_bytes <= facts.least_peak_bytes <= usage.peak_bytes <= facts.peak_bytes

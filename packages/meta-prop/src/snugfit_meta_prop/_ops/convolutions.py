@@ -183,7 +183,7 @@ def _convolution_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None
         tensors = (output, weight, image) if transposed else (framed, weight, output)
         geometry = {**named, "padding": padding, "transposed": transposed}
         return sizes + cuda_workspace(product, tensors, geometry, channels_last)
-    return [*sizes, *perhaps(cpu_output_workspace((image, weight, output), named, transposed))]
+    return [*sizes, *cpu_output_workspace((image, weight, output), named, transposed)]
 
 
 def _even_padding(

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 from snugfit.internal.backends import uses_onednn
 from snugfit.internal.layouts import is_channels_last
 from snugfit_meta_prop._ops.libraries.onednn import (
@@ -12,6 +14,7 @@ from snugfit_meta_prop._ops.libraries.onednn import (
     padded_bytes,
     unfolded_elements,
 )
+from snugfit_meta_prop._tables.costs import perhaps
 
 
 def cpu_output_workspace(tensors: Tensors, named: dict[str, Any], transposed: bool) -> list[int]:
@@ -27,8 +30,12 @@ def cpu_output_workspace(tensors: Tensors, named: dict[str, Any], transposed: bo
             unfolded += [image.nbytes] * transposed + unfolded * groups * (groups > 1)
         # Groups run one by one on copies, and their results are joined. A bias is spread by ones.
         ones = output.nbytes // output.shape[1]
-        return [*unfolded, *[image.nbytes, output.nbytes] * (groups > 1), ones, output.nbytes * transposed]
-    return onednn_workspace(tensors, named, transposed, columns)
+        others = [*[image.nbytes, output.nbytes] * (groups > 1), ones, output.nbytes * transposed]
+        # Only this kernel is sure to unfold the whole batch. Some builds have others for float32.
+        is_plain = len(kernel) < 3 and not transposed and max(named["dilation"]) == 1 and output.numel > 0
+        is_sure = is_plain and image.dtype != torch.float32
+        return [*(unfolded if is_sure else perhaps(unfolded)), *perhaps(others)]
+    return perhaps(onednn_workspace(tensors, named, transposed, columns))
 
 
 def cpu_input_workspace(tensors: Tensors, named: dict[str, Any], onednn: bool) -> list[int]:
