@@ -12,7 +12,7 @@ from torch import fx
 
 from snugfit.internal.effects import has_effect, is_operator, sibling
 from snugfit.internal.graphs import NodeInfo, if_known
-from snugfit.internal.layouts import is_dense, same_layout
+from snugfit.internal.layouts import is_channels_last, is_dense, same_layout
 from snugfit.internal.operators import instances
 from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall, TensorMetadata, axes_of
 from snugfit_autochunk._graphs import operator_of, written_storages
@@ -155,7 +155,7 @@ class Program:
         if target.storage in self._reshaped:
             return False
         alone = all(each.storage is not target.storage or each.node is target.node for each in operands)
-        return alone and self.covers(target.node) and same_layout(self.value(target.node), self.value(node))
+        return alone and self.covers(target.node) and _reads_alike(self.value(target.node), self.value(node))
 
     def covers(self, view: fx.Node) -> bool:
         """Whether `view` is all of a storage that the graph owns, each element once and as it is."""
@@ -163,6 +163,11 @@ class Program:
         if any(self.facts.nodes[view].lazy_bits):
             return False
         return self.is_owned(storage) and is_dense(value) and value.nbytes == self.value(storage).nbytes
+
+
+def _reads_alike(a: TensorMetadata, b: TensorMetadata) -> bool:
+    """Attention and convolutions choose a kernel by the strides of dimensions of length 1, too."""
+    return same_layout(a, b) and a.stride[-1:] == b.stride[-1:] and is_channels_last(a) == is_channels_last(b)
 
 
 @lru_cache(maxsize=1 << 12)
