@@ -22,7 +22,7 @@ _RENAMED = {"Timeline": "Track", "Region": "LoopSpan"}
 def keep_old_names() -> None:
     for old, new in _MOVED.items():
         module = sys.modules[old] = ModuleType(old)
-        vars(module)["__getattr__"] = partial(_find, new)
+        vars(module).update(__file__=__file__, __getattr__=partial(_find, new))
 
 
 def _find(module: str, name: str) -> Any:
