@@ -11,6 +11,7 @@ from snugfit_fx_tracing._capture import RecordedCall
 from snugfit_meta_prop import MetaInfoProp
 
 LAST = torch.channels_last
+PLAIN_3D = [1] * 3, [0] * 3, [1] * 3, False, [0] * 3
 # Which kernel runs for these depends on the processor or on autograd, and the prediction covers the worst.
 LOOSE = ("conv", "unmeasured", "matrix by batch", "nearest small", "sort integers", "linear frozen")
 
@@ -136,6 +137,20 @@ def cases(r, i):
             (2, 4, 158, 158),
             r(3, 4, 3, 3),
             r(2, 3, 156, 156),
+        ),
+        "conv3d's gradients, grouped": (
+            lambda *ts: torch.ops.aten.convolution_backward(*ts, [9], *PLAIN_3D, 3, [True] * 3),
+            r(2, 9, 7, 3, 19),
+            r(2, 27, 9, 3, 27),
+            r(9, 9, 3, 1, 9),
+        ),
+        "conv transposed, with its bias's gradient": (
+            lambda *ts: torch.ops.aten.convolution_backward(
+                *ts, [63], [2], [2], [1], True, [1], 1, [True] * 3
+            ),
+            r(21, 63, 166),
+            r(21, 63, 84),
+            r(63, 63, 3),
         ),
         "conv dilated": (conv, image, r(32, 32, 3, 3), None, 1, 2, 2),
         "conv1d": (F.conv1d, r(1, 80, 3000), r(64, 80, 3), r(64), 2, 1),

@@ -12,6 +12,7 @@ from snugfit.internal.backends import CONVOLUTIONS, convolves_channels_last, use
 from snugfit.internal.calls import plain_dispatch, storage_id
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import (
+    HALF,
     channels_last_strides,
     dense_strides,
     has_strides,
@@ -169,7 +170,8 @@ def _convolution_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None
     if image.device.type == "cuda":
         sizes += [weight.nbytes] * (not is_ready(weight))
     else:
-        sizes += [weight.nbytes] * (channels_last + 2 * (not is_contiguous(weight)))
+        sizes += [weight.nbytes] * channels_last
+        sizes += [weight.nbytes, Perhaps(weight.nbytes)] * (not is_contiguous(weight))
     padding, framed = _even_padding(image, weight, named)
     if framed.shape != image.shape:
         sizes = [*perhaps(sizes), framed.nbytes]
@@ -252,6 +254,7 @@ def _convolution_backward_temporaries(call: OpCall, outputs: Outputs) -> list[in
     sizes = (
         sum(cpu_input_workspace((image, weight, gradient), named, onednn)) * of_input,
         sum(cpu_weight_workspace(plain, named, onednn)) * (of_weight or of_bias),
+        4 * gradient.numel * (of_bias and not onednn and gradient.dtype in HALF),  # It is summed in float32.
     )
     # The bias's gradient brings the weight's with it.
     unasked = weight.nbytes * (of_bias and not of_weight)

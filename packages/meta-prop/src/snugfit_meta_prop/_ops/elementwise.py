@@ -8,7 +8,15 @@ from torch import fx
 from snugfit.internal.layouts import is_contiguous
 from snugfit.internal.operators import infer, operators
 from snugfit.plugin import OpCall, TensorMetadata
-from snugfit_meta_prop._tables.costs import TEMPORARIES, Guess, Outputs, copies, is_on_cpu, wide_itemsize
+from snugfit_meta_prop._tables.costs import (
+    TEMPORARIES,
+    Guess,
+    Outputs,
+    copies,
+    is_on_cpu,
+    perhaps,
+    wide_itemsize,
+)
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import entry
 
@@ -63,7 +71,8 @@ def _spelled_out_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 @entry(TEMPORARIES, "gelu_backward.default")
 def _gelu_backward_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """oneDNN takes a contiguous input, and then copies the cotangent and the result if they are not."""
-    return copies([call.inputs[0], outputs[0]]) * (is_on_cpu(outputs) and is_contiguous(call.inputs[1]))
+    sizes = copies([call.inputs[0], outputs[0]]) * (is_on_cpu(outputs) and is_contiguous(call.inputs[1]))
+    return sizes if outputs[0].dtype is torch.float32 else perhaps(sizes)  # Other dtypes depend on the CPU.
 
 
 @derivative("leaky_relu.default")

@@ -64,7 +64,7 @@ def _unfolded(tensors: Tensors, named: dict[str, Any], always: bool) -> list[int
     )
     grouped, volume = named["groups"] > 1, image.ndim == 5
     copied = [image.nbytes, gradient.nbytes, weight.nbytes] * (grouped + (volume and is_channels_last(image)))
-    return [columns * (1 + (grouped and volume)), *copied, image.nbytes // image.shape[1]]
+    return [columns * (named["groups"] if volume else 1), *copied, image.nbytes // image.shape[1]]
 
 
 def cpu_weight_workspace(tensors: Tensors, named: dict[str, Any], onednn: bool) -> list[int]:
