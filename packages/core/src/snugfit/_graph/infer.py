@@ -125,11 +125,18 @@ def _scatter_into_copy(op: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -
     return op(base.clone() if is_expanded else base, *args, **kwargs)
 
 
+def _embedding(weight: torch.Tensor, indices: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """In torch 2.11 the meta kernel takes indices of any dtype."""
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"An embedding's 'indices' must be int32 or int64, not {indices.dtype}")
+    return _aten.embedding.default(weight, indices, *args, **kwargs)
+
+
 _aten = torch.ops.aten
 COPIES_STORAGE = operators("slice_scatter.default select_scatter.default diagonal_scatter.default")
 """These copy all of the storage that their first argument lies in."""
 _ON_META: dict[Any, Any] = {op: partial(_scatter_into_copy, op) for op in COPIES_STORAGE}
-_ON_META[_aten._grouped_mm.default] = _grouped_product
+_ON_META |= {_aten._grouped_mm.default: _grouped_product, _aten.embedding.default: _embedding}
 _FOLLOWS_FIRST_INPUT = operators(
     "copy_.default copy.default index.Tensor index_put.default index_put_.default"
 )
