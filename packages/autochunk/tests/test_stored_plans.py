@@ -37,7 +37,7 @@ def stack(activation=nn.GELU, device="cpu"):
     return nn.Sequential(*layers).to(device)
 
 
-def check(model, budget=BUDGET, rows=1009, trains=False, **options):
+def check(model, budget=BUDGET, rows=1009, trains=False):
     """Fits it anew, as a new process would. Returns the code."""
     weights = list(model.parameters())
     x = torch.randn(rows, 16, device=weights[0].device)
@@ -50,7 +50,7 @@ def check(model, budget=BUDGET, rows=1009, trains=False, **options):
 
     with torch.set_grad_enabled(trains), warnings.catch_warnings():
         warnings.filterwarnings("error", category=snugfit._errors.SnugfitWarning)
-        expected, fitted = run(loss), snugfit.fit(loss, budget, **options)
+        expected, fitted = run(loss), snugfit.fit(loss, budget)
         plan = fitted.plan(x)
         with snugfit.watch(plan.peak_bytes if isinstance(budget, str) else budget, device=x.device):
             found = run(fitted)

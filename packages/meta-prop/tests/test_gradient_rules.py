@@ -70,5 +70,4 @@ def test_pieces_make_the_whole(op, axes, args, kwargs):
 
 def test_every_rule_has_a_case():
     own = set(filter(is_for_gradients, RULES)) - filed(RULES, *NORMS, *WINDOWS, "dropout")
-    own.remove(torch.ops.snugfit.keyed_mask.default)  # test_kernel_derivatives.py has its case.
     assert own <= {each.values[0] for each in CASES}

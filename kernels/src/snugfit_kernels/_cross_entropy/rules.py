@@ -48,7 +48,6 @@ def _axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 
 def _gradient_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-
     yield Axis(output.shape[0], [Along(0)] * 5, Along(0))
     yield Axis(
         output.shape[1], [Along(1), *[None] * 4], Along(1), partial(_on_classes, call), positional=True

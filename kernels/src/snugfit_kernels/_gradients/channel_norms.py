@@ -130,9 +130,8 @@ def _like_source(source: Tensor, mean: Tensor) -> Tensor:
 
 def _pair(source: Tensor, groups: int | None) -> tuple[Tensor, Tensor]:
     shape = (source.shape[1],) if groups is None else (source.shape[0], groups)
-    return source.new_empty(shape, dtype=wide_dtype(source.dtype)), source.new_empty(
-        shape, dtype=wide_dtype(source.dtype)
-    )
+    wide = wide_dtype(source.dtype)
+    return source.new_empty(shape, dtype=wide), source.new_empty(shape, dtype=wide)
 
 
 define("norm_moments(Tensor source, int? groups) -> (Tensor, Tensor)", _moments, _pair)

@@ -81,9 +81,7 @@ class CpuFlashRoute:
         leading = (0,) * (len(self.problem.batch) - 2)
         operands = self.problem.query, self.problem.key, self.problem.value
         query, key, value = (
-            (tensor if operand.is_row_major() else tensor.new_empty(tensor.shape).copy_(tensor))[
-                leading
-            ].expand(*batch, -1, -1)
+            (tensor if operand.is_row_major() else _dense_copy(tensor))[leading].expand(*batch, -1, -1)
             for tensor, operand in zip((query, key, value), operands, strict=True)
         )
         if mask is None:
@@ -92,6 +90,10 @@ class CpuFlashRoute:
         # The kernel gives 0 for a row of -inf, where softmax gives NaN.
         blank = mask[leading].amax(-1, keepdim=True).isneginf()
         return result.masked_fill_(blank, torch.nan) if blank.any() else result
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def _mask_sizes(problem: AttentionProblem) -> Sizes:

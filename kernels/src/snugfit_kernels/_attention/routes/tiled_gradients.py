@@ -74,20 +74,24 @@ class TritonGradient:
 
     def run(self, gradient: Tensor, given: Arguments, saved: list[Tensor], outputs: Sequence[Tensor]) -> None:
         with UnlessItFails():
-            inputs = (*given[:3], *self.arrangement.mask_tensors(given.biases, given.keep), gradient, *saved)
-            parts = (
-                [outputs[0].new_empty(self.splits * outputs[0].numel(), dtype=torch.float32)]
-                if self.summer
-                else outputs
-            )
-            self.launcher((*inputs, *parts), self.arrangement.rounded(given.fill), given.scale)
-            if self.summer:
-                self.summer((parts[0], outputs[0]))
+            self._launch(gradient, given, saved, outputs)
             return
-        inputs, parts, where = (), (), gradient.device.type
+        where = gradient.device.type
         limit = limit_bytes(where, torch.get_num_threads())
         twin = BlockwiseGradient.plan(self.arrangement.problem, self.wanted, where, limit)
         twin.run(gradient, given, saved, outputs)
+
+    def _launch(
+        self, gradient: Tensor, given: Arguments, saved: list[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        inputs = (*given[:3], *self.arrangement.mask_tensors(given.biases, given.keep), gradient, *saved)
+        numbers = self.arrangement.rounded(given.fill), given.scale
+        if self.summer is None:
+            self.launcher((*inputs, *outputs), *numbers)
+            return
+        partials = outputs[0].new_empty(self.splits * outputs[0].numel(), dtype=torch.float32)
+        self.launcher((*inputs, partials), *numbers)
+        self.summer((partials, outputs[0]))
 
 
 def _tile_counts(problem: AttentionProblem, tile: Tile) -> tuple[int, int]:

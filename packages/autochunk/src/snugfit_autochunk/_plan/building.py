@@ -47,10 +47,13 @@ def module_of(graph: fx.Graph) -> fx.GraphModule:
     return fx.GraphModule(torch.nn.Module(), graph, "Fitted")
 
 
+def built_from(catalogue: Catalogue, decisions: Decisions, planner: Planner | None = None) -> Built:
+    graph = emit(catalogue, decisions)
+    return Built(graph, analyse(graph, catalogue.program.facts.device), decisions, catalogue, planner)
+
+
 def _build(planner: Planner, path: list[Hop], budget: float) -> Built:
-    decisions = planner.decide(path, budget)
-    graph = emit(planner.catalogue, decisions)
-    return Built(graph, analyse(graph, planner.device), decisions, planner.catalogue, planner)
+    return built_from(planner.catalogue, planner.decide(path, budget), planner)
 
 
 def within(planner: Planner, budget: int) -> Built | None:

@@ -13,11 +13,9 @@ from torch import fx
 from snugfit.internal.cache import store
 from snugfit.internal.devices import Settings, card_of
 from snugfit.internal.effects import is_operator
-from snugfit.internal.planning import analyse
 from snugfit.internal.plugins import inventory
-from snugfit_autochunk._emit.graph import emit
 from snugfit_autochunk._graphs import operator_of
-from snugfit_autochunk._plan.building import Built
+from snugfit_autochunk._plan.building import Built, built_from
 from snugfit_autochunk._search.decisions import Decisions
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
@@ -41,12 +39,10 @@ def remembered(catalogue: Catalogue, request: object, search: Callable[[], T]) -
 def _rebuilt(catalogue: Catalogue, entry: dict[str, Any]) -> Built | None:
     if entry["decisions"] is None:
         return None
-    decisions = Decisions.from_lists(entry["decisions"])
-    graph = emit(catalogue, decisions)
-    facts = analyse(graph, catalogue.program.facts.device)
-    if facts.peak_bytes != entry["peak_bytes"]:
+    built = built_from(catalogue, Decisions.from_lists(entry["decisions"]))
+    if built.facts.peak_bytes != entry["peak_bytes"]:
         raise ValueError("The plan no longer has the peak that it was chosen for.")
-    return Built(graph, facts, decisions, catalogue)
+    return built
 
 
 def _key(program: Program, request: object) -> str:

@@ -119,7 +119,6 @@ def _instance_norm_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 @rule("group_norm.default")
 def _group_norm_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-
     yield from first_input(call, output, [0])
     width = output.shape[1] // call["num_groups"]
     weights = [Along(0, inner=width)] * (len(call.inputs) - 1)

@@ -149,7 +149,6 @@ def _by_onednn(call: OpCall) -> Apply | None:
 
 
 def _groups(call: OpCall, output: TensorMetadata, channel: int) -> Axis:
-
     groups, (image, *weights) = call["groups"], call.inputs
     inputs = [Along(channel, inner=image.shape[channel] // groups)]
     inputs += [Along(0, inner=each.shape[0] // groups) for each in weights]

@@ -1,5 +1,6 @@
 """Dropout as a mask of booleans and an element-wise step, so that only a byte an element is saved."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import torch
@@ -9,7 +10,7 @@ from snugfit.internal.calls import plain_dispatch
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import memory_order
 from snugfit.internal.operators import infer
-from snugfit.plugin import OpCall, Rates, TensorMetadata
+from snugfit.plugin import Axis, OpCall, Rates, TensorMetadata
 from snugfit_kernels.internal import keyed_mask_workspace
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._derivatives.spellings import laid_out_like, spread
@@ -20,7 +21,10 @@ from snugfit_meta_prop._tables.operators import entry
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
 
-rule([ours.keyed_mask.default])(pointwise)
+
+@rule([ours.keyed_mask.default])
+def _keyed_mask_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return pointwise(call, output)
 
 
 @entry(TEMPORARIES, "dropout.default")

@@ -193,7 +193,7 @@ def _global_pool_derivative(site: Site) -> Linearised | None:
     if (
         site.form is Form.EAGER
         or not is_plain(site)
-        or set(for_each_dim(site.named["output_size"], 1)) != {1}
+        or set(for_each_dim(site.named["output_size"], rank)) != {1}
     ):
         return None
 
