@@ -1,3 +1,4 @@
+import mmap
 import subprocess
 import sys
 import time
@@ -17,6 +18,13 @@ def watch(**options):
 
 def block(size_bytes):
     return torch.empty(size_bytes, dtype=torch.uint8)
+
+
+def new_pages(size_bytes):
+    """Resident memory straight from the system. `malloc` may hand out pages that an earlier test left resident."""
+    pages = mmap.mmap(-1, size_bytes)
+    pages[:: mmap.PAGESIZE] = b"x" * (size_bytes // mmap.PAGESIZE)
+    return pages
 
 
 def test_freeing_older_blocks_never_lowers_the_figure():
@@ -102,10 +110,8 @@ def test_nesting_inside_backward_is_refused():
 def test_resident_memory_sees_a_passing_allocation_that_torch_does_not():
     with watch() as before:
         pass
-    with watch(process_budget="1TiB") as usage:
-        data = b"x" * 2**27
+    with watch(process_budget="1TiB") as usage, new_pages(2**27):
         time.sleep(0.2)
-        del data
     assert usage.resident_bytes > before.resident_bytes + 2**26
     assert (usage.peak_bytes, usage.nvml_bytes, usage.reserved_bytes) == (0, None, None)
 
@@ -119,8 +125,9 @@ def test_resident_memory_is_known_on_a_system_with_no_proc(monkeypatch, tmp_path
     monkeypatch.setattr(_resident, "_STATUS", tmp_path / "missing")
     monkeypatch.setattr(_resident, "sys", SimpleNamespace(platform="darwin"))
     read = _resident.resident_reader()
-    before, data = read(), b"x" * 2**26
-    assert read() - before == pytest.approx(len(data), rel=0.2)
+    before = read()
+    with new_pages(2**26):
+        assert read() - before == pytest.approx(2**26, rel=0.2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux's figure is read from /proc")
