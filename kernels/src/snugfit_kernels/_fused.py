@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from snugfit.plugin import Axis, Cost, Derivative, OpCall, Rates
+from snugfit.plugin import Axis, Cost, Derivative, OpCall, Rates, results_of
 from snugfit_kernels._attention import pattern as attention_pattern
 from snugfit_kernels._attention import rules as attention
-from snugfit_kernels._common.rules import Rules, results_of
+from snugfit_kernels._common.rules import Rules
 from snugfit_kernels._cross_entropy import pattern as cross_entropy_pattern
 from snugfit_kernels._cross_entropy import rules as cross_entropy
 from snugfit_kernels._dense_copy import rules as dense_copy

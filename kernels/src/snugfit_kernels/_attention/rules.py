@@ -8,7 +8,18 @@ from typing import Any
 
 import torch
 
-from snugfit.plugin import Along, Axis, Cost, Derivative, OpCall, Part, Rates, Reduction, TensorMetadata
+from snugfit.plugin import (
+    Along,
+    Axis,
+    Cost,
+    Derivative,
+    OpCall,
+    Part,
+    Rates,
+    Reduction,
+    TensorMetadata,
+    results_of,
+)
 from snugfit_kernels._attention.gradients import (
     gradient_workspace,
     pull_back,
@@ -17,7 +28,7 @@ from snugfit_kernels._attention.gradients import (
 )
 from snugfit_kernels._attention.operator import attention_workspace
 from snugfit_kernels._attention.problem import Wanted, signature_of
-from snugfit_kernels._common.rules import BLOCK_LAUNCHES, Rules, again, moving_seconds, on_meta, results_of
+from snugfit_kernels._common.rules import BLOCK_LAUNCHES, Rules, again, moving_seconds, on_meta
 from snugfit_kernels._common.sizes import HALF_DTYPES
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
@@ -102,7 +113,7 @@ def _forward_cost(call: OpCall, result: TensorMetadata, rates: Rates) -> Cost:
         size = statistics_workspace(signature_of(query, key, value, biases, keep), result.device.type)
     flops = 2 * math.prod(result.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     work = _work_seconds(result, rates, flops, moving_seconds(call, rates, size))
-    return Cost(flops, size, rates.kernel_seconds(work))
+    return Cost(flops, size, rates.kernel_seconds(work), is_uneven=True)
 
 
 def _gradient_cost(call: OpCall, result: TensorMetadata, rates: Rates) -> Cost:
@@ -123,7 +134,7 @@ def _gradient_cost(call: OpCall, result: TensorMetadata, rates: Rates) -> Cost:
     else:
         passes = scores * _BLOCK_BYTES_A_SCORE / rates.bytes_per_second
         work = flops / rates.fp32_flops + passes + moving + BLOCK_LAUNCHES * rates.launch_seconds
-    return Cost(flops, size, rates.kernel_seconds(work))
+    return Cost(flops, size, rates.kernel_seconds(work), is_uneven=True)
 
 
 def _derivative(call: OpCall) -> Derivative:

@@ -1,13 +1,13 @@
 """What the kernels' rules share. They tell snugfit about a kernel with only what any plugin can use."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
 
-from snugfit.plugin import Axis, Cost, Derivative, OpCall, Rates, TensorMetadata
+from snugfit.plugin import Axis, Cost, Derivative, OpCall, Rates, TensorMetadata, results_of
 
 # A call of one of our operators goes through Python and Triton's launcher.
 LAUNCHES = 4
@@ -31,11 +31,10 @@ def on_meta(value: Any) -> Any:
     return [on_meta(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-@lru_cache(maxsize=1 << 12)
-def results_of(call: OpCall) -> list[TensorMetadata]:
-    found = call.op(*on_meta(list(call.named().values())))
-    tensors = found if isinstance(found, tuple) else [found]
-    return [TensorMetadata.of(each)._replace(device=call.inputs[0].device) for each in tensors]
+def is_contiguous(value: TensorMetadata) -> bool:
+    steps = (math.prod(value.shape[dim + 1 :]) for dim in range(value.ndim))
+    pairs = zip(value.shape, value.stride, steps, strict=True)
+    return not value.numel or all(size == 1 or stride == step for size, stride, step in pairs)
 
 
 def moving_seconds(call: OpCall, rates: Rates, workspace_bytes: int = 0) -> float:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from snugfit.plugin import Match, OneOf, Op, Rewrite, Steps, TensorMetadata
-from snugfit_kernels._common.rules import on_meta
+from snugfit_kernels._common.rules import is_contiguous
 from snugfit_kernels._common.sizes import HALF_DTYPES
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
@@ -81,7 +81,7 @@ def _is_matrix(scores: TensorMetadata) -> bool:
     shape, stride = (
         tuple(each[dim] for dim in _classes_last(scores)) for each in (scores.shape, scores.stride)
     )
-    return scores.ndim == 2 or on_meta(scores._replace(shape=shape, stride=stride)).is_contiguous()
+    return scores.ndim == 2 or is_contiguous(scores._replace(shape=shape, stride=stride))
 
 
 def _widens(match: Match, source: fx.Node, node: fx.Node) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from snugfit.plugin import Along, Axis, Cost, Derivative, Match, Op, OpCall, Rates, Rewrite, TensorMetadata
-from snugfit_kernels._common.rules import LAUNCHES, Rules, moving_seconds, on_meta
+from snugfit_kernels._common.rules import LAUNCHES, Rules, is_contiguous, moving_seconds
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
 
@@ -21,7 +21,7 @@ def _replace(match: Match) -> Any:
     steps = [step for size, step in zip(source.shape, source.stride, strict=True) if size > 1]
     if source.device.type != "cuda" or source.nbytes < _SMALLEST_BYTES or 1 not in steps[:-1]:
         return None
-    if node.target not in _COPY_FIRST and not on_meta(match.value(node)).is_contiguous():
+    if node.target not in _COPY_FIRST and not is_contiguous(match.value(node)):
         return None
     copy = match(ours.dense_copy.default, match["source"])
     return match(node.target, copy, *node.args[1:], **node.kwargs) if node.target in _COPY_FIRST else copy

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snugfit.plugin import Axis, Cost, Match, OneOf, Op, OpCall, Rates, Rewrite, TensorMetadata, axes_of
-from snugfit_kernels._common.rules import LAUNCHES, Rules, moving_seconds, on_meta
+from snugfit_kernels._common.rules import LAUNCHES, Rules, is_contiguous, moving_seconds
 from snugfit_kernels._linear.operator import has_linear_kernel, linear_workspace
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
@@ -24,7 +24,7 @@ def _replace(match: Match) -> Any:
     bias = match["bias"]
     is_linear = match["linear"] is not None
     result, matrix = match.value(match.node), match.value(right)
-    if not has_linear_kernel(result.dtype, result.device.type) or not on_meta(result).is_contiguous():
+    if not has_linear_kernel(result.dtype, result.device.type) or not is_contiguous(result):
         return None
     if torch.backends.cuda.matmul.fp32_precision == "tf32":  # The user has asked for one product, not three.
         return None

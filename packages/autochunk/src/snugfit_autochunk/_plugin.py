@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import torch
     from torch import fx
 
+    from snugfit.internal.sizes import SymbolicGraph
     from snugfit.plugin import FittedGraph, GraphFacts, Rewrite
 
 
@@ -21,20 +22,20 @@ def snugfit_fit_graph(
     budget_bytes: int | None,
     fuse: bool,
     compile: bool,
-    similar: FittedGraph | None,
     facts: GraphFacts,
     saves_nothing: bool,
+    symbolic: SymbolicGraph | None,
 ) -> FittedGraph:
-    from snugfit_autochunk._search.decisions import Decisions
-
-    like = similar.structure if similar is not None and isinstance(similar.structure, Decisions) else None
-    if facts.step is not None:
-        from snugfit_autochunk._plan.training import fit_step
-
-        return fit_step(graph, facts.step, device, budget_bytes, fuse, compile, like, saves_nothing)
     from snugfit_autochunk._plan.inference import fit_inference
+    from snugfit_autochunk._plan.sized import with_symbols
+    from snugfit_autochunk._plan.training import fit_step
 
-    return fit_inference(graph, device, budget_bytes, fuse, compile, like)
+    def fit(source: fx.Graph) -> FittedGraph:
+        if facts.step is not None:
+            return fit_step(source, facts.step, device, budget_bytes, fuse, compile, saves_nothing)
+        return fit_inference(source, device, budget_bytes, fuse, compile)
+
+    return fit(graph) if symbolic is None else with_symbols(symbolic, fit)
 
 
 @hookimpl
@@ -42,7 +43,7 @@ def snugfit_graph_curve(
     graph: fx.Graph, device: torch.device, budget_bytes: int, fuse: bool, facts: GraphFacts
 ) -> Iterator[tuple[int, float]]:
     from snugfit_autochunk._plan.inference import inference_curve
-    from snugfit_autochunk._plan.training import StepPlans
+    from snugfit_autochunk._plan.step_plans import StepPlans
 
     if facts.step is None:
         yield from inference_curve(graph, device, budget_bytes, fuse)

@@ -89,11 +89,13 @@ def snugfit_fit_graph(
     similar: FittedGraph | None,
     facts: GraphFacts,
     saves_nothing: bool,
+    symbolic: object,
 ) -> FittedGraph | None:
     """The fastest form of `graph` within the budget, or a `BudgetError`. `graph` is left as it is.
 
-    With no budget: the fastest within 2% of the smallest peak. `similar` is the answer for the same
-    operators at nearby sizes. `facts` are those of `graph` on `device`.
+    With no budget: the fastest within 2% of the smallest peak. `facts` are those of `graph` on `device`.
+    `similar` is always None. `symbolic` lets snugfit's own planner serve other sizes too; a plugin that
+    ignores it is asked again for each size.
 
     For a graph that needs gradients, the budget covers the backward pass too. With `saves_nothing`, little
     but its inputs may stay alive between the two passes. A plugin that does not take that argument finds

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from snugfit._call.capture import Capture, Gap
     from snugfit._graph.facts import GraphFacts, NodeFacts, TrainingStep
     from snugfit._graph.fitted import FittedGraph, LoopSummary
+    from snugfit._graph.infer import results_of
     from snugfit._graph.nodes import Cost
     from snugfit._graph.patterns import Match, OneOf, Op, Rewrite, Steps
     from snugfit._hardware.rates import Rates
@@ -53,6 +54,7 @@ __all__ = [
     "axes_of",
     "check_axis_rules",
     "hookimpl",
+    "results_of",
 ]
 
 
@@ -63,6 +65,7 @@ __getattr__ = _lazy_exports(
         "_call.capture": "Capture Gap",
         "_graph.facts": "GraphFacts NodeFacts TrainingStep",
         "_graph.fitted": "FittedGraph LoopSummary",
+        "_graph.infer": "results_of",
         "_graph.nodes": "Cost",
         "_graph.patterns": "Match OneOf Op Rewrite Steps",
         "_hardware.rates": "Rates",

@@ -6,32 +6,34 @@ import gc
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
-from itertools import count
+from itertools import compress, count
 from typing import Any
 
 import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import Line, RunPart, Sealed, interrupt_behind, with_leaves
+from snugfit.internal.calls import RunPart, Sealed, interrupt_behind, with_leaves, with_sizes
 from snugfit.internal.devices import CPU
 from snugfit.internal.effects import is_differentiable
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.layouts import dense_strides, memory_order
 from snugfit.internal.operators import freeze, instances
-from snugfit.plugin import Call, Gap, TensorMetadata
+from snugfit.internal.sizes import followed, sizes_in, to_torch, with_numbers
+from snugfit.plugin import Call, Gap
 from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._comparison import first_difference
 from snugfit_fx_tracing._in_parts import run_in_parts
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
-from snugfit_fx_tracing._record.questions import lengthened, pattern_of, question_about, same_answer
+from snugfit_fx_tracing._record.questions import question_about, same_answer
 from snugfit_fx_tracing._record.recorder import Recorder, first_obstacle, gradient_state, is_ordinary
 from snugfit_fx_tracing._record.session import run_recorded
 from snugfit_fx_tracing._replay.effects import Effects
 from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
-from snugfit_fx_tracing._size_conditions import SizeConditions
+from snugfit_fx_tracing._resizing import resized
 from snugfit_fx_tracing._traced import NeedsValues, Untraceable, become
 from snugfit_fx_tracing._traced_state import TracedState
 
@@ -39,7 +41,8 @@ from snugfit_fx_tracing._traced_state import TracedState
 class RecordedCall:
     """Implements `snugfit.plugin.Capture`. It keeps none of the call's or the model's tensors.
 
-    `hidden` gives values, for guards, to those of the call's tensors that are on the meta device.
+    `hidden` gives values, for guards, to those of the call's tensors that are on the meta device. `sizes`
+    has an expression for each of the call's numbers, and the capture then serves many values of them.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class RecordedCall:
         call: Call,
         hidden: Mapping[int, torch.Tensor] | None = None,
         device: Any = None,
-        sizes: SizeConditions | None = None,
+        sizes: Sequence[int] | None = None,
     ) -> None:
         self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
         classes = {type(each) for each in call._containers}
@@ -59,6 +62,8 @@ class RecordedCall:
         self._device = device or next(present, CPU)
         names = state.names
         recorder = Recorder(lambda value: names.get(id(value)))
+        if sizes is not None and (symbols := followed()):
+            symbols.locate = recorder.place
         outputs = self._trace(call, state, recorder, hidden or {}, sizes)
         self._settle_escapes(recorder, call)
         self._single_use |= self.gap is None and not state.is_repeatable
@@ -71,7 +76,11 @@ class RecordedCall:
         _capture_backwards(recorder.graph, self._device)
         self.graph, self.constant_bytes = recorder.graph, recorder.constant_bytes
         self._module: fx.GraphModule | None = None
-        self.guard_bytes = max((question.peak_bytes for question, _ in recorder.guards), default=0)
+        self.guard_bytes, self._has_symbols = self.guard_bytes_now(), sizes is not None
+
+    def guard_bytes_now(self) -> int:
+        """At the present values of its symbols."""
+        return max((question.peak_bytes for question, _ in self.guards), default=0)
 
     @property
     def module(self) -> fx.GraphModule:
@@ -89,12 +98,12 @@ class RecordedCall:
         state: TracedState,
         recorder: Recorder,
         hidden: Mapping[int, Any],
-        sizes: SizeConditions | None,
+        sizes: Sequence[int] | None,
     ) -> list[fx.Node]:
-        given, handled = self._with_placeholders(call, recorder, hidden), sys.exception()
+        given, handled = self._with_placeholders(call, recorder, hidden, sizes), sys.exception()
         try:
             with state.undone(recorder, self._device, given._containers) as undo:
-                result = run_recorded(recorder, given, sizes and sizes.of(recorder))
+                result = run_recorded(recorder, given)
         except SnugfitError:
             raise
         except (NeedsValues, Exception) as stop:
@@ -116,23 +125,33 @@ class RecordedCall:
             self.gap = Gap(cause, "in the model", resumable=True)
         return [node for _, node in outputs.values()]
 
-    def _with_placeholders(self, call: Call, recorder: Recorder, hidden: Mapping[int, Any]) -> Call:
+    def _with_placeholders(
+        self, call: Call, recorder: Recorder, hidden: Mapping[int, Any], sizes: Sequence[int] | None
+    ) -> Call:
         """The call's own tensors are the first placeholders, in order, whether they are used or not."""
-        names, stand_ins = _parameter_names(call.function), {}
-        for tensor, path in zip(call.tensors, call._paths, strict=True):
-            name = path if isinstance(path, str) else names[path] if path < len(names) else "argument"
+        stand_ins = {}
+        values, integers = (
+            ([None] * len(call.tensors), iter(())) if sizes is None else with_sizes(call, sizes)
+        )
+        for tensor, path, value in zip(call.tensors, call._paths, values, strict=True):
+            name = call._name_of(path)
             if tensor.is_meta or private.is_fake(tensor):
                 device = self._device if tensor.is_meta else tensor.device
                 stand_ins[id(tensor)] = recorder.stand_in(tensor, device, name)
                 node = recorder.node_of(stand_ins[id(tensor)])
                 if id(tensor) in hidden:
                     recorder.values[node] = hidden[id(tensor)]
+            elif value is not None and sizes_in(value):
+                stand_ins[id(tensor)] = recorder.with_symbols(tensor, value, name)
+                node = recorder.node_of(stand_ins[id(tensor)])
             elif is_ordinary(tensor):
                 node = recorder.input(tensor, name)
             else:
                 continue
             NodeInfo(node).state = None
-        return with_leaves(call, lambda tensor: stand_ins.get(id(tensor), tensor)) if stand_ins else call
+        if not stand_ins and sizes is None:
+            return call
+        return with_leaves(call, lambda t: stand_ins.get(id(t), t), lambda n: to_torch(next(integers, n)))
 
     def _settle_escapes(self, recorder: Recorder, call: Call) -> None:
         """Traced tensors that are still alive were stored where the snapshot does not see."""
@@ -159,16 +178,19 @@ class RecordedCall:
         places.update(zip(map(id, self._constants), count(len(tensors))))
         self._places = [places[id(tensor)] for tensor in recorder.inputs.values()]
         self._placeholders = list(recorder.inputs)
-        self._layouts = _layouts(list(recorder.inputs.values()))
+        self._fixed = [not sizes_in(NodeInfo(node).tensor_meta) for node in recorder.inputs]
+        self._layouts = self._layouts_of(list(recorder.inputs.values()))
         self._sharing = _sharing(tensors)
         states = [(NodeInfo(node).is_leaf, NodeInfo(node).has_gradient) for node in recorder.inputs]
         self._gradients = states if is_differentiable(recorder.graph) else None
         self.guards = recorder.guards
-        arguments = {n: t for n, t in recorder.values.items() if NodeInfo(n).state is None}
-        read = {leaf for question, _ in self.guards for leaf in question.leaves if leaf in arguments}
-        self._patterns = {leaf: pattern_of(arguments[leaf]) for leaf in read}
         recorder.inputs.clear()
         recorder.values.clear()
+
+    def _layouts_of(self, inputs: Sequence[torch.Tensor]) -> list[list[Any]]:
+        """Strides that have symbols are among the call's sizes."""
+        strides = list(map(torch.Tensor.stride, compress(inputs, self._fixed)))
+        return [strides, *(list(map(read, inputs)) for read in (torch.Tensor.is_conj, torch.Tensor.is_neg))]
 
     def placeholders(self, call: Call) -> list[tuple[fx.Node, int, torch.Tensor]]:
         """Each placeholder with its tensor, and that tensor's index among the call's and the model's."""
@@ -189,7 +211,9 @@ class RecordedCall:
 
     def bind(self, call: Call) -> list[torch.Tensor] | None:
         inputs = self._inputs(call)
-        if inputs is None or _layouts(inputs) != self._layouts:
+        if inputs is None or self._layouts_of(inputs) != self._layouts:
+            return None
+        if self._has_symbols and not all(each.is_cheap(self._placeholders) for each, _ in self.guards):
             return None
         values = dict(zip(self._placeholders, inputs, strict=True)) if self.guards else {}
         if not all(same_answer(question.ask(values), answer) for question, answer in self.guards):
@@ -202,67 +226,42 @@ class RecordedCall:
         self._effects.apply(reader)
         return reader.fill(self._result)
 
+    def with_symbols(self, call: Call, sizes: Sequence[int]) -> RecordedCall | str:
+        """The captured call again, with `sizes` for its numbers; or the reason why it cannot have symbols."""
+        if self._single_use or self.gap is not None:
+            return "its trace cannot be replayed"
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They have been given.
+            other = RecordedCall(call, sizes=sizes)
+        if other.gap is not None:
+            return str(other.gap)
+        if other._single_use:
+            return "the call keeps a size where it cannot be replaced"
+        place = first_difference(self.graph, other.graph)
+        return other if place is None else f"the model tells a symbol from an integer {place}"
+
+    def in_numbers(self) -> RecordedCall:
+        """Of one with symbols: a copy for analysis, at their present values."""
+        other = copy(self)
+        other.graph, other.guard_bytes = with_numbers(self.graph), self.guard_bytes_now()
+        return other
+
     def resembles(self, call: Call) -> bool:
-        inputs = None if self._single_use else self._inputs(call)
-        if inputs is None:
+        if self._single_use or self._inputs(call) is None:
             return False
-        values = dict(zip(self._placeholders, inputs, strict=True)) if self.guards else {}
-        for question, answer in self.guards:
-            resized = [n for n in question.leaves if values[n].shape != NodeInfo(n).tensor_meta.shape]
-            # A question has the traced lengths written into it, so it cannot be put to other lengths.
-            if not resized and same_answer(question.ask(values), answer):
-                continue
-            read = [leaf for leaf in question.leaves if leaf in self._patterns]
-            if not resized or not all(self._has_pattern(leaf, values[leaf]) for leaf in read):
-                return False
-        return True
-
-    def _has_pattern(self, leaf: fx.Node, value: torch.Tensor) -> bool:
-        return self._patterns[leaf] is not None and pattern_of(value) == self._patterns[leaf]
-
-    def along(
-        self, call: Call, line: Line, traced: Mapping[int, RecordedCall], end: int
-    ) -> tuple[RecordedCall, Callable[[int], bool]] | None:
-        """A capture at `end`, and a test of whether the model takes its path at an earlier position."""
-        if any(question.is_periodic for question, _ in self.guards):
-            return None
-        conditions = SizeConditions(line, {at: each.graph for at, each in traced.items()}, end)
-        if (far := self._resized(call, line.at(end), conditions)) is None:
-            return None
-        # An answer that grows, such as the sum of a mask, is a size that no symbol stands for.
-        answers = {repr([answer for _, answer in each.guards]) for each in (far, *traced.values())}
-        holds_at = conditions.holds_at() if len(answers) == 1 else None
-        return holds_at and (far, holds_at)
+        answers = ([answer for _, answer in each.guards] for each in (self, RecordedCall(call)))
+        return same_answer(*answers)
 
     def at_sizes(self, call: Call, sizes: Sequence[int]) -> RecordedCall | None:
-        return self._resized(call, sizes, None)
-
-    def _resized(
-        self, call: Call, sizes: Sequence[int], conditions: SizeConditions | None
-    ) -> RecordedCall | None:
         if self._single_use or self.gap is not None:
             return None
-        supply, hidden = iter(zip(sizes, conditions.arguments() if conditions else sizes, strict=True)), {}
-        read = {id(call.tensors[self._places[self._placeholders.index(leaf)]]) for leaf in self._patterns}
-
-        def resize(tensor: torch.Tensor) -> torch.Tensor:
-            shape = [next(supply)[0] for _ in tensor.shape]
-            if shape == list(tensor.shape):
-                return tensor
-            strides = dense_strides(shape, memory_order(TensorMetadata.of(tensor)))
-            meta = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
-            if id(tensor) in read and pattern_of(tensor) is not None:
-                hidden[id(meta)] = lengthened(tensor, shape).to(tensor.device)
-            return meta.requires_grad_(tensor.requires_grad)
-
-        with warnings.catch_warnings():
+        leaves = {leaf for question, _ in self.guards for leaf in question.leaves}
+        read = {id(tensor) for node, _, tensor in self.placeholders(call) if node in leaves}
+        with warnings.catch_warnings(), suppress(SnugfitError):
             warnings.simplefilter("ignore")
-            try:
-                resized = with_leaves(call, resize, lambda _: next(supply)[1])
-                other = RecordedCall(resized, hidden, self._device, conditions)
-            except SnugfitError:
-                return None
-        return other if other.gap is None else None
+            other = RecordedCall(*resized(call, sizes, read), self._device)
+            return other if other.gap is None else None
+        return None
 
     def run_in_parts(self, call: Call, run: RunPart) -> Any:
         return run_in_parts(call, run)
@@ -278,7 +277,7 @@ def _capture_backwards(graph: fx.Graph, device: torch.device) -> None:
         if issubclass(apply.cls, Sealed):  # Its owner says what its backward pass does.
             continue
         if (key := freeze((apply.cls, apply.args, apply.wanted, values))) not in made:
-            inputs = [torch.empty_strided(v.shape, v.stride, dtype=v.dtype, device="meta") for v in values]
+            inputs = [torch.empty_strided(*v[:2], dtype=v.dtype, device="meta") for v in to_torch(values)]
             with warnings.catch_warnings(), torch.no_grad(), suppress(SnugfitError):
                 warnings.simplefilter("ignore")
                 made[key] = None
@@ -298,22 +297,7 @@ def _has_dimensions(tensor: torch.Tensor) -> bool:
     return not torch.nn.parameter.is_lazy(tensor) and tensor.ndim > 0
 
 
-def _layouts(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
-    return [
-        list(map(read, tensors)) for read in (torch.Tensor.stride, torch.Tensor.is_conj, torch.Tensor.is_neg)
-    ]
-
-
 def _sharing(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Which of the tensors are one and the same, as tied weights are."""
     ids = list(map(id, tensors))
     return list(map(dict(zip(ids, count())).__getitem__, ids))
-
-
-def _parameter_names(function: Any) -> list[str]:
-    function = inspect.unwrap(function)
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -263,43 +263,6 @@ def interpreting_torchscript() -> Iterator[None]:
         yield
 
 
-class SizeSymbols:
-    """Integers that note each condition that Python tests on them."""
-
-    def __init__(self) -> None:
-        from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-        self._environment: Any = ShapeEnv(duck_shape=False)
-        self._made = 0
-
-    def new(self, value: int) -> Any:
-        from torch._dynamo.source import ConstantSource
-        from torch.fx.experimental.symbolic_shapes import DimDynamic
-
-        self._made += 1
-        source = ConstantSource(f"size_{self._made}")
-        symbol = self._environment.create_symbol(value, source, DimDynamic.DYNAMIC)
-        return self._environment.create_symintnode(symbol, hint=value)
-
-    def conditions_on(self, size: Any) -> Callable[[int], bool] | None:
-        """Whether another value of `size` meets them all. None if one is about another symbol."""
-        import sympy
-
-        symbol, conditions = size.node._expr, {guard.expr for guard in self._environment.guards}
-        if any(each.free_symbols - {symbol} for each in conditions):
-            return None
-        return lambda value: all(each.xreplace({symbol: sympy.Integer(value)}) for each in conditions)
-
-
-def value_of_symbol(number: Any) -> Any:
-    """In this trace. Unlike `int`, it adds no condition."""
-    return number.node.hint
-
-
-def is_periodic(size: Any) -> bool:
-    return any(name in str(size.node._expr) for name in ("Mod", "Bitwise"))
-
-
 GETTERS = {
     each
     for name, each in vars(torch._C).items()

@@ -17,6 +17,7 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import ThreadPatch
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import substitute
+from snugfit.internal.sizes import to_torch
 from snugfit.plugin import TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 
@@ -69,7 +70,7 @@ def traced_of(value: object) -> Traced | None:
 
 
 def without_data(traced: Traced, requires_grad: bool) -> torch.Tensor:
-    tensor = private.without_data(_Escaped, traced.metadata, requires_grad)
+    tensor = private.without_data(_Escaped, to_torch(traced.metadata), requires_grad)
     traced._tensor = weakref.ref(tensor, partial(_TRACED.pop, id(tensor)))
     _TRACED[id(tensor)] = traced
     tensor.__class__ = torch.Tensor  # type: ignore[assignment]

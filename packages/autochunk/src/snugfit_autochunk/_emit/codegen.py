@@ -3,7 +3,7 @@
 import math
 import operator
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.fx.graph import CodeGen, PythonCode
 from snugfit.internal.effects import is_operator
 from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
 from snugfit.internal.operators import instances
+from snugfit.internal.sizes import Size, current_values, sizes_in
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._graphs import PlanInfo
 
@@ -38,15 +39,20 @@ class AutoChunkCodeGen(CodeGen):
     after its last use. Placeholders with `meta["state"]` are the model's own, and arrive as `*weights`.
     A training step becomes a generator, which yields its results and then each gradient."""
 
+    def __init__(self, symbols: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._symbols = symbols
+
     def _gen_python_code(self, nodes: Any, root_module: str, namespace: Any, **options: Any) -> PythonCode:
-        source = _Source()
+        source = _Source(self._symbols)
         return PythonCode("\n".join(source.function(list(nodes))) + "\n", source.globals, None)
 
 
 class _Source:
-    def __init__(self) -> None:
+    def __init__(self, symbols: Sequence[str]) -> None:
         self.globals: dict[str, Any] = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan}
-        self._taken = set(_RESERVED)
+        self.globals |= {"math": math, "sizes": current_values} if symbols else {}
+        self._symbols, self._taken = symbols, {*_RESERVED, *self.globals, *symbols}
 
     def function(self, nodes: list[fx.Node]) -> Iterator[str]:
         inputs = [node for node in nodes if node.op == "placeholder"]
@@ -57,6 +63,7 @@ class _Source:
         if weights:
             lines = textwrap.wrap(", ".join(weights) + ",", _WIDTH - 2 * len(_INDENT), break_long_words=False)
             yield from _indented(["(", *_indented(lines), ") = weights"])
+        yield from _indented(f"{name} = sizes()[{name!r}]" for name in self._symbols)
         yield from _indented(self._block(nodes, names))
 
     def _fresh(self, name: str) -> str:
@@ -97,7 +104,8 @@ class _Source:
         start, *inputs = loop.body.find_nodes(op="placeholder")
         inner = {start: self._fresh("start")}
         inner.update(zip(inputs, (self._text(each, names) for each in node.args), strict=True))
-        yield f"# {loop.title}: {len(loop.starts)} pieces".replace("\n", " ").replace("\r", " ")
+        count = "" if sizes_in((loop.extent, loop.chunk)) else f": {len(loop.starts)} pieces"
+        yield f"# {loop.title}{count}".replace("\n", " ").replace("\r", " ")
         yield f"for {inner[start]} in range(0, {loop.extent}, {loop.chunk}):"
         yield from _indented(self._block([each for each in loop.body.nodes if each.op != "output"], inner))
         self._taken = taken
@@ -145,7 +153,7 @@ class _Source:
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
         if isinstance(value, torch.device):
             return f"torch.{value!r}"
-        if type(value) in _LITERALS:
+        if type(value) in _LITERALS or type(value) is Size:
             return repr(value)
         return self._callee(value) if hasattr(value, "__name__") else self._global(value, "constant")
 
@@ -185,6 +193,8 @@ def _variables(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _binds_looser(operand: Any, parent: Any, position: int) -> bool:
+    if type(operand) is Size:
+        return not repr(operand).isidentifier()
     if not isinstance(operand, fx.Node) or operand.target not in _INFIX:
         return False
     return parent not in (operator.add, operator.sub) or (

@@ -5,6 +5,7 @@ import operator
 import torch
 from torch import fx
 
+from snugfit.internal.sizes import sizes_in
 from snugfit.plugin import Along, TensorMetadata
 from snugfit_autochunk._emit.builder import Writer
 from snugfit_autochunk._emit.index import Index
@@ -26,12 +27,10 @@ class Cutter:
         """The last unit takes all that is left of `size`, be it more or less than `inner`."""
         apply, spare = self._writer.arithmetic.apply, size - self._extent * inner
         stop = span[1] * inner
-        if spare:
-            stop = (
-                apply(min, stop, size)
-                if spare < 0
-                else stop + apply(operator.floordiv, span[1], self._extent) * spare
-            )
+        if sizes_in(spare) or spare > 0:
+            stop += apply(operator.mul, apply(operator.floordiv, span[1], self._extent), spare)
+        if sizes_in(spare) or spare < 0:
+            stop = apply(min, stop, size)
         return span[0] * inner, stop
 
     def blocks(self, origin: fx.Node, tensor: fx.Node, place: Along) -> tuple[fx.Node, int]:

@@ -75,7 +75,7 @@ class Arithmetic:
     def apply(
         self, function: Callable[[int, int], int], index: Index | int, number: int, name: str | None = None
     ) -> Index | int:
-        """`min`, `max` or floor division, which are not linear."""
+        """`min`, `max`, floor division, or a product with a size whose sign is not known."""
         if isinstance(index, int):
             return function(index, number)
         return Index({self._call(function, self.node(index), number, name=name): 1})

@@ -9,20 +9,24 @@ from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.planning import analyse
+from snugfit.internal.sizes import in_numbers, only_numbers
 from snugfit.plugin import Cost, GraphFacts
+from snugfit_autochunk._emit.piece_size import PieceSize
 
 
 class Loop:
     """A node's target that runs `body(start, *inputs)` for each start. The body writes into its inputs."""
 
     __name__ = "loop"
+    piece_size: PieceSize | None = None
+    """Where `chunk` is a symbol."""
 
     def __init__(self, body: fx.Graph, extent: int, chunk: int, halo: int, title: str) -> None:
         self.body, self.extent, self.chunk, self.halo, self.title = body, extent, chunk, halo, title
 
     @property
     def starts(self) -> range:
-        return range(0, self.extent, self.chunk)
+        return range(0, in_numbers(self.extent), in_numbers(self.chunk))
 
     def __call__(self, *inputs: Any) -> None:
         """Generated code has the loop written out; this serves `fx.Interpreter`."""
@@ -43,11 +47,15 @@ class Loop:
         position = next(iter(self.body.nodes))
         for start, count in sorted(self.samples().items(), reverse=True):
             NodeInfo(position).tensor_meta = start
-            yield analyse(self.body, device), count
+            with only_numbers():
+                facts = analyse(self.body, device)
+            yield facts, count
 
     def cost(self, device: torch.device) -> Cost:
         trips = list(self.trips(device))
         flops, seconds = (
             sum(getattr(facts, name) * count for facts, count in trips) for name in ("flops", "seconds")
         )
-        return Cost(flops, max(facts.peak_bytes for facts, _ in trips), seconds)
+        # With a halo, a last piece may be too short for its window.
+        is_uneven = bool(self.halo) or any(known.cost.is_uneven for known in trips[0][0].nodes.values())
+        return Cost(flops, max(facts.peak_bytes for facts, _ in trips), seconds, is_uneven=is_uneven)

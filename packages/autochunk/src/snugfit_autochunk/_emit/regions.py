@@ -10,6 +10,7 @@ from torch import fx
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.layouts import dense_strides, memory_order
 from snugfit.internal.operators import named_arguments, substitute
+from snugfit.internal.sizes import largest, sizes_in
 from snugfit.plugin import Along, Cost, Part, TensorMetadata
 from snugfit_autochunk._emit.builder import Builder, Writer
 from snugfit_autochunk._emit.cutter import Cutter, Span
@@ -42,7 +43,7 @@ class _RegionBuilder:
         self._cutter = Cutter(self._body, region.extent)
         self._start = Index({self._body.placeholder("start", 0): 1})
         self._stop = self._start + chunk
-        if region.extent % chunk:
+        if sizes_in((chunk, region.extent % chunk)) or region.extent % chunk:
             self._stop = self._body.arithmetic.apply(min, self._stop, region.extent, "stop")
 
     def build(self, finish_loop: Callable[[Loop], Cost]) -> fx.Node:
@@ -249,6 +250,6 @@ class _RegionBuilder:
 
 def _piece_of(whole: TensorMetadata, place: Along, extent: int, chunk: int) -> TensorMetadata:
     size = whole.shape[place.dim] // place.outer
-    length = place.outer * (chunk * place.inner + max(size - extent * place.inner, 0))
+    length = place.outer * (chunk * place.inner + largest(size - extent * place.inner, 0))
     shape = (*whole.shape[: place.dim], length, *whole.shape[place.dim + 1 :])
     return whole._replace(shape=shape, stride=dense_strides(shape, memory_order(whole)))

@@ -12,6 +12,7 @@ from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NEAR_MINIMUM, describe_tensor, place_of
 from snugfit.internal.memory import Timeline
 from snugfit.internal.planning import analyse
+from snugfit.internal.sizes import followed, in_numbers, only_numbers
 from snugfit.internal.text import format_size
 from snugfit.plugin import GraphFacts, LoopSummary
 from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
@@ -43,13 +44,14 @@ class Built:
 
 
 def module_of(graph: fx.Graph) -> fx.GraphModule:
-    graph.set_codegen(AutoChunkCodeGen())
+    graph.set_codegen(AutoChunkCodeGen(list(symbols.named) if (symbols := followed()) else ()))
     return fx.GraphModule(torch.nn.Module(), graph, "Fitted")
 
 
 def built_from(catalogue: Catalogue, decisions: Decisions, planner: Planner | None = None) -> Built:
     graph = emit(catalogue, decisions)
-    return Built(graph, analyse(graph, catalogue.program.facts.device), decisions, catalogue, planner)
+    with only_numbers():
+        return Built(graph, analyse(graph, catalogue.program.facts.device), decisions, catalogue, planner)
 
 
 def _build(planner: Planner, path: list[Hop], budget: float) -> Built:
@@ -127,9 +129,9 @@ def _reason(facts: GraphFacts) -> str:
     return "At that plan's peak it holds:\n" + "\n".join(f"  {line}" for line in lines)
 
 
-def summaries(built: Built) -> Iterator[LoopSummary]:
+def summaries(facts: GraphFacts, timeline: Timeline) -> Iterator[LoopSummary]:
     start = 0.0
-    for node, (seconds, peak) in zip(built.graph.nodes, Timeline.of_graph(built.facts).steps(), strict=True):
+    for node, (seconds, peak) in zip(facts.nodes, timeline.steps(), strict=True):
         if isinstance(loop := node.target, Loop):
-            yield LoopSummary(loop.title, loop.extent, loop.chunk, peak, seconds, start)
+            yield LoopSummary(loop.title, *in_numbers((loop.extent, loop.chunk)), peak, seconds, start)
         start += seconds

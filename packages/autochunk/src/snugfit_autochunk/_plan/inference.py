@@ -1,21 +1,23 @@
 """Fits a graph that needs no gradients: rewrite, select loops, generate code."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import fx
 
 from snugfit.internal.memory import Timeline
+from snugfit.internal.sizes import followed, only_numbers
 from snugfit.internal.text import progress
 from snugfit.plugin import FittedGraph
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.compiling import compiled
 from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._plan.sized import SizedGraph, SizedPlan, searched
 from snugfit_autochunk._plan.stored import remembered
 from snugfit_autochunk._rewrite import prepared, with_kernels
-from snugfit_autochunk._search.decisions import Decisions
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
@@ -23,12 +25,7 @@ _WORKSPACE_SHARE = 16
 
 
 def fit_inference(
-    source: fx.Graph,
-    device: torch.device,
-    budget: int | None,
-    fuse: bool,
-    compile: bool,
-    like: Decisions | None,
+    source: fx.Graph, device: torch.device, budget: int | None, fuse: bool, compile: bool
 ) -> FittedGraph:
     # A workspace raises the smallest budget a little, so near that the plan does without.
     workspaces = [budget // _WORKSPACE_SHARE, 0] if budget and fuse else [0]
@@ -38,39 +35,36 @@ def fit_inference(
             facts, has_workspace = (
                 with_kernels(graph, facts, workspace_bytes, compile) if fuse else (facts, False)
             )
-            catalogue = Catalogue(Program(graph, facts))
             may_fail = has_workspace and workspace_bytes > 0
-            search = partial(_search, catalogue, budget, like, may_fail, report)
-            if built := remembered(catalogue, (budget, may_fail), search):
+            if built := searched(graph, facts, partial(_within, budget, may_fail, report)):
                 break
     assert built is not None, "the last try takes no workspace"
     building.hold_to(built, budget)
     built = compiled(built, budget) if compile else built
-    loops, unknown, facts = list(building.summaries(built)), facts.unknown, built.facts
-    insert_releases(built.graph, facts, budget)
+    sized = SizedPlan(built, symbols, budget, int) if (symbols := followed()) else None
+    timeline = Timeline.of_graph(built.facts)
+    figures = timeline.peak_bytes(), built.facts.seconds, list(building.summaries(built.facts, timeline))
+    with only_numbers():
+        insert_releases(built.graph, built.facts, budget)
     module = building.module_of(built.graph)
-    figures = facts.peak_bytes, facts.seconds, loops, built.decisions
-    return FittedGraph(module, *figures, timeline=Timeline.of_graph(facts).steps(), unknown=unknown)
+    fitted = FittedGraph(module, *figures, built.decisions, timeline=timeline.steps(), unknown=facts.unknown)
+    return replace(fitted, at_sizes=sized and SizedGraph(fitted, sized))
 
 
-def _search(
-    catalogue: Catalogue,
-    budget: int | None,
-    like: Decisions | None,
-    may_fail: bool,
-    report: Callable[[float], None] | None,
+def _within(
+    budget: int | None, may_fail: bool, report: Callable[[float], None] | None, catalogue: Catalogue
 ) -> building.Built | None:
     """Unless it `may_fail`, the smallest plan is the answer to a budget that none meets."""
-    if (
-        budget is not None
-        and like
-        and (built := building.within(Planner(catalogue, structure=like.loop_ends), budget))
-    ):
-        return built
-    planner = Planner(catalogue, report=report)
-    if budget is None:
-        return building.smallest(planner)
-    return building.within(planner, budget) or (None if may_fail else building.nearest(planner, budget))
+
+    def search() -> building.Built | None:
+        planner = Planner(catalogue, report=report)
+        if budget is None:
+            return building.smallest(planner)
+        return building.within(planner, budget) or (None if may_fail else building.nearest(planner, budget))
+
+    if built := remembered(catalogue, (budget, may_fail), search):
+        building.hold_to(built, budget)
+    return built
 
 
 def inference_curve(

@@ -6,40 +6,40 @@ from typing import Any
 
 from torch import fx
 
-from snugfit.internal.graphs import give_gradient, give_results
+from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
 from snugfit.internal.memory import Timeline
+from snugfit.internal.sizes import only_numbers
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._plan.sized import searched
 from snugfit_autochunk._plan.stored import remembered
 from snugfit_autochunk._recompute.orders import Orders
 from snugfit_autochunk._run.absences import absent_gradients
 from snugfit_autochunk._run.rng import devices_of, replay_rng
 from snugfit_autochunk._run.step import StepPlan, backward_pass, inputs_read_later, storages_read_later
-from snugfit_autochunk._search.decisions import Decisions
-from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
 # Where the exact check finds a plan too large, the next is chosen for this share of the budget.
 _RETREAT = 0.97
 
 
-def search(
-    graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool, like: Decisions | None
-) -> building.Built:
+def search(graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool) -> building.Built:
     """Raises `BudgetError`."""
-    catalogue = Catalogue(Program(graph, facts))
-    built = remembered(catalogue, (budget, early), partial(_search, catalogue, budget, early, like))
+
+    def within(catalogue: Catalogue) -> building.Built:
+        built = remembered(catalogue, (budget, early), partial(_search, catalogue, budget, early))
+        building.hold_to(built, budget)
+        return built
+
+    built = searched(graph, facts, within)
+    assert built is not None
     building.hold_to(built, budget)
     return built
 
 
-def _search(catalogue: Catalogue, budget: int | None, early: bool, like: Decisions | None) -> building.Built:
-    if budget is not None and like is not None and like.outline == catalogue.program.outline:
-        built = building.fastest(Planner(catalogue, like.orders, like.loop_ends), budget)
-        if built is not None:
-            return built
+def _search(catalogue: Catalogue, budget: int | None, early: bool) -> building.Built:
     orders, target = Orders(catalogue, early), budget
     while budget is not None and target and (order := orders.fastest(target)) is not None:
         for structure in (order.loop_ends, None):
@@ -65,16 +65,17 @@ def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan
     known: dict[str, Any] = {
         "rematerialised": len(rematerialised),
         "rematerialised_seconds": sum(step.facts.cost.seconds for step in rematerialised),
-        "loops": list(building.summaries(built)),
-        "timeline": Timeline.of_graph(facts),
+        "timeline": (timeline := Timeline.of_graph(facts)),
+        "loops": list(building.summaries(facts, timeline)),
         "decisions": built.decisions,
-        "cotangent_layouts": None if early else facts.nodes[turn].value,
+        "cotangent_layouts": None if early else NodeInfo(turn).tensor_meta,
         "groups": [[node.args[0] for node in run] for gives, run in runs if gives],
         "absent": absent_gradients(program.graph),
         "inputs_read_later": inputs_read_later(facts),
         "results_read_later": [at for at, node in enumerate(turn.args) if facts.nodes[node].storage in read],
     }
-    insert_releases(graph, facts, budget)
+    with only_numbers():
+        insert_releases(graph, facts, budget)
     replay_rng(graph, devices_of(program.graph))
     module = building.module_of(graph)
     return StepPlan(module.forward, module.code, **known)

@@ -8,6 +8,7 @@ from torch import fx
 from snugfit.internal.effects import has_effect, is_operator, is_random
 from snugfit.internal.graphs import Editor, value_of
 from snugfit.internal.operators import named_arguments, substitute
+from snugfit.internal.sizes import bounds
 from snugfit.plugin import Along, GraphFacts, OpCall, Part, TensorMetadata, axes_of
 from snugfit_autochunk._graphs import written_storages
 
@@ -48,7 +49,7 @@ def _kept_range(node: fx.Node, source: TensorMetadata) -> tuple[int, int, int] |
     dim = named["dim"] % source.ndim
     if node.target is aten.select.int:
         return dim, named["index"] % source.shape[dim], named["index"] % source.shape[dim] + 1
-    start, stop, step = slice(named["start"], named["end"], named["step"]).indices(source.shape[dim])
+    start, stop, step = bounds(named["start"], named["end"], named["step"], source.shape[dim])
     return (dim, start, stop) if step == 1 and stop > start else None
 
 

@@ -104,6 +104,11 @@ def checksum_bytes(values: Iterable[TensorMetadata], facts: GraphFacts) -> int:
     return sum(facts.rounded(each.result_bytes) for each in reduced) + max(temporary, joined) + joined
 
 
+def unevenness_bytes(value: TensorMetadata) -> int:
+    """How much more the checksums of a shorter tensor may take, by what is left over after folding."""
+    return 3 * 3 * _COLUMNS * max(_WORDS) * value.ndim
+
+
 class _Watched:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._place, storage = tensor, _place(tensor), tensor.untyped_storage()

@@ -8,7 +8,7 @@ gradient reaches `.grad`, and any hook that waits for it, without waiting for th
 from __future__ import annotations
 
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from snugfit.internal.calls import after_backward
 from snugfit.internal.devices import CPU
 from snugfit.internal.graphs import ABSENCES, Absence, NodeInfo
 from snugfit.internal.layouts import has_strides
+from snugfit.internal.sizes import in_numbers, with_values
 from snugfit.plugin import TensorMetadata, TrainingStep
 from snugfit_autochunk._autograd_private import (
     hooks_of,
@@ -39,10 +40,12 @@ _OTHERWISE = "A call whose budget lets it run as it is has no such limit."
 
 
 class Runner:
-    def __init__(self, step: TrainingStep, plans: Plans, devices: Sequence[torch.device]) -> None:
+    def __init__(
+        self, step: TrainingStep, epilogue: Callable[..., Any], plans: Plans, devices: Sequence[torch.device]
+    ) -> None:
         self.plans, self.devices, self.written = plans, devices, step.written
         self.differentiable, self._inner = step.differentiable, step.inner
-        self._epilogue = fx.GraphModule(torch.nn.Module(), step.epilogue).forward
+        self._epilogue = epilogue
         inputs = list(step.forward.find_nodes(op="placeholder"))
         self.names = [NodeInfo(node).state or node.name for node in inputs]
         self._forward = step.forward
@@ -161,7 +164,8 @@ class _Call:
     def results(self) -> list[Tensor]:
         assert self._code is not None and self._inputs is not None
         # A checkpoint around the call would run all of it again as soon as a custom backward read a tensor.
-        results = without_saved_tensor_hooks(self._code.__next__)
+        with with_values(self._plan.values):
+            results = without_saved_tensor_hooks(self._code.__next__)
         self._results = [(results[at], version_of(results[at])) for at in self._plan.results_read_later]
         tensors = {at: self._inputs[at] for at in self._runner.checked}
         self._checksums = Checksums(tensors | {~at: results[at] for at in self._plan.results_read_later})
@@ -201,7 +205,8 @@ class _Call:
         self._coming = {target for group in self._plan.groups for target in group}
         self._read_later = self._coming.intersection(self._plan.inputs_read_later)
         self._scale = None if layouts is not None else next(iter(given.values()))
-        self._sending = _Once(map(_laid_out, given.values(), layouts or ()))
+        with with_values(self._plan.values):
+            self._sending = _Once(map(_laid_out, given.values(), in_numbers(layouts or ())))
 
     def _refuse_what_cannot_be_kept(self, roots: tuple[int, ...]) -> None:
         if torch.is_grad_enabled():
@@ -258,10 +263,12 @@ class _Call:
         self._pause()
         self._check_inputs(read := self._runner.inputs_of(roots))
         self._check_values(read)
-        self._plan = self._runner.plans.again(roots)
+        with with_values(self._plan.values):
+            self._plan = self._runner.plans.again(roots)
         self._code = self._plan.start(*self._inputs)
         forward = self._code.__next__
-        plainly(partial(rewound, self._states, forward) if self._states else forward)
+        with with_values(self._plan.values):
+            plainly(partial(rewound, self._states, forward) if self._states else forward)
 
     def gradients(self, group: Sequence[int], is_last: bool) -> list[Tensor | None]:
         while self._code is not None and (is_last or not self._coming.isdisjoint(group)):
@@ -276,7 +283,8 @@ class _Call:
         sending, self._sending = self._sending, None
         outer = ABSENCES.set(self._absences)
         try:
-            target, gradient = code.send(sending)
+            with with_values(self._plan.values):
+                target, gradient = code.send(sending)
         except StopIteration:
             self._code = None
             return

@@ -11,6 +11,7 @@ from torch import fx
 
 from snugfit.internal.graphs import Absence, give_results
 from snugfit.internal.memory import Timeline, Use
+from snugfit.internal.sizes import Values
 from snugfit.plugin import GraphFacts, LoopSummary, TensorMetadata
 from snugfit_autochunk._search.decisions import Decisions
 
@@ -33,6 +34,8 @@ class StepPlan:
     absent: Callable[[frozenset[Absence]], set[int]]
     inputs_read_later: Sequence[int]
     results_read_later: Sequence[int]
+    values: Values | None = None
+    """Those of its symbols, in the call that it is given to."""
 
     def beside(self, size: int) -> StepPlan:
         """With `size` bytes more alive throughout."""

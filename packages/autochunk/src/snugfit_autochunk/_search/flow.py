@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snugfit.internal.sizes import divides, followed
 from snugfit.plugin import Along, Axis
 from snugfit_autochunk._search.program import Operand, Operation, Program
 
@@ -63,7 +64,7 @@ def added(a: Halo, b: Halo) -> Halo:
 
 
 def allows(axis: Axis, use: AxisUse) -> bool:
-    return use.outer == 1 or (axis.size % use.outer == 0 and axis.halo is None and not axis.positional)
+    return use.outer == 1 or (divides(use.outer, axis.size) and axis.halo is None and not axis.positional)
 
 
 def _passage(axis: Axis, use: AxisUse) -> Passage:
@@ -77,12 +78,7 @@ def _passage(axis: Axis, use: AxisUse) -> Passage:
 def _use_for(axes: Sequence[Axis], place: Along) -> AxisUse | None:
     for at, axis in enumerate(axes):
         output = axis.output
-        if (
-            output
-            and output.dim == place.dim
-            and not place.outer % output.outer
-            and not place.inner % output.inner
-        ):
+        if output and output.dim == place.dim and all(map(divides, output[1:], place[1:])):
             use = AxisUse(at, place.outer // output.outer, place.inner // output.inner)
             if allows(axis, use):
                 return use
@@ -90,7 +86,7 @@ def _use_for(axes: Sequence[Axis], place: Along) -> AxisUse | None:
 
 
 def _refinements(axes: Sequence[Axis], place: Along) -> Iterator[Refinement]:
-    for axis in axes:
+    for axis in () if followed() else axes:  # They serve only the search.
         if axis.output and axis.output.dim == place.dim:
             outer, inner = math.lcm(place.outer, axis.output.outer), math.lcm(place.inner, axis.output.inner)
             if (outer, inner) != place[1:]:

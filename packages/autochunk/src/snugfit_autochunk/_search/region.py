@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from snugfit.internal.sizes import divides, in_numbers
 from snugfit.plugin import Along, TensorMetadata
 from snugfit_autochunk._search.flow import AxisUse, Flow, Flows, Halo, Refinement, added, allows, widest
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
@@ -45,7 +46,8 @@ class Region:
     def __init__(self, schedule: Schedule, flows: Flows, end: int, use: AxisUse) -> None:
         self.schedule, self._flows, self.end, self.start = schedule, flows, end, end - 1
         flow = flows.using(schedule.steps[end - 1], use)
-        self.extent = -(-flow.passage.axis.size // (use.outer * use.inner))
+        size, unit = flow.passage.axis.size, use.outer * use.inner
+        self.extent = (size + unit - 1) // unit if type(unit) is int else _whole_units(size, unit)
         self.looped: dict[int, Looped] = {}
         self.results: list[int] = []
         """The values that are made in pieces and needed whole afterwards, but for reductions."""
@@ -93,14 +95,13 @@ class Region:
         """A step that the loop does not need joins it if it reads the same pieces, as k does beside q."""
         step = self.schedule.steps[at]
         for number, axis in enumerate(self.schedule.program.axes(step.node)):
-            units, rest = divmod(axis.size, self.extent)
             # A weight's gradient sums over batch and time as one axis, of which the loop may take either.
-            for outer in sorted({1, *self._outers}) if not rest else ():
-                use = AxisUse(number, outer, units // outer)
-                if units % outer == 0 and allows(axis, use):
-                    flow = self._flows.using(step, use)
-                    if self._meets(at, flow, [_LOOKAHEAD]):
-                        return flow
+            for outer in sorted({1, *self._outers}, key=in_numbers):
+                if not divides(self.extent * outer, axis.size):
+                    continue
+                use = AxisUse(number, outer, axis.size // (self.extent * outer))
+                if allows(axis, use) and self._meets(at, flow := self._flows.using(step, use), [_LOOKAHEAD]):
+                    return flow
         return None
 
     def _meets(self, at: int, flow: Flow, allowance: list[int]) -> bool | None:
@@ -170,6 +171,10 @@ class Region:
     @property
     def widest_halo(self) -> int:
         return max(sum(read[1]) for read in (*self.read_in_loop.values(), (None, (0, 0))) if read)
+
+
+def _whole_units(size: int, unit: int) -> int:
+    return size // unit if divides(unit, size) else (size + unit - 1) // unit
 
 
 def _blocks(value: TensorMetadata, place: Along) -> set[int]:

@@ -1,5 +1,6 @@
 """One call: its tensors, and a key for all else in it that could change what the model does."""
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -27,6 +28,10 @@ class Call:
         self._containers: list[Any] = []
         self._foreign: list[Any] = []
         self._sizes: list[int] = []
+        self._size_paths: list[tuple[Any, int | None]] = []
+        """For each size: its argument, and its dimension if it is a tensor's."""
+        self._first_sizes: list[int] = []
+        """Where each tensor's shape begins among the sizes."""
         self._shape: list[object] = [_ambient()]
         self._seen: dict[int, int] = {}
         for name, value in (*enumerate(self.args), *self.kwargs.items()):
@@ -43,6 +48,7 @@ class Call:
         if kind is int and value > _LARGEST_FLAG:
             self._shape.append(int)
             self._sizes.append(value)
+            self._size_paths.append((path, None))
         elif objects.is_scalar(kind):
             self._shape.append((kind, value if kind is str else repr(value)))
         elif id(value) in self._seen and kind is not tuple:
@@ -66,7 +72,9 @@ class Call:
         shape = () if tensor.is_nested else tensor.shape
         self.tensors.append(tensor)
         self._paths.append(path)
+        self._first_sizes.append(len(self._sizes))
         self._sizes.extend(shape)
+        self._size_paths += [(path, dim) for dim in range(len(shape))]
         # Lengths 0 and 1 take other paths through both models and operators.
         dense = tensor.layout is torch.strided and tensor.is_contiguous()
         traits = (tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, dense)
@@ -75,8 +83,26 @@ class Call:
             self._foreign.append(attributes)
             self._shape.append(("object", id(attributes)))
 
+    def _name_of(self, path: str | int) -> str:
+        """Of an argument, as the function calls it."""
+        names = () if isinstance(path, str) else _parameter_names(self.function)
+        return path if isinstance(path, str) else names[path] if path < len(names) else "argument"
+
+    def _size_names(self) -> list[str]:
+        names = {path: self._name_of(path) for path in {path for path, _ in self._size_paths}}
+        return [names[path] + ("_value" if dim is None else f"_dim{dim}") for path, dim in self._size_paths]
+
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
+
+
+def _parameter_names(function: Any) -> list[str]:
+    function = inspect.unwrap(function)
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def check_module(model: object) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
@@ -47,5 +48,5 @@ def apart(function: Callable[[], T]) -> T | None:
     """A new thread has none of the caller's modes, hooks or running backward pass. None if it raises."""
     quiet = torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext()
     with quiet, ThreadPoolExecutor(1) as pool:
-        outcome = pool.submit(function)
+        outcome = pool.submit(copy_context().run, function)
         return None if outcome.exception() else outcome.result()

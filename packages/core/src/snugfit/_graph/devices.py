@@ -1,7 +1,6 @@
 """The device that a graph runs on, and the same graph on another."""
 
 from collections import Counter
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import fx
 
 from snugfit._graph.nodes import NodeInfo
+from snugfit._graph.sized import mapped
 from snugfit._hardware.devices import CPU, concrete_device
 from snugfit._operators.values import TensorMetadata, instances, substitute
 
@@ -33,22 +33,7 @@ def retargeted(graph: fx.Graph, device: torch.device) -> tuple[fx.Graph, torch.d
             return value._replace(device=move(value.device))
         return new if concrete_device(value) == old else value
 
-    @cache
-    def copy_of(source: fx.Graph) -> fx.Graph:
-        result, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        for node in source.nodes:
-            copy = copies[node] = result.node_copy(node, lambda each: copies[each])
-            if any(instances((copy.args, copy.kwargs), torch.device)):
-                copy.args, copy.kwargs = substitute((copy.args, copy.kwargs), torch.device, move)
-            info = NodeInfo(copy)
-            info.tensor_meta = substitute(info.tensor_meta, TensorMetadata, move)
-            if (function := info.function) is not None:
-                both_passes, adjoint = (
-                    each and copy_of(each) for each in (function.both_passes, function.adjoint)
-                )
-                info.function = replace(
-                    function, body=copy_of(function.body), both_passes=both_passes, adjoint=adjoint
-                )
-        return result
+    def moved(value: Any) -> Any:
+        return substitute(value, (TensorMetadata, torch.device), move)
 
-    return (graph if old == new else copy_of(graph)), new
+    return (graph if old == new else mapped(graph, moved)), new

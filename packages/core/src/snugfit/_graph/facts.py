@@ -48,7 +48,7 @@ class GraphFacts:
     """The most that the allocator may count for a request of so many bytes."""
     step: TrainingStep | None = None
     """For a graph that needs gradients. The last entry of `timeline` is then the whole step's peak."""
-    purified: Callable[[], PureCall] | None = None
+    purified: Callable[..., PureCall] | None = None
     doubtful_bytes: int = 0
     """By how much `peak_bytes` may be too high: it has the worst case of libraries' workspaces, of sizes
     that depend on values, and of the allocator's rounding."""

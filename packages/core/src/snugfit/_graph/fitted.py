@@ -1,9 +1,14 @@
 """What fitting makes of a graph."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from torch import fx
+
+from snugfit._sizes.symbols import Values
 
 NEAR_MINIMUM = 1.02
 """The budget "min" allows a peak of this many times the smallest."""
@@ -20,6 +25,23 @@ class LoopSummary:
     seconds: float
     start_seconds: float | None = None
     """Where it lies on the plan's `timeline`."""
+
+
+class SymbolicGraph(NamedTuple):
+    """A graph whose sizes are symbols, and the values at which it is planned."""
+
+    graph: fx.Graph
+    values: Values
+
+
+class AtSizes(Protocol):
+    """Runs a plan for a `SymbolicGraph` at other values."""
+
+    def bound(self, values: Values) -> tuple[Values, int] | None:
+        """What its code is to run with, and a bound on its peak. None if it does not serve these values."""
+
+    def exactly(self, values: Values) -> FittedGraph:
+        """With the figures for what `bound` gave."""
 
 
 @dataclass(frozen=True)
@@ -42,3 +64,5 @@ class FittedGraph:
     """In a training step: where on `timeline` the call returns."""
     unknown: Sequence[fx.Node] = ()
     """Calls whose workspace is not in `peak_bytes`. A rewrite may have put one in."""
+    at_sizes: AtSizes | None = None
+    """Set by snugfit's own planner, where the plan serves other sizes too."""

@@ -1,6 +1,6 @@
 """What an operator returns, found by running it on the meta device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import compress
 from typing import Any
@@ -9,10 +9,13 @@ import torch
 
 from snugfit._graph.elementwise import elementwise_strides, is_iterated
 from snugfit._graph.layouts import KEEPS_ELEMENTS, OUTPUT_LAYOUTS, attention_backend
+from snugfit._graph.result_shapes import result_shapes
 from snugfit._hardware.devices import CPU, META, concrete_device
 from snugfit._hardware.settings import Settings
 from snugfit._operators.lazy_views import LazyBits, lazy_bits
-from snugfit._operators.values import OpCall, TensorMetadata, instances, operators, substitute
+from snugfit._operators.values import OpCall, TensorMetadata, has_strides, instances, operators, substitute
+from snugfit._sizes.arithmetic import strides_like
+from snugfit._sizes.symbols import followed, from_torch, in_numbers, sizes_in, symbolic_kernels, to_torch
 from snugfit._torch_private import plain_dispatch, storage_id
 
 
@@ -34,6 +37,10 @@ class Inferred:
 
 
 def infer(call: OpCall) -> Inferred:
+    if (symbols := followed()) is not None and sizes_in(call):
+        if call not in symbols.memo:
+            symbols.memo[call] = _with_symbols(call, infer(in_numbers(call)))
+        return symbols.memo[call]  # type: ignore[no-any-return]
     backend = (
         attention_backend(call) if call.op is torch.ops.aten.scaled_dot_product_attention.default else None
     )
@@ -79,6 +86,52 @@ def _infer(call: OpCall, settings: Settings | torch.dtype, backend: str | None) 
     return Inferred(output, aliases, sizes, bool(inputs) and result is inputs[0] and aliases == (0,), bits)
 
 
+def results_of(call: OpCall) -> list[TensorMetadata]:
+    """The tensors that a call returns. Unlike a meta tensor of a plugin's own, it keeps symbolic sizes."""
+    return list(instances(infer(call).output, TensorMetadata))
+
+
+def _with_symbols(call: OpCall, found: Inferred) -> Inferred:
+    """`found` is for the present values. Where a kernel takes no symbols, the call's sizes are pinned."""
+    known = list(instances(found.output, TensorMetadata))
+    try:
+        if known and set(found.aliases) == {None} and (shapes := result_shapes(call, known)):
+            layouts = [(shape, None) for shape in shapes]
+        else:
+            layouts = _layouts_on_meta(call, found.output)
+        made = iter([_like(*each) for each in zip(known, layouts, found.aliases, strict=True)])
+        if known or found.output is None or isinstance(found.output, bool):
+            return replace(found, output=substitute(found.output, TensorMetadata, lambda _: next(made)))
+    except (RuntimeError, TypeError, ValueError):
+        pass
+    for size in sizes_in(call):
+        float(size)
+    return found
+
+
+def _layouts_on_meta(call: OpCall, output: Any) -> list[Any]:
+    with plain_dispatch(), symbolic_kernels():
+        args, kwargs = meta_arguments(call)
+        result = _ON_META.get(call.op, call.op)(*args, **kwargs)
+    if isinstance(result, torch.Tensor) or not isinstance(result, list | tuple):
+        result, output = [result], [output]
+    from_torch(result)  # A truth becomes a condition.
+    tensors = (each for each, old in zip(result, output, strict=True) if isinstance(old, TensorMetadata))
+    return [from_torch((tuple(each.shape), each.stride())) for each in tensors]
+
+
+def _like(known: TensorMetadata, layout: Any, alias: int | None) -> TensorMetadata:
+    """A new tensor is laid out as `known` is, which is the real kernel's way."""
+    # Lengths 0 and 1 broadcast and are laid out otherwise, so one that is so now must stay so.
+    shape = tuple(size if size > 1 else int(size) for size in layout[0])
+    stride = strides_like(known, shape) if alias is None else None
+    stride = layout[1] if stride is None else stride
+    if stride is None or in_numbers(shape) != known.shape or not has_strides(known, in_numbers(stride)):
+        raise ValueError("the kernel for symbols gives another result")
+    pairs = zip(stride, known.stride, strict=True)
+    return known._replace(shape=shape, stride=tuple(a if in_numbers(a) == b else b for a, b in pairs))
+
+
 def meta_arguments(call: OpCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def convert(value: TensorMetadata | torch.device | torch.Generator) -> object:
         if isinstance(value, TensorMetadata):
@@ -86,7 +139,7 @@ def meta_arguments(call: OpCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return META if isinstance(value, torch.device) else None
 
     kinds = (TensorMetadata, torch.device, torch.Generator)
-    args, kwargs = substitute((call.args, call.kwargs), kinds, convert)
+    args, kwargs = substitute(to_torch((call.args, call.kwargs)), kinds, convert)
     if any(argument.name == "device" and argument.kwarg_only for argument in call.op._schema.arguments):
         kwargs.update(device=META)
     kwargs.pop("pin_memory", None)

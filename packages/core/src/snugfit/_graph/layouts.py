@@ -18,6 +18,7 @@ from snugfit._operators.values import (
     operators,
     substitute,
 )
+from snugfit._sizes.symbols import in_numbers
 from snugfit._torch_private import attention_choice, onednn_takes, tensor_without_memory
 
 aten = torch.ops.aten
@@ -30,6 +31,7 @@ def attention_backend(call: OpCall, wanted: Sequence[bool] = ()) -> str:
 
     Torch says which, if the card is here. Otherwise it is worked out; in doubt it is "math", the largest.
     """
+    call = in_numbers(call)
     named = call.named()
     query, key, value, mask = named["query"], named["key"], named["value"], named["attn_mask"]
     operands = (query, key, value)

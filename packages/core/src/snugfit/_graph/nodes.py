@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +24,8 @@ class Cost:
     """How many of `temporary_bytes` the kernel may do without, where that is an upper bound."""
     is_guess: bool = False
     """`temporary_bytes` is not even known to be an upper bound, so a plan with this call is unverified."""
+    is_uneven: bool = False
+    """A call with shorter tensors may take more, as where a library chooses its kernel by their sizes."""
 
 
 class Outcome(NamedTuple):
@@ -95,8 +97,8 @@ class NodeInfo:
     cost: Cost = Cost()
     writes: Sequence[int] = ()
     """The positions of the arguments that it writes into."""
-    outcomes: Mapping[Hashable, Outcome] | None = None
-    """By its arguments' values. The key None serves all."""
+    outcome: Callable[[Any], Outcome] | None = None
+    """Given its arguments' values. Any symbols in it have their present values."""
     kind: Hashable = None
     """Equal for calls that cost the same."""
     repeatable: bool = False

@@ -151,7 +151,7 @@ def freeze(value: Any) -> Hashable:
         return tuple([item if type(item) is int else freeze(item) for item in items])
     if isinstance(value, dict):
         return tuple([(key, freeze(item)) for key, item in value.items()])
-    if isinstance(value, (float, complex, bool, slice)):
+    if issubclass(kind, (float, complex, bool, slice)):
         return repr(value)
     return value if isinstance(value, Hashable) else id(value)
 

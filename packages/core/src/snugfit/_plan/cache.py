@@ -15,41 +15,34 @@ from snugfit._plan.traces import Analysed, callee_of
 from snugfit._python.interrupts import interruptible
 
 _MOST_PLANS = 32
-# Loops found for one peak are tried first for peaks within this factor of it.
-_NEARBY = 2.5
 
 
 class PlanCache:
     def __init__(self, fuse: bool, compile: bool) -> None:
         self.fuse, self._compile = fuse, compile
         self._lock = threading.RLock()
-        self._made: OrderedDict[Hashable, tuple[int, int, int | None, FittedGraph]] = OrderedDict()
+        self._made: OrderedDict[Hashable, FittedGraph] = OrderedDict()
 
     def get(self, source: Analysed, budget: int | None, saves_nothing: bool = False) -> FittedGraph:
         """Raises `BudgetError`."""
+        if source.symbolic is not None:  # Its trace keeps it.
+            return self._fit(source, budget, saves_nothing)
         key = (_contents(source), budget, saves_nothing)
         with self._lock:
             if key not in self._made:
                 fitted = self._fit(source, budget, saves_nothing)
                 if any(NodeInfo(node).statement in ("hook", "module hook") for node in source.graph.nodes):
                     return fitted  # A hook is new in each trace, and may hold a batch.
-                self._made[key] = source.outline, source.peak_bytes, budget, fitted
+                self._made[key] = fitted
                 if len(self._made) > _MOST_PLANS:
                     self._made.popitem(last=False)
             self._made.move_to_end(key)
-            return self._made[key][-1]
+            return self._made[key]
 
     @interruptible
     def _fit(self, source: Analysed, budget: int | None, saves_nothing: bool) -> FittedGraph:
-        similar = None
-        for outline, peak, its_budget, fitted in self._made.values():
-            if outline == source.outline and _near(peak, source.peak_bytes) and _near(its_budget, budget):
-                similar = fitted
-        return fit_graph(source.graph, source.facts, budget, self.fuse, self._compile, similar, saves_nothing)
-
-
-def _near(a: int | None, b: int | None) -> bool:
-    return a is not None and b is not None and max(a, b) <= _NEARBY * min(a, b)
+        options = self.fuse, self._compile, saves_nothing, source.symbolic
+        return fit_graph(source.graph, source.facts, budget, *options)
 
 
 def _contents(source: Analysed) -> Hashable:

@@ -32,7 +32,7 @@ class Chooser:
     def __init__(self, budget: Budget, fuse: bool | None, compile: bool, only_if_sure: bool = False) -> None:
         """With `only_if_sure`, a budget that the plain call may or may not meet is refused."""
         self.budget, self._only_if_sure = budget, only_if_sure
-        self.always_plans = fuse is True or compile
+        self.always_plans, self.compiles = fuse is True or compile, compile
         self._plans, self._first_step = PlanCache(fuse is not False, compile), FirstStep()
         self._readings: dict[torch.device, tuple[float, int | None]] = {}
         self.shared_device: SharedDevice | None = None
@@ -82,6 +82,30 @@ class Chooser:
     def for_part(self, part: Analysed, ledger: Ledger) -> FittedGraph | None:
         """The same for what lies between two gaps."""
         return self._beside_others(partial(self._for_part, part, ledger), part, ledger)
+
+    def for_larger(
+        self,
+        trace: Trace,
+        ledger: Ledger,
+        adapt: Callable[[FittedGraph | None, int | None], FittedGraph | None],
+    ) -> None:
+        """For a call within `trace`, which nobody has asked for yet, so no margin or state gives way to it.
+
+        `adapt` is given the choice and the limit, and returns the choice with that call's peak.
+        """
+        if device := self.shared_device:
+            device.offer(trace, ledger, min(trace.peak_bytes, self._own_limit(trace, ledger) or 0))
+        limit = self.limit(trace, ledger)
+        if limit is not None and limit < trace.least_planned_bytes:
+            raise BudgetError("It has been refused before.")
+        try:
+            fitted = self._within(trace, limit, ledger)
+        except BudgetError as error:
+            trace.least_planned_bytes = (error.minimum_bytes or 0) - self._held(ledger)
+            raise
+        fitted = adapt(fitted, limit)
+        if device:
+            device.commit(trace, ledger, fitted)
 
     def curve(self, trace: Trace, limit: int) -> Curve[None]:
         """The limits below `limit` that `plan_or_refuse` is likely to meet, each with its time."""

@@ -9,13 +9,15 @@ from snugfit._call.call import Call
 from snugfit._call.capture import Capture
 from snugfit._errors import BudgetError
 from snugfit._graph.facts import GraphFacts
-from snugfit._graph.fitted import FittedGraph
+from snugfit._graph.fitted import FittedGraph, SymbolicGraph
 from snugfit._memory.curves import Point
 from snugfit._python.collector import without_collections
+from snugfit._python.interrupts import interruptible
 from snugfit._registry import ask, manager
 from snugfit._torch_private import unobserved
 
 
+@interruptible
 def capture_of(call: Call) -> Capture:
     with unobserved():
         capture: Capture = ask("snugfit_capture", call=call)
@@ -33,11 +35,11 @@ def fit_graph(
     budget_bytes: int | None,
     fuse: bool,
     compile: bool = False,
-    similar: FittedGraph | None = None,
     saves_nothing: bool = False,
+    symbolic: SymbolicGraph | None = None,
 ) -> FittedGraph:
     """Raises `BudgetError`."""
-    options = {"fuse": fuse, "compile": compile, "similar": similar, "saves_nothing": saves_nothing}
+    options = {"fuse": fuse, "compile": compile, "saves_nothing": saves_nothing, "symbolic": symbolic}
     plugins, output = manager().hook.snugfit_fit_graph.get_hookimpls(), graph.output_node()
     if saves_nothing and any("saves_nothing" not in each.argnames for each in plugins):
         output.meta["saves_nothing"] = True
@@ -49,6 +51,7 @@ def fit_graph(
                 device=facts.device,
                 budget_bytes=budget_bytes,
                 facts=facts,
+                similar=None,
                 **options,
             )
     except BudgetError as error:

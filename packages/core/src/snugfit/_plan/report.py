@@ -37,7 +37,11 @@ class Plan:
 
 
 def describe_plan(
-    trace: Trace, fitted: FittedGraph | None, budget: int | None, doubts: Sequence[str] = ()
+    trace: Trace,
+    fitted: FittedGraph | None,
+    budget: int | None,
+    doubts: Sequence[str] = (),
+    remarks: Sequence[str] = (),
 ) -> Plan:
     """With no `fitted` graph the model runs as it is. `doubts` are further reasons why it is unverified."""
     picture = picture_of(trace, fitted)
@@ -65,6 +69,7 @@ def describe_plan(
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
     notes = list(fitted.notes) if fitted else ["The model runs as it is."]
+    notes += remarks
     unverified = [*trace.unverified_with(fitted), *doubts]
     notes += [f"Unverified: {note}." for note in unverified]
     if trace.capture.gap is not None:

@@ -12,7 +12,7 @@ from snugfit._call.call import Call
 from snugfit._call.capture import Capture, Gap
 from snugfit._graph.devices import main_device, retargeted
 from snugfit._graph.effects import is_differentiable, is_foreign, is_operator, is_random
-from snugfit._graph.fitted import FittedGraph
+from snugfit._graph.fitted import FittedGraph, SymbolicGraph
 from snugfit._graph.nodes import NodeInfo, place_of
 from snugfit._hardware.devices import CPU
 from snugfit._memory.timeline import Timeline, Use
@@ -30,6 +30,9 @@ _FOR_AN_OUTER_LOSS = 3
 class Analysed:
     """A graph with what it needs when run as it stands."""
 
+    symbolic: SymbolicGraph | None = None
+    """The same graph with symbols, if its plan is to serve other sizes too."""
+
     @interruptible
     def __init__(self, graph: fx.Graph, device: torch.device | None = None) -> None:
         self.graph, self.device = (graph, main_device(graph)) if device is None else retargeted(graph, device)
@@ -44,11 +47,6 @@ class Analysed:
         """The smallest budget that a plan meets, once a smaller one has been tried."""
         self.is_in_doubt = False
         """It has run as it is in a budget that is only not known to be too small."""
-
-    @cached_property
-    def outline(self) -> int:
-        """Equal for graphs of the same operators, whatever their sizes."""
-        return hash(tuple(callee_of(node) for node in self.graph.nodes if node.op == "call_function"))
 
     @cached_property
     def has_hidden_effects(self) -> bool:
@@ -121,6 +119,8 @@ class Trace(Analysed):
         """The latest plan, and the budget that it was made for."""
         self.unplannable_bytes = 0
         """A budget that the call meets as it is, and that its fused or compiled form does not."""
+        self.least_planned_bytes = 0
+        """As `floor`, but "auto" does not give way to it."""
         self.seen_peak: int | None = None
         """For a call with a gap: what it would have needed as it is, when it last ran in parts."""
 

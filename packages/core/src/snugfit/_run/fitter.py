@@ -21,11 +21,14 @@ from torch import fx
 
 from snugfit._call.call import Call
 from snugfit._errors import SnugfitError, SnugfitWarning
+from snugfit._graph.effects import is_differentiable
 from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._plan.choice import Chooser
-from snugfit._plan.envelopes import Envelopes
+from snugfit._plan.families import Families, Member
+from snugfit._plan.hooks import capture_of
 from snugfit._plan.ledger import Ledger
+from snugfit._plan.range_choice import Served
 from snugfit._plan.report import Plan, describe_plan
 from snugfit._plan.traces import Analysed, Trace, TraceCache, key_of
 from snugfit._python.interrupts import ACTIVITY, interruptible
@@ -34,6 +37,7 @@ from snugfit._run.by_modules import run_by_modules, tensors_in
 from snugfit._run.locks import SharedLock
 from snugfit._run.net import Net
 from snugfit._run.retries import undo_for
+from snugfit._sizes.symbols import Values, with_values
 from snugfit._torch_private import allow_writes_with_gradients, is_transformed, plain_dispatch
 
 _AFTER_OUT_OF_MEMORY, _OUT_OF_MEMORY_TRIES = 0.6, 5
@@ -49,12 +53,19 @@ class _Decision(NamedTuple):
     inputs: Sequence[torch.Tensor] | None = None
     fitted: FittedGraph | None = None
     has_gap: bool = False
+    values: Values | None = None
+    """Those of the symbols, if `trace` was made for a range of sizes."""
+
+
+class _InRange(NamedTuple):
+    member: Member
+    served: Served
 
 
 class Fitter(Sealed):
     def __init__(self, chooser: Chooser) -> None:
         self._chooser = chooser
-        self._traces, self._envelopes = TraceCache(), Envelopes()
+        self._traces, self._families = TraceCache(), Families(chooser)
         self._lock, self._thread, self._warned = SharedLock(), threading.local(), set[str]()
         self.net, self._failed = Net(self._warn_once), deque[Hashable](maxlen=_MOST_FAILED)
 
@@ -67,7 +78,7 @@ class Fitter(Sealed):
         return self._outermost(self._plan, call)  # type: ignore[no-any-return]
 
     def trace(self, call: Call) -> Trace:
-        return self._outermost(lambda call, _: self._trace(call)[0], call)  # type: ignore[no-any-return]
+        return self._outermost(lambda call, _: self._trace(call), call)  # type: ignore[no-any-return]
 
     def call(self, call: Call) -> Any:
         return self._outermost(self._call, call)
@@ -88,30 +99,38 @@ class Fitter(Sealed):
             raise
 
     def _plan(self, call: Call, ledger: Ledger) -> Plan:
-        trace, inputs = self._trace(call)
-        fitted, doubts = self._plan_for(trace, inputs, ledger)
-        return describe_plan(trace, fitted, self._chooser.limit(trace, Ledger()), doubts)
+        found = self._look_up(call, ledger, will_run=False)
+        remarks = self._families.notes(call)
+        if not isinstance(found, _InRange):
+            fitted, doubts = self._plan_for(*found, ledger)
+            return describe_plan(found[0], fitted, self._chooser.limit(found[0], Ledger()), doubts, remarks)
+        (choice, values, inputs), served = found
+        fitted, doubts = self._unless_overlapping(served.corner, served.fitted, inputs)
+        if fitted is not None and fitted.at_sizes is not None:
+            fitted, largest = fitted.at_sizes.exactly(served.values), served.corner.values
+            limits = " and ".join(f"{name} = {largest[name]}" for name in choice.sizes.free)
+            remarks = [f"The plan serves a range of sizes, and was made for {limits}.", *remarks]
+        own = choice.corner(call, values)
+        return describe_plan(own, fitted, self._chooser.limit(own, Ledger()), doubts, remarks)
 
     def _plan_for(
         self, trace: Trace, inputs: Sequence[torch.Tensor] | None, ledger: Ledger
     ) -> tuple[FittedGraph | None, list[str]]:
         """With the reason, if these inputs keep a plan from running."""
-        fitted = self._chooser.for_call(trace, ledger)
+        return self._unless_overlapping(trace, self._chooser.for_call(trace, ledger), inputs)
+
+    def _unless_overlapping(
+        self, trace: Trace, fitted: FittedGraph | None, inputs: Sequence[torch.Tensor] | None
+    ) -> tuple[FittedGraph | None, list[str]]:
         self._warn_about(trace, fitted)
         if fitted is None or inputs is None or not trace.writes_into_shared_memory(inputs):
             return fitted, []
         self.warn_unverified(_OVERLAP)
         return None, [_OVERLAP]
 
-    def _trace(self, call: Call) -> tuple[Trace, list[torch.Tensor] | None]:
+    def _trace(self, call: Call) -> Trace:
         with self._lock.alone():
-            if found := self._traces.find(call):
-                return found
-            trace = Trace(call)
-            inputs = trace.capture.bind(call)
-            if not any(tensor.is_meta for tensor in inputs or ()):
-                self._traces.add(call, trace)
-        return trace, inputs
+            return (self._traces.find(call) or self._kept(call, Trace(call), will_run=False))[0]
 
     def _call(self, call: Call, ledger: Ledger) -> Any:
         if is_transformed():
@@ -133,7 +152,7 @@ class Fitter(Sealed):
             self._failed.extend(() if has_failed else [key_of(call)])
             with self._lock.shared(), self._running():
                 return call.run()
-        trace, peak, inputs, fitted, has_gap = decision
+        trace, peak, inputs, fitted, has_gap, values = decision
         if has_gap:
             return self._across_gap(call, trace, ledger)
         if fitted is not None and trace.capture.has_side_effects and not self._lock.is_mine:
@@ -146,7 +165,7 @@ class Fitter(Sealed):
             try:
                 if fitted is None or inputs is None:
                     return call.run()
-                with plain_dispatch():
+                with plain_dispatch(), with_values(values):
                     outputs = fitted.module.forward(*inputs)
                     allow_writes_with_gradients(outputs)
             except torch.OutOfMemoryError:
@@ -155,14 +174,18 @@ class Fitter(Sealed):
                 undo()
                 trace.ceiling = int(peak * _AFTER_OUT_OF_MEMORY)
                 raise _Retry from None
-            return trace.capture.finish(call, outputs)
+            with with_values(values):
+                return trace.capture.finish(call, outputs)
 
     def _choose(self, call: Call, ledger: Ledger) -> _Decision:
-        with self._lock.shared():
-            found = self._traces.find(call)
-            if found is None and (like := self._known_to_fit(call, ledger)):
-                return _Decision(*like)
-        trace, inputs = found or self._trace_anew(call, ledger)
+        found = self._look_up(call, ledger, will_run=True)
+        if isinstance(found, _InRange):
+            (corner, peak, values, fitted), inputs = found.served, found.member.inputs
+            ledger.note(peak)
+            return _Decision(
+                corner, peak, inputs, self._unless_overlapping(corner, fitted, inputs)[0], values=values
+            )
+        trace, inputs = found
         if inputs is None or trace.capture.gap is not None:
             self._warn_about(trace)
             return _Decision(trace, has_gap=True)
@@ -171,27 +194,42 @@ class Fitter(Sealed):
         ledger.note(peak)
         return _Decision(trace, peak, inputs, fitted)
 
-    def _known_to_fit(self, call: Call, ledger: Ledger) -> tuple[Trace, int] | None:
-        like = None if self._chooser.always_plans else self._envelopes.around(call)
-        if like is None or like[0].ceiling is not None or (ledger.is_part and like[0].differentiable):
-            return None
-        return like if ledger.fits(like[1], self._chooser.limit(like[0], ledger, like[1])) else None
-
-    def _trace_anew(self, call: Call, ledger: Ledger) -> tuple[Trace, list[torch.Tensor] | None]:
+    def _look_up(
+        self, call: Call, ledger: Ledger, will_run: bool
+    ) -> _InRange | tuple[Trace, list[torch.Tensor] | None]:
+        """A trace of these very sizes comes first, then one with symbols, and only then a new one."""
+        with self._lock.shared():
+            if found := self._traces.find(call):
+                return found
+            member = self._families.find(call)
+        if member and (in_range := self._in_range(call, member, ledger)):
+            return in_range
         with self._lock.alone():
             if found := self._traces.find(call):
                 return found
-            trace = Trace(call)
-            inputs = trace.capture.bind(call)
+            capture = capture_of(call)
+            member = None if member else self._families.add(call, capture)
+            if member and (in_range := self._in_range(call, member, ledger)):
+                return in_range
+            return self._kept(call, Trace(call, capture=capture), will_run)
+
+    def _in_range(self, call: Call, member: Member, ledger: Ledger) -> _InRange | None:
+        if ledger.is_part and is_differentiable(member.choice.sizes.capture.graph):
+            return None
+        served = member.choice.choose(call, member.values, ledger)
+        if failure := member.choice.failure:
+            self._families.notes(call)[:] = [f"Each size is planned apart: {failure}."]
+        return served and _InRange(member, served)
+
+    def _kept(self, call: Call, trace: Trace, will_run: bool) -> tuple[Trace, list[torch.Tensor] | None]:
+        inputs = trace.capture.bind(call)
+        if will_run:
             _refuse_missing_data(trace, inputs or ())
             if inputs is None and trace.capture.gap is None:
                 self.warn_unverified("the model's state changed while it was traced")
+        if not any(tensor.is_meta for tensor in inputs or ()):
             self._traces.add(call, trace)
-            limit = self._chooser.limit(trace, ledger)
-            is_plain = trace.capture.gap is None and not self._chooser.always_plans
-            if is_plain and ledger.fits(trace.peak_bytes, limit):
-                self._envelopes.add(call, trace, ledger.high_water_bytes if limit is None else limit)
-            return trace, inputs
+        return trace, inputs
 
     @contextmanager
     def _running(self) -> Iterator[None]:

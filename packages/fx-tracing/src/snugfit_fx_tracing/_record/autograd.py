@@ -17,10 +17,11 @@ from snugfit.internal.calls import ACTIVITY, MODULE_CALLS, Sealed, ThreadPatch
 from snugfit.internal.effects import is_differentiable
 from snugfit.internal.graphs import CustomFunction, NodeInfo
 from snugfit.internal.operators import freeze, instances, substitute
+from snugfit.internal.sizes import from_torch
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._record.checkpoints import real_checkpoints, tracing_checkpoints
-from snugfit_fx_tracing._record.functions import Application, refers_to_the_call
+from snugfit_fx_tracing._record.functions import Application, hides_a_symbol, refers_to_the_call
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.recorder import Recorder, first_obstacle, metadata_of
 from snugfit_fx_tracing._replay.effects import Undo
@@ -99,7 +100,10 @@ def _record_function(
     cls, tensors = private.function_of(context), list(instances(args, torch.Tensor))
     wanted = tuple(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
     autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
-    apply = Application(cls, substitute(args, torch.Tensor, lambda _: ...), kwargs, wanted, autocast)
+    blanks, kwargs = from_torch((substitute(args, torch.Tensor, lambda _: ...), kwargs))
+    apply = Application(cls, blanks, kwargs, wanted, autocast)
+    if hides_a_symbol((blanks, kwargs), recorder.name_of):
+        recorder.step_aside(f"the autograd Function {cls.__name__} is given an object that holds a size")
     if reason := first_obstacle(tensors):
         return _run_at_once(recorder, apply, tensors, f"cannot be traced, as {reason}")
     before = {recorder.node_of(tensor) for tensor in tensors}
@@ -281,6 +285,8 @@ def record_tensor_hook(recorder: Recorder, tensor: torch.Tensor, hook: Any) -> A
     # A graph would keep this call's hook for all later calls. A call that runs in parts makes its own.
     if not recorder.runs_as_it_goes and refers_to_the_call(hook, recorder.name_of, collects=True):
         recorder.interrupt("a tensor hook refers to this call's own data", hook, (), {})
+    if hides_a_symbol(hook, recorder.name_of):
+        recorder.step_aside("a tensor hook holds a size")
     handle = _HookHandle(recorder, _Hook(hook))
     _statement(recorder, "hook", named(partial(_Hook.register, handle.hook), "register_hook"), (tensor,))
     recorder.hook_handles.add(handle)

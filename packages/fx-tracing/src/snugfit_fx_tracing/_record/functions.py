@@ -12,6 +12,7 @@ import torch
 
 from snugfit.internal.calls import objects
 from snugfit.internal.operators import instances, substitute
+from snugfit.internal.sizes import TORCH_NUMBERS, Size, followed, resolved, to_torch
 
 
 def refers_to_the_call(value: Any, name_of: Callable[[object], str | None], collects: bool) -> bool:
@@ -22,6 +23,26 @@ def refers_to_the_call(value: Any, name_of: Callable[[object], str | None], coll
     kinds = (torch.Tensor, list, dict, set, deque) if collects else torch.Tensor
     found = objects.reachable(value, lambda each: _parts(each) if name_of(each) is None else ())
     return any(isinstance(each, kinds) and name_of(each) is None for each in found)
+
+
+def hides_a_symbol(value: Any, existing: Callable[[object], object]) -> bool:
+    """Whether `value`, which later calls will use as it is, holds a size of this trace."""
+    if not followed():
+        return False
+
+    def parts(each: Any) -> Sequence[Any]:
+        if existing(each) is not None or isinstance(each, (Size, *TORCH_NUMBERS)):
+            return ()
+        return numbers_in(each) or _parts(each)
+
+    return any(isinstance(each, TORCH_NUMBERS) for each in objects.reachable(value, parts))
+
+
+def numbers_in(value: Any) -> Sequence[Any]:
+    """Of the containers that count as plain values."""
+    if type(value) is slice:
+        return value.start, value.stop, value.step
+    return value if type(value) is torch.Size else ()
 
 
 def _parts(value: Any) -> Sequence[Any]:
@@ -65,7 +86,8 @@ class Application:
         with ExitStack() as modes:
             for device, dtype in self.autocast.items():
                 modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-            return function(*substitute(self.args, type(...), lambda _: next(supply)), **self.kwargs)
+            args, kwargs = to_torch(resolved((self.args, self.kwargs)))
+            return function(*substitute(args, type(...), lambda _: next(supply)), **kwargs)
 
     def both_passes(self, *tensors: torch.Tensor) -> Any:
         context = _Context(self.wanted)

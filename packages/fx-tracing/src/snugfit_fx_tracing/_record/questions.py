@@ -3,7 +3,8 @@
 The model's Python then takes a branch, so each answer is kept as a guard on later calls.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,13 @@ from torch import fx
 from snugfit.internal.calls import plain_dispatch
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import instances, substitute
+from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import TensorMetadata
 from snugfit_fx_tracing._record.nodes import RecordInfo
 
 # Enough for the checks that models make on masks and positions; far too little for a layer's activations.
 _MOST_NODES, _FLAT_BYTES, _BYTES_PER_POSITION = 200, 1 << 18, 96
 _ALLOCATION_BYTES = 512
-_PERIODIC = {getattr(torch.ops.aten, name) for name in ("remainder", "fmod", "floor_divide", "div")}
 _IS_BELOW = {torch.ops.aten.lt.Scalar: True, torch.ops.aten.ge.Scalar: False}
 
 
@@ -38,9 +39,9 @@ class Question:
         values: dict[fx.Node, Any] = {leaf: inputs[leaf] for leaf in self.leaves}
         with plain_dispatch():
             for node, operands in zip(self.steps, self.operands, strict=True):
-                args, kwargs = substitute(operands, fx.Node, values.__getitem__)
+                args, kwargs = substitute(in_numbers(operands), fx.Node, values.__getitem__)
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-            return self.function(*substitute(self.args, fx.Node, values.__getitem__))
+            return self.function(*substitute(in_numbers(self.args), fx.Node, values.__getitem__))
 
     @property
     def peak_bytes(self) -> int:
@@ -51,12 +52,11 @@ class Question:
         )
         return sum(size + _ALLOCATION_BYTES for size in made) + (widest if self.steps else 0)
 
-    @property
-    def is_periodic(self) -> bool:
-        """Its answer may be the same at a few lengths, and another between them."""
-        return any(getattr(node.target, "overloadpacket", None) in _PERIODIC for node in self.steps)
-
-    def is_cheap(self, positions: int) -> bool:
+    def is_cheap(self, inputs: Iterable[fx.Node]) -> bool:
+        """Beside how many tokens, pixels or rows the largest of the call's `inputs` has."""
+        own = (each for node in inputs if NodeInfo(node).state is None for each in _metadata(node))
+        shapes = (each.shape[:-1] if each.dtype.is_floating_point else each.shape for each in own)
+        positions = max(map(math.prod, shapes), default=0)
         return self.peak_bytes <= _FLAT_BYTES + _BYTES_PER_POSITION * positions
 
 
@@ -102,28 +102,5 @@ def same_answer(a: Any, b: Any) -> bool:
     return repr(a) == repr(b)
 
 
-def pattern_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    """What a mask or a row of positions looks like, whatever its length: its runs, or those of its steps."""
-    if tensor.is_floating_point() or tensor.is_complex() or not tensor.ndim or not tensor.numel():
-        return None
-    rows = tensor.detach().cpu().numpy().astype("int64").reshape(-1, tensor.shape[-1])
-    is_mask = bool(((rows == 0) | (rows == 1)).all())
-    runs = rows if is_mask else rows[:, 1:] - rows[:, :-1]
-    return is_mask, *sorted({(*row[:1].tolist(), *row[1:][row[1:] != row[:-1]].tolist()) for row in runs})
-
-
-def lengthened(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """`tensor` at a larger shape, with the same pattern. It is on the CPU, and no larger than a mask."""
-    pattern, result = pattern_of(tensor), tensor.cpu()
-    for dim, size in enumerate(shape):
-        result = result.index_select(dim, torch.arange(size).clamp(max=tensor.shape[dim] - 1))
-    if pattern is not None and not pattern[0] and tensor.shape[-1] > 1:
-        step = result[..., tensor.shape[-1] - 1, None] - result[..., tensor.shape[-1] - 2, None]
-        result = result + (step * (torch.arange(shape[-1]) - tensor.shape[-1] + 1).clamp(min=0)).to(
-            result.dtype
-        )
-    return result
-
-
 def _metadata(node: fx.Node) -> list[TensorMetadata]:
-    return list(instances(NodeInfo(node).tensor_meta, TensorMetadata))
+    return list(instances(in_numbers(NodeInfo(node).tensor_meta), TensorMetadata))

@@ -1,6 +1,5 @@
 """Turns the operators that a model calls into graph nodes, and gives it data-less tensors back."""
 
-import math
 import operator
 import weakref
 import zlib
@@ -24,6 +23,7 @@ from snugfit.internal.operators import (
     operators,
     substitute,
 )
+from snugfit.internal.sizes import from_torch, to_torch
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import source_line
@@ -146,31 +146,13 @@ class Recorder:
             if (value := foregone(nodes)) is not None:
                 return function(value)
             question = question_about(function, nodes)
-            if (
-                question
-                and question.is_cheap(self._positions())
-                and self.values.keys() >= set(question.leaves)
-            ):
+            if question and question.is_cheap(self.inputs) and self.values.keys() >= set(question.leaves):
                 self.guards.append((question, question.ask(self.values)))
                 return self.guards[-1][1]
         return self.interrupt("Python code reads the values of a tensor", function, args, {})
 
-    def _positions(self) -> int:
-        """How many tokens, pixels or rows the call's largest input has."""
-        inputs = (NodeInfo(node).tensor_meta for node in self.inputs if NodeInfo(node).state is None)
-        return max(
-            (math.prod(m.shape[:-1] if m.dtype.is_floating_point else m.shape) for m in inputs), default=0
-        )
-
     def node_of(self, tensor: torch.Tensor) -> fx.Node:
         return self.locate(tensor)[0]
-
-    def name_in_graph(self, tensor: torch.Tensor) -> str | None:
-        """None for one that neither is an argument nor was computed, such as a weight."""
-        if traced_of(tensor) is None and id(tensor) not in self._placeholders:
-            return None
-        node = self.node_of(tensor)
-        return None if NodeInfo(node).state and node.op == "placeholder" else node.name
 
     def locate(self, tensor: torch.Tensor) -> tuple[fx.Node, Storage]:
         if traced := traced_of(tensor):
@@ -208,9 +190,15 @@ class Recorder:
 
     def stand_in(self, tensor: torch.Tensor, device: torch.device, name: str | None) -> torch.Tensor:
         """An input that looks to the model as if it were on `device`."""
-        metadata = TensorMetadata.of(tensor)._replace(device=device)
+        metadata = from_torch(TensorMetadata.of(tensor))._replace(device=device)
         node = self.placeholder(tensor, metadata, name)
         return self.wrap(node, metadata, Storage(node, external=True), tensor.requires_grad)
+
+    def with_symbols(self, tensor: torch.Tensor, metadata: TensorMetadata, name: str) -> torch.Tensor:
+        """An input whose sizes the model sees as those of `metadata`."""
+        node = self.input(tensor, name)
+        NodeInfo(node).tensor_meta = metadata
+        return self.wrap(node, metadata, self._placeholders.pop(id(tensor))[1], tensor.requires_grad)
 
     def wrap(
         self, node: fx.Node, metadata: TensorMetadata, memory: Storage, requires_grad: bool
@@ -263,6 +251,7 @@ class Recorder:
             return self.record(op, args, kwargs)
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = from_torch((args, kwargs))
         try:
             call, found = self._infer(op, args, kwargs)
         except MixedDevices as error:
@@ -329,7 +318,7 @@ class Recorder:
         if isinstance(found.output, TensorMetadata):
             return result(node, found.output, found.aliases[0])
         if not isinstance(found.output, list | tuple):
-            return found.output
+            return to_torch(found.output)
         aliases = iter(found.aliases)
         return type(found.output)(
             result(self.item_of(node, at, each), each, next(aliases))

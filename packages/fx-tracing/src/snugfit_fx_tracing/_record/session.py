@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from itertools import count
 from typing import Any
@@ -12,9 +12,11 @@ import torch
 
 from snugfit.internal.calls import ACTIVITY, MODULE_CALLS, ThreadPatch
 from snugfit.internal.operators import infer
+from snugfit.internal.sizes import followed
 from snugfit.plugin import Call, OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
+from snugfit_fx_tracing._record.integers import passing_for_integers
 from snugfit_fx_tracing._record.interceptor import Interceptor, catching_conversions
 from snugfit_fx_tracing._record.irreversible import stopping_at_irreversible_calls
 from snugfit_fx_tracing._record.recorder import Recorder
@@ -59,7 +61,7 @@ def _run_traced(call: Call) -> Any:
     return call.function(*call.args, **call.kwargs)
 
 
-def run_recorded(recorder: Recorder, call: Call, mode: AbstractContextManager[Any] | None = None) -> Any:
+def run_recorded(recorder: Recorder, call: Call) -> Any:
     owner, steps = getattr(call.function, "__self__", None), count()
 
     def enter_module(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +101,11 @@ def run_recorded(recorder: Recorder, call: Call, mode: AbstractContextManager[An
                 private.below_autograd(),
             ):
                 recording.enter_context(context)
-            with Interceptor(recorder), recorder.mode, mode or nullcontext():
+            with (
+                Interceptor(recorder),
+                recorder.mode,
+                passing_for_integers() if followed() else nullcontext(),
+            ):
                 return _run_traced(call)
         finally:
             drop_disguises(recorder.alive.values())

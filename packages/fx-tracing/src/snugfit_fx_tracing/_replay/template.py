@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
 from snugfit.internal.calls import objects
+from snugfit.internal.sizes import TORCH_NUMBERS, from_torch, in_numbers
+from snugfit_fx_tracing._record.functions import hides_a_symbol, numbers_in
 from snugfit_fx_tracing._traced import traced_of
 
 
@@ -23,6 +26,17 @@ class _Argument:
     """One of the containers that the caller passed."""
 
     index: int
+
+
+@dataclass(frozen=True)
+class _Sized:
+    """A number, a shape or a slice that has symbols."""
+
+    make: Callable[[Sequence[Any]], Any]
+    numbers: Sequence[Any]
+
+
+_MAKERS: dict[type, Callable[[Sequence[Any]], Any]] = {torch.Size: torch.Size, slice: lambda x: slice(*x)}
 
 
 @dataclass(eq=False)
@@ -48,10 +62,14 @@ class TemplateWriter:
             attributes = vars(value) if traced_of(value) else {}
             output.attributes.update((name, self.describe(each)) for name, each in attributes.items())
             return output
-        if id(value) in self._existing or objects.base_of(type(value)) is None:
-            self.shares_new_objects |= (
-                isinstance(value, np.ndarray | bytearray | Iterator) and id(value) not in self._existing
+        if any(isinstance(each, TORCH_NUMBERS) for each in numbers_in(value) or [value]):
+            return _Sized(
+                _MAKERS.get(type(value), itemgetter(0)), from_torch([*numbers_in(value)] or [value])
             )
+        if id(value) in self._existing or objects.base_of(type(value)) is None:
+            if id(value) not in self._existing:
+                self.shares_new_objects |= isinstance(value, np.ndarray | bytearray | Iterator)
+                self.shares_new_objects |= hides_a_symbol(value, lambda x: id(x) in self._existing or None)
             return value
         new = self._done[id(value)] = _New(type(value))
         new.contents = self.describe_contents(objects.read(value))
@@ -87,6 +105,8 @@ class TemplateReader:
             return tensor
         if kind is _Argument:
             return self._arguments[template.index]
+        if kind is _Sized:
+            return template.make(in_numbers(template.numbers))
         if kind is not _New:
             return template
         if template not in self._made:

@@ -8,6 +8,7 @@ from torch import fx
 
 from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NodeInfo, give_results
+from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import Cost, GraphFacts, NodeFacts
 from snugfit_meta_prop._autodiff.nodes import StepInfo
 from snugfit_meta_prop._autodiff.opaque import PulledBack, Recorded
@@ -61,8 +62,9 @@ def _fast_path_bytes(node: fx.Node, facts: NodeFacts) -> int:
     scores, and with a mask copies of them. A rewritten graph has no `held_until`, and runs as traced."""
     if not NodeInfo(node).eager_stores_scores or not NodeInfo(node).held_until or facts.call is None:
         return 0
-    (query, key), mask = facts.call.inputs[:2], facts.call["attn_mask"]
-    masked = mask is not None or facts.call["is_causal"]
+    call = in_numbers(facts.call)
+    (query, key), mask = call.inputs[:2], call["attn_mask"]
+    masked = mask is not None or call["is_causal"]
     if not masked and query.device.type == "cuda" and query.shape[-1] % 8 == 0:
         return 0
     scores = query.numel // max(query.shape[-1], 1) * key.shape[-2]

@@ -14,6 +14,7 @@ from snugfit.internal.effects import is_differentiable, is_foreign, is_operator,
 from snugfit.internal.graphs import CustomFunction, NodeInfo
 from snugfit.internal.layouts import NOT_LAZY, LazyBits, lazy_bits_after, span_bytes
 from snugfit.internal.operators import COPIES_STORAGE, infer, instances, substitute
+from snugfit.internal.sizes import followed, in_numbers, resolved
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._analysis.liveness import least_peak_of, timeline_of
 from snugfit_meta_prop._autodiff import pure_call, step_of
@@ -32,7 +33,8 @@ def analyse(graph: fx.Graph, device: torch.device) -> GraphFacts:
         propagation.facts[node] = propagation.visit(node)
     timeline, at_peak = timeline_of(graph, propagation.facts)
     step = None
-    if is_differentiable(graph) and not NodeInfo(graph.output_node()).forward_only:
+    # What autograd itself would do is only priced, so symbols would gain nothing there.
+    if is_differentiable(graph) and not (NodeInfo(graph.output_node()).forward_only or followed()):
         step = step_of(graph, propagation.facts, device, partial(analyse, device=device))
         timeline[-1] = step.eager.peak_bytes
         propagation.unknown += _unknown_in_the_backward_pass(propagation.facts, step.eager)
@@ -85,15 +87,18 @@ class _Propagation:
             given: Any = node.args[info.passes_through :]
             self._items[node] = [(each and self.facts[each].storage, 0) for each in given]
         writes = tuple(self.facts[cast(fx.Node, node.args[at])].storage for at in info.writes)
-        value, cost = info.tensor_meta, info.cost
-        if info.outcomes is not None:
-            value, cost = info.outcomes.get(None) or info.outcomes[self._values(node.args)]
-            self._items[node] = [(None, self._bytes(each, span_bytes(each))) for each in value]
+        value, cost = resolved(info.tensor_meta), info.cost
+        if info.outcome is not None:
+            value, cost = info.outcome(self._values(node.args))
+            self._items[node] = [(None, self._span(each)) for each in value]
             cost = replace(cost, doubtful_bytes=cost.temporary_bytes)
         return NodeFacts(value, None, node, 0, writes, cost, info.lazy_bits)
 
     def _values(self, arguments: Any) -> Any:
-        return substitute(arguments, fx.Node, lambda each: self.facts[each].value)
+        return substitute(resolved(arguments), fx.Node, lambda each: self.facts[each].value)
+
+    def _span(self, tensor: TensorMetadata) -> int:
+        return self._bytes(tensor, span_bytes(in_numbers(tensor)))
 
     def _bytes(self, tensor: TensorMetadata, size: int) -> int:
         return hardware(self.device).rounded(size) if tensor.device == self.device else 0
@@ -106,16 +111,17 @@ class _Propagation:
                 tensors.append(operand)
             return value
 
-        call = OpCall(node.target, *substitute((node.args, node.kwargs), fx.Node, value_of))
-        found, cost = infer(call), self.price(call)
+        call = OpCall(node.target, *substitute(resolved((node.args, node.kwargs)), fx.Node, value_of))
+        priced = in_numbers(call) if followed() else call
+        found, cost = infer(call), self.price(priced)
         outputs = list(instances(found.output, TensorMetadata))
         if all(tensor.device != self.device for tensor in (*outputs, *call.inputs)):
             cost = replace(cost, temporary_bytes=0, doubtful_bytes=0, is_guess=False)
-        if cost.is_guess or (is_foreign(node.target) and declared_cost(call) is None):
+        if cost.is_guess or (is_foreign(node.target) and declared_cost(priced) is None):
             self.unknown.append(node)
         written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
         writes = tuple(self.facts[each].storage for each in written)
-        if (repeated := repeated_weight_bytes(call)) and not NodeInfo(
+        if (repeated := repeated_weight_bytes(priced)) and not NodeInfo(
             self.facts[tensors[1]].storage
         ).requires_grad:
             cost = _with_more(cost, repeated, repeated)
@@ -124,7 +130,7 @@ class _Propagation:
             for output, alias, size in zip(outputs, found.aliases, found.storage_bytes, strict=True)
         ]
         if call.op in COPIES_STORAGE and _is_tensor(whole := self._values(self.facts[tensors[0]].storage)):
-            storages = [(None, max(storages[0][1], self._bytes(whole, span_bytes(whole))))]
+            storages = [(None, max(storages[0][1], self._span(whole)))]
         given = [self.facts[each].lazy_bits for each in tensors]
         bits = [
             lazy_bits_after(call.op, *each, given)
@@ -132,7 +138,7 @@ class _Propagation:
         ]
         if any(map(any, given)) and not (call.op.is_view or call.op in _READS_LAZY_VIEWS):
             # Torch resolves each into a copy, though a product can do without where it is transposed too.
-            lazy = [value for value, each in zip(call.inputs, given, strict=True) if any(each)]
+            lazy = [value for value, each in zip(priced.inputs, given, strict=True) if any(each)]
             copies = sum(self._bytes(value, value.nbytes) for value in lazy)
             cost = _with_more(cost, copies, copies)
         if _is_tensor(found.output):
@@ -156,8 +162,9 @@ class _Propagation:
         storages = [inner.nodes[each].storage for each in returned]
         self._items[node] = [(outer.get(each.target), inner.nodes[each].allocated_bytes) for each in storages]
         self.unknown += [node] * (bool(inner.unknown) or not (function.both_passes or function.adjoint))
-        cost = Cost(inner.flops, inner.peak_bytes, inner.seconds, inner.doubtful_bytes)
-        return NodeFacts(NodeInfo(node).tensor_meta, None, node, 0, (), cost)
+        is_uneven = any(each.cost.is_uneven for each in inner.nodes.values())
+        cost = Cost(inner.flops, inner.peak_bytes, inner.seconds, inner.doubtful_bytes, is_uneven=is_uneven)
+        return NodeFacts(resolved(NodeInfo(node).tensor_meta), None, node, 0, (), cost)
 
 
 def _with_more(cost: Cost, size: int, doubtful: int) -> Cost:

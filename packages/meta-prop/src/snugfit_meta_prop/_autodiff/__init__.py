@@ -61,9 +61,12 @@ def step_of(
 
 
 def pure_call(
-    graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: Callable[[fx.Graph], GraphFacts]
+    graph: fx.Graph,
+    facts: Mapping[fx.Node, NodeFacts],
+    analyse: Callable[[fx.Graph], GraphFacts],
+    for_a_step: bool = False,
 ) -> PureCall:
-    pure = purified(graph, facts, analyse, keeps=(torch.ops.aten.batch_norm.default,))
+    pure = purified(graph, facts, analyse, keeps=() if for_a_step else (torch.ops.aten.batch_norm.default,))
     tracked = tracked_nodes(pure.graph)
     for node in tracked:
         NodeInfo(node).needs_gradient = True

@@ -13,10 +13,11 @@ from snugfit.internal.effects import is_operator, is_random, prune
 from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten, give_gradient, give_results
 from snugfit.internal.layouts import dense_like, memory_order, same_layout
 from snugfit.internal.operators import COPIES_STORAGE, freeze, infer, instances, substitute
+from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff import unmirrored
 from snugfit_meta_prop._autodiff.nodes import StepInfo
-from snugfit_meta_prop._autodiff.tapes import Tapes
+from snugfit_meta_prop._autodiff.tapes import Tapes, describe
 from snugfit_meta_prop._autodiff.versions import carries_gradient, is_inexact, with_gradient_of
 from snugfit_meta_prop._calls.derivative import linearise
 from snugfit_meta_prop._derivatives.traced import gives_views
@@ -196,8 +197,8 @@ class _Joint:
         taken = () if early else tuple(values)
         turn = emit.add(give_results, self._staying, {}, "cotangents", taken)
         # A gradient that arrives with other strides is copied.
-        cost = Cost(temporary_bytes=2 * sum(map(self._tapes.size, taken)))
-        NodeInfo(turn).outcomes = {None: Outcome(taken, cost)}
+        size = self._tapes.size
+        describe(turn, lambda: Outcome(taken, Cost(temporary_bytes=2 * sum(map(size, taken)))))
         emit.stamp.late = False
         ones = (emit(aten.full.default, list(v.shape), 1, dtype=v.dtype, device=v.device) for v in values)
         for root, gradient in zip(roots, ones if early else emit.items(turn, values), strict=True):
@@ -346,8 +347,8 @@ def _mark_late(gradient: fx.Node, before: fx.Node, others: Sequence[fx.Node | No
     """
     node = gradient
     while node > before and node not in others and all(NodeInfo(user).late for user in node.users):
-        sizes = [getattr(NodeInfo(each).tensor_meta, "numel", math.inf) for each in node.all_input_nodes]
-        own = NodeInfo(node).tensor_meta.numel
+        values = in_numbers([NodeInfo(each).tensor_meta for each in (node, *node.all_input_nodes)])
+        own, *sizes = (getattr(each, "numel", math.inf) for each in values)
         if sizes != [own]:
             NodeInfo(node).late |= sum(sizes) * _SPREADS < own
             return

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +18,7 @@ from snugfit.internal.calls import ThreadPatch, storage_id
 from snugfit.internal.graphs import ABSENCES
 from snugfit.internal.layouts import has_strides
 from snugfit.internal.operators import instances, substitute
+from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import Cost, TensorMetadata
 
 Pull = Callable[[Sequence[Tensor | None], Sequence[Tensor]], Sequence[Tensor | None]]
@@ -40,7 +41,7 @@ class Recorded:
         with torch.enable_grad():
             results, pull = self._record(tensors, self._wanted)
         taken = {storage_id(each) for each in tensors if isinstance(each, Tensor)}
-        pairs = zip(results, self._results, strict=True)
+        pairs = zip(results, in_numbers(self._results), strict=True)
         return (*(_settled(result.detach(), value, taken) for result, value in pairs), pull)
 
 
@@ -58,7 +59,7 @@ class PulledBack:
             cotangents, taken = [None if each is None else each.clone() for each in cotangents], None
         pairs = [
             (found, v)
-            for found, v in zip(pull(cotangents, held), self._gradients, strict=True)
+            for found, v in zip(pull(cotangents, held), in_numbers(self._gradients), strict=True)
             if v is not None
         ]
         ABSENCES.get(set()).update((self, at) for at, (found, _) in enumerate(pairs) if found is None)
@@ -150,7 +151,7 @@ def on_stand_ins(function: Callable[..., Any], values: Sequence[TensorMetadata |
     """For hooks, which pass values through and so need none. The node's own arguments go first."""
 
     def record(state: Sequence[Any], wanted: Sequence[bool]) -> tuple[Sequence[Tensor], Pull]:
-        leaves = [None if each is None else _stand_in(each) for each in values]
+        leaves = [None if each is None else _stand_in(each) for each in in_numbers(values)]
         for leaf, flag in zip(leaves, wanted, strict=True):
             if leaf is not None:
                 leaf.requires_grad_(flag)
@@ -188,7 +189,7 @@ def with_copies(op: Any, args: Any, kwargs: Any, written: Sequence[int]) -> Call
     def call(*tensors: Tensor) -> list[Tensor]:
         given = [each.clone() if at in written else each for at, each in enumerate(tensors)]
         supply = iter(given)
-        filled, options = substitute((args, kwargs), type(...), lambda _: next(supply))
+        filled, options = substitute(in_numbers((args, kwargs)), type(...), lambda _: next(supply))
         copies = [given[at] for at in written]
         results = instances(op(*filled, **options), Tensor)
         return [*(each for each in results if not any(each is copy for copy in copies)), *copies]
@@ -248,20 +249,26 @@ def _absent(context: Any, item: object) -> Tensor | None:
     return torch.zeros_like(item) if wants_zeros else None  # type: ignore[arg-type]
 
 
+class Inside(NamedTuple):
+    """What is known of an opaque call's own work."""
+
+    work: Cost | None
+    """By default, that of copying its results."""
+    inner_bytes: int
+    """What it allocates on its way."""
+    saved_bytes: int
+    both_passes_bytes: int | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Opaque:
     """A node's target in a pure graph, until that is differentiated: the call that `recording` makes."""
 
     name: str
     recording: Recording
-    inner_bytes: int
-    """What it allocates on its way."""
-    work: Cost | None = None
-    """By default, that of copying its results."""
+    inside: Callable[[], Inside]
+    """At the present sizes."""
     by_users_code: bool = False
-    saved_bytes: int | None = None
-    """By default, all of `inner_bytes`."""
-    both_passes_bytes: int | None = None
     spelled: tuple[fx.Graph, fx.Graph] | None = None
     """Its forward and backward passes as operators, from one tensor to one."""
 

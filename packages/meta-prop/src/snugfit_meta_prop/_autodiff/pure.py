@@ -4,6 +4,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from snugfit.internal.effects import is_foreign, is_operator, is_random, written
 from snugfit.internal.graphs import CustomFunction, NodeInfo, as_copied, aten, out_of_place, place_of
 from snugfit.internal.layouts import dense_like
 from snugfit.internal.operators import instances, named_arguments, substitute
+from snugfit.internal.sizes import in_numbers, only_numbers
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff.epilogue import Epilogue
 from snugfit_meta_prop._autodiff.nodes import StepInfo
-from snugfit_meta_prop._autodiff.opaque import FunctionRecording, Opaque, by_autograd, with_copies
+from snugfit_meta_prop._autodiff.opaque import FunctionRecording, Inside, Opaque, by_autograd, with_copies
 from snugfit_meta_prop._autodiff.statistics import RUNNING_STATISTICS, updated_statistics
 from snugfit_meta_prop._autodiff.versions import TrackingEmitter, Versions, is_inexact
+from snugfit_meta_prop._calls.price import pricer
 
 AnalyseBody = Callable[[fx.Graph], GraphFacts]
 
@@ -188,7 +191,7 @@ class _Purifier:
         blanks, options = substitute((args, kwargs), fx.Node, lambda _: ...)
         name = op.overloadpacket.__name__.strip("_")  # type: ignore[union-attr]
         recording = by_autograd(with_copies(op, blanks, options, written))
-        target = Opaque(name, recording, known.cost.temporary_bytes, known.cost)
+        target = Opaque(name, recording, partial(_inside_operator, known.call))
         call = emit.add(target, tuple(instances((args, kwargs), fx.Node)), {}, name, tuple(values))
         NodeInfo(call).repeatable, NodeInfo(call).draws = not is_foreign(op), is_random(op, args, kwargs)
         results = emit.items(call, values)
@@ -215,13 +218,8 @@ class _Purifier:
         target = Opaque(
             name,
             FunctionRecording(function.apply, function.apply.slots, written),
-            inner_bytes=sum(known.allocated_bytes for known in body.nodes.values()),
-            work=Cost(body.flops, body.peak_bytes, body.seconds),
+            partial(_inside_function, function, self._analyse),
             by_users_code=True,
-            saved_bytes=sum(
-                k.allocated_bytes for each, k in body.nodes.items() if each.name in function.saved
-            ),
-            both_passes_bytes=self._analyse(both).peak_bytes if (both := function.both_passes) else None,
             spelled=(function.body, function.adjoint) if function.adjoint else None,
         )
         call = versions.roots[node] = emit.add(target, versions.arguments(node)[0], {}, name, tuple(values))
@@ -273,6 +271,20 @@ class _Purifier:
                     alias = self._emit.one(aten.alias.default, value)
                 for user in users:
                     user.replace_input_with(value, alias)
+
+
+def _inside_operator(call: Any) -> Inside:
+    cost = pricer()(in_numbers(call))
+    return Inside(cost, cost.temporary_bytes, cost.temporary_bytes)
+
+
+def _inside_function(function: CustomFunction, analyse: AnalyseBody) -> Inside:
+    with only_numbers():
+        body, both = analyse(function.body), function.both_passes and analyse(function.both_passes)
+    sizes = {node.name: known.allocated_bytes for node, known in body.nodes.items()}
+    saved = sum(size for name, size in sizes.items() if name in function.saved)
+    work = Cost(body.flops, body.peak_bytes, body.seconds)
+    return Inside(work, sum(sizes.values()), saved, both.peak_bytes if both else None)
 
 
 def _returned(node: fx.Node, facts: Mapping[fx.Node, NodeFacts]) -> list[fx.Node]:

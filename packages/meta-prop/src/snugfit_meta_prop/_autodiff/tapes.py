@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
@@ -12,6 +13,7 @@ from snugfit.internal.effects import is_foreign, is_random
 from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten
 from snugfit.internal.layouts import dense_like, is_contiguous, span_bytes
 from snugfit.internal.operators import infer, instances, substitute
+from snugfit.internal.sizes import current_values, followed, in_numbers, resolved
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff.opaque import (
     Opaque,
@@ -27,9 +29,19 @@ from snugfit_meta_prop._calls.price import pricer
 from snugfit_meta_prop._ops.libraries.attention import taped_attention
 from snugfit_meta_prop._tables.derivatives import Linearised, Site
 
+T = TypeVar("T")
+
 # A backward pass does the forward's products twice over; attention's also makes the scores again.
 _BACKWARD_WORK = 2.5
 _RECURRENT = {aten.lstm.input: 2, aten.gru.input: 1, aten.rnn_tanh.input: 1, aten.rnn_relu.input: 1}
+
+
+class _Figures(NamedTuple):
+    work: Cost
+    saved_bytes: int
+    """What the tape holds besides the call's tensors and results."""
+    workspace_bytes: int
+    """What the backward takes besides the gradients."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +49,8 @@ class _Taped:
     name: str
     recording: Recording
     results: Sequence[TensorMetadata]
-    work: Cost
-    saved_bytes: int
-    """What the tape holds besides the call's tensors and results."""
-    workspace_bytes: int
-    """What the backward takes besides the gradients."""
+    figures: Callable[[], _Figures]
+    """At the present sizes."""
     repeatable: bool = True
     is_random_call: bool = False
     by_users_code: bool = False
@@ -54,30 +63,41 @@ class Tapes:
         self._emit, self._device, self._as_eager, self._price = emit, device, as_eager, pricer()
 
     def size(self, value: TensorMetadata) -> int:
-        return hardware(self._device).rounded(span_bytes(value)) if value.device == self._device else 0
+        is_here = value.device == self._device
+        return hardware(self._device).rounded(span_bytes(in_numbers(value))) if is_here else 0
+
+    def _of_operator(self, call: OpCall, wanted: tuple[bool, ...]) -> _Figures:
+        call = in_numbers(call)
+        work, tensors = self._price(call), instances((call.inputs, infer(call).output), TensorMetadata)
+        if call.op is aten.scaled_dot_product_attention.default:
+            sizes = taped_attention(call, wanted)
+            return _Figures(work, *(sum(map(hardware(self._device).rounded, part)) for part in sizes))
+        if call.op in _RECURRENT:
+            # On the CPU an LSTM saved twice its forward's temporaries, and its backward took a fifth of that.
+            saved = work.temporary_bytes * _RECURRENT[call.op]
+            return _Figures(work, saved, saved // 2 + sum(map(self.size, tensors)))
+        # Any temporary may be saved, and have a gradient. Unknown is not zero.
+        return _Figures(work, work.temporary_bytes, 2 * work.temporary_bytes + sum(map(self.size, tensors)))
+
+    def _of_opaque(self, target: Opaque, values: Sequence[Any], results: Sequence[Any]) -> _Figures:
+        work, inner, saved, both_passes = target.inside()
+        copies = (self._price(OpCall(aten.clone.default, (each,))) for each in in_numbers(results))
+        work = work or Cost(seconds=sum(each.seconds for each in copies))
+        if both_passes is None:
+            return _Figures(work, saved, 2 * inner + sum(map(self.size, values)))
+        # That counts the tape, the results and their gradients too.
+        return _Figures(work, saved, max(both_passes - saved - 2 * sum(map(self.size, results)), 0))
 
     def operator(self, site: Site) -> Linearised:
         call, output = site.call, infer(site.call).output
-        results, work = list(instances(output, TensorMetadata)), self._price(call)
-        if call.op is aten.scaled_dot_product_attention.default:
-            sizes = taped_attention(call, site.wanted)
-            saved, workspace = (sum(hardware(self._device).rounded(each) for each in part) for part in sizes)
-        elif call.op in _RECURRENT:
-            # On the CPU an LSTM saved twice its forward's temporaries, and its backward took a fifth of that.
-            saved = work.temporary_bytes * _RECURRENT[call.op]
-            workspace = saved // 2 + sum(map(self.size, (*call.inputs, *results)))
-        else:
-            # Any temporary may be saved, and have a gradient. Unknown is not zero.
-            saved = work.temporary_bytes
-            workspace = 2 * saved + sum(map(self.size, (*call.inputs, *results)))
+        results = list(instances(output, TensorMetadata))
         args, kwargs = substitute((site.args, site.kwargs), fx.Node, lambda _: ...)
         function = with_copies(call.op, args, kwargs, ())
         name = call.op.overloadpacket.__name__.strip("_")
         is_random_call = is_random(call.op, call.args, call.kwargs)
         results = [each if 0 not in each.stride else dense_like(each) for each in results]
-        taped = _Taped(
-            name, by_autograd(function), results, work, saved, workspace, is_random_call=is_random_call
-        )
+        figures = _by_sizes(partial(self._of_operator, call, site.wanted))
+        taped = _Taped(name, by_autograd(function), results, figures, is_random_call=is_random_call)
         # cuDNN's recurrent layers draw from a state of their own, which cannot be rewound.
         has_own_state = (
             results[0].device.type == "cuda" and call.named().get("dropout") and call.named().get("train")
@@ -112,21 +132,11 @@ class Tapes:
             return Linearised(
                 (self._replay(forward, args[0]),), lambda given: [self._replay(adjoint, given[0])]
             )
-        results, inner = info.tensor_meta, target.inner_bytes
+        results = info.tensor_meta
         values = [*map(self._emit.value, args), *results]
-        copies = [OpCall(aten.clone.default, (each,)) for each in results]
-        work = target.work or Cost(seconds=sum(self._price(each).seconds for each in copies))
-        workspace = 2 * inner + sum(map(self.size, values))
-        saved = inner if target.saved_bytes is None else target.saved_bytes
-        if target.both_passes_bytes is not None:  # That counts the tape, the results and their gradients too.
-            workspace = max(target.both_passes_bytes - saved - 2 * sum(map(self.size, results)), 0)
-        traits = (
-            info.repeatable,
-            info.draws,
-            target.by_users_code,
-            (target.name, *values, *wanted, work, workspace),
-        )
-        taped = _Taped(target.name, target.recording, results, work, saved, workspace, *traits)
+        figures = _by_sizes(partial(self._of_opaque, target, values, results))
+        traits = info.repeatable, info.draws, target.by_users_code, (target.name, *values, *wanted, figures())
+        taped = _Taped(target.name, target.recording, results, figures, *traits)
         return self._call(taped, args, wanted)
 
     def _replay(self, graph: fx.Graph, tensor: Any) -> Any:
@@ -162,8 +172,9 @@ class Tapes:
         self, attach: Any, state: Sequence[fx.Node], tensors: Sequence[Any], wanted: Sequence[bool]
     ) -> Callable[[Sequence[Any]], Sequence[Any]]:
         values = [each and self._emit.value(each) for each in tensors]
-        workspace = 2 * sum(self.size(dense_like(each)) for each in values if each)
-        taped = _Taped("hook", on_stand_ins(attach, values), (), Cost(), 0, workspace)
+        copies = [dense_like(each) for each in values if each]
+        figures = _by_sizes(lambda: _Figures(Cost(), 0, 2 * sum(map(self.size, copies))))
+        taped = _Taped("hook", on_stand_ins(attach, values), (), figures)
         taped = replace(taped, repeatable=False, by_users_code=True, kind=("hook", *values, *wanted))
         (tape,) = self._record(taped, state, wanted)
         return lambda given: self._pull(taped, tape, given, (), values, wanted)
@@ -174,15 +185,18 @@ class Tapes:
         return Linearised(tuple(results), lambda given: self._pull(taped, tape, given, held, values, wanted))
 
     def _record(self, taped: _Taped, args: Sequence[fx.Node], wanted: Sequence[bool]) -> tuple[fx.Node, ...]:
-        stand_ins = hardware(self._device).rounded(16) * len(wanted)
-        tape = TensorMetadata((taped.saved_bytes + stand_ins,), (1,), torch.uint8, self._device)
-        values = (*taped.results, tape)
-        target = Recorded(taped.name, taped.recording, wanted, taped.results)
+        def outcome() -> Outcome:
+            work, saved, _ = taped.figures()
+            stand_ins = hardware(self._device).rounded(16) * len(wanted)
+            tape = TensorMetadata((saved + stand_ins,), (1,), torch.uint8, self._device)
+            # User's code may return a view of what it was given, which is then copied.
+            copies = sum(map(self.size, taped.results)) * (1 + taped.by_users_code)
+            temporary = max(work.temporary_bytes, self.size(tape)) + copies
+            return Outcome((*taped.results, tape), replace(work, temporary_bytes=temporary))
+
+        target, values = Recorded(taped.name, taped.recording, wanted, taped.results), outcome().results
         node = self._emit.add(target, args, {}, taped.name, values)
-        # User's code may return a view of what it was given, which is then copied.
-        copies = sum(map(self.size, taped.results)) * (1 + taped.by_users_code)
-        temporary = max(taped.work.temporary_bytes, self.size(tape)) + copies
-        self._describe(node, values, replace(taped.work, temporary_bytes=temporary), taped.kind)
+        describe(node, outcome, taped.kind)
         NodeInfo(node).repeatable, NodeInfo(node).draws = taped.repeatable, taped.is_random_call
         items = self._emit.items(node, values)
         NodeInfo(items[-1]).holds_operands = taped.by_users_code or not taped.repeatable
@@ -203,18 +217,31 @@ class Tapes:
         gradients = tuple(each for each in layouts if each)
         target = PulledBack(taped.name, layouts, taped.by_users_code)
         node = self._emit.add(target, (tape, list(given), *held), {}, target.__name__, gradients)
-        sizes = list(map(self.size, gradients))
-        copied_cotangents = (
-            sum(self.size(dense_like(self._emit.value(each))) for each in given if each) * taped.by_users_code
-        )
-        # The gradients come first, and then copies of those that are laid out otherwise.
-        temporary = sum(sizes) + max(
-            taped.workspace_bytes + copied_cotangents, 0 if self._as_eager else sum(sizes) + copied_cotangents
-        )
-        cost = Cost(int(taped.work.flops * _BACKWARD_WORK), temporary, taped.work.seconds * _BACKWARD_WORK)
-        self._describe(node, gradients, cost, (taped.kind, *map(bool, given)))
+        copied = [dense_like(self._emit.value(each)) for each in given if each and taped.by_users_code]
+
+        def outcome() -> Outcome:
+            work, _, workspace = taped.figures()
+            size, cotangents = sum(map(self.size, gradients)), sum(map(self.size, copied))
+            # The gradients come first, and then copies of those that are laid out otherwise.
+            temporary = size + max(workspace + cotangents, 0 if self._as_eager else size + cotangents)
+            cost = Cost(int(work.flops * _BACKWARD_WORK), temporary, work.seconds * _BACKWARD_WORK)
+            return Outcome(gradients, cost)
+
+        describe(node, outcome, (taped.kind, *map(bool, given)))
         supply = iter(self._emit.items(node, gradients))
         return [each and next(supply) for each in layouts]
 
-    def _describe(self, node: fx.Node, values: Sequence[TensorMetadata], cost: Cost, kind: Any) -> None:
-        NodeInfo(node).outcomes, NodeInfo(node).kind = {None: Outcome(values, cost)}, kind
+
+def describe(node: fx.Node, outcome: Callable[[], Outcome], kind: Any = None) -> None:
+    """Tells analysis what a node that is no operator gives and takes."""
+    known = _by_sizes(outcome)
+    NodeInfo(node).outcome = lambda _: known()._replace(results=resolved(known().results))
+    NodeInfo(node).kind = kind
+
+
+def _by_sizes(function: Callable[[], T]) -> Callable[[], T]:
+    """It is worked out now, and again only where symbols have other values."""
+    cached = lru_cache(maxsize=1)(lambda values: function())
+    now = (lambda: tuple((current_values() or {}).items())) if followed() else tuple
+    cached(now())
+    return lambda: cached(now())

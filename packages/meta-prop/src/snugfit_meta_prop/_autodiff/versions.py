@@ -14,9 +14,10 @@ from snugfit.internal.effects import NO_GRADIENT, is_foreign, is_operator
 from snugfit.internal.graphs import Emitter, NodeInfo, aten
 from snugfit.internal.layouts import is_dense, memory_order, same_layout
 from snugfit.internal.operators import infer, instances, named_arguments, substitute
+from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff.nodes import StepInfo
-from snugfit_meta_prop._autodiff.opaque import Opaque, by_autograd, with_copies
+from snugfit_meta_prop._autodiff.opaque import Inside, Opaque, by_autograd, with_copies
 from snugfit_meta_prop._derivatives.recording import need_gradients
 
 
@@ -193,7 +194,9 @@ class Versions:
             return copy
 
         result = self._emit.value(base)
-        target = Opaque("scatter", by_autograd(scatter), result.nbytes)
+        target = Opaque(
+            "scatter", by_autograd(scatter), lambda: Inside(None, *[in_numbers(result).nbytes] * 2)
+        )
         node = self._emit.add(target, (value, base, *others), {}, target.name, (result,))
         NodeInfo(node).repeatable = True
         return self._emit.items(node, (result,))[0]  # type: ignore[no-any-return]

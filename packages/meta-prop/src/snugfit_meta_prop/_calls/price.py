@@ -14,11 +14,12 @@ from snugfit.internal.devices import META, Settings, hardware
 from snugfit.internal.effects import is_foreign
 from snugfit.internal.operators import infer, instances, meta_arguments, operators, output_device, substitute
 from snugfit.internal.plugins import manager
+from snugfit.internal.sizes import followed, in_numbers
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
 from snugfit_meta_prop._calls.seconds import flops_of, seconds_of
 from snugfit_meta_prop._ops.unlisted import usual_temporaries
-from snugfit_meta_prop._tables.costs import Guess, Perhaps, own_temporaries, transposing_tile
+from snugfit_meta_prop._tables.costs import UNEVEN, Guess, Perhaps, own_temporaries, transposing_tile
 from snugfit_meta_prop._tables.operators import is_pointwise
 
 # A Python number becomes a tensor, then one of the right dtype, in the CPU allocator.
@@ -47,6 +48,7 @@ def declared_cost(call: OpCall) -> Cost | None:
 
 def _price(settings: Settings, call: OpCall) -> Cost:
     """A third party's answer may depend on more than the settings, so it is not kept."""
+    call = in_numbers(call) if followed() else call
     return (_declared(call) if is_foreign(call.op) else None) or _from_tables(settings, call)
 
 
@@ -60,7 +62,10 @@ def _declared(call: OpCall) -> Cost | None:
     seconds = cost.seconds or max(
         seconds_of(call, outputs, device, cost.flops, size), cost.flops / here.rates.fp32_flops
     )
-    return replace(cost, temporary_bytes=temporary, seconds=seconds, doubtful_bytes=doubtful)
+    is_uneven = cost.is_uneven or is_foreign(call.op)
+    return replace(
+        cost, temporary_bytes=temporary, seconds=seconds, doubtful_bytes=doubtful, is_uneven=is_uneven
+    )
 
 
 @lru_cache(maxsize=1 << 16)
@@ -84,7 +89,8 @@ def _from_tables(settings: Settings, call: OpCall) -> Cost:
     certain = [size for size in sizes if not isinstance(size, Perhaps)]
     doubtful = temporary - sum(hardware(device).in_blocks(size) for size in certain)
     is_guess = any(isinstance(size, Guess) for size in sizes)
-    return Cost(flops, temporary, seconds_of(call, outputs, device, flops, moved), doubtful, is_guess)
+    seconds = seconds_of(call, outputs, device, flops, moved)
+    return Cost(flops, temporary, seconds, doubtful, is_guess, call.op in UNEVEN)
 
 
 def _incidentals(settings: Settings, call: OpCall, outputs: Sequence[TensorMetadata]) -> list[int]:
@@ -107,7 +113,7 @@ class _Decomposition:
         self._settings, self._device = settings, device
         self._live: dict[int, int] = {}
         self._peak, self._flops, self._seconds = 0, 0, 0.0
-        self._least_peak, self._is_guess = 0, False
+        self._least_peak, self._is_guess, self._is_uneven = 0, False, False
 
     def price(self, call: OpCall) -> Cost:
         with plain_dispatch():
@@ -117,7 +123,7 @@ class _Decomposition:
         temporary = max(self._peak - kept, 0)
         least = self._least_peak - self._least(self._live.get(storage, 0) for storage in returned)
         doubtful = temporary if self._is_guess else max(temporary - max(least, 0), 0)
-        return Cost(self._flops, temporary, self._seconds, doubtful, self._is_guess)
+        return Cost(self._flops, temporary, self._seconds, doubtful, self._is_guess, self._is_uneven)
 
     def _least(self, sizes: Iterable[int]) -> int:
         return sum(hardware(self._device).without_remainder(size) for size in sizes)
@@ -142,6 +148,7 @@ class _Decomposition:
         self._peak = max(self._peak, sum(self._live.values()) + cost.temporary_bytes)
         least = self._least(self._live.values()) + cost.temporary_bytes - cost.doubtful_bytes
         self._least_peak, self._is_guess = max(self._least_peak, least), self._is_guess or cost.is_guess
+        self._is_uneven |= cost.is_uneven
         self._flops += cost.flops
         self._seconds += cost.seconds
         return result

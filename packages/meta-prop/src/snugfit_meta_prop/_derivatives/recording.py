@@ -14,7 +14,6 @@ from snugfit.internal.calls import DispatchMode, storage_id
 from snugfit.internal.devices import META, Settings
 from snugfit.internal.effects import is_foreign, is_random, sibling, written_arguments
 from snugfit.internal.graphs import Emitter, NodeInfo
-from snugfit.internal.layouts import is_contiguous
 from snugfit.internal.operators import (
     apart,
     instances,
@@ -24,6 +23,7 @@ from snugfit.internal.operators import (
     output_device,
     substitute,
 )
+from snugfit.internal.sizes import from_torch, symbolic_kernels, to_torch
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._derivatives.spellings import SPELLINGS
 
@@ -75,11 +75,15 @@ def need_gradients(call: OpCall, wanted: tuple[bool, ...]) -> tuple[list[bool], 
 
 def _place(tensor: torch.Tensor) -> Hashable:
     """Tensors with the same place have the same values, whichever object autograd hands back."""
-    return tensor.storage_offset(), TensorMetadata.of(tensor), tensor.is_conj(), tensor.is_neg()
+    return (
+        *from_torch((tensor.storage_offset(), TensorMetadata.of(tensor))),
+        tensor.is_conj(),
+        tensor.is_neg(),
+    )
 
 
 def _on_meta(value: TensorMetadata) -> torch.Tensor:
-    return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=META)
+    return torch.empty_strided(*to_torch(value[:2]), dtype=value.dtype, device=META)
 
 
 class _Recorder:
@@ -134,7 +138,7 @@ class _Recorder:
 
     def _bind(self, tensor: torch.Tensor, node: fx.Node) -> fx.Node:
         value = self._emit.value(node)
-        if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
+        if (value.shape, value.dtype) != (from_torch(tuple(tensor.shape)), tensor.dtype):
             raise NotImplementedError(f"{node.target} gives {value}")
         if (key := storage_id(tensor)) not in self._views:
             self._views[key] = {}
@@ -160,13 +164,14 @@ class _Recorder:
     def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_foreign(op) or op in _READS_STORAGE:
             raise NotImplementedError(op)
-        given = substitute((tuple(args), kwargs), (torch.Tensor, torch.device), self._real)
+        given = substitute(from_torch((tuple(args), kwargs)), (torch.Tensor, torch.device), self._real)
         if "device" in named_arguments(op, args, kwargs):
             kwargs = {**kwargs, "device": META}
         elif is_random(op, args, kwargs) and any(t.device != META for t in instances(args, torch.Tensor)):
             raise NotImplementedError(op)
         written = written_arguments(op, args, kwargs)
-        result = op(*args, **kwargs)
+        with symbolic_kernels():
+            result = op(*args, **kwargs)
         if written:
             self._write(op, given, written, result)
             return result
@@ -195,7 +200,7 @@ class _Recorder:
             self._emit.value(named["self"]).device if "self" in named else None
         )
         output = substitute(result, torch.Tensor, lambda t: TensorMetadata.of(t)._replace(device=device))
-        return SPELLINGS[op](self._emit, named, output)
+        return SPELLINGS[op](self._emit, named, from_torch(output))
 
     def _write(self, op: Any, given: Any, written: list[Any], result: Any) -> None:
         """Other views of the storage are forgotten, so that a later read of one raises."""
@@ -206,7 +211,7 @@ class _Recorder:
             if pure not in SPELLINGS:
                 raise NotImplementedError(op)
         else:
-            reordered = is_random(op, *given) and not is_contiguous(TensorMetadata.of(result))
+            reordered = is_random(op, *given) and not result.is_contiguous()
             if reordered or storage_id(result) in self._read_only:
                 raise NotImplementedError(op)
             self._views[storage_id(result)].clear()

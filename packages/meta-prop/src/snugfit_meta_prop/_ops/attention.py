@@ -22,7 +22,7 @@ from snugfit_meta_prop._ops.libraries.attention import (
     cpu_flash_temporaries,
 )
 from snugfit_meta_prop._tables.axes import again, broadcast, pointwise, rule
-from snugfit_meta_prop._tables.costs import BEYOND_TRACED, FLOPS, TEMPORARIES, WORK, Outputs, perhaps
+from snugfit_meta_prop._tables.costs import BEYOND_TRACED, FLOPS, TEMPORARIES, UNEVEN, WORK, Outputs, perhaps
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import CPU_FLASH, CPU_FLASH_BACKWARD, entry
 
@@ -78,6 +78,9 @@ def _cpu_flash_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield Axis(key.shape[1], inputs, heads)
     if call.op is CPU_FLASH and not call["is_causal"]:
         yield Axis(query.shape[2], [Along(2), None, None, *(broadcast(each, -2) for each in masks)], Along(2))
+
+
+UNEVEN.add(aten.scaled_dot_product_attention.default)
 
 
 @entry(TEMPORARIES, "scaled_dot_product_attention.default")

@@ -36,6 +36,7 @@ from snugfit_meta_prop._tables.axes import Apply, again, counting, first_input, 
 from snugfit_meta_prop._tables.costs import (
     FLOPS,
     TEMPORARIES,
+    UNEVEN,
     WORK,
     Guess,
     Outputs,
@@ -154,6 +155,10 @@ def _groups(call: OpCall, output: TensorMetadata, channel: int) -> Axis:
     inputs += [Along(0, inner=each.shape[0] // groups) for each in weights]
     place = Along(channel, inner=output.shape[channel] // groups)
     return Axis(groups, inputs, place, counting(call.op, "groups"))
+
+
+UNEVEN.update(CONVOLUTIONS, [aten.convolution_backward.default])
+UNEVEN.update([ours.convolution_weight_gradient.default, ours.slab_convolution.default])
 
 
 @entry(TEMPORARIES, CONVOLUTIONS)

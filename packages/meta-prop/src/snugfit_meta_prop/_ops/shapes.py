@@ -1,6 +1,5 @@
 """Views, rearrangements, and operators that make a tensor from nothing."""
 
-import math
 from collections.abc import Iterator
 from itertools import accumulate, product
 from operator import mul
@@ -11,6 +10,7 @@ from torch import fx
 
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.operators import Emit
+from snugfit.internal.sizes import are_equal, bounds, divides, gcd, in_numbers, lcm
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._tables.axes import again, broadcast, first_input, other_dims, resizing, rule
 from snugfit_meta_prop._tables.costs import BEYOND_TRACED, TEMPORARIES, Outputs, copies, perhaps
@@ -51,8 +51,8 @@ def _reshape_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     """
     before, after = (list(accumulate(t.shape, mul, initial=1)) for t in (call.inputs[0], output))
     for source, target in product(range(len(before) - 1), range(output.ndim)):
-        low, high = math.lcm(before[source], after[target]), math.gcd(before[source + 1], after[target + 1])
-        if high > low and high % low == 0:
+        low, high = lcm(before[source], after[target]), gcd(before[source + 1], after[target + 1])
+        if divides(low, high) and not are_equal(low, high):
             inside = Along(source, low // before[source], before[source + 1] // high)
             outside = Along(target, low // after[target], after[target + 1] // high)
             apply = resizing(call.op, "shape", output.shape, target, outside.outer * outside.inner)
@@ -84,8 +84,8 @@ def _slice_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     cut = call["dim"] % output.ndim
     yield from first_input(call, output, (dim for dim in range(output.ndim) if dim != cut))
     size = call.inputs[0].shape[cut]
-    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(size)
-    if step == 1 and max(start, size - stop) <= _LONGEST_SHIFT:
+    start, stop, step = bounds(call["start"], call["end"], call["step"], size)
+    if step == 1 and all(in_numbers(n) <= _LONGEST_SHIFT >= n for n in (start, size - stop)):
 
         def shifted(emit: Emit, named: dict[str, Any], part: Part) -> Any:
             return emit(call.op, named["self"], cut, start)
@@ -223,7 +223,7 @@ _MOST_PIECES = 32
 def _slice_derivative(site: Site) -> Linearised | None:
     call, source = site.call, site.call.inputs[0]
     dim = call["dim"] % source.ndim
-    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(source.shape[dim])
+    start, stop, step = bounds(call["start"], call["end"], call["step"], source.shape[dim])
     if site.form is Form.EAGER or step != 1 or stop <= start or not source.numel:
         return None
     widths = [*[0, 0] * (source.ndim - 1 - dim), start, source.shape[dim] - stop]

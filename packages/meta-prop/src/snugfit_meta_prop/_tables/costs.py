@@ -23,6 +23,8 @@ class Guess(Perhaps):
 
 TEMPORARIES: dict[Any, Callable[[OpCall, Outputs], list[int] | None]] = {}
 """The sizes of the allocations, besides its outputs, that are alive at a kernel's peak."""
+UNEVEN: set[Any] = set()
+"""Operators for which a library chooses a kernel by the sizes, so that a smaller call may take more."""
 FLOPS: dict[Any, Callable[[OpCall, TensorMetadata], int]] = {}
 WORK: dict[Any, Callable[[OpCall, TensorMetadata, Rates, int, float], float]] = {}
 """A kernel's seconds, from its first output, the device's rates, its FLOPs and the time to move its bytes."""

@@ -1,0 +1,56 @@
+"""How a loop's pieces follow the sizes of a call."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from snugfit.internal.sizes import Symbols, Values, in_numbers, sizes_in, with_values
+from snugfit_autochunk._search.region import Region
+
+# Kernels are fastest on multiples of a tile, so a piece stays the multiple that it was, up to this.
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class PieceSize:
+    """A piece has more units where each is smaller, so that none of its tensors grows."""
+
+    name: str
+    """That of the symbol."""
+    extent: int
+    elements: tuple[int, ...]
+    """Of each whole tensor that the loop takes or makes in pieces."""
+    least: int
+
+    def at(self, values: Values, known: Values) -> int:
+        """`known` has the value of this symbol too."""
+        (extent, now), (before, then) = self._evaluated(values), self._evaluated(known)
+        units = min(known[self.name] * a * extent // (b * before) for a, b in zip(then, now, strict=True))
+        step = math.gcd(known[self.name], _ALIGNMENT)
+        return max(min(units // step * step or units, max(extent, known[self.name])), self.least)
+
+    def _evaluated(self, values: Values) -> tuple[int, tuple[int, ...]]:
+        with with_values(values):
+            return in_numbers((self.extent, self.elements))
+
+
+def is_piece_size(name: str) -> bool:
+    return re.fullmatch(r"piece\d+", name) is not None
+
+
+def piece_size(symbols: Symbols, region: Region, chunk: int) -> tuple[int, PieceSize | None]:
+    """A symbol whose value is `chunk`, and its rule; or `chunk` itself, where a unit's size never changes."""
+    schedule, elements = region.schedule, dict[int, None]()
+    for at, looped in region.looped.items():
+        trails = zip(schedule.steps[at].operands, looped.flow.trails, strict=True)
+        made = (schedule.nodes[value] for value in schedule.makes[at] if looped.flow.passage.output)
+        for node in (*(operand.node for operand, trail in trails if trail), *made):
+            elements[schedule.program.value(node).numel] = None
+    if not any(sizes_in(each // region.extent) for each in elements):
+        return chunk, None
+    rule = region.extent, tuple(elements), max(region.widest_halo, 1)
+    key = PieceSize, chunk, repr(rule)
+    if key not in symbols.memo:  # Repeated layers share one.
+        name = f"piece{sum(map(is_piece_size, symbols.named)) + 1}"
+        symbols.memo[key] = symbols.new(name, chunk, least=1), PieceSize(name, *rule)
+    return symbols.memo[key]  # type: ignore[no-any-return]

@@ -1,0 +1,225 @@
+"""The plans of one training step, for each set of results that its backward pass may start from."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from snugfit import BudgetError
+from snugfit.internal.calls import interruptible, unobserved
+from snugfit.internal.effects import prune
+from snugfit.internal.graphs import NEAR_MINIMUM, give_results
+from snugfit.internal.layouts import span_bytes
+from snugfit.internal.operators import instances
+from snugfit.internal.sizes import current_values, followed, in_numbers, resolved, sizes_in, with_numbers
+from snugfit.internal.text import format_size
+from snugfit.plugin import GraphFacts, TensorMetadata, TrainingStep
+from snugfit_autochunk._plan import building
+from snugfit_autochunk._plan.compiling import compiled
+from snugfit_autochunk._plan.sized import SizedPlan
+from snugfit_autochunk._plan.step_plan import finished, search
+from snugfit_autochunk._recompute.orders import Orders
+from snugfit_autochunk._rewrite import prepared, prepared_joint
+from snugfit_autochunk._run.checksums import checksum_bytes, unevenness_bytes
+from snugfit_autochunk._run.rng import number_random_nodes, rng_state_bytes
+from snugfit_autochunk._run.step import StepPlan
+from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search.select import Catalogue
+
+_KEYED_MASK = torch.ops.snugfit.keyed_mask.default
+_MOST_EXACT = 4
+_WIDE_RANGE = {torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
+
+
+def _underflows(dtype: torch.dtype) -> bool:
+    """A gradient of 1 would leave too little in float16 or float8, which a loss is scaled to prevent."""
+    return (dtype.is_floating_point or dtype.is_complex) and dtype not in _WIDE_RANGE
+
+
+@dataclass(frozen=True)
+class _Joint:
+    graph: fx.Graph
+    facts: GraphFacts
+    divided: bool
+    early: bool
+    is_random: bool
+    beside_bytes: Callable[[], int]
+    """What is alive throughout, outside the graph, at the present sizes."""
+
+
+class _Made(NamedTuple):
+    plan: StepPlan
+    sized: SizedPlan | None
+
+
+class StepPlans:
+    """The plans of one step. Which results get a gradient is known only in the backward pass, so the first
+    plan is a guess, and others are made as they are needed."""
+
+    def __init__(
+        self, step: TrainingStep, device: torch.device, budget: int | None, fuse: bool, compile: bool
+    ) -> None:
+        self._step = step
+        self._device = device
+        self._budget = budget
+        self._fuse = fuse
+        self._compile = compile
+        self._forward, facts = prepared(step.forward, device, fuse)
+        self.unknown = facts.unknown
+        inputs: Any = self._forward.find_nodes(op="placeholder")
+        results: Any = self._forward.output_node().args[0]
+        self._results = [facts.nodes[node].value for node in results]
+        self._storages = [facts.nodes[each] for each in {facts.nodes[n].storage for n in results}]
+        self._inputs, self._facts = [facts.nodes[node].value for node in inputs], facts
+        self._symbols, self._exact = followed(), lru_cache(_MOST_EXACT)(self._planned_exactly)
+        values = instances([known.value for known in facts.nodes.values()], TensorMetadata)
+        self._may_be_early = step.is_linear and not any(_underflows(each.dtype) for each in values)
+        self._forms: Sequence[bool] = (False, True)
+        self._made: dict[tuple[tuple[int, ...], bool], _Made | None] = {}
+        self._lock = threading.Lock()
+        self.expected = tuple(step.seeds)
+        self.is_random = self.splits_dropout = self._saves = False
+
+    def first(self, saves: bool) -> _Made:
+        """Raises `BudgetError`. Unless it `saves`, every backward pass starts over from the inputs."""
+        if not saves:  # A part of a longer call, whose scalars are mostly what its Python branches on.
+            large = [at for at in self._step.differentiable if self._results[at].numel > 1]
+            self.expected = tuple(large) or self.expected
+        joint, made = self._plan(self.expected, not saves)
+        self._made[self.expected, not saves], self.is_random, self._saves = made, joint.is_random, saves
+        self.splits_dropout = any(node.target is _KEYED_MASK for node in joint.graph.nodes)
+        # Another plan for the same call must draw the same numbers.
+        self._forms = (joint.divided,) if joint.is_random else self._forms
+        if saves:
+            return made
+        self._made[(), False] = forward = self._plan((), False)[1]
+        return _Made(made.plan.after(forward.plan), None)
+
+    def curve(self, budget: int) -> Iterator[tuple[int, float]]:
+        """By the figures of the chain, with no graph built. It has only the form that draws as eager does."""
+        joint = self._joint(self.expected, divided=False, again=False)
+        orders = Orders(Catalogue(Program(joint.graph, joint.facts)), joint.early)
+        beside = joint.beside_bytes()
+        while budget > beside and (order := orders.fastest(budget - beside)):
+            yield budget, order.seconds
+            budget = int(budget * building.CURVE_RATIO)
+
+    def ahead(self) -> tuple[tuple[int, ...], StepPlan]:
+        """The roots that the next backward pass most likely starts from, and their plan."""
+        with self._lock:
+            self.expected = self.expected if self._saves else ()
+            for roots in (self.expected, tuple(self._step.seeds)):
+                if (roots, False) not in self._made:
+                    try:
+                        self._made[roots, False] = self._plan(roots, False)[1]
+                    except BudgetError:
+                        self._made[roots, False] = None
+                if plan := self._for_this_call(self._made[roots, False]):
+                    return roots, plan
+        raise AssertionError("the first plan serves every call that it is given")
+
+    def again(self, roots: tuple[int, ...]) -> StepPlan:
+        """A plan that starts over from the inputs, while the caller holds the results."""
+        with self._lock:
+            if plan := self._for_this_call(self._made.get((roots, False)), self._result_bytes()):
+                return plan
+            if (roots, True) not in self._made:
+                try:
+                    self._made[roots, True] = self._plan_again(roots)
+                except BudgetError:
+                    if self._symbols is None:
+                        raise
+                    self._made[roots, True] = None  # This call may be smaller than the largest.
+            plan = self._for_this_call(self._made[roots, True])
+            return plan or self._exact(roots, tuple((current_values() or {}).items()))
+
+    def _for_this_call(self, made: _Made | None, beside_bytes: int = 0) -> StepPlan | None:
+        if made is None:
+            return None
+        values = current_values()
+        bound = made.sized.bound(values or {}) if made.sized else (None, made.plan.timeline.peak_bytes())
+        if bound is None or (beside_bytes and self._budget and bound[1] + beside_bytes > self._budget):
+            return None
+        return replace(made.plan, values=bound[0]) if made.sized else made.plan
+
+    def _planned_exactly(self, roots: tuple[int, ...], values: tuple[tuple[str, int], ...]) -> StepPlan:
+        """For the present sizes, which are `values`."""
+        exact = copy(self)
+        exact._forward, exact._symbols = with_numbers(self._forward), None
+        return replace(exact._plan_again(roots).plan, values=dict(values))
+
+    def _result_bytes(self) -> int:
+        return sum(self._span(k.value) if sizes_in(k.value) else k.allocated_bytes for k in self._storages)
+
+    def _span(self, value: TensorMetadata) -> int:
+        return self._facts.rounded(span_bytes(in_numbers(value))) if value.device == self._device else 0
+
+    def _beside_bytes(self, random: int, again: bool) -> int:
+        checked = [*self._inputs, *self._results]
+        beside = sum(self._span(self._inputs[at]) for at in self._step.written)
+        beside += rng_state_bytes(random, self._device) + self._result_bytes() * again
+        beside += checksum_bytes(in_numbers(checked), self._facts)
+        beside += sum(unevenness_bytes(each) for each in checked if sizes_in(each))
+        # A few scalars are the caller's: a loss made of the results, its scale, and their gradients.
+        return beside + 4 * self._facts.rounded(256)
+
+    def _plan_again(self, roots: tuple[int, ...]) -> _Made:
+        try:
+            return self._plan(roots, True)[1]
+        except BudgetError as error:
+            least = error.minimum_bytes or 0
+            raise BudgetError(
+                "The backward pass has to start over from the inputs: it is a second one, or it begins at "
+                f"other outputs than the plan expected. That needs a budget of {format_size(least)} "
+                f"({least:,} bytes).\n{error}",
+                minimum_bytes=least,
+            ) from None
+
+    @interruptible
+    def _plan(self, roots: tuple[int, ...], again: bool) -> tuple[_Joint, _Made]:
+        """Eager's random numbers come before speed: the divided form is only for tighter budgets."""
+        best: tuple[_Joint, building.Built] | None = None
+        refusals, outlines = [], []
+        with unobserved(), self._symbols.followed() if self._symbols else nullcontext():
+            for divided in self._forms:
+                joint = self._joint(roots, divided, again)
+                if (
+                    outline := [getattr(node.target, "__name__", "") for node in joint.graph.nodes]
+                ) in outlines:
+                    break
+                outlines.append(outline)
+                beside = joint.beside_bytes()
+                limit = None if self._budget is None else max(self._budget - beside, 0)
+                try:
+                    built = search(joint.graph, joint.facts, limit, joint.early)
+                except BudgetError as error:
+                    refusals.append(((error.minimum_bytes or 0) + beside, str(error)))
+                    continue
+                if best is None or built.facts.peak_bytes * NEAR_MINIMUM < best[1].facts.peak_bytes:
+                    best = joint, built
+                if limit is not None:
+                    break
+            if best is None:
+                raise BudgetError(min(refusals)[1], minimum_bytes=min(refusals)[0])
+            joint, built = best
+            built = compiled(built, limit) if self._compile else built
+            sized = self._symbols and SizedPlan(built, self._symbols, self._budget, joint.beside_bytes)
+            return joint, _Made(finished(built, joint.early, limit).beside(joint.beside_bytes()), sized)
+
+    def _joint(self, roots: tuple[int, ...], divided: bool, again: bool) -> _Joint:
+        values = resolved([self._results[at] for at in roots])
+        early = self._may_be_early and [(v.numel, v.dtype.is_floating_point) for v in values] == [(1, True)]
+        graph = self._step.differentiate(self._forward, roots, divided=divided, early=early)
+        if again:
+            turn = next(node for node in graph.nodes if node.target is give_results)
+            output = graph.output_node()
+            output.args, turn.args = (output.args[0][len(turn.args) :],), ()  # type: ignore[index]
+            prune(graph)
+        facts, random = prepared_joint(graph, self._device, self._fuse), number_random_nodes(graph)
+        return _Joint(graph, facts, divided, early, bool(random), partial(self._beside_bytes, random, again))

@@ -1,0 +1,67 @@
+"""The shapes of results, for operators whose meta kernel pins symbols or is slow with them.
+
+A rule compares the lengths that the kernel would, so that a call which it refuses meets no plan's conditions.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from snugfit._graph.elementwise import is_iterated
+from snugfit._operators.values import OpCall, TensorMetadata, operators
+
+Shape = tuple[int, ...]
+
+
+def result_shapes(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape] | None:
+    """`known` has the results at the present sizes. None where the kernel is to be asked."""
+    rule = _RULES.get(call.op) or (_broadcast if is_iterated(call.op) and call.inputs else None)
+    return rule(call, known) if rule else None
+
+
+def _same(*shapes: Sequence[int]) -> None:
+    if any(tuple(each) != tuple(shapes[0]) for each in shapes):
+        raise ValueError(f"{shapes} differ")
+
+
+def _broadcast(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
+    shape = []
+    for sizes in zip_longest(*(each.shape[::-1] for each in call.inputs), fillvalue=1):
+        long = [(size,) for size in sizes if size != 1] or [(1,)]
+        _same(*long)
+        shape += long[0]
+    return [tuple(shape[::-1])]
+
+
+def _class_loss(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
+    scores, target, weight = call["self"].shape, call["target"], call["weight"]
+    at = int(len(scores) > 1)
+    places = (*scores[:at], *scores[at + 1 :])
+    _same(target.shape, scores if target.dtype.is_floating_point else places)
+    _same(scores[at : at + 1], *([weight.shape] if weight else ()))
+    return [places if each.ndim else () for each in known]
+
+
+def _max_pool1d(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape] | None:
+    if call["ceil_mode"]:
+        return None
+    (window,), (padding,), (dilation,) = call["kernel_size"], call["padding"], call["dilation"]
+    *batch, length = call.inputs[0].shape
+    (stride,) = call["stride"] or (window,)
+    return [(*batch, (length + 2 * padding - dilation * (window - 1) - 1) // stride + 1)]
+
+
+def _recurrent(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
+    source, states = call.inputs[0].shape, [each.shape for each in call.inputs[1 : len(known)]]
+    _same((source[not call["batch_first"]],), *(each[1:2] for each in states))
+    return [(*source[:2], known[0].shape[2]), *states]
+
+
+_RULES: dict[Any, Callable[[OpCall, Sequence[TensorMetadata]], list[Shape] | None]] = {
+    **dict.fromkeys(
+        operators("cross_entropy_loss.default nll_loss.default nll_loss_nd.default nll_loss_forward.default"),
+        _class_loss,
+    ),
+    **dict.fromkeys(operators("max_pool1d.default"), _max_pool1d),
+    **dict.fromkeys(operators("lstm.input gru.input rnn_tanh.input rnn_relu.input"), _recurrent),
+}

@@ -1,0 +1,118 @@
+"""A trace with symbols, and the sizes at which it has been analysed."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import fx
+
+from snugfit._call.call import Call
+from snugfit._call.varying import Varying
+from snugfit._graph.fitted import SymbolicGraph
+from snugfit._graph.nodes import NodeInfo
+from snugfit._graph.sized import Extent, Shapes, with_numbers
+from snugfit._operators.values import freeze, substitute
+from snugfit._plan.hooks import analyse
+from snugfit._plan.traces import Trace, callee_of
+from snugfit._sizes.symbols import Symbols, Values, evaluated, with_values
+from snugfit._torch_private import unobserved
+
+# A size is looked for among this many below its target, and the best of the highest few is taken.
+_WINDOW, _CANDIDATES = 256, 24
+_MOST_GROWTH, _HALVINGS = 1024.0, 16
+
+
+class Corner(Trace):
+    """A trace with symbols, analysed at some values. What it needs bounds what any call within it needs."""
+
+    def __init__(self, call: Call, capture: Any, values: Values, extent: Extent, free: Sequence[str]) -> None:
+        with with_values(values):
+            super().__init__(call, capture=capture.in_numbers())
+        self.values, self.extent = values, extent
+        self.symbolic = SymbolicGraph(capture.graph, {name: values[name] for name in free})
+
+
+class SizeRange:
+    """The calls that take one path through the model, whatever their sizes."""
+
+    def __init__(self, capture: Any, varying: Varying, symbols: Symbols) -> None:
+        self.capture, self._varying, self.pins = capture, varying, symbols.pins
+        self._conditions = symbols.conditions()
+        self._formulas = {name: repr(size) for name, size in symbols.named.items()}
+        self.free = [name for name, formula in self._formulas.items() if formula == name]
+        """The symbols that are neither pinned nor follow from others."""
+        self._shapes = Shapes(NodeInfo(node).tensor_meta for node in capture.graph.nodes)
+        self._uneven: list[fx.Graph] | None = None
+
+    def values_of(self, numbers: Sequence[int]) -> Values | None:
+        """None if the model would take another path at these sizes."""
+        values = self._varying.values_of(numbers)
+        return values if values is not None and self._conditions.hold_at(values) else None
+
+    def extent(self, values: Values) -> Extent:
+        return self._shapes.at(values)
+
+    def corner(self, call: Call, values: Values) -> Corner:
+        return Corner(call, self.capture, values, self.extent(values), self.free)
+
+    def uneven_bytes(self, values: Values, corner: Corner) -> int:
+        """The most that the plain call may take beyond what it does at a corner that it lies within."""
+        if self._uneven is None:
+            pairs = zip(self.capture.graph.nodes, corner.facts.nodes.values(), strict=True)
+            nodes = {_kind(node): node for node, known in pairs if known.cost.is_uneven}
+            self._uneven = list(map(_alone, nodes.values()))
+        with with_values(values), unobserved():
+            found = [analyse(with_numbers(each), corner.device) for each in self._uneven]
+        passes = ((facts.step.eager if facts.step else facts).nodes.values() for facts in found)
+        return max((known.cost.temporary_bytes for each in passes for known in each), default=0)
+
+    def grown(self, values: Values, factor: float) -> Values:
+        """Values in the range at which the tensors take up to `factor` times the bytes.
+
+        They are primes where they can be, and differ from each other, so that a plan that is made for them
+        rests on no coincidence.
+        """
+        own = self.extent(values)
+        names = [n for n in self.free if self.extent(self._with(values, {n: 2 * values[n] + 1})) != own]
+        low, high = 1.0, _MOST_GROWTH
+        for _ in range(_HALVINGS):
+            middle = (low * high) ** 0.5
+            scaled = self._with(values, {name: int(values[name] * middle) for name in names})
+            low, high = (middle, high) if self.extent(scaled).share_of(own) <= factor else (low, middle)
+        for name in names:
+            values = self._towards(values, name, int(values[name] * low))
+        return values
+
+    def _towards(self, values: Values, name: str, target: int) -> Values:
+        from sympy import primefactors
+
+        while target > values[name]:
+            window = range(target, max(values[name], target - _WINDOW), -1)
+            tried = (self._with(values, {name: each}) for each in window if each not in values.values())
+            if found := [each for each in tried if self._conditions.hold_at(each)][:_CANDIDATES]:
+                return max(found, key=lambda each: max(primefactors(each[name])))
+            target = (target + values[name]) // 2
+        return values
+
+    def _with(self, values: Values, changes: Values) -> Values:
+        changed = {**values, **changes}
+        return {name: int(evaluated(formula, changed)) for name, formula in self._formulas.items()}
+
+
+def _kind(node: fx.Node) -> Hashable:
+    arguments = substitute((node.args, node.kwargs), fx.Node, lambda each: NodeInfo(each).tensor_meta)
+    return callee_of(node), freeze(arguments), NodeInfo(node).requires_grad
+
+
+def _alone(node: fx.Node) -> fx.Graph:
+    graph, copies = fx.Graph(), {}
+    for source in node.all_input_nodes:
+        copies[source] = graph.placeholder(source.name)
+        info, given = NodeInfo(copies[source]), NodeInfo(source)
+        info.tensor_meta, info.requires_grad = given.tensor_meta, given.requires_grad
+    copies[node] = graph.node_copy(node, copies.__getitem__)
+    items = [
+        graph.node_copy(each, copies.__getitem__) for each in node.users if each.target is operator.getitem
+    ]
+    graph.output(tuple(items or [copies[node]]))
+    return graph

@@ -1,0 +1,58 @@
+"""Torch's symbolic shapes, which simplify expressions and note conditions. They take a second to import."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
+
+FUNCTIONS: Mapping[str, Any] = SYMPY_INTERP
+"""The names that an expression's source may use, besides its symbols."""
+symbolic_kernels: Any = enable_python_dispatcher
+"""Inside it, operators on the meta device run the Python kernels, which take symbols."""
+
+
+class _Printer(PythonPrinter):
+    def _print_Not(self, condition: Any) -> str:
+        return f"(not ({self._print(condition.args[0])}))"
+
+
+class Environment(ShapeEnv):
+    def __init__(self, on_pin: Callable[[str], object]) -> None:
+        """`on_pin` is told the name of a symbol as soon as it can have only one value."""
+        super().__init__(duck_shape=False)
+        self._on_pin, self._named = on_pin, dict[Any, Any]()
+
+    def new(self, name: str, value: int, least: int) -> torch.SymInt:
+        symbol = self.create_symbol(
+            value, ConstantSource(name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=least < 2
+        )
+        self._named[symbol] = sympy.Symbol(name, integer=True)
+        return self.create_symintnode(symbol, hint=value)  # type: ignore[return-value]
+
+    def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
+        if tgt.is_number and a in self._named:
+            self._on_pin(self._named[a].name)
+        super()._set_replacement(a, tgt, msg)
+
+    def source_of(self, expression: Any) -> str:
+        return str(_Printer().doprint(expression.xreplace(self._named)))
+
+    def conditions(self) -> list[str]:
+        checks = (each for some in self.deferred_runtime_asserts.values() for each in some)
+        return list(dict.fromkeys(self.source_of(each.expr) for each in (*self.guards, *checks)))
+
+
+def expression_of(number: Any, simplified: bool = False) -> Any:
+    """One that is `simplified` makes use of the equalities that have been found so far."""
+    return number.node.expr if simplified else number.node._expr
+
+
+def factors_of(expression: Any) -> tuple[int, list[Any]]:
+    """An integer, and the expressions that it is multiplied by."""
+    number, powers = sympy.factor_list(expression)
+    return int(number), [factor for factor, times in powers for _ in range(times)]

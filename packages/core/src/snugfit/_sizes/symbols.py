@@ -1,0 +1,253 @@
+"""A size that stands for many values, and the scope that says which it has.
+
+A `Size` passes for an `int`, so tracing, rewriting, differentiating and emitting need no second form for
+symbols. Each comparison is answered for the values at hand, and noted as a condition. What needs the plain
+number, as `range` does, pins it. So what is built is right for all values that meet the conditions.
+
+Prices and searches only choose among right answers. They work `in_numbers`, and note nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from snugfit._operators.values import OpCall, TensorMetadata, substitute
+from snugfit._python.objects import Sealed
+
+T = TypeVar("T")
+Values = Mapping[str, int]
+"""A number for each symbol, by its name."""
+TORCH_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class _Scope(NamedTuple):
+    values: Values
+    symbols: Symbols | None
+    """None where sizes are only read as numbers."""
+
+
+_SCOPE: ContextVar[_Scope | None] = ContextVar("sizes", default=None)
+
+
+class Size(Sealed):
+    """An expression of symbols. Equal ones are one object, so a dictionary finds it with no condition."""
+
+    def __init__(self, owner: Symbols, number: Any) -> None:
+        self._owner, self._number = owner, number
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. As a real subclass of `int`, C code would read its value unseen."""
+        return int if isinstance(self._number, torch.SymInt) else float
+
+    def __repr__(self) -> str:
+        """Python that computes it."""
+        return self._owner.source_of(self)
+
+    __hash__ = object.__hash__
+
+
+def _delegate(name: str, function: Callable[..., Any], reflected: bool = False) -> None:
+    def method(self: Size, *others: Any) -> Any:
+        if not all(isinstance(each, int | float) for each in others):
+            return NotImplemented
+        return self._owner.apply(function, *((*others, self) if reflected else (self, *others)))
+
+    setattr(Size, f"__{name}__", method)
+
+
+for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
+    _delegate(_name, getattr(operator, _name))
+    _delegate(f"r{_name}", getattr(operator, _name), reflected=True)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
+    _delegate(_name, getattr(operator, _name))
+for _function in (bool, int, float, round, math.floor, math.ceil, math.trunc, operator.index):
+    _delegate(_function.__name__, _function)
+Size.__divmod__ = lambda a, b: (a // b, a % b)  # type: ignore[attr-defined]
+Size.__rdivmod__ = lambda b, a: (a // b, a % b)  # type: ignore[attr-defined]
+
+
+class Symbols(Sealed):
+    """Some symbols with their values at hand, and the conditions that have been put on them."""
+
+    def __init__(self) -> None:
+        from snugfit._sizes import _torch_private as private
+
+        self.torch, self._environment = private, private.Environment(self._pin)
+        self.pins: dict[str, str] = {}
+        """For each symbol that can have only one value: what `locate` said when that came about."""
+        self.locate: Callable[[], str] = str
+        self.values: dict[str, int] = {}
+        self.named: dict[str, Size] = {}
+        self._assumed: list[str] = []
+        self._sizes: dict[Any, Size] = {}
+        self._sources: dict[Size, str] = {}
+        self.memo: dict[Hashable, Any] = {}
+        """Work that has been done with these symbols, and so has noted its conditions."""
+
+    def _pin(self, name: str) -> None:
+        self.pins.setdefault(name, self.locate())
+
+    def new(self, name: str, value: int, least: int = 2) -> Size:
+        self.values[name] = value
+        self._assumed.append(f"{name} >= {least}")
+        size = self.named[name] = self.from_torch(self._environment.new(name, value, least))
+        return size  # type: ignore[no-any-return]
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        """Only inside it can a `Size` be computed with."""
+        try:
+            with _in_scope(_Scope(self.values, self)):
+                yield
+        finally:
+            self.locate = str
+            self._sources.clear()  # They may have become simpler.
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        if followed() is not self:
+            raise RuntimeError(f"A size is a symbol where its value is needed: {operands}.")
+        key = function, *(id(each) if type(each) is Size else repr(each) for each in operands)
+        if key not in self.memo:
+            with torch._C.DisableTorchFunction():
+                self.memo[key] = self.from_torch(function(*to_torch(operands)))
+        return self.memo[key]
+
+    def from_torch(self, number: Any) -> Any:
+        if isinstance(number, torch.SymBool):
+            return bool(number)
+        if not isinstance(number, TORCH_NUMBERS):
+            return number
+        expression = self.torch.expression_of(number)
+        if expression.is_number:
+            return int(expression) if isinstance(number, torch.SymInt) else float(expression)
+        return self._sizes.setdefault((expression, type(number)), Size(self, number))
+
+    def source_of(self, size: Size) -> str:
+        if (source := self._sources.get(size)) is None:
+            expression = self.torch.expression_of(size._number, simplified=True)
+            source = self._sources[size] = self._environment.source_of(expression)
+        return source
+
+    def adopted(self, value: T) -> T:
+        """`value` with the sizes of other symbols that have the same names, made sizes of these."""
+        return map_sizes(value, lambda size: self._parsed(repr(size)))
+
+    def _parsed(self, source: str) -> Any:
+        if source not in self.memo:
+            names = {name: size._number for name, size in self.named.items()}
+            self.memo[source] = self.from_torch(evaluated(source, names | _ON_SYMBOLS))
+        return self.memo[source]
+
+    def factors_of(self, size: int) -> tuple[int, list[int]]:
+        """A plain number, and the sizes that it is multiplied by."""
+        if type(size) is not Size:
+            return size, []
+        number, factors = self.torch.factors_of(self.torch.expression_of(size._number, simplified=True))
+        return number, [self._parsed(self._environment.source_of(each)) for each in factors]
+
+    def conditions(self) -> Conditions:
+        return Conditions(" and ".join(f"({x})" for x in (*self._assumed, *self._environment.conditions())))
+
+
+_ON_SYMBOLS = {"max": torch.sym_max, "min": torch.sym_min}
+
+
+class Conditions(NamedTuple):
+    source: str
+
+    def hold_at(self, values: Values) -> bool:
+        """They are tested in the order that they arose in, so each is defined where it is reached."""
+        return bool(evaluated(self.source or "True", values))
+
+
+def evaluated(source: str, values: Mapping[str, Any]) -> Any:
+    code, functions = _compiled(source)
+    return eval(code, functions, values)
+
+
+@lru_cache(maxsize=1 << 12)
+def _compiled(source: str) -> tuple[CodeType, dict[str, Any]]:
+    from snugfit._sizes._torch_private import FUNCTIONS
+
+    return compile(source, "<sizes>", "eval"), dict(FUNCTIONS)
+
+
+@contextmanager
+def _in_scope(scope: _Scope | None) -> Iterator[None]:
+    outer = _SCOPE.get()
+    try:
+        _SCOPE.set(scope)
+        yield
+    finally:
+        _SCOPE.set(outer)
+
+
+def with_values(values: Values | None) -> AbstractContextManager[None]:
+    """Inside it, a graph with symbols is analysed, or runs, at these sizes."""
+    return _in_scope(None if values is None else _Scope(values, None))
+
+
+def only_numbers() -> AbstractContextManager[None]:
+    return with_values(current_values()) if followed() else nullcontext()
+
+
+def current_values() -> Values | None:
+    return (scope := _SCOPE.get()) and scope.values  # type: ignore[return-value]
+
+
+def followed() -> Symbols | None:
+    return (scope := _SCOPE.get()) and scope.symbols  # type: ignore[return-value]
+
+
+def map_sizes(value: T, function: Callable[[Any], Any], kinds: tuple[type, ...] = (Size,)) -> T:
+    """Of operator arguments, tensors' metadata or a whole call."""
+
+    def mapped(each: Any) -> Any:
+        if type(each) is TensorMetadata:
+            return TensorMetadata(*substitute(each[:2], kinds, function), *each[2:])
+        if type(each) is OpCall:
+            return OpCall(each.op, *map_sizes((each.args, each.kwargs), function, kinds))
+        return function(each)
+
+    return substitute(value, (*kinds, TensorMetadata, OpCall), mapped)  # type: ignore[no-any-return]
+
+
+def sizes_in(value: Any) -> list[Size]:
+    found: list[Size] = []
+    map_sizes(value, found.append)
+    return found
+
+
+def in_numbers(value: T) -> T:
+    """`value` with each size as it is now. This notes no condition."""
+    if (scope := _SCOPE.get()) is None:
+        return value
+    return map_sizes(value, lambda size: evaluated(repr(size), scope.values))
+
+
+def resolved(value: T) -> T:
+    """`value` with its symbols while those are followed, and otherwise in numbers."""
+    return value if followed() else in_numbers(value)
+
+
+def symbolic_kernels() -> AbstractContextManager[None]:
+    """Inside it, operators on the meta device take the symbols that are followed."""
+    return symbols.torch.symbolic_kernels() if (symbols := followed()) else nullcontext()
+
+
+def to_torch(value: T) -> T:
+    return map_sizes(value, operator.attrgetter("_number")) if followed() else value
+
+
+def from_torch(value: T) -> T:
+    return map_sizes(value, symbols.from_torch, TORCH_NUMBERS) if (symbols := followed()) else value

@@ -1,0 +1,23 @@
+"""Sizes as symbols."""
+
+from snugfit._graph.fitted import AtSizes, SymbolicGraph
+from snugfit._graph.sized import Extent, Shapes, mapped, with_numbers
+from snugfit._sizes.arithmetic import are_equal, bounds, divides, factor_of, gcd, largest, lcm
+from snugfit._sizes.symbols import (
+    TORCH_NUMBERS,
+    Conditions,
+    Size,
+    Symbols,
+    Values,
+    current_values,
+    evaluated,
+    followed,
+    from_torch,
+    in_numbers,
+    only_numbers,
+    resolved,
+    sizes_in,
+    symbolic_kernels,
+    to_torch,
+    with_values,
+)
