@@ -108,7 +108,7 @@ def operators(session: nox.Session) -> None:
 @nox.session
 def fuzz(session: nox.Session) -> None:
     """Fit random programs and torch's samples of its operators, and compare them with eager."""
-    kinds = ("random_programs", "random_training", "operator_samples")
+    kinds = ("random_programs", "random_training", "random_sizes", "operator_samples")
     files = (f"packages/autochunk/tests/test_{kind}.py" for kind in kinds)
     run(session, "pytest", "--slow", *IN_PARALLEL, *files, *session.posargs)
 

@@ -81,15 +81,18 @@ class ArbitraryLoops:
     @hookimpl
     def snugfit_fit_graph(self, graph, device):
         planner = Planner(Catalogue(search.Program(*prepared(graph, device, self.random.random() < 0.5))))
+        result = emit(planner.catalogue, planner.decide(self.path(planner), 0))
+        facts = analyse(result, device)
+        result.set_codegen(AutoChunkCodeGen())
+        return FittedGraph(fx.GraphModule(torch.nn.Module(), result), facts.peak_bytes, facts.seconds)
+
+    def path(self, planner):
         order = self.random.randrange(len(planner.selector.schedules))
         path, cut = [], len(planner.selector.schedules[order].steps)
         while cut:
             path.insert(0, self._edge(planner, order, cut))
             cut = path[0].start
-        result = emit(planner.catalogue, planner.decide(path, 0))
-        facts = analyse(result, device)
-        result.set_codegen(AutoChunkCodeGen())
-        return FittedGraph(fx.GraphModule(torch.nn.Module(), result), facts.peak_bytes, facts.seconds)
+        return path
 
     def _edge(self, planner, order, cut):
         found = planner.selector._search(order, cut)

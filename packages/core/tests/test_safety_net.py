@@ -44,7 +44,8 @@ def test_the_model_runs_once_a_call_with_one_warning(wide, failing, with_net, ho
     with pytest.warns(SnugfitWarning, match="runs as it is, with no budget.*KeyError: 'lost'") as caught:
         results = list(map(fitted, inputs))
     assert len(caught) == 1 and caught[0].filename == __file__
-    assert len(calls) == 3 and len(failures) == 2
+    # The repeated call is not tried again. The second size is planned with symbols, and then without.
+    assert len(calls) == 3 and len(failures) == 2 + (hook == "snugfit_fit_graph")
     assert_close(results, list(map(wide, inputs)))
     assert_close(*(torch.autograd.grad(y.sum(), wide.up.weight) for y in (results[0], wide(inputs[0]))))
 

@@ -203,7 +203,7 @@ define(
     _new_gradient,
 )
 define(
-    "weigh_labels(Tensor values, Tensor labels, Tensor? weight, int classes, int ignore_index) -> Tensor",
+    "weigh_labels(Tensor values, Tensor labels, Tensor? weight, SymInt classes, int ignore_index) -> Tensor",
     _weigh,
     _new_weighed,
 )

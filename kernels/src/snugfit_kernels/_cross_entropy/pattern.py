@@ -64,7 +64,9 @@ def _classes_last(scores: TensorMetadata) -> list[int]:
 
 
 def _suits(scores: TensorMetadata, labels: TensorMetadata, named: dict[str, Any], match: Match) -> bool:
-    if scores.ndim < 2 or scores.shape[1] < _FEWEST_CLASSES or scores.numel < _FEWEST_LOGITS:
+    if scores.ndim < 2 or match.roughly(scores.shape[1]) < _FEWEST_CLASSES:
+        return False
+    if match.roughly(scores.numel) < _FEWEST_LOGITS:
         return False
     if labels.dtype != torch.int64 or labels.shape != (scores.shape[0], *scores.shape[2:]):
         return False

@@ -19,7 +19,7 @@ _SMALLEST_BYTES = 4 << 20
 def _replace(match: Match) -> Any:
     node, source = match.node, match.value(match["source"])
     steps = [step for size, step in zip(source.shape, source.stride, strict=True) if size > 1]
-    if source.device.type != "cuda" or source.nbytes < _SMALLEST_BYTES or 1 not in steps[:-1]:
+    if source.device.type != "cuda" or match.roughly(source.nbytes) < _SMALLEST_BYTES or 1 not in steps[:-1]:
         return None
     if node.target not in _COPY_FIRST and not is_contiguous(match.value(node)):
         return None

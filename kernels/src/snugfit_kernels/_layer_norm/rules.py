@@ -19,7 +19,7 @@ def _replace(match: Match) -> Any:
     source = match.value(match["input"])
     dtypes = {match.value(each).dtype for each in match.node.all_input_nodes}
     width = source.shape[-1]
-    if len(match["shape"]) != 1 or source.numel < _FEWEST_ROWS * width:
+    if len(match["shape"]) != 1 or match.roughly(source.numel) < _FEWEST_ROWS * width:
         return None
     if not has_layer_norm_kernel(width, dtypes, source.device.type):
         return None

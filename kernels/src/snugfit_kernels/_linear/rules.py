@@ -33,7 +33,7 @@ def _replace(match: Match) -> Any:
     shape = matrix.shape if is_linear else matrix.shape[:-3:-1]
     if bias is not None and match.value(bias).shape != shape[:1]:
         return None
-    is_large = min(shape) >= _FEWEST_COLUMNS and result.numel >= _FEWEST_ROWS * shape[0]
+    is_large = min(shape) >= _FEWEST_COLUMNS and match.roughly(result.numel) >= _FEWEST_ROWS * shape[0]
     if not is_large or not match.may_take(linear_workspace(shape)):
         return None
     weight = right if is_linear else match.transpose(match.reshape(right, matrix.shape[-2:]))

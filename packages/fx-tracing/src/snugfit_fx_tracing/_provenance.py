@@ -40,10 +40,6 @@ class Author(enum.Enum):
     SNUGFIT = enum.auto()
 
 
-# Torch does its arithmetic on symbolic sizes with SymPy.
-_AUTHORS = {"numpy": Author.NUMPY} | dict.fromkeys(("torch", "sympy", "mpmath"), Author.TORCH)
-
-
 def author_of(code: CodeType | None, table: dict[str, Any]) -> Author:
     """Of code whose globals are `table`, or of the Python module that has those globals."""
     filename = code.co_filename if code else "<"
@@ -68,8 +64,8 @@ def _author(filename: str, package: str) -> Author:
         return Author.SNUGFIT
     if not is_library(filename):
         return Author.USER
-    if package in _AUTHORS:
-        return _AUTHORS[package]
+    if package in ("torch", "numpy"):
+        return Author[package.upper()]
     return Author.STANDARD if is_standard(filename) else Author.PACKAGE
 
 

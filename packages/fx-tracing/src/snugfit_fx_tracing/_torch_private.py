@@ -263,6 +263,11 @@ def interpreting_torchscript() -> Iterator[None]:
         yield
 
 
+def computes_with_symbols(frame: FrameType) -> bool:
+    """The caches and counters that this reaches, in torch and in SymPy, are no part of a model's state."""
+    return frame.f_globals.get("__name__") == "torch.fx.experimental.sym_node"
+
+
 GETTERS = {
     each
     for name, each in vars(torch._C).items()

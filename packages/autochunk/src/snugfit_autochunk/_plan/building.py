@@ -111,9 +111,10 @@ def nearest(planner: Planner, budget: int) -> Built:
     return min(candidates, key=lambda each: max(each.facts.peak_bytes, budget))
 
 
-def hold_to(built: Built, budget: int | None) -> None:
-    if budget is not None and built.facts.peak_bytes > budget:
+def held_to(built: Built | None, budget: int | None) -> Built | None:
+    if built is not None and budget is not None and built.facts.peak_bytes > budget:
         raise BudgetError(_reason(built.facts), minimum_bytes=built.facts.peak_bytes)
+    return built
 
 
 def _reason(facts: GraphFacts) -> str:

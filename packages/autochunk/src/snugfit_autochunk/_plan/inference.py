@@ -36,10 +36,9 @@ def fit_inference(
                 with_kernels(graph, facts, workspace_bytes, compile) if fuse else (facts, False)
             )
             may_fail = has_workspace and workspace_bytes > 0
-            if built := searched(graph, facts, partial(_within, budget, may_fail, report)):
+            if built := searched(graph, facts, budget, partial(_within, may_fail, report)):
                 break
     assert built is not None, "the last try takes no workspace"
-    building.hold_to(built, budget)
     built = compiled(built, budget) if compile else built
     sized = SizedPlan(built, symbols, budget, int) if (symbols := followed()) else None
     timeline = Timeline.of_graph(built.facts)
@@ -52,7 +51,7 @@ def fit_inference(
 
 
 def _within(
-    budget: int | None, may_fail: bool, report: Callable[[float], None] | None, catalogue: Catalogue
+    may_fail: bool, report: Callable[[float], None] | None, catalogue: Catalogue, budget: int | None
 ) -> building.Built | None:
     """Unless it `may_fail`, the smallest plan is the answer to a budget that none meets."""
 
@@ -62,9 +61,7 @@ def _within(
             return building.smallest(planner)
         return building.within(planner, budget) or (None if may_fail else building.nearest(planner, budget))
 
-    if built := remembered(catalogue, (budget, may_fail), search):
-        building.hold_to(built, budget)
-    return built
+    return remembered(catalogue, (budget, may_fail), search)
 
 
 def inference_curve(

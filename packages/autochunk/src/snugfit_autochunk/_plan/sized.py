@@ -37,6 +37,7 @@ from snugfit_autochunk._plan.uneven import Need, UnevenNodes, loops_in
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
+_MOST_SEARCHES, _RETREAT = 3, 0.97
 _MOST_CORNERS, _MOST_REMEMBERED = 64, 1024
 
 
@@ -50,16 +51,28 @@ def with_symbols(source: SymbolicGraph, fit: Callable[[fx.Graph], FittedGraph]) 
 
 
 def searched(
-    graph: fx.Graph, facts: GraphFacts, search: Callable[[Catalogue], building.Built | None]
+    graph: fx.Graph,
+    facts: GraphFacts,
+    budget: int | None,
+    search: Callable[[Catalogue, int | None], building.Built | None],
 ) -> building.Built | None:
-    """What `search` builds, or its decisions built again with the graph's symbols."""
+    """What `search` builds, or its decisions built again with the graph's symbols. Raises `BudgetError`."""
     catalogue = Catalogue(Program(graph, facts))
     if not followed():
-        return search(catalogue)
+        return building.held_to(search(catalogue, budget), budget)
     with only_numbers():
         plain = with_numbers(graph)
-        built = search(Catalogue(Program(plain, analyse(plain, facts.device))))
-    return built and building.built_from(catalogue, built.decisions)
+        numbers = Catalogue(Program(plain, analyse(plain, facts.device)))
+    limit = budget
+    for _ in range(_MOST_SEARCHES):
+        with only_numbers():
+            found = building.held_to(search(numbers, limit), limit)
+        built = found and building.built_from(catalogue, found.decisions)
+        if built is None or limit is None or budget is None or built.facts.peak_bytes <= budget:
+            break
+        # A loop that must suit every size may need a wider halo, or one buffer more.
+        limit = int(found.facts.peak_bytes * _RETREAT) - (built.facts.peak_bytes - budget)
+    return building.held_to(built, budget)
 
 
 class _Corner(NamedTuple):

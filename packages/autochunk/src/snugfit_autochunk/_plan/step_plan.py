@@ -28,14 +28,11 @@ _RETREAT = 0.97
 def search(graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool) -> building.Built:
     """Raises `BudgetError`."""
 
-    def within(catalogue: Catalogue) -> building.Built:
-        built = remembered(catalogue, (budget, early), partial(_search, catalogue, budget, early))
-        building.hold_to(built, budget)
-        return built
+    def within(catalogue: Catalogue, limit: int | None) -> building.Built:
+        return remembered(catalogue, (limit, early), partial(_search, catalogue, limit, early))
 
-    built = searched(graph, facts, within)
+    built = searched(graph, facts, budget, within)
     assert built is not None
-    building.hold_to(built, budget)
     return built
 
 

@@ -22,7 +22,7 @@ def _two_passes(edit: Match) -> fx.Node | None:
     # One that needs a gradient has two passes in its derivative.
     if NodeInfo(edit.node).needs_gradient or value.ndim < 3 or named.get("running_mean") is not None:
         return None
-    if value.nbytes * _NEGLIGIBLE <= edit.facts.peak_bytes:
+    if edit.roughly(value.nbytes) * _NEGLIGIBLE <= edit.facts.peak_bytes:
         return None
     batch, channels, *space = value.shape
     groups = named.get("num_groups", channels)

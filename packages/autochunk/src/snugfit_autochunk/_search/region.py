@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from snugfit.internal.sizes import divides, in_numbers
+from snugfit.internal.sizes import always_divides, divides, in_numbers
 from snugfit.plugin import Along, TensorMetadata
 from snugfit_autochunk._search.flow import AxisUse, Flow, Flows, Halo, Refinement, added, allows, widest
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
@@ -97,7 +97,7 @@ class Region:
         for number, axis in enumerate(self.schedule.program.axes(step.node)):
             # A weight's gradient sums over batch and time as one axis, of which the loop may take either.
             for outer in sorted({1, *self._outers}, key=in_numbers):
-                if not divides(self.extent * outer, axis.size):
+                if not always_divides(self.extent * outer, axis.size):
                     continue
                 use = AxisUse(number, outer, axis.size // (self.extent * outer))
                 if allows(axis, use) and self._meets(at, flow := self._flows.using(step, use), [_LOOKAHEAD]):

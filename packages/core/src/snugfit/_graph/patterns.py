@@ -19,6 +19,7 @@ from snugfit._graph.emitter import Editor
 from snugfit._graph.facts import GraphFacts
 from snugfit._graph.nodes import place_of
 from snugfit._operators.values import named_arguments
+from snugfit._sizes.symbols import in_numbers
 
 Bindings = dict[str, Any]
 _Found = Iterator[tuple[Bindings, tuple[fx.Node, ...]]]
@@ -89,6 +90,11 @@ class Match(Editor):
     def is_steady(self, since: fx.Node) -> bool:
         """Whether nothing is written between that node and the matched one."""
         return not any(since < each < self.node for each in self._matcher.writes)
+
+    def roughly(self, size: int) -> int:
+        """For a threshold that only decides which form is faster. Comparing a size itself would limit the
+        plan to the sizes on one side of it."""
+        return in_numbers(size)
 
     def may_take(self, workspace_bytes: int) -> bool:
         """For a kernel that is faster but larger than what it replaces. Ask it last: True counts as taken."""

@@ -19,6 +19,7 @@ from snugfit._torch_private import unobserved
 
 # A size is looked for among this many below its target, and the best of the highest few is taken.
 _WINDOW, _CANDIDATES = 256, 24
+_ROUNDED_UP = 1.25
 _MOST_GROWTH, _HALVINGS = 1024.0, 16
 
 
@@ -80,12 +81,14 @@ class SizeRange:
             scaled = self._with(values, {name: int(values[name] * middle) for name in names})
             low, high = (middle, high) if self.extent(scaled).share_of(own) <= factor else (low, middle)
         for name in names:
-            values = self._towards(values, name, int(values[name] * low))
+            values = self._towards(values, name, round(values[name] * low))
         return values
 
     def _towards(self, values: Values, name: str, target: int) -> Values:
-        from sympy import primefactors
+        from sympy import nextprime, primefactors
 
+        if (prime := int(nextprime(target - 1))) <= target * _ROUNDED_UP and target > values[name]:
+            target = prime
         while target > values[name]:
             window = range(target, max(values[name], target - _WINDOW), -1)
             tried = (self._with(values, {name: each}) for each in window if each not in values.values())

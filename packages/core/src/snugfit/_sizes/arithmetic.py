@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,14 @@ from snugfit._sizes.symbols import followed, in_numbers
 def divides(divisor: int, size: int) -> bool:
     """For a caller to whom False is always a safe answer: only True is noted as a condition."""
     return in_numbers(size) % in_numbers(divisor) == 0 and size % divisor == 0
+
+
+def always_divides(divisor: int, size: int) -> bool:
+    """Whatever values the symbols have, so that a coincidence becomes no condition."""
+    if (symbols := followed()) is None:
+        return size % divisor == 0
+    (a, needed), (b, present) = map(symbols.factors_of, (divisor, size))
+    return b % a == 0 and Counter(needed) <= Counter(present)
 
 
 def are_equal(a: int, b: int) -> bool:

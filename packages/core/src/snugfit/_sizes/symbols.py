@@ -152,8 +152,10 @@ class Symbols(Sealed):
         """A plain number, and the sizes that it is multiplied by."""
         if type(size) is not Size:
             return size, []
-        number, factors = self.torch.factors_of(self.torch.expression_of(size._number, simplified=True))
-        return number, [self._parsed(self._environment.source_of(each)) for each in factors]
+        if (key := ("factors", id(size))) not in self.memo:
+            number, factors = self.torch.factors_of(self.torch.expression_of(size._number, simplified=True))
+            self.memo[key] = number, [self._parsed(self._environment.source_of(each)) for each in factors]
+        return self.memo[key]  # type: ignore[no-any-return]
 
     def conditions(self) -> Conditions:
         return Conditions(" and ".join(f"({x})" for x in (*self._assumed, *self._environment.conditions())))

@@ -77,7 +77,8 @@ class FrameWatch:
         if self._unwatched is not None:
             if frame is self._unwatched and event == "return":
                 self._unwatched = None
-                self._on_found()  # A module that the call names may have been imported.
+                if not private.computes_with_symbols(frame):
+                    self._on_found()  # A module that the call names may have been imported.
         elif event == "call":
             if (id(frame.f_code), id(frame.f_globals)) not in self._seen:
                 self._enter(frame)
@@ -88,7 +89,11 @@ class FrameWatch:
         code, table = frame.f_code, frame.f_globals
         # Libraries time the garbage collector, whose callbacks are no part of the call that it interrupts.
         is_collecting = any(getattr(each, "__code__", None) is code for each in gc.callbacks)
-        if is_collecting or code.co_filename.startswith(_UNWATCHED_FILES):
+        if (
+            is_collecting
+            or code.co_filename.startswith(_UNWATCHED_FILES)
+            or private.computes_with_symbols(frame)
+        ):
             self._unwatched = frame
         elif code is importlib.import_module.__code__:
             self._dependencies.imported(frame.f_locals["name"])

@@ -21,6 +21,7 @@ from snugfit.internal.layouts import (
     is_dense_channels_last,
 )
 from snugfit.internal.operators import Emit, infer, meta_arguments
+from snugfit.internal.sizes import sizes_in
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, TensorMetadata
 from snugfit_kernels.internal import framed, is_thin_volume, works_channels_last
 from snugfit_meta_prop._ops.libraries.cpu_convolutions import (
@@ -123,6 +124,7 @@ def convolution(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
             continue
         if transposed:
             extra = for_dim(named["output_padding"], at)
+            extra = 0 if sizes_in(extra) else extra  # That needs the widest halo.
             # The last input that a piece reads; then enough of them for the slab's result to cover the piece.
             after = max(steps(padding, stride), steps(stride + 2 * padding - reach - 1 - extra, stride))
             halo = steps(max(reach - padding, padding), stride), after
