@@ -17,18 +17,25 @@ _NO_BENCHMARKS = {"deterministic": True, "shape_padding": False, "triton.autotun
 
 
 def inductor(
-    module: fx.GraphModule, inputs: Sequence[TensorMetadata], aligned: Sequence[bool]
+    module: fx.GraphModule, inputs: Sequence[Any], aligned: Sequence[bool], environment: Any = None
 ) -> tuple[Callable[..., Any], list[str]]:
-    """The compiled function and the source of its wrappers. Nothing is run, and no activation is made."""
+    """The compiled function and the source of its wrappers. Nothing is run, and no activation is made.
+
+    `inputs` are `TensorMetadata`, and symbols of the shape `environment`.
+    """
     sources: list[str] = []
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        examples = [
-            torch.empty(span_bytes(each) // each.dtype.itemsize + 1, dtype=each.dtype, device=each.device)
-            .as_strided(each.shape, each.stride, int(not is_aligned))
-            .detach()
-            for each, is_aligned in zip(inputs, aligned, strict=True)
-        ]
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment):
+        examples = list(map(_example, inputs, aligned))
     saving = mock.patch.object(GraphLowering, "save_output_code", sources.append)
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), saving:
         function = torch._inductor.compile(module, examples, _NO_BENCHMARKS)  # type: ignore[arg-type]
     return function, sources
+
+
+def _example(value: Any, is_aligned: bool) -> Any:
+    if not isinstance(value, TensorMetadata):
+        return value
+    memory = torch.empty(
+        span_bytes(value) // value.dtype.itemsize + 1, dtype=value.dtype, device=value.device
+    )
+    return memory.as_strided(value.shape, value.stride, int(not is_aligned)).detach()

@@ -3,36 +3,79 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo, Outcome
+from snugfit.internal.operators import instances
 from snugfit.internal.planning import analyse
-from snugfit.plugin import Cost, GraphFacts
+from snugfit.internal.sizes import Values, followed, only_numbers, with_values
+from snugfit.plugin import Cost, GraphFacts, TensorMetadata
+from snugfit_autochunk._compile.dynamic import DynamicPiece, spell_out_sizes
 from snugfit_autochunk._compile.grouping import can_compile, groups_of, is_product, stays_outside
 from snugfit_autochunk._compile.piece import Piece, has_compiler, report_failure
 from snugfit_autochunk._emit.builder import Builder, Resolve
-from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._emit.loop import Loop, loops_in
 from snugfit_autochunk._graphs import label
 from snugfit_autochunk._search.program import Operation, Program
 
 _ALIGNMENT = 16
+# A symbol that must be a multiple of a larger number than this is compiled as a constant.
+_FURTHEST = 257
 
 
 def compile_graph(graph: fx.Graph, facts: GraphFacts, budget: int) -> tuple[fx.Graph, bool]:
     """`graph` fits `budget`, and so does the result. The flag is False if that left a piece uncompiled."""
-    compiler = _Compiler(graph, [facts], budget, ())
-    return compiler.run(), compiler.complete
+    samples = _samples()
+    if samples:
+        for each in (graph, *(loop.body for _, loop in loops_in(graph))):
+            spell_out_sizes(each)
+    with only_numbers():
+        trips = _at_each(samples, lambda: [analyse(graph, facts.device)]) if samples else [facts]
+        compiler = _Compiler(graph, trips, 1, budget, (), samples)
+        return compiler.run(), compiler.complete
+
+
+def _samples() -> list[Values]:
+    """For a plan with symbols: their values, and others, between which all that can change does."""
+    if (symbols := followed()) is None:
+        return []
+    conditions, found = symbols.conditions(), [dict(symbols.values)]
+    for name, value in symbols.values.items():
+        others = (value + step for distance in range(2, _FURTHEST) for step in (-distance, distance))
+        tried = ({**found[0], name: other} for other in others)
+        found += islice(filter(conditions.hold_at, tried), 1)
+    return found
+
+
+def _at_each(samples: Sequence[Values], work: Callable[[], list[GraphFacts]]) -> list[GraphFacts]:
+    found = []
+    for values in samples:
+        with with_values(values):
+            found += work()
+    return found
 
 
 class _Compiler:
-    """`trips` has the facts of a loop's body for each shape of piece, or those of a whole graph."""
+    """`trips` has the facts of a loop's body for each shape of piece, or those of a whole graph.
 
-    def __init__(self, graph: fx.Graph, trips: Sequence[GraphFacts], limit: int, varying: Any) -> None:
+    The first `count` are held to the limit. The others are at other `samples` of the symbols.
+    """
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        trips: Sequence[GraphFacts],
+        count: int,
+        limit: int,
+        varying: Any,
+        samples: Sequence[Values],
+    ) -> None:
+        self._examples, self._samples, trips = trips, samples, trips[:count]
         self._trips, self._limit, self._device = trips, limit, trips[0].device
         for node, known in trips[0].nodes.items():
             if known.writes and known.storage is not node and isinstance(node.args[0], fx.Node):
@@ -74,8 +117,13 @@ class _Compiler:
 
     def _compile_loop(self, step: Operation, loop: Loop) -> None:
         limit = self._limit - self._peaks[step.node] + step.facts.cost.temporary_bytes
-        trips = [facts for facts, _ in loop.trips(self._device)]
-        inner = _Compiler(loop.body, trips, limit, _varying(loop))
+
+        def trips() -> list[GraphFacts]:
+            return [facts for facts, _ in loop.trips(self._device)]
+
+        own, varying = trips(), () if self._samples else _varying(loop)
+        examples = [*own, *_at_each(self._samples[1:], trips)]
+        inner = _Compiler(loop.body, examples, len(own), limit, varying, self._samples)
         loop.body = inner.run()
         self.complete &= inner.complete
         NodeInfo(step.node).cost = loop.cost(self._device)
@@ -88,25 +136,46 @@ class _Compiler:
         builder = _PieceBuilder(self._program)
         for step in group:
             builder.latest.update(builder.run(step))
+        builder.steps = [step.node for step in group]
         inside = {step.node for step in group} | {node for step in group for node in step.results}
         outputs = [n for step in group for n in step.results if self._is_result(n, inside)]
         builder.graph.output(tuple(builder.latest[node] for node in outputs))
         name = label(group[-1].node, "compiled")
-        piece = Piece(builder.graph, name, [self._is_aligned(source) for source in builder.sources])
-        outcomes: dict[Hashable, Outcome] = {}
+        aligned = [self._is_aligned(source) for source in builder.sources]
         try:
-            for facts in self._trips:
-                inputs = tuple(facts.nodes[source].value for source in builder.sources)
-                variant = piece.prepare(inputs, facts)
-                flops = sum(facts.nodes[step.node].cost.flops for step in group)
-                values = tuple(facts.nodes[node].value for node in outputs)
-                outcomes[inputs] = Outcome(values, Cost(flops, variant.peak_bytes, variant.seconds))
+            piece, outcome = (self._dynamic if self._samples else self._static)(
+                builder, name, aligned, outputs
+            )
         except Exception as error:
             report_failure(error, self._device)
             return None
         written = {storage for step in group for storage in step.facts.writes}
         writes = [at for at, source in enumerate(builder.sources) if source in written]
-        return _Prepared(piece, builder.sources, outputs, outcomes, writes)
+        return _Prepared(piece, builder.sources, outputs, outcome, writes)
+
+    def _static(
+        self, builder: _PieceBuilder, name: str, aligned: list[bool], outputs: list[fx.Node]
+    ) -> tuple[Piece, Callable[[Any], Outcome]]:
+        piece, outcomes = Piece(builder.graph, name, aligned), {}
+        for facts in self._trips:
+            inputs = tuple(facts.nodes[source].value for source in builder.sources)
+            variant = piece.prepare(inputs, facts)
+            flops = sum(facts.nodes[node].cost.flops for node in builder.steps)
+            values = tuple(facts.nodes[node].value for node in outputs)
+            outcomes[inputs] = Outcome(values, Cost(flops, variant.peak_bytes, variant.seconds))
+        return piece, outcomes.__getitem__
+
+    def _dynamic(
+        self, builder: _PieceBuilder, name: str, aligned: list[bool], outputs: list[fx.Node]
+    ) -> tuple[Piece, Callable[[Any], Outcome]]:
+        examples = [tuple(facts.nodes[each].value for each in builder.sources) for facts in self._examples]
+        # A last piece of one unit is another program to Inductor, and too small to matter.
+        ones = [sum(x.shape.count(1) for x in instances(each, TensorMetadata)) for each in examples]
+        piece = DynamicPiece(builder.graph, name, aligned)
+        piece.compile([each for each, n in zip(examples, ones, strict=True) if n == min(ones)], self._device)
+        for each in examples[: len(self._trips)]:
+            piece.outcome(each)  # It raises for a wrapper whose memory is not known.
+        return piece, piece.outcome
 
     def _is_result(self, node: fx.Node, inside: set[fx.Node]) -> bool:
         def is_read_outside(each: fx.Node) -> bool:
@@ -124,7 +193,7 @@ class _Compiler:
         return value.stride[source.args[1]] * value.dtype.itemsize % _ALIGNMENT == 0  # type: ignore[no-any-return]
 
     def _assemble(self, pieces: dict[int, _Prepared]) -> tuple[fx.Graph, dict[int, fx.Node]]:
-        builder, calls = Builder(self._program), {}
+        builder, calls = (_SymbolKeeper if self._samples else Builder)(self._program), {}
         for node in self._program.graph.find_nodes(op="placeholder"):
             builder.current(node)
         for at, group in enumerate(self._groups):
@@ -136,9 +205,11 @@ class _Compiler:
             call = calls[at] = builder.add(
                 group[-1].node, prepared.piece, inputs, {}, prepared.piece.__name__
             )
-            NodeInfo(call).outcomes, NodeInfo(call).writes = prepared.outcomes, prepared.writes
+            info = NodeInfo(call)
+            info.outcome, info.writes, info.kind = prepared.outcome, prepared.writes, prepared.piece.kind
             for index, node in enumerate(prepared.outputs):
                 builder.latest[node] = builder.add(node, operator.getitem, (call, index), {}, node.name)
+                NodeInfo(builder.latest[node]).tensor_meta = builder.value_of(node)
         return builder.finish(), calls
 
     def _over_budget(self, graph: fx.Graph, calls: dict[int, fx.Node]) -> set[int]:
@@ -146,7 +217,10 @@ class _Compiler:
         for trip in self._trips:
             sources = self._program.graph.find_nodes(op="placeholder")
             for node, source in zip(graph.find_nodes(op="placeholder"), sources, strict=True):
-                NodeInfo(node).tensor_meta = trip.nodes[source].value
+                is_tensor = isinstance(value := trip.nodes[source].value, TensorMetadata)
+                NodeInfo(node).tensor_meta = (
+                    NodeInfo(source).tensor_meta if is_tensor and self._samples else value
+                )
             peaks = dict(zip(graph.nodes, analyse(graph, self._device).timeline, strict=True))
             over |= {at for at, call in calls.items() if peaks[call] > self._limit}
             if not over and max(peaks.values()) > self._limit:
@@ -155,10 +229,19 @@ class _Compiler:
 
 
 class _PieceBuilder(Builder):
+    steps: list[fx.Node]
+
     def view(self, node: fx.Node, base: Resolve) -> fx.Node:
         if isinstance(self.program.value(node), int) or stays_outside(self.program, node):
             return self.current(node)
         return super().view(node, base)
+
+
+class _SymbolKeeper(Builder):
+    """The program's facts are numbers."""
+
+    def value_of(self, node: fx.Node) -> Any:
+        return NodeInfo(node).tensor_meta
 
 
 @dataclass(frozen=True)
@@ -166,7 +249,7 @@ class _Prepared:
     piece: Piece
     sources: list[fx.Node]
     outputs: list[fx.Node]
-    outcomes: dict[Hashable, Outcome]
+    outcome: Callable[[Any], Outcome]
     writes: list[int]
 
 

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import ast
 import builtins
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import lru_cache
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,15 +27,21 @@ _NO_MEMORY = ("assert_", "get_raw_stream")
 _SAME_TENSOR = ("copy_if_misaligned", "copy_misaligned")
 
 
-def footprint(source: str, inputs: Sequence[TensorMetadata], facts: GraphFacts) -> tuple[int, float]:
+def footprint(source: str, inputs: Sequence[TensorMetadata | int], facts: GraphFacts) -> tuple[int, float]:
     """The peak, outputs included, and the seconds. Raises if the wrapper does anything not known here."""
-    call = next(n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef) and n.name == "call")
     run = _Run(facts)
-    names = _Names(run)
-    exec(compile(ast.Module([call], []), "<inductor wrapper>", "exec"), names)
-    buffers = [_Buffer(run, each, None) for each in inputs]
-    names["call"](*[None] * (len(call.args.args) - 1), buffers)
+    names, (code, count) = _Names(run), _call_in(source)
+    exec(code, names)
+    buffers = [each if isinstance(each, int) else _Buffer(run, each, None) for each in inputs]
+    names["call"](*[None] * (count - 1), buffers)
     return run.peak, run.seconds
+
+
+@lru_cache(maxsize=256)
+def _call_in(source: str) -> tuple[CodeType, int]:
+    """What defines the wrapper's `call`, and the number of its parameters."""
+    call = next(n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef) and n.name == "call")
+    return compile(ast.Module([call], []), "<inductor wrapper>", "exec"), len(call.args.args)
 
 
 class _Memory:
@@ -60,6 +68,12 @@ class _Buffer:
 
     def view(self, *shape: Any) -> Any:
         return self.run.operator(aten.view, self, list(instances(shape, int)))
+
+    def size(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    def stride(self) -> tuple[int, ...]:
+        return self.value.stride
 
     def zero_(self) -> None: ...
 
@@ -164,6 +178,7 @@ class _Names(dict[str, Any]):
             empty_strided_cuda=empty(run.facts.device),
             reinterpret_tensor=reinterpret,
             device=torch.device,
+            math=math,
             inf=torch.inf,
             nan=torch.nan,
         )

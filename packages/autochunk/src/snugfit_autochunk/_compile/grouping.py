@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.effects import is_foreign, is_random
+from snugfit.internal.sizes import sizes_in
 from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._search.program import Operand, Operation, Program
 from snugfit_autochunk._search.schedule import Schedule
@@ -108,4 +109,6 @@ def can_compile(program: Program, step: Operation, varying: Collection[fx.Node])
         step.node,
         *(n for each in step.operands for n in each.levels[: each.levels.index(entry_of(program, each))]),
     ]
+    if sizes_in([(node.args, node.kwargs) for node in inside]):  # A float, which Inductor would fix.
+        return False
     return not any(each in varying for node in inside for each in node.all_input_nodes)

@@ -4,7 +4,8 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -15,6 +16,8 @@ from snugfit.internal.text import SnugfitWarning
 from snugfit.plugin import GraphFacts, TensorMetadata
 from snugfit_autochunk._compile.footprint import footprint
 from snugfit_autochunk._torch_private import inductor
+
+T = TypeVar("T")
 
 _MOST_KEPT = 256
 _ALIGNMENT = 16
@@ -28,8 +31,17 @@ class Variant:
     seconds: float
 
 
-_variants: OrderedDict[Hashable, Variant | None] = OrderedDict()
+_variants: OrderedDict[Hashable, Any] = OrderedDict()
 """Under a device, None says that nothing compiles for it."""
+
+
+def compiled_once(key: Hashable, compile: Callable[[], T]) -> T:
+    """Equal pieces, as in repeated layers, share their code."""
+    if key not in _variants:
+        _variants[key] = compile()
+        if len(_variants) > _MOST_KEPT:
+            _variants.popitem(last=False)
+    return _variants[key]  # type: ignore[no-any-return]
 
 
 def has_compiler(device: torch.device) -> bool:
@@ -57,43 +69,46 @@ def report_failure(error: Exception, device: torch.device) -> None:
 class Piece:
     """A node's target. Inputs that it was not compiled for run through the plain graph."""
 
+    kind: Hashable = None
+
     def __init__(self, graph: fx.Graph, name: str, aligned: Sequence[bool]) -> None:
         self.__name__, self._graph, self._aligned = name, graph, aligned
         self._plain = fx.GraphModule(torch.nn.Module(), graph)
         self._functions: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
-        function = self._functions.get(
-            tuple([each if type(each) is int else _layout(each) for each in inputs])
-        )
+        run = self._bound(tuple([each if type(each) is int else _layout(each) for each in inputs]), inputs)
         pairs = zip(inputs, self._aligned, strict=True)
         # Inductor would copy a tensor that is not aligned as it expects.
-        if function is None or any(
+        if run is None or any(
             a and type(t) is not int and t.is_cuda and t.data_ptr() % _ALIGNMENT for t, a in pairs
         ):
             return self._plain.forward(*inputs)
-        return function(*[each for each in inputs if type(each) is not int])
+        return run()
+
+    def _bound(self, layouts: tuple[Any, ...], inputs: Sequence[Any]) -> Callable[[], Any] | None:
+        function = self._functions.get(layouts)
+        return function and partial(function, *[each for each in inputs if type(each) is not int])
 
     def prepare(self, inputs: Sequence[TensorMetadata | int], facts: GraphFacts) -> Variant:
-        """Compiles for these inputs. Equal pieces, as in repeated layers, are compiled once."""
+        """Compiles for these inputs."""
         module = self._specialised(inputs)
         tensors = [each for each in inputs if not isinstance(each, int)]
         aligned = [
             flag for each, flag in zip(inputs, self._aligned, strict=True) if not isinstance(each, int)
         ]
-        key = (module.code, tuple(tensors), tuple(aligned), Settings.now())
-        if (variant := _variants.get(key)) is None:
-            function, sources = inductor(module, tensors, aligned)
-            (source,) = sources
-            variant = _variants[key] = Variant(function, *footprint(source, tensors, facts))
-            if len(_variants) > _MOST_KEPT:
-                _variants.popitem(last=False)
+
+        def compile() -> Variant:
+            function, (source,) = inductor(module, tensors, aligned)
+            return Variant(function, *footprint(source, tensors, facts))
+
+        variant = compiled_once((module.code, tuple(tensors), tuple(aligned), Settings.now()), compile)
         self._functions[tuple([each if isinstance(each, int) else each[:2] for each in inputs])] = (
             variant.function
         )
         return variant
 
-    def _specialised(self, inputs: Sequence[TensorMetadata | int]) -> fx.GraphModule:
+    def _specialised(self, inputs: Sequence[object]) -> fx.GraphModule:
         """With integers as constants, and names that say nothing of the layer."""
         graph, given = fx.Graph(), iter(inputs)
         copies: dict[fx.Node, Any] = {}

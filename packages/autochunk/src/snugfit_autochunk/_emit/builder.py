@@ -84,10 +84,13 @@ class Builder(Writer):
         self.latest: dict[fx.Node, fx.Node] = {}
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
 
+    def value_of(self, node: fx.Node) -> Any:
+        return self.program.value(node)
+
     def current(self, node: fx.Node) -> fx.Node:
         """What is not in the new graph yet becomes its input, so a part of a program can be built alone."""
         if node not in self.latest:
-            self.latest[node] = self.input(node, self.program.value(node))
+            self.latest[node] = self.input(node, self.value_of(node))
         return self.latest[node]
 
     def view(self, node: fx.Node, base: Resolve) -> fx.Node:
@@ -112,7 +115,7 @@ class Builder(Writer):
             NodeInfo(copy).update(NodeInfo(node))
         elif PlanInfo(node).rng_slot is not None:
             PlanInfo(copy).rng_slot = PlanInfo(node).rng_slot
-        NodeInfo(copy).tensor_meta = self.program.value(node)
+        NodeInfo(copy).tensor_meta = self.value_of(node)
         return copy
 
     def finish(self) -> fx.Graph:

@@ -119,6 +119,8 @@ class _Source:
                 for at, (each, text) in enumerate(zip(node.args, args, strict=True))
             )
             return f" {_INFIX[target]} ".join(grouped)
+        if target is operator.index:
+            return args[0] if args[0].isidentifier() else f"({args[0]})"
         if target in _YIELDS:
             return f"yield {', '.join(args)}{',' * (len(args) == 1)}" if args else "yield ()"
         if target is operator.getitem:
@@ -163,7 +165,7 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _is_integer(node: fx.Node) -> bool:
-    return node.target in _INFIX or node.target in (min, max)
+    return node.target in _INFIX or node.target in (min, max, operator.index)
 
 
 def _is_inlined(node: fx.Node) -> bool:

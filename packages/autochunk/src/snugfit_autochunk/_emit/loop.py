@@ -59,3 +59,11 @@ class Loop:
         # With a halo, a last piece may be too short for its window.
         is_uneven = bool(self.halo) or any(known.cost.is_uneven for known in trips[0][0].nodes.values())
         return Cost(flops, max(facts.peak_bytes for facts, _ in trips), seconds, is_uneven=is_uneven)
+
+
+def loops_in(graph: fx.Graph) -> Iterator[tuple[fx.Node, Loop]]:
+    """The inner ones first."""
+    for node in graph.nodes:
+        if isinstance(node.target, Loop):
+            yield from loops_in(node.target.body)
+            yield node, node.target

@@ -31,9 +31,10 @@ from snugfit.internal.sizes import (
     with_values,
 )
 from snugfit.plugin import FittedGraph, GraphFacts
+from snugfit_autochunk._emit.loop import loops_in
 from snugfit_autochunk._emit.piece_size import is_piece_size
 from snugfit_autochunk._plan import building
-from snugfit_autochunk._plan.uneven import Need, UnevenNodes, loops_in
+from snugfit_autochunk._plan.uneven import Need, UnevenNodes
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 

@@ -1,7 +1,7 @@
 """The nodes of a plan that may take more memory at smaller sizes, and so are priced again for each call."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -27,7 +27,7 @@ class UnevenNodes:
         self._device, self._price = facts.device, facts.price
         places, kinds = {node: at for at, node in enumerate(graph.nodes)}, defaultdict(list)
         for node, known in zip(graph.nodes, facts.nodes.values(), strict=True):
-            if known.cost.is_uneven or NodeInfo(node).outcome:
+            if known.cost.is_uneven:
                 kinds[_kind(node)].append(node)
         self._kinds = [(nodes[0], [places[each] for each in nodes]) for nodes in kinds.values()]
 
@@ -45,14 +45,6 @@ class UnevenNodes:
             return Need(self._price(in_numbers(_call_of(node))).temporary_bytes)
         results, cost = NodeInfo(node).outcome(_values(node.args))  # type: ignore[misc]
         return Need(cost.temporary_bytes, count * sum(each.nbytes for each in results))
-
-
-def loops_in(graph: fx.Graph) -> Iterator[tuple[fx.Node, Loop]]:
-    """The inner ones first."""
-    for node in graph.nodes:
-        if isinstance(node.target, Loop):
-            yield from loops_in(node.target.body)
-            yield node, node.target
 
 
 def _values(arguments: Any) -> Any:
@@ -74,7 +66,11 @@ def _kind(node: fx.Node) -> Hashable:
     places = {each: f"%{at}" for at, each in enumerate(loop.body.nodes)}
     inputs = [NodeInfo(each).tensor_meta for each in loop.body.find_nodes(op="placeholder")[1:]]
     steps = [
-        (_kind(each) if isinstance(each.target, Loop) else each.target, each.args, each.kwargs)
+        (
+            _kind(each) if isinstance(each.target, Loop) else NodeInfo(each).kind or each.target,
+            each.args,
+            each.kwargs,
+        )
         for each in loop.body.nodes
         if each.op == "call_function"
     ]

@@ -32,7 +32,7 @@ class Chooser:
     def __init__(self, budget: Budget, fuse: bool | None, compile: bool, only_if_sure: bool = False) -> None:
         """With `only_if_sure`, a budget that the plain call may or may not meet is refused."""
         self.budget, self._only_if_sure = budget, only_if_sure
-        self.always_plans, self.compiles = fuse is True or compile, compile
+        self.always_plans = fuse is True or compile
         self._plans, self._first_step = PlanCache(fuse is not False, compile), FirstStep()
         self._readings: dict[torch.device, tuple[float, int | None]] = {}
         self.shared_device: SharedDevice | None = None

@@ -56,11 +56,7 @@ class RangeChooser:
             extent = self.sizes.extent(values)
             if served := None if self._chooser.always_plans else self._plainly(call, values, extent, ledger):
                 return served
-            return (
-                None
-                if self.failure or self._chooser.compiles
-                else self._planned(call, values, extent, ledger)
-            )
+            return None if self.failure else self._planned(call, values, extent, ledger)
 
     def corner(self, call: Call, values: Values) -> Corner:
         with self._lock:

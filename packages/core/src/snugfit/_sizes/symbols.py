@@ -82,7 +82,7 @@ class Symbols(Sealed):
     def __init__(self) -> None:
         from snugfit._sizes import _torch_private as private
 
-        self.torch, self._environment = private, private.Environment(self._pin)
+        self.torch, self.environment = private, private.Environment(self._pin)
         self.pins: dict[str, str] = {}
         """For each symbol that can have only one value: what `locate` said when that came about."""
         self.locate: Callable[[], str] = str
@@ -100,7 +100,7 @@ class Symbols(Sealed):
     def new(self, name: str, value: int, least: int = 2) -> Size:
         self.values[name] = value
         self._assumed.append(f"{name} >= {least}")
-        size = self.named[name] = self.from_torch(self._environment.new(name, value, least))
+        size = self.named[name] = self.from_torch(self.environment.new(name, value, least))
         return size  # type: ignore[no-any-return]
 
     @contextmanager
@@ -135,7 +135,7 @@ class Symbols(Sealed):
     def source_of(self, size: Size) -> str:
         if (source := self._sources.get(size)) is None:
             expression = self.torch.expression_of(size._number, simplified=True)
-            source = self._sources[size] = self._environment.source_of(expression)
+            source = self._sources[size] = self.environment.source_of(expression)
         return source
 
     def adopted(self, value: T) -> T:
@@ -154,11 +154,11 @@ class Symbols(Sealed):
             return size, []
         if (key := ("factors", id(size))) not in self.memo:
             number, factors = self.torch.factors_of(self.torch.expression_of(size._number, simplified=True))
-            self.memo[key] = number, [self._parsed(self._environment.source_of(each)) for each in factors]
+            self.memo[key] = number, [self._parsed(self.environment.source_of(each)) for each in factors]
         return self.memo[key]  # type: ignore[no-any-return]
 
     def conditions(self) -> Conditions:
-        return Conditions(" and ".join(f"({x})" for x in (*self._assumed, *self._environment.conditions())))
+        return Conditions(" and ".join(f"({x})" for x in (*self._assumed, *self.environment.conditions())))
 
 
 _ON_SYMBOLS = {"max": torch.sym_max, "min": torch.sym_min}

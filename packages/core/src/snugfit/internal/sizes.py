@@ -2,7 +2,17 @@
 
 from snugfit._graph.fitted import AtSizes, SymbolicGraph
 from snugfit._graph.sized import Extent, Shapes, mapped, with_numbers
-from snugfit._sizes.arithmetic import always_divides, are_equal, bounds, divides, factor_of, gcd, largest, lcm
+from snugfit._sizes.arithmetic import (
+    always_divides,
+    are_equal,
+    bounds,
+    divides,
+    factor_of,
+    gcd,
+    largest,
+    lcm,
+    strides_like,
+)
 from snugfit._sizes.symbols import (
     TORCH_NUMBERS,
     Conditions,

@@ -23,6 +23,7 @@ from snugfit_meta_prop._calls.price import declared_cost, pricer
 from snugfit_meta_prop._ops.products import repeated_weight_bytes
 
 _INTEGER_FUNCTIONS = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg, min, max}
+_INTEGER_FUNCTIONS |= {operator.index}
 _FREE = Cost()
 _READS_LAZY_VIEWS = {torch.ops.aten.clone.default, torch.ops.aten.copy_.default}
 

@@ -283,7 +283,8 @@ def _inside_function(function: CustomFunction, analyse: AnalyseBody) -> Inside:
         body, both = analyse(function.body), function.both_passes and analyse(function.both_passes)
     sizes = {node.name: known.allocated_bytes for node, known in body.nodes.items()}
     saved = sum(size for name, size in sizes.items() if name in function.saved)
-    work = Cost(body.flops, body.peak_bytes, body.seconds)
+    parts = (known for facts in (body, both or body) for known in facts.nodes.values())
+    work = Cost(body.flops, body.peak_bytes, body.seconds, is_uneven=any(k.cost.is_uneven for k in parts))
     return Inside(work, sum(sizes.values()), saved, both.peak_bytes if both else None)
 
 

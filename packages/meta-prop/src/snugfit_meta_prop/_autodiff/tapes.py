@@ -225,7 +225,7 @@ class Tapes:
             # The gradients come first, and then copies of those that are laid out otherwise.
             temporary = size + max(workspace + cotangents, 0 if self._as_eager else size + cotangents)
             cost = Cost(int(work.flops * _BACKWARD_WORK), temporary, work.seconds * _BACKWARD_WORK)
-            return Outcome(gradients, cost)
+            return Outcome(gradients, replace(cost, is_uneven=work.is_uneven))
 
         describe(node, outcome, (taped.kind, *map(bool, given)))
         supply = iter(self._emit.items(node, gradients))
