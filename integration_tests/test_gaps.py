@@ -102,10 +102,7 @@ def seeded(x):
 GAPS = {
     "item": (lambda x: x / x.abs().max().item(), "reads the values"),
     "branch": (lambda x: x if x.sum() > 0 else -x, "reads the values"),
-    "nonzero": (lambda x: x[(x[:, 0] > 0).nonzero()[:, 0]], "nonzero"),
-    "boolean index": (lambda x: x[x[:, 0] > 0], "index"),
-    "unique": (lambda x: x * len(x[:, 0].mul(9).round().unique()), "unique"),
-    "routing": (Experts, "where"),
+    "unique rows": (lambda x: x * len(x[:, :2].round().unique(dim=0)), "unique"),
     "numpy": (lambda x: torch.from_numpy(np.sin(x.cpu().numpy())).to(x.device), "NumPy"),
     "numpy buffer": (staged, "NumPy"),
     "numpy total": (accumulated_in_numpy, "NumPy"),

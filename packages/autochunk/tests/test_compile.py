@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import snugfit
-from snugfit_autochunk._compile import piece
+from snugfit_autochunk._compile import dynamic, piece
 
 pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
 
@@ -94,3 +94,23 @@ def test_a_cast_that_rounds_is_not_compiled_away(device):
     x = torch.randn(37, 5, device=device)
     found = snugfit.fit(remainder, "1GiB", compile=True)(x)
     torch.testing.assert_close(found, remainder(x), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_later_sizes_run_compiled_with_no_more_compiling(device, trains, monkeypatch):
+    model, compiled, inductor = block(device), [], dynamic.inductor
+    monkeypatch.setattr(dynamic, "inductor", lambda *args: compiled.append(1) or inductor(*args))
+    budget, counts = "3MiB" if device == "cpu" else "6MiB", []
+    fitted = snugfit.fit(model, budget, compile=True)
+    for rows in (2009, 1900, 2200, 1025, 1700):
+        x = torch.randn(rows, 64, device=device, requires_grad=trains)
+        with snugfit.watch(budget, device=device):
+            result = fitted(x)
+            found = torch.autograd.grad(result.sum(), x) if trains else ()
+        expected = torch.autograd.grad(model(x).sum(), x) if trains else ()
+        torch.testing.assert_close((result, found), (model(x), expected), rtol=1e-4, atol=1e-4)
+        counts.append(len(compiled))
+    assert counts[-1] == counts[1] > 0
+    with torch.profiler.profile() as profile:
+        fitted(x[:1501])
+    assert not any("gelu" in event.name and "aten::" in event.name for event in profile.events())

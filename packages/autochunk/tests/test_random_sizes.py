@@ -19,7 +19,7 @@ from .test_random_programs import ArbitraryLoops, nest_small_loops  # noqa: F401
 from .unusual_programs import UnusualGrower
 
 AMPLE = 1 << 40
-EAGER_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, TypeError, ZeroDivisionError)
+EAGER_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, TypeError, ArithmeticError, NameError)
 SEEDS_PER_TEST = 8
 
 

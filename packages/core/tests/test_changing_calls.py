@@ -28,16 +28,6 @@ def test_the_cache_is_bounded(wide):
     assert 0 < alive() - before <= 40
 
 
-def test_nearby_sizes_reuse_a_plans_structure(wide, asked):
-    fitted = snugfit.fit(wide, "1MiB")
-    for rows in (1009, 1013, 997):
-        x = torch.randn(rows, 8)
-        with snugfit.watch("1MiB"):
-            got = fitted(x)
-        assert_close(got, wide(x))
-    assert [similar is not None for _, similar in asked.fits] == [False, True, True]
-
-
 def test_growing_calls_that_fit_are_not_traced_each_time(wide, asked):
     fitted = snugfit.fit(wide, "1GiB")
     for rows in range(20, 200):

@@ -28,7 +28,7 @@ def inductor(
         examples = list(map(_example, inputs, aligned))
     saving = mock.patch.object(GraphLowering, "save_output_code", sources.append)
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), saving:
-        function = torch._inductor.compile(module, examples, _NO_BENCHMARKS)  # type: ignore[arg-type]
+        function = torch._inductor.compile(module, examples, _NO_BENCHMARKS)
     return function, sources
 
 

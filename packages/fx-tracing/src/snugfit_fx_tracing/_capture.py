@@ -6,10 +6,11 @@ import gc
 import inspect
 import sys
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import compress, count
 from typing import Any
 
@@ -28,6 +29,7 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._comparison import first_difference
 from snugfit_fx_tracing._in_parts import run_in_parts
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
+from snugfit_fx_tracing._record.guesses import Guesses
 from snugfit_fx_tracing._record.questions import question_about, same_answer
 from snugfit_fx_tracing._record.recorder import Recorder, first_obstacle, gradient_state, is_ordinary
 from snugfit_fx_tracing._record.session import run_recorded
@@ -51,6 +53,7 @@ class RecordedCall:
         hidden: Mapping[int, torch.Tensor] | None = None,
         device: Any = None,
         sizes: Sequence[int] | None = None,
+        guessing: Callable[[Recorder], Guesses] | None = None,
     ) -> None:
         self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
         classes = {type(each) for each in call._containers}
@@ -63,8 +66,10 @@ class RecordedCall:
         names = state.names
         recorder = Recorder(lambda value: names.get(id(value)))
         if sizes is not None and (symbols := followed()):
-            symbols.locate = recorder.place
+            symbols.locate, recorder.guesses = recorder.place, guessing(recorder) if guessing else None
         outputs = self._trace(call, state, recorder, hidden or {}, sizes)
+        self.depends_on_data, self.answers = recorder.depends_on_data, list[Any]()
+        recorder.guesses = None
         self._settle_escapes(recorder, call)
         self._single_use |= self.gap is None and not state.is_repeatable
         self.blind_spots = state.blind_spots if self.gap is None else []
@@ -104,6 +109,8 @@ class RecordedCall:
         try:
             with state.undone(recorder, self._device, given._containers) as undo:
                 result = run_recorded(recorder, given)
+            if recorder.guesses is not None:
+                recorder.guesses.settle(recorder.graph)
         except SnugfitError:
             raise
         except (NeedsValues, Exception) as stop:
@@ -130,9 +137,8 @@ class RecordedCall:
     ) -> Call:
         """The call's own tensors are the first placeholders, in order, whether they are used or not."""
         stand_ins = {}
-        values, integers = (
-            ([None] * len(call.tensors), iter(())) if sizes is None else with_sizes(call, sizes)
-        )
+        values: Sequence[Any] = [None] * len(call.tensors)
+        values, integers = (values, iter(())) if sizes is None else with_sizes(call, sizes)
         for tensor, path, value in zip(call.tensors, call._paths, values, strict=True):
             name = call._name_of(path)
             if tensor.is_meta or private.is_fake(tensor):
@@ -226,18 +232,27 @@ class RecordedCall:
         self._effects.apply(reader)
         return reader.fill(self._result)
 
-    def with_symbols(self, call: Call, sizes: Sequence[int]) -> RecordedCall | str:
-        """The captured call again, with `sizes` for its numbers; or the reason why it cannot have symbols."""
-        if self._single_use or self.gap is not None:
+    def with_symbols(
+        self, call: Call, sizes: Sequence[int], answers: Sequence[Any] | None
+    ) -> RecordedCall | str:
+        """The captured call again, with `sizes` for its numbers; or the reason why it cannot have symbols.
+
+        If it has a gap, what depends on data there becomes a symbol too.
+        """
+        if self._single_use:
             return "its trace cannot be replayed"
+        guessing = partial(Guesses, symbols=followed(), answers=answers) if self.gap else None
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They have been given.
-            other = RecordedCall(call, sizes=sizes)
+            warnings.simplefilter("ignore")  # They have been given, or will be.
+            try:
+                other = RecordedCall(call, sizes=sizes, guessing=guessing)
+            except (SnugfitError, NeedsValues) as error:
+                return str(error)
         if other.gap is not None:
             return str(other.gap)
         if other._single_use:
             return "the call keeps a size where it cannot be replaced"
-        place = first_difference(self.graph, other.graph)
+        place = None if self.gap else first_difference(self.graph, other.graph)
         return other if place is None else f"the model tells a symbol from an integer {place}"
 
     def in_numbers(self) -> RecordedCall:
@@ -264,7 +279,8 @@ class RecordedCall:
         return None
 
     def run_in_parts(self, call: Call, run: RunPart) -> Any:
-        return run_in_parts(call, run)
+        self.answers = []
+        return run_in_parts(call, run, self.answers)
 
 
 def _capture_backwards(graph: fx.Graph, device: torch.device) -> None:

@@ -4,6 +4,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.state import tensors_in
 from snugfit_fx_tracing._record.autograd import real_autograd, spell_out_grad_mode
+from snugfit_fx_tracing._record.guesses import COUNTED
 from snugfit_fx_tracing._record.recorder import Recorder, gradient_state, is_ordinary
 from snugfit_fx_tracing._record.session import run_recorded
 from snugfit_fx_tracing._traced import Traced, become, drop_disguises, traced_of, value_of, without_data
@@ -38,15 +40,23 @@ class _PartRecorder(Recorder):
     runs_as_it_goes = True
 
     def __init__(
-        self, name_of: Callable[[object], str | None], run: RunPart, weights: Sequence[torch.Tensor]
+        self,
+        name_of: Callable[[object], str | None],
+        run: RunPart,
+        weights: Sequence[torch.Tensor],
+        answers: list[Any],
     ) -> None:
         super().__init__(name_of)
-        self._run = run
+        self._run, self.answers = run, answers
         self._unused = {id(each): each.nbytes for each in weights if gradient_state(each) == (True, False)}
         """The weights that will get new gradients if later parts use them."""
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._unfinished: tuple[fx.Graph, Sequence[torch.Tensor], Sequence[Traced]] | None = None
         self._exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def answer(self, function: Any, args: Sequence[Any], kind: str | None = None) -> Any:
+        self.answers.append(super().answer(function, args, kind))
+        return deepcopy(self.answers[-1])
 
     def share_with_numpy(self, tensor: torch.Tensor) -> None:
         self._exposed.add(tensor.untyped_storage())
@@ -62,7 +72,10 @@ class _PartRecorder(Recorder):
             if op.is_view or written_arguments(op, args, kwargs):
                 return self.interrupt("", op, args, kwargs)
             args, kwargs = substitute((tuple(args), kwargs), torch.Tensor, self._as_it_is_now)
-        return super().record(op, args, kwargs)
+        result = super().record(op, args, kwargs)
+        if op in COUNTED:
+            self.answers.append(next(instances(result, torch.Tensor)).shape[0])
+        return result
 
     def _is_exposed(self, tensor: torch.Tensor) -> bool:
         real = traced.computed if (traced := traced_of(tensor)) else tensor
@@ -210,11 +223,12 @@ def _recorded_and_computed(recorder: _PartRecorder, call: Call) -> Any:
     return result
 
 
-def run_in_parts(call: Call, run: RunPart) -> Any:
+def run_in_parts(call: Call, run: RunPart, answers: list[Any]) -> Any:
+    """What Python reads from tensors is added to `answers`."""
     roots = [inspect.unwrap(call.function), call.function, *call._foreign]
     state = Dependencies(roots)
     names, weights = state.names, filter(is_ordinary, tensors_in(state.found()[0]))
-    recorder = _PartRecorder(lambda value: names.get(id(value)), run, list(weights))
+    recorder = _PartRecorder(lambda value: names.get(id(value)), run, list(weights), answers)
     del state, weights  # They would keep alive what the call replaces.
     try:
         return _recorded_and_computed(recorder, call)

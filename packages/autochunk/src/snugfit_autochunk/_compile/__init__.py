@@ -44,7 +44,7 @@ def _samples() -> list[Values]:
     """For a plan with symbols: their values, and others, between which all that can change does."""
     if (symbols := followed()) is None:
         return []
-    conditions, found = symbols.conditions(), [dict(symbols.values)]
+    conditions, found = symbols.conditions(), list[Values]([dict(symbols.values)])
     for name, value in symbols.values.items():
         others = (value + step for distance in range(2, _FURTHEST) for step in (-distance, distance))
         tried = ({**found[0], name: other} for other in others)

@@ -16,6 +16,7 @@ from snugfit.internal.graphs import NodeInfo, Outcome
 from snugfit.internal.operators import instances, substitute
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import (
+    LEARNING,
     Conditions,
     Size,
     Symbols,
@@ -138,16 +139,15 @@ def _taking_symbols(module: fx.GraphModule, inputs: Sequence[Any], symbols: Sequ
 
 def spell_out_sizes(graph: fx.Graph) -> None:
     """Gives each size among an operator's arguments a node, so that a piece takes it as an input."""
-    nodes: dict[Size, fx.Node] = {}
-    first = next(node for node in graph.nodes if node.op != "placeholder")
+    nodes: dict[Any, fx.Node] = {}
 
     def node_for(size: Any) -> Any:
         if isinstance(size, int) and size not in nodes:
-            with graph.inserting_before(first):
+            with graph.inserting_before(node):
                 nodes[size] = graph.call_function(operator.index, (size,))
             NodeInfo(nodes[size]).tensor_meta = size
         return nodes.get(size, size)
 
     for node in list(graph.nodes):
-        if is_operator(node.target):
+        if is_operator(node.target) and node.target not in LEARNING:
             node.args, node.kwargs = substitute((node.args, dict(node.kwargs)), Size, node_for)

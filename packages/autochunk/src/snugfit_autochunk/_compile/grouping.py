@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.effects import is_foreign, is_random
-from snugfit.internal.sizes import sizes_in
+from snugfit.internal.sizes import LEARNING, sizes_in
 from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._search.program import Operand, Operation, Program
 from snugfit_autochunk._search.schedule import Schedule
@@ -94,6 +94,7 @@ def can_compile(program: Program, step: Operation, varying: Collection[fx.Node])
         or is_foreign(call.op)
         or is_random(call.op, call.args, call.kwargs)
         or not call.op._schema.returns
+        or call.op in LEARNING
     ):
         return False
     # Inputs of the graph may overlap in ways that Inductor is not told of, so it writes into none.

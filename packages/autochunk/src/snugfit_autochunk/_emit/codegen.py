@@ -13,7 +13,7 @@ from torch.fx.graph import CodeGen, PythonCode
 from snugfit.internal.effects import is_operator
 from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
 from snugfit.internal.operators import instances
-from snugfit.internal.sizes import Size, current_values, sizes_in
+from snugfit.internal.sizes import LEARNING, Size, current_values, sizes_in
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._graphs import PlanInfo
 
@@ -63,8 +63,11 @@ class _Source:
         if weights:
             lines = textwrap.wrap(", ".join(weights) + ",", _WIDTH - 2 * len(_INDENT), break_long_words=False)
             yield from _indented(["(", *_indented(lines), ") = weights"])
-        yield from _indented(f"{name} = sizes()[{name!r}]" for name in self._symbols)
+        yield from _indented(map(self._reading, self._symbols))
         yield from _indented(self._block(nodes, names))
+
+    def _reading(self, name: Any) -> str:
+        return f"{name} = sizes()[{name!r}]"
 
     def _fresh(self, name: str) -> str:
         candidate, count = name, 1
@@ -95,6 +98,8 @@ class _Source:
                 yield f"{names[node]} = {expression}"
             else:
                 yield self._expression(node, names)
+            if node.target in LEARNING and node.args[-1] in self._symbols:
+                yield self._reading(node.args[-1])
             dead = [names[each] for each in dying.get(node, ()) if each.users]
             if dead and node.op != "output":
                 yield f"del {', '.join(dead)}"

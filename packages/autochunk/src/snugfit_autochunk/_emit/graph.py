@@ -28,17 +28,18 @@ def emit(catalogue: Catalogue, decisions: Decisions, is_inner: bool = False) -> 
     for node in program.graph.find_nodes(op="placeholder"):
         builder.current(node)
     for order, start, end, loop in stretches:
+        steps = schedules[order].steps
         if loop is None:
-            builder.latest.update(builder.run(schedules[order].steps[start]))
-        else:
-            use, chunk, inner = loop
-            region = region_at(
-                schedules[order], catalogue.flows, start, end, _use(schedules[order], end, use)
-            )
-            symbols = None if is_inner or inner else followed()
-            chunk, rule = piece_size(symbols, region, chunk) if symbols else (chunk, None)
-            node = build_region(builder, region, chunk, partial(finish_loop, device, inner))
-            cast(Loop, node.target).piece_size = rule
+            builder.latest.update(builder.run(steps[start]))
+            continue
+        use, chunk, inner = loop
+        region = region_at(schedules[order], catalogue.flows, start, end, _use(schedules[order], end, use))
+        for step in steps[start : region.start]:
+            builder.latest.update(builder.run(step))
+        symbols = None if is_inner or inner else followed()
+        chunk, rule = piece_size(symbols, region, chunk) if symbols else (chunk, None)
+        node = build_region(builder, region, chunk, partial(finish_loop, device, inner))
+        cast(Loop, node.target).piece_size = rule
     graph = builder.finish()
     with only_numbers():
         overwrite_dead_operands(graph, analyse(graph, device))

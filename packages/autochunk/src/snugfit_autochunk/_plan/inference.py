@@ -47,7 +47,7 @@ def fit_inference(
         insert_releases(built.graph, built.facts, budget)
     module = building.module_of(built.graph)
     fitted = FittedGraph(module, *figures, built.decisions, timeline=timeline.steps(), unknown=facts.unknown)
-    return replace(fitted, at_sizes=sized and SizedGraph(fitted, sized))
+    return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
 
 
 def _within(

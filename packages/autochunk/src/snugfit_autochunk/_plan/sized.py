@@ -69,7 +69,13 @@ def searched(
         with only_numbers():
             found = building.held_to(search(numbers, limit), limit)
         built = found and building.built_from(catalogue, found.decisions)
-        if built is None or limit is None or budget is None or built.facts.peak_bytes <= budget:
+        if (
+            built is None
+            or found is None
+            or limit is None
+            or budget is None
+            or built.facts.peak_bytes <= budget
+        ):
             break
         # A loop that must suit every size may need a wider halo, or one buffer more.
         limit = int(found.facts.peak_bytes * _RETREAT) - (built.facts.peak_bytes - budget)
@@ -93,6 +99,7 @@ class SizedPlan:
         """`beside` gives what is alive throughout, at the present sizes. `budget` includes that."""
         self._graph, self._device, self._beside = mapped(built.graph, lambda x: x), built.facts.device, beside
         self._conditions, self._uneven = symbols.conditions(), UnevenNodes(self._graph, built.facts)
+        self.guesses = self._conditions.late
         self._shapes = Shapes(known.value for known in built.catalogue.program.facts.nodes.values())
         self._pieces = {loop.piece_size for _, loop in loops_in(self._graph) if loop.piece_size}
         self._names = [name for name in symbols.values if not is_piece_size(name)]
@@ -157,6 +164,10 @@ class SizedGraph(NamedTuple):
 
     fitted: FittedGraph
     plan: SizedPlan
+
+    @property
+    def guesses(self) -> Sequence[str]:
+        return self.plan.guesses
 
     def bound(self, values: Values) -> tuple[Values, int] | None:
         return self.plan.bound(values)

@@ -20,6 +20,7 @@ from snugfit.internal.operators import instances
 from snugfit.internal.sizes import current_values, followed, in_numbers, resolved, sizes_in, with_numbers
 from snugfit.internal.text import format_size
 from snugfit.plugin import GraphFacts, TensorMetadata, TrainingStep
+from snugfit_autochunk._emit.piece_size import is_piece_size
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.compiling import compiled
 from snugfit_autochunk._plan.sized import SizedPlan
@@ -137,22 +138,26 @@ class StepPlans:
                         raise
                     self._made[roots, True] = None  # This call may be smaller than the largest.
             plan = self._for_this_call(self._made[roots, True])
-            return plan or self._exact(roots, tuple((current_values() or {}).items()))
+            values = current_values()
+            return plan or replace(self._exact(roots, repr(values)), values=values)
 
     def _for_this_call(self, made: _Made | None, beside_bytes: int = 0) -> StepPlan | None:
         if made is None:
             return None
-        values = current_values()
-        bound = made.sized.bound(values or {}) if made.sized else (None, made.plan.timeline.peak_bytes())
+        values: Any = current_values()
+        bound = made.sized.bound(values.planned) if made.sized else ({}, made.plan.timeline.peak_bytes())
         if bound is None or (beside_bytes and self._budget and bound[1] + beside_bytes > self._budget):
             return None
-        return replace(made.plan, values=bound[0]) if made.sized else made.plan
+        if made.sized is None:
+            return made.plan
+        values.update({name: size for name, size in bound[0].items() if is_piece_size(name)})
+        return replace(made.plan, values=values) if values.require(made.sized.guesses) else None
 
-    def _planned_exactly(self, roots: tuple[int, ...], values: tuple[tuple[str, int], ...]) -> StepPlan:
+    def _planned_exactly(self, roots: tuple[int, ...], values: str) -> StepPlan:
         """For the present sizes, which are `values`."""
         exact = copy(self)
         exact._forward, exact._symbols = with_numbers(self._forward), None
-        return replace(exact._plan_again(roots).plan, values=dict(values))
+        return exact._plan_again(roots).plan
 
     def _result_bytes(self) -> int:
         return sum(self._span(k.value) if sizes_in(k.value) else k.allocated_bytes for k in self._storages)
@@ -209,7 +214,8 @@ class StepPlans:
                 raise BudgetError(min(refusals)[1], minimum_bytes=min(refusals)[0])
             joint, built = best
             built = compiled(built, limit) if self._compile else built
-            sized = self._symbols and SizedPlan(built, self._symbols, self._budget, joint.beside_bytes)
+            symbols = self._symbols
+            sized = SizedPlan(built, symbols, self._budget, joint.beside_bytes) if symbols else None
             return joint, _Made(finished(built, joint.early, limit).beside(joint.beside_bytes()), sized)
 
     def _joint(self, roots: tuple[int, ...], divided: bool, again: bool) -> _Joint:

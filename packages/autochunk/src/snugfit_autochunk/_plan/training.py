@@ -58,4 +58,4 @@ def fit_step(
     fitted = FittedGraph(
         module, *figures, plan.timeline.steps(), plan.timeline.forward_seconds, plans.unknown
     )
-    return replace(fitted, at_sizes=sized and SizedGraph(fitted, sized))
+    return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)

@@ -1,7 +1,6 @@
 """The nodes of a plan that may take more memory at smaller sizes, and so are priced again for each call."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -27,7 +26,8 @@ class UnevenNodes:
         self._device, self._price = facts.device, facts.price
         places, kinds = {node: at for at, node in enumerate(graph.nodes)}, defaultdict(list)
         for node, known in zip(graph.nodes, facts.nodes.values(), strict=True):
-            if known.cost.is_uneven:
+            rule = node.target.piece_size if isinstance(node.target, Loop) else None
+            if known.cost.is_uneven or (rule is not None and rule.is_loose):
                 kinds[_kind(node)].append(node)
         self._kinds = [(nodes[0], [places[each] for each in nodes]) for nodes in kinds.values()]
 
@@ -57,7 +57,7 @@ def _call_of(node: fx.Node) -> OpCall:
     )
 
 
-def _kind(node: fx.Node) -> Hashable:
+def _kind(node: fx.Node) -> Any:
     """Equal for the same work in repeated layers."""
     if not isinstance(loop := node.target, Loop):
         return (

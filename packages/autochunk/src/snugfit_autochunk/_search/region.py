@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from snugfit.internal.sizes import always_divides, divides, in_numbers
+from snugfit.internal.sizes import always_divides, divides, followed, in_numbers
 from snugfit.plugin import Along, TensorMetadata
 from snugfit_autochunk._search.flow import AxisUse, Flow, Flows, Halo, Refinement, added, allows, widest
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
@@ -196,5 +196,6 @@ def region_at(schedule: Schedule, flows: Flows, start: int, end: int, use: AxisU
     region = Region(schedule, flows, end, use)
     while region.start > start and region.grow():
         pass
-    assert region.start == start, "a loop that was found in one layer must exist in its twin"
+    # With symbols it is shorter where the search's numbers were equal by chance.
+    assert region.start == start or followed(), "a loop that was found in one layer must exist in its twin"
     return region

@@ -11,7 +11,8 @@ import torch
 from snugfit._call.call import Call
 from snugfit._operators.values import TensorMetadata, is_dense, memory_order
 from snugfit._sizes.arithmetic import strides_like
-from snugfit._sizes.symbols import Symbols, Values
+from snugfit._sizes.conditions import Values
+from snugfit._sizes.symbols import Symbols
 from snugfit._torch_private import has_storage
 
 

@@ -10,6 +10,7 @@ from torch import fx
 
 from snugfit._graph.nodes import NodeInfo
 from snugfit._operators.values import named_arguments
+from snugfit._sizes.late import LEARNING
 
 aten = torch.ops.aten
 
@@ -89,6 +90,7 @@ def has_effect(node: fx.Node) -> bool:
         (is_foreign(op) and not NodeInfo(node).repeatable)
         or is_random(op, node.args, node.kwargs)
         or not op._schema.returns
+        or op in LEARNING
     ):
         return True
     return bool(written_arguments(op, node.args, node.kwargs))

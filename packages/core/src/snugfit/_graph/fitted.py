@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from torch import fx
 
-from snugfit._sizes.symbols import Values
+from snugfit._sizes.conditions import Values
 
 NEAR_MINIMUM = 1.02
 """The budget "min" allows a peak of this many times the smallest."""
@@ -36,6 +36,10 @@ class SymbolicGraph(NamedTuple):
 
 class AtSizes(Protocol):
     """Runs a plan for a `SymbolicGraph` at other values."""
+
+    @property
+    def guesses(self) -> Sequence[str]:
+        """Its own conditions on late symbols."""
 
     def bound(self, values: Values) -> tuple[Values, int] | None:
         """What its code is to run with, and a bound on its peak. None if it does not serve these values."""

@@ -25,7 +25,7 @@ def _same(*shapes: Sequence[int]) -> None:
 
 
 def _broadcast(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
-    shape = []
+    shape: list[int] = []
     for sizes in zip_longest(*(each.shape[::-1] for each in call.inputs), fillvalue=1):
         long = [(size,) for size in sizes if size != 1] or [(1,)]
         _same(*long)

@@ -12,7 +12,8 @@ from torch import fx
 
 from snugfit._graph.nodes import NodeInfo
 from snugfit._operators.values import TensorMetadata, instances
-from snugfit._sizes.symbols import Values, evaluated, in_numbers, sizes_in
+from snugfit._sizes.conditions import Values, evaluated
+from snugfit._sizes.symbols import in_numbers, sizes_in
 
 
 def mapped(graph: fx.Graph, function: Callable[[Any], Any]) -> fx.Graph:

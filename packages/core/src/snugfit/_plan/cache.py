@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from snugfit._graph.effects import is_differentiable
 from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._operators.values import freeze, substitute
@@ -46,20 +47,23 @@ class PlanCache:
 
 
 def _contents(source: Analysed) -> Hashable:
-    position = {node: f"%{at}" for at, node in enumerate(source.graph.nodes)}
+    # The prices stand for torch's settings, such as its number of threads.
+    return contents_of(source.graph), tuple(k.cost.temporary_bytes for k in source.facts.nodes.values())
+
+
+def contents_of(graph: fx.Graph) -> Hashable:
+    """Equal for graphs that compute the same."""
+    position, differentiable = (
+        {node: f"%{at}" for at, node in enumerate(graph.nodes)},
+        is_differentiable(graph),
+    )
 
     def describe(node: fx.Node) -> Any:
+        info = NodeInfo(node)
         if node.op == "placeholder":
-            info = NodeInfo(node)
-            return info.tensor_meta, source.differentiable and (
-                info.requires_grad,
-                info.is_leaf,
-                info.has_gradient,
-            )
+            gradient = differentiable and (info.requires_grad, info.is_leaf, info.has_gradient)
+            return info.tensor_meta, info.lazy_bits, gradient
         arguments = substitute((node.args, node.kwargs), fx.Node, position.__getitem__)
-        return callee_of(node), freeze(arguments), source.differentiable and NodeInfo(node).grad_enabled
+        return callee_of(node), freeze(arguments), differentiable and info.grad_enabled
 
-    # The prices stand for torch's settings, such as its number of threads.
-    return tuple(map(describe, source.graph.nodes)), tuple(
-        k.cost.temporary_bytes for k in source.facts.nodes.values()
-    )
+    return tuple(map(describe, graph.nodes))

@@ -1,9 +1,10 @@
 """Calls that differ only in their sizes. Once two have been seen, the sizes that differ become symbols."""
 
-from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections import Counter, OrderedDict, deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,10 +17,15 @@ from snugfit._plan.range_choice import RangeChooser
 from snugfit._plan.ranges import SizeRange
 from snugfit._plan.traces import function_key
 from snugfit._python.interrupts import interruptible
-from snugfit._sizes.symbols import Symbols, Values, with_values
+from snugfit._sizes.conditions import Values, late_names
+from snugfit._sizes.symbols import Symbols, with_values
 from snugfit._torch_private import unobserved
 
-_MOST_FAMILIES, _MOST_RANGES, _MOST_SEEN = 8, 4, 16
+_MOST_FAMILIES, _MOST_RANGES, _MOST_SEEN, _MOST_LUCK = 8, 4, 16, 8
+_GUESSES = (
+    "A length that depends on data is planned for at its largest. "
+    "A call whose data take another path than the trace starts again, in parts."
+)
 
 
 class Member(NamedTuple):
@@ -38,6 +44,11 @@ class _Family:
     backoff: Backoff = field(default_factory=Backoff)
     notes: list[str] = field(default_factory=list)
     """Why the latest trace with symbols does not serve every size."""
+    answers: Sequence[Any] | None = None
+    """What Python read from tensors when a call last ran in parts."""
+    guessed: WeakKeyDictionary[Capture, str] = field(default_factory=WeakKeyDictionary)
+    """For a capture with a gap: the answers with which its call was last traced whole."""
+    luck: Counter[RangeChooser] = field(default_factory=Counter)
 
 
 class Families:
@@ -46,17 +57,32 @@ class Families:
     def __init__(self, chooser: Chooser) -> None:
         self._chooser, self._families = chooser, OrderedDict[Hashable, _Family]()
 
-    def find(self, call: Call) -> Member | None:
+    def find(self, call: Call, may_guess: bool) -> Member | None:
         if not self._families:
             return None
         key, numbers = _key(call)
-        family = self._families.get(key)
-        for choice in family.ranges if family else ():
-            if member := _member(choice, call, numbers):
-                self._families[key].backoff.note_use(choice, numbers)
+        family = self._families.get(key) or _Family()
+        for choice in family.ranges:
+            is_guess = choice.sizes.has_late_symbols
+            if (may_guess or not is_guess) and (member := _member(choice, call, numbers)):
+                if not is_guess:
+                    family.backoff.note_use(choice, numbers)
                 self._families.move_to_end(key)
                 return member
         return None
+
+    def note_guess(self, call: Call, choice: RangeChooser, was_right: bool) -> None:
+        """A trace that is wrong more often than right makes way for one with later answers."""
+        family = self._families.get(_key(call)[0]) or _Family()
+        family.luck[choice] = min(family.luck[choice] + (1 if was_right else -1), _MOST_LUCK)
+        if was_right:
+            family.backoff.note_use(choice, None)
+        elif family.luck[choice] < -1:
+            family.ranges = [each for each in family.ranges if each is not choice]
+
+    def note_answers(self, call: Call, capture: Capture) -> None:
+        if family := self._families.get(_key(call)[0]):
+            family.answers = getattr(capture, "answers", None)
 
     def notes(self, call: Call) -> list[str]:
         return self._families.get(_key(call)[0], _Family()).notes
@@ -67,29 +93,40 @@ class Families:
         family = self._families[key] = self._families.pop(key, _Family())
         if len(self._families) > _MOST_FAMILIES:
             self._families.popitem(last=False)
-        earlier = list(family.seen)
-        if numbers in earlier:
-            return None
-        family.seen.append(numbers)
-        is_possible = hasattr(capture, "with_symbols") and capture.gap is None and can_vary(call)
-        if not (earlier and is_possible and family.backoff.is_due()):
-            return None
-        sizes = _traced(call, capture, Varying.between(call, numbers, earlier), numbers)
-        if isinstance(sizes, str):
-            family.notes = [f"Each size is traced and planned apart: {sizes}."]
+        earlier = [each for each in family.seen if each != numbers]
+        is_new = len(earlier) == len(family.seen)
+        family.seen.extend([numbers] * is_new)
+        if capture.gap is None:
+            is_worth_it = is_new and bool(earlier)
         else:
-            pins = sizes.pins.items()
-            family.notes = [
-                f"Each value of {name} is traced and planned apart: it is pinned {at}." for name, at in pins
-            ]
-        if isinstance(sizes, str) or not sizes.free:
+            is_new = family.guessed.get(capture) != repr(family.answers)
+            is_worth_it = getattr(capture, "depends_on_data", False) and is_new
+        if not (
+            is_worth_it and hasattr(capture, "with_symbols") and can_vary(call) and family.backoff.is_due()
+        ):
+            return None
+        family.guessed[capture] = repr(family.answers)
+        sizes = _traced(call, capture, Varying.between(call, numbers, earlier), numbers, family.answers)
+        family.notes = _notes(sizes, capture)
+        if isinstance(sizes, str) or not (sizes.free or sizes.has_late_symbols):
             family.backoff.note_made(None, numbers)
             return None
         choice = RangeChooser(sizes, self._chooser, list(filter(None, map(sizes.values_of, earlier))))
         family.backoff.note_made(choice, numbers)
         current = (each for each in family.ranges if each.sizes.capture.is_current())
         family.ranges = [choice, *current][:_MOST_RANGES]
+        family.luck = Counter({each: family.luck[each] for each in family.ranges})
         return _member(choice, call, numbers)
+
+
+def _notes(sizes: SizeRange | str, capture: Capture) -> list[str]:
+    if isinstance(sizes, str):
+        return [] if capture.gap else [f"Each size is traced and planned apart: {sizes}."]
+    pins = ((name, place) for name, place in sizes.pins.items() if not late_names(name))
+    notes = [
+        f"Each value of {name} is traced and planned apart: it is pinned {place}." for name, place in pins
+    ]
+    return notes + [_GUESSES] * sizes.has_late_symbols
 
 
 def _key(call: Call) -> tuple[Hashable, tuple[int, ...]]:
@@ -106,8 +143,12 @@ def _member(choice: RangeChooser, call: Call, numbers: tuple[int, ...]) -> Membe
 
 
 @interruptible
-def _traced(call: Call, capture: Any, varying: Varying, numbers: tuple[int, ...]) -> SizeRange | str:
+def _traced(
+    call: Call, capture: Any, varying: Varying, numbers: tuple[int, ...], answers: Sequence[Any] | None
+) -> SizeRange | str:
     symbols = Symbols()
     with unobserved(), symbols.followed():
-        general = capture.with_symbols(call, varying.sizes(symbols, varying.values_of(numbers) or {}))
+        general = capture.with_symbols(
+            call, varying.sizes(symbols, varying.values_of(numbers) or {}), answers
+        )
     return general if isinstance(general, str) else SizeRange(general, varying, symbols)

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,16 +22,20 @@ from snugfit._plan.choice import Chooser
 from snugfit._plan.ledger import Ledger
 from snugfit._plan.ranges import Corner, SizeRange
 from snugfit._python.interrupts import interrupt_behind
-from snugfit._sizes.symbols import Values, with_values
+from snugfit._sizes.conditions import Values
+from snugfit._sizes.symbols import with_values
 
 _MOST_CORNERS, _MOST_COUNTED = 8, 256
 _HEADROOM, _MOST_HEADROOM = 1.5, 32.0
-# A call with more bytes than this share of a corner's will not fit its plan; one with less gets its own.
-_LARGEST_SHARE, _SMALLEST_SHARE = 1.05, 1 / 6
+# A call with more bytes than this share of a corner's will not fit its plan.
+_LARGEST_SHARE = 1.05
+# A step with less than this share of the largest that a plan has served gets another plan at once.
+_SMALLEST_SHARE = 1 / 4
 # With this much to spare, a workspace that a library chooses need not be priced for each call.
 _AMPLE = 4
 # Planning a Llama's step took 3 ms for each traced operator. Loops alone cost a few percent.
 _PLANNING_SECONDS_PER_NODE, _LEAST_WASTE = 3e-3, 0.05
+_BY_A_PLUGIN = "a plugin plans it"
 
 
 class Served(NamedTuple):
@@ -45,7 +50,8 @@ class RangeChooser:
         """`earlier` calls tell how large later ones may be."""
         self.sizes, self._chooser, self._earlier = sizes, chooser, earlier
         self.failure: str | None = None
-        """Why no plan could be made with symbols."""
+        """Why the latest plan could not be made with symbols."""
+        self._guessable: bool | None = None
         self._corners: list[Corner] = []
         self._lock, self._backoff, self._headroom = threading.RLock(), Backoff(), _HEADROOM
         self._wasted, self._refinements = Counter[object](), 0
@@ -54,9 +60,20 @@ class RangeChooser:
         """None where the call needs a trace and a plan of its own."""
         with self._lock:
             extent = self.sizes.extent(values)
+            if self.sizes.has_late_symbols and not self._can_guess(call, values):
+                return None
             if served := None if self._chooser.always_plans else self._plainly(call, values, extent, ledger):
                 return served
-            return None if self.failure else self._planned(call, values, extent, ledger)
+            return None if self.failure == _BY_A_PLUGIN else self._planned(call, values, extent, ledger)
+
+    def _can_guess(self, call: Call, values: Values) -> bool:
+        """A wrong guess must be taken back, so the call may do nothing that lasts before its last one."""
+        if self._guessable is None:
+            self._guessable = False
+            with suppress(RuntimeError, ValueError, IndexError):  # An operator refuses the largest count.
+                corner = self.corner(call, values)
+                self._guessable = not corner.has_hidden_effects and self.sizes.is_priced(corner)
+        return self._guessable
 
     def corner(self, call: Call, values: Values) -> Corner:
         with self._lock:
@@ -108,10 +125,10 @@ class RangeChooser:
             share, waste = extent.share_of(corner.extent), _waste_share(corner)
             if share > _LARGEST_SHARE:
                 continue
-            if waste and corner.differentiable and share < _SMALLEST_SHARE:
+            if waste and corner.differentiable and share < _SMALLEST_SHARE * corner.largest_share:
                 break
             own, all_calls = self._note_waste(corner, values, waste * share * max(1 - share, 0))
-            if own:
+            if own and not self.sizes.has_late_symbols:
                 return None
             if is_refining := all_calls:
                 break
@@ -121,6 +138,7 @@ class RangeChooser:
         if not self._backoff.is_due():
             return None
         for top in self._tops(call, values, extent, ledger, is_refining):
+            self.failure = None
             self._backoff.note_made(corner := self.corner(call, top), values)
             if (served := self._through(corner, values, ledger)) or self.failure:
                 return served
@@ -134,7 +152,7 @@ class RangeChooser:
         if len(self._wasted) > _MOST_COUNTED:
             self._wasted = Counter(dict(self._wasted.most_common(_MOST_COUNTED // 2)))
         own, shared = tuple(values.values()), ("within", *corner.values.values())
-        self._wasted.update(dict.fromkeys((own, shared), corner.plan[1].seconds * share))  # type: ignore[arg-type]
+        self._wasted.update(dict.fromkeys((own, shared), corner.plan[1].seconds * share))
         cost = len(corner.graph.nodes) * _PLANNING_SECONDS_PER_NODE
         # Each refinement is worth less than the last, so their number grows only with the logarithm of time.
         if is_due := self._wasted[shared] > cost * 2 ** (self._refinements + 1):
@@ -147,9 +165,7 @@ class RangeChooser:
     ) -> Iterator[Values]:
         """Where to plan: well above the largest call so far, and failing that at this one."""
         around = [each for each in self._earlier if extent.is_within(self.sizes.extent(each))]
-        near = [
-            each for each in around if extent.share_of(self.sizes.extent(each)) > _SMALLEST_SHARE * _HEADROOM
-        ]
+        near = [each for each in around if extent.share_of(self.sizes.extent(each)) >= _SMALLEST_SHARE]
         largest = max([values, *near], key=lambda each: sum(self.sizes.extent(each).nbytes))
         if is_refining:
             top = self.sizes.grown(values, _LARGEST_SHARE**2)
@@ -172,8 +188,8 @@ class RangeChooser:
                 found.append(Served(corner, peak, values))
                 return None
             if fitted.at_sizes is None:
-                self.failure = "a plugin plans it"
-            if (bound := fitted.at_sizes and fitted.at_sizes.bound(values)) is None:
+                self.failure = _BY_A_PLUGIN
+            if fitted.at_sizes is None or (bound := fitted.at_sizes.bound(values)) is None:
                 raise BudgetError("")
             with with_values(values):
                 peak = corner.with_overheads(max(bound[1], self.sizes.capture.guard_bytes_now()))
@@ -182,6 +198,7 @@ class RangeChooser:
             found.append(Served(corner, peak, {**values, **bound[0]}, fitted))
             return replace(fitted, peak_bytes=bound[1])
 
+        corner.largest_share = max(corner.largest_share, self.sizes.extent(values).share_of(corner.extent))
         handled = sys.exception()
         try:
             self._chooser.for_larger(self._used(corner), ledger, for_this_call)

@@ -1,7 +1,8 @@
 """A trace with symbols, and the sizes at which it has been analysed."""
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import fx
@@ -13,13 +14,15 @@ from snugfit._graph.nodes import NodeInfo
 from snugfit._graph.sized import Extent, Shapes, with_numbers
 from snugfit._operators.values import freeze, substitute
 from snugfit._plan.hooks import analyse
+from snugfit._plan.replay import as_it_stands
 from snugfit._plan.traces import Trace, callee_of
-from snugfit._sizes.symbols import Symbols, Values, evaluated, with_values
+from snugfit._sizes.conditions import READING, Values, evaluated, late_names
+from snugfit._sizes.symbols import Symbols, with_values
 from snugfit._torch_private import unobserved
 
 # A size is looked for among this many below its target, and the best of the highest few is taken.
 _WINDOW, _CANDIDATES = 256, 24
-_ROUNDED_UP = 1.25
+_ROUNDED_UP, _SMALL_COUNT = 1.25, 3
 _MOST_GROWTH, _HALVINGS = 1024.0, 16
 
 
@@ -30,6 +33,8 @@ class Corner(Trace):
         with with_values(values):
             super().__init__(call, capture=capture.in_numbers())
         self.values, self.extent = values, extent
+        self.largest_share = 0.0
+        """Of its bytes, in a call that it was asked to serve."""
         self.symbolic = SymbolicGraph(capture.graph, {name: values[name] for name in free})
 
 
@@ -39,22 +44,47 @@ class SizeRange:
     def __init__(self, capture: Any, varying: Varying, symbols: Symbols) -> None:
         self.capture, self._varying, self.pins = capture, varying, symbols.pins
         self._conditions = symbols.conditions()
-        self._formulas = {name: repr(size) for name, size in symbols.named.items()}
+        self._formulas = {name: repr(size) for name, size in symbols.named.items() if not _is_reading(name)}
+        self._bounds = {name: repr(bound) for name, bound in symbols.bounds.items()}
         self.free = [name for name, formula in self._formulas.items() if formula == name]
         """The symbols that are neither pinned nor follow from others."""
+        self.guesses = self._conditions.late
+        self.has_late_symbols = bool(self.guesses or late_names(" ".join(symbols.named)))
+        self.is_sure = all(self._is_harmless(each, symbols.values) for each in self.guesses)
+        """Whatever the data, the plain call does no more than the trace."""
         self._shapes = Shapes(NodeInfo(node).tensor_meta for node in capture.graph.nodes)
         self._uneven: list[fx.Graph] | None = None
+
+    def _is_harmless(self, guess: str, values: Values) -> bool:
+        """As those that operators make are: it holds for all but the very smallest counts."""
+        names = late_names(guess)
+        if any(map(_is_reading, names)):
+            return False
+        largest = {name: evaluated(self._bounds[name], values) for name in names}
+        return all(
+            evaluated(guess, {**values, **each}) for each in (largest, dict.fromkeys(names, _SMALL_COUNT))
+        )
 
     def values_of(self, numbers: Sequence[int]) -> Values | None:
         """None if the model would take another path at these sizes."""
         values = self._varying.values_of(numbers)
-        return values if values is not None and self._conditions.hold_at(values) else None
+        return self._with_counts(values) if values is not None and self._conditions.hold_at(values) else None
+
+    @cached_property
+    def replay(self) -> Callable[..., Any]:
+        return as_it_stands(self.capture.graph)
 
     def extent(self, values: Values) -> Extent:
         return self._shapes.at(values)
 
     def corner(self, call: Call, values: Values) -> Corner:
         return Corner(call, self.capture, values, self.extent(values), self.free)
+
+    def is_priced(self, corner: Corner) -> bool:
+        """An uneven workspace cannot be priced for a length that is known only as the call runs."""
+        pairs = zip(self.capture.graph.nodes, corner.facts.nodes.values(), strict=True)
+        uneven = (each for node, known in pairs if known.cost.is_uneven for each in node.all_input_nodes)
+        return not (self._bounds and late_names(repr([NodeInfo(each).tensor_meta for each in uneven])))
 
     def uneven_bytes(self, values: Values, corner: Corner) -> int:
         """The most that the plain call may take beyond what it does at a corner that it lies within."""
@@ -74,7 +104,11 @@ class SizeRange:
         rests on no coincidence.
         """
         own = self.extent(values)
-        names = [n for n in self.free if self.extent(self._with(values, {n: 2 * values[n] + 1})) != own]
+        names = [
+            n
+            for n in self.free
+            if n not in self._bounds and self.extent(self._with(values, {n: 2 * values[n] + 1})) != own
+        ]
         low, high = 1.0, _MOST_GROWTH
         for _ in range(_HALVINGS):
             middle = (low * high) ** 0.5
@@ -98,8 +132,30 @@ class SizeRange:
         return values
 
     def _with(self, values: Values, changes: Values) -> Values:
-        changed = {**values, **changes}
-        return {name: int(evaluated(formula, changed)) for name, formula in self._formulas.items()}
+        changed, early = {**values, **changes}, self._formulas.keys() - self._bounds
+        return self._with_counts(
+            {n: int(evaluated(self._formulas[n], changed)) for n in values if n in early}
+        )
+
+    def _with_counts(self, early: Values) -> Values:
+        """A count is taken just above its bound, where it equals no other size by chance, or else at it."""
+        from sympy import nextprime
+
+        values = dict(early)
+        for name, bound in self._bounds.items():
+            if self._formulas[name] != name:
+                values[name] = int(evaluated(self._formulas[name], values))
+                continue
+            most = int(evaluated(bound, values))
+            values[name] = int(nextprime(most))
+            own = (each for each in self.guesses if name in each and late_names(each) <= values.keys())
+            if not all(evaluated(each, values) for each in own):
+                values[name] = most
+        return values
+
+
+def _is_reading(name: str) -> bool:
+    return name.startswith(READING) and bool(late_names(name))
 
 
 def _kind(node: fx.Node) -> Hashable:

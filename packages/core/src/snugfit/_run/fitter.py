@@ -17,7 +17,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
 
 from snugfit._call.call import Call
 from snugfit._errors import SnugfitError, SnugfitWarning
@@ -30,14 +29,16 @@ from snugfit._plan.hooks import capture_of
 from snugfit._plan.ledger import Ledger
 from snugfit._plan.range_choice import Served
 from snugfit._plan.report import Plan, describe_plan
-from snugfit._plan.traces import Analysed, Trace, TraceCache, key_of
+from snugfit._plan.traces import Trace, TraceCache, key_of
 from snugfit._python.interrupts import ACTIVITY, interruptible
 from snugfit._python.objects import Sealed
 from snugfit._run.by_modules import run_by_modules, tensors_in
 from snugfit._run.locks import SharedLock
 from snugfit._run.net import Net
-from snugfit._run.retries import undo_for
-from snugfit._sizes.symbols import Values, with_values
+from snugfit._run.parts import PartRunner
+from snugfit._run.retries import can_undo, undo_for
+from snugfit._sizes.conditions import CallValues, WrongGuess
+from snugfit._sizes.symbols import with_values
 from snugfit._torch_private import allow_writes_with_gradients, is_transformed, plain_dispatch
 
 _AFTER_OUT_OF_MEMORY, _OUT_OF_MEMORY_TRIES = 0.6, 5
@@ -53,8 +54,7 @@ class _Decision(NamedTuple):
     inputs: Sequence[torch.Tensor] | None = None
     fitted: FittedGraph | None = None
     has_gap: bool = False
-    values: Values | None = None
-    """Those of the symbols, if `trace` was made for a range of sizes."""
+    in_range: "_InRange | None" = None
 
 
 class _InRange(NamedTuple):
@@ -68,6 +68,7 @@ class Fitter(Sealed):
         self._traces, self._families = TraceCache(), Families(chooser)
         self._lock, self._thread, self._warned = SharedLock(), threading.local(), set[str]()
         self.net, self._failed = Net(self._warn_once), deque[Hashable](maxlen=_MOST_FAILED)
+        self._parts = PartRunner(chooser, self.net)
 
     @property
     def is_bypassed(self) -> bool:
@@ -99,7 +100,7 @@ class Fitter(Sealed):
             raise
 
     def _plan(self, call: Call, ledger: Ledger) -> Plan:
-        found = self._look_up(call, ledger, will_run=False)
+        found = self._look_up(call, ledger, will_run=False, may_guess=True)
         remarks = self._families.notes(call)
         if not isinstance(found, _InRange):
             fitted, doubts = self._plan_for(*found, ledger)
@@ -109,7 +110,9 @@ class Fitter(Sealed):
         if fitted is not None and fitted.at_sizes is not None:
             fitted, largest = fitted.at_sizes.exactly(served.values), served.corner.values
             limits = " and ".join(f"{name} = {largest[name]}" for name in choice.sizes.free)
-            remarks = [f"The plan serves a range of sizes, and was made for {limits}.", *remarks]
+            remarks = [f"The plan serves a range of sizes, and was made for {limits}."] * bool(
+                limits
+            ) + remarks
         own = choice.corner(call, values)
         return describe_plan(own, fitted, self._chooser.limit(own, Ledger()), doubts, remarks)
 
@@ -145,45 +148,40 @@ class Fitter(Sealed):
             torch.cuda.empty_cache()
         return self._attempt(call, ledger, retry=False)
 
-    def _attempt(self, call: Call, ledger: Ledger, retry: bool) -> Any:
+    def _attempt(self, call: Call, ledger: Ledger, retry: bool, may_guess: bool = True) -> Any:
         has_failed = bool(self._failed) and key_of(call) in self._failed
-        decision = None if has_failed else self.net.attempt(partial(self._choose, call, ledger))
+        decision = None if has_failed else self.net.attempt(partial(self._choose, call, ledger, may_guess))
         if decision is None:
             self._failed.extend(() if has_failed else [key_of(call)])
             with self._lock.shared(), self._running():
                 return call.run()
-        trace, peak, inputs, fitted, has_gap, values = decision
+        trace, peak, _, fitted, has_gap, in_range = decision
         if has_gap:
             return self._across_gap(call, trace, ledger)
-        if fitted is not None and trace.capture.has_side_effects and not self._lock.is_mine:
+        guessing = (
+            in_range.member.choice if in_range and in_range.member.choice.sizes.has_late_symbols else None
+        )
+        if (fitted or guessing) and trace.capture.has_side_effects and not self._lock.is_mine:
             # Side effects are replayed onto the state that was checked, so no thread may come between.
             with self._lock.alone():
-                return self._attempt(call, ledger, retry)
+                return self._attempt(call, ledger, retry, may_guess)
         self._chooser.before_running(trace, peak, ledger)
-        with self._lock.shared(), self._running():
-            undo = undo_for(trace, inputs, in_python=fitted is None) if retry else None
-            try:
-                if fitted is None or inputs is None:
-                    return call.run()
-                with plain_dispatch(), with_values(values):
-                    outputs = fitted.module.forward(*inputs)
-                    allow_writes_with_gradients(outputs)
-            except torch.OutOfMemoryError:
-                if undo is None:
-                    raise
-                undo()
-                trace.ceiling = int(peak * _AFTER_OUT_OF_MEMORY)
-                raise _Retry from None
-            with with_values(values):
-                return trace.capture.finish(call, outputs)
+        with suppress(WrongGuess), self._lock.shared(), self._running():
+            result = _run(call, decision, retry)
+            if guessing:
+                self._families.note_guess(call, guessing, was_right=True)
+            return result
+        assert guessing is not None
+        self._families.note_guess(call, guessing, was_right=False)
+        return self._attempt(call, ledger, retry, may_guess=False)
 
-    def _choose(self, call: Call, ledger: Ledger) -> _Decision:
-        found = self._look_up(call, ledger, will_run=True)
+    def _choose(self, call: Call, ledger: Ledger, may_guess: bool) -> _Decision:
+        found = self._look_up(call, ledger, will_run=True, may_guess=may_guess)
         if isinstance(found, _InRange):
-            (corner, peak, values, fitted), inputs = found.served, found.member.inputs
+            (corner, peak, _, fitted), own = found.served, found.member.inputs
             ledger.note(peak)
             return _Decision(
-                corner, peak, inputs, self._unless_overlapping(corner, fitted, inputs)[0], values=values
+                corner, peak, own, self._unless_overlapping(corner, fitted, own)[0], False, found
             )
         trace, inputs = found
         if inputs is None or trace.capture.gap is not None:
@@ -195,23 +193,30 @@ class Fitter(Sealed):
         return _Decision(trace, peak, inputs, fitted)
 
     def _look_up(
-        self, call: Call, ledger: Ledger, will_run: bool
+        self, call: Call, ledger: Ledger, will_run: bool, may_guess: bool
     ) -> _InRange | tuple[Trace, list[torch.Tensor] | None]:
-        """A trace of these very sizes comes first, then one with symbols, and only then a new one."""
+        """A whole trace of these very sizes comes first, then one with symbols, and only then a new one."""
         with self._lock.shared():
-            if found := self._traces.find(call):
+            if (found := self._traces.find(call)) and (
+                not found[0].capture.gap or self._is_ample(found[0], ledger)
+            ):
                 return found
-            member = self._families.find(call)
+            member = self._families.find(call, may_guess)
         if member and (in_range := self._in_range(call, member, ledger)):
             return in_range
         with self._lock.alone():
-            if found := self._traces.find(call):
+            if (found := found or self._traces.find(call)) and not found[0].capture.gap:
                 return found
-            capture = capture_of(call)
-            member = None if member else self._families.add(call, capture)
+            capture = found[0].capture if found else capture_of(call)
+            member = self._families.add(call, capture) if may_guess and not member else None
             if member and (in_range := self._in_range(call, member, ledger)):
                 return in_range
-            return self._kept(call, Trace(call, capture=capture), will_run)
+            return found or self._kept(call, Trace(call, capture=capture), will_run)
+
+    def _is_ample(self, trace: Trace, ledger: Ledger) -> bool:
+        """What follows a gap depends on the data, so an earlier run is trusted only with half to spare."""
+        limit = self._chooser.limit(trace, ledger)
+        return trace.seen_peak is not None and ledger.fits(2 * trace.seen_peak, limit)
 
     def _in_range(self, call: Call, member: Member, ledger: Ledger) -> _InRange | None:
         if ledger.is_part and is_differentiable(member.choice.sizes.capture.graph):
@@ -219,6 +224,8 @@ class Fitter(Sealed):
         served = member.choice.choose(call, member.values, ledger)
         if failure := member.choice.failure:
             self._families.notes(call)[:] = [f"Each size is planned apart: {failure}."]
+        if served and member.choice.sizes.has_late_symbols and not can_undo(served.corner, member.inputs):
+            return None
         return served and _InRange(member, served)
 
     def _kept(self, call: Call, trace: Trace, will_run: bool) -> tuple[Trace, list[torch.Tensor] | None]:
@@ -240,37 +247,17 @@ class Fitter(Sealed):
             self._thread.running = False
 
     def _across_gap(self, call: Call, trace: Trace, ledger: Ledger) -> Any:
-        gap, limit = trace.capture.gap, self._chooser.limit(trace, ledger)
-        if gap is None or not gap.resumable:
+        is_ample = self._is_ample(trace, ledger)
+        if (gap := trace.capture.gap) is None or not gap.resumable:
             return self._by_modules(call, ledger)
         self._chooser.before_running(trace, trace.seen_peak or 0, ledger)
-        # What comes after a gap depends on the data, so an earlier run is trusted only with much to spare.
-        if trace.seen_peak is not None and ledger.fits(2 * trace.seen_peak, limit):
+        if is_ample:
             with self._lock.shared(), self._running():
                 return call.run()
-        before, seen, saved = ledger.held_bytes, [0], 0
-
-        def choose(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> FittedGraph | None:
-            nonlocal saved
-            part, ledger.held_bytes = Analysed(graph), before + held
-            seen.append(held + saved + part.peak_bytes)
-            saved += part.facts.step.saved_bytes if part.facts.step else 0
-            fitted = self._chooser.for_part(part, ledger)
-            fitted = None if part.writes_into_shared_memory(inputs) else fitted
-            ledger.note((fitted or part).peak_bytes)
-            self._chooser.before_running(part, seen[-1], ledger)
-            return fitted
-
-        def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Any:
-            if (fitted := self.net.attempt(partial(choose, graph, inputs, held))) is None:
-                return fx.GraphModule(torch.nn.Module(), graph, "Part").forward(*inputs)
-            with plain_dispatch():
-                return fitted.module.forward(*inputs)
-
         # Until the last part has run, the model's attributes may hold tensors with no data.
         with self._lock.alone(), self._running():
-            result = trace.capture.run_in_parts(call, run_part)
-        trace.seen_peak = max(seen)
+            result = self._parts.run(call, trace, ledger)
+            self._families.note_answers(call, trace.capture)
         return result
 
     def _by_modules(self, call: Call, ledger: Ledger) -> Any:
@@ -292,6 +279,37 @@ class Fitter(Sealed):
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, SnugfitWarning, stacklevel=_callers_level())
+
+
+def _run(call: Call, decision: _Decision, retry: bool) -> Any:
+    """Raises `_Retry` or `WrongGuess` once all that it did has been taken back."""
+    trace, peak, inputs, fitted, _, in_range = decision
+    forward, values = fitted and fitted.module.forward, None
+    if in_range is not None:
+        sizes = in_range.member.choice.sizes
+        forward = forward or (None if sizes.is_sure else sizes.replay)
+        values = CallValues(in_range.served.values)
+        values.require([*sizes.guesses, *(fitted.at_sizes.guesses if fitted and fitted.at_sizes else ())])
+    is_guess = forward is not None and in_range is not None and sizes.has_late_symbols
+    undo = undo_for(trace, inputs, in_python=forward is None) if retry or is_guess else None
+    try:
+        if forward is None or inputs is None:
+            return call.run()
+        with plain_dispatch(), with_values(values):
+            outputs = forward(*inputs)
+            allow_writes_with_gradients(outputs)
+    except WrongGuess:
+        assert undo is not None
+        undo()
+        raise
+    except torch.OutOfMemoryError:
+        if undo is None or not retry:
+            raise
+        undo()
+        trace.ceiling = int(peak * _AFTER_OUT_OF_MEMORY)
+        raise _Retry from None
+    with with_values(values):
+        return trace.capture.finish(call, outputs)
 
 
 @interruptible

@@ -1,4 +1,4 @@
-"""Takes back what a call did before it ran out of memory, so that it can be made again."""
+"""Takes back what a call did before it ran out of memory or guessed wrong, so that it can be made again."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,18 +18,20 @@ def undo_for(
 ) -> Callable[[], None] | None:
     """Called before the call runs. None if it would do something that cannot be taken back."""
     # A graph makes its side effects after it ends; the model's own Python makes them as it goes.
-    if trace.has_hidden_effects or (in_python and trace.capture.has_side_effects):
-        return None
-    if inputs is None and trace.written_inputs:
+    if (in_python and trace.capture.has_side_effects) or not can_undo(trace, inputs):
         return None
     written = [inputs[at] for at in trace.written_inputs] if inputs else []
-    if (
-        any(each.requires_grad for each in written)
-        or sum(each.nbytes for each in written) > _MOST_COPIED_BYTES
-    ):
-        return None
     with unobserved():
         return partial(_undo, written, copies_of(written), rng_states(trace.random_devices))
+
+
+def can_undo(trace: Trace, inputs: Sequence[torch.Tensor] | None) -> bool:
+    """What its graph does."""
+    if trace.has_hidden_effects or (inputs is None and trace.written_inputs):
+        return False
+    written = [inputs[at] for at in trace.written_inputs] if inputs else []
+    is_small = sum(each.nbytes for each in written) <= _MOST_COPIED_BYTES
+    return is_small and not any(each.requires_grad for each in written)
 
 
 def _undo(

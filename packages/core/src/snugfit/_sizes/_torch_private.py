@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
-import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
+
+from snugfit._sizes.conditions import late_names
 
 FUNCTIONS: Mapping[str, Any] = SYMPY_INTERP
 """The names that an expression's source may use, besides its symbols."""
@@ -21,20 +22,39 @@ class _Printer(PythonPrinter):
         return f"(not ({self._print(condition.args[0])}))"
 
 
+class _Guards(list[Any]):
+    def __init__(self, on_guard: Callable[[Any], object]) -> None:
+        self._on_guard = on_guard
+
+    def append(self, guard: Any) -> None:
+        self._on_guard(guard)
+        super().append(guard)
+
+
 class Environment(ShapeEnv):
-    def __init__(self, on_pin: Callable[[str], object]) -> None:
+    def __init__(self, on_pin: Callable[[str], object], on_condition: Callable[[str], object]) -> None:
         """`on_pin` is told the name of a symbol as soon as it can have only one value."""
         super().__init__(duck_shape=False)
         self._on_pin, self._named = on_pin, dict[Any, Any]()
+        self.guards = _Guards(lambda guard: on_condition(self.source_of(guard.expr)))
 
-    def new(self, name: str, value: int, least: int) -> torch.SymInt:
-        symbol = self.create_symbol(
-            value, ConstantSource(name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=least < 2
+    def new(self, name: str, value: Any, least: int | None) -> Any:
+        source, kind = ConstantSource(name), DimDynamic.DYNAMIC
+        if least is None:
+            symbol = self.create_unspecified_symbol(value, source, kind)
+        else:
+            symbol = self.create_symbol(value, source, kind, do_not_specialize_zero_one=least < 2)
+        self._named[symbol] = sympy.Symbol(name, integer=isinstance(value, int) or None)
+        return (self.create_symintnode if isinstance(value, int) else self.create_symfloatnode)(
+            symbol, hint=value
         )
-        self._named[symbol] = sympy.Symbol(name, integer=True)
-        return self.create_symintnode(symbol, hint=value)  # type: ignore[return-value]
 
     def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
+        """A symbol is never put in terms of a late one that is known only after it."""
+        order = list(self._named)
+        later = order[order.index(a) + 1 :] if a in self._named else ()
+        if any(each in tgt.free_symbols and late_names(self._named[each].name) for each in later):
+            return
         if tgt.is_number and a in self._named:
             self._on_pin(self._named[a].name)
         super()._set_replacement(a, tgt, msg)
@@ -43,7 +63,7 @@ class Environment(ShapeEnv):
         return str(_Printer().doprint(expression.xreplace(self._named)))
 
     def conditions(self) -> list[str]:
-        checks = (each for some in self.deferred_runtime_asserts.values() for each in some)
+        checks: Any = (each for some in self.deferred_runtime_asserts.values() for each in some)
         return list(dict.fromkeys(self.source_of(each.expr) for each in (*self.guards, *checks)))
 
 

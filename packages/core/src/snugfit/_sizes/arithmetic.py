@@ -31,7 +31,7 @@ def are_equal(a: int, b: int) -> bool:
 
 def largest(a: int, b: int) -> int:
     """With no condition on which it is."""
-    return symbols.apply(torch.sym_max, a, b) if (symbols := followed()) else max(a, b)  # type: ignore[no-any-return]
+    return symbols.apply(torch.sym_max, a, b) if (symbols := followed()) else max(a, b)
 
 
 def factor_of(size: int, number: int) -> int:

@@ -11,21 +11,18 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import lru_cache
-from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from snugfit._operators.values import OpCall, TensorMetadata, substitute
 from snugfit._python.objects import Sealed
+from snugfit._sizes.conditions import Conditions, Values, evaluated
 
 T = TypeVar("T")
-Values = Mapping[str, int]
-"""A number for each symbol, by its name."""
 TORCH_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -53,6 +50,12 @@ class Size(Sealed):
         """Python that computes it."""
         return self._owner.source_of(self)
 
+    def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
     __hash__ = object.__hash__
 
 
@@ -72,8 +75,6 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
     _delegate(_name, getattr(operator, _name))
 for _function in (bool, int, float, round, math.floor, math.ceil, math.trunc, operator.index):
     _delegate(_function.__name__, _function)
-Size.__divmod__ = lambda a, b: (a // b, a % b)  # type: ignore[attr-defined]
-Size.__rdivmod__ = lambda b, a: (a // b, a % b)  # type: ignore[attr-defined]
 
 
 class Symbols(Sealed):
@@ -82,12 +83,15 @@ class Symbols(Sealed):
     def __init__(self) -> None:
         from snugfit._sizes import _torch_private as private
 
-        self.torch, self.environment = private, private.Environment(self._pin)
+        self.torch, self.environment = private, private.Environment(self._pin, self._condition)
         self.pins: dict[str, str] = {}
         """For each symbol that can have only one value: what `locate` said when that came about."""
         self.locate: Callable[[], str] = str
-        self.values: dict[str, int] = {}
-        self.named: dict[str, Size] = {}
+        self.on_condition: Callable[[str], object] = str
+        self.bounds: dict[str, int] = {}
+        """The most that each count can be."""
+        self.values: dict[str, Any] = {}
+        self.named: dict[str, Any] = {}
         self._assumed: list[str] = []
         self._sizes: dict[Any, Size] = {}
         self._sources: dict[Size, str] = {}
@@ -97,11 +101,29 @@ class Symbols(Sealed):
     def _pin(self, name: str) -> None:
         self.pins.setdefault(name, self.locate())
 
-    def new(self, name: str, value: int, least: int = 2) -> Size:
-        self.values[name] = value
-        self._assumed.append(f"{name} >= {least}")
-        size = self.named[name] = self.from_torch(self.environment.new(name, value, least))
-        return size  # type: ignore[no-any-return]
+    def _condition(self, source: str) -> None:
+        self.on_condition(source)
+
+    def new(self, name: str, value: int, least: int = 2) -> Any:
+        self.assume(f"{name} >= {least}")
+        return self._added(name, value, self.environment.new(name, value, least))
+
+    def new_count(self, name: str, value: int, bound: int) -> Any:
+        """A late symbol. A count of 0 or 1 makes another graph, so such a one is guessed to stay so."""
+        self.bounds[name] = bound
+        if value < 2:
+            self.assume(f"{name} == {value}")
+        return self.new(name, value) if value > 1 else self._added(name, value, value)
+
+    def new_reading(self, name: str, value: float) -> Any:
+        return self._added(name, value, self.environment.new(name, value, None))
+
+    def _added(self, name: str, value: float, number: Any) -> Any:
+        self.values[name], self.named[name] = value, self.from_torch(number)
+        return self.named[name]
+
+    def assume(self, condition: str) -> None:
+        self._assumed.append(condition)
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -110,7 +132,7 @@ class Symbols(Sealed):
             with _in_scope(_Scope(self.values, self)):
                 yield
         finally:
-            self.locate = str
+            self.locate = self.on_condition = str
             self._sources.clear()  # They may have become simpler.
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -148,7 +170,7 @@ class Symbols(Sealed):
             self.memo[source] = self.from_torch(evaluated(source, names | _ON_SYMBOLS))
         return self.memo[source]
 
-    def factors_of(self, size: int) -> tuple[int, list[int]]:
+    def factors_of(self, size: Any) -> tuple[int, list[int]]:
         """A plain number, and the sizes that it is multiplied by."""
         if type(size) is not Size:
             return size, []
@@ -158,30 +180,10 @@ class Symbols(Sealed):
         return self.memo[key]  # type: ignore[no-any-return]
 
     def conditions(self) -> Conditions:
-        return Conditions(" and ".join(f"({x})" for x in (*self._assumed, *self.environment.conditions())))
+        return Conditions.of((*self._assumed, *self.environment.conditions()))
 
 
 _ON_SYMBOLS = {"max": torch.sym_max, "min": torch.sym_min}
-
-
-class Conditions(NamedTuple):
-    source: str
-
-    def hold_at(self, values: Values) -> bool:
-        """They are tested in the order that they arose in, so each is defined where it is reached."""
-        return bool(evaluated(self.source or "True", values))
-
-
-def evaluated(source: str, values: Mapping[str, Any]) -> Any:
-    code, functions = _compiled(source)
-    return eval(code, functions, values)
-
-
-@lru_cache(maxsize=1 << 12)
-def _compiled(source: str) -> tuple[CodeType, dict[str, Any]]:
-    from snugfit._sizes._torch_private import FUNCTIONS
-
-    return compile(source, "<sizes>", "eval"), dict(FUNCTIONS)
 
 
 @contextmanager
@@ -204,11 +206,11 @@ def only_numbers() -> AbstractContextManager[None]:
 
 
 def current_values() -> Values | None:
-    return (scope := _SCOPE.get()) and scope.values  # type: ignore[return-value]
+    return scope.values if (scope := _SCOPE.get()) else None
 
 
 def followed() -> Symbols | None:
-    return (scope := _SCOPE.get()) and scope.symbols  # type: ignore[return-value]
+    return scope.symbols if (scope := _SCOPE.get()) else None
 
 
 def map_sizes(value: T, function: Callable[[Any], Any], kinds: tuple[type, ...] = (Size,)) -> T:
@@ -216,7 +218,8 @@ def map_sizes(value: T, function: Callable[[Any], Any], kinds: tuple[type, ...] 
 
     def mapped(each: Any) -> Any:
         if type(each) is TensorMetadata:
-            return TensorMetadata(*substitute(each[:2], kinds, function), *each[2:])
+            shape, stride = substitute(each[:2], kinds, function)
+            return each._replace(shape=shape, stride=stride)
         if type(each) is OpCall:
             return OpCall(each.op, *map_sizes((each.args, each.kwargs), function, kinds))
         return function(each)
@@ -224,8 +227,8 @@ def map_sizes(value: T, function: Callable[[Any], Any], kinds: tuple[type, ...] 
     return substitute(value, (*kinds, TensorMetadata, OpCall), mapped)  # type: ignore[no-any-return]
 
 
-def sizes_in(value: Any) -> list[Size]:
-    found: list[Size] = []
+def sizes_in(value: Any) -> list[Any]:
+    found: list[Any] = []
     map_sizes(value, found.append)
     return found
 

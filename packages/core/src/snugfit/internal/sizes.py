@@ -13,14 +13,13 @@ from snugfit._sizes.arithmetic import (
     lcm,
     strides_like,
 )
+from snugfit._sizes.conditions import COUNT, READING, CallValues, Conditions, Values, evaluated, late_names
+from snugfit._sizes.late import LEARNING, NONZERO, READ, UNIQUE
 from snugfit._sizes.symbols import (
     TORCH_NUMBERS,
-    Conditions,
     Size,
     Symbols,
-    Values,
     current_values,
-    evaluated,
     followed,
     from_torch,
     in_numbers,

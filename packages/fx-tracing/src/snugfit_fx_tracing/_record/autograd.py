@@ -21,9 +21,10 @@ from snugfit.internal.sizes import from_torch
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._record.checkpoints import real_checkpoints, tracing_checkpoints
-from snugfit_fx_tracing._record.functions import Application, hides_a_symbol, refers_to_the_call
+from snugfit_fx_tracing._record.functions import Application
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.recorder import Recorder, first_obstacle, metadata_of
+from snugfit_fx_tracing._references import hides_a_symbol, refers_to_the_call
 from snugfit_fx_tracing._replay.effects import Undo
 from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises
 
@@ -108,6 +109,10 @@ def _record_function(
         return _run_at_once(recorder, apply, tensors, f"cannot be traced, as {reason}")
     before = {recorder.node_of(tensor) for tensor in tensors}
     last, graph, asked = next(iter(reversed(recorder.graph.nodes))), recorder.graph, len(recorder.guards)
+    guesses, recorder.guesses = (
+        recorder.guesses,
+        None,
+    )  # A plan runs the forward itself, and so learns nothing.
     try:
         if refers_to_the_call((apply.args, kwargs), recorder.name_of, collects=False):
             raise NeedsValues("refers to a tensor that is not among its arguments")
@@ -120,6 +125,8 @@ def _record_function(
         del recorder.guards[asked:]
         _forget(recorder, context, _since(last))
         return _run_at_once(recorder, apply, tensors, stop.reason)
+    finally:
+        recorder.guesses = guesses
     outputs, inner = list(instances(result, torch.Tensor)), _since(last)
     body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
     call = named(lambda *given: tuple(instances(apply(*given), torch.Tensor)), cls.__name__)

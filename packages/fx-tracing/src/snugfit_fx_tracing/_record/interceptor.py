@@ -60,7 +60,7 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self._recorder = recorder
         self._special: dict[Any, Callable[..., Any]] = {
-            _Tensor.tolist: lambda tensor: recorder.answer(_Tensor.tolist, (tensor,)),
+            _Tensor.tolist: lambda tensor: recorder.answer(_Tensor.tolist, (tensor,), "list"),
             _Tensor.register_hook: lambda tensor, hook: _autograd.record_tensor_hook(recorder, tensor, hook),
             _Tensor.retain_grad: lambda tensor: _autograd.record_retain_grad(recorder, tensor),
             _Tensor.requires_grad_: self._requires_grad,
@@ -102,7 +102,7 @@ class Interceptor(TorchFunctionMode):
             return args
 
         def known(tensor: torch.Tensor) -> torch.Tensor:
-            values = self._recorder.answer(_Tensor.tolist, (tensor,))
+            values = self._recorder.answer(_Tensor.tolist, (tensor,), "list")
             dtype = tensor.dtype
             with self._recorder.outside():
                 return torch.tensor(values, dtype=dtype)
@@ -156,7 +156,7 @@ def catching_conversions(recorder: Recorder) -> Iterator[None]:
     def number(kind: type, original: Any, tensor: torch.Tensor) -> Any:
         if not traced_of(tensor):
             return original(tensor)
-        return kind(recorder.answer(_Tensor.item, (tensor,)))
+        return kind(recorder.answer(_Tensor.item, (tensor,), "item"))
 
     def index(original: Any, tensor: torch.Tensor) -> Any:
         traced = traced_of(tensor)

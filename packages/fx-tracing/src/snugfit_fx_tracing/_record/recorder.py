@@ -28,6 +28,7 @@ from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import source_line
 from snugfit_fx_tracing._record.canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
+from snugfit_fx_tracing._record.guesses import DEPEND_ON_DATA, Guesses
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.questions import Question, foregone, question_about
 from snugfit_fx_tracing._record.views import history, lazy_bits_of
@@ -44,9 +45,12 @@ from snugfit_fx_tracing._traced import (
 aten = torch.ops.aten
 
 MOST_NODES = 100_000
-_READS_VALUES = operators(
-    "_local_scalar_dense.default allclose.default equal.default is_nonzero.default item.default"
-)
+_READS_VALUES = {
+    **dict.fromkeys(operators("_local_scalar_dense.default item.default"), "item"),
+    aten.is_nonzero.default: "bool",
+    **dict.fromkeys(operators("allclose.default equal.default")),
+}
+_REPEATS = operators("repeat_interleave.Tensor repeat_interleave.self_Tensor")
 _FAILS_ON_VALUES = operators(
     "inverse.default linalg_cholesky.default linalg_eigh.default linalg_inv.default "
     "linalg_lu_factor.default linalg_solve.default"
@@ -67,6 +71,9 @@ class Recorder:
     """The outermost of the model's own checkpoints that is running."""
     left_fast_path = False
     """Only tracing keeps the attention that comes next from running as torch's one fused operator."""
+    guesses: Guesses | None = None
+    depends_on_data = False
+    """It stopped at something that `guesses` might have got past."""
     is_aside = False
     """The model's code is running on real tensors, and nothing is recorded."""
 
@@ -139,17 +146,31 @@ class Recorder:
     def module_path(self) -> str:
         return self.modules[-1] if self.modules else ""
 
-    def answer(self, function: Any, args: Sequence[Any]) -> Any:
-        """`function(*args)`, which reads the values of tensors."""
+    def answer(self, function: Any, args: Sequence[Any], kind: str | None = None) -> Any:
+        """`function(*args)`, which reads the values of tensors: as an "item", a "bool" or a "list" of one."""
+        guesses, known = self.guesses, self.guesses and self.guesses.next_answer()
         with self.outside():
             nodes = substitute(tuple(args), torch.Tensor, self.node_of)
             if (value := foregone(nodes)) is not None:
                 return function(value)
-            question = question_about(function, nodes)
-            if question and question.is_cheap(self.inputs) and self.values.keys() >= set(question.leaves):
+            if (question := question_about(function, nodes)) and self.can_ask(question):
                 self.guards.append((question, question.ask(self.values)))
                 return self.guards[-1][1]
+            if guesses and kind and (guess := guesses.reading(args[0], kind, known)) is not None:
+                return guess
+        self.depends_on_data |= kind is not None
         return self.interrupt("Python code reads the values of a tensor", function, args, {})
+
+    def can_ask(self, question: Question | None) -> bool:
+        return (
+            question is not None
+            and question.is_cheap(self.inputs)
+            and self.values.keys() >= {*question.leaves}
+        )
+
+    def again(self, node: fx.Node) -> torch.Tensor:
+        """A second tensor for a result that nothing writes into."""
+        return self.wrap(node, NodeInfo(node).tensor_meta, Storage(node, external=True), False)
 
     def node_of(self, tensor: torch.Tensor) -> fx.Node:
         return self.locate(tensor)[0]
@@ -227,7 +248,7 @@ class Recorder:
         if self.is_aside or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op in _READS_VALUES:
-            return self.answer(lambda *tensors: op(*tensors, **kwargs), args)
+            return self.answer(lambda *tensors: op(*tensors, **kwargs), args, _READS_VALUES[op])
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             # Python can make or seed a generator unseen, so its draws cannot wait.
             return self.interrupt(f"{op} draws from a generator of its own", op, args, kwargs)
@@ -248,7 +269,18 @@ class Recorder:
                 return args[0]
             if torch.Tag.inplace_view in op.tags:
                 return self._change_view(op, args, kwargs)
-            return self.record(op, args, kwargs)
+            if op in _REPEATS and kwargs.get("output_size") is None:
+                kwargs = {**kwargs, "output_size": self._repeated(named_arguments(op, args, kwargs))}
+            found = self.guesses and self.guesses.spelled(op, args, kwargs)
+            return self.record(op, args, kwargs) if found is None else found
+
+    def _repeated(self, named: dict[str, Any]) -> Any:
+        """The length of the result of `repeat_interleave`."""
+        repeats, source, dim = named["repeats"], named.get("self"), named.get("dim")
+        total = self.answer(torch.Tensor.item, (self.record(aten.sum.default, (repeats,), {}),), "item")
+        if source is None or repeats.numel() != 1:
+            return total
+        return total * (source.numel() if dim is None else source.shape[dim])
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args, kwargs = from_torch((args, kwargs))
@@ -260,6 +292,7 @@ class Recorder:
             ) from None
         except Exception as error:
             cause = str(error).partition("\n")[0][:120]
+            self.depends_on_data |= op in DEPEND_ON_DATA
             return self.interrupt(f"the result of {op} cannot be predicted ({cause})", op, args, kwargs)
         tensors = list(instances((args, kwargs), torch.Tensor))
         written = list(instances(written_arguments(op, args, kwargs), torch.Tensor))

@@ -1,20 +1,23 @@
 """Undoes what tracing did to Python objects, and does it again, with real tensors, on every call."""
 
 import builtins
+import logging
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from operator import is_
 from typing import Any
 
 import numpy as np
 
 from snugfit.internal.calls import ThreadPatch, objects
+from snugfit.internal.sizes import followed, late_names
 from snugfit_fx_tracing._guards.reach import Binding, Reach
 from snugfit_fx_tracing._guards.state import Change, Snapshot
+from snugfit_fx_tracing._references import hides_a_symbol
 from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
 
-_PRINT = ThreadPatch(builtins, "print")
+_PRINT, _LOG = ThreadPatch(builtins, "print"), ThreadPatch(logging.Logger, "_log")
 
 
 class Undo:
@@ -24,7 +27,7 @@ class Undo:
         self._snapshots = [Snapshot(reach)]
         self._arguments = [(value, objects.read(value)) for value in arguments]
         self.changes: list[Change] = []
-        self.printed: list[tuple[str, dict[str, Any]]] = []
+        self.printed: list[tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]] = []
         self.random_after: tuple[Any, Any] | None = None
 
     @property
@@ -39,7 +42,7 @@ class Undo:
     def undone(self) -> Iterator[None]:
         before = _random_state()
         try:
-            with _PRINT.handled_by(self._print):
+            with _PRINT.handled_by(self._print), _LOG.handled_by(self._log) if followed() else nullcontext():
                 yield
         finally:
             try:
@@ -65,12 +68,28 @@ class Undo:
                 objects.write(value, before)
 
     def _print(self, original: Any, *values: Any, sep: str | None = " ", **options: Any) -> None:
-        self.printed.append(((" " if sep is None else sep).join(map(str, values)), options))
+        if not hides_a_symbol(values, lambda _: None):
+            values = ((" " if sep is None else sep).join(map(str, values)),)
+        self.printed.append((_print, values, {"sep": sep, **options}))
+
+    def _log(
+        self, original: Any, logger: logging.Logger, level: int, text: Any, args: Any, **options: Any
+    ) -> None:
+        """With symbols. A number that was read for it has a value only as the call runs."""
+        if logger.name.partition(".")[0] == "torch":  # Its own, about the symbols.
+            original(logger, level, text, args, **options)
+        elif (symbols := followed()) and late_names(" ".join(symbols.named)):
+            self.printed.append((logger.log, (level, text, *args), options))
+
+
+def _print(*values: Any, **options: Any) -> None:
+    print(*values, **options)
 
 
 class Effects:
     def __init__(self, undo: Undo, writer: TemplateWriter) -> None:
-        self._printed, self._random = undo.printed, undo.random_after
+        self._printed = [(write, writer.describe(values), options) for write, values, options in undo.printed]
+        self._random = undo.random_after
         self._assignments = [
             (at, writer.describe(new)) for at, new in undo.changes if isinstance(at, Binding)
         ]
@@ -102,8 +121,8 @@ class Effects:
             binding.set(reader.fill(value))
         for container, contents in self._refills:
             objects.write(reader.fill(container), reader.fill_contents(contents))
-        for text, options in self._printed:
-            print(text, **options)
+        for write, values, options in self._printed:
+            write(*reader.fill(values), **options)
         if self._random is not None:
             _set_random_state(self._random)
 

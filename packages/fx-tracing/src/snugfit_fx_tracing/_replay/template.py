@@ -10,7 +10,7 @@ import torch
 
 from snugfit.internal.calls import objects
 from snugfit.internal.sizes import TORCH_NUMBERS, from_torch, in_numbers
-from snugfit_fx_tracing._record.functions import hides_a_symbol, numbers_in
+from snugfit_fx_tracing._references import hides_a_symbol, numbers_in
 from snugfit_fx_tracing._traced import traced_of
 
 

@@ -242,6 +242,6 @@ def describe(node: fx.Node, outcome: Callable[[], Outcome], kind: Any = None) ->
 def _by_sizes(function: Callable[[], T]) -> Callable[[], T]:
     """It is worked out now, and again only where symbols have other values."""
     cached = lru_cache(maxsize=1)(lambda values: function())
-    now = (lambda: tuple((current_values() or {}).items())) if followed() else tuple
+    now: Callable[[], Any] = (lambda: tuple((current_values() or {}).items())) if followed() else tuple
     cached(now())
     return lambda: cached(now())

@@ -18,6 +18,7 @@ from snugfit_meta_prop._ops import (  # noqa: F401
     row_norms,
     scans,
     scatters,
+    selections,
     shapes,
     softmax,
 )

@@ -68,7 +68,7 @@ def _rows_backward_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 
 def _rows(call: OpCall) -> int:
-    return int(call["input"].numel // max(math.prod(call["normalized_shape"]), 1))
+    return int(math.prod(call["input"].shape[: -len(call["normalized_shape"])]))
 
 
 @entry(WORK, _ROW_KERNELS)

@@ -1,0 +1,111 @@
+"""Real models on inputs whose size changes at each call: eager's results, within the budget, on few plans."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import snugfit
+from changing_models import JOBS, build
+from model_suite import DECODER, tokens, transformer
+from snugfit.plugin import hookimpl
+
+pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
+QUICK = {False: {"Llama, padded batches", "BERT", "ResNet", "contrastive loss"}, True: {"Llama"}}
+
+
+@pytest.fixture
+def plans(plugin):
+    class Counting:
+        count = 0
+
+        @hookimpl
+        def snugfit_fit_graph(self):
+            self.count += 1
+
+    plugin(counting := Counting())
+    return counting
+
+
+def step(function, model, arguments, device):
+    model.zero_grad()
+    with snugfit.watch(device=device) as usage:
+        result = function(*arguments)
+        if result.requires_grad:
+            result.backward()
+    gradients = [each.grad.flatten() for each in model.parameters() if each.grad is not None]
+    return [result.detach(), *([torch.cat(gradients)] if gradients else [])], usage.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "trains"),
+    [pytest.param(n, t, marks=[pytest.mark.slow] * (n not in QUICK[t])) for n in JOBS for t in (False, True)],
+)
+def test_each_size_matches_eager_within_the_budget(name, trains, device, plans):
+    job = build(name, device)
+    function = (lambda *arguments: job.function(*arguments).square().mean()) if trains else job.function
+    calls = [[each.to(device) for each in job.arguments(*sizes)] for sizes in job.sizes]
+    with torch.set_grad_enabled(trains):
+        step(function, job.model, calls[0], device)  # Libraries take their workspaces once.
+        budget = int(0.6 * step(function, job.model, calls[0], device)[1])
+        if device == "cuda":  # There each of these small tensors may count a megabyte more.
+            budget = max(budget, 2 * snugfit.fit(function, "min").plan(*calls[0]).peak_bytes)
+        plans.count, fitted = 0, snugfit.fit(function, budget)
+        for arguments in calls:
+            expected, _ = step(function, job.model, arguments, device)
+            found, peak = step(fitted, job.model, arguments, device)
+            assert peak <= budget
+            for ours, theirs in zip(found, expected, strict=True):
+                assert (ours - theirs).norm() <= (3e-3 if device == "cuda" else 2e-4) * theirs.norm()
+    assert plans.count <= 2
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified. what generate")
+@torch.no_grad()
+def test_generate_is_traced_a_few_times_over_prompts_and_a_growing_cache(device, plugin, plans):
+    class Captures:
+        count = 0
+
+        @hookimpl
+        def snugfit_capture(self):
+            self.count += 1
+
+    plugin(captures := Captures())
+    torch.manual_seed(0)
+    model = transformer("LlamaForCausalLM", "eager", **DECODER).to(device).eval()
+    budget, options = 6 << 20 if device == "cpu" else 40 << 20, {"max_new_tokens": 12, "do_sample": False}
+    fitted, counts = snugfit.fit(model, budget), []
+    for length in (700, 600, 650, 555):
+        ids = tokens(1, length * (1 if device == "cpu" else 3)).to(device)
+        expected = model.generate(ids, **options)
+        with snugfit.watch(budget, device=device):
+            assert torch.equal(fitted.generate(ids, **options), expected)
+        counts.append((captures.count, plans.count))
+    assert counts[1] == counts[-1] and counts[-1][0] <= 6 and counts[-1][1] == 2
+
+
+def test_offloaded_training_on_changing_lengths(device, plans):
+    torch.manual_seed(0)
+    plain = transformer("LlamaForCausalLM", "sdpa", **DECODER)
+    model, budget = copy.deepcopy(plain), 10 << 20 if device == "cpu" else 48 << 20
+    optimizers = [torch.optim.AdamW(each.parameters(), 1e-3) for each in (plain.to(device), model)]
+    example = {"input_ids": tokens(2, 400).to(device), "use_cache": False}
+    model, optimizers[1] = snugfit.offload(
+        snugfit.fit(model, outputs=("loss",)),
+        optimizers[1],
+        (),
+        example | {"labels": example["input_ids"]},
+        device_budget=budget,
+    )
+    counts = []
+    for length in (400, 310, 333, 390, 256):
+        ids, losses = tokens(2, length).to(device), []
+        for each, optimizer in zip((plain, model), optimizers, strict=True):
+            losses.append(each(input_ids=ids, labels=ids, use_cache=False).loss)
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_close(*losses, rtol=1e-4, atol=1e-4)
+        counts.append(plans.count)
+    assert counts[1] == counts[-1] > 0

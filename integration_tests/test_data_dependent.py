@@ -1,0 +1,246 @@
+"""Lengths and numbers that depend on data stay in the graph, and a wrong guess about them costs only time."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import snugfit
+from model_suite import DECODER, tokens, transformer
+from snugfit_fx_tracing._capture import RecordedCall
+
+BUDGET = 5 << 20
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """It has an entry for each call that ran in parts."""
+    calls, original = [], RecordedCall.run_in_parts
+    monkeypatch.setattr(RecordedCall, "run_in_parts", lambda *args: calls.append(1) or original(*args))
+    return calls
+
+
+class Around(nn.Module):
+    """Needs 16 MiB for 4,001 rows."""
+
+    def __init__(self, middle):
+        super().__init__()
+        torch.manual_seed(0)
+        self.before, self.after = (
+            nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32)) for _ in "12"
+        )
+        self.middle = middle
+
+    def forward(self, x):
+        return self.after(self.middle(self.before(x), x))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32)) for _ in "123"
+        )
+
+    def forward(self, y, x):
+        choice, result = (x[:, :3] + y[:, :3].round()).argmax(-1), torch.zeros_like(y)
+        for at, expert in enumerate(self.experts):
+            (rows,) = torch.where(choice == at)
+            if len(rows):
+                result.index_add_(0, rows, expert(y[rows]))
+        return result
+
+
+def assigned(y, x):
+    kept, y = x[:, 0] > 0, y.clone()
+    y[kept] = y[kept].sin() * 2
+    return y
+
+
+def grouped(y, x):
+    values, places, counts = torch.unique(x[:, 0].mul(9).round(), return_inverse=True, return_counts=True)
+    return y.new_zeros(len(values), 32).index_add(0, places, y) / counts[:, None] + values[:, None]
+
+
+SELECTIONS = {
+    "a boolean index": lambda y, x: y[x[:, 0] > 0],
+    "two by equal masks": lambda y, x: y[x[:, 0] > 0] * x[x[:, 0] > 0],
+    "a mask of two dimensions": lambda y, x: y[:4000].view(8, 500, 32)[x[:4000, 0].view(8, 500) > 0.5],
+    "nonzero": lambda y, x: y[(x[:, 0] > 0).nonzero()[:, 0]],
+    "masked_select": lambda y, x: y.masked_select(x[:, :1] > 0).view(-1, 32),
+    "a selection of a selection": lambda y, x: y[x[:, 0] > 0][x[x[:, 0] > 0][:, 1] > 0],
+    "an assignment": assigned,
+    "unique": grouped,
+    "unique_consecutive": lambda y, x: y * x[:, 0].sign().unique_consecutive().mean(),
+    "a count that Python divides by": lambda y, x: y / len(y[x[:, 0] > 0]),
+    "experts in a loop": Experts,
+}
+
+
+def logged(caplog):
+    return [each.getMessage() for each in caplog.records if each.name == "training"]
+
+
+def outcome(function, model, x, device):
+    model.zero_grad()
+    with snugfit.watch(device=device) as usage:
+        result = function(x)
+        if result.requires_grad:
+            result.backward()
+    return [result, *(each.grad for each in model.parameters())], usage.peak_bytes
+
+
+@pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
+@pytest.mark.parametrize(
+    ("name", "trains"),
+    [
+        *((name, False) for name in SELECTIONS),
+        *(
+            pytest.param(name, True, marks=[pytest.mark.slow] * (at > 0))
+            for at, name in enumerate(SELECTIONS)
+        ),
+    ],
+)
+def test_a_selection_stays_in_a_verified_plan(name, trains, device, in_parts):
+    middle = SELECTIONS[name]
+    model = Around(middle() if isinstance(middle, type) else middle).to(device)
+    function = (lambda x: model(x).square().mean()) if trains else model
+    budget = BUDGET * (1 + trains) * (1 if device == "cpu" else 2)
+    fitted = snugfit.fit(function, budget)
+    with torch.set_grad_enabled(trains):
+        plan = fitted.plan(torch.randn(4001, 32, device=device))
+        assert plan.verified and "for start" in plan.code
+        for shift in (0, 5, -1.5):  # Half of the rows, all of them, and a few.
+            x = torch.randn(4001, 32, device=device) + shift
+            if name == "unique_consecutive":
+                x[::9] *= -1
+            expected, _ = outcome(function, model, x, device)
+            found, peak = outcome(fitted, model, x, device)
+            assert_close(found, expected, atol=1e-4, rtol=1e-4)
+            assert peak <= plan.peak_bytes <= budget
+    assert not in_parts
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_selection_of_one_row_or_none_starts_again_with_the_same_random_numbers(trains, in_parts):
+    model = Around(lambda y, x: F.dropout(y, 0.5)[x[:, 0] > 0] * x.new_ones(1, 32).add_(y[:1]))
+    model.register_buffer("calls", torch.zeros(()))
+    model.register_forward_pre_hook(lambda module, _: module.calls.add_(1) is None or None)
+    fitted = snugfit.fit(model, 4 * BUDGET if trains else BUDGET)
+    for count in (2000, 1, 3000, 0, 2):
+        x, found = torch.randn(4001, 32), []
+        x[:, 0] = torch.arange(4001).lt(count).float() - 0.5
+        for each in (model, fitted):
+            torch.manual_seed(count)
+            with torch.set_grad_enabled(trains):
+                found.append((each(x), torch.rand(2)))
+        assert_close(*found, atol=1e-4, rtol=1e-4)
+    assert len(in_parts) == 2 and model.calls == 10
+
+
+@torch.no_grad()
+def test_the_length_and_the_count_may_both_change(in_parts, plugin):
+    model = Around(SELECTIONS["a boolean index"])
+    fitted = snugfit.fit(model, BUDGET)
+    for rows in (4001, 3500, 3777, 4100, 2999):
+        x = torch.randn(rows, 32)
+        with snugfit.watch(BUDGET):
+            found = fitted(x)
+        assert_close(found, model(x), atol=1e-4, rtol=1e-4)
+    assert "x_dim0 = " in repr(fitted.plan(x)) and not in_parts
+
+
+@pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
+def test_numbers_that_are_only_logged_end_no_graph(in_parts, capsys, caplog):
+    model, log = Around(lambda y, x: y), logging.getLogger("training")
+
+    def step(x):
+        y = model(x)
+        loss, right = y.square().mean(), (y.argmax(1) == x.argmax(1)).sum().item()
+        print("loss", loss.item())
+        log.warning("%d right, loss %.3f", right, loss.item())
+        return loss, {"accuracy": right / len(x), "percent": round(100 * loss.item(), 1)}
+
+    fitted = snugfit.fit(step, 2 * BUDGET)
+    for scale in (1, 2, 3):
+        x = torch.randn(4001, 32) * scale
+        expected = step(x)
+        with snugfit.watch(2 * BUDGET):
+            found = fitted(x)
+            found[0].backward()
+        assert_close(found, expected, atol=1e-3, rtol=1e-3)
+        assert {type(each) for each in found[1].values()} == {float}
+        assert_close(
+            *(float(line.split()[1]) for line in capsys.readouterr().out.splitlines()), atol=1e-5, rtol=0
+        )
+        assert logged(caplog)[-1] == logged(caplog)[-2] and len(logged(caplog)) == 2 * scale
+    assert not in_parts and fitted.plan(x).verified
+
+
+BRANCHES = {
+    "a truth": lambda y, x: y.sin() if (y * x).sum() + 1e4 * x.mean() > 0 else y.cos()[::2],
+    "a float": lambda y, x: y.sin() if ((y * x).mean() + x.mean()).item() > 0 else y.cos()[::2],
+    "an integer": lambda y, x: y[: 1000 * int((y.mean() + x.mean()).sign() + 2)],
+    "a list": lambda y, x: y * sum((y.mean(0) + x.mean(0)).sign().long().tolist()),
+    "repeats": lambda y, x: y[:50].repeat_interleave((y[:50, 0] + x[:50, 0]).sign().long() + 2, 0),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+@pytest.mark.parametrize("name", BRANCHES)
+@pytest.mark.parametrize("budget", [BUDGET, 5 * BUDGET], ids=["planned", "as it stands"])
+@torch.no_grad()
+def test_a_call_is_replayed_while_its_answers_stay_the_same(name, budget, in_parts, capsys):
+    model = Around(lambda y, x: print("once") or BRANCHES[name](y, x))
+    fitted, counts = snugfit.fit(model, budget), []
+    for shift in (9, 9, 9, -9, 9, 9):
+        x = torch.randn(4001, 32) + shift
+        with snugfit.watch(budget):
+            found = fitted(x)
+        assert capsys.readouterr().out == "once\n"
+        assert_close(
+            found, model(x), **{"atol": 1e-4, "rtol": 1e-4} if budget == BUDGET else {"atol": 0, "rtol": 0}
+        )
+        counts.append(len(in_parts))
+        capsys.readouterr()
+    assert counts == [1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+@torch.no_grad()
+def test_a_loop_on_a_value_is_not_run_on_a_made_up_one(caplog):
+    def middle(y, x):
+        while y.abs().max().item() > 0.25:
+            logging.getLogger("training").warning("again")
+            y = y / 2
+        return y
+
+    model, x = Around(middle), torch.randn(4001, 32)
+    expected, count = model(x), len(logged(caplog))
+    fitted = snugfit.fit(model, BUDGET)
+    assert_close([fitted(x), fitted(x), fitted(x)], [expected] * 3, atol=1e-4, rtol=1e-4)
+    assert len(logged(caplog)) == 4 * count > 0
+
+
+def test_transformers_experts_in_a_python_loop_are_replayed(in_parts):
+    torch.manual_seed(0)
+    config = DECODER | {"num_hidden_layers": 1}
+    model = transformer("MixtralForCausalLM", "sdpa", **config, num_local_experts=4)
+    model.set_experts_implementation("eager")
+    fitted = snugfit.fit(model, "12MiB", outputs=("loss",))
+    with pytest.warns(UserWarning, match="unverified"):
+        fitted(input_ids=(ids := tokens(1, 701)), labels=ids, use_cache=False)
+    for _ in range(3):
+        ids, found = tokens(1, 701), []
+        for each, budget in ((model, None), (fitted, "12MiB")):
+            model.zero_grad()
+            with snugfit.watch(budget):
+                loss = each(input_ids=ids, labels=ids, use_cache=False).loss
+                loss.backward()
+            found.append([loss, *(weight.grad for weight in model.parameters())])
+        assert_close(*found, atol=1e-5, rtol=1e-3)
+    assert len(in_parts) == 1
