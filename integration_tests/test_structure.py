@@ -62,7 +62,7 @@ def test_every_field_of_a_training_step_is_declared():
     trace = Trace(Call(lambda x: model(x)[0].relu().sum(), [x], {}))
     nodes = (*trace.graph.nodes, *trace.facts.step.forward.nodes, *trace.facts.step.eager.nodes)
     declared = {name for cls in (NodeInfo, *NodeInfo.__subclasses__()) for name in cls.__annotations__}
-    assert {"tensor_meta", "origin", "outcomes"} <= {key for node in nodes for key in node.meta} <= declared
+    assert {"tensor_meta", "origin", "outcome"} <= {key for node in nodes for key in node.meta} <= declared
 
 
 def test_private_names_of_torch_stay_in_their_modules():

@@ -21,7 +21,7 @@ def block(size_bytes):
 
 
 def new_pages(size_bytes):
-    """Resident memory straight from the system. `malloc` may hand out pages that an earlier test left resident."""
+    """Memory straight from the system. `malloc` may hand out pages that an earlier test left resident."""
     pages = mmap.mmap(-1, size_bytes)
     pages[:: mmap.PAGESIZE] = b"x" * (size_bytes // mmap.PAGESIZE)
     return pages

@@ -38,7 +38,7 @@ from snugfit._run.net import Net
 from snugfit._run.parts import PartRunner
 from snugfit._run.retries import can_undo, undo_for
 from snugfit._sizes.conditions import CallValues, WrongGuess
-from snugfit._sizes.symbols import with_values
+from snugfit._sizes.symbols import scope_restorer, with_values
 from snugfit._torch_private import allow_writes_with_gradients, is_transformed, plain_dispatch
 
 _AFTER_OUT_OF_MEMORY, _OUT_OF_MEMORY_TRIES = 0.6, 5
@@ -89,11 +89,13 @@ class Fitter(Sealed):
 
     def _outermost(self, run: Callable[[Call, Ledger], Any], call: Call) -> Any:
         ledger, was_running = Ledger(), getattr(self._thread, "running", False)
+        restore_scope = scope_restorer()
         try:
             return _and_restore(run, call, ledger)
         except BaseException:
             # An interrupt may have cut any of these short.
             ledger.cuda.restore()
+            restore_scope()
             self._thread.running = was_running
             if not was_running:
                 self._lock.leave()
@@ -284,7 +286,7 @@ class Fitter(Sealed):
 def _run(call: Call, decision: _Decision, retry: bool) -> Any:
     """Raises `_Retry` or `WrongGuess` once all that it did has been taken back."""
     trace, peak, inputs, fitted, _, in_range = decision
-    forward, values = fitted and fitted.module.forward, None
+    forward, values = fitted.module.forward if fitted else None, None
     if in_range is not None:
         sizes = in_range.member.choice.sizes
         forward = forward or (None if sizes.is_sure else sizes.replay)

@@ -71,7 +71,8 @@ class PartRunner:
         if any(NodeInfo(node).statement not in (None, "grad mode") for node in graph.nodes):
             return _Part(graph)
         key = contents_of(graph), Settings.now(), tuple(NodeInfo(node).held_until for node in graph.nodes)
-        part = self._parts[key] = self._parts.pop(key, None) or _Part(graph)
+        part = self._parts[key] = self._parts.get(key) or _Part(graph)
+        self._parts.move_to_end(key)
         while len(self._parts) > 1 and sum(len(x.graph.nodes) for x in self._parts.values()) > _MOST_KEPT:
             self._parts.popitem(last=False)
         return part

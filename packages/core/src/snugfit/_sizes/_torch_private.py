@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
+import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
-from snugfit._sizes.conditions import late_names
-
 FUNCTIONS: Mapping[str, Any] = SYMPY_INTERP
 """The names that an expression's source may use, besides its symbols."""
 symbolic_kernels: Any = enable_python_dispatcher
 """Inside it, operators on the meta device run the Python kernels, which take symbols."""
+without_torch_function = torch._C.DisableTorchFunction
 
 
 class _Printer(PythonPrinter):
@@ -35,16 +35,17 @@ class Environment(ShapeEnv):
     def __init__(self, on_pin: Callable[[str], object], on_condition: Callable[[str], object]) -> None:
         """`on_pin` is told the name of a symbol as soon as it can have only one value."""
         super().__init__(duck_shape=False)
-        self._on_pin, self._named = on_pin, dict[Any, Any]()
+        self._on_pin, self._named, self._late = on_pin, dict[Any, Any](), set[Any]()
         self.guards = _Guards(lambda guard: on_condition(self.source_of(guard.expr)))
 
-    def new(self, name: str, value: Any, least: int | None) -> Any:
+    def new(self, name: str, value: Any, least: int | None, is_late: bool) -> Any:
         source, kind = ConstantSource(name), DimDynamic.DYNAMIC
         if least is None:
             symbol = self.create_unspecified_symbol(value, source, kind)
         else:
             symbol = self.create_symbol(value, source, kind, do_not_specialize_zero_one=least < 2)
         self._named[symbol] = sympy.Symbol(name, integer=isinstance(value, int) or None)
+        self._late.update([symbol] * is_late)
         return (self.create_symintnode if isinstance(value, int) else self.create_symfloatnode)(
             symbol, hint=value
         )
@@ -53,7 +54,7 @@ class Environment(ShapeEnv):
         """A symbol is never put in terms of a late one that is known only after it."""
         order = list(self._named)
         later = order[order.index(a) + 1 :] if a in self._named else ()
-        if any(each in tgt.free_symbols and late_names(self._named[each].name) for each in later):
+        if self._late.intersection(later, tgt.free_symbols):
             return
         if tgt.is_number and a in self._named:
             self._on_pin(self._named[a].name)

@@ -14,6 +14,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -106,7 +107,7 @@ class Symbols(Sealed):
 
     def new(self, name: str, value: int, least: int = 2) -> Any:
         self.assume(f"{name} >= {least}")
-        return self._added(name, value, self.environment.new(name, value, least))
+        return self._added(name, value, self.environment.new(name, value, least, name in self.bounds))
 
     def new_count(self, name: str, value: int, bound: int) -> Any:
         """A late symbol. A count of 0 or 1 makes another graph, so such a one is guessed to stay so."""
@@ -116,7 +117,7 @@ class Symbols(Sealed):
         return self.new(name, value) if value > 1 else self._added(name, value, value)
 
     def new_reading(self, name: str, value: float) -> Any:
-        return self._added(name, value, self.environment.new(name, value, None))
+        return self._added(name, value, self.environment.new(name, value, None, is_late=True))
 
     def _added(self, name: str, value: float, number: Any) -> Any:
         self.values[name], self.named[name] = value, self.from_torch(number)
@@ -129,7 +130,7 @@ class Symbols(Sealed):
     def followed(self) -> Iterator[None]:
         """Only inside it can a `Size` be computed with."""
         try:
-            with _in_scope(_Scope(self.values, self)):
+            with _InScope(_Scope(self.values, self)):
                 yield
         finally:
             self.locate = self.on_condition = str
@@ -140,7 +141,7 @@ class Symbols(Sealed):
             raise RuntimeError(f"A size is a symbol where its value is needed: {operands}.")
         key = function, *(id(each) if type(each) is Size else repr(each) for each in operands)
         if key not in self.memo:
-            with torch._C.DisableTorchFunction():
+            with self.torch.without_torch_function():
                 self.memo[key] = self.from_torch(function(*to_torch(operands)))
         return self.memo[key]
 
@@ -186,19 +187,27 @@ class Symbols(Sealed):
 _ON_SYMBOLS = {"max": torch.sym_max, "min": torch.sym_min}
 
 
-@contextmanager
-def _in_scope(scope: _Scope | None) -> Iterator[None]:
-    outer = _SCOPE.get()
-    try:
-        _SCOPE.set(scope)
-        yield
-    finally:
-        _SCOPE.set(outer)
+class _InScope:
+    """Not a generator: one that an interrupt cut off would put the outer scope back when it is collected."""
+
+    def __init__(self, scope: _Scope | None) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._outer = _SCOPE.get()
+        _SCOPE.set(self._scope)
+
+    def __exit__(self, *_: object) -> None:
+        _SCOPE.set(self._outer)
+
+
+def scope_restorer() -> Callable[[], object]:
+    return partial(_SCOPE.set, _SCOPE.get())
 
 
 def with_values(values: Values | None) -> AbstractContextManager[None]:
     """Inside it, a graph with symbols is analysed, or runs, at these sizes."""
-    return _in_scope(None if values is None else _Scope(values, None))
+    return _InScope(None if values is None else _Scope(values, None))
 
 
 def only_numbers() -> AbstractContextManager[None]:

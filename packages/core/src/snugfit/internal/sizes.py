@@ -1,6 +1,6 @@
 """Sizes as symbols."""
 
-from snugfit._graph.fitted import AtSizes, SymbolicGraph
+from snugfit._graph.fitted import SymbolicGraph
 from snugfit._graph.sized import Extent, Shapes, mapped, with_numbers
 from snugfit._sizes.arithmetic import (
     always_divides,
@@ -13,7 +13,7 @@ from snugfit._sizes.arithmetic import (
     lcm,
     strides_like,
 )
-from snugfit._sizes.conditions import COUNT, READING, CallValues, Conditions, Values, evaluated, late_names
+from snugfit._sizes.conditions import COUNT, READING, Conditions, Values, evaluated, late_names
 from snugfit._sizes.late import LEARNING, NONZERO, READ, UNIQUE
 from snugfit._sizes.symbols import (
     TORCH_NUMBERS,

@@ -112,7 +112,7 @@ class Guesses:
         recorder = self._recorder
         node, memory = recorder.locate(mask)
         if (known := self._selections.get(key := (node, len(memory.writes)))) is not None:
-            return recorder.again(known)
+            return recorder.again(known)  # type: ignore[no-any-return]
         found = recorder.record(NONZERO, (mask, *self._count(mask, torch.count_nonzero)), {})
         self._selections[key] = recorder.node_of(found)
         RecordInfo(self._selections[key]).unrepeatable = True
@@ -169,7 +169,7 @@ class Guesses:
         count = self._count(source, lambda values: len(function(values)))
         found = self._recorder.record(UNIQUE, (source, is_consecutive, *count), {})
         RecordInfo(self._recorder.node_of(found[0]).all_input_nodes[0]).unrepeatable = True
-        return found
+        return found  # type: ignore[no-any-return]
 
 
 def _is_late(tensor: Tensor) -> bool:
