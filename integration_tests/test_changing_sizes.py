@@ -1,6 +1,7 @@
 """Real models on inputs whose size changes at each call: eager's results, within the budget, on few plans."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -61,7 +62,6 @@ def test_each_size_matches_eager_within_the_budget(name, trains, device, plans):
     assert plans.count <= 2
 
 
-@pytest.mark.filterwarnings("ignore:The budget is unverified. what generate")
 @torch.no_grad()
 def test_generate_is_traced_a_few_times_over_prompts_and_a_growing_cache(device, plugin, plans):
     class Captures:
@@ -76,6 +76,7 @@ def test_generate_is_traced_a_few_times_over_prompts_and_a_growing_cache(device,
     model = transformer("LlamaForCausalLM", "eager", **DECODER).to(device).eval()
     budget, options = 6 << 20 if device == "cpu" else 40 << 20, {"max_new_tokens": 12, "do_sample": False}
     fitted, counts = snugfit.fit(model, budget), []
+    warnings.filterwarnings("ignore", "The budget is unverified: what generate")
     for length in (700, 600, 650, 555):
         ids = tokens(1, length * (1 if device == "cpu" else 3)).to(device)
         expected = model.generate(ids, **options)

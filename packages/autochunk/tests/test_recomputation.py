@@ -194,10 +194,11 @@ def test_an_index_is_kept_and_never_chosen_again():
     assert not re.search(r"aten\.(argmax|max.dim|topk|sort)", backward)
 
 
-def test_a_nearby_size_reuses_the_order(monkeypatch):
+def test_a_third_size_needs_no_search(monkeypatch):
     model, x = nn.Sequential(*(Layer(32) for _ in range(3))), torch.randn(2, 500, 32)
     fitted = snugfit.fit(model, budget := snugfit.estimate(model, (x,)).peak_bytes // 3)
     fitted.plan(x)
+    fitted.plan(x[:, :433].clone())
     monkeypatch.setattr(Chain, "__init__", lambda *_: pytest.fail("it searched again"))
     shorter = x[:, :471].clone()
     with snugfit.watch(budget):

@@ -129,6 +129,34 @@ def test_arithmetic_on_a_size_does_not_pin_it(wide, asked, name):
     assert len(asked.fits) == 2
 
 
+def assigned(y, n):
+    y[n // 2, 1:] = 5
+    return y
+
+
+INDICES = {
+    "the last row": lambda y, n: y[n - 1],
+    "from the end": lambda y, n: y[1 - n, None, :1],
+    "after an ellipsis": lambda y, n: y.T[None][..., n // 2],
+    "twice": lambda y, n: y[:, None, :1].expand(n, n, 1)[n - 2, ..., n // 3, :],
+    "beside a tensor": lambda y, n: y.T[torch.tensor([1, 0]), n - 1],
+    "an assignment": assigned,
+}
+
+
+@pytest.mark.parametrize("name", INDICES)
+def test_an_index_that_follows_a_size_does_not_pin_it(wide, asked, name):
+    check(lambda x: INDICES[name](wide(x), len(x)))
+    assert len(asked.fits) == 2
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+def test_an_index_that_leaves_its_tensor_raises_as_in_eager(wide):
+    fitted = check(lambda x: wide(x)[:600][len(x) // 2], (1009, 900, 1100))
+    with pytest.raises(IndexError, match="out of bounds"), torch.no_grad():
+        fitted(torch.randn(1200, 8))
+
+
 def test_the_plan_says_which_line_pinned_a_size(wide, asked, inference):
     def by_rows(x):
         return torch.stack([wide(x[at]) for at in range(x.shape[0])])
@@ -278,7 +306,7 @@ def test_a_small_batch_does_not_pay_for_the_largest_ones_recomputation():
 
     fitted = snugfit.fit(loss, 3 * BUDGET)
     large = [work(fitted, rows) for rows in (6000, 5500)][-1]
-    assert work(loss, 1000) < work(fitted, 1000) < 0.7 * large
+    assert work(loss, 1250) < work(fitted, 1250) < 0.7 * large
 
 
 def test_a_size_that_is_called_again_and_again_gets_a_plan_of_its_own(wide, inference, monkeypatch):

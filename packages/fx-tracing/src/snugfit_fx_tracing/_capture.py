@@ -6,11 +6,10 @@ import gc
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from itertools import compress, count
 from typing import Any
 
@@ -29,7 +28,7 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._comparison import first_difference
 from snugfit_fx_tracing._in_parts import run_in_parts
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
-from snugfit_fx_tracing._record.guesses import Guesses
+from snugfit_fx_tracing._record.guesses import Guesses, has_changed
 from snugfit_fx_tracing._record.questions import question_about, same_answer
 from snugfit_fx_tracing._record.recorder import Recorder, first_obstacle, gradient_state, is_ordinary
 from snugfit_fx_tracing._record.session import run_recorded
@@ -53,7 +52,7 @@ class RecordedCall:
         hidden: Mapping[int, torch.Tensor] | None = None,
         device: Any = None,
         sizes: Sequence[int] | None = None,
-        guessing: Callable[[Recorder], Guesses] | None = None,
+        guesses: Guesses | None = None,
     ) -> None:
         self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
         classes = {type(each) for each in call._containers}
@@ -61,19 +60,22 @@ class RecordedCall:
         self.gap: Gap | None = None
         self.error: Exception | None = None
         self._spent = self._single_use = False
+        self._replaced: Sequence[Any] = ()
         present = (t.device for t in (*call.tensors, *state.tensors) if not t.is_meta and _has_dimensions(t))
         self._device = device or next(present, CPU)
         names = state.names
         recorder = Recorder(lambda value: names.get(id(value)))
         if sizes is not None and (symbols := followed()):
-            symbols.locate, recorder.guesses = recorder.place, guessing(recorder) if guessing else None
+            symbols.locate, recorder.guesses = recorder.place, guesses
+        if guesses is not None:
+            guesses.start(recorder)
         outputs = self._trace(call, state, recorder, hidden or {}, sizes)
-        self.depends_on_data, self.answers = recorder.depends_on_data, list[Any]()
+        self.depends_on_data, self.answers = recorder.depends_on_data, (guesses or recorder).answers
         recorder.guesses = None
         self._settle_escapes(recorder, call)
         self._single_use |= self.gap is None and not state.is_repeatable
         self.blind_spots = state.blind_spots if self.gap is None else []
-        self._guard = state.guard()
+        self._guard = state.guard(self._replaced)
         tensors = [*call.tensors, *self._guard.tensors()]
         self._note_inputs(recorder, tensors)
         recorder.graph.output(tuple(outputs))
@@ -127,6 +129,7 @@ class RecordedCall:
         writer = TemplateWriter(output_index, given._containers, state.names)
         self._result, self._effects = writer.describe(result), Effects(undo, writer)
         self.stored = self._effects.stored(state.names, outputs_in(self._result))
+        self._replaced = self._effects.replaced(writer)
         self._single_use |= writer.shares_new_objects or undo.random_after is not None
         if cause := undo.gap or recorder.why_not_replayable() or first_obstacle(recorder.inputs.values()):
             self.gap = Gap(cause, "in the model", resumable=True)
@@ -232,20 +235,34 @@ class RecordedCall:
         self._effects.apply(reader)
         return reader.fill(self._result)
 
+    def reads_other_numbers(self, answers: Sequence[Any] | None, exact: Collection[int]) -> bool:
+        pairs = enumerate(zip(answers or (), self.answers, strict=False))
+        return any(has_changed(*pair) for at, pair in pairs if at not in exact)
+
     def with_symbols(
-        self, call: Call, sizes: Sequence[int], answers: Sequence[Any] | None
+        self, call: Call, sizes: Sequence[int], answers: Sequence[Any] | None, exact: set[int]
     ) -> RecordedCall | str:
         """The captured call again, with `sizes` for its numbers; or the reason why it cannot have symbols.
 
-        If it has a gap, what depends on data there becomes a symbol too.
+        What depends on data becomes a symbol too, if it is a gap or differs from an earlier call's `answers`.
+        The places of those that had better be guards after all are added to `exact`.
         """
         if self._single_use:
             return "its trace cannot be replayed"
-        guessing = partial(Guesses, symbols=followed(), answers=answers) if self.gap else None
+        symbols, guesses = followed(), None
+        if symbols and (self.gap or self.reads_other_numbers(answers, exact)):
+            guesses = Guesses(symbols, answers, exact)
+        found = self._with_symbols(call, sizes, guesses)
+        if symbols and guesses and isinstance(found, str):
+            pinned = guesses.loosened.keys() & symbols.pins
+            exact.update(guesses.loosened[name] for name in pinned or guesses.loosened)
+        return found
+
+    def _with_symbols(self, call: Call, sizes: Sequence[int], guesses: Guesses | None) -> RecordedCall | str:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They have been given, or will be.
             try:
-                other = RecordedCall(call, sizes=sizes, guessing=guessing)
+                other = RecordedCall(call, sizes=sizes, guesses=guesses)
             except (SnugfitError, NeedsValues) as error:
                 return str(error)
         if other.gap is not None:

@@ -8,7 +8,7 @@ from torch import fx
 
 from snugfit.internal.graphs import NodeInfo, place_of
 from snugfit.internal.operators import freeze, substitute
-from snugfit.internal.sizes import in_numbers
+from snugfit.internal.sizes import READ, in_numbers
 from snugfit.plugin import TensorMetadata
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ def _steps(graph: fx.Graph) -> Iterator[tuple[fx.Node, Hashable]]:
     numbers: dict[fx.Node, str] = {}
     shapes = {node: _shapes(node) for node in graph.nodes}
     count = 0
-    for node in graph.nodes:
+    for node in (each for each in graph.nodes if each.target is not READ):
         if node.target in _MAY_DO_NOTHING and shapes[node] == shapes[node.all_input_nodes[0]]:
             numbers[node] = numbers[node.all_input_nodes[0]]
             continue

@@ -4,7 +4,6 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -28,8 +27,8 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.state import tensors_in
 from snugfit_fx_tracing._record.autograd import real_autograd, spell_out_grad_mode
-from snugfit_fx_tracing._record.guesses import COUNTED
 from snugfit_fx_tracing._record.recorder import Recorder, gradient_state, is_ordinary
+from snugfit_fx_tracing._record.selections import COUNTED
 from snugfit_fx_tracing._record.session import run_recorded
 from snugfit_fx_tracing._traced import Traced, become, drop_disguises, traced_of, value_of, without_data
 
@@ -53,10 +52,6 @@ class _PartRecorder(Recorder):
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._unfinished: tuple[fx.Graph, Sequence[torch.Tensor], Sequence[Traced]] | None = None
         self._exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def answer(self, function: Any, args: Sequence[Any], kind: str | None = None) -> Any:
-        self.answers.append(super().answer(function, args, kind))
-        return deepcopy(self.answers[-1])
 
     def share_with_numpy(self, tensor: torch.Tensor) -> None:
         self._exposed.add(tensor.untyped_storage())

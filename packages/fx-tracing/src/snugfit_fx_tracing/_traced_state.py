@@ -8,7 +8,7 @@ import torch
 
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.frames import FrameWatch
-from snugfit_fx_tracing._guards.reach import Reach, items_of
+from snugfit_fx_tracing._guards.reach import Binding, Reach, items_of
 from snugfit_fx_tracing._guards.state import StateGuard, tensors_in
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._replay.effects import Undo
@@ -76,8 +76,8 @@ class TracedState:
                         self._stand_ins[id(value)] = stand_in(value)
                     table[key] = self._stand_ins[id(value)]
 
-    def guard(self) -> StateGuard:
+    def guard(self, replaced: Sequence[Binding]) -> StateGuard:
         self._dependencies.finish()
         for more in (self._watched, *self._dependencies.found()):
             self._own.include(more)
-        return StateGuard(self._own)
+        return StateGuard(self._own, replaced)

@@ -33,7 +33,6 @@ from snugfit_autochunk._run.step import StepPlan
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
-_KEYED_MASK = torch.ops.snugfit.keyed_mask.default
 _MOST_EXACT = 4
 _WIDE_RANGE = {torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
@@ -94,7 +93,9 @@ class StepPlans:
             self.expected = tuple(large) or self.expected
         joint, made = self._plan(self.expected, not saves)
         self._made[self.expected, not saves], self.is_random, self._saves = made, joint.is_random, saves
-        self.splits_dropout = any(node.target is _KEYED_MASK for node in joint.graph.nodes)
+        self.splits_dropout = any(
+            node.target is torch.ops.snugfit.keyed_mask.default for node in joint.graph.nodes
+        )
         # Another plan for the same call must draw the same numbers.
         self._forms = (joint.divided,) if joint.is_random else self._forms
         if saves:

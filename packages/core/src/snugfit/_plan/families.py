@@ -45,7 +45,9 @@ class _Family:
     notes: list[str] = field(default_factory=list)
     """Why the latest trace with symbols does not serve every size."""
     answers: Sequence[Any] | None = None
-    """What Python read from tensors when a call last ran in parts."""
+    """What Python read from tensors when a call was last traced whole, or ran in parts."""
+    exact: set[int] = field(default_factory=set)
+    """The places of the answers that a symbol cannot stand for."""
     guessed: WeakKeyDictionary[Capture, str] = field(default_factory=WeakKeyDictionary)
     """For a capture with a gap: the answers with which its call was last traced whole."""
     luck: Counter[RangeChooser] = field(default_factory=Counter)
@@ -75,7 +77,7 @@ class Families:
         """A trace that is wrong more often than right makes way for one with later answers."""
         family = self._families.get(_key(call)[0]) or _Family()
         family.luck[choice] = min(family.luck[choice] + (1 if was_right else -1), _MOST_LUCK)
-        if was_right:
+        if family.luck[choice] > 1:  # It has served a second call.
             family.backoff.note_use(choice, None)
         elif family.luck[choice] < -1:
             family.ranges = [each for each in family.ranges if each is not choice]
@@ -96,27 +98,36 @@ class Families:
         earlier = [each for each in family.seen if each != numbers]
         is_new = len(earlier) == len(family.seen)
         family.seen.extend([numbers] * is_new)
-        if capture.gap is None:
-            is_worth_it = is_new and bool(earlier)
-        else:
-            is_new = family.guessed.get(capture) != repr(family.answers)
-            is_worth_it = getattr(capture, "depends_on_data", False) and is_new
-        if not (
-            is_worth_it and hasattr(capture, "with_symbols") and can_vary(call) and family.backoff.is_due()
-        ):
+        if not hasattr(capture, "with_symbols"):  # It is a plugin's.
             return None
-        family.guessed[capture] = repr(family.answers)
-        sizes = _traced(call, capture, Varying.between(call, numbers, earlier), numbers, family.answers)
+        answers = family.answers
+        if not (_is_worth_symbols(family, capture, is_new and bool(earlier)) and can_vary(call)):
+            return None
+        if not family.backoff.is_due():
+            return None
+        family.guessed[capture] = repr(answers)
+        varying, exact = Varying.between(call, numbers, earlier), len(family.exact)
+        sizes = _traced(call, capture, varying, numbers, answers, family.exact)
+        if len(family.exact) > exact:
+            sizes = _traced(call, capture, varying, numbers, answers, family.exact)
         family.notes = _notes(sizes, capture)
         if isinstance(sizes, str) or not (sizes.free or sizes.has_late_symbols):
             family.backoff.note_made(None, numbers)
             return None
+        family.answers = sizes.capture.answers if capture.gap else family.answers
         choice = RangeChooser(sizes, self._chooser, list(filter(None, map(sizes.values_of, earlier))))
         family.backoff.note_made(choice, numbers)
         current = (each for each in family.ranges if each.sizes.capture.is_current())
         family.ranges = [choice, *current][:_MOST_RANGES]
         family.luck = Counter({each: family.luck[each] for each in family.ranges})
         return _member(choice, call, numbers)
+
+
+def _is_worth_symbols(family: _Family, capture: Any, has_new_sizes: bool) -> bool:
+    if capture.gap is not None:
+        return bool(capture.depends_on_data) and family.guessed.get(capture) != repr(family.answers)
+    earlier, family.answers = family.answers, capture.answers
+    return has_new_sizes or capture.reads_other_numbers(earlier, family.exact)
 
 
 def _notes(sizes: SizeRange | str, capture: Capture) -> list[str]:
@@ -126,7 +137,7 @@ def _notes(sizes: SizeRange | str, capture: Capture) -> list[str]:
     notes = [
         f"Each value of {name} is traced and planned apart: it is pinned {place}." for name, place in pins
     ]
-    return notes + [_GUESSES] * sizes.has_late_symbols
+    return notes + [_GUESSES] * bool(sizes.guesses)
 
 
 def _key(call: Call) -> tuple[Hashable, tuple[int, ...]]:
@@ -144,11 +155,16 @@ def _member(choice: RangeChooser, call: Call, numbers: tuple[int, ...]) -> Membe
 
 @interruptible
 def _traced(
-    call: Call, capture: Any, varying: Varying, numbers: tuple[int, ...], answers: Sequence[Any] | None
+    call: Call,
+    capture: Any,
+    varying: Varying,
+    numbers: tuple[int, ...],
+    answers: Sequence[Any] | None,
+    exact: set[int],
 ) -> SizeRange | str:
     symbols = Symbols()
     with unobserved(), symbols.followed():
         general = capture.with_symbols(
-            call, varying.sizes(symbols, varying.values_of(numbers) or {}), answers
+            call, varying.sizes(symbols, varying.values_of(numbers) or {}), answers, exact
         )
     return general if isinstance(general, str) else SizeRange(general, varying, symbols)

@@ -60,7 +60,7 @@ class RangeChooser:
         """None where the call needs a trace and a plan of its own."""
         with self._lock:
             extent = self.sizes.extent(values)
-            if self.sizes.has_late_symbols and not self._can_guess(call, values):
+            if self.sizes.guesses and not self._can_guess(call, values):
                 return None
             if served := None if self._chooser.always_plans else self._plainly(call, values, extent, ledger):
                 return served

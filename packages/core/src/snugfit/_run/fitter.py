@@ -226,7 +226,7 @@ class Fitter(Sealed):
         served = member.choice.choose(call, member.values, ledger)
         if failure := member.choice.failure:
             self._families.notes(call)[:] = [f"Each size is planned apart: {failure}."]
-        if served and member.choice.sizes.has_late_symbols and not can_undo(served.corner, member.inputs):
+        if served and member.choice.sizes.guesses and not can_undo(served.corner, member.inputs):
             return None
         return served and _InRange(member, served)
 
@@ -292,7 +292,7 @@ def _run(call: Call, decision: _Decision, retry: bool) -> Any:
         forward = forward or (None if sizes.is_sure else sizes.replay)
         values = CallValues(in_range.served.values)
         values.require([*sizes.guesses, *(fitted.at_sizes.guesses if fitted and fitted.at_sizes else ())])
-    is_guess = forward is not None and in_range is not None and sizes.has_late_symbols
+    is_guess = forward is not None and in_range is not None and bool(sizes.guesses)
     undo = undo_for(trace, inputs, in_python=forward is None) if retry or is_guess else None
     try:
         if forward is None or inputs is None:

@@ -2,9 +2,9 @@
 
 import pickle
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_
+from operator import attrgetter, is_, is_not
 from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -23,6 +23,7 @@ from snugfit_fx_tracing._guards.reach import (
     table_of,
     values_of,
 )
+from snugfit_fx_tracing._guards.replaced import by_contents
 
 _traits = attrgetter("shape", "dtype", "device", "requires_grad", "__class__")
 
@@ -99,7 +100,9 @@ class StateGuard:
     Tensors are read from their places on every call, so a replaced weight is simply used.
     """
 
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: Reach, replaced: Iterable[Binding] = ()) -> None:
+        """`replaced` hold containers that the call puts new ones in place of, and does no more with."""
+        reach, self._replaced = by_contents(reach, replaced)
         containers = [*reach.dicts, *reach.sequences]
         self._empty = [each for each in containers if _is_plain_and_empty(each)]
         dicts = [each for each in reach.dicts if not _is_plain_and_empty(each)]
@@ -137,11 +140,8 @@ class StateGuard:
             values = self._read_mixed()
         except ValueError:  # A closure's variable was deleted.
             return None
-        if not all(map(is_, self._read_others(values), self._others)):
-            # A list, as another thread could change a dict between two calls of a Python function.
-            others = list(self._read_others(values))
-            if not all(map(_is_equivalent, others, self._others)):
-                return None
+        if not (all(map(is_, self._read_others(values), self._others)) or self._are_equivalent(values)):
+            return None
         tensors = list(compress(values, self._is_tensor))
         try:
             unchanged = list(map(_traits, tensors)) == self._traits
@@ -149,6 +149,17 @@ class StateGuard:
         except (AttributeError, RuntimeError, TypeError):
             return None
         return tensors if unchanged and self._checksums() == self._sums else None
+
+    def _are_equivalent(self, mixed: list[Any]) -> bool:
+        # A list, as another thread could change a dict between two calls of a Python function.
+        others = list(self._read_others(mixed))
+        changed = compress(zip(others, self._others, strict=False), map(is_not, others, self._others))
+        return all(
+            sum(map(is_, others, repeat(now))) == 1
+            if id(before) in self._replaced
+            else _is_equal(now, before)
+            for now, before in changed
+        )
 
     def _read_mixed(self) -> list[Any]:
         return [*chain.from_iterable(self._mixed), *self._bindings.read()]
@@ -204,5 +215,5 @@ def _is_plain_and_empty(container: Any) -> bool:
     return type(container) is objects.base_of(type(container)) and not container
 
 
-def _is_equivalent(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and objects.is_scalar(type(a)) and repr(a) == repr(b))
+def _is_equal(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and objects.is_scalar(type(a)) and repr(a) == repr(b)

@@ -12,6 +12,7 @@ from snugfit.internal.calls import ThreadPatch
 from snugfit.internal.operators import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
+from snugfit_fx_tracing._record.integers import without_symbolic_indices
 from snugfit_fx_tracing._record.recorder import Recorder, why_not_ordinary
 from snugfit_fx_tracing._record.views import is_leaf, is_view, lazy_bits_of
 from snugfit_fx_tracing._traced import Untraceable, traced_of, value_of
@@ -30,7 +31,6 @@ _NEEDS_DATA = {
     _Tensor.as_strided: "as_strided reads a tensor's storage",
     torch.as_strided: "as_strided reads a tensor's storage",
     _Tensor.__repr__: "a tensor is printed",
-    _Tensor.__format__: "a tensor is printed",
     _Tensor.__reduce_ex__: "a tensor is pickled",
     _Tensor.__deepcopy__: "a tensor is deep-copied",
     _Tensor.apply_: "Python code reads the values of a tensor",
@@ -40,6 +40,7 @@ _NEEDS_DATA = {
     private.VERSION_OF: "a tensor's version is read",
 }
 _RUNS_BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_INDEXES = {_Tensor.__getitem__, _Tensor.__setitem__}
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, _Tensor.new_tensor: 1}
 # A model may ask these of a tensor subclass that it never computes with, such as its first parameter.
 _DESCRIBES = {
@@ -61,6 +62,7 @@ class Interceptor(TorchFunctionMode):
         self._recorder = recorder
         self._special: dict[Any, Callable[..., Any]] = {
             _Tensor.tolist: lambda tensor: recorder.answer(_Tensor.tolist, (tensor,), "list"),
+            _Tensor.__format__: self._format,
             _Tensor.register_hook: lambda tensor, hook: _autograd.record_tensor_hook(recorder, tensor, hook),
             _Tensor.retain_grad: lambda tensor: _autograd.record_retain_grad(recorder, tensor),
             _Tensor.requires_grad_: self._requires_grad,
@@ -92,6 +94,8 @@ class Interceptor(TorchFunctionMode):
             return recorder.interrupt(_NEEDS_DATA[func], func, args, kwargs)
         if func in _RUNS_BACKWARD:
             return recorder.backward(func, args, kwargs)
+        if func in _INDEXES:
+            args = (*without_symbolic_indices(*args[:2]), *args[2:])
         if func in _FROM_DATA and len(args) > _FROM_DATA[func]:
             args = self._with_numbers(args, _FROM_DATA[func])
         return func(*args, **kwargs)
@@ -108,6 +112,14 @@ class Interceptor(TorchFunctionMode):
                 return torch.tensor(values, dtype=dtype)
 
         return (*args[:at], substitute(args[at], torch.Tensor, known), *args[at + 1 :])
+
+    def _format(self, tensor: torch.Tensor, spec: str) -> Any:
+        """Models put a count into a message that they need only if a check fails."""
+        if tensor.ndim or type(tensor) is not torch.Tensor:
+            return self._recorder.interrupt(
+                _NEEDS_DATA[_Tensor.__repr__], _Tensor.__format__, (tensor, spec), {}
+            )
+        return format(self._recorder.answer(_Tensor.item, (tensor,), "item"), spec)
 
     def _set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool) -> None:
         """Torch never frees what a setter returns."""

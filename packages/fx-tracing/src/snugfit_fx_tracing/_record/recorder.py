@@ -4,6 +4,7 @@ import operator
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -28,9 +29,10 @@ from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import source_line
 from snugfit_fx_tracing._record.canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
-from snugfit_fx_tracing._record.guesses import DEPEND_ON_DATA, Guesses
+from snugfit_fx_tracing._record.guesses import READS_VALUES, WITH_ERROR_CODES, Guesses
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.questions import Question, foregone, question_about
+from snugfit_fx_tracing._record.selections import DEPEND_ON_DATA
 from snugfit_fx_tracing._record.views import history, lazy_bits_of
 from snugfit_fx_tracing._traced import (
     NeedsValues,
@@ -45,16 +47,13 @@ from snugfit_fx_tracing._traced import (
 aten = torch.ops.aten
 
 MOST_NODES = 100_000
-_READS_VALUES = {
+_KINDS_OF_READING = {
     **dict.fromkeys(operators("_local_scalar_dense.default item.default"), "item"),
     aten.is_nonzero.default: "bool",
     **dict.fromkeys(operators("allclose.default equal.default")),
 }
 _REPEATS = operators("repeat_interleave.Tensor repeat_interleave.self_Tensor")
-_FAILS_ON_VALUES = operators(
-    "inverse.default linalg_cholesky.default linalg_eigh.default linalg_inv.default "
-    "linalg_lu_factor.default linalg_solve.default"
-)
+_FAILS_ON_VALUES = {*WITH_ERROR_CODES, aten.linalg_eigh.default}
 _RESOLVES = {aten.resolve_conj.default: 0, aten.resolve_neg.default: 1}
 _ATTENTION = {aten.scaled_dot_product_attention.default, aten.softmax.int}
 
@@ -87,6 +86,8 @@ class Recorder:
         self.alive: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.hook_handles: weakref.WeakSet[Any] = weakref.WeakSet()
         self.guards: list[tuple[Question, Any]] = []
+        self.answers: list[Any] = []
+        """What Python has read from tensors."""
         self.constant_bytes = 0
         self._shared: list[tuple[torch.Tensor, int]] = []
         self.stopped_at: str | None = None
@@ -148,18 +149,25 @@ class Recorder:
 
     def answer(self, function: Any, args: Sequence[Any], kind: str | None = None) -> Any:
         """`function(*args)`, which reads the values of tensors: as an "item", a "bool" or a "list" of one."""
-        guesses, known = self.guesses, self.guesses and self.guesses.next_answer()
+        self.answers.append(found := self._answer(function, args, kind))
+        return deepcopy(found) if isinstance(found, list) else found
+
+    def _answer(self, function: Any, args: Sequence[Any], kind: str | None) -> Any:
+        guesses, earlier = self.guesses, self.guesses and self.guesses.next_answer()
         with self.outside():
             nodes = substitute(tuple(args), torch.Tensor, self.node_of)
             if (value := foregone(nodes)) is not None:
                 return function(value)
             if (question := question_about(function, nodes)) and self.can_ask(question):
-                self.guards.append((question, question.ask(self.values)))
-                return self.guards[-1][1]
-            if guesses and kind and (guess := guesses.reading(args[0], kind, known)) is not None:
+                found = question.ask(self.values)
+                if guesses and (guess := guesses.instead_of_guard(args[0], earlier, found)) is not None:
+                    return guess
+                self.guards.append((question, found))
+                return found
+            if guesses and kind and (guess := guesses.reading(args[0], kind, earlier)) is not None:
                 return guess
         self.depends_on_data |= kind is not None
-        return self.interrupt("Python code reads the values of a tensor", function, args, {})
+        return self.interrupt(READS_VALUES, function, args, {})
 
     def can_ask(self, question: Question | None) -> bool:
         return (
@@ -247,12 +255,16 @@ class Recorder:
     def _dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.is_aside or op.namespace == "profiler":
             return op(*args, **kwargs)
-        if op in _READS_VALUES:
-            return self.answer(lambda *tensors: op(*tensors, **kwargs), args, _READS_VALUES[op])
+        if op in _KINDS_OF_READING:
+            return self.answer(lambda *tensors: op(*tensors, **kwargs), args, _KINDS_OF_READING[op])
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             # Python can make or seed a generator unseen, so its draws cannot wait.
             return self.interrupt(f"{op} draws from a generator of its own", op, args, kwargs)
         if op in _FAILS_ON_VALUES:
+            if self.guesses and op in WITH_ERROR_CODES:
+                with private.without_torch_function():
+                    return self.guesses.succeeding(op, args, kwargs)
+            self.depends_on_data |= op in WITH_ERROR_CODES
             return self.interrupt(f"{op} may raise an error that the model catches", op, args, kwargs)
         if private.float32_precision() != self._precision:
             if not self.runs_as_it_goes:
@@ -291,7 +303,7 @@ class Recorder:
                 f"{error} {self.place()}. Move the model and its inputs to one device."
             ) from None
         except Exception as error:
-            cause = str(error).partition("\n")[0][:120]
+            cause = "it depends on data" if op in DEPEND_ON_DATA else str(error).partition("\n")[0][:120]
             self.depends_on_data |= op in DEPEND_ON_DATA
             return self.interrupt(f"the result of {op} cannot be predicted ({cause})", op, args, kwargs)
         tensors = list(instances((args, kwargs), torch.Tensor))

@@ -13,6 +13,7 @@ import numpy as np
 from snugfit.internal.calls import ThreadPatch, objects
 from snugfit.internal.sizes import followed, late_names
 from snugfit_fx_tracing._guards.reach import Binding, Reach
+from snugfit_fx_tracing._guards.replaced import KINDS
 from snugfit_fx_tracing._guards.state import Change, Snapshot
 from snugfit_fx_tracing._references import hides_a_symbol
 from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
@@ -76,9 +77,8 @@ class Undo:
         self, original: Any, logger: logging.Logger, level: int, text: Any, args: Any, **options: Any
     ) -> None:
         """With symbols. A number that was read for it has a value only as the call runs."""
-        if logger.name.partition(".")[0] == "torch":  # Its own, about the symbols.
-            original(logger, level, text, args, **options)
-        elif (symbols := followed()) and late_names(" ".join(symbols.named)):
+        is_torchs = logger.name.partition(".")[0] == "torch"  # It speaks of the symbols.
+        if not is_torchs and (symbols := followed()) and late_names(" ".join(symbols.named)):
             self.printed.append((logger.log, (level, text, *args), options))
 
 
@@ -98,6 +98,11 @@ class Effects:
             for at, new in undo.changes
             if not isinstance(at, Binding)
         ]
+
+    def replaced(self, writer: TemplateWriter) -> list[Binding]:
+        """Those that hold a container that the call drops, and has neither changed nor kept elsewhere."""
+        used = writer.kept | {id(at.owner) for at, _ in self._assignments}
+        return [at for at, _ in self._assignments if type(at.get()) in KINDS and id(at.get()) not in used]
 
     def stored(self, names: Mapping[int, str], returned: set[int]) -> dict[str, set[int]]:
         """The graph's outputs that the call stores and does not return, by the name of where they go."""

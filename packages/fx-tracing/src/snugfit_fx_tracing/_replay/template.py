@@ -51,6 +51,8 @@ class TemplateWriter:
     ) -> None:
         self._output_index, self._existing = output_index, existing
         self._done: dict[int, Any] = {id(value): _Argument(at) for at, value in enumerate(arguments)}
+        self.kept: set[int] = set()
+        """The ids of the objects from before the call that the templates refer to."""
         self.shares_new_objects = False
         """The call made a mutable object that cannot be made again, so two calls must not both get it."""
 
@@ -70,6 +72,7 @@ class TemplateWriter:
             if id(value) not in self._existing:
                 self.shares_new_objects |= isinstance(value, np.ndarray | bytearray | Iterator)
                 self.shares_new_objects |= hides_a_symbol(value, lambda x: id(x) in self._existing or None)
+            self.kept.add(id(value))
             return value
         new = self._done[id(value)] = _New(type(value))
         new.contents = self.describe_contents(objects.read(value))
