@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugfit_kernels import attention, attention_twin, attention_workspace
 from snugfit_kernels._attention.problem import Arguments, describe, signature_of
+from snugfit_kernels._attention.routes.cudnn import SetUps
 from snugfit_kernels._attention.routes.tiled import TritonRoute
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -146,6 +147,13 @@ def test_large_unmasked_calls_with_and_without_cudnn(maker, shape, backend):
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     assert peak <= result.nbytes + attention_workspace(*call[:5], "cuda")
     assert_as_accurate_as_eager(result, call)
+
+
+def test_cudnn_is_set_up_for_the_first_shapes_and_for_those_that_come_often():
+    set_ups = SetUps()
+    assert [set_ups.is_due(length, 1e12) for length in range(20)] == [True] * 8 + [False] * 12
+    often = [set_ups.is_due(99, 1e12) for _ in range(200)]
+    assert often == sorted(often) and often.count(False) == 159 and set_ups.is_due(3, 1e12)
 
 
 def test_rounding_does_not_build_up_over_many_keys(backend):

@@ -157,6 +157,24 @@ def test_an_unchanged_call_is_traced_and_planned_once(wide, asked):
     assert (asked.captures, len(asked.fits)) == (1, 1)
 
 
+def test_new_modules_leave_a_trace_current_once_torch_has_compiled_something(wide, asked, inference):
+    torch.compile(torch.nn.Tanh(), backend="eager")(torch.ones(2))
+    layers, x = torch.nn.ModuleList([wide, wide]), torch.randn(1009, 8)
+    fitted, others = snugfit.fit(lambda x: layers[:1][0](x), 1 << 20), []  # A slice makes a module.
+    for _ in range(3):
+        others.append(torch.nn.ReLU())
+        assert_close(fitted(x), wide(x))
+    assert asked.captures == 1
+
+
+def test_a_value_that_is_kept_on_one_of_torchs_classes_is_seen(wide, monkeypatch, inference):
+    monkeypatch.setattr(torch.nn.Linear, "gains", [2], raising=False)
+    fitted, x = snugfit.fit(lambda x: wide(x) * wide.up.gains[0], 1 << 20), torch.randn(1009, 8)
+    fitted(x)
+    torch.nn.Linear.gains[0] = 3
+    assert_close(fitted(x), wide(x) * 3)
+
+
 def test_a_registration_hook_that_goes_leaves_a_trace_current(wide):
     from snugfit._plan.traces import Trace
 

@@ -150,10 +150,9 @@ def test_an_index_that_follows_a_size_does_not_pin_it(wide, asked, name):
     assert len(asked.fits) == 2
 
 
-@pytest.mark.filterwarnings("ignore:The budget is unverified")
 def test_an_index_that_leaves_its_tensor_raises_as_in_eager(wide):
     fitted = check(lambda x: wide(x)[:600][len(x) // 2], (1009, 900, 1100))
-    with pytest.raises(IndexError, match="out of bounds"), torch.no_grad():
+    with pytest.raises(IndexError, match="out of bounds"), pytest.warns(match="unverified"), torch.no_grad():
         fitted(torch.randn(1200, 8))
 
 
@@ -306,7 +305,8 @@ def test_a_small_batch_does_not_pay_for_the_largest_ones_recomputation():
 
     fitted = snugfit.fit(loss, 3 * BUDGET)
     large = [work(fitted, rows) for rows in (6000, 5500)][-1]
-    assert work(loss, 1250) < work(fitted, 1250) < 0.7 * large
+    assert work(loss, 1000) == work(fitted, 1000) < 0.7 * large
+    assert "for start" in fitted.plan(torch.randn(1000, 64)).code
 
 
 def test_a_size_that_is_called_again_and_again_gets_a_plan_of_its_own(wide, inference, monkeypatch):

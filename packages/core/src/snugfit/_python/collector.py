@@ -4,6 +4,9 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# So many new objects soon set off a full collection. Its second belongs to planning, not to a later step.
+_MANY_OBJECTS = 150_000
+
 
 @contextmanager
 def without_collections() -> Iterator[None]:
@@ -15,3 +18,5 @@ def without_collections() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+    if collecting and gc.get_count()[0] > _MANY_OBJECTS:
+        gc.collect()

@@ -90,6 +90,7 @@ class Dependencies(Walk):
 
     def finish(self) -> None:
         """Adds what a trace does not change, and so need not be looked at while it runs."""
+        outside_torch = set(self._words)
         for code, table in self._torch_code:
             self._enter(code, table, Author.TORCH)
         for view in self.settings:
@@ -108,7 +109,9 @@ class Dependencies(Walk):
                 for name in vars(cls).keys() & self._words:
                     # Python's own tables, such as a dataclass's fields, are long and do not change.
                     is_table = name.startswith("__") and not callable(vars(cls)[name])
-                    self._bind_in_library(cls, name, 0 if is_table else _LIBRARY_DEPTH - 1)
+                    # Torch keeps books on its classes: once it has compiled, a table of all modules.
+                    is_torchs = cls.__module__.startswith("torch.") and name not in outside_torch
+                    self._bind_in_library(cls, name, 0 if is_table or is_torchs else _LIBRARY_DEPTH - 1)
 
     def _enter(self, code: types.CodeType, table: dict[str, Any], author: Author) -> None:
         self._ran.add(id(code))

@@ -45,36 +45,6 @@ def _length(original: Any, value: Any) -> Any:
     return value.shape[0] if traced and traced.metadata.shape else original(value)
 
 
-def without_symbolic_indices(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
-    """What gives the same as `tensor[index]`. Torch would pin the length in `x[:, length - 1]`."""
-    parts = list(index) if type(index) is tuple else [index]
-    if not any(type(each) is torch.SymInt for each in parts) or not all(map(_is_simple, parts)):
-        return tensor, index
-    taken = list(map(_dimensions_taken, parts))
-    taken = [
-        tensor.ndim - sum(taken) if each is ... else count for each, count in zip(parts, taken, strict=True)
-    ]
-    places = [(at, sum(taken[:at])) for at, each in enumerate(parts) if type(each) is torch.SymInt]
-    if min(taken) < 0 or sum(taken) > tensor.ndim:
-        return tensor, index
-    if not all(-tensor.shape[dim] <= parts[at] < tensor.shape[dim] for at, dim in places):
-        return tensor, index  # For torch's own error.
-    for at, dim in reversed(places):
-        tensor = tensor.select(dim, parts.pop(at))
-    return tensor, tuple(parts)
-
-
-def _is_simple(part: Any) -> bool:
-    """A list or an array may be a mask."""
-    return part is None or part is ... or isinstance(part, int | slice | torch.SymInt | torch.Tensor)
-
-
-def _dimensions_taken(part: Any) -> int:
-    if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
-        return part.ndim
-    return 0 if part is None or part is ... or type(part) is bool else 1
-
-
 def _caller() -> Author:
     """Of a handler, past any frames of the standard library."""
     frame = sys._getframe(3)

@@ -12,7 +12,7 @@ from snugfit.internal.calls import ThreadPatch
 from snugfit.internal.operators import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
-from snugfit_fx_tracing._record.integers import without_symbolic_indices
+from snugfit_fx_tracing._record.indices import selected_first
 from snugfit_fx_tracing._record.recorder import Recorder, why_not_ordinary
 from snugfit_fx_tracing._record.views import is_leaf, is_view, lazy_bits_of
 from snugfit_fx_tracing._traced import Untraceable, traced_of, value_of
@@ -95,7 +95,7 @@ class Interceptor(TorchFunctionMode):
         if func in _RUNS_BACKWARD:
             return recorder.backward(func, args, kwargs)
         if func in _INDEXES:
-            args = (*without_symbolic_indices(*args[:2]), *args[2:])
+            args = (*selected_first(*args[:2]), *args[2:])
         if func in _FROM_DATA and len(args) > _FROM_DATA[func]:
             args = self._with_numbers(args, _FROM_DATA[func])
         return func(*args, **kwargs)

@@ -111,7 +111,7 @@ class Selections:
         count = self._count(source, lambda values: len(function(values)))
         found = self._recorder.record(UNIQUE, (source, is_consecutive, *count), {})
         RecordInfo(self._recorder.node_of(found[0]).all_input_nodes[0]).unrepeatable = True
-        return found  # type: ignore[no-any-return]
+        return found
 
 
 def _is_late(tensor: Tensor) -> bool:
