@@ -10,6 +10,7 @@ import sys
 import time
 import warnings
 
+import numpy as np
 import torch
 import transformers as hf
 
@@ -116,7 +117,18 @@ def wan():
     return pipeline.transformer, video, lambda: (torch.randn(1, 16, 32), torch.randn(1, 16, 3, 16, 16))
 
 
-MODELS = {"Qwen2.5-VL": qwen, "LLaVA": llava, "ESMFold": esmfold, "Wan": wan}
+def with_numpy():
+    """No guess gets past this gap, so each call is recorded again."""
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, **HEADS))
+
+    def clipped(layer, arguments, hidden):
+        return hidden.clamp(max=float(np.quantile(hidden.detach().numpy(), 0.99)))
+
+    model.model.layers[1].register_forward_hook(clipped)
+    return model, lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss, lambda: (prompt(0),)
+
+
+MODELS = {"Qwen2.5-VL": qwen, "LLaVA": llava, "ESMFold": esmfold, "Wan": wan, "Llama with NumPy": with_numpy}
 
 
 def step(function, arguments):

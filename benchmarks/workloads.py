@@ -14,6 +14,16 @@ from torch.utils.checkpoint import checkpoint
 from snugfit_models import Evoformer
 
 Way = Callable[..., Any]
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+}
 
 
 @dataclass(frozen=True)
@@ -118,9 +128,7 @@ def _llama(length: int, trains: bool) -> Case:
         apply_liger_kernel_to_llama(model=twin)
         return partial(twin, skip_logits=True)
 
-    sizes = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
-    config = LlamaConfig(**sizes, **heads, max_position_embeddings=131072, tie_word_embeddings=True)
+    config = LlamaConfig(**LLAMA_1B)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train(trains)
         tokens = torch.randint(config.vocab_size, (1, length))

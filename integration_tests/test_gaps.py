@@ -415,3 +415,39 @@ def test_a_flop_counter_sees_the_parts():
             assert_close(function(x), model(x))
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
+
+
+FLOATS = {
+    "a divisor": lambda x, number: x / number,
+    "a limit": lambda x, number: x.clamp(-number / 2, number / 3),
+    "a power": lambda x, number: x.abs() ** (1 + number / 100),
+    "a temperature": lambda x, number: (x[:, None, :8] * number).softmax(-1).repeat(1, 4, 1).flatten(1),
+}
+
+
+@pytest.mark.parametrize("name", FLOATS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_parts_are_not_planned_again_for_each_float_that_python_gives_them(name, trains, plugin):
+    class Counting:
+        count = 0
+
+        @snugfit.plugin.hookimpl
+        def snugfit_fit_graph(self):
+            self.count += 1
+
+    plugin(plans := Counting())
+    model = Around(lambda x: FLOATS[name](x, float(x.detach().abs().numpy().max())))
+    function = (lambda x: model(x).square().mean()) if trains else model
+    fitted, counts = snugfit.fit(function, budget := (4 if trains else 2) * BUDGET), []
+    for scale in (1, 2, 0.1, 9):
+        x, found = torch.randn(4001, 32) * scale, []
+        for each in (function, fitted):
+            model.zero_grad()
+            with torch.set_grad_enabled(trains), snugfit.watch(budget if each is fitted else None):
+                result = each(x)
+                if trains:
+                    result.backward()
+            found.append([result, *(weight.grad for weight in model.parameters())])
+        assert_close(*found, atol=1e-5, rtol=1e-3)
+        counts.append(plans.count)
+    assert counts[1] == counts[-1] > 0

@@ -26,7 +26,7 @@ from snugfit.internal.sizes import followed, sizes_in, to_torch, with_numbers
 from snugfit.plugin import Call, Gap
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._comparison import first_difference
-from snugfit_fx_tracing._in_parts import run_in_parts
+from snugfit_fx_tracing._in_parts import KnownState, run_in_parts
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
 from snugfit_fx_tracing._record.guesses import Guesses, has_changed
 from snugfit_fx_tracing._record.questions import question_about, same_answer
@@ -77,6 +77,7 @@ class RecordedCall:
         self.blind_spots = state.blind_spots if self.gap is None else []
         self._guard = state.guard(self._replaced)
         tensors = [*call.tensors, *self._guard.tensors()]
+        self._names = self.gap and (names, [names.get(id(each)) for each in self._guard.tensors()])
         self._note_inputs(recorder, tensors)
         recorder.graph.output(tuple(outputs))
         spell_out_grad_mode(recorder.graph)
@@ -297,7 +298,16 @@ class RecordedCall:
 
     def run_in_parts(self, call: Call, run: RunPart) -> Any:
         self.answers = []
-        return run_in_parts(call, run, self.answers)
+        return run_in_parts(call, run, self.answers, self._known_state())
+
+    def _known_state(self) -> KnownState | None:
+        """While the guard holds, the model need not be walked again."""
+        if not self._names or (tensors := self._guard.check()) is None:
+            return None
+        named = {
+            id(each): name for each, name in zip(tensors, self._names[1], strict=True) if name is not None
+        }
+        return KnownState(self._names[0] | named, [each for each in tensors if id(each) in named])
 
 
 def _capture_backwards(graph: fx.Graph, device: torch.device) -> None:

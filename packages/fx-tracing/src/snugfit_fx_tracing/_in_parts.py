@@ -2,9 +2,9 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -33,6 +33,14 @@ from snugfit_fx_tracing._record.session import run_recorded
 from snugfit_fx_tracing._traced import Traced, become, drop_disguises, traced_of, value_of, without_data
 
 _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
+
+
+class KnownState(NamedTuple):
+    """The model's."""
+
+    names: Mapping[int, str]
+    """By id."""
+    tensors: list[torch.Tensor]
 
 
 class _PartRecorder(Recorder):
@@ -209,6 +217,11 @@ def _as_it_is(graph: fx.Graph, inputs: Sequence[torch.Tensor], held_bytes: int) 
     return fx.GraphModule(torch.nn.Module(), graph, "Part").forward(*inputs)  # type: ignore[no-any-return]
 
 
+def _walked(roots: Sequence[Any]) -> KnownState:
+    state = Dependencies(roots)
+    return KnownState(state.names, tensors_in(state.found()[0]))
+
+
 @interruptible
 def _recorded_and_computed(recorder: _PartRecorder, call: Call) -> Any:
     with unobserved():
@@ -218,13 +231,14 @@ def _recorded_and_computed(recorder: _PartRecorder, call: Call) -> Any:
     return result
 
 
-def run_in_parts(call: Call, run: RunPart, answers: list[Any]) -> Any:
+def run_in_parts(call: Call, run: RunPart, answers: list[Any], known: KnownState | None) -> Any:
     """What Python reads from tensors is added to `answers`."""
     roots = [inspect.unwrap(call.function), call.function, *call._foreign]
-    state = Dependencies(roots)
-    names, weights = state.names, filter(is_ordinary, tensors_in(state.found()[0]))
-    recorder = _PartRecorder(lambda value: names.get(id(value)), run, list(weights), answers)
-    del state, weights  # They would keep alive what the call replaces.
+    names, tensors = known or _walked(roots)
+    recorder = _PartRecorder(
+        lambda value: names.get(id(value)), run, [*filter(is_ordinary, tensors)], answers
+    )
+    tensors.clear()  # They would keep alive what the call replaces.
     try:
         return _recorded_and_computed(recorder, call)
     except (KeyboardInterrupt, SystemExit):

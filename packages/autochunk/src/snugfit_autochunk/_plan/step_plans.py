@@ -101,7 +101,7 @@ class StepPlans:
         if saves:
             return made
         self._made[(), False] = forward = self._plan((), False)[1]
-        return _Made(made.plan.after(forward.plan), None)
+        return _Made(made.plan.after(forward.plan), forward.sized)  # Such a part has symbols only for floats.
 
     def curve(self, budget: int) -> Iterator[tuple[int, float]]:
         """By the figures of the chain, with no graph built. It has only the form that draws as eager does."""

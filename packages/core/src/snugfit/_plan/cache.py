@@ -2,7 +2,8 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any
 
 from torch import fx
@@ -12,7 +13,7 @@ from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._operators.values import freeze, substitute
 from snugfit._plan.hooks import fit_graph
-from snugfit._plan.traces import Analysed, callee_of
+from snugfit._plan.traces import Analysed, Trace, callee_of
 from snugfit._python.interrupts import interruptible
 
 _MOST_PLANS = 32
@@ -26,9 +27,9 @@ class PlanCache:
 
     def get(self, source: Analysed, budget: int | None, saves_nothing: bool = False) -> FittedGraph:
         """Raises `BudgetError`."""
-        if source.symbolic is not None:  # Its trace keeps it.
+        if source.symbolic is not None and isinstance(source, Trace):  # That keeps it.
             return self._fit(source, budget, saves_nothing)
-        key = (_contents(source), budget, saves_nothing)
+        key = (_contents(source), source.symbolic and tuple(source.symbolic.values), budget, saves_nothing)
         with self._lock:
             if key not in self._made:
                 fitted = self._fit(source, budget, saves_nothing)
@@ -51,7 +52,7 @@ def _contents(source: Analysed) -> Hashable:
     return contents_of(source.graph), tuple(k.cost.temporary_bytes for k in source.facts.nodes.values())
 
 
-def contents_of(graph: fx.Graph) -> Hashable:
+def contents_of(graph: fx.Graph, args_of: Callable[[fx.Node], Any] = attrgetter("args")) -> Hashable:
     """Equal for graphs that compute the same."""
     position, differentiable = (
         {node: f"%{at}" for at, node in enumerate(graph.nodes)},
@@ -63,7 +64,7 @@ def contents_of(graph: fx.Graph) -> Hashable:
         if node.op == "placeholder":
             gradient = differentiable and (info.requires_grad, info.is_leaf, info.has_gradient)
             return info.tensor_meta, info.lazy_bits, gradient
-        arguments = substitute((node.args, node.kwargs), fx.Node, position.__getitem__)
+        arguments = substitute((args_of(node), node.kwargs), fx.Node, position.__getitem__)
         return callee_of(node), freeze(arguments), differentiable and info.grad_enabled
 
     return tuple(map(describe, graph.nodes))

@@ -1,78 +1,75 @@
-"""Runs a call that has a gap, one graph at a time. A graph that comes again is not analysed again."""
+"""Runs a call that has a gap, one graph at a time."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from snugfit._call.call import Call
+from snugfit._errors import BudgetError
 from snugfit._graph.fitted import FittedGraph
-from snugfit._graph.nodes import NodeInfo
-from snugfit._hardware.settings import Settings
-from snugfit._plan.cache import contents_of
 from snugfit._plan.choice import Chooser
 from snugfit._plan.ledger import Ledger
-from snugfit._plan.traces import Analysed, Trace
+from snugfit._plan.parts import Subgraph, Subgraphs, numbers_in, runnable
+from snugfit._plan.traces import Trace
+from snugfit._python.interrupts import interrupt_behind
 from snugfit._run.net import Net
+from snugfit._sizes.conditions import CallValues, Values
+from snugfit._sizes.symbols import with_values
 from snugfit._torch_private import plain_dispatch
-
-# In nodes, which take about 3 KB each with their facts.
-_MOST_KEPT = 20_000
-
-
-class _Part(Analysed):
-    @cached_property
-    def as_it_is(self) -> Callable[..., Any]:
-        return _runnable(self.graph)
-
-
-def _runnable(graph: fx.Graph) -> Callable[..., Any]:
-    return fx.GraphModule(torch.nn.Module(), graph, "Part").forward
 
 
 class PartRunner:
     """One thread at a time may use it."""
 
     def __init__(self, chooser: Chooser, net: Net) -> None:
-        self._chooser, self._net, self._parts = chooser, net, OrderedDict[Hashable, _Part]()
+        self._chooser, self._net, self._parts = chooser, net, Subgraphs()
 
     def run(self, call: Call, trace: Trace, ledger: Ledger) -> Any:
         before, seen, saved = ledger.held_bytes, [0], 0
 
-        def choose(
-            graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int
-        ) -> tuple[_Part, FittedGraph | None]:
+        def prepare(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Callable[..., Any]:
             nonlocal saved
-            part, ledger.held_bytes = self._analysed(graph), before + held
+            part, ledger.held_bytes = self._parts.like(graph), before + held
             seen.append(held + saved + part.peak_bytes)
             saved += part.facts.step.saved_bytes if part.facts.step else 0
-            fitted = self._chooser.for_part(part, ledger)
+            fitted, values = self._planned(part, graph, ledger)
             fitted = None if part.writes_into_shared_memory(inputs) else fitted
             ledger.note((fitted or part).peak_bytes)
             self._chooser.before_running(part, seen[-1], ledger)
-            return part, fitted
+            forward = part.as_it_is if fitted is None else plain_dispatch()(fitted.module.forward)
+            return partial(_with_values, forward, values)
 
         def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Any:
-            part, fitted = self._net.attempt(partial(choose, graph, inputs, held)) or (None, None)
-            if fitted is None:
-                return (part.as_it_is if part else _runnable(graph))(*inputs)
-            with plain_dispatch():
-                return fitted.module.forward(*inputs)
+            return (self._net.attempt(partial(prepare, graph, inputs, held)) or runnable(graph))(*inputs)
 
         result = trace.capture.run_in_parts(call, run_part)
         trace.seen_peak = max(seen)
         return result
 
-    def _analysed(self, graph: fx.Graph) -> _Part:
-        # A hook is new in each call, and it or a custom `Function` may hold that call's data.
-        if any(NodeInfo(node).statement not in (None, "grad mode") for node in graph.nodes):
-            return _Part(graph)
-        key = contents_of(graph), Settings.now(), tuple(NodeInfo(node).held_until for node in graph.nodes)
-        part = self._parts[key] = self._parts.get(key) or _Part(graph)
-        self._parts.move_to_end(key)
-        while len(self._parts) > 1 and sum(len(x.graph.nodes) for x in self._parts.values()) > _MOST_KEPT:
-            self._parts.popitem(last=False)
-        return part
+    def _planned(
+        self, part: Subgraph, graph: fx.Graph, ledger: Ledger
+    ) -> tuple[FittedGraph | None, Values | None]:
+        """`part` is like `graph`. With the values to run at, if it has symbols."""
+        if part.symbolic is None:
+            return self._chooser.for_part(part, ledger), None
+        values, handled = numbers_in(graph), sys.exception()
+        try:
+            if part.takes_symbols:
+                if (fitted := self._chooser.for_part(part, ledger)) is None:
+                    return None, values
+                if bound := fitted.at_sizes and fitted.at_sizes.bound(values):
+                    return fitted, {**values, **bound[0]}
+        except Exception as error:
+            if isinstance(error, Warning) or interrupt_behind(error, handled):
+                raise
+            part.takes_symbols = isinstance(error, BudgetError)
+        return self._chooser.for_part(Subgraph(graph), ledger), values
+
+
+def _with_values(forward: Callable[..., Any], values: Values | None, *inputs: torch.Tensor) -> Any:
+    with with_values(None if values is None else CallValues(values)):
+        return forward(*inputs)

@@ -106,6 +106,8 @@ class Symbols(Sealed):
         self.on_condition(source)
 
     def new(self, name: str, value: int, least: int = 2) -> Any:
+        if isinstance(value, float):
+            return self._added(name, value, self.environment.new(name, value, None, is_late=False))
         self.assume(f"{name} >= {least}")
         return self._added(name, value, self.environment.new(name, value, least, name in self.bounds))
 
