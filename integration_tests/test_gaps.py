@@ -451,3 +451,19 @@ def test_parts_are_not_planned_again_for_each_float_that_python_gives_them(name,
         assert_close(*found, atol=1e-5, rtol=1e-3)
         counts.append(plans.count)
     assert counts[1] == counts[-1] > 0
+
+
+@pytest.mark.parametrize("mib", [9, 10, 11])
+def test_what_parts_keep_of_the_tensors_that_they_write_into_is_counted(mib):
+    layers = nn.ModuleList(wide() for _ in range(6))
+
+    def loss(x):
+        total = layers[0](x)
+        for layer in layers[1:]:
+            total.sum().detach().numpy()
+            total += layer(x)
+        return total.square().mean()
+
+    fitted, x = snugfit.fit(loss, mib << 20), torch.randn(4001, 32)
+    with torch.enable_grad(), snugfit.watch(mib << 20):
+        fitted(x).backward()

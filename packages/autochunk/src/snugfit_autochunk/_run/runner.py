@@ -166,6 +166,8 @@ class _Call:
         # A checkpoint around the call would run all of it again as soon as a custom backward read a tensor.
         with with_values(self._plan.values):
             results = without_saved_tensor_hooks(self._code.__next__)
+        if not self._roots:  # It will not go on, and its frame holds the results.
+            self._code = None
         self._results = [(results[at], version_of(results[at])) for at in self._plan.results_read_later]
         tensors = {at: self._inputs[at] for at in self._runner.checked}
         self._checksums = Checksums(tensors | {~at: results[at] for at in self._plan.results_read_later})

@@ -18,6 +18,7 @@ from snugfit._hardware.devices import CPU
 from snugfit._memory.timeline import Timeline, Use
 from snugfit._operators.values import instances
 from snugfit._plan.hooks import analyse, capture_of
+from snugfit._python.collector import without_collections
 from snugfit._python.interrupts import interruptible
 from snugfit._text.sizes import format_size
 from snugfit._torch_private import storage_id, unobserved
@@ -36,7 +37,7 @@ class Analysed:
     @interruptible
     def __init__(self, graph: fx.Graph, device: torch.device | None = None) -> None:
         self.graph, self.device = (graph, main_device(graph)) if device is None else retargeted(graph, device)
-        with unobserved():
+        with unobserved(), without_collections():
             self.facts = analyse(self.graph, self.device)
         self.peak_bytes: int = self.facts.peak_bytes
         self.seconds = (self.facts.step.eager if self.facts.step else self.facts).seconds

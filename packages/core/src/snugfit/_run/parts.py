@@ -38,6 +38,8 @@ class PartRunner:
             saved += part.facts.step.saved_bytes if part.facts.step else 0
             fitted, values = self._planned(part, graph, ledger)
             fitted = None if part.writes_into_shared_memory(inputs) else fitted
+            if fitted and part.facts.step:  # It keeps a copy of what it writes into, to run again from.
+                ledger.saved_bytes += sum(inputs[at].nbytes for at in part.written_inputs)
             ledger.note((fitted or part).peak_bytes)
             self._chooser.before_running(part, seen[-1], ledger)
             forward = part.as_it_is if fitted is None else plain_dispatch()(fitted.module.forward)
