@@ -46,6 +46,10 @@ def loss_of(model, ids, **options):
     return model(input_ids=ids, labels=ids, use_cache=False, **options).loss
 
 
+def step(loss, ids):
+    loss(ids).backward()
+
+
 def lengths():
     """Fine-tuning on 16 batches, each of another length."""
     model = llama(**(LLAMA_1B if ON_GPU else SMALL | {"num_attention_heads": 4})).train()
@@ -54,24 +58,26 @@ def lengths():
     batches = [torch.randint(model.config.vocab_size, (1, count), device=DEVICE) for count in counts]
     loss_of(model, batches[0][:, :8]).backward()  # The gradients exist from here on.
 
-    def row(name, loss):
-        times = [seconds_of(lambda ids=ids: loss(ids).backward()) for ids in batches]
-        with snugfit.watch(device=DEVICE) as usage:
-            loss(max(batches, key=torch.numel)).backward()
-        steps = f"{statistics.mean(times[4:]) * 1e3:,.0f} | {sum(times[:4]):.1f}"
-        print(f"| {name} | {steps} | {usage.peak_bytes / MIB:,.0f} |", flush=True)
+    def rows(ways):
+        """In turns, so that other work on the machine slows all alike."""
+        steps = [[seconds_of(partial(step, loss, ids)) for loss in ways.values()] for ids in batches]
+        for (name, loss), times in zip(ways.items(), zip(*steps, strict=True), strict=True):
+            with snugfit.watch(device=DEVICE) as usage:
+                step(loss, max(batches, key=torch.numel))
+            figures = f"{statistics.mean(times[4:]) * 1e3:,.0f} | {sum(times[:4]):.1f}"
+            print(f"| {name} | {figures} | {usage.peak_bytes / MIB:,.0f} |", flush=True)
 
-    print("| Way | ms a step, from the fifth | the first four, s | MiB |\n|---|--:|--:|--:|")
-    row("eager", partial(loss_of, model))
-    row(f"**snugfit, {budget:,} MiB**", snugfit.fit(partial(loss_of, model), budget * MIB))
     twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
     twin.gradient_checkpointing_enable()
-    row("checkpointing", partial(loss_of, twin))
+    plain, checkpointed = partial(loss_of, model), partial(loss_of, twin)
+    fitted = snugfit.fit(plain, budget * MIB)
+    print("| Way | ms a step, from the fifth | the first four, s | MiB |\n|---|--:|--:|--:|")
+    rows({"eager": plain, "checkpointing": checkpointed, f"**snugfit, {budget:,} MiB**": fitted})
     with suppress(ImportError):  # Last, as it patches transformers.
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama(model=twin)
-        row("Liger + checkpointing", partial(loss_of, twin, skip_logits=True))
+        rows({"Liger + checkpointing": partial(checkpointed, skip_logits=True)})
 
 
 @torch.no_grad()
@@ -104,7 +110,7 @@ def memory():
     fitted = snugfit.fit(partial(loss_of, model), (4 if ON_GPU else 2) * MIB)
     for done, count in enumerate(random.Random(0).sample(range(100, 2100), 2000), 1):
         fitted(torch.randint(503, (1, count), device=DEVICE))
-        if done in (1, 10, 100, 500, 1000, 2000):
+        if done in (1, 10, 100, 500, 1000, 1500, 2000):
             gc.collect()
             print(f"After {done:,} lengths: {psutil.Process().memory_info().rss / MIB:,.0f} MiB", flush=True)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ _RATIO, _PROBE_RATIO = 1.3, 6
 _VIEW_SECONDS = 1.5e-6
 
 
-@cache
+@lru_cache(maxsize=1 << 10)
 def chunk_sizes(extent: int) -> NDArray[np.int64]:
     """From small to large. They do not depend on the budget, so a tighter one never picks a larger plan.
 
@@ -181,7 +181,7 @@ class _Meter:
         return found.output
 
 
-@cache
+@lru_cache(maxsize=1 << 10)
 def _probe_points(extent: int) -> list[int]:
     sizes = chunk_sizes(extent).tolist()
     points = [sizes[-1]]

@@ -49,7 +49,7 @@ def infer(call: OpCall) -> Inferred:
     return _infer(call, settings, backend)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 14)
 def _infer(call: OpCall, settings: Settings | torch.dtype, backend: str | None) -> Inferred:
     """The settings are arguments so that the cache tells them apart."""
     device = output_device(call)

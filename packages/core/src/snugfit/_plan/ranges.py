@@ -1,10 +1,11 @@
 """A trace with symbols, and the sizes at which it has been analysed."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
+import torch
 from torch import fx
 
 from snugfit._call.call import Call
@@ -24,6 +25,7 @@ from snugfit._torch_private import unobserved
 _WINDOW, _CANDIDATES = 256, 24
 _ROUNDED_UP, _SMALL_COUNT = 1.25, 3
 _MOST_GROWTH, _HALVINGS = 1024.0, 16
+_MOST_PRICED = 4096
 
 
 class Corner(Trace):
@@ -54,6 +56,7 @@ class SizeRange:
         """Whatever the data, the plain call does no more than the trace."""
         self._shapes = Shapes(NodeInfo(node).tensor_meta for node in capture.graph.nodes)
         self._uneven: list[fx.Graph] | None = None
+        self._uneven_at = lru_cache(_MOST_PRICED)(self._priced)
 
     def _is_harmless(self, guess: str, values: Values) -> bool:
         """As those that operators make are: it holds for all but the very smallest counts."""
@@ -92,8 +95,11 @@ class SizeRange:
             pairs = zip(self.capture.graph.nodes, corner.facts.nodes.values(), strict=True)
             nodes = {_kind(node): node for node, known in pairs if known.cost.is_uneven}
             self._uneven = list(map(_alone, nodes.values()))
-        with with_values(values), unobserved():
-            found = [analyse(with_numbers(each), corner.device) for each in self._uneven]
+        return self._uneven_at(tuple(values.items()), corner.device)
+
+    def _priced(self, values: Iterable[tuple[str, int]], device: torch.device) -> int:
+        with with_values(dict(values)), unobserved():
+            found = [analyse(with_numbers(each), device) for each in self._uneven or ()]
         passes = ((facts.step.eager if facts.step else facts).nodes.values() for facts in found)
         return max((known.cost.temporary_bytes for each in passes for known in each), default=0)
 

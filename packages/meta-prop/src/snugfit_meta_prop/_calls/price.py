@@ -68,7 +68,7 @@ def _declared(call: OpCall) -> Cost | None:
     )
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 14)
 def _from_tables(settings: Settings, call: OpCall) -> Cost:
     if not is_foreign(call.op) and (cost := _declared(call)) is not None:
         return cost
