@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 def _last(source: Tensor, per_sample: bool) -> bool:
     """Whether to work with the channels last. Samples become further channels only with them first."""
-    return lies_channels_last(source) and not (per_sample and len(source) > 1)
+    return lies_channels_last(source) and not (per_sample and source.shape[0] > 1)
 
 
 def _as_batch(tensor: Tensor, last: bool, per_sample: bool) -> Tensor:
@@ -148,7 +148,7 @@ define(
 )
 define(
     "norm_input_gradient(Tensor gradient, Tensor source, Tensor variance, Tensor mean, Tensor? weight, "
-    "Tensor dots, Tensor sums, int count, float eps) -> Tensor",
+    "Tensor dots, Tensor sums, SymInt count, float eps) -> Tensor",
     _input_gradient,
     lambda gradient, source, variance, mean, *_: _like_source(source, mean),
 )

@@ -188,13 +188,13 @@ define(
     lambda gradient, source, *_: _empty(source, source.shape),
 )
 define(
-    "avg_pool_gradient(Tensor gradient, int[] spare, int[] kernel_size, int[] stride, int[] padding, "
+    "avg_pool_gradient(Tensor gradient, SymInt[] spare, int[] kernel_size, int[] stride, int[] padding, "
     "bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor",
     _avg_pool_gradient,
     lambda gradient, spare, kernel_size, stride, *_: _unpooled(gradient, spare, stride),
 )
 define(
-    "pad_gradient(Tensor gradient, int[] pad, bool reflect) -> Tensor",
+    "pad_gradient(Tensor gradient, SymInt[] pad, bool reflect) -> Tensor",
     _pad_gradient,
     lambda gradient, pad, reflect: _unpadded(gradient, pad),
 )

@@ -248,8 +248,6 @@ class RecordedCall:
         What depends on data becomes a symbol too, if it is a gap or differs from an earlier call's `answers`.
         The places of those that had better be guards after all are added to `exact`.
         """
-        if self._single_use:
-            return "its trace cannot be replayed"
         symbols, guesses = followed(), None
         if symbols and (self.gap or self.reads_other_numbers(answers, exact)):
             guesses = Guesses(symbols, answers, exact)
@@ -269,7 +267,9 @@ class RecordedCall:
         if other.gap is not None:
             return str(other.gap)
         if other._single_use:
-            return "the call keeps a size where it cannot be replaced"
+            return (
+                "its trace cannot be replayed, as it changes a library's state or keeps a size out of reach"
+            )
         place = None if self.gap else first_difference(self.graph, other.graph)
         return other if place is None else f"the model tells a symbol from an integer {place}"
 

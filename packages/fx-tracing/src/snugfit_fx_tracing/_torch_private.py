@@ -268,6 +268,8 @@ def computes_with_symbols(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.fx.experimental.sym_node"
 
 
+OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+"""They fill caches of their own as they are used."""
 GETTERS = {
     each
     for name, each in vars(torch._C).items()

@@ -36,7 +36,11 @@ class Loop:
     def samples(self) -> Counter[int]:
         """Starts that between them show every shape of piece, each with the number of trips like it."""
         starts = self.starts
-        special = {starts[0], starts[-1], *([starts[-2]] if self.halo and len(starts) > 1 else ())}
+        special = {
+            starts[0],
+            starts[-1],
+            *([starts[-2]] if in_numbers(self.halo) and len(starts) > 1 else ()),
+        }
         usual = [start for start in (*starts[1:2], *starts[-2:-1]) if start not in special]
         found = Counter(special)
         for start in usual[-1:]:
@@ -57,7 +61,9 @@ class Loop:
             sum(getattr(facts, name) * count for facts, count in trips) for name in ("flops", "seconds")
         )
         # With a halo, a last piece may be too short for its window.
-        is_uneven = bool(self.halo) or any(known.cost.is_uneven for known in trips[0][0].nodes.values())
+        is_uneven = bool(in_numbers(self.halo)) or any(
+            known.cost.is_uneven for known in trips[0][0].nodes.values()
+        )
         return Cost(flops, max(facts.peak_bytes for facts, _ in trips), seconds, is_uneven=is_uneven)
 
 

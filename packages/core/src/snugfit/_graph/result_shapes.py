@@ -57,10 +57,23 @@ def _recurrent(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
     return [(*source[:2], known[0].shape[2]), *states]
 
 
+def _upsample_backward(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
+    _same(call.inputs[0].shape, (*call["input_size"][:2], *call["output_size"]))
+    return [tuple(call["input_size"])]
+
+
+_UPSAMPLINGS = (
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d "
+    "upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
+    "_upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
 _RULES: dict[Any, Callable[[OpCall, Sequence[TensorMetadata]], list[Shape] | None]] = {
     **dict.fromkeys(
         operators("cross_entropy_loss.default nll_loss.default nll_loss_nd.default nll_loss_forward.default"),
         _class_loss,
+    ),
+    **dict.fromkeys(
+        operators(" ".join(f"{x}_backward.default" for x in _UPSAMPLINGS.split())), _upsample_backward
     ),
     **dict.fromkeys(operators("max_pool1d.default"), _max_pool1d),
     **dict.fromkeys(operators("lstm.input gru.input rnn_tanh.input rnn_relu.input"), _recurrent),

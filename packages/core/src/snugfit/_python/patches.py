@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -80,9 +81,10 @@ def restore_handlers(handlers: Mapping[ThreadPatch, Handler | None]) -> None:
 
 
 def patched_names() -> set[tuple[int, str]]:
-    """The id of each owner, with the attribute that comes and goes."""
+    """The id of each owner, and of a module's dict, with the attribute that comes and goes."""
     with _LOCK:
-        return {(id(patch._owner), patch._name) for patch in _ALL}
+        modules = [patch for patch in _ALL if isinstance(patch._owner, ModuleType)]
+        return {(id(x._owner), x._name) for x in _ALL} | {(id(vars(x._owner)), x._name) for x in modules}
 
 
 MODULE_CALLS = ThreadPatch(torch.nn.Module, "_call_impl")

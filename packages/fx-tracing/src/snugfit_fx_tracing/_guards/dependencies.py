@@ -32,6 +32,8 @@ from snugfit_fx_tracing._provenance import Author, author_of, file_of, is_librar
 _LIBRARY_DEPTH = 3
 _DEPTHS = {Author.USER: UNLIMITED, Author.PACKAGE: _LIBRARY_DEPTH}
 _EAGER_METHODS = ("__call__", "__getattr__")
+# Tracing and planning fill the caches of these.
+_USED_BY_PLANNING = ("linecache", "sympy")
 _WRAPPERS = (staticmethod, classmethod)
 # Checking this many items by identity takes about 30 ms.
 _MOST_ITEMS = 1_000_000
@@ -205,6 +207,8 @@ class Dependencies(Walk):
     def _class(self, cls: type, route: AccessPath) -> None:
         if not cls.__flags__ & objects.HEAP_TYPE or issubclass(cls, objects.Sealed):
             return
+        if str(cls.__module__).partition(".")[0] in _USED_BY_PLANNING:
+            return
         if is_library(file_of(cls)):
             self._library_classes.append(cls)
             if route.is_own and "forward" in vars(cls):
@@ -241,7 +245,7 @@ class Dependencies(Walk):
                 for name in table.keys() & self._foreseen_words:
                     if issubclass(type(table[name]), types.ModuleType):
                         self.visit(table[name], route.item(name))
-                    self._bind_in_library(table, name, _LIBRARY_DEPTH)
+                    self._bind_in_library(table, name, 0 if _is_bookkeeping(table, name) else _LIBRARY_DEPTH)
                 continue
             names = table.keys() & (self._words if route.handle not in self._foreseen_words else set())
             names |= table.keys() if self._computes_names else table.keys() & self._foreseen_words
@@ -281,3 +285,10 @@ class Dependencies(Walk):
 
     def _is_named(self, route: AccessPath, words: set[str]) -> bool:
         return route.handle in words or (not route.handle and bool(words))
+
+
+def _is_bookkeeping(table: dict[str, Any], name: str) -> bool:
+    """A module's variable that only happens to have the name of one of the model's, as `re._cache` may."""
+    if str(table.get("__name__")).partition(".")[0] in _USED_BY_PLANNING:
+        return True
+    return name.startswith("_") and author_of(None, table) is Author.STANDARD

@@ -17,9 +17,10 @@ import numpy as np
 import torch
 
 from snugfit.internal.calls import objects
-from snugfit_fx_tracing._guards import natives
+from snugfit_fx_tracing._guards import caches, natives
 from snugfit_fx_tracing._guards.reach import RANDOM_STATES, Binding, Reach, View, items_of
 from snugfit_fx_tracing._provenance import file_of, is_library, is_standard
+from snugfit_fx_tracing._torch_private import OPERATORS
 
 # A container this long is a vocabulary or a data set. Its items are watched only if the call names it.
 _LONGEST = 10_000
@@ -121,7 +122,7 @@ class Walk:
         elif parts := next((read for base, read in _PARTS.items() if issubclass(kind, base)), None):
             for part in parts(value):
                 self.visit(part, route)
-        elif route.depth <= 0 or issubclass(kind, objects.Sealed):
+        elif route.depth <= 0 or issubclass(kind, (objects.Sealed, *OPERATORS)):
             return
         elif issubclass(kind, torch.Tensor):
             if not issubclass(kind, objects.Fetched) or route.is_own:
@@ -154,6 +155,11 @@ class Walk:
             return
         elif issubclass(kind, enum.Enum):
             self.visit(vars(value).get("_value_"), route)
+        elif caches.is_library_cache(value):
+            self.watch(View(functools.partial(caches.still_holds, held := caches.held_in(value)), value))
+            self._found[False].while_traced.append(View(caches.misses_of, value))
+            for part in held:
+                self.visit(part, route.watched())
         elif not objects.is_scalar(kind) and (read := natives.reader_of(value)):
             self.watch(view := View(read, value))
             for part in view:

@@ -50,7 +50,7 @@ class TrackingEmitter(Emitter):
         """For the call's tensors afterwards, and for its results. Of several, some may need none."""
         wanted = tuple(each in self.tracked for each in instances((args, kwargs), fx.Node))
         call = OpCall(op, *substitute((args, kwargs), fx.Node, self.value))
-        return need_gradients(call, wanted) if any(wanted) and not is_foreign(op) else None
+        return need_gradients(in_numbers(call), wanted) if any(wanted) and not is_foreign(op) else None
 
     def regarded_as(self, value: fx.Node, source: fx.Node) -> fx.Node:
         if source not in self.tracked:

@@ -7,10 +7,12 @@ import torch
 
 from snugfit.internal.layouts import is_channels_last, is_contiguous, is_dense_channels_last
 from snugfit.internal.operators import Emit
+from snugfit.internal.sizes import divides
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._ops.pooling import image_copies
 from snugfit_meta_prop._tables.axes import Apply, again, first_input, resizing, rule
 from snugfit_meta_prop._tables.costs import TEMPORARIES, Outputs, copies, perhaps
+from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import entry
 from snugfit_meta_prop._tables.windows import with_argument
 
@@ -74,11 +76,30 @@ def exact_factors(
     reach = 0 if "nearest" in name else 2 if "cubic" in name else 1
     scales = named.get("scale_factors") or [value for key, value in named.items() if key.startswith("scales")]
     for at, (size, scaled) in enumerate(zip(small.shape[2:], large.shape[2:], strict=True)):
-        factor, rest = divmod(scaled, size)
+        factor = int(scaled // size) if divides(size, scaled) else 0
         # Only a power of two has an exact reciprocal, and so the same source pixels from any origin.
-        exact = not rest and not factor & (factor - 1) and not named.get("align_corners")
+        exact = factor and not factor & (factor - 1) and not named.get("align_corners")
         if exact and (not scales or scales[at] in (None, factor)):
             yield at + 2, factor, (reach, reach) if reach else None
+
+
+@derivative("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec upsample_linear1d.vec")
+@derivative("_upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec")
+@derivative("upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_bicubic2d.vec")
+@derivative("_upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec")
+def _upsample_derivative(site: Site) -> Linearised | None:
+    """Autograd's own formula would pin the image's size."""
+    if site.form is Form.EAGER:
+        return None
+    result, named, source = site.forward(), site.named, site.call.inputs[0]
+    backward = getattr(torch.ops.aten, f"{site.call.op.overloadpacket.__name__}_backward").default
+    sizes = list(site.emit.value(result).shape[2:]), list(source.shape)
+    corners = [named["align_corners"]] if "align_corners" in named else []
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        return [site.emit(backward, cotangents[0], *sizes, *corners, *named["scale_factors"] or ())]
+
+    return Linearised(result, pull_back)
 
 
 @entry(TEMPORARIES, "_upsample_bilinear2d_aa _upsample_bicubic2d_aa")
