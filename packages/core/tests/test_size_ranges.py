@@ -1,5 +1,6 @@
 """One trace and one plan serve a range of sizes, and never a call that would take another path."""
 
+import builtins
 import gc
 import math
 import numbers
@@ -154,6 +155,13 @@ def test_an_index_that_leaves_its_tensor_raises_as_in_eager(wide):
     fitted = check(lambda x: wide(x)[:600][len(x) // 2], (1009, 900, 1100))
     with pytest.raises(IndexError, match="out of bounds"), pytest.warns(match="unverified"), torch.no_grad():
         fitted(torch.randn(1200, 8))
+
+
+def test_state_that_planning_changes_is_not_taken_for_the_models(wide, asked):
+    """PyG's code reaches a table of operators, and the globals of a module."""
+    tables = {"slice": torch.ops.aten.slice.Tensor, "globals": {"__builtins__": vars(builtins)}}
+    check(lambda x: tables["slice"](wide(x), 1, len(tables["globals"])))
+    assert asked.captures == 2
 
 
 def test_the_plan_says_which_line_pinned_a_size(wide, asked, inference):

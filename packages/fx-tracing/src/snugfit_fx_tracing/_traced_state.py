@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ class TracedState:
         self._own, self._watched = self._dependencies.found()
         self.tensors = tensors_in(self._own)
         """Those that can be found before the call runs."""
-        self._before = [_unchanged(self._watched)]
+        self._before = [StateGuard(self._watched)]
         self._stand_ins: dict[int, torch.Tensor] = {}
 
     @property
@@ -47,7 +46,7 @@ class TracedState:
                 self._own.include(own)
                 self._watched.include(watched)
                 if watched:
-                    self._before.append(_unchanged(watched))
+                    self._before.append(StateGuard(watched))
                 if own:
                     undo.include(own)
                     self._prepare(own, stand_in)
@@ -82,7 +81,3 @@ class TracedState:
         for more in (self._watched, *self._dependencies.found()):
             self._own.include(more)
         return StateGuard(self._own, replaced)
-
-
-def _unchanged(watched: Reach) -> StateGuard:
-    return StateGuard(replace(watched, views=[*watched.views, *watched.while_traced]))

@@ -78,7 +78,7 @@ def searched(
         ):
             break
         # A loop that must suit every size may need a wider halo, or one buffer more.
-        limit = int(found.facts.peak_bytes * _RETREAT) - (built.facts.peak_bytes - budget)
+        limit = max(int(found.facts.peak_bytes * _RETREAT) - (built.facts.peak_bytes - budget), 1)
     return building.held_to(built, budget)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -66,11 +66,19 @@ class Varying:
     def between(cls, call: Call, numbers: Sequence[int], earlier: Sequence[Sequence[int]]) -> "Varying":
         names = _names(call, len(numbers))
         changes = [tuple(each[at] - now for each in earlier) for at, now in enumerate(numbers)]
-        first: dict[tuple[int, ...], int] = {}
+        owners = [path for path, _ in call._size_paths] + [None] * (len(numbers) - len(call._sizes))
+        places: list[int | None] = [None] * len(numbers)
         for at in sorted(range(len(numbers)), key=numbers.__getitem__):
             if any(changes[at]) and numbers[at] > 1:
-                first.setdefault(changes[at], at)
-        places = map(first.get, changes)
+                alike = [
+                    each
+                    for each, place in enumerate(places)
+                    if each == place and changes[each] == changes[at]
+                ]
+                equal = (each for each in alike if numbers[each] == numbers[at])
+                # An image's height and width do so only by chance.
+                apart = (each for each in alike if owners[each] != owners[at])
+                places[at] = next(chain(equal, apart), at)
         pairs = zip(places, numbers, strict=True)
         return cls([(None, now) if at is None else (names[at], now - numbers[at]) for at, now in pairs])
 

@@ -4,11 +4,11 @@ A rule compares the lengths that the kernel would, so that a call which it refus
 """
 
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 from snugfit._graph.elementwise import is_iterated
 from snugfit._operators.values import OpCall, TensorMetadata, operators
+from snugfit._sizes.arithmetic import common_shape
 
 Shape = tuple[int, ...]
 
@@ -25,12 +25,7 @@ def _same(*shapes: Sequence[int]) -> None:
 
 
 def _broadcast(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
-    shape: list[int] = []
-    for sizes in zip_longest(*(each.shape[::-1] for each in call.inputs), fillvalue=1):
-        long = [(size,) for size in sizes if size != 1] or [(1,)]
-        _same(*long)
-        shape += long[0]
-    return [tuple(shape[::-1])]
+    return [common_shape(*(each.shape for each in call.inputs))]
 
 
 def _class_loss(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:

@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 
@@ -27,6 +28,17 @@ def always_divides(divisor: int, size: int) -> bool:
 def are_equal(a: int, b: int) -> bool:
     """As with `divides`, only True is noted."""
     return in_numbers(a) == in_numbers(b) and a == b
+
+
+def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """As `torch.broadcast_shapes`, which would pin each size."""
+    found = []
+    for sizes in zip_longest(*(each[::-1] for each in shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if any(size != first for size in others):
+            raise ValueError(f"{shapes} do not broadcast")
+        found.append(first)
+    return tuple(found[::-1])
 
 
 def largest(a: int, b: int) -> int:

@@ -6,6 +6,7 @@ from snugfit._sizes.arithmetic import (
     always_divides,
     are_equal,
     bounds,
+    common_shape,
     divides,
     factor_of,
     gcd,

@@ -32,8 +32,8 @@ from snugfit_fx_tracing._provenance import Author, author_of, file_of, is_librar
 _LIBRARY_DEPTH = 3
 _DEPTHS = {Author.USER: UNLIMITED, Author.PACKAGE: _LIBRARY_DEPTH}
 _EAGER_METHODS = ("__call__", "__getattr__")
-# Tracing and planning fill the caches of these.
-_USED_BY_PLANNING = ("linecache", "sympy")
+# Tracing and planning change the state of these.
+_USED_BY_PLANNING = ("linecache", "sympy", "warnings")
 _WRAPPERS = (staticmethod, classmethod)
 # Checking this many items by identity takes about 30 ms.
 _MOST_ITEMS = 1_000_000

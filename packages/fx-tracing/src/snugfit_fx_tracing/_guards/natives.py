@@ -1,5 +1,6 @@
 """How to see into objects that are written in C, and which of them hold nothing that can change."""
 
+import functools
 import gc
 import logging
 import threading
@@ -9,9 +10,8 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from snugfit_fx_tracing._guards.caches import CACHED_FUNCTION
-
 Reader = Callable[[Any], Iterable[Any]]
+_CACHED_FUNCTION = type(functools.cache(int))
 _DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _INERT_MODULES = {"builtins", "functools", "operator", "pathlib", "typing", "torch"}
 _INERT_MODULES |= {"_abc", "_multiprocessing", "_thread", "pybind11_builtins"}
@@ -38,7 +38,7 @@ _READERS: dict[type, Reader] = {
     # Each thread has a dict of its own.
     threading.local: lambda each: [part for item in vars(each).items() for part in item],
     # Each hit changes the order.
-    CACHED_FUNCTION: lambda each: sorted(gc.get_referents(each), key=id),
+    _CACHED_FUNCTION: lambda each: sorted(gc.get_referents(each), key=id),
     logging.Logger: lambda each: [each.level, each.getEffectiveLevel(), each.disabled, each.manager.disable],
     # A view of it would keep its referent alive.
     weakref.ref: lambda each: [id(weakref.ref.__call__(each))],

@@ -94,8 +94,6 @@ class Reach:
     """Containers whose length is watched."""
     views: list[View] = field(default_factory=list)
     """State that can be read, but not put back."""
-    while_traced: list[View] = field(default_factory=list)
-    """The same, where a change matters only if the trace makes it."""
     arrays: list[np.ndarray[Any, Any]] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
     """Of random numbers."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import collections
 import contextvars
 import enum
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 
 from snugfit.internal.calls import objects
-from snugfit_fx_tracing._guards import caches, natives
+from snugfit_fx_tracing._guards import natives
 from snugfit_fx_tracing._guards.reach import RANDOM_STATES, Binding, Reach, View, items_of
 from snugfit_fx_tracing._provenance import file_of, is_library, is_standard
 from snugfit_fx_tracing._torch_private import OPERATORS
@@ -26,6 +27,8 @@ from snugfit_fx_tracing._torch_private import OPERATORS
 _LONGEST = 10_000
 UNLIMITED = 1 << 30
 _ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, object}
+# Any copy of a module's globals leads here. The names in it that the call uses are watched one by one.
+_BUILTINS = vars(builtins)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _PLAIN_STANDARD = (argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 _PARTS: dict[type, Callable[[Any], Iterable[Any]]] = {
@@ -83,7 +86,7 @@ class Walk:
         return found[True], found[False]
 
     def visit(self, value: Any, route: AccessPath) -> None:
-        if type(value) in _ATOMS or id(value) in self.names:
+        if type(value) in _ATOMS or id(value) in self.names or value is _BUILTINS:
             return
         if id(value) in self._excluded:
             # An argument that the model also reaches by another way: next time the two may differ.
@@ -155,11 +158,6 @@ class Walk:
             return
         elif issubclass(kind, enum.Enum):
             self.visit(vars(value).get("_value_"), route)
-        elif caches.is_library_cache(value):
-            self.watch(View(functools.partial(caches.still_holds, held := caches.held_in(value)), value))
-            self._found[False].while_traced.append(View(caches.misses_of, value))
-            for part in held:
-                self.visit(part, route.watched())
         elif not objects.is_scalar(kind) and (read := natives.reader_of(value)):
             self.watch(view := View(read, value))
             for part in view:

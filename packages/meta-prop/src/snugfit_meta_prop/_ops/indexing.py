@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from snugfit.internal.operators import Emit
+from snugfit.internal.sizes import common_shape
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._ops.scatters import picks_one, sorting, within_piece
 from snugfit_meta_prop._tables.axes import add_into, again, broadcast, first_input, rule
@@ -113,7 +114,7 @@ def _index_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     source, *indices = call.inputs
     moved = [8 * t.numel for t in indices if t.dtype != torch.int64 or t.device != source.device]
     if source.device.type == "cuda" and len(indices) > 1:
-        moved += perhaps([8 * math.prod(torch.broadcast_shapes(*(t.shape for t in indices)))] * len(indices))
+        moved += perhaps([8 * math.prod(common_shape(*(t.shape for t in indices)))] * len(indices))
     return moved
 
 

@@ -9,6 +9,7 @@ from torch import fx
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import HALF, is_contiguous
 from snugfit.internal.operators import Emit, infer, positional
+from snugfit.internal.sizes import common_shape
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._derivatives.chain import Composition
 from snugfit_meta_prop._tables.axes import add_into, again, broadcast, pointwise, rule
@@ -95,7 +96,7 @@ def _elementwise_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     if call["reduction"] == _NONE:
         yield from pointwise(call, output)
         return
-    shape = torch.broadcast_shapes(*(tensor.shape for tensor in call.inputs))
+    shape = common_shape(*(tensor.shape for tensor in call.inputs))
     for dim, size in enumerate(shape if shape.numel() else ()):
         inputs = [broadcast(tensor, dim - len(shape)) for tensor in call.inputs]
         yield _totalled(call, output, size, inputs, shape.numel())

@@ -15,6 +15,7 @@ from torch import fx
 from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import HALF, dense_strides, is_contiguous, memory_order
 from snugfit.internal.operators import Emit, einsum_labels, operators
+from snugfit.internal.sizes import common_shape
 from snugfit.plugin import Axis, OpCall, Part, Rates, Reduction, TensorMetadata
 from snugfit_kernels.internal import cublas_widens, widening_workspace
 from snugfit_meta_prop._derivatives.spellings import summed_to
@@ -64,7 +65,7 @@ def _add_product(
     if right.ndim <= 2:
         batch, rows = (), math.prod(left.shape[:-1])
     else:
-        batch, rows = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), math.prod(left.shape[-2:-1])
+        batch, rows = common_shape(left.shape[:-2], right.shape[:-2]), math.prod(left.shape[-2:-1])
     columns = right.shape[-1] if right.ndim > 1 else 1
     stack: list[int] = [math.prod(batch)] if batch else []
 
@@ -347,7 +348,7 @@ def _product(emit: Emitter, left: fx.Node, right: fx.Node, like: TensorMetadata)
         turned = like._replace(shape=(*batch, columns, rows), stride=dense_strides((*batch, columns, rows)))
         return emit.transpose(_product(emit, emit.transpose(right), emit.transpose(left), turned))
     first, second = emit.value(left), emit.value(right)
-    batch = list(torch.broadcast_shapes(first.shape[:-2], second.shape[:-2]))
+    batch = list(common_shape(first.shape[:-2], second.shape[:-2]))
     own = [1] * (len(batch) + 2 - like.ndim) + list(like.shape[:-2])
     shared = [dim for dim, size in enumerate(batch) if own[dim] != size]
     unsummed = math.prod(batch) * math.prod(like.shape[-2:])

@@ -8,6 +8,7 @@ import torch
 
 from snugfit.internal.layouts import HALF, is_contiguous
 from snugfit.internal.operators import Emit
+from snugfit.internal.sizes import common_shape
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._tables.axes import again, broadcast, other_dims, rule
 from snugfit_meta_prop._tables.costs import BEYOND_TRACED, TEMPORARIES, Outputs, copies, is_on_cpu, perhaps
@@ -152,7 +153,7 @@ def _index_put_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
         count = max(each.numel for each in indices)
         sizes = perhaps([*(8 * each.numel * each.ndim for each in indices), *[8 * count + 4096] * on_cuda])
     else:
-        count = math.prod(torch.broadcast_shapes(*(each.shape for each in indices)))
+        count = math.prod(common_shape(*(each.shape for each in indices)))
         sizes = [
             8 * each.numel for each in indices if each.dtype != torch.int64 or each.device != output.device
         ]
