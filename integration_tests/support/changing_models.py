@@ -110,9 +110,9 @@ def convnext():
     return on_images(model, [(batch, 3 * height + 1, 3 * width) for batch, height, width in IMAGES])
 
 
-# For one small volume the CPU takes another kernel, whose workspace calls for a plan of its own.
+# Beyond these depths and heights the CPU takes another kernel, whose workspace calls for a plan of its own.
 JOBS["3-D U-Net"] = lambda: on_images(
-    UNet3d(8), [(2, 40, 36, 32), (2, 34, 30, 28), (2, 32, 32, 32), (2, 38, 26, 30)], channels=1
+    UNet3d(8), [(1, 40, 38, 32), (1, 40, 34, 26), (1, 40, 36, 30), (1, 40, 38, 22)], channels=1
 )
 
 

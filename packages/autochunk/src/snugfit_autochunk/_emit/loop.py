@@ -13,6 +13,9 @@ from snugfit.internal.sizes import in_numbers, only_numbers
 from snugfit.plugin import Cost, GraphFacts
 from snugfit_autochunk._emit.piece_size import PieceSize
 
+PIECE_REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
+"""What a meta kernel raises for a piece that is empty, or shorter than its window."""
+
 
 class Loop:
     """A node's target that runs `body(start, *inputs)` for each start. The body writes into its inputs."""

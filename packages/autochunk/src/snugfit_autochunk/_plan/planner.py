@@ -7,7 +7,7 @@ from snugfit.internal.planning import analyse
 from snugfit.plugin import Cost, GraphFacts
 from snugfit_autochunk._emit.builder import Builder
 from snugfit_autochunk._emit.graph import finish_loop
-from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._emit.loop import PIECE_REFUSALS, Loop
 from snugfit_autochunk._emit.regions import build_region
 from snugfit_autochunk._search.checks import Checks
 from snugfit_autochunk._search.decisions import Decisions, LoopDecision, LoopEnds, Stretch
@@ -81,8 +81,7 @@ class Planner:
 
         try:
             build_region(builder, region, edge.chunk, finish)
-        except (RuntimeError, ValueError, IndexError):
-            # An operator refuses some piece, as one may that is shorter than its window.
+        except PIECE_REFUSALS:
             return math.inf
         schedule = region.schedule
         made = (value for at in range(edge.start, edge.end) for value in schedule.makes[at])

@@ -31,7 +31,7 @@ from snugfit.internal.sizes import (
     with_values,
 )
 from snugfit.plugin import FittedGraph, GraphFacts
-from snugfit_autochunk._emit.loop import loops_in
+from snugfit_autochunk._emit.loop import PIECE_REFUSALS, loops_in
 from snugfit_autochunk._emit.piece_size import is_piece_size
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.uneven import Need, UnevenNodes
@@ -119,8 +119,7 @@ class SizedPlan:
         corner = next((each for each in (self._top, *self._corners) if extent.is_within(each.extent)), None)
         with self._lock:
             for grows in dict.fromkeys((self._grows, False)):
-                # An operator may refuse a piece, as one that is shorter than its window.
-                with suppress(RuntimeError, ValueError, IndexError):
+                with suppress(*PIECE_REFUSALS):
                     chosen = self._with_pieces(values, (corner or self._top).values, grows)
                     if (peak := self._peak(chosen, corner)) <= self._most_bytes:
                         return chosen, peak

@@ -1,5 +1,6 @@
 """Losses, as a term for each row and then a sum. A mean's divisor is found from the labels alone."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -97,9 +98,9 @@ def _elementwise_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield from pointwise(call, output)
         return
     shape = common_shape(*(tensor.shape for tensor in call.inputs))
-    for dim, size in enumerate(shape if shape.numel() else ()):
+    for dim, size in enumerate(shape if math.prod(shape) else ()):
         inputs = [broadcast(tensor, dim - len(shape)) for tensor in call.inputs]
-        yield _totalled(call, output, size, inputs, shape.numel())
+        yield _totalled(call, output, size, inputs, math.prod(shape))
 
 
 @entry(
