@@ -62,6 +62,7 @@ def _add_product(
     left: TensorMetadata, right: TensorMetadata, emit: Emit, total: Any, first: Any, second: Any
 ) -> None:
     """Adds `first @ second`, which are pieces of `left` and `right` along their inner axis."""
+    batch: tuple[int, ...]
     if right.ndim <= 2:
         batch, rows = (), math.prod(left.shape[:-1])
     else:
