@@ -83,10 +83,11 @@ def check_inference(seed, device, bounds, kind=None, is_tight=True):
     fitted = snugfit.fit(scope["program"], budget, fuse=True)
     for changes in resizable.sizes():
         program._inputs = {name: resized(each, changes) for name, each in tensors.items()}
+        # A length may stand for a factor too, and eager would fill the machine.
+        with torch.no_grad(), suppress(snugfit.SnugfitError, *EAGER_ERRORS):
+            if snugfit.estimate(scope["program"], program.inputs()).peak_bytes > 1 << 30:
+                continue
         try:
-            with torch.no_grad():  # A length may stand for a factor too, and eager would fill the machine.
-                if snugfit.estimate(scope["program"], program.inputs()).peak_bytes > 1 << 30:
-                    continue
             expected = checks.run(scope["program"], program.inputs(), device)
         except EAGER_ERRORS:
             continue

@@ -79,6 +79,8 @@ def cases(dtype, device, k):
         "nearest2d last": (aten.upsample_nearest2d.vec, last(image), [14 * k, 9 * k], None),
         "nearest3d": (aten.upsample_nearest3d.vec, volume, None, [2.0] * 3),
         "nearest exact": (aten._upsample_nearest_exact2d.vec, image, None, [2.0, 4.0]),
+        "nearest exact 1d": (aten._upsample_nearest_exact1d.vec, line, None, [1.5]),
+        "nearest exact 3d": (aten._upsample_nearest_exact3d.vec, volume, None, [2.0, 1.0, 1.5]),
         "linear": (aten.upsample_linear1d.vec, line, None, False, [4.0]),
         "bilinear": (aten.upsample_bilinear2d.vec, last(image), None, False, [2.0, 2.0]),
         "bicubic": (aten.upsample_bicubic2d.vec, image, None, False, [2.0, 2.0]),
@@ -86,6 +88,8 @@ def cases(dtype, device, k):
     }
     if dtype != torch.bfloat16:
         found["avg_pool3d"] = aten.avg_pool3d.default, last(volume), [2], [], [0], False, True, 3
+        found["bilinear, antialiased"] = aten._upsample_bilinear2d_aa.vec, image, None, False, [0.5, 0.7]
+        found["bicubic, antialiased"] = aten._upsample_bicubic2d_aa.vec, image, [5, 4], True, None
     return found
 
 
