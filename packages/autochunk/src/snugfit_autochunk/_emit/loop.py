@@ -13,8 +13,8 @@ from snugfit.internal.sizes import in_numbers, only_numbers
 from snugfit.plugin import Cost, GraphFacts
 from snugfit_autochunk._emit.piece_size import PieceSize
 
-PIECE_REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
-"""What a meta kernel raises for a piece that is empty, or shorter than its window."""
+PIECE_REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError)
+"""What a meta kernel or a price raises for a piece that is empty, or shorter than its window."""
 
 
 class Loop:

@@ -4,6 +4,7 @@ A rule compares the lengths that the kernel would, so that a call which it refus
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from snugfit._graph.elementwise import is_iterated
@@ -37,13 +38,20 @@ def _class_loss(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
     return [places if each.ndim else () for each in known]
 
 
-def _max_pool1d(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape] | None:
-    if call["ceil_mode"]:
+def _pool(rank: int, call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape] | None:
+    named, shape = call.named(), call.inputs[0].shape
+    if named["ceil_mode"]:
         return None
-    (window,), (padding,), (dilation,) = call["kernel_size"], call["padding"], call["dilation"]
-    *batch, length = call.inputs[0].shape
-    (stride,) = call["stride"] or (window,)
-    return [(*batch, (length + 2 * padding - dilation * (window - 1) - 1) // stride + 1)]
+    window, padding = named["kernel_size"], named["padding"]
+    options = window, named["stride"] or window, padding, named.get("dilation", 1)
+    per_side = (
+        [each] * rank if isinstance(each, int) else list(each) * (rank // len(each)) for each in options
+    )
+    sides = [
+        (length + 2 * pad - dilation * (size - 1) - 1) // stride + 1
+        for length, size, stride, pad, dilation in zip(shape[-rank:], *per_side, strict=True)
+    ]
+    return [(*shape[:-rank], *sides)] * len(known)
 
 
 def _recurrent(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
@@ -70,6 +78,10 @@ _RULES: dict[Any, Callable[[OpCall, Sequence[TensorMetadata]], list[Shape] | Non
     **dict.fromkeys(
         operators(" ".join(f"{x}_backward.default" for x in _UPSAMPLINGS.split())), _upsample_backward
     ),
-    **dict.fromkeys(operators("max_pool1d.default"), _max_pool1d),
+    **{
+        op: partial(_pool, n)
+        for n in (1, 2, 3)
+        for op in operators(f"max_pool{n}d.default max_pool{n}d_with_indices.default avg_pool{n}d.default")
+    },
     **dict.fromkeys(operators("lstm.input gru.input rnn_tanh.input rnn_relu.input"), _recurrent),
 }

@@ -8,22 +8,29 @@ import torch
 def selected_first(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """A view and an index that give the same as `tensor[index]`."""
     parts = list(index) if type(index) is tuple else [index]
-    if not (any(map(_may_follow_a_size, parts)) and all(map(_is_simple, parts))):
+    chosen = [at for at, each in enumerate(parts) if _may_vary(each)]
+    if not (chosen and all(map(_is_simple, parts))):
         return tensor, index
     taken = list(map(_dimensions_taken, parts))
     rest = tensor.ndim - sum(taken)
     taken = [rest if each is ... else count for each, count in zip(parts, taken, strict=True)]
-    places = [(at, sum(taken[:at])) for at, each in enumerate(parts) if _may_follow_a_size(each)]
-    is_valid = rest >= 0 and sum(taken) <= tensor.ndim
-    if not (is_valid and all(-tensor.shape[dim] <= parts[at] < tensor.shape[dim] for at, dim in places)):
+    if rest < 0 or sum(taken) > tensor.ndim:
         return tensor, index  # For torch's own error.
-    for at, dim in reversed(places):
-        tensor = tensor.select(dim, parts.pop(at))
+    for at in reversed(chosen):
+        number, dim = parts.pop(at), sum(taken[:at])
+        number = number.item() if isinstance(number, torch.Tensor) else number
+        if not -tensor.shape[dim] <= number < tensor.shape[dim]:
+            raise IndexError(
+                f"index {number} is out of bounds for dimension {dim} with size {tensor.shape[dim]}"
+            )
+        tensor = tensor.select(dim, number)
     return tensor, tuple(parts)
 
 
-def _may_follow_a_size(part: Any) -> bool:
+def _may_vary(part: Any) -> bool:
     """A plain number is treated alike, as the trace with symbols is compared with the plain one."""
+    if isinstance(part, torch.Tensor):
+        return not part.ndim and part.dtype in (torch.int32, torch.int64)
     return type(part) is torch.SymInt or (type(part) is int and abs(part) > 1)
 
 

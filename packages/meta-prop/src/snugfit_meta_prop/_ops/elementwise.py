@@ -7,6 +7,7 @@ from torch import fx
 
 from snugfit.internal.layouts import is_contiguous
 from snugfit.internal.operators import infer, operators
+from snugfit.internal.sizes import sizes_in
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop._tables.costs import (
     TEMPORARIES,
@@ -100,14 +101,19 @@ def _log_sigmoid_derivative(site: Site) -> Linearised | None:
 
 
 @derivative("pow.Tensor_Scalar square.default")
-def _square_derivative(site: Site) -> Linearised | None:
-    """After a sum or a mean the cotangent is expanded, and doubling it first leaves one pass."""
+def _power_derivative(site: Site) -> Linearised | None:
+    """Of a square, or of a power that is a symbol, which autograd's formula may pin."""
     emit, exponent = site.emit, site.named.get("exponent", 2)
-    if site.form is Form.EAGER or exponent != 2 or not infer(site.call).output.dtype.is_floating_point:
+    is_ours = exponent != 0 if sizes_in(exponent) else exponent == 2
+    if site.form is Form.EAGER or not is_ours or not infer(site.call).output.dtype.is_floating_point:
         return None
 
     def pull_back(cotangents: Gradients) -> Gradients:
         (cotangent,), (source,) = cotangents, site.inputs
+        if sizes_in(exponent):
+            slope = emit(aten.mul.Tensor, emit(aten.pow.Tensor_Scalar, source, exponent - 1), exponent)
+            return [emit.one(aten.mul.Tensor, slope, cotangent)]
+        # After a sum or a mean the cotangent is expanded, and doubling it first leaves one pass.
         if cotangent is not None and cotangent.target is aten.expand.default:
             doubled = emit(aten.mul.Tensor, cast(fx.Node, cotangent.args[0]), 2)
             return [emit.one(aten.mul.Tensor, source, doubled)]
