@@ -17,8 +17,8 @@ def selected_first(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]
     if rest < 0 or sum(taken) > tensor.ndim:
         return tensor, index  # For torch's own error.
     for at in reversed(chosen):
-        number, dim = parts.pop(at), sum(taken[:at])
-        number = number.item() if isinstance(number, torch.Tensor) else number
+        part, dim = parts.pop(at), sum(taken[:at])
+        number: Any = part.item() if isinstance(part, torch.Tensor) else part
         if not -tensor.shape[dim] <= number < tensor.shape[dim]:
             raise IndexError(
                 f"index {number} is out of bounds for dimension {dim} with size {tensor.shape[dim]}"

@@ -94,7 +94,7 @@ class Interceptor(TorchFunctionMode):
             return recorder.interrupt(_NEEDS_DATA[func], func, args, kwargs)
         if func in _RUNS_BACKWARD:
             return recorder.backward(func, args, kwargs)
-        if func in _INDEXES:
+        if func in _INDEXES and not why_not_ordinary(args[0]):
             args = (*selected_first(*args[:2]), *args[2:])
         if func in _FROM_DATA and len(args) > _FROM_DATA[func]:
             args = self._with_numbers(args, _FROM_DATA[func])
