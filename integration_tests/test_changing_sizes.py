@@ -10,23 +10,9 @@ from torch.testing import assert_close
 import snugfit
 from changing_models import JOBS, build
 from model_suite import DECODER, tokens, transformer
-from snugfit.plugin import hookimpl
 
 pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
 QUICK = {False: {"Llama, padded batches", "BERT", "ResNet", "contrastive loss"}, True: {"Llama"}}
-
-
-@pytest.fixture
-def plans(plugin):
-    class Counting:
-        count = 0
-
-        @hookimpl
-        def snugfit_fit_graph(self):
-            self.count += 1
-
-    plugin(counting := Counting())
-    return counting
 
 
 def step(function, model, arguments, device):
@@ -43,7 +29,7 @@ def step(function, model, arguments, device):
     ("name", "trains"),
     [pytest.param(n, t, marks=[pytest.mark.slow] * (n not in QUICK[t])) for n in JOBS for t in (False, True)],
 )
-def test_each_size_matches_eager_within_the_budget(name, trains, device, plans):
+def test_each_size_matches_eager_within_the_budget(name, trains, device, asked):
     job = build(name, device)
     function = (lambda *arguments: job.function(*arguments).square().mean()) if trains else job.function
     calls = [[each.to(device) for each in job.arguments(*sizes)] for sizes in job.sizes]
@@ -52,26 +38,18 @@ def test_each_size_matches_eager_within_the_budget(name, trains, device, plans):
         budget = int(0.6 * step(function, job.model, calls[0], device)[1])
         if device == "cuda":  # There each of these small tensors may count a megabyte more.
             budget = max(budget, 2 * snugfit.fit(function, "min").plan(*calls[0]).peak_bytes)
-        plans.count, fitted = 0, snugfit.fit(function, budget)
+        asked.fits, fitted = [], snugfit.fit(function, budget)
         for arguments in calls:
             expected, _ = step(function, job.model, arguments, device)
             found, peak = step(fitted, job.model, arguments, device)
             assert peak <= budget
             for ours, theirs in zip(found, expected, strict=True):
                 assert (ours - theirs).norm() <= (3e-3 if device == "cuda" else 2e-4) * theirs.norm()
-    assert plans.count <= 2
+    assert len(asked.fits) <= 2
 
 
 @torch.no_grad()
-def test_generate_is_traced_a_few_times_over_prompts_and_a_growing_cache(device, plugin, plans):
-    class Captures:
-        count = 0
-
-        @hookimpl
-        def snugfit_capture(self):
-            self.count += 1
-
-    plugin(captures := Captures())
+def test_generate_is_traced_a_few_times_over_prompts_and_a_growing_cache(device, asked):
     torch.manual_seed(0)
     model = transformer("LlamaForCausalLM", "eager", **DECODER).to(device).eval()
     budget, options = 6 << 20 if device == "cpu" else 40 << 20, {"max_new_tokens": 12, "do_sample": False}
@@ -82,11 +60,11 @@ def test_generate_is_traced_a_few_times_over_prompts_and_a_growing_cache(device,
         expected = model.generate(ids, **options)
         with snugfit.watch(budget, device=device):
             assert torch.equal(fitted.generate(ids, **options), expected)
-        counts.append((captures.count, plans.count))
+        counts.append((asked.captures, len(asked.fits)))
     assert counts[1] == counts[-1] and counts[-1][0] <= 6 and counts[-1][1] == 2
 
 
-def test_offloaded_training_on_changing_lengths(device, plans):
+def test_offloaded_training_on_changing_lengths(device, asked):
     torch.manual_seed(0)
     plain = transformer("LlamaForCausalLM", "sdpa", **DECODER)
     model, budget = copy.deepcopy(plain), 10 << 20 if device == "cpu" else 48 << 20
@@ -108,5 +86,5 @@ def test_offloaded_training_on_changing_lengths(device, plans):
             optimizer.step()
             optimizer.zero_grad()
         assert_close(*losses, rtol=1e-4, atol=1e-4)
-        counts.append(plans.count)
+        counts.append(len(asked.fits))
     assert counts[1] == counts[-1] > 0

@@ -427,15 +427,7 @@ FLOATS = {
 
 @pytest.mark.parametrize("name", FLOATS)
 @pytest.mark.parametrize("trains", [False, True])
-def test_parts_are_not_planned_again_for_each_float_that_python_gives_them(name, trains, plugin):
-    class Counting:
-        count = 0
-
-        @snugfit.plugin.hookimpl
-        def snugfit_fit_graph(self):
-            self.count += 1
-
-    plugin(plans := Counting())
+def test_parts_are_not_planned_again_for_each_float_that_python_gives_them(name, trains, asked):
     model = Around(lambda x: FLOATS[name](x, float(x.detach().abs().numpy().max())))
     function = (lambda x: model(x).square().mean()) if trains else model
     fitted, counts = snugfit.fit(function, budget := (4 if trains else 2) * BUDGET), []
@@ -449,7 +441,7 @@ def test_parts_are_not_planned_again_for_each_float_that_python_gives_them(name,
                     result.backward()
             found.append([result, *(weight.grad for weight in model.parameters())])
         assert_close(*found, atol=1e-5, rtol=1e-3)
-        counts.append(plans.count)
+        counts.append(len(asked.fits))
     assert counts[1] == counts[-1] > 0
 
 

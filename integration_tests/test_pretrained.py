@@ -63,24 +63,16 @@ def test_gpt2_loss_in_a_quarter_of_the_memory(gpt2, text):
     assert got < 5  # Guessing gives 10.8.
 
 
-def test_gpt2_generate(gpt2, text, plugin):
-    class Traces:
-        count = 0
-
-        @snugfit.plugin.hookimpl
-        def snugfit_capture(self):
-            self.count += 1
-
-    plugin(traces := Traces())
+def test_gpt2_generate(gpt2, text, asked):
     options = {"max_new_tokens": 40, "do_sample": False, "pad_token_id": 0}
     expected = gpt2.generate(text[:, :64], **options)
     fitted = snugfit.fit(gpt2, "256MiB")
     with pytest.warns(UserWarning, match=r"generate\(\)"):
         got = fitted.generate(text[:, :64], **options)
     assert got.shape == (1, 104) and torch.equal(got, expected)
-    assert 0 < (first := traces.count) <= 8
+    assert 0 < (first := asked.captures) <= 8
     assert torch.equal(fitted.generate(text[:, :64], **options), expected)
-    assert traces.count == first
+    assert asked.captures == first
 
 
 @pytest.mark.slow

@@ -140,3 +140,24 @@ def plugin():
     yield lambda instance: registered.append(manager().register(instance))
     for name in registered:
         manager().unregister(name=name)
+
+
+@pytest.fixture
+def asked(plugin):
+    """What the capture and fit hooks were asked, as a third party's plugin sees it."""
+    from snugfit.plugin import hookimpl
+
+    class Spy:
+        def __init__(self):
+            self.captures, self.fits = 0, []
+
+        @hookimpl
+        def snugfit_capture(self):
+            self.captures += 1
+
+        @hookimpl
+        def snugfit_fit_graph(self, budget_bytes, similar):
+            self.fits.append((budget_bytes, similar))
+
+    plugin(spy := Spy())
+    return spy

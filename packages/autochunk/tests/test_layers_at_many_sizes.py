@@ -9,7 +9,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import snugfit
-from snugfit.plugin import hookimpl
 
 WIDTH, BUDGET = 8, 20 << 20
 SIZES = ((4, 44, 38), (3, 40, 36), (2, 42, 32), (4, 36, 34))
@@ -54,15 +53,7 @@ LAYERS = QUICK | {
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in LAYERS]
 )
-def test_the_third_size_needs_no_plan(name, plugin):
-    class Counting:
-        count = 0
-
-        @hookimpl
-        def snugfit_fit_graph(self):
-            self.count += 1
-
-    plugin(plans := Counting())
+def test_the_third_size_needs_no_plan(name, asked):
     torch.manual_seed(0)
     wide, layer = nn.Sequential(nn.Conv2d(WIDTH, 512, 1), nn.Tanh(), nn.Conv2d(512, WIDTH, 1)), LAYERS[name]()
 
@@ -77,4 +68,4 @@ def test_the_third_size_needs_no_plan(name, plugin):
         assert_close(
             found, (value := loss(x), torch.autograd.grad(value, wide[0].weight)), atol=1e-5, rtol=1e-3
         )
-    assert plans.count == 2
+    assert len(asked.fits) == 2

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from snugfit._errors import SnugfitWarning
-from snugfit.plugin import hookimpl
 
 
 class Wide(nn.Module):
@@ -35,23 +34,3 @@ def inference():
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("error", SnugfitWarning)
         yield
-
-
-@pytest.fixture
-def asked(plugin):
-    """What the capture and fit hooks were asked, as a third party's plugin sees it."""
-
-    class Spy:
-        def __init__(self):
-            self.captures, self.fits = 0, []
-
-        @hookimpl
-        def snugfit_capture(self):
-            self.captures += 1
-
-        @hookimpl
-        def snugfit_fit_graph(self, budget_bytes, similar):
-            self.fits.append((budget_bytes, similar))
-
-    plugin(spy := Spy())
-    return spy
