@@ -111,7 +111,7 @@ def test_a_selection_stays_in_a_verified_plan(name, trains, device, in_parts):
     middle = SELECTIONS[name]
     model = Around(middle() if isinstance(middle, type) else middle).to(device)
     function = (lambda x: model(x).square().mean()) if trains else model
-    budget = BUDGET * (1 + trains) * (1 if device == "cpu" else 2)
+    budget = BUDGET * (1 + trains) if device == "cpu" else int(BUDGET * (4 if trains else 1.5))
     fitted = snugfit.fit(function, budget)
     with torch.set_grad_enabled(trains):
         plan = fitted.plan(torch.randn(4001, 32, device=device))

@@ -25,9 +25,9 @@ class Program:
         exec(compile(self.source, f"<program {seed}>", "exec"), scope)
         self.function = scope["program"]
 
-    def inputs(self):
+    def inputs(self, device=None):
         """Fresh copies, as a program may write into them."""
-        tensors = {name: _copy(tensor, self._device) for name, tensor in self._inputs.items()}
+        tensors = {name: _copy(tensor, device or self._device) for name, tensor in self._inputs.items()}
         return [*tensors.values(), *viewed(self._views, tensors).values()]
 
     def __str__(self):

@@ -76,7 +76,9 @@ def check_inference(seed, device, bounds, kind=None, is_tight=True):
     draw, program, counts = random.Random(seed), Program(seed, device, kind), Counter()
     tensors = program._inputs
     resizable = Resizable(program.source, tensors, draw)
-    exec(compile(resizable.source, f"<program {seed}>", "exec"), scope := dict(program.function.__globals__))
+    scope, on_cpu = ({**program.function.__globals__, "DEVICE": each} for each in (device, "cpu"))
+    for table in (scope, on_cpu):
+        exec(compile(resizable.source, f"<program {seed}>", "exec"), table)
     with torch.no_grad():
         least = snugfit.fit(scope["program"], "min").plan(*program.inputs())
     budget = int(draw.uniform(1.5, 4) * least.peak_bytes) + 1 if is_tight else AMPLE
@@ -88,6 +90,8 @@ def check_inference(seed, device, bounds, kind=None, is_tight=True):
             if snugfit.estimate(scope["program"], program.inputs()).peak_bytes > 1 << 30:
                 continue
         try:
+            if device != "cpu":  # There, an index that is out of range would end the process's use of it.
+                on_cpu["program"](*program.inputs("cpu"))
             expected = checks.run(scope["program"], program.inputs(), device)
         except EAGER_ERRORS:
             continue
@@ -158,6 +162,8 @@ def check_training(seed, device, bounds):
     fitted = snugfit.fit(model, budget, fuse=True)
     for changes in resizable.sizes():
         try:
+            if device != "cpu":
+                training_programs.Checker(replace(at(changes), device="cpu"))
             checker = training_programs.Checker(at(changes))
         except EAGER_ERRORS:
             continue

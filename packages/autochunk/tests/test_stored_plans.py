@@ -108,6 +108,44 @@ def test_another_process_finds_it():
     assert b"for start" in (code := run("first", "1")) and run("stored", "2") == code
 
 
+COMPILING = """
+import sys, torch, snugfit
+from snugfit_autochunk._compile import piece
+from snugfit_autochunk._search.select import Selector
+if sys.argv[1] == "stored":
+    Selector.__init__ = torch._inductor.graph.GraphLowering.run = None
+def model(x):
+    return (x[:, None].exp() + x[:, None, :1] * x[:97]).tanh().sum(1)
+fitted = snugfit.fit(model, "2MiB", compile=True)
+for rows in (1009, 900, 1100):
+    x = torch.randn(rows, 32, device=sys.argv[2])
+    with snugfit.watch("2MiB", device=x.device):
+        found = fitted(x)
+    torch.testing.assert_close(found, model(x), atol=1e-3, rtol=1e-4)
+dynamic = [each for each in piece._variants.values() if hasattr(each, "conditions")]
+print(fitted.plan(x).code, [each.conditions.early for each in dynamic])
+"""
+
+
+def test_another_process_compiles_nothing_and_keeps_inductors_conditions(device, tmp_path):
+    def run(role):
+        env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+        command = [sys.executable, "-c", COMPILING, role, str(device)]
+        return subprocess.run(command, env=env, stdout=-1, check=True, text=True).stdout
+
+    assert "compiled" in (code := run("first")) and run("stored") == code
+
+
+def test_a_second_search_of_one_program_is_stored_too(searches, monkeypatch):
+    """A plan whose compiled code needs too much is made again, smaller."""
+    monkeypatch.setattr("snugfit_autochunk._compile.compile_graph", lambda graph, *_: (graph, False))
+    for _ in range(2):
+        searches.clear()
+        model = stack()
+        snugfit.fit(lambda x, model=model: model(x).sum(), BUDGET, compile=True).plan(torch.randn(1009, 16))
+    assert not searches
+
+
 @pytest.mark.parametrize("change", ["budget", "size", "operator", "setting", "torch"])
 def test_what_the_search_reads_is_in_the_key(change, searches, folder, monkeypatch):
     check(stack())

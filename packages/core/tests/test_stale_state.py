@@ -130,6 +130,10 @@ del inner""",
     "def change(): log.setLevel(10)",
     "environment": "read = lambda: float(os.getenv('SNUG_TEST', 1))\n"
     "def change(): patch.setenv('SNUG_TEST', '-1')",
+    "environment, a later name": "read = lambda: 1 - 2 * any(n in os.environ for n in ('SNUG_A', 'SNUG_B'))\n"
+    "def change(): patch.setenv('SNUG_B', '')",
+    "environment, whole": "read = lambda: 1 - 2 * ('SNUG_TEST' in dict(os.environ))\n"
+    "def change(): patch.setenv('SNUG_TEST', '')",
     "sys.argv": "read = lambda: 1 - 2 * ('-?' in sys.argv)\ndef change(): patch.setattr(sys, 'argv', ['-?'])",
     "builtins": "read = lambda: SNUG\npatch.setattr('builtins.SNUG', 1.0, raising=False)\n"
     "def change(): patch.setattr('builtins.SNUG', -1.0)",
@@ -246,13 +250,15 @@ def test_a_counter_in_a_package_is_not_replayed(program, inference):
     assert_close(got, [model(x) for _ in range(3)])
 
 
-def test_state_that_the_call_does_not_read_costs_no_trace(program, asked, inference):
+def test_state_that_the_call_does_not_read_costs_no_trace(program, asked, inference, monkeypatch):
     case, model = program(
         "box.db, box.jobs, settings.step, epoch = sqlite3.connect(':memory:'), queue.Queue(), 0, 0\n"
-        "def read():\n logging.getLogger('a').error('called')\n return box.scale * settings.SCALE"
+        "def read():\n logging.getLogger('a').error('called')\n"
+        " return box.scale * settings.SCALE * int(os.getenv('SNUG_READ', 1))"
     )
     fitted, x = snugfit.fit(model, BUDGET), torch.randn(400, 8)
     for step in range(3):
+        monkeypatch.setenv("SNUG_UNREAD", str(step))
         case.settings.step = case.epoch = step
         case.box.jobs.put(step)
         fitted(x)

@@ -7,7 +7,7 @@ import triton.language as tl
 from snugfit_kernels._common.triton_parts import LOWEST
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def rows_kernel(
     logits: tl.tensor,
     labels: tl.tensor,
@@ -50,7 +50,7 @@ def rows_kernel(
     tl.store(log_totals + row, log_total, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def gradient_kernel(
     logits: tl.tensor,
     labels: tl.tensor,

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from snugfit.internal.layouts import span_bytes
 from snugfit.plugin import TensorMetadata
@@ -24,7 +25,8 @@ def inductor(
     `inputs` are `TensorMetadata`, and symbols of the shape `environment`.
     """
     sources: list[str] = []
-    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment):
+    # With no environment at all, Inductor keeps nothing for later processes.
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment or ShapeEnv()):
         examples = list(map(_example, inputs, aligned))
     saving = mock.patch.object(GraphLowering, "save_output_code", sources.append)
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), saving:

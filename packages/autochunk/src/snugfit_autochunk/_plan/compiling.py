@@ -1,5 +1,6 @@
 """Compiles a plan, and keeps it within its budget."""
 
+import json
 from dataclasses import replace
 
 from snugfit import BudgetError
@@ -37,7 +38,7 @@ def _smaller(built: Built, budget: int) -> Built | None:
         def fresh() -> Built | None:
             return fastest(built.planner or Planner(catalogue, built.decisions.orders), limit or budget)
 
-        return remembered(catalogue, (built.decisions, limit), fresh)
+        return remembered(catalogue, (json.dumps(built.decisions), limit), fresh)
 
     if not followed():
         return search(built.catalogue, budget)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
@@ -21,6 +22,8 @@ from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
 T = TypeVar("T", Built, Built | None)
+# A search leaves marks on the nodes, which a process that loads its decisions does not have.
+_HASHES = WeakKeyDictionary[Program, str]()
 
 
 def remembered(catalogue: Catalogue, request: object, search: Callable[[], T]) -> T:
@@ -49,9 +52,14 @@ def _key(program: Program, request: object) -> str:
     device = program.facts.device
     versions = [(each.name, each.version) for each in inventory().plugins if each.status == "loaded"]
     machine = Settings.now(), card_of(device) if device.type == "cuda" else None
-    text = repr([request, machine, torch.__version__, versions, _source_hash(), *_described(program)])
-    # Ranks differ only in the number of their card.
-    return hashlib.sha256(text.replace(repr(device), device.type).encode()).hexdigest()
+    if program not in _HASHES:
+        _HASHES[program] = _hash(list(_described(program)), device)
+    return _hash([request, machine, torch.__version__, versions, _source_hash(), _HASHES[program]], device)
+
+
+def _hash(parts: list[object], device: torch.device) -> str:
+    """Ranks differ only in the number of their card."""
+    return hashlib.sha256(repr(parts).replace(repr(device), device.type).encode()).hexdigest()
 
 
 def _described(program: Program) -> Iterator[object]:

@@ -42,6 +42,7 @@ class FrameWatch:
         self._dependencies, self._on_found = dependencies, on_found
         self._seen: dict[tuple[int, int], object] = {}
         self._builtins = {*_UNREPEATABLE, *private.GETTERS}
+        self._variables: set[str] = set()
         self._unwatched: FrameType | None = None
         self._outer: Any = None
 
@@ -97,6 +98,8 @@ class FrameWatch:
             self._unwatched = frame
         elif code is importlib.import_module.__code__:
             self._dependencies.imported(frame.f_locals["name"])
+        elif code is _LOOK_UP and frame.f_locals["self"] is os.environ:
+            self._read_variable(frame.f_locals["key"])
         else:
             self._seen[id(code), id(table)] = code, table
             if table is vars(os) and code.co_qualname.startswith("_Environ."):
@@ -104,6 +107,13 @@ class FrameWatch:
             self._dependencies.ran(code, table)
             if author_of(code, table) not in (Author.TORCH, Author.SNUGFIT):
                 self._on_found()
+
+    def _read_variable(self, name: object) -> None:
+        """Only that one is watched: compilers set others as they work."""
+        if isinstance(name, str) and name not in self._variables:
+            self._variables.add(name)
+            self._dependencies.watch(View(_variable, vars(os.environ)["encodekey"](name)))
+            self._on_found()
 
     def _builtin(self, frame: FrameType, function: Any) -> None:
         caller: FrameType | None = frame
@@ -124,6 +134,11 @@ class FrameWatch:
 
 _ON_BEHALF = (Author.STANDARD, Author.NUMPY, Author.TORCH, Author.SNUGFIT)
 _ENVIRONMENT = View(lambda table: [*table, *table.values()], vars(os.environ)["_data"])
+_LOOK_UP = type(os.environ).__getitem__.__code__
+
+
+def _variable(key: object) -> list[object]:
+    return [_ENVIRONMENT.value.get(key)]
 
 
 def _is_housekeeping(frame: FrameType, caller: FrameType) -> bool:

@@ -133,7 +133,7 @@ def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
     noise = wide if call["dropout_p"] and query.device.type == "cpu" else 1
     steps: tuple[list[int], ...] = (
         [Perhaps(whole[1] if grouped[1] else key.numel * wide), *copied[:2]],
-        [*perhaps((scores * wide, scores * noise)), rows],
+        [*perhaps((scores * wide, scores * noise)), rows, wide],  # With a zero for the hidden rows.
         [copied[2], output.numel * wide * half],
         [scores * 2 * half, output.numel * wide * half],
     )
