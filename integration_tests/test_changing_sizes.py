@@ -5,11 +5,15 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import snugfit
 from changing_models import JOBS, build
 from model_suite import DECODER, tokens, transformer
+from snugfit._run import attention
 
 pytestmark = pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
 QUICK = {False: {"Llama, padded batches", "BERT", "ResNet", "contrastive loss"}, True: {"Llama"}}
@@ -67,7 +71,7 @@ def test_generate_is_traced_a_few_times_over_prompts_and_a_growing_cache(device,
 def test_offloaded_training_on_changing_lengths(device, asked):
     torch.manual_seed(0)
     plain = transformer("LlamaForCausalLM", "sdpa", **DECODER)
-    model, budget = copy.deepcopy(plain), 10 << 20 if device == "cpu" else 48 << 20
+    model, budget = copy.deepcopy(plain), 10 << 20 if device == "cpu" else 24 << 20
     optimizers = [torch.optim.AdamW(each.parameters(), 1e-3) for each in (plain.to(device), model)]
     example = {"input_ids": tokens(2, 400).to(device), "use_cache": False}
     model, optimizers[1] = snugfit.offload(
@@ -88,3 +92,42 @@ def test_offloaded_training_on_changing_lengths(device, asked):
         assert_close(*losses, rtol=1e-4, atol=1e-4)
         counts.append(len(asked.fits))
     assert counts[1] == counts[-1] > 0
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project, self.up, self.down = nn.Linear(256, 768), nn.Linear(256, 16384), nn.Linear(16384, 256)
+
+    def forward(self, x, is_masked):
+        heads = (each.unflatten(-1, (4, 64)).transpose(1, 2) for each in self.project(x).chunk(3, -1))
+        mask = (x[:, None, None, :, 0] > -1) if is_masked else None
+        x = F.scaled_dot_product_attention(*heads, mask, is_causal=not is_masked).transpose(1, 2).flatten(2)
+        return self.down(self.up(x).tanh()).float().square().mean()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize(("trains", "compiles"), [(False, False), (True, False), (False, True)])
+def test_cudnn_attention_is_set_up_only_for_a_length_that_keeps_coming(
+    trains, compiles, is_masked, monkeypatch
+):
+    monkeypatch.setattr(attention, "_PAYS_OFF_FLOPS", dict.fromkeys(["flash", "efficient"], 8e10))
+    attention._shape.cache_clear()
+    model, budget = Attending().to("cuda", torch.bfloat16), (96 if trains else 48) << 20
+    fitted = snugfit.fit(model, budget, compile=compiles)
+
+    def uses_cudnn(length):
+        arguments = torch.randn(2, length, 256, device="cuda", dtype=torch.bfloat16), is_masked
+        wanted = step(model, model, arguments, "cuda")[0]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            found, peak = step(fitted, model, arguments, "cuda")
+        for mine, expected in zip(found, wanted, strict=True):
+            assert (mine - expected).norm() < 0.03 * expected.norm()
+        assert peak <= budget and torch.backends.cuda.cudnn_sdp_enabled()
+        return any("cudnn_attention" in event.name for event in profile.events())
+
+    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    with torch.set_grad_enabled(trains), sdpa_kernel(order, set_priority=True):
+        assert [uses_cudnn(length) for length in (2100, 2001, 1777, 2222)] == [True, False, False, False]
+        assert any(uses_cudnn(1999) for _ in range(25))

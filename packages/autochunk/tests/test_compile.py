@@ -111,6 +111,7 @@ def test_later_sizes_run_compiled_with_no_more_compiling(device, trains, monkeyp
         torch.testing.assert_close((result, found), (model(x), expected), rtol=1e-4, atol=1e-4)
         counts.append(len(compiled))
     assert counts[-1] == counts[1] > 0
+    fitted(x[:1501])  # Pricing a new size runs operators on the meta device.
     with torch.profiler.profile() as profile:
         fitted(x[:1501])
     assert not any("gelu" in event.name and "aten::" in event.name for event in profile.events())

@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import fx
 
+from snugfit.internal.backends import ATTENTION
 from snugfit.internal.effects import is_foreign, is_random
+from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.sizes import LEARNING, sizes_in
 from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._search.program import Operand, Operation, Program
@@ -96,6 +98,8 @@ def can_compile(program: Program, step: Operation, varying: Collection[fx.Node])
         or not call.op._schema.returns
         or call.op in LEARNING
     ):
+        return False
+    if call.op is ATTENTION and sizes_in(NodeInfo(step.node).tensor_meta):  # Inductor would fix its kernel.
         return False
     # Inputs of the graph may overlap in ways that Inductor is not told of, so it writes into none.
     if any(storage.op == "placeholder" for storage in step.facts.writes) or (

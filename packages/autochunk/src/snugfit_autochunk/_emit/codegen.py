@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.fx.graph import CodeGen, PythonCode
 
+from snugfit.internal.backends import ATTENTION, attention_in_range
 from snugfit.internal.effects import is_operator
 from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
 from snugfit.internal.operators import instances
@@ -139,6 +140,8 @@ class _Source:
         return f"{self._callee(target)}({', '.join(args)})"
 
     def _callee(self, target: Any) -> str:
+        if target is ATTENTION and self._symbols:
+            target = attention_in_range
         if is_operator(target):
             return str(target) if target.namespace == "aten" else f"torch.ops.{target}"
         name: str = target.__name__

@@ -9,3 +9,4 @@ from snugfit._graph.layouts import (
     uses_cudnn,
     uses_onednn,
 )
+from snugfit._run.attention import ATTENTION, attention_in_range

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import fx
 
+from snugfit.internal.backends import ATTENTION, attention_in_range
 from snugfit.internal.devices import hardware
 from snugfit.internal.effects import is_foreign, is_random
 from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten
@@ -69,7 +70,7 @@ class Tapes:
     def _of_operator(self, call: OpCall, wanted: tuple[bool, ...]) -> _Figures:
         call = in_numbers(call)
         work, tensors = self._price(call), instances((call.inputs, infer(call).output), TensorMetadata)
-        if call.op is aten.scaled_dot_product_attention.default:
+        if call.op is ATTENTION:
             sizes = taped_attention(call, wanted)
             return _Figures(work, *(sum(map(hardware(self._device).rounded, part)) for part in sizes))
         if call.op in _RECURRENT:
@@ -92,7 +93,7 @@ class Tapes:
         call, output = site.call, infer(site.call).output
         results = list(instances(output, TensorMetadata))
         args, kwargs = substitute((site.args, site.kwargs), fx.Node, lambda _: ...)
-        function = with_copies(call.op, args, kwargs, ())
+        function = with_copies(attention_in_range if call.op is ATTENTION else call.op, args, kwargs, ())
         name = call.op.overloadpacket.__name__.strip("_")
         is_random_call = is_random(call.op, call.args, call.kwargs)
         results = [each if 0 not in each.stride else dense_like(each) for each in results]

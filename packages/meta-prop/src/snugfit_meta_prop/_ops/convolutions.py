@@ -42,6 +42,7 @@ from snugfit_meta_prop._tables.costs import (
     Guess,
     Outputs,
     Perhaps,
+    largest,
     peak_flops,
     perhaps,
 )
@@ -255,8 +256,8 @@ def _convolution_backward_temporaries(call: OpCall, outputs: Outputs) -> list[in
         # An unread image keeps its layout. Torch gives that to the gradient, and then changes it back.
         turns = by_cudnn and last and not of_weight and not is_channels_last(call["input"])
         again += perhaps([gradient.nbytes] * 2) * (turns and not is_contiguous(call.inputs[0]))
-        during = [*surely(copied), *again, *max(stages, key=sum, default=[])]
-        return max(during, _bias_workspace(call.inputs[0]) * of_bias, key=sum)
+        during = [*surely(copied), *again, *largest(stages, image.device)]
+        return largest([during, _bias_workspace(call.inputs[0]) * of_bias], image.device)
     sizes = (
         sum(cpu_input_workspace((image, weight, gradient), named, onednn)) * of_input,
         sum(cpu_weight_workspace(plain, named, onednn)) * (of_weight or of_bias),
@@ -289,7 +290,7 @@ def _weight_gradient_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
         # Without cuDNN, torch turns the operands back.
         during += [each.nbytes for each in call.inputs] * (last != by_channels)
         turned = [weight.nbytes] * (by_channels != is_channels_last(weight))
-        return [*padded, *_copies([gradient, image, weight], last), *max(during, turned, key=sum)]
+        return [*padded, *_copies([gradient, image, weight], last), *largest([during, turned], image.device)]
     onednn = thin or uses_onednn(image, weight.shape[2:], call.named())
     workspace = cpu_weight_workspace(
         (_dense(image, last), weight, _dense(gradient, last)), call.named(), onednn

@@ -19,6 +19,7 @@ from snugfit_meta_prop._tables.costs import (
     Perhaps,
     copies,
     is_on_cpu,
+    largest,
     perhaps,
     wide_itemsize,
 )
@@ -257,7 +258,8 @@ def _count_nonzero_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
         return [8 * torch.get_num_threads()]
     mask = [source.numel] * (source.dtype != torch.bool)
     dense = OpCall(call.op, (source._replace(stride=dense_strides(source.shape)), dims))
-    staging = [] if is_on_cpu(outputs) else max((_staging(c, outputs[0]) for c in (call, dense)), key=sum)
+    stages = () if is_on_cpu(outputs) else (_staging(each, outputs[0]) for each in (call, dense))
+    staging = largest(stages, source.device)
     return [*mask, 8 * source.numel, *perhaps([source.numel - sum(mask), *staging])]
 
 
@@ -300,7 +302,7 @@ def _logsumexp_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     source, output = call.inputs[0], outputs[0]
     whole = source._replace(dtype=output.dtype, stride=dense_strides(source.shape))
     summed = (OpCall(torch.ops.aten.sum.dim_IntList, (each, call["dim"])) for each in (source, whole))
-    summing = max((reduction_temporaries(each, outputs) for each in summed), key=sum)
+    summing = largest((reduction_temporaries(each, outputs) for each in summed), source.device)
     converted = [whole.nbytes] * (source.dtype != output.dtype)
     return [whole.nbytes, *converted, *perhaps([*[output.numel * wide_itemsize(output)] * 4, *summing])]
 

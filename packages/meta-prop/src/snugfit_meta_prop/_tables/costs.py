@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from snugfit.internal.calls import uses_tf32
-from snugfit.internal.devices import card_of
+from snugfit.internal.devices import card_of, hardware
 from snugfit.internal.layouts import HALF, is_contiguous
 from snugfit.plugin import OpCall, Rates, TensorMetadata
 
@@ -40,6 +40,11 @@ def copies(tensors: Sequence[TensorMetadata]) -> list[int]:
 
 def perhaps(sizes: Iterable[int]) -> list[int]:
     return list(map(Perhaps, sizes))
+
+
+def largest(stages: Iterable[list[int]], device: torch.device) -> list[int]:
+    """The one that takes the most once the allocator has rounded each of its sizes."""
+    return max(stages, key=lambda sizes: sum(map(hardware(device).rounded, sizes)), default=[])
 
 
 def transposing_tile(tensors: Sequence[TensorMetadata]) -> list[int]:

@@ -12,7 +12,7 @@ from snugfit.internal.layouts import HALF, has_strides, is_contiguous
 from snugfit.internal.operators import infer
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_meta_prop import _torch_private as private
-from snugfit_meta_prop._tables.costs import Perhaps, copies, perhaps, wide_itemsize
+from snugfit_meta_prop._tables.costs import Perhaps, copies, largest, perhaps, wide_itemsize
 
 # The generator's seed and offset, which CUDA's kernels return, in up to three blocks.
 _RNG_STATE_BYTES = 3 * 512
@@ -81,11 +81,15 @@ def _efficient(call: OpCall, output: TensorMetadata) -> list[int]:
 
 
 def _cudnn(call: OpCall, output: TensorMetadata) -> list[int]:
-    """For a few queries it splits the keys too, by an unpublished rule. This allows for two waves."""
+    """For a few queries it splits the keys too, by an unpublished rule. This allows for two waves.
+
+    Where sizes change, flash attention may run in its place.
+    """
     batch, key_heads, keys, _ = call.inputs[1].shape
     slots = 2 * card_of(output.device).multiprocessors
     splits = min(math.ceil(keys / 64), math.ceil(slots / (batch * key_heads))) * (output.shape[2] <= 16)
-    return [Perhaps((1 << 16) + 4 * splits * math.prod(output.shape[:-1]) * (output.shape[-1] + 2))]
+    own = [(1 << 16) + 4 * splits * math.prod(output.shape[:-1]) * (output.shape[-1] + 2)]
+    return perhaps(largest([own, _flash(call, output) if call["attn_mask"] is None else []], output.device))
 
 
 _ON_CUDA = {"flash": _flash, "efficient": _efficient, "cudnn": _cudnn}
@@ -137,7 +141,7 @@ def _math_attention(call: OpCall, output: TensorMetadata) -> list[int]:
         [copied[2], output.numel * wide * half],
         [scores * 2 * half, output.numel * wide * half],
     )
-    sizes = [scores * wide, *kept, *max(steps, key=sum)]
+    sizes = [scores * wide, *kept, *largest(steps, query.device)]
     # With the sums in half precision too, all of them may be half as large.
     return perhaps(sizes) if half and Settings.now().narrow_math_attention else sizes
 
