@@ -3,6 +3,7 @@
 import copy
 import logging
 import operator
+import sys
 import warnings
 
 import pytest
@@ -164,8 +165,10 @@ def test_numbers_that_are_only_logged_end_no_graph(in_parts, capsys, caplog):
     def step(x):
         y = model(x)
         loss, right = y.square().mean(), (y.argmax(1) == x.argmax(1)).sum().item()
-        print("loss", loss.item())
+        print("loss", loss.item(), f"{loss.item():.6f}")
         log.warning("%d right, loss %.3f", right, loss.item())
+        log.debug(f"{loss.item()}")
+        log.warning(f"{right:>6,} right of {len(x)}, loss {loss:.2e} or {100 * loss.item():.1f}%")
         return loss, {"accuracy": right / len(x), "percent": round(100 * loss.item(), 1)}
 
     fitted = snugfit.fit(step, 2 * BUDGET)
@@ -177,11 +180,39 @@ def test_numbers_that_are_only_logged_end_no_graph(in_parts, capsys, caplog):
             found[0].backward()
         assert_close(found, expected, atol=1e-3, rtol=1e-3)
         assert {type(each) for each in found[1].values()} == {float}
-        assert_close(
-            *(float(line.split()[1]) for line in capsys.readouterr().out.splitlines()), atol=1e-5, rtol=0
-        )
-        assert logged(caplog)[-1] == logged(caplog)[-2] and len(logged(caplog)) == 2 * scale
+        lines = capsys.readouterr().out.splitlines()
+        assert_close(*([*map(float, line.split()[1:])] for line in lines), atol=1e-5, rtol=0)
+        assert logged(caplog)[-2:] == logged(caplog)[-4:-2] and len(logged(caplog)) == 4 * scale
     assert not in_parts and fitted.plan(x).verified
+
+
+def shout(text):
+    print(text)
+    return len(text)
+
+
+TEXTS = {
+    "given to other code": lambda n: shout(f"{n:.0f}"),
+    "kept": lambda n: print(text := f"{n:.0f}") or len(text),
+    "measured in a message": lambda n: print(f"{len(f'{n:.0f}')}") or 1,
+    "a message's width": lambda n: print(f"{1:>{n // 100:.0f}}") or 1,
+    "given to another print": lambda n, print=len: print(f"{n:.0f}"),
+    "written first": lambda n: sys.stdout.write("begun\n"),
+    "written": lambda n: sys.stdout.write(f"{n:.0f}\n"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+@pytest.mark.parametrize("name", TEXTS)
+@torch.no_grad()
+def test_a_text_that_python_can_read_has_the_real_number(name, capsys):
+    model = Around(lambda y, x: y * TEXTS[name]((y.abs().mean() * x.abs().mean() * 300).item()))
+    fitted = snugfit.fit(model, BUDGET)
+    for scale in (1, 2, 50):
+        x = torch.randn(4001, 32) * scale
+        expected, printed = model(x), capsys.readouterr().out
+        assert_close(fitted(x), expected, atol=1e-4, rtol=1e-4)
+        assert capsys.readouterr().out == printed
 
 
 BRANCHES = {

@@ -16,6 +16,7 @@ from torch.utils import _python_dispatch
 from torch.utils.flop_counter import FlopCounterMode
 
 import snugfit
+from snugfit.internal.sizes import current_values
 
 # A block that was cut short may fail as it is collected, and Python ignores an interrupt in a finaliser.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -60,6 +61,8 @@ def state():
         "compiler": torch._dynamo.eval_frame._stance.stance,
         "patches": (nn.Module._call_impl, builtins.print, dict(vars(torch.Tensor))),
         "python": (gc.isenabled(), sys.getprofile(), list(warnings.filters)),
+        "streams": ["write" in vars(each) for each in (sys.stdout, sys.stderr)],
+        "sizes": current_values(),
     }
 
 
@@ -139,6 +142,16 @@ def test_a_sample_of_moments(name):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_every_edge_of_a_block(name):
     check(name, 10_000, 100)
+
+
+@torch.no_grad()
+def test_a_call_in_a_range_leaves_no_sizes_behind():
+    fitted, x = snugfit.fit(Model(False), "1MiB"), torch.randn(509, 8)
+    fitted(x), fitted(x[:450]), fitted(x[:400])
+    (listing := CtrlC()).during(lambda: fitted(x[:400]))
+    edges = [each for each in listing.moments if each[1].co_qualname.startswith("_InScope.")]
+    left = [current_values() for moment in edges if CtrlC(moment).during(lambda: fitted(x[:400]))]
+    assert len(left) > 8 and set(map(repr, left)) == {"None"}
 
 
 def test_a_call_inside_a_handler_of_ctrl_c_is_not_taken_for_interrupted():

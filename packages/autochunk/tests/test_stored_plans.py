@@ -136,14 +136,27 @@ def test_another_process_compiles_nothing_and_keeps_inductors_conditions(device,
     assert "compiled" in (code := run("first")) and run("stored") == code
 
 
-def test_a_second_search_of_one_program_is_stored_too(searches, monkeypatch):
+def test_of_the_plans_that_were_compiled_only_the_best_is_loaded(searches, folder, monkeypatch):
     """A plan whose compiled code needs too much is made again, smaller."""
-    monkeypatch.setattr("snugfit_autochunk._compile.compile_graph", lambda graph, *_: (graph, False))
-    for _ in range(2):
-        searches.clear()
-        model = stack()
-        snugfit.fit(lambda x, model=model: model(x).sum(), BUDGET, compile=True).plan(torch.randn(1009, 16))
-    assert not searches
+    peaks, model = [], stack()
+    monkeypatch.setattr(
+        "snugfit_autochunk._compile.compile_graph",
+        lambda graph, facts, limit: peaks.append(facts.peak_bytes) or (graph, False),
+    )
+
+    def compiled():
+        peaks.clear(), searches.clear()
+        snugfit.fit(lambda x: model(x).sum(), BUDGET, compile=True).plan(torch.randn(1009, 16))
+        return peaks.copy()
+
+    tried = compiled()
+    (entry,) = (each.stem for each in folder.iterdir() if "best" in store.read(each.stem))
+    assert len(tried) == 3 and compiled() == [tried[store.read(entry)["best"]]] and not searches
+    store.write(entry, {"best": 2})
+    assert compiled() == tried[2:] and not searches
+    store.write(entry, {"best": 7})
+    compiled()
+    assert compiled() == tried
 
 
 @pytest.mark.parametrize("change", ["budget", "size", "operator", "setting", "torch"])

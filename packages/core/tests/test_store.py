@@ -11,6 +11,7 @@ from snugfit import _store as store
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SNUGFIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("SNUGFIT_DISABLE_CACHE")
     return tmp_path / "plans"
 
 

@@ -35,7 +35,7 @@ def read(key: str) -> dict[str, Any] | None:
     """What was written under `key`, which is a SHA-256 in hexadecimal; None if that is not there whole."""
     path = folder() / f"{key}.json"
     with suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and path.stat().st_size <= MOST_BYTES:
+        if is_on() and path.is_file() and path.stat().st_size <= MOST_BYTES:
             entry = json.loads(path.read_bytes())
             if isinstance(entry, dict) and entry == _entry(key, data := entry.get("data")):
                 with suppress(OSError):
@@ -45,6 +45,8 @@ def read(key: str) -> dict[str, Any] | None:
 
 
 def write(key: str, data: dict[str, Any]) -> None:
+    if not is_on():
+        return
     draft = folder() / f"{key}.{uuid.uuid4().hex}.draft"
     with suppress(OSError):
         draft.parent.mkdir(parents=True, exist_ok=True)

@@ -30,8 +30,9 @@ from snugfit_fx_tracing._in_parts import KnownState, run_in_parts
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
 from snugfit_fx_tracing._record.guesses import Guesses, has_changed
 from snugfit_fx_tracing._record.questions import question_about, same_answer
-from snugfit_fx_tracing._record.recorder import Recorder, first_obstacle, gradient_state, is_ordinary
+from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.session import run_recorded
+from snugfit_fx_tracing._record.tensors import first_obstacle, gradient_state, is_ordinary
 from snugfit_fx_tracing._replay.effects import Effects
 from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
 from snugfit_fx_tracing._resizing import resized

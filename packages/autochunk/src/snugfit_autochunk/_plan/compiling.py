@@ -1,15 +1,18 @@
 """Compiles a plan, and keeps it within its budget."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from snugfit import BudgetError
+from snugfit.internal.cache import store
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import followed, only_numbers
 from snugfit_autochunk._plan.building import Built, fastest
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import searched
-from snugfit_autochunk._plan.stored import remembered
+from snugfit_autochunk._plan.stored import key_for, remembered
 from snugfit_autochunk._search.select import Catalogue
 
 _MOST_COMPILES, _SHARE_BEFORE_INDUCTOR = 3, 0.8
@@ -20,15 +23,26 @@ def compiled(built: Built, budget: int | None) -> Built:
     from snugfit_autochunk._compile import compile_graph
 
     limit = built.facts.peak_bytes if budget is None else budget
-    tried: list[Built] = []
-    candidate: Built | None = built
-    while candidate is not None and len(tried) < _MOST_COMPILES:
-        graph, complete = compile_graph(candidate.graph, candidate.facts, limit)
-        with only_numbers():
-            tried.append(replace(candidate, graph=graph, facts=analyse(graph, built.facts.device)))
-        smaller = int(candidate.facts.peak_bytes * _SHARE_BEFORE_INDUCTOR)
-        candidate = None if complete else _smaller(candidate, smaller)
-    return min(tried, key=lambda each: each.facts.seconds)
+    # Loading the code of the plans that lost in an earlier process would take seconds.
+    key = key_for(built.catalogue.program, ("compiled", json.dumps(built.decisions), limit))
+    best, tried = (store.read(key) or {}).get("best"), dict[int, Built]()
+    for at, candidate in enumerate(islice(_ever_smaller(built), _MOST_COMPILES)):
+        if best in (None, at):
+            graph, complete = compile_graph(candidate.graph, candidate.facts, limit)
+            with only_numbers():
+                tried[at] = replace(candidate, graph=graph, facts=analyse(graph, built.facts.device))
+            if complete or best == at:
+                break
+    best = min(tried, key=lambda at: tried[at].facts.seconds, default=None)
+    if len(tried) != 1:
+        store.write(key, {"best": best})
+    return built if best is None else tried[best]
+
+
+def _ever_smaller(built: Built | None) -> Iterator[Built]:
+    while built is not None:
+        yield built
+        built = _smaller(built, int(built.facts.peak_bytes * _SHARE_BEFORE_INDUCTOR))
 
 
 def _smaller(built: Built, budget: int) -> Built | None:

@@ -30,7 +30,7 @@ def remembered(catalogue: Catalogue, request: object, search: Callable[[], T]) -
     """What `search` gives, or gave in an earlier process. `request` has what it reads besides the program."""
     if not store.is_on():
         return search()
-    key = _key(catalogue.program, request)
+    key = key_for(catalogue.program, request)
     if (entry := store.read(key)) is not None:
         with suppress(Exception):  # Whatever is wrong with an entry, the search can replace it.
             return _rebuilt(catalogue, entry)  # type: ignore[return-value]
@@ -48,7 +48,7 @@ def _rebuilt(catalogue: Catalogue, entry: dict[str, Any]) -> Built | None:
     return built
 
 
-def _key(program: Program, request: object) -> str:
+def key_for(program: Program, request: object) -> str:
     device = program.facts.device
     versions = [(each.name, each.version) for each in inventory().plugins if each.status == "loaded"]
     machine = Settings.now(), card_of(device) if device.type == "cuda" else None

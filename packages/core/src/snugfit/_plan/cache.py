@@ -13,7 +13,8 @@ from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._operators.values import freeze, substitute
 from snugfit._plan.hooks import fit_graph
-from snugfit._plan.traces import Analysed, Trace, callee_of
+from snugfit._plan.traces import Analysed, callee_of
+from snugfit._python.collector import without_collections
 from snugfit._python.interrupts import interruptible
 
 _MOST_PLANS = 32
@@ -25,9 +26,10 @@ class PlanCache:
         self._lock = threading.RLock()
         self._made: OrderedDict[Hashable, FittedGraph] = OrderedDict()
 
+    @without_collections()
     def get(self, source: Analysed, budget: int | None, saves_nothing: bool = False) -> FittedGraph:
         """Raises `BudgetError`."""
-        if source.symbolic is not None and isinstance(source, Trace):  # That keeps it.
+        if source.keeps_its_plan:
             return self._fit(source, budget, saves_nothing)
         key = (_contents(source), source.symbolic and tuple(source.symbolic.values), budget, saves_nothing)
         with self._lock:

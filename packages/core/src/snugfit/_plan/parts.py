@@ -30,7 +30,7 @@ _MOST_KEPT = 20_000
 class Subgraph(Analysed):
     def __init__(self, graph: fx.Graph, varying: Collection[str] = ()) -> None:
         super().__init__(graph)
-        self.numbers, self.varying = numbers_in(graph), varying
+        self.numbers, self.varying = floats_in(graph), varying
         self.symbolic = (
             _with_symbols(graph, {name: self.numbers[name] for name in varying}) if varying else None
         )
@@ -46,17 +46,15 @@ class Subgraphs:
     def __init__(self) -> None:
         self._kept = OrderedDict[Hashable, Subgraph]()
 
-    def like(self, graph: fx.Graph) -> Subgraph:
-        """With the values that `numbers_in` gives, it computes what `graph` does."""
+    def like(self, graph: fx.Graph, floats: dict[str, Any]) -> Subgraph:
+        """With `floats`, which are those in `graph`, it computes the same."""
         # A hook is new in each call, and it or a custom `Function` may hold that call's data.
         if any(NodeInfo(node).statement not in (None, "grad mode") for node in graph.nodes):
             return Subgraph(graph)
         contents = contents_of(graph, lambda node: _replaced(node, 0, lambda name, value: float))
         key = contents, Settings.now(), tuple(NodeInfo(node).held_until for node in graph.nodes)
         part = self._kept.get(key) or Subgraph(graph)
-        changed = {
-            name for name, value in numbers_in(graph).items() if repr(value) != repr(part.numbers[name])
-        }
+        changed = {name for name, value in floats.items() if repr(value) != repr(part.numbers[name])}
         if changed.difference(part.varying):
             part = Subgraph(graph, sorted(changed.union(part.varying)))
         self._kept[key] = part
@@ -70,7 +68,7 @@ def runnable(graph: fx.Graph) -> Callable[..., Any]:
     return fx.GraphModule(torch.nn.Module(), graph, "Part").forward
 
 
-def numbers_in(graph: fx.Graph) -> dict[str, Any]:
+def floats_in(graph: fx.Graph) -> dict[str, Any]:
     """The floats that may become symbols, by a name for their place."""
     found: dict[str, Any] = {}
     for at, node in enumerate(graph.nodes):

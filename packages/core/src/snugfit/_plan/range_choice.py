@@ -21,7 +21,7 @@ from snugfit._plan.backoff import Backoff
 from snugfit._plan.choice import Chooser
 from snugfit._plan.ledger import Ledger
 from snugfit._plan.ranges import Corner, SizeRange
-from snugfit._python.interrupts import interrupt_behind
+from snugfit._python.interrupts import must_propagate
 from snugfit._sizes.conditions import Values
 from snugfit._sizes.symbols import with_values
 
@@ -205,7 +205,7 @@ class RangeChooser:
         except BudgetError:
             return None
         except Exception as error:
-            if isinstance(error, Warning) or interrupt_behind(error, handled):
+            if must_propagate(error, handled):
                 raise
             self.failure = f"planning with symbols failed with {type(error).__name__}: {error}".partition(
                 "\n"

@@ -31,6 +31,8 @@ _MOST_PRICED = 4096
 class Corner(Trace):
     """A trace with symbols, analysed at some values. What it needs bounds what any call within it needs."""
 
+    keeps_its_plan = True
+
     def __init__(self, call: Call, capture: Any, values: Values, extent: Extent, free: Sequence[str]) -> None:
         with with_values(values):
             super().__init__(call, capture=capture.in_numbers())

@@ -33,6 +33,8 @@ class Analysed:
 
     symbolic: SymbolicGraph | None = None
     """The same graph with symbols, if its plan is to serve other sizes too."""
+    keeps_its_plan = False
+    """No other graph can share it, so the cache of plans need not hold it."""
 
     @interruptible
     def __init__(self, graph: fx.Graph, device: torch.device | None = None) -> None:

@@ -57,6 +57,11 @@ def interrupt_behind(error: BaseException, handled: BaseException | None) -> Bas
     return next(stops, None)
 
 
+def must_propagate(error: Exception, handled: BaseException | None) -> bool:
+    """No fallback may swallow an interrupt, or a warning that the user has made an error."""
+    return isinstance(error, Warning) or interrupt_behind(error, handled) is not None
+
+
 class ThreadState:
     def __init__(self) -> None:
         self.handled = sys.exception()

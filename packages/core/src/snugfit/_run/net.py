@@ -8,11 +8,11 @@ from typing import TypeVar
 import torch
 
 from snugfit._errors import SnugfitError
-from snugfit._python.interrupts import ThreadState, interrupt_behind
+from snugfit._python.interrupts import ThreadState, must_propagate
 
 T = TypeVar("T")
 CAUGHT: tuple[type[Exception], ...] = (Exception,)
-_MEANT = (SnugfitError, Warning, torch.OutOfMemoryError)
+_MEANT = (SnugfitError, torch.OutOfMemoryError)
 
 
 class Net:
@@ -25,7 +25,7 @@ class Net:
         try:
             return prepare()
         except CAUGHT as error:
-            if isinstance(error, _MEANT) or interrupt_behind(error, before.handled):
+            if isinstance(error, _MEANT) or must_propagate(error, before.handled):
                 raise
             before.restore(error)
             self._report(error)

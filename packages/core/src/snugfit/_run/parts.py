@@ -13,9 +13,9 @@ from snugfit._errors import BudgetError
 from snugfit._graph.fitted import FittedGraph
 from snugfit._plan.choice import Chooser
 from snugfit._plan.ledger import Ledger
-from snugfit._plan.parts import Subgraph, Subgraphs, numbers_in, runnable
+from snugfit._plan.parts import Subgraph, Subgraphs, floats_in, runnable
 from snugfit._plan.traces import Trace
-from snugfit._python.interrupts import interrupt_behind
+from snugfit._python.interrupts import must_propagate
 from snugfit._run.net import Net
 from snugfit._sizes.conditions import CallValues, Values
 from snugfit._sizes.symbols import with_values
@@ -33,10 +33,11 @@ class PartRunner:
 
         def prepare(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Callable[..., Any]:
             nonlocal saved
-            part, ledger.held_bytes = self._parts.like(graph), before + held
+            floats, ledger.held_bytes = floats_in(graph), before + held
+            part = self._parts.like(graph, floats)
             seen.append(held + saved + part.peak_bytes)
             saved += part.facts.step.saved_bytes if part.facts.step else 0
-            fitted, values = self._planned(part, graph, ledger)
+            fitted, values = self._planned(part, graph, floats, ledger)
             fitted = None if part.writes_into_shared_memory(inputs) else fitted
             if fitted and part.facts.step:  # It keeps a copy of what it writes into, to run again from.
                 ledger.saved_bytes += sum(inputs[at].nbytes for at in part.written_inputs)
@@ -53,12 +54,12 @@ class PartRunner:
         return result
 
     def _planned(
-        self, part: Subgraph, graph: fx.Graph, ledger: Ledger
+        self, part: Subgraph, graph: fx.Graph, values: Values, ledger: Ledger
     ) -> tuple[FittedGraph | None, Values | None]:
         """`part` is like `graph`. With the values to run at, if it has symbols."""
         if part.symbolic is None:
             return self._chooser.for_part(part, ledger), None
-        values, handled = numbers_in(graph), sys.exception()
+        handled = sys.exception()
         try:
             if part.takes_symbols:
                 if (fitted := self._chooser.for_part(part, ledger)) is None:
@@ -66,7 +67,7 @@ class PartRunner:
                 if bound := fitted.at_sizes and fitted.at_sizes.bound(values):
                     return fitted, {**values, **bound[0]}
         except Exception as error:
-            if isinstance(error, Warning) or interrupt_behind(error, handled):
+            if must_propagate(error, handled):
                 raise
             part.takes_symbols = isinstance(error, BudgetError)
         return self._chooser.for_part(Subgraph(graph), ledger), values

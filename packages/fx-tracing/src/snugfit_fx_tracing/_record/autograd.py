@@ -23,7 +23,8 @@ from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._record.checkpoints import real_checkpoints, tracing_checkpoints
 from snugfit_fx_tracing._record.functions import Application
 from snugfit_fx_tracing._record.nodes import RecordInfo
-from snugfit_fx_tracing._record.recorder import Recorder, first_obstacle, metadata_of
+from snugfit_fx_tracing._record.recorder import Recorder
+from snugfit_fx_tracing._record.tensors import first_obstacle, metadata_of
 from snugfit_fx_tracing._references import hides_a_symbol, refers_to_the_call
 from snugfit_fx_tracing._replay.effects import Undo
 from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises

@@ -12,8 +12,10 @@ from snugfit.internal.calls import ThreadPatch
 from snugfit.internal.operators import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
+from snugfit_fx_tracing._record.answers import answer
 from snugfit_fx_tracing._record.indices import selected_first
-from snugfit_fx_tracing._record.recorder import Recorder, why_not_ordinary
+from snugfit_fx_tracing._record.recorder import Recorder
+from snugfit_fx_tracing._record.tensors import why_not_ordinary
 from snugfit_fx_tracing._record.views import is_leaf, is_view, lazy_bits_of
 from snugfit_fx_tracing._traced import Untraceable, traced_of, value_of
 
@@ -61,7 +63,7 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self._recorder = recorder
         self._special: dict[Any, Callable[..., Any]] = {
-            _Tensor.tolist: lambda tensor: recorder.answer(_Tensor.tolist, (tensor,), "list"),
+            _Tensor.tolist: lambda tensor: answer(recorder, _Tensor.tolist, (tensor,), "list"),
             _Tensor.__format__: self._format,
             _Tensor.register_hook: lambda tensor, hook: _autograd.record_tensor_hook(recorder, tensor, hook),
             _Tensor.retain_grad: lambda tensor: _autograd.record_retain_grad(recorder, tensor),
@@ -106,7 +108,7 @@ class Interceptor(TorchFunctionMode):
             return args
 
         def known(tensor: torch.Tensor) -> torch.Tensor:
-            values = self._recorder.answer(_Tensor.tolist, (tensor,), "list")
+            values = answer(self._recorder, _Tensor.tolist, (tensor,), "list")
             dtype = tensor.dtype
             with self._recorder.outside():
                 return torch.tensor(values, dtype=dtype)
@@ -119,7 +121,7 @@ class Interceptor(TorchFunctionMode):
             return self._recorder.interrupt(
                 _NEEDS_DATA[_Tensor.__repr__], _Tensor.__format__, (tensor, spec), {}
             )
-        return format(self._recorder.answer(_Tensor.item, (tensor,), "item"), spec)
+        return format(answer(self._recorder, _Tensor.item, (tensor,), "item"), spec)
 
     def _set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool) -> None:
         """Torch never frees what a setter returns."""
@@ -168,7 +170,7 @@ def catching_conversions(recorder: Recorder) -> Iterator[None]:
     def number(kind: type, original: Any, tensor: torch.Tensor) -> Any:
         if not traced_of(tensor):
             return original(tensor)
-        return kind(recorder.answer(_Tensor.item, (tensor,), "item"))
+        return kind(answer(recorder, _Tensor.item, (tensor,), "item"))
 
     def index(original: Any, tensor: torch.Tensor) -> Any:
         traced = traced_of(tensor)

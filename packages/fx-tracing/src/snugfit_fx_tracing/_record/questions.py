@@ -52,6 +52,9 @@ class Question:
         )
         return sum(size + _ALLOCATION_BYTES for size in made) + (widest if self.steps else 0)
 
+    def can_ask(self, inputs: Iterable[fx.Node], values: Mapping[fx.Node, torch.Tensor]) -> bool:
+        return self.is_cheap(inputs) and values.keys() >= {*self.leaves}
+
     def is_cheap(self, inputs: Iterable[fx.Node]) -> bool:
         """Beside how many tokens, pixels or rows the largest of the call's `inputs` has."""
         own = (each for node in inputs if NodeInfo(node).state is None for each in _metadata(node))

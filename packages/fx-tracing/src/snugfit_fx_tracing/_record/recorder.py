@@ -3,15 +3,14 @@
 import operator
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import Fetched, storage_id
+from snugfit.internal.calls import storage_id
 from snugfit.internal.effects import NO_GRADIENT, is_foreign, is_random, written_arguments
 from snugfit.internal.graphs import NodeInfo, node_name
 from snugfit.internal.layouts import lazy_bits, lazy_bits_after
@@ -28,11 +27,13 @@ from snugfit.internal.sizes import from_torch, to_torch
 from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import source_line
+from snugfit_fx_tracing._record.answers import answer
 from snugfit_fx_tracing._record.canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
-from snugfit_fx_tracing._record.guesses import READS_VALUES, WITH_ERROR_CODES, Guesses
+from snugfit_fx_tracing._record.guesses import WITH_ERROR_CODES, Guesses
 from snugfit_fx_tracing._record.nodes import RecordInfo
-from snugfit_fx_tracing._record.questions import Question, foregone, question_about
+from snugfit_fx_tracing._record.questions import Question
 from snugfit_fx_tracing._record.selections import DEPEND_ON_DATA
+from snugfit_fx_tracing._record.tensors import gradient_state, metadata_of
 from snugfit_fx_tracing._record.views import history, lazy_bits_of
 from snugfit_fx_tracing._traced import (
     NeedsValues,
@@ -40,7 +41,6 @@ from snugfit_fx_tracing._traced import (
     Traced,
     Untraceable,
     traced_of,
-    value_of,
     without_data,
 )
 
@@ -147,35 +147,6 @@ class Recorder:
     def module_path(self) -> str:
         return self.modules[-1] if self.modules else ""
 
-    def answer(self, function: Any, args: Sequence[Any], kind: str | None = None) -> Any:
-        """`function(*args)`, which reads the values of tensors: as an "item", a "bool" or a "list" of one."""
-        self.answers.append(found := self._answer(function, args, kind))
-        return deepcopy(found) if isinstance(found, list) else found
-
-    def _answer(self, function: Any, args: Sequence[Any], kind: str | None) -> Any:
-        guesses, earlier = self.guesses, self.guesses and self.guesses.next_answer()
-        with self.outside():
-            nodes = substitute(tuple(args), torch.Tensor, self.node_of)
-            if (value := foregone(nodes)) is not None:
-                return function(value)
-            if (question := question_about(function, nodes)) and self.can_ask(question):
-                found = question.ask(self.values)
-                if guesses and (guess := guesses.instead_of_guard(args[0], earlier, found)) is not None:
-                    return guess
-                self.guards.append((question, found))
-                return found
-            if guesses and kind and (guess := guesses.reading(args[0], kind, earlier)) is not None:
-                return guess
-        self.depends_on_data |= kind is not None
-        return self.interrupt(READS_VALUES, function, args, {})
-
-    def can_ask(self, question: Question | None) -> bool:
-        return (
-            question is not None
-            and question.is_cheap(self.inputs)
-            and self.values.keys() >= {*question.leaves}
-        )
-
     def again(self, node: fx.Node) -> torch.Tensor:
         """A second tensor for a result that nothing writes into."""
         return self.wrap(node, NodeInfo(node).tensor_meta, Storage(node, external=True), False)
@@ -256,7 +227,7 @@ class Recorder:
         if self.is_aside or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op in _KINDS_OF_READING:
-            return self.answer(lambda *tensors: op(*tensors, **kwargs), args, _KINDS_OF_READING[op])
+            return answer(self, lambda *tensors: op(*tensors, **kwargs), args, _KINDS_OF_READING[op])
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             # Python can make or seed a generator unseen, so its draws cannot wait.
             return self.interrupt(f"{op} draws from a generator of its own", op, args, kwargs)
@@ -289,7 +260,7 @@ class Recorder:
     def _repeated(self, named: dict[str, Any]) -> Any:
         """The length of the result of `repeat_interleave`."""
         repeats, source, dim = named["repeats"], named.get("self"), named.get("dim")
-        total = self.answer(torch.Tensor.item, (self.record(aten.sum.default, (repeats,), {}),), "item")
+        total = answer(self, torch.Tensor.item, (self.record(aten.sum.default, (repeats,), {}),), "item")
         if source is None or repeats.numel() != 1:
             return total
         return total * (source.numel() if dim is None else source.shape[dim])
@@ -419,36 +390,6 @@ class Recorder:
             old, new = self.record_of(target), self.record_of(view)
             old.node, old.metadata, old.memory, old.computed = new.node, new.metadata, new.memory, None
         return target
-
-
-def metadata_of(tensor: torch.Tensor) -> TensorMetadata:
-    if (traced := traced_of(tensor)) and traced.computed is None:
-        return traced.metadata
-    if reason := why_not_ordinary(tensor := value_of(tensor)):
-        raise NotImplementedError(reason)
-    return TensorMetadata.of(tensor)
-
-
-def gradient_state(tensor: torch.Tensor) -> tuple[bool, bool]:
-    """Whether it is a leaf that collects a gradient, and whether it already has one to add to."""
-    collects = tensor.requires_grad and tensor.is_leaf
-    return collects, collects and (isinstance(tensor, Fetched) or tensor.grad is not None)
-
-
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    return why_not_ordinary(tensor) is None
-
-
-def why_not_ordinary(tensor: torch.Tensor) -> str | None:
-    if private.has_own_dispatch(tensor) or torch.nn.parameter.is_lazy(tensor):
-        return f"operators on a {type(tensor).__name__}, a tensor subclass, are not fitted,"
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        return "a tensor is sparse, nested or quantised"
-    return None
-
-
-def first_obstacle(tensors: Iterable[torch.Tensor]) -> str | None:
-    return next(filter(None, map(why_not_ordinary, tensors)), None)
 
 
 def _checksum(tensor: torch.Tensor) -> int:

@@ -44,7 +44,7 @@ class Selections:
         known = self._last_count if type(self._last_count) is int else in_numbers(bound)
         with recorder.outside():
             question = question_about(counting, (node,))
-            is_cheap = question and recorder.can_ask(question)
+            is_cheap = question and question.can_ask(recorder.inputs, recorder.values)
             value = int(question.ask(recorder.values)) if question and is_cheap else known
         self._counts += 1
         return self._symbols.new_count(name := f"{COUNT}{self._counts}", value, bound), name

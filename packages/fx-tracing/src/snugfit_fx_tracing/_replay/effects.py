@@ -3,8 +3,10 @@
 import builtins
 import logging
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 from operator import is_
 from typing import Any
 
@@ -15,10 +17,13 @@ from snugfit.internal.sizes import followed, late_names
 from snugfit_fx_tracing._guards.reach import Binding, Reach
 from snugfit_fx_tracing._guards.replaced import KINDS
 from snugfit_fx_tracing._guards.state import Change, Snapshot
+from snugfit_fx_tracing._provenance import Author, author_of
 from snugfit_fx_tracing._references import hides_a_symbol
+from snugfit_fx_tracing._replay.messages import filled
 from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
 
 _PRINT, _LOG = ThreadPatch(builtins, "print"), ThreadPatch(logging.Logger, "_log")
+_writing = lru_cache(maxsize=8)(lambda stream: ThreadPatch(stream, "write"))
 
 
 class Undo:
@@ -43,7 +48,11 @@ class Undo:
     def undone(self) -> Iterator[None]:
         before = _random_state()
         try:
-            with _PRINT.handled_by(self._print), _LOG.handled_by(self._log) if followed() else nullcontext():
+            with _PRINT.handled_by(self._print), ExitStack() as stack:
+                if followed():
+                    stack.enter_context(_LOG.handled_by(self._log))
+                for stream in (each for each in (sys.stdout, sys.stderr) if hasattr(each, "__dict__")):
+                    stack.enter_context(_writing(stream).handled_by(partial(self._write, stream)))
                 yield
         finally:
             try:
@@ -72,6 +81,14 @@ class Undo:
         if not hides_a_symbol(values, lambda _: None):
             values = ((" " if sep is None else sep).join(map(str, values)),)
         self.printed.append((_print, values, {"sep": sep, **options}))
+
+    def _write(self, stream: Any, original: Any, text: Any) -> Any:
+        """The user's own are replayed. A library's, such as a warning, are meant to be seen once."""
+        caller = sys._getframe(2)
+        if type(text) is not str or author_of(caller.f_code, caller.f_globals) is not Author.USER:
+            return original(text)
+        self.printed.append((_print, (text,), {"end": "", "file": stream}))
+        return len(text)
 
     def _log(
         self, original: Any, logger: logging.Logger, level: int, text: Any, args: Any, **options: Any
@@ -127,7 +144,7 @@ class Effects:
         for container, contents in self._refills:
             objects.write(reader.fill(container), reader.fill_contents(contents))
         for write, values, options in self._printed:
-            write(*reader.fill(values), **options)
+            write(*map(filled, reader.fill(values)), **options)
         if self._random is not None:
             _set_random_state(self._random)
 
