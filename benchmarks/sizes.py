@@ -1,8 +1,8 @@
 """Whole jobs whose sizes change at each call. Planning is part of the time.
 
-python benchmarks/sizes.py [lengths|proteins|memory ...]
+python benchmarks/sizes.py [lengths|proteins|restart|memory ...]
 
-With a GPU, the first two use it. Without one, they run smaller models on one core.
+With a GPU, they use it. Without one, they run smaller models on one core.
 """
 
 import copy
@@ -12,11 +12,14 @@ import random
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig
 from workloads import LLAMA_1B
 
@@ -50,34 +53,70 @@ def step(loss, ids):
     loss(ids).backward()
 
 
+def trained_llama():
+    """Its gradients exist."""
+    model = llama(**(LLAMA_1B if ON_GPU else SMALL | {"num_attention_heads": 4})).train()
+    loss_of(model, torch.zeros(1, 8, dtype=torch.long, device=DEVICE)).backward()
+    return model
+
+
 def lengths():
     """Fine-tuning on 16 batches, each of another length."""
-    model = llama(**(LLAMA_1B if ON_GPU else SMALL | {"num_attention_heads": 4})).train()
+    model = trained_llama()
     scale, budget = (1, 3000) if ON_GPU else (6, 40)
     counts = random.Random(0).sample(range(3000 // scale, 9000 // scale), 16)
     batches = [torch.randint(model.config.vocab_size, (1, count), device=DEVICE) for count in counts]
-    loss_of(model, batches[0][:, :8]).backward()  # The gradients exist from here on.
 
     def rows(ways):
-        """In turns, so that other work on the machine slows all alike."""
-        steps = [[seconds_of(partial(step, loss, ids)) for loss in ways.values()] for ids in batches]
-        for (name, loss), times in zip(ways.items(), zip(*steps, strict=True), strict=True):
+        """In turns, so that other work slows all alike. The first warms a shape for the rest."""
+        steps = [[seconds_of(partial(way, ids)) for way in ways.values()] for ids in batches]
+        for (name, way), times in zip(ways.items(), zip(*steps, strict=True), strict=True):
             with snugfit.watch(device=DEVICE) as usage:
-                step(loss, max(batches, key=torch.numel))
+                way(max(batches, key=torch.numel))
             figures = f"{statistics.mean(times[4:]) * 1e3:,.0f} | {sum(times[:4]):.1f}"
             print(f"| {name} | {figures} | {usage.peak_bytes / MIB:,.0f} |", flush=True)
 
     twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
     twin.gradient_checkpointing_enable()
     plain, checkpointed = partial(loss_of, model), partial(loss_of, twin)
-    fitted = snugfit.fit(plain, budget * MIB)
+    # A peer's best form: cuDNN's attention would be set up anew for each length.
+    flash_step = sdpa_kernel(SDPBackend.FLASH_ATTENTION)(step)
     print("| Way | ms a step, from the fifth | the first four, s | MiB |\n|---|--:|--:|--:|")
-    rows({"eager": plain, "checkpointing": checkpointed, f"**snugfit, {budget:,} MiB**": fitted})
+    rows(
+        {
+            f"**snugfit, {budget:,} MiB**": partial(step, snugfit.fit(plain, budget * MIB)),
+            "eager, flash attention": partial(flash_step, plain),
+            "checkpointing, flash attention": partial(flash_step, checkpointed),
+        }
+    )
     with suppress(ImportError):  # Last, as it patches transformers.
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama(model=twin)
-        rows({"Liger + checkpointing": partial(checkpointed, skip_logits=True)})
+        liger = partial(checkpointed, skip_logits=True)
+        rows({"Liger + checkpointing": partial(step, liger)})
+        rows({"Liger + checkpointing, flash attention": partial(flash_step, liger)})
+
+
+def first_step(folder, compile):
+    os.environ.update(
+        {f"{name}_CACHE_DIR": f"{folder}/{name}" for name in ("SNUGFIT", "TORCHINDUCTOR", "TRITON")}
+    )
+    os.environ["SNUGFIT_DISABLE_CACHE"] = "0"
+    model = trained_llama()
+    ids = torch.randint(model.config.vocab_size, (1, 16384 if ON_GPU else 1024), device=DEVICE)
+    fitted = snugfit.fit(partial(loss_of, model), (3000 if ON_GPU else 40) * MIB, compile=compile)
+    began = time.perf_counter()
+    seconds_of(partial(step, fitted, ids))
+    return time.perf_counter() - began
+
+
+def restart():
+    """The first step of a process that has empty caches, and of the next."""
+    for compile in (False, True):
+        with TemporaryDirectory() as folder, ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
+            first, second = processes.map(first_step, [folder] * 2, [compile] * 2)
+        print(f"With {compile=}, the first step takes {first:.1f} s, and {second:.1f} s in a new process.")
 
 
 @torch.no_grad()
@@ -115,7 +154,7 @@ def memory():
             print(f"After {done:,} lengths: {psutil.Process().memory_info().rss / MIB:,.0f} MiB", flush=True)
 
 
-JOBS = {each.__name__: each for each in (lengths, proteins, memory)}
+JOBS = {each.__name__: each for each in (lengths, proteins, restart, memory)}
 
 if __name__ == "__main__":
     os.environ["SNUGFIT_DISABLE_CACHE"] = "1"  # A stored plan would hide the time to plan.

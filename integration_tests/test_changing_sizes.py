@@ -112,7 +112,7 @@ class Attending(nn.Module):
 def test_cudnn_attention_is_set_up_only_for_a_length_that_keeps_coming(
     trains, compiles, is_masked, monkeypatch
 ):
-    monkeypatch.setattr(attention, "_PAYS_OFF_FLOPS", dict.fromkeys(["flash", "efficient"], 8e10))
+    monkeypatch.setattr(attention, "_PAYS_OFF_FLOPS", dict.fromkeys(["flash", "efficient"], (8e10, 8e10)))
     attention._shape.cache_clear()
     model, budget = Attending().to("cuda", torch.bfloat16), (96 if trains else 48) << 20
     fitted = snugfit.fit(model, budget, compile=compiles)

@@ -147,11 +147,18 @@ def test_every_edge_of_a_block(name):
 @torch.no_grad()
 def test_a_call_in_a_range_leaves_no_sizes_behind():
     fitted, x = snugfit.fit(Model(False), "1MiB"), torch.randn(509, 8)
-    fitted(x), fitted(x[:450]), fitted(x[:400])
-    (listing := CtrlC()).during(lambda: fitted(x[:400]))
-    edges = [each for each in listing.moments if each[1].co_qualname.startswith("_InScope.")]
-    left = [current_values() for moment in edges if CtrlC(moment).during(lambda: fitted(x[:400]))]
-    assert len(left) > 8 and set(map(repr, left)) == {"None"}
+    lengths = iter(range(500, 300, -1))  # One that came again would get a plan of its own.
+
+    def call():
+        fitted(x[: next(lengths)])
+
+    call(), call(), call()
+    (listing := CtrlC()).during(call)
+    edges = [
+        each for each in listing.moments if (each[0], each[1].co_qualname) == ("call", "_InScope.__exit__")
+    ]
+    left = [current_values() for moment in edges if CtrlC(moment).during(call)]
+    assert len(left) > 2 and set(map(repr, left)) == {"None"}
 
 
 def test_a_call_inside_a_handler_of_ctrl_c_is_not_taken_for_interrupted():

@@ -22,8 +22,8 @@ ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _NO_CUDNN = Switch(
     torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, lambda _: False
 )
-# The forward flops after which each has lost what the set-up takes, in inference and in training alike.
-_PAYS_OFF_FLOPS = {"flash": 4e13, "efficient": 1e13}
+# The forward flops after which each has lost what the set-up takes: in inference, and in training.
+_PAYS_OFF_FLOPS = {"flash": (4e13, 4e13), "efficient": (4e13, 1.2e13)}
 # The efficient kernel needs more memory for wider heads.
 _WIDEST_HEAD, _MOST_SHAPES = 128, 256
 
@@ -66,4 +66,6 @@ def _shape(call: OpCall, wanted: tuple[bool, ...], settings: Settings) -> _Shape
     finally:
         hold.end()
     flops = (query.numel + planned.numel) * key.shape[-2] * (1 if call["is_causal"] else 2)
-    return _Shape(_PAYS_OFF_FLOPS.get(other, 0) / flops * has_strides(planned, result.stride))
+    return _Shape(
+        _PAYS_OFF_FLOPS.get(other, (0, 0))[any(wanted)] / flops * has_strides(planned, result.stride)
+    )
