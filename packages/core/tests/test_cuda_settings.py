@@ -1,5 +1,7 @@
 """A setting that a call changes holds in both of its passes, and nowhere else. It needs no card."""
 
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -51,3 +53,18 @@ def test_it_holds_until_the_last_of_two_calls_ends():
 
 def test_a_call_that_may_take_all_that_is_free_changes_nothing():
     assert not prepared(is_bounded=False) and torch.backends.cudnn.benchmark
+
+
+FIRST_ATTENTION = """
+import torch
+from snugfit.internal.devices import Settings
+x = torch.randn(1, 2, 256, 64, device="cuda", dtype=torch.bfloat16)
+before = Settings.now()
+torch.nn.functional.scaled_dot_product_attention(x, x, x)
+assert Settings.now() == before
+"""
+
+
+@pytest.mark.gpu
+def test_the_first_attention_of_a_process_outdates_no_trace():
+    subprocess.run([sys.executable, "-c", FIRST_ATTENTION], check=True)

@@ -35,7 +35,21 @@ def uses_tf32(kind: str) -> bool:
 
 def attention_priority() -> tuple[int, ...]:
     """The order in which `scaled_dot_product_attention` tries its backends."""
+    if not _SETTLED and torch.cuda.is_initialized() and torch.backends.cuda.math_sdp_enabled():
+        _settle_attention_priority()
     return tuple(torch._C._get_sdp_priority_order())
+
+
+_SETTLED: list[bool] = []
+_FLASH_EFFICIENT_MATH_CUDNN = [1, 2, 0, 3]
+
+
+def _settle_attention_priority() -> None:
+    """Torch moves cuDNN to the front at its first choice on CUDA, which would outdate the first trace."""
+    if torch._C._get_sdp_priority_order()[:4] == _FLASH_EFFICIENT_MATH_CUDNN:  # Any other is the user's.
+        with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+            attention_choice([torch.empty(0, 1, 1, 8, device="cuda")] * 3, {})
+        _SETTLED.append(True)
 
 
 def allow_writes_with_gradients(results: Iterable[torch.Tensor]) -> None:
