@@ -23,6 +23,15 @@ def p(*shape):
     return r(*shape).sigmoid()
 
 
+def c(*shape):
+    return torch.complex(r(*shape), r(*shape))
+
+
+def definite(*batch):
+    root = r(*batch, 4, 4)
+    return root @ root.mT + torch.eye(4)
+
+
 def i(high, *shape):
     return torch.randint(high, shape)
 
@@ -44,6 +53,12 @@ def with_specials():
 
 
 IGNORED = torch.tensor([-100, -100, 1, 4, -100, 0, 2])
+FOURIER = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+OF_MATRICES = (
+    "linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex cholesky_inverse linalg_det linalg_slogdet logdet "
+    "_linalg_det _linalg_slogdet linalg_eigvalsh linalg_svdvals"
+)
+ONE_LAYER = False, 1, 0.0, False, False
 POOLS = [(f"{kind}_pool{n}d", n) for kind in ("max", "avg") for n in (1, 2, 3)]
 UPSAMPLERS = [
     *[(f"upsample_nearest{n}d", n, ()) for n in (1, 2, 3)],
@@ -111,9 +126,9 @@ CASES = [
     case("scatter_add", 2, r(5, 7), 1, i(7, 5, 1), r(5, 1)),
     case("scatter.src", 1, r(5, 5), 1, i(5, 5, 1), r(5, 1)),
     case("scatter.value", 1, r(5, 5), 0, i(5, 2, 5), 3.0),
-    case("scatter_add", 1, r(5, 5), 1, i(5, 5, 3), r(5, 3)),
-    case("index.Tensor", 4, r(3, 5, 5, 2), [None, i(5, 3, 1), i(5, 3)]),
-    case("index.Tensor", 3, r(3, 5, 3, 5), [None, i(5, 3), None, i(5, 3)]),
+    case("scatter_add", 2, r(5, 5), 1, i(5, 5, 3), r(5, 3)),
+    case("index.Tensor", 6, r(3, 5, 5, 2), [None, i(5, 3, 1), i(5, 3)]),
+    case("index.Tensor", 5, r(3, 5, 3, 5), [None, i(5, 3), None, i(5, 3)]),
     case("matmul", 5, r(3, 1, 5, 5), r(2, 5, 5)),
     case("matmul", 3, r(5), r(2, 5, 5)),
     case("mm", 3, r(5, 5), r(5, 5)),
@@ -207,7 +222,55 @@ CASES = [
     *[case(f"{name}.vec", 2 + n, r(2, 3, *[5] * n), None, *flag, [2.0] * n) for name, n, flag in UPSAMPLERS],
     *[case(name, 2 + n, r(2, 3, *[5] * n), [20] * n, *flag) for name, n, flag in UPSAMPLERS],
     case("upsample_nearest2d.vec", 3, r(2, 3, 5, 5), [10, 7], None),
-    case("upsample_bilinear2d.vec", 2, r(2, 3, 5, 5), None, True, [2.0, 2.0]),
+    case("upsample_bilinear2d.vec", 4, r(2, 3, 5, 5), None, True, [2.0, 2.0]),
+    case("upsample_bilinear2d", 3, r(2, 3, 5, 7), [11, 4], False, 2.3, None),
+    case("upsample_bicubic2d.vec", 4, r(2, 3, 9, 3), None, False, [1.7, 3.0]),
+    case("upsample_trilinear3d.vec", 5, r(2, 3, 5, 1, 4), [15, 3, 9], True, None),
+    case("upsample_linear1d.vec", 3, r(2, 3, 7), [21], False, None),
+    case("eye", 2, 5),
+    case("eye.m", 2, 7, 3, dtype=torch.bool),
+    case("diag", 2, r(5)),
+    case("diag", 0, r(5), 2),
+    case("diag", 1, r(5, 7), 1),
+    case("diagonal", 3, r(5, 3, 5), 0, -1, 0),
+    case("diagonal", 1, r(7, 5), -2),
+    case("diagonal", 0, r(5, 5), 1),
+    case("linalg_diagonal", 2, r(3, 5, 7), offset=2),
+    case("diag_embed", 3, r(3, 5), 0, 2, 0),
+    case("diagonal_scatter", 2, r(7, 3, 5), r(3, 5), -1, 0, 2),
+    case("trace", 2, r(5, 5)),
+    case("trace", 1, r(7, 5)),
+    case("index.Tensor", 4, r(9, 7, 3), [i(18, 5) - 9, i(7, 5)]),
+    case("index.Tensor", 5, r(9, 2, 11), [i(9, 3, 1), None, i(11, 5)]),
+    *[
+        case("scatter_reduce.two", 2, r(9, 3), 0, i(6, 11, 3), r(11, 3), kind, include_self=has_self)
+        for kind in ("sum", "prod", "mean", "amax", "amin")
+        for has_self in (True, False)
+    ],
+    case("scatter_reduce.two", 1, i(9, 5, 3), 0, i(5, 7, 3), i(9, 7, 3), "mean"),
+    *[case(f"fft_{kind}", 2, r(3, 6, 5), 7, 1) for kind in FOURIER],
+    *[case(f"fft_{kind}2", 1, r(3, 6, 5)) for kind in FOURIER],
+    *[case(f"fft_{kind}n", 1, r(3, 6, 5), [4, 7]) for kind in FOURIER],
+    case("fft_fftn", 0, r(3, 6, 5)),
+    case("fft_fftshift", 2, r(3, 6, 5), [1]),
+    case("fft_ifftshift", 0, r(3, 6, 5)),
+    case("_fft_r2c", 1, r(3, 6, 5), [0, 2], 0, True),
+    case("_fft_c2c", 1, c(3, 6), [0], 0, True),
+    case("_fft_c2r", 1, c(3, 6), [1], 0, 10),
+    case("stft", 1, r(3, 40), 16, window=r(16), return_complex=True),
+    *[case(name, 2, c(3, 5)) for name in ("real", "imag", "view_as_real")],
+    case("view_as_complex", 2, r(3, 5, 2)),
+    *[case(name, 2, definite(3, 5)) for name in OF_MATRICES.split()],
+    case("linalg_solve_ex", 2, definite(3, 4), r(3, 4, 4, 2)),
+    case("linalg_solve_ex", 1, definite(5), r(5, 4)),
+    case("linalg_solve_ex", 0, definite(5), r(4, 4)),
+    case("linalg_solve_triangular", 3, definite(3, 1), r(5, 4, 7), upper=True),
+    case("linalg_solve_triangular", 1, definite(), r(7, 4), upper=False, left=False),
+    case("cholesky_solve", 2, r(3, 4, 7), definite()),
+    case("lstm.input", 1, r(7, 5, 3), [r(1, 5, 2), r(1, 5, 2)], [r(8, 3), r(8, 2)], *ONE_LAYER, False),
+    case("gru.input", 1, r(7, 5, 3), r(1, 5, 2), [r(6, 3), r(6, 2)], *ONE_LAYER, False),
+    case("rnn_tanh.input", 1, r(7, 5, 3), r(1, 5, 2), [r(2, 3), r(2, 2)], *ONE_LAYER, False),
+    case("rnn_relu.input", 0, r(5, 7, 3), r(1, 5, 2), [r(2, 3), r(2, 2)], *ONE_LAYER, True),
 ]
 
 

@@ -81,6 +81,8 @@ def _in_pieces(
     outputs = [torch.full_like(tensor, 77) for tensor in like]
     totals = axis.reduction.state if axis.reduction else ()
     state = [torch.full(meta.shape, start, dtype=meta.dtype, device=meta.device) for meta, start in totals]
+    if axis.reduction and axis.reduction.initial_input is not None:
+        state[0].copy_(_tensors((args, kwargs))[axis.reduction.initial_input])
     before, after = axis.halo or (0, 0)
     for start in range(0, axis.size, chunk):
         stop = min(start + chunk, axis.size)

@@ -233,6 +233,9 @@ class _RegionBuilder:
                 )
             )
             NodeInfo(state[-1]).tensor_meta = total._replace(stride=dense_strides(total.shape))
+        if reduction.initial_input is not None:
+            initial = self._schedule.steps[at].operands[reduction.initial_input].node
+            emit(aten.copy_.default, state[0], self._outer.view(initial, self._base(at)))
         reduction.merge(self._body.emitter(node), [self._target(total) for total in state], partial)
 
         def finish() -> None:

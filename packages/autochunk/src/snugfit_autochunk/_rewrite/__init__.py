@@ -24,7 +24,8 @@ from snugfit_autochunk._rewrite.layouts import (
 from snugfit_autochunk._rewrite.losses import REDUCED_LOSS
 from snugfit_autochunk._rewrite.norms import GROUP_NORM
 from snugfit_autochunk._rewrite.slices import push_slices_up
-from snugfit_autochunk._rewrite.tidy import expand_broadcasts, merge_views
+from snugfit_autochunk._rewrite.tails import sink_tails
+from snugfit_autochunk._rewrite.tidy import expand_broadcasts, merge_views, put_time_first
 
 
 def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Graph, GraphFacts]:
@@ -42,7 +43,7 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
         if any(changes):
             facts = analyse(graph, device)
 
-    run(expand_broadcasts)
+    run(expand_broadcasts, put_time_first)
     run(functionalise)
     run(keep_observed_copies)
     run(pin_observed_storages)
@@ -55,6 +56,7 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
     while layouts.restore(facts):
         facts = analyse(graph, device)
     run(spell_out_copies, remove_pins)
+    run(sink_tails)
     return graph, facts
 
 

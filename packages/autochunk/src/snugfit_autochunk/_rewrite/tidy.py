@@ -5,11 +5,12 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from snugfit.internal.graphs import Editor
-from snugfit.internal.operators import instances
+from snugfit.internal.graphs import Editor, NodeInfo
+from snugfit.internal.operators import instances, operators
 from snugfit.plugin import GraphFacts
 
 aten = torch.ops.aten
+_RECURRENT = operators("lstm.input gru.input rnn_tanh.input rnn_relu.input")
 
 
 def expand_broadcasts(graph: fx.Graph, facts: GraphFacts) -> bool:
@@ -25,6 +26,21 @@ def expand_broadcasts(graph: fx.Graph, facts: GraphFacts) -> bool:
             same = edit.value(source).shape == shape
             item.replace_all_uses_with(source if same else edit(aten.expand.default, source, list(shape)))
     return bool(nodes)
+
+
+def put_time_first(graph: fx.Graph, facts: GraphFacts) -> bool:
+    """As torch does inside a recurrent layer. Its batch is then the second dimension of all its results."""
+    layers = [node for node in graph.nodes if node.target in _RECURRENT and node.args[-1] is True]
+    for node in layers:
+        turned = Editor(node, facts)(aten.permute.default, node.args[0], [1, 0, 2])
+        node.args = turned, *node.args[1:-1], False
+        for item in [each for each in node.users if each.args[1] == 0]:
+            users = list(item.users)
+            with graph.inserting_after(item):
+                back = graph.call_function(aten.permute.default, (item, [1, 0, 2]))
+            NodeInfo(back).update(NodeInfo(item))
+            item.replace_all_uses_with(back, users.__contains__)
+    return bool(layers)
 
 
 def merge_views(graph: fx.Graph) -> bool:

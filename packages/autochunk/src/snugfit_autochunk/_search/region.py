@@ -5,6 +5,8 @@ computed whole, before the loop. So every start gives a valid loop, and one walk
 """
 
 import math
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import fx
@@ -16,7 +18,7 @@ from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
 
 Demand = tuple[Along, Halo] | None
 """A value is wanted in pieces, with a halo; or whole."""
-_LOOKAHEAD = 24
+_LOOKAHEAD, _NEAR = 24, 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,29 +96,48 @@ class Region:
     def _as_sibling(self, at: int) -> Flow | None:
         """A step that the loop does not need joins it if it reads the same pieces, as k does beside q."""
         step = self.schedule.steps[at]
+        demands = ChainMap(self._demands, self._coming(at))
         for number, axis in enumerate(self.schedule.program.axes(step.node)):
             # A weight's gradient sums over batch and time as one axis, of which the loop may take either.
             for outer in sorted({1, *self._outers}, key=in_numbers):
                 if not always_divides(self.extent * outer, axis.size):
                     continue
                 use = AxisUse(number, outer, axis.size // (self.extent * outer))
-                if allows(axis, use) and self._meets(at, flow := self._flows.using(step, use), [_LOOKAHEAD]):
+                if allows(axis, use) and self._meets(
+                    at, flow := self._flows.using(step, use), demands, [_LOOKAHEAD]
+                ):
                     return flow
         return None
 
-    def _meets(self, at: int, flow: Flow, allowance: list[int]) -> bool | None:
+    def _coming(self, at: int) -> dict[int, Demand]:
+        """What the steps just before `at` will ask of its operands, once the loop has taken them in."""
+        schedule, found = self.schedule, dict[int, Demand]()
+        unknown = [
+            value for value in schedule.reads[at] if value not in self._demands and schedule.born[value] >= 0
+        ]
+        first = min((schedule.born[value] for value in unknown), default=at)
+        for before in range(at - 1, max(first, at - _NEAR), -1):
+            for demand in filter(
+                None, (self._demands.get(v) or found.get(v) for v in schedule.makes[before])
+            ):
+                if isinstance(flow := self._flows.producing(schedule.steps[before], demand[0]), Flow):
+                    pairs = zip(schedule.reads[before], flow.trails, strict=True)
+                    found.update((v, (t.places[-1], demand[1])) for v, t in pairs if t and t.reaches_storage)
+        return {value: found[value] for value in unknown if value in found}
+
+    def _meets(self, at: int, flow: Flow, demands: Mapping[int, Demand], allowance: list[int]) -> bool | None:
         """True if it leads to pieces that the loop reads, False if it clashes with them, else None."""
         schedule, verdict = self.schedule, None
         for value, trail in zip(schedule.reads[at], flow.trails, strict=True):
             born, place = schedule.born[value], trail.places[-1] if trail and trail.reaches_storage else None
             found = None
-            if value in self._demands:
-                demand = self._demands[value]
+            if value in demands:
+                demand = demands[value]
                 found = None if demand is None else demand[0] == place or (False if born >= 0 else None)
             elif place and born >= max(self.end - LONGEST_LOOP, 0) and allowance[0] > 0:
                 allowance[0] -= 1
                 further = self._flows.producing(schedule.steps[born], place)
-                found = self._meets(born, further, allowance) if isinstance(further, Flow) else None
+                found = self._meets(born, further, demands, allowance) if isinstance(further, Flow) else None
             if found is False:
                 return False
             verdict = verdict or found

@@ -70,7 +70,9 @@ def _adds(axis: Axis) -> bool:
         axis.reduction.merge(lambda *args, **kwargs: calls.append((*args, *kwargs)), totals, pieces)
     except (TypeError, AttributeError, ValueError):
         return False
-    return calls == [(aten.add_.Tensor, *pair) for pair in zip(totals, pieces, strict=True)]
+    return axis.reduction.initial_input is None and calls == [
+        (aten.add_.Tensor, *pair) for pair in zip(totals, pieces, strict=True)
+    ]
 
 
 def _batch_norm(call: OpCall) -> Iterator[Axis]:

@@ -25,6 +25,7 @@ _IS_RANDOM_IF = {
     aten.scaled_dot_product_attention.default: "dropout_p",
     aten._scaled_dot_product_flash_attention_for_cpu.default: "dropout_p",
     aten.dropout.default: "train",
+    **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), "dropout"),
 }
 
 _LIKE = ("rand", "randn", "randint", "zeros", "ones", "full", "empty")

@@ -42,6 +42,8 @@ class Reduction:
     """`merge(emit, state, partial)` updates the totals in place."""
     finish: Callable[[Emit, Sequence[Any]], Any]
     """`finish(emit, state)` gives the operator's result."""
+    initial_input: int | None = None
+    """The first total starts as a copy of this one of `OpCall.inputs`, as a scatter's does."""
 
 
 @dataclass(frozen=True)

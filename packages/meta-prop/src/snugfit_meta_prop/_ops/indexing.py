@@ -10,7 +10,7 @@ import torch
 from snugfit.internal.operators import Emit
 from snugfit.internal.sizes import common_shape
 from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
-from snugfit_meta_prop._ops.scatters import picks_one, sorting, within_piece
+from snugfit_meta_prop._ops.scatters import index_within, picks_few, picks_one, sorting, within_piece
 from snugfit_meta_prop._tables.axes import add_into, again, broadcast, first_input, rule
 from snugfit_meta_prop._tables.costs import TEMPORARIES, Guess, Outputs, copies, is_on_cpu, perhaps
 from snugfit_meta_prop._tables.operators import entry
@@ -93,6 +93,21 @@ def _index_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield Axis(output.shape[first + at], inputs, Along(first + at))
     for at, dim in enumerate(kept):
         yield Axis(source.shape[dim], [Along(dim), *[None] * len(indices)], Along(at + width * (at >= first)))
+
+    def apply(dim: int, emit: Emit, named: dict[str, Any], part: Part) -> Any:
+        own, inside = index_within(emit, call, named, dim, part)
+        local = [*named["indices"][:dim], own, *named["indices"][dim + 1 :]]
+        trailing = [1] * (output.ndim - first - width)
+        inside = emit(aten.reshape.default, inside, [*call["indices"][dim].shape, *trailing])
+        return inside, again(emit, call.op, named, indices=local)
+
+    def merge(emit: Emit, state: Sequence[Any], piece: Sequence[Any]) -> None:
+        emit(aten.copy_.default, state[0], emit(aten.where.self, *piece, state[0]))
+
+    picked = Reduction([(output, 0)], merge, lambda emit, state: state[0])
+    for dim in indexed if picks_few(call) else ():
+        inputs = [Along(dim), *[None] * len(indices)]
+        yield Axis(source.shape[dim], inputs, None, partial(apply, dim), picked, positional=True)
 
 
 @entry(TEMPORARIES, "embedding_dense_backward.default")

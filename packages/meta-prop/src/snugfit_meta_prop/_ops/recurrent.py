@@ -1,10 +1,22 @@
-"""Recurrent layers. They stay whole, and autograd takes their derivatives."""
+"""Recurrent layers. Autograd takes their derivatives."""
+
+from collections.abc import Iterator
 
 import torch
 
-from snugfit.plugin import OpCall
+from snugfit.internal.operators import instances
+from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
+from snugfit_meta_prop._tables.axes import rule
 from snugfit_meta_prop._tables.costs import TEMPORARIES, Outputs, Perhaps, copies, perhaps, wide_itemsize
 from snugfit_meta_prop._tables.operators import entry
+
+
+@rule("lstm.input gru.input rnn_tanh.input rnn_relu.input")
+def _batch_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    """With the batch first, it would lie elsewhere in the result than in the last states."""
+    if not call["batch_first"]:
+        count = 1 + len(list(instances(call["hx"], TensorMetadata)))
+        yield Axis(output.shape[1], [*[Along(1)] * count, *[None] * len(call["params"])], Along(1))
 
 
 @entry(TEMPORARIES, "lstm.input gru.input rnn_tanh.input rnn_relu.input")

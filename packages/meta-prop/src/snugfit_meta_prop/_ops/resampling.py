@@ -1,20 +1,25 @@
 """Upsampling, grid sampling and patches, and their gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from snugfit.internal.layouts import is_channels_last, is_contiguous, is_dense_channels_last
 from snugfit.internal.operators import Emit
-from snugfit.internal.sizes import divides
-from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
+from snugfit.internal.sizes import divides, in_numbers
+from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._ops.pooling import image_copies
 from snugfit_meta_prop._tables.axes import Apply, again, first_input, resizing, rule
 from snugfit_meta_prop._tables.costs import TEMPORARIES, Outputs, copies, perhaps
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import entry
 from snugfit_meta_prop._tables.windows import with_argument
+
+aten = torch.ops.aten
+# Up to here, a place survives being multiplied and divided by a weight in float32.
+_EXACT_PLACES = 1 << 20
 
 
 @rule("upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward")
@@ -34,6 +39,27 @@ def _upsample_backward_axes(call: OpCall, output: TensorMetadata) -> Iterator[Ax
         yield Axis(output.shape[dim], [Along(dim)], Along(dim), resized(dim, 1))
     for dim, factor, halo in exact_factors(call, output, call.inputs[0]):
         yield Axis(output.shape[dim], [Along(dim, inner=factor)], Along(dim), resized(dim, factor), halo=halo)
+    if "nearest" in call.op.name():
+        return
+    forward = getattr(aten, call.op.overloadpacket.__name__.removesuffix("_backward")).default
+    total = output._replace(dtype=torch.promote_types(output.dtype, torch.float32))
+
+    def apply(dim: int, emit: Emit, named: dict[str, Any], part: Part) -> Any:
+        length = part.stop - part.start
+        sizes = with_argument(named["input_size"], dim, length)
+        rows = again(emit, call.op, _unscaled(named, dim, length), input_size=sizes)
+        return dim, rows, _taps(emit, call, forward, output, dim, part)
+
+    def merge(emit: Emit, state: Sequence[Any], piece: Sequence[Any]) -> None:
+        dim, rows, taps = piece
+        for index, weight in taps:
+            emit(aten.index_add_.default, state[0], dim, index, emit(aten.mul.Tensor, rows, weight))
+
+    spread = Reduction([(total, 0)], merge, lambda emit, state: _cast(emit, state[0], total, output))
+    for dim in _inexact_dims(call, output, call.inputs[0]):
+        yield Axis(
+            call.inputs[0].shape[dim], [Along(dim)], None, partial(apply, dim), spread, positional=True
+        )
 
 
 @rule("pixel_unshuffle.default")
@@ -66,6 +92,81 @@ def _upsample_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     for dim, factor, halo in exact_factors(call, source, output):
         apply = resizing(call.op, "output_size", sizes, dim - 2, factor) if sizes else None
         yield Axis(source.shape[dim], [Along(dim)], Along(dim, inner=factor), apply, halo=halo)
+    wide = source._replace(dtype=torch.promote_types(source.dtype, torch.float32))
+
+    def blended(dim: int, emit: Emit, named: dict[str, Any], part: Part) -> Any:
+        """The piece's rows are blended from the whole source first, and then stretched in the other ways."""
+        image, taps = next(iter(named.values())), _taps(emit, call, call.op, source, dim, part)
+        terms = (emit(aten.mul.Tensor, emit(aten.index_select.default, image, dim, i), w) for i, w in taps)
+        rows = _cast(emit, reduce(partial(emit, aten.add_.Tensor), terms), wide, source)
+        return again(
+            emit, call.op, _unscaled(named, dim, part.stop - part.start), **{next(iter(named)): rows}
+        )
+
+    for dim in _inexact_dims(call, source, output):
+        yield Axis(output.shape[dim], [None], Along(dim), partial(blended, dim), positional=True)
+
+
+def _inexact_dims(call: OpCall, small: TensorMetadata, large: TensorMetadata) -> list[int]:
+    """Those that are stretched by any other factor. A blend is continuous, so rounding cannot move it far."""
+    if "nearest" in call.op.name() or not small.dtype.is_floating_point:
+        return []
+    exact = [dim for dim, *_ in exact_factors(call, small, large)]
+    grown = (
+        dim for dim in range(2, small.ndim) if in_numbers(small.shape[dim]) < in_numbers(large.shape[dim])
+    )
+    return [dim for dim in grown if dim not in exact and small.shape[dim] < _EXACT_PLACES]
+
+
+def _unscaled(named: dict[str, Any], dim: int, length: Any) -> dict[str, Any]:
+    """The arguments with which `dim`, of this length, stays as it is."""
+    changed = dict(named)
+    for name, value in (("output_size", length), ("scale_factors", 1.0)):
+        if named.get(name):
+            changed[name] = with_argument(named[name], dim - 2, value)
+    scales = [name for name in named if name.startswith("scales")]
+    return changed | dict.fromkeys(scales[dim - 2 : dim - 1])
+
+
+def _taps(
+    emit: Emit, call: OpCall, forward: Any, small: TensorMetadata, dim: int, part: Part
+) -> list[tuple[Any, Any]]:
+    """For each step of a piece, the source's steps that it blends, with their weights as torch rounds them.
+
+    Torch is asked by upsampling combs. A step meets one tooth of each, and a second set holds their numbers.
+    """
+    count, size, ones = 4 if "cubic" in forward.name() else 2, small.shape[dim], [1] * (small.ndim - 2)
+    options = {"dtype": torch.promote_types(small.dtype, torch.float32), "device": small.device}
+    places, combs = (emit(aten.arange.default, n, device=small.device) for n in (size, count))
+    teeth = emit(
+        aten.eq.Tensor, emit(aten.remainder.Scalar, places, count), emit(aten.reshape.default, combs, [-1, 1])
+    )
+    teeth = emit(aten._to_copy.default, teeth, dtype=options["dtype"])
+    probe = emit(aten.cat.default, [teeth, emit(aten.mul.Tensor, teeth, places)])
+    probe = emit(aten.reshape.default, probe, [1, 2 * count, *with_argument(ones, dim - 2, size)])
+    named = {name: value for name, value in call.named().items() if name not in ("grad_output", "input_size")}
+    for other in set(range(2, small.ndim)) - {dim}:
+        named = _unscaled(named, other, 1)
+    found = again(emit, forward, named, **{forward._schema.arguments[0].name: probe})
+    found = emit(
+        aten.slice.Tensor, emit(aten.reshape.default, found, [2, count, -1]), 2, part.start, part.stop
+    )
+    weights, moments = (emit(aten.select.int, found, 0, at) for at in range(2))
+    # A tooth with no weight gets a near step, whose value is as likely to be finite.
+    near = emit(aten.sum.dim_IntList, moments, [0])
+    indices = emit(
+        aten.where.self, emit(aten.eq.Scalar, weights, 0), near, emit(aten.div.Tensor, moments, weights)
+    )
+    indices = emit(aten.clamp.default, emit(aten.round.default, indices), 0, size - 1)
+    indices = emit(aten._to_copy.default, indices, dtype=torch.int64)
+    weights = emit(aten.reshape.default, weights, [count, -1, *ones[dim - 1 :]])
+    return [
+        (emit(aten.select.int, indices, 0, at), emit(aten.select.int, weights, 0, at)) for at in range(count)
+    ]
+
+
+def _cast(emit: Emit, value: Any, given: TensorMetadata, wanted: TensorMetadata) -> Any:
+    return value if given.dtype == wanted.dtype else emit(aten._to_copy.default, value, dtype=wanted.dtype)
 
 
 def exact_factors(

@@ -1,4 +1,4 @@
-"""Sorts, scans, searches and Fourier transforms: operators that need all of one dimension."""
+"""Sorts, scans and searches: operators that need all of one dimension."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -92,14 +92,3 @@ def _search_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """Both sides become contiguous, and of one dtype."""
     is_mixed = len({each.dtype for each in call.inputs[:2]}) > 1
     return [*copies(call.inputs), *perhaps(8 * each.numel for each in call.inputs[:2]) * is_mixed, 512]
-
-
-@entry(TEMPORARIES, "_fft_c2c _fft_r2c _fft_c2r")
-def _fourier_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
-    """The libraries may copy either side. cuFFT pads a length with a large prime factor to a power of two."""
-    largest = max(call.inputs[0].nbytes, outputs[0].nbytes)
-    if outputs[0].device.type == "cpu":
-        return perhaps([largest] * 3)
-    signal = max(call.inputs[0], outputs[0], key=lambda each: (not each.dtype.is_complex, each.numel))
-    is_smooth = all(math.gcd(signal.shape[dim], 210**32) == signal.shape[dim] for dim in call["dim"])
-    return perhaps([largest] * 3) if is_smooth else [Guess(largest)] * 8

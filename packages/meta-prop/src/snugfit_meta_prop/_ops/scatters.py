@@ -1,41 +1,126 @@
 """Operators that write to the places that an index or a mask names."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from snugfit.internal.layouts import HALF, is_contiguous
 from snugfit.internal.operators import Emit
-from snugfit.internal.sizes import common_shape
-from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
-from snugfit_meta_prop._tables.axes import again, broadcast, other_dims, rule
+from snugfit.internal.sizes import common_shape, in_numbers
+from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
+from snugfit_meta_prop._ops.reductions import extreme_value
+from snugfit_meta_prop._tables.axes import Apply, again, broadcast, other_dims, rule
 from snugfit_meta_prop._tables.costs import BEYOND_TRACED, TEMPORARIES, Outputs, copies, is_on_cpu, perhaps
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
 
 
+_MASKS = (torch.bool, torch.uint8)
+_FEW = 4
+_IDENTITIES = {"sum": 0, "mean": 0, "prod": 1}
+
+
+def _accumulating(call: OpCall, output: TensorMetadata, name: str) -> tuple[Apply, Reduction]:
+    """For an axis of the scattered argument, `name`. Each piece goes straight into the total."""
+    kind, has_self = call.named().get("reduce", "sum"), call.named().get("include_self", True)
+    is_wide = output.dtype in HALF and kind in _IDENTITIES
+    total = output._replace(dtype=torch.float32 if is_wide else output.dtype)
+    in_place = getattr(getattr(aten, f"{call.op.overloadpacket.__name__}_"), call.op._overloadname)
+    options = (
+        {"reduce": kind.replace("mean", "sum"), "include_self": True} if "reduce" in call.named() else {}
+    )
+    state = [(total, 0.0)]
+    if not has_self:
+        state.append(
+            (total, _IDENTITIES[kind] if kind in _IDENTITIES else extreme_value(total.dtype, kind == "amax"))
+        )
+    if counts := kind == "mean" or not has_self:
+        state.append((output._replace(dtype=torch.int32), has_self))
+
+    def merge(emit: Emit, totals: Sequence[Any], pieces: Sequence[Any]) -> None:
+        (named,) = pieces
+        values = emit(aten._to_copy.default, named[name], dtype=total.dtype) if is_wide else named[name]
+        again(emit, in_place, named, **{"self": totals[not has_self], name: values}, **options)
+        if counts:
+            ones = emit(aten.ones_like.default, named["index"], dtype=torch.int32)
+            emit(aten.scatter_add_.default, totals[-1], named["dim"], named["index"], ones)
+
+    def finish(emit: Emit, totals: Sequence[Any]) -> Any:
+        result = totals[not has_self]
+        result = emit(aten.div.Tensor, result, totals[-1]) if kind == "mean" else result
+        if not has_self:
+            result = emit(aten.where.self, emit(aten.gt.Scalar, totals[-1], 0), result, totals[0])
+        return emit(aten._to_copy.default, result, dtype=output.dtype) if is_wide else result
+
+    return lambda emit, named, part: (named,), Reduction(state, merge, finish, initial_input=0)
+
+
 @rule("index_add.default")
 def _index_add_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     for dim in other_dims(call["dim"], output.ndim):
         yield Axis(output.shape[dim], [Along(dim), None, Along(dim)], Along(dim))
+    if output.ndim and call.inputs[1].ndim:
+        inputs = [None, Along(0), Along(call["dim"] % output.ndim)]
+        yield Axis(call.inputs[1].numel, inputs, None, *_accumulating(call, output, "source"))
 
 
 @rule("index_put.default")
 def _index_put_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    """The dimensions that are not indexed. The values line up with what `index` would read."""
+    """The values line up with what `index` would read."""
     _, *indices, values = call.inputs
     indexed = [dim for dim, index in enumerate(call["indices"]) if index is not None]
-    if not indices or any(each.dtype in (torch.bool, torch.uint8) for each in indices):
+    if not indices or any(each.dtype in _MASKS for each in indices):
+        if len(indices) == values.numel == 1:  # It fills where the mask is true.
+            for dim, size in enumerate(output.shape):
+                place = Along(dim - indexed[0]) if 0 <= dim - indexed[0] < indices[0].ndim else None
+                yield Axis(size, [Along(dim), place, None], Along(dim))
         return
     kept = [dim for dim in range(output.ndim) if dim not in indexed]
     first = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
-    width = max(each.ndim for each in indices)
+    shape = common_shape(*(each.shape for each in indices))
     for at, dim in enumerate(kept):
-        place = broadcast(values, at - len(kept) - width * (at < first))
+        place = broadcast(values, at - len(kept) - len(shape) * (at < first))
         yield Axis(output.shape[dim], [Along(dim), *[None] * len(indices), place], Along(dim))
+    for at, size in enumerate(shape if call["accumulate"] else ()):
+        inputs = [broadcast(each, at - len(shape)) for each in indices]
+        place = broadcast(values, first + at - len(kept) - len(shape))
+        yield Axis(size, [None, *inputs, place], None, *_accumulating(call, output, "values"))
+
+    def apply(dim: int, emit: Emit, named: dict[str, Any], part: Part) -> Any:
+        """What belongs to other pieces is written into a spare row."""
+        length, (own, inside) = part.stop - part.start, index_within(emit, call, named, dim, part)
+        local = [*named["indices"][:dim], emit(aten.where.ScalarOther, inside, own, length)]
+        padded = emit(aten.constant_pad_nd.default, named["self"], [*[0, 0] * (output.ndim - dim - 1), 0, 1])
+        again(
+            emit, aten.index_put_.default, named, self=padded, indices=[*local, *named["indices"][dim + 1 :]]
+        )
+        return emit(aten.clone.default, emit(aten.slice.Tensor, padded, dim, 0, length))
+
+    for dim in indexed if picks_few(call) else ():
+        inputs = [Along(dim), *[None] * (len(indices) + 1)]
+        yield Axis(output.shape[dim], inputs, Along(dim), partial(apply, dim), positional=True)
+
+
+def picks_few(call: OpCall) -> bool:
+    """Whether it indexes so few places, as labels do, that each piece can afford to look at all."""
+    source, indices = call.inputs[0], [each for each in call["indices"] if each is not None]
+    count = math.prod(common_shape(*(each.shape for each in indices)))
+    return len(indices) > 1 and in_numbers(count) * _FEW <= in_numbers(
+        math.prod(source.shape[: len(call["indices"])])
+    )
+
+
+def index_within(emit: Emit, call: OpCall, named: dict[str, Any], dim: int, part: Part) -> tuple[Any, Any]:
+    """The index of `dim` in a piece, and whether it lies there. A look-up wraps it and checks its bounds."""
+    source = call.inputs[0]
+    places = emit(aten.arange.start, -part.start, -part.start + source.shape[dim], device=source.device)
+    shifted = emit(aten.index.Tensor, places, [named["indices"][dim]])
+    own = emit(aten.clamp.default, shifted, 0, part.stop - part.start - 1)
+    return own, emit(aten.eq.Tensor, own, shifted)
 
 
 def picks_one(call: OpCall) -> bool:
@@ -59,7 +144,7 @@ def within_piece(
     return index, lambda values: emit(aten.where.self, inside, values, zeros)
 
 
-@rule("scatter.src scatter.value scatter_add.default")
+@rule("scatter.src scatter.value scatter_add.default scatter_reduce.two")
 def _scatter_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     for dim, size in enumerate(output.shape):
         same = all(tensor.ndim == output.ndim and tensor.shape[dim] == size for tensor in call.inputs)
@@ -73,9 +158,14 @@ def _scatter_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
         dim = call["dim"] % output.ndim
         yield Axis(output.shape[dim], [Along(dim), None, None], Along(dim), apply, positional=True)
-
-
-_MASKS = (torch.bool, torch.uint8)
+    adds = call.op is aten.scatter_add.default or (
+        call.op is aten.scatter_reduce.two and output.dtype.is_floating_point
+    )
+    if adds and output.ndim and call.inputs[1].shape == call.inputs[2].shape:
+        place = Along(call["dim"] % output.ndim)
+        yield Axis(
+            call.inputs[1].shape[place.dim], [None, place, place], None, *_accumulating(call, output, "src")
+        )
 
 
 def sorting(count: int) -> list[int]:

@@ -1,0 +1,136 @@
+"""Loops cross scatters, diagonals, transforms and several losses, so that no large tensor stays whole."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import snugfit
+
+pytestmark = pytest.mark.filterwarnings("ignore:The budget is unverified")
+N = 701
+
+
+def r(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def edges(gather, scatter):
+    def layer(h, up, down, source, target):
+        return scatter(h, target, (gather(h, source) * gather(h, target) @ up).tanh() @ down)
+
+    return layer, lambda: (r(53, 8), r(8, 64), r(64, 8), *torch.randint(51, (2, 20_011)))
+
+
+def by_scatter(kind, has_self):
+    def scatter(h, target, messages):
+        index = target[:, None].expand_as(messages)
+        return h.scatter_reduce(0, index, messages, kind, include_self=has_self)
+
+    return edges(lambda h, index: h.index_select(0, index), scatter)
+
+
+def of_kernel(change):
+    def product(x, v):
+        kernel = (x @ x.T).tanh() * 2
+        changed = change(kernel, v[:, 0])
+        return (changed if changed.shape == kernel.shape else kernel) @ v
+
+    return product, lambda: (r(N, 3), r(N, 2))
+
+
+def of_scores(read):
+    return lambda a, b, labels: read(a @ b.T, labels), lambda: (r(N, 3), r(N, 3), torch.randint(N, (N,)))
+
+
+def several_losses(x, head, labels):
+    logits, labels = (x @ head)[:, :-1].contiguous(), labels[:, 1:]
+    each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+    loss = (each.sum(1) / (labels > 3).sum(1)).mean() + 0.1 * logits.logsumexp(-1).square().mean()
+    entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum() / labels.numel()
+    return loss + (logits.argmax(-1) == labels).sum() / 7 + entropy.detach()
+
+
+def upsampled(mode, **options):
+    def loss(x):
+        return F.interpolate(x, mode=mode, **options).softmax(1).square().mean()
+
+    return loss, lambda: (r(1, 21, *[7, 9, 6][: 2 + (mode == "trilinear")]),)
+
+
+def spectrum(x, w):
+    return torch.fft.irfft(torch.fft.rfft(x @ w, n=1024) * torch.fft.rfft(w[0], n=1024)).tanh().mean(-1)
+
+
+def solved(x, w):
+    root = (x @ w).view(-1, 16, 16)
+    factor = torch.linalg.cholesky_ex(root @ root.mT + torch.eye(16, device=x.device)).L
+    return torch.linalg.solve_triangular(factor, root, upper=False).square().mean((1, 2))
+
+
+def rows(x):
+    return torch.arange(len(x), device=x.device)
+
+
+PROGRAMS = {
+    "index_add": edges(lambda h, index: h[index], lambda h, j, m: torch.zeros_like(h).index_add_(0, j, m)),
+    "index_put": edges(lambda h, index: h[index], lambda h, j, m: h.index_put((j,), m, accumulate=True)),
+    "scatter_add": edges(
+        lambda h, i: F.embedding(i, h), lambda h, j, m: h.scatter_add(0, j[:, None].expand_as(m), m)
+    ),
+    "mean of messages": by_scatter("mean", False),
+    "largest message": by_scatter("amax", False),
+    "eye": of_kernel(lambda k, d: k + 0.1 * torch.eye(N, device=k.device)),
+    "diag": of_kernel(lambda k, d: k + d.diag()),
+    "diag_embed": of_kernel(lambda k, d: k + d.diag_embed()),
+    "fill_diagonal_": of_kernel(lambda k, d: k.fill_diagonal_(0)),
+    "a write into the diagonal": of_kernel(lambda k, d: k.diagonal().add_(d)),
+    "a masked write": of_kernel(lambda k, d: k.index_put_((k > 1,), k.new_zeros(()))),
+    "a write by indices": of_kernel(lambda k, d: k.index_put_((rows(k), rows(k).flip(0)), d)),
+    "a diagonal": of_scores(lambda s, _: s.log_softmax(-1).diag()),
+    "a trace": of_scores(lambda s, _: s.softmax(-1).trace()),
+    "labels by indices": of_scores(lambda s, labels: s.log_softmax(-1)[rows(s), labels]),
+    "a broadcast": (lambda a, b: (a[:, None] - b).square().sum(-1).amin(1), lambda: (r(211, 16), r(211, 16))),
+    "several losses": (several_losses, lambda: (r(2, 200, 4), r(4, 1500), torch.randint(1500, (2, 200)))),
+    "trilinear": upsampled("trilinear", scale_factor=5),
+    "bicubic": upsampled("bicubic", size=(150, 171), align_corners=True),
+    "a Fourier transform": (spectrum, lambda: (r(N, 3), r(3, 512))),
+    "a batch of solves": (solved, lambda: (r(2003, 3), r(3, 256))),
+}
+
+
+def check(function, inputs, device, trains):
+    """In a fifth of the plain call's measured peak."""
+    leaves = [each.requires_grad_() for each in inputs if trains and each.is_floating_point()]
+
+    def run(call):
+        with torch.set_grad_enabled(trains), snugfit.watch(device=device) as usage:
+            result = call(*inputs)
+            gradients = torch.autograd.grad(result.sin().sum(), leaves) if trains else ()
+        return (result, gradients), usage.peak_bytes
+
+    run(function)  # Libraries take their workspaces.
+    expected, plain = run(function)
+    found, peak = run(snugfit.fit(function, plain // 5))
+    assert_close(found, expected, rtol=1e-6, atol=1e-7)
+    assert peak <= plain // 5
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_nothing_stays_whole(name, trains, device):
+    torch.manual_seed(0)
+    function, inputs = PROGRAMS[name]
+    check(function, [each.to(device) for each in inputs()], device, trains)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_is_divided_along_its_batch(kind):
+    layer = kind(4, 32, 2, batch_first=True, bidirectional=True).double()
+
+    def last_and_mean(x):
+        outputs, states = layer(x)
+        return outputs.mean((1, 2)) + states[0].flatten()[-len(x) :]
+
+    check(last_and_mean, [r(203, 50, 4)], "cpu", trains=False)
