@@ -63,7 +63,7 @@ def _by_autograd(op, args, kwargs, seeds):
     return results, [next(found) if tensor.requires_grad else None for tensor in tensors]
 
 
-def check_derivative(op, *args, tolerance=1e-9, **kwargs):
+def check_derivative(op, *args, tolerance=1e-9, is_taped_in_eager=False, **kwargs):
     """Tensors that require a gradient get one. `tolerance` is relative to each tensor's largest value.
 
     Returns the graph of the planned form.
@@ -73,8 +73,9 @@ def check_derivative(op, *args, tolerance=1e-9, **kwargs):
     torch.manual_seed(0)
     with snugfit.watch(device=device) as usage:
         expected = _by_autograd(op, args, kwargs, seeds)
-    predicted = analyse(derivative_graph(op, args, kwargs, Form.EAGER), device).peak_bytes
-    assert usage.peak_bytes <= predicted, f"autograd took {usage.peak_bytes}, predicted {predicted}"
+    if not is_taped_in_eager:  # The operator sweep measures a tape.
+        predicted = analyse(derivative_graph(op, args, kwargs, Form.EAGER), device).peak_bytes
+        assert usage.peak_bytes <= predicted, f"autograd took {usage.peak_bytes}, predicted {predicted}"
 
     graph = derivative_graph(op, args, kwargs, Form.PLANNED)
     module, predicted = fx.GraphModule(torch.nn.Module(), graph), analyse(graph, device).peak_bytes

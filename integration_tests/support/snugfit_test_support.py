@@ -51,6 +51,14 @@ def no_safety_net():
 
 
 @pytest.fixture(autouse=True, scope="session")
+def no_warning_of_slow_plans():
+    """Most tests ask for tight budgets on purpose, and the warning's advice takes a search."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("snugfit._plan.advice.CLIFF", float("inf"))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
 def no_stored_plans(tmp_path_factory: pytest.TempPathFactory):
     """Each test searches for itself, and one that turns the cache on does not find the user's."""
     with pytest.MonkeyPatch.context() as patch:

@@ -72,6 +72,8 @@ def cases(r, i):
         "slice.Tensor": (x, 1, 3, -2),
         "slice.Tensor stepped": (x, -1, 1, None, 2),
         "select.int": (x, 1, -2),
+        "trace": (w(31, 37),),
+        "diagonal_scatter": (x, w(7, 31), 2, 1, 2),
         "expand": (w(31, 1), [7, 31, 37]),
         "cat": ([x, turned(7, 5, 37), r(7, 2, 37)], 1),
         "stack": ([x, turned(7, 31, 37)], 1),
@@ -174,7 +176,9 @@ def test_a_derivative_matches_autograd(name, dtype, device):
 
 
 def test_every_entry_has_a_case():
-    own = DERIVATIVES.keys() - filed(DERIVATIVES, *NORMS, *WINDOWS)  # Those have test files of their own.
+    own = DERIVATIVES.keys() - filed(
+        DERIVATIVES, *NORMS, *WINDOWS, "fourier"
+    )  # Those have test files of their own.
     assert own <= set(map(operator_of, NAMES))
 
 

@@ -52,6 +52,15 @@ def snugfit_graph_curve(
 
 
 @hookimpl
+def snugfit_budget_for_time(
+    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts
+) -> int:
+    from snugfit_autochunk._plan.timing import budget_for_time
+
+    return budget_for_time(graph, device, seconds, fuse, facts)
+
+
+@hookimpl
 def snugfit_patterns() -> list[Rewrite]:
     from snugfit_autochunk._rewrite.fused_activations import ACTIVATION
     from snugfit_autochunk._rewrite.fused_norms import RMS_NORM

@@ -114,6 +114,13 @@ def snugfit_graph_curve(
 
 
 @hookspec(firstresult=True)
+def snugfit_budget_for_time(
+    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts
+) -> int | None:
+    """The smallest budget whose plan is likely to take at most `seconds`. It is only shown to the user."""
+
+
+@hookspec(firstresult=True)
 def snugfit_offload(
     call: Call,
     optimizer: torch.optim.Optimizer | None,

@@ -18,6 +18,7 @@ from snugfit.plugin import GraphFacts, LoopSummary
 from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
 from snugfit_autochunk._emit.graph import emit
 from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._plan.blockers import blocker_of
 from snugfit_autochunk._plan.fragmentation import MOST_RESERVED, SMALLEST_BUDGET, reserved_bytes
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._search.decisions import Decisions
@@ -113,7 +114,10 @@ def nearest(planner: Planner, budget: int) -> Built:
 
 def held_to(built: Built | None, budget: int | None) -> Built | None:
     if built is not None and budget is not None and built.facts.peak_bytes > budget:
-        raise BudgetError(_reason(built.facts), minimum_bytes=built.facts.peak_bytes)
+        raise BudgetError(
+            _reason(built.facts) + blocker_of(built.catalogue.program, built.facts.peak_bytes),
+            minimum_bytes=built.facts.peak_bytes,
+        )
     return built
 
 

@@ -103,13 +103,24 @@ class StepPlans:
         self._made[(), False] = forward = self._plan((), False)[1]
         return _Made(made.plan.after(forward.plan), forward.sized)  # Such a part has symbols only for floats.
 
-    def curve(self, budget: int) -> Iterator[tuple[int, float]]:
-        """By the figures of the chain, with no graph built. It has only the form that draws as eager does."""
+    def times(self) -> Callable[[int], float | None]:
+        """For each budget, by the figures of the chain, with no graph built. Dropout draws as eager does."""
         joint = self._joint(self.expected, divided=False, again=False)
-        orders = Orders(Catalogue(Program(joint.graph, joint.facts)), joint.early)
-        beside = joint.beside_bytes()
-        while budget > beside and (order := orders.fastest(budget - beside)):
-            yield budget, order.seconds
+        orders, beside = (
+            Orders(Catalogue(Program(joint.graph, joint.facts)), joint.early),
+            joint.beside_bytes(),
+        )
+
+        def seconds_at(budget: int) -> float | None:
+            order = orders.fastest(budget - beside) if budget > beside else None
+            return None if order is None else order.seconds
+
+        return seconds_at
+
+    def curve(self, budget: int) -> Iterator[tuple[int, float]]:
+        seconds_at = self.times()
+        while (seconds := seconds_at(budget)) is not None:
+            yield budget, seconds
             budget = int(budget * building.CURVE_RATIO)
 
     def ahead(self) -> tuple[tuple[int, ...], StepPlan]:

@@ -15,6 +15,7 @@ from snugfit.internal.graphs import NodeInfo, give_results
 from snugfit_autochunk._graphs import PlanInfo
 from snugfit_autochunk._search.program import Operation, Program
 
+_SMALL = 64
 _INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
 
 
@@ -85,11 +86,28 @@ def segments_of(program: Program, starts: Sequence[int], least_handed_on: float 
         at = len(starts) if step.node.target is give_results else bisect_right(starts, info.origin)
         (segments[at].backward if info.backward else segments[at].forward).append(step)
     for segment in segments:
-        segment.backward = sunk(
-            segment.backward, {each for each in segment.backward if NodeInfo(each.node).late}
-        )
+        segment.backward = sunk(segment.backward, _tail(program, segment.backward))
     _Crossings(program, segments, least_handed_on).note()
     return segments
+
+
+def _tail(program: Program, steps: Sequence[Operation]) -> set[Operation]:
+    """Those that are late, and small ones that lead to nothing else, as a sum of a vector's gradients."""
+    largest = max((step.facts.allocated_bytes for step in steps), default=0)
+    tail, read_early = set[Operation](), set[fx.Node]()
+    for step in reversed(steps):
+        storages = [*step.results, *(operand.storage for operand in step.operands)]
+        sizes = (getattr(program.value(each), "nbytes", 0) for each in storages)
+        is_small = not (step.has_effect or step.is_barrier) and all(
+            size * _SMALL <= largest for size in sizes
+        )
+        if NodeInfo(step.node).late or (
+            is_small and read_early.isdisjoint(step.results) and program.written.isdisjoint(storages)
+        ):
+            tail.add(step)
+        else:
+            read_early.update(operand.storage for operand in step.operands)
+    return tail
 
 
 class _Crossings:

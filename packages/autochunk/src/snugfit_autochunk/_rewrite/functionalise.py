@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import Editor, as_copied, out_of_place
-from snugfit.internal.layouts import is_contiguous, is_dense, memory_order, same_layout
+from snugfit.internal.layouts import is_dense, memory_order, same_layout
 from snugfit.plugin import GraphFacts
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ def _rewrite(
     value = facts.nodes[target].value
     if storage[target].op == "placeholder":
         return False
-    if call.op is aten.fill_diagonal_.default or target.target is aten.diagonal.default:
+    if target.target is aten.diagonal.default:
         return _write_diagonal(node, facts, sharers[storage[target]])
     others = (each for each in sharers[storage[target]] if each is not target)
     if any(facts.nodes[target].lazy_bits):
@@ -69,36 +69,24 @@ def _overwrite(node: fx.Node, target: fx.Node, facts: GraphFacts) -> bool:
 
 def _write_diagonal(node: fx.Node, facts: GraphFacts, sharers: list[fx.Node]) -> bool:
     """Into a copy of the matrix, where later steps read nothing else of its memory."""
-    call, edit, (target, *rest) = facts.nodes[node].call, Editor(node, facts), node.args
-    assert call is not None and isinstance(target, fx.Node)
-    fills = call.op is aten.fill_diagonal_.default
-    matrix, *place = [target] if fills else target.args
-    assert isinstance(matrix, fx.Node)
-    value, others = facts.nodes[matrix].value, (each for each in sharers if each is not matrix)
-    # The operator would copy all of a storage that is larger.
-    if (
-        not is_contiguous(value)
-        or facts.nodes[matrix].storage is not matrix
-        or any(facts.nodes[matrix].lazy_bits)
-        or (target.kwargs and not fills)
-        or node.users
-    ):
+    call, edit, target = facts.nodes[node].call, Editor(node, facts), node.all_input_nodes[0]
+    matrix, value = target.all_input_nodes[0], facts.nodes[target].value
+    # Given a view, the operator would copy all of its storage.
+    if facts.nodes[matrix].storage is not matrix or node.users:
         return False
-    if any(user > node for each in others for user in each.users):
+    if call is None or any(user > node for each in sharers if each is not matrix for user in each.users):
         return False
-    if fills:
-        if value.ndim != 2 or call["wrap"]:
-            return False
-        new = edit(
-            aten.full.default, [min(value.shape)], call["fill_value"], dtype=value.dtype, device=value.device
-        )
-    elif call.op is aten.copy_.default:
-        new = as_copied(edit, rest[0], facts.nodes[target].value)
+    if call.op is aten.copy_.default:
+        new = as_copied(edit, node.args[1], value)
     else:
         pure = out_of_place(call)
         new = pure and edit.cast(edit.one(pure[0], *node.args, **node.kwargs), value.dtype)
     if new is None:
         return False
-    node.target, node.args, node.kwargs = aten.diagonal_scatter.default, (matrix, new, *place), {}
+    node.target, node.args, node.kwargs = (
+        aten.diagonal_scatter.default,
+        (matrix, new, *target.args[1:]),
+        target.kwargs,
+    )
     matrix.replace_all_uses_with(node, lambda user: user > node)
     return True

@@ -12,6 +12,7 @@ from snugfit._graph.facts import TrainingStep
 from snugfit._graph.fitted import NEAR_MINIMUM, FittedGraph
 from snugfit._hardware.devices import hardware
 from snugfit._memory.curves import Curve
+from snugfit._plan.advice import advice_for
 from snugfit._plan.budgets import USABLE, Budget
 from snugfit._plan.cache import PlanCache
 from snugfit._plan.first_step import FirstStep
@@ -78,6 +79,20 @@ class Chooser:
         if ledger.is_part and trace.differentiable:
             return self.for_part(trace, ledger)
         return self._beside_others(partial(self._for_whole, trace, ledger), trace, ledger)
+
+    def for_whole_call(self, trace: Trace, ledger: Ledger) -> FittedGraph | None:
+        """As `for_call`, with a refusal that is meant for the user."""
+        try:
+            return self.for_call(trace, ledger)
+        except BudgetError as error:
+            advice = "" if ledger.is_part else self.advice(trace, error.minimum_bytes or 0)
+            first, _, rest = str(error).partition("\n")
+            error.args = ("\n".join(filter(None, (first, advice, rest))),)
+            raise
+
+    def advice(self, trace: Trace, least_bytes: int = 0) -> str:
+        """Under `offload` there is none, as a budget is then for more than the call."""
+        return "" if self.shared_device else advice_for(trace, self._plans.fuse, least_bytes)
 
     def for_part(self, part: Analysed, ledger: Ledger) -> FittedGraph | None:
         """The same for what lies between two gaps."""

@@ -71,3 +71,12 @@ def graph_curve(graph: fx.Graph, facts: GraphFacts, budget_bytes: int, fuse: boo
         if point is None:
             return
         yield Point(point[0], point[1], None)
+
+
+@interruptible
+def budget_for_time(graph: fx.Graph, facts: GraphFacts, seconds: float, fuse: bool) -> int | None:
+    with unobserved(), without_collections():
+        found: int | None = manager().hook.snugfit_budget_for_time(
+            graph=graph, device=facts.device, seconds=seconds, fuse=fuse, facts=facts
+        )
+    return found

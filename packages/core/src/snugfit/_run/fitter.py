@@ -23,6 +23,7 @@ from snugfit._errors import SnugfitError, SnugfitWarning
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
+from snugfit._plan.advice import slowdown_of
 from snugfit._plan.choice import Chooser
 from snugfit._plan.families import Families, Member
 from snugfit._plan.hooks import capture_of
@@ -68,7 +69,7 @@ class Fitter(Sealed):
         self._traces, self._families = TraceCache(), Families(chooser)
         self._lock, self._thread, self._warned = SharedLock(), threading.local(), set[str]()
         self.net, self._failed = Net(self._warn_once), deque[Hashable](maxlen=_MOST_FAILED)
-        self._parts = PartRunner(chooser, self.net)
+        self._parts, self._has_told_of_cliff = PartRunner(chooser, self.net), False
 
     @property
     def is_bypassed(self) -> bool:
@@ -106,7 +107,14 @@ class Fitter(Sealed):
         remarks = self._families.notes(call)
         if not isinstance(found, _InRange):
             fitted, doubts = self._plan_for(*found, ledger)
-            return describe_plan(found[0], fitted, self._chooser.limit(found[0], Ledger()), doubts, remarks)
+            return describe_plan(
+                found[0],
+                fitted,
+                self._chooser.limit(found[0], Ledger()),
+                doubts,
+                remarks,
+                self._chooser.advice,
+            )
         (choice, values, inputs), served = found
         fitted, doubts = self._unless_overlapping(served.corner, served.fitted, inputs)
         if fitted is not None and fitted.at_sizes is not None:
@@ -116,13 +124,15 @@ class Fitter(Sealed):
                 limits
             ) + remarks
         own = choice.corner(call, values)
-        return describe_plan(own, fitted, self._chooser.limit(own, Ledger()), doubts, remarks)
+        return describe_plan(
+            own, fitted, self._chooser.limit(own, Ledger()), doubts, remarks, self._chooser.advice
+        )
 
     def _plan_for(
         self, trace: Trace, inputs: Sequence[torch.Tensor] | None, ledger: Ledger
     ) -> tuple[FittedGraph | None, list[str]]:
         """With the reason, if these inputs keep a plan from running."""
-        return self._unless_overlapping(trace, self._chooser.for_call(trace, ledger), inputs)
+        return self._unless_overlapping(trace, self._chooser.for_whole_call(trace, ledger), inputs)
 
     def _unless_overlapping(
         self, trace: Trace, fitted: FittedGraph | None, inputs: Sequence[torch.Tensor] | None
@@ -167,6 +177,14 @@ class Fitter(Sealed):
             # Side effects are replayed onto the state that was checked, so no thread may come between.
             with self._lock.alone():
                 return self._attempt(call, ledger, retry, may_guess)
+        if (
+            fitted
+            and not (self._has_told_of_cliff or ledger.is_part)
+            and (slowdown := slowdown_of(trace, fitted))
+        ):
+            self._has_told_of_cliff = True
+            text = f"This budget is so tight that the call is predicted to take {slowdown:.1f} times as long."
+            self._warn_once(f"{text} {self._chooser.advice(trace)}".rstrip())
         self._chooser.before_running(trace, peak, ledger)
         with suppress(WrongGuess), self._lock.shared(), self._running():
             result = _run(call, decision, retry)

@@ -252,6 +252,15 @@ class Recorder:
                 return args[0]
             if torch.Tag.inplace_view in op.tags:
                 return self._change_view(op, args, kwargs)
+            if (
+                op is aten.fill_diagonal_.default
+                and args[0].ndim == 2
+                and not any((*args[2:], *kwargs.values()))
+            ):
+                self.record(
+                    aten.fill_.Scalar, (self.record(aten.diagonal.default, args[:1], {}), args[1]), {}
+                )
+                return args[0]
             if op in _REPEATS and kwargs.get("output_size") is None:
                 kwargs = {**kwargs, "output_size": self._repeated(named_arguments(op, args, kwargs))}
             found = self.guesses and self.guesses.spelled(op, args, kwargs)

@@ -223,6 +223,9 @@ _SCATTERS: dict[Any, Callable[[Emitter, fx.Node, fx.Node, dict[str, Any]], fx.No
     aten.slice.Tensor: lambda emit, base, value, named: emit(
         aten.slice_scatter.default, base, value, named["dim"], named["start"], named["end"], named["step"]
     ),
+    aten.diagonal.default: lambda emit, base, value, named: emit(
+        aten.diagonal_scatter.default, base, value, named["offset"], named["dim1"], named["dim2"]
+    ),
     aten.select.int: lambda emit, base, value, named: emit(
         aten.select_scatter.default, base, value, named["dim"], named["index"]
     ),

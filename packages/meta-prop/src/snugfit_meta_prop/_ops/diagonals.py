@@ -10,6 +10,7 @@ import torch
 from snugfit.internal.operators import Emit
 from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_meta_prop._tables.axes import other_dims, rule, summed
+from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 
 aten = torch.ops.aten
 
@@ -96,6 +97,18 @@ def _trace_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
     for dim in diagonal.crossed() if source.dtype.is_floating_point else ():
         yield replace(summed(call, source.shape[dim], [Along(dim)], partial(apply, dim)), positional=True)
+
+
+@derivative("trace.default")
+def _trace_derivative(site: Site) -> Linearised | None:
+    """Autograd's own formula fills a flattened matrix."""
+    emit, shape = site.emit, list(site.call.inputs[0].shape)
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        spread = emit(aten.expand.default, cotangents[0], [min(shape)])
+        return [emit(aten.diagonal_backward.default, spread, shape, 0, 0, 1)]
+
+    return None if site.form is Form.EAGER else Linearised(site.forward(), pull_back)
 
 
 @rule("eye.default eye.m")

@@ -70,7 +70,7 @@ _COMBINED: dict[Any, Callable[[_Reduced], Axis | None]] = {}
 
 
 def total_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype.is_floating_point else dtype
+    return torch.promote_types(dtype, torch.float64) if dtype.is_floating_point or dtype.is_complex else dtype
 
 
 def extreme_value(dtype: torch.dtype, largest: bool) -> float:
@@ -203,7 +203,8 @@ def _reduction(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     kept = [dim for dim in range(source.ndim) if dim not in dims]
     for at, dim in enumerate(kept):
         yield Axis(source.shape[dim], [Along(dim)], Along(dim if keepdim else at))
-    if call.op in _COMBINED and source.numel and not source.dtype.is_complex:
+    adds = _COMBINED.get(call.op) is _sum and output.dtype == source.dtype
+    if call.op in _COMBINED and source.numel and (adds or not source.dtype.is_complex):
         for dim in dims:
             if axis := _COMBINED[call.op](_Reduced(call, output, dims, keepdim, dim)):
                 yield axis

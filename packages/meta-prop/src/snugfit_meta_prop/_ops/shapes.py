@@ -256,6 +256,7 @@ def _select_derivative(site: Site) -> Linearised | None:
 _WRITTEN_PARTS = {
     aten.slice_scatter.default: (aten.slice.Tensor, ("dim", "start", "end", "step")),
     aten.select_scatter.default: (aten.select.int, ("dim", "index")),
+    aten.diagonal_scatter.default: (aten.diagonal.default, ("offset", "dim1", "dim2")),
 }
 
 

@@ -1,0 +1,48 @@
+"""The smallest budget in which a graph is predicted to run within some time."""
+
+from collections.abc import Callable
+
+import torch
+from torch import fx
+
+from snugfit.plugin import GraphFacts
+from snugfit_autochunk._plan.planner import Planner
+from snugfit_autochunk._plan.step_plans import StepPlans
+from snugfit_autochunk._rewrite import prepared, with_kernels
+from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search.select import Catalogue
+
+# The search stops this close. The margin is for what building a plan finds beyond the search's figures.
+_CLOSE, _MARGIN = 1.02, 1.03
+_FIRST_STEP = 4
+
+
+def budget_for_time(
+    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts
+) -> int:
+    """The plain call's peak, if no smaller budget will do."""
+    if facts.step is None:
+        seconds_at = _inference_times(graph, device, fuse)
+    elif facts.step.obstacle is None:
+        seconds_at = StepPlans(facts.step, device, None, fuse, False).times()
+    else:
+        return facts.peak_bytes
+    too_small, enough = 0.0, float(facts.peak_bytes)
+    while enough > max(too_small * _CLOSE, 1):
+        # Small budgets are the slowest to search, so they are approached from above.
+        budget = (too_small * enough) ** 0.5 or enough / _FIRST_STEP
+        found = seconds_at(int(budget))
+        too_small, enough = (budget, enough) if found is None or found > seconds else (too_small, budget)
+    return min(int(enough * _MARGIN), facts.peak_bytes)
+
+
+def _inference_times(source: fx.Graph, device: torch.device, fuse: bool) -> Callable[[int], float | None]:
+    graph, facts = prepared(source, device, fuse)
+    facts = with_kernels(graph, facts, 0, False)[0] if fuse else facts
+    planner = Planner(Catalogue(Program(graph, facts)))
+
+    def seconds_at(budget: int) -> float | None:
+        path = planner.fastest(budget)
+        return None if path is None else sum(map(planner.selector.seconds_of, path))
+
+    return seconds_at
