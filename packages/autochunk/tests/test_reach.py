@@ -100,19 +100,19 @@ PROGRAMS = {
 }
 
 
+def run(call, inputs, device, trains):
+    leaves = [each.requires_grad_() for each in inputs if trains and each.is_floating_point()]
+    with torch.set_grad_enabled(trains), snugfit.watch(device=device) as usage:
+        result = call(*inputs)
+        gradients = torch.autograd.grad(result.sin().sum(), leaves) if trains else ()
+    return (result, gradients), usage.peak_bytes
+
+
 def check(function, inputs, device, trains):
     """In a fifth of the plain call's measured peak."""
-    leaves = [each.requires_grad_() for each in inputs if trains and each.is_floating_point()]
-
-    def run(call):
-        with torch.set_grad_enabled(trains), snugfit.watch(device=device) as usage:
-            result = call(*inputs)
-            gradients = torch.autograd.grad(result.sin().sum(), leaves) if trains else ()
-        return (result, gradients), usage.peak_bytes
-
-    run(function)  # Libraries take their workspaces.
-    expected, plain = run(function)
-    found, peak = run(snugfit.fit(function, plain // 5))
+    run(function, inputs, device, trains)  # Libraries take their workspaces.
+    expected, plain = run(function, inputs, device, trains)
+    found, peak = run(snugfit.fit(function, plain // 5), inputs, device, trains)
     assert_close(found, expected, rtol=1e-6, atol=1e-7)
     assert peak <= plain // 5
 
@@ -134,3 +134,33 @@ def test_a_recurrent_layer_is_divided_along_its_batch(kind):
         return outputs.mean((1, 2)) + states[0].flatten()[-len(x) :]
 
     check(last_and_mean, [r(203, 50, 4)], "cpu", trains=False)
+
+
+def with_jitter(x, v):
+    kernel = (x @ x.T).tanh() + torch.eye(len(x)) + v[:, 0].diag()
+    return kernel.log_softmax(-1)[rows(x), rows(x).flip(0)] + kernel.softmax(-1).diagonal()
+
+
+CHANGING = {
+    "edges": (
+        PROGRAMS["index_add"][0],
+        lambda n: (r(n // 9, 8), r(8, 64), r(64, 8), *torch.randint(9, (2, 20 * n))),
+    ),
+    "diagonals": (with_jitter, lambda n: (r(n, 3), r(n, 2))),
+    "upsampling": (upsampled("bilinear", scale_factor=3)[0], lambda n: (r(1, 21, n // 13, n // 17),)),
+    "a Fourier transform": (spectrum, lambda n: (r(n, 3), r(3, 512))),
+}
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", CHANGING)
+def test_one_plan_serves_other_sizes(name, trains, asked):
+    (function, inputs), budget = CHANGING[name], 2 << 20
+    fitted = snugfit.fit(function, budget)
+    for size in (701, 650, 601, 677, 523):
+        given = inputs(size)
+        expected, plain = run(function, given, "cpu", trains)
+        found, peak = run(fitted, given, "cpu", trains)
+        assert_close(found, expected, rtol=1e-6, atol=1e-7)
+        assert peak <= budget < plain
+    assert len(asked.fits) == 2, fitted.plan(*given)

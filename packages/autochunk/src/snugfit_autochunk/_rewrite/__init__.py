@@ -23,7 +23,7 @@ from snugfit_autochunk._rewrite.layouts import (
 )
 from snugfit_autochunk._rewrite.losses import REDUCED_LOSS
 from snugfit_autochunk._rewrite.norms import GROUP_NORM
-from snugfit_autochunk._rewrite.slices import push_slices_up
+from snugfit_autochunk._rewrite.slices import copy_diagonals, push_slices_up
 from snugfit_autochunk._rewrite.tails import sink_tails
 from snugfit_autochunk._rewrite.tidy import expand_broadcasts, merge_views, put_time_first
 
@@ -53,6 +53,7 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
         run(partial(_ask, plugin))
     run(partial(_apply, _declared("forward") if fuse else []))
     run(push_slices_up)
+    run(copy_diagonals)
     while layouts.restore(facts):
         facts = analyse(graph, device)
     run(spell_out_copies, remove_pins)

@@ -35,6 +35,23 @@ def push_slices_up(graph: fx.Graph, facts: GraphFacts) -> bool:
     return changed
 
 
+def copy_diagonals(graph: fx.Graph, facts: GraphFacts) -> bool:
+    """As a view, a diagonal would keep its whole matrix until its last reader."""
+    written, changed = written_storages(facts), False
+    for node in graph.find_nodes(op="call_function", target=aten.diagonal.default):
+        storage = facts.nodes[node].storage
+        readers = [each for each in node.users if torch.Tag.pointwise in getattr(each.target, "tags", ())]
+        if (
+            readers
+            and storage not in written
+            and storage.op != "placeholder"
+            and not _feeds_random_operator(node)
+        ):
+            copy = Editor(node.next, facts)(aten.clone.default, node)
+            changed |= bool(node.replace_all_uses_with(copy, readers.__contains__))
+    return changed
+
+
 def _feeds_random_operator(node: fx.Node) -> bool:
     """On CUDA a random operator draws differently for a tensor with gaps than for a dense one."""
     users = [user for user in node.users if is_operator(user.target)]
