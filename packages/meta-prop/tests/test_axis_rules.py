@@ -27,6 +27,10 @@ def c(*shape):
     return torch.complex(r(*shape), r(*shape))
 
 
+def signal(kind):
+    return (r if kind == "rfft" else c)(3, 6, 5)
+
+
 def definite(*batch):
     root = r(*batch, 4, 4)
     return root @ root.mT + torch.eye(4)
@@ -53,7 +57,7 @@ def with_specials():
 
 
 IGNORED = torch.tensor([-100, -100, 1, 4, -100, 0, 2])
-FOURIER = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+FOURIER = ("fft", "ifft", "rfft", "irfft", "hfft")
 OF_MATRICES = (
     "linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex cholesky_inverse linalg_det linalg_slogdet logdet "
     "_linalg_det _linalg_slogdet linalg_eigvalsh linalg_svdvals"
@@ -249,9 +253,13 @@ CASES = [
         for has_self in (True, False)
     ],
     case("scatter_reduce.two", 1, i(9, 5, 3), 0, i(5, 7, 3), i(9, 7, 3), "mean"),
-    *[case(f"fft_{kind}", 2, r(3, 6, 5), 7, 1) for kind in FOURIER],
-    *[case(f"fft_{kind}2", 1, r(3, 6, 5)) for kind in FOURIER],
-    *[case(f"fft_{kind}n", 1, r(3, 6, 5), [4, 7]) for kind in FOURIER],
+    *[case(f"fft_{kind}", 2, signal(kind), 7, 1) for kind in FOURIER],
+    *[case(f"fft_{kind}2", 1, signal(kind)) for kind in FOURIER],
+    *[case(f"fft_{kind}n", 1, signal(kind), [4, 7]) for kind in FOURIER],
+    case("fft_ifft", 0, r(3, 6)),
+    case("fft_ihfft", 0, r(3, 6)),
+    case("fft_ihfft2", 1, r(3, 6, 5)),
+    case("fft_ihfftn", 0, r(3, 6)),
     case("fft_fftn", 0, r(3, 6, 5)),
     case("fft_fftshift", 2, r(3, 6, 5), [1]),
     case("fft_ifftshift", 0, r(3, 6, 5)),

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
+from snugfit.internal.cache import store
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.step_plans import StepPlans
+from snugfit_autochunk._plan.stored import key_for
 from snugfit_autochunk._rewrite import prepared, with_kernels
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
@@ -21,6 +23,13 @@ def budget_for_time(
     graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts
 ) -> int:
     """The plain call's peak, if no smaller budget will do."""
+    key = key_for(Program(graph, facts), ("a budget for", seconds, fuse, facts.peak_bytes))
+    if type(found := (store.read(key) or {}).get("bytes")) is not int:
+        store.write(key, {"bytes": (found := _searched(graph, device, seconds, fuse, facts))})
+    return found
+
+
+def _searched(graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts) -> int:
     if facts.step is None:
         seconds_at = _inference_times(graph, device, fuse)
     elif facts.step.obstacle is None:

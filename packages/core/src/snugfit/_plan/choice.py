@@ -12,7 +12,7 @@ from snugfit._graph.facts import TrainingStep
 from snugfit._graph.fitted import NEAR_MINIMUM, FittedGraph
 from snugfit._hardware.devices import hardware
 from snugfit._memory.curves import Curve
-from snugfit._plan.advice import advice_for
+from snugfit._plan.advice import Advice
 from snugfit._plan.budgets import USABLE, Budget
 from snugfit._plan.cache import PlanCache
 from snugfit._plan.first_step import FirstStep
@@ -85,14 +85,14 @@ class Chooser:
         try:
             return self.for_call(trace, ledger)
         except BudgetError as error:
-            advice = "" if ledger.is_part else self.advice(trace, error.minimum_bytes or 0)
-            first, _, rest = str(error).partition("\n")
-            error.args = ("\n".join(filter(None, (first, advice, rest))),)
+            if not ledger.is_part and (advice := self.advice(trace)):
+                first, _, rest = str(error).partition("\n")
+                error.args = ("\n".join(filter(None, (first, advice.text(error.minimum_bytes or 0), rest))),)
             raise
 
-    def advice(self, trace: Trace, least_bytes: int = 0) -> str:
-        """Under `offload` there is none, as a budget is then for more than the call."""
-        return "" if self.shared_device else advice_for(trace, self._plans.fuse, least_bytes)
+    def advice(self, trace: Trace) -> Advice | None:
+        """There is none where a budget is for more than this graph, as under `offload`."""
+        return None if self.shared_device or trace.capture.gap else Advice(trace, self._plans.fuse)
 
     def for_part(self, part: Analysed, ledger: Ledger) -> FittedGraph | None:
         """The same for what lies between two gaps."""

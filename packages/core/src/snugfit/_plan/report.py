@@ -1,11 +1,11 @@
 """What `fitted.plan(...)` returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
 
 from snugfit._graph.fitted import FittedGraph
 from snugfit._picture import Picture, fragment
+from snugfit._plan.advice import Advice
 from snugfit._plan.budgets import Budget
 from snugfit._plan.choice import Chooser
 from snugfit._plan.ledger import Ledger
@@ -29,14 +29,14 @@ class Plan:
     """False if a part of the call could not be traced: the figures then leave that part out."""
     _report: str = field(compare=False)
     _picture: Picture = field(compare=False)
-    _advice: Callable[[], str] = field(compare=False, default=str)
+    _advice: Advice | None = field(compare=False, default=None)
     """It takes a search of its own, so it waits until the plan is printed."""
 
     def __repr__(self) -> str:
-        return f"{self._report}\n{self._advice()}".rstrip()
+        return f"{self._report}\n{self._advice.text()}".rstrip() if self._advice else self._report
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_report": repr(self), "_advice": str}
+        return vars(self) | {"_report": repr(self), "_advice": None}
 
     def _repr_html_(self) -> str:
         return fragment(self._picture, "Plan")
@@ -48,7 +48,7 @@ def describe_plan(
     budget: int | None,
     doubts: Sequence[str] = (),
     remarks: Sequence[str] = (),
-    advice: Callable[[Trace], str] | None = None,
+    advice: Advice | None = None,
 ) -> Plan:
     """With no `fitted` graph the model runs as it is. `doubts` are further reasons why it is unverified."""
     picture = picture_of(trace, fitted)
@@ -83,9 +83,9 @@ def describe_plan(
         notes.append("These figures end at that gap. What follows it is fitted as the call runs.")
     code = "# The model runs as it is.\n" if fitted is None else fitted.listing or fitted.module.code
     picture = replace(picture, budget_bytes=budget, code=code, notes=tuple(notes))
-    later = cache(partial(advice, trace)) if advice and fitted else str
+    report = "\n".join(lines + notes)
     return Plan(
-        peak, trace.peak_bytes, seconds, code, not unverified, "\n".join(lines + notes), picture, later
+        peak, trace.peak_bytes, seconds, code, not unverified, report, picture, advice if fitted else None
     )
 
 
@@ -93,4 +93,4 @@ def plan_of(trace: Trace, budget: int | str) -> Plan:
     """As `fit(model, budget).plan(...)` would have it on the trace's device, but never in doubt."""
     chooser = Chooser(Budget.parse(budget), None, False, only_if_sure=True)
     fitted = chooser.for_whole_call(trace, Ledger())
-    return describe_plan(trace, fitted, chooser.limit(trace, Ledger()), advice=chooser.advice)
+    return describe_plan(trace, fitted, chooser.limit(trace, Ledger()), advice=chooser.advice(trace))

@@ -105,28 +105,18 @@ class Fitter(Sealed):
     def _plan(self, call: Call, ledger: Ledger) -> Plan:
         found = self._look_up(call, ledger, will_run=False, may_guess=True)
         remarks = self._families.notes(call)
-        if not isinstance(found, _InRange):
-            fitted, doubts = self._plan_for(*found, ledger)
-            return describe_plan(
-                found[0],
-                fitted,
-                self._chooser.limit(found[0], Ledger()),
-                doubts,
-                remarks,
-                self._chooser.advice,
-            )
-        (choice, values, inputs), served = found
-        fitted, doubts = self._unless_overlapping(served.corner, served.fitted, inputs)
-        if fitted is not None and fitted.at_sizes is not None:
-            fitted, largest = fitted.at_sizes.exactly(served.values), served.corner.values
-            limits = " and ".join(f"{name} = {largest[name]}" for name in choice.sizes.free)
-            remarks = [f"The plan serves a range of sizes, and was made for {limits}."] * bool(
-                limits
-            ) + remarks
-        own = choice.corner(call, values)
-        return describe_plan(
-            own, fitted, self._chooser.limit(own, Ledger()), doubts, remarks, self._chooser.advice
-        )
+        if isinstance(found, _InRange):
+            (choice, values, inputs), served = found
+            fitted, doubts = self._unless_overlapping(served.corner, served.fitted, inputs)
+            if fitted is not None and fitted.at_sizes is not None:
+                fitted, largest = fitted.at_sizes.exactly(served.values), served.corner.values
+                if limits := " and ".join(f"{name} = {largest[name]}" for name in choice.sizes.free):
+                    remarks = [f"The plan serves a range of sizes, and was made for {limits}.", *remarks]
+            own: Trace = choice.corner(call, values)
+        else:
+            own, (fitted, doubts) = found[0], self._plan_for(*found, ledger)
+        limit = self._chooser.limit(own, Ledger())
+        return describe_plan(own, fitted, limit, doubts, remarks, self._chooser.advice(own))
 
     def _plan_for(
         self, trace: Trace, inputs: Sequence[torch.Tensor] | None, ledger: Ledger
@@ -177,14 +167,8 @@ class Fitter(Sealed):
             # Side effects are replayed onto the state that was checked, so no thread may come between.
             with self._lock.alone():
                 return self._attempt(call, ledger, retry, may_guess)
-        if (
-            fitted
-            and not (self._has_told_of_cliff or ledger.is_part)
-            and (slowdown := slowdown_of(trace, fitted))
-        ):
-            self._has_told_of_cliff = True
-            text = f"This budget is so tight that the call is predicted to take {slowdown:.1f} times as long."
-            self._warn_once(f"{text} {self._chooser.advice(trace)}".rstrip())
+        if fitted and not (self._has_told_of_cliff or ledger.is_part):
+            self._warn_if_slow(trace, fitted)
         self._chooser.before_running(trace, peak, ledger)
         with suppress(WrongGuess), self._lock.shared(), self._running():
             result = _run(call, decision, retry)
@@ -291,6 +275,12 @@ class Fitter(Sealed):
                 f"The model is traced again on every call, because it reads {what}, where snugfit cannot see "
                 "a change. Read that outside the call, and pass in the value."
             )
+
+    def _warn_if_slow(self, trace: Trace, fitted: FittedGraph) -> None:
+        if slowdown := slowdown_of(trace, fitted):
+            self._has_told_of_cliff, advice = True, self._chooser.advice(trace)
+            text = f"The budget is so tight that the call is predicted to take {slowdown:.1f} times as long."
+            self._warn_once(f"{text} {advice.text() if advice else ''}".rstrip())
 
     def warn_unverified(self, reason: str) -> None:
         self._warn_once(f"The budget is unverified: {reason}. The parts that can be traced are fitted.")

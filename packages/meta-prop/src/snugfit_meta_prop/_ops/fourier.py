@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import Emitter
+from snugfit.internal.operators import infer
 from snugfit.plugin import Axis, OpCall, TensorMetadata
 from snugfit_meta_prop._tables.axes import first_input, other_dims, rule
 from snugfit_meta_prop._tables.costs import TEMPORARIES, Guess, Outputs, perhaps
@@ -29,7 +30,9 @@ _OPPOSITE_NORMS = {"backward": "forward", "forward": "backward", "ortho": "ortho
 @rule(" ".join(f"fft_{kind}{rank}.default" for kind in _KINDS for rank in _RANKS))
 @rule("_fft_c2c.default _fft_r2c.default _fft_c2r.default fft_fftshift.default fft_ifftshift.default")
 def _transform_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    return first_input(call, output, other_dims(_dims(call), output.ndim))
+    """The inverse of a real signal is a conjugate view, which pieces could not be put together as."""
+    is_lazy = any(infer(call).lazy_bits[0])
+    return first_input(call, output, () if is_lazy else other_dims(_dims(call), output.ndim))
 
 
 def _dims(call: OpCall) -> list[int]:
