@@ -179,6 +179,18 @@ class Checker:
         fitted = snugfit.fit(model, budget, **options)
         return model, fitted, fitted.plan(**self.case.start(model)[0])
 
+    def _callers_bytes(self, model, step):
+        """After the call's own backward pass, autograd spreads each view's gradient over its base."""
+        arguments = self.case.start(model)[0]
+        views = [arguments[name] for name in self.case.views if arguments[name].requires_grad]
+        results = [each for each, _ in step.outputs]
+        return (
+            sum(x.nbytes for x in (*results, *views))
+            + max((x._base.nbytes for x in views if x._base is not None), default=0)
+            if views
+            else 0
+        )
+
     def check(self, budget, **options):
         """Returns the plan."""
         model, fitted, plan = self.plan(budget, **options)
@@ -190,6 +202,7 @@ class Checker:
             # Any other backward pass has a plan of its own, unless the model runs as it is.
             is_planned = "yield" in plan.code and not self.case.reads_inputs
             bound = plan.peak_bytes if found.is_foreseen else budget if is_planned else math.inf
+            bound = max(bound, self._callers_bytes(model, found))
             assert found.peak_bytes <= bound, f"measured {found.peak_bytes}, planned {plan.peak_bytes}"
             assert plan.peak_bytes <= budget
         except snugfit.BudgetError as refusal:
