@@ -19,13 +19,9 @@ def sink_tails(graph: fx.Graph, facts: GraphFacts) -> bool:
     def elements(node: fx.Node) -> int:
         return sum(each.numel for each in instances(in_numbers(facts.nodes[node].value), TensorMetadata))
 
-    output, written, sizes = (
-        graph.output_node(),
-        written_storages(facts),
-        {n: elements(n) for n in graph.nodes},
-    )
-    most, tail, moved = max(max(sizes.values()) // _TINY, 1), {output}, False
-    first = output
+    written, sizes = written_storages(facts), {node: elements(node) for node in graph.nodes}
+    most, first = max(max(sizes.values()) // _TINY, 1), graph.output_node()
+    tail, moved = {first}, False
     for node in reversed(list(graph.nodes)):
         if not is_operator(node.target) or not tail.issuperset(node.users) or not node.all_input_nodes:
             continue

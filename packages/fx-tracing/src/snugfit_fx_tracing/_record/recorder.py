@@ -252,14 +252,9 @@ class Recorder:
                 return args[0]
             if torch.Tag.inplace_view in op.tags:
                 return self._change_view(op, args, kwargs)
-            if (
-                op is aten.fill_diagonal_.default
-                and args[0].ndim == 2
-                and not any((*args[2:], *kwargs.values()))
-            ):
-                self.record(
-                    aten.fill_.Scalar, (self.record(aten.diagonal.default, args[:1], {}), args[1]), {}
-                )
+            if op is aten.fill_diagonal_.default and _fills_one_diagonal(named_arguments(op, args, kwargs)):
+                diagonal = self.record(aten.diagonal.default, args[:1], {})
+                self.record(aten.fill_.Scalar, (diagonal, args[1]), {})
                 return args[0]
             if op in _REPEATS and kwargs.get("output_size") is None:
                 kwargs = {**kwargs, "output_size": self._repeated(named_arguments(op, args, kwargs))}
@@ -399,6 +394,10 @@ class Recorder:
             old, new = self.record_of(target), self.record_of(view)
             old.node, old.metadata, old.memory, old.computed = new.node, new.metadata, new.memory, None
         return target
+
+
+def _fills_one_diagonal(named: dict[str, Any]) -> bool:
+    return bool(named["self"].ndim == 2 and not named["wrap"])
 
 
 def _checksum(tensor: torch.Tensor) -> int:

@@ -18,8 +18,8 @@ from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
 
-
 _MASKS = (torch.bool, torch.uint8)
+# Indices are few if there are this many times more places that they could name.
 _FEW = 4
 _IDENTITIES = {"sum": 0, "mean": 0, "prod": 1}
 
