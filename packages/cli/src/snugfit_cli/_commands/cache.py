@@ -25,14 +25,14 @@ def cache(
     if as_json:
         report = {
             "folder": str(store.folder()),
-            "plans": len(sizes),
+            "entries": len(sizes),
             "bytes": sum(sizes),
             "on": store.is_on(),
         }
         typer.echo(json.dumps(report, indent=2))
         return
     used = f"{format_size(sum(sizes))} of at most {format_size(store.MOST_BYTES)}"
-    typer.echo(f"{store.folder()} holds {len(sizes)} plan{'s' * (len(sizes) != 1)}, in {used}.")
+    typer.echo(f"{store.folder()} holds {len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, in {used}.")
     switch = (
         f"set {store.OFF_VARIABLE}=1 to turn it off"
         if store.is_on()

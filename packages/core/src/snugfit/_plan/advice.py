@@ -13,7 +13,7 @@ CLIFF = 3.0
 _NEGLIGIBLE_SECONDS = 1e-3
 
 
-class Advice:
+class BudgetAdvice:
     """It keeps the graph and not its trace, so a plan that holds it does not keep the model alive."""
 
     def __init__(self, trace: Trace, fuse: bool) -> None:

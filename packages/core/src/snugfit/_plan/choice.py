@@ -12,7 +12,7 @@ from snugfit._graph.facts import TrainingStep
 from snugfit._graph.fitted import NEAR_MINIMUM, FittedGraph
 from snugfit._hardware.devices import hardware
 from snugfit._memory.curves import Curve
-from snugfit._plan.advice import Advice
+from snugfit._plan.advice import BudgetAdvice
 from snugfit._plan.budgets import USABLE, Budget
 from snugfit._plan.cache import PlanCache
 from snugfit._plan.first_step import FirstStep
@@ -90,9 +90,9 @@ class Chooser:
                 error.args = ("\n".join(filter(None, (first, advice.text(error.minimum_bytes or 0), rest))),)
             raise
 
-    def advice(self, trace: Trace) -> Advice | None:
+    def advice(self, trace: Trace) -> BudgetAdvice | None:
         """There is none where a budget is for more than this graph, as under `offload`."""
-        return None if self.shared_device or trace.capture.gap else Advice(trace, self._plans.fuse)
+        return None if self.shared_device or trace.capture.gap else BudgetAdvice(trace, self._plans.fuse)
 
     def for_part(self, part: Analysed, ledger: Ledger) -> FittedGraph | None:
         """The same for what lies between two gaps."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from snugfit._graph.fitted import FittedGraph
 from snugfit._picture import Picture, fragment
-from snugfit._plan.advice import Advice
+from snugfit._plan.advice import BudgetAdvice
 from snugfit._plan.budgets import Budget
 from snugfit._plan.choice import Chooser
 from snugfit._plan.ledger import Ledger
@@ -29,7 +29,7 @@ class Plan:
     """False if a part of the call could not be traced: the figures then leave that part out."""
     _report: str = field(compare=False)
     _picture: Picture = field(compare=False)
-    _advice: Advice | None = field(compare=False, default=None)
+    _advice: BudgetAdvice | None = field(compare=False, default=None)
     """It takes a search of its own, so it waits until the plan is printed."""
 
     def __repr__(self) -> str:
@@ -48,7 +48,7 @@ def describe_plan(
     budget: int | None,
     doubts: Sequence[str] = (),
     remarks: Sequence[str] = (),
-    advice: Advice | None = None,
+    advice: BudgetAdvice | None = None,
 ) -> Plan:
     """With no `fitted` graph the model runs as it is. `doubts` are further reasons why it is unverified."""
     picture = picture_of(trace, fitted)
