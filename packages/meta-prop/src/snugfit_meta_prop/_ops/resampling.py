@@ -136,12 +136,11 @@ def _taps(
     Torch is asked by upsampling combs. A step meets one tooth of each, and a second set holds their numbers.
     """
     count, size, ones = 4 if "cubic" in forward.name() else 2, small.shape[dim], [1] * (small.ndim - 2)
-    options = {"dtype": torch.promote_types(small.dtype, torch.float32), "device": small.device}
     places, combs = (emit(aten.arange.default, n, device=small.device) for n in (size, count))
     teeth = emit(
         aten.eq.Tensor, emit(aten.remainder.Scalar, places, count), emit(aten.reshape.default, combs, [-1, 1])
     )
-    teeth = emit(aten._to_copy.default, teeth, dtype=options["dtype"])
+    teeth = emit(aten._to_copy.default, teeth, dtype=torch.promote_types(small.dtype, torch.float32))
     probe = emit(aten.cat.default, [teeth, emit(aten.mul.Tensor, teeth, places)])
     probe = emit(aten.reshape.default, probe, [1, 2 * count, *with_argument(ones, dim - 2, size)])
     named = {name: value for name, value in call.named().items() if name not in ("grad_output", "input_size")}
