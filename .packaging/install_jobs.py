@@ -127,6 +127,17 @@ def transformers():
     assert model_source("snugfit-transformers", "hf:tiny").logits.shape == (4, 4, 50257)
 
 
+def bitsandbytes():
+    import bitsandbytes  # noqa: F401  It defines the operators.
+
+    from snugfit.plugin import OpCall, TensorMetadata
+
+    (entry,) = entry_points(group="snugfit", name="snugfit-bitsandbytes")
+    rows, packed, scales = map(TensorMetadata.of, (torch.ones(5, 64), torch.ones(2048, 1), torch.ones(64)))
+    call = OpCall(torch.ops.bitsandbytes.gemm_4bit.default, (rows, packed, [64, 64], scales, 64, "nf4"))
+    assert [axis.size for axis in entry.load().snugfit_axis_rules(call)] == [5]
+
+
 def pytest_plugin():
     tests = [
         f"@pytest.mark.memory_budget('{budget}', device='cpu')\ndef test_{name}(): torch.ones(1024, 1024)\n"
@@ -151,6 +162,7 @@ JOBS = {
     "snugfit": core,
     "snugfit-autochunk": autochunk,
     "snugfit-autoparallel": autoparallel,
+    "snugfit-bitsandbytes": bitsandbytes,
     "snugfit-cli": cli,
     "snugfit-elixir-chunk": elixir_chunk,
     "snugfit-fx-tracing": fx_tracing,

@@ -35,6 +35,7 @@ NEEDS = {
     "snugfit": set(),
     "snugfit-autochunk": _ANALYSIS,
     "snugfit-autoparallel": _ANALYSIS,
+    "snugfit-bitsandbytes": {"snugfit"},
     "snugfit-cli": _ANALYSIS | {"snugfit-autochunk", "snugfit-models", "snugfit-monitor"},
     "snugfit-elixir-chunk": _ANALYSIS | {"snugfit-autochunk"},
     "snugfit-fx-tracing": {"snugfit"},
@@ -46,7 +47,7 @@ NEEDS = {
     "pytest-snugfit": {"snugfit", "snugfit-monitor"},
 }
 # What the user of a package has already.
-BROUGHT = {"pytest-snugfit": ["pytest"]}
+BROUGHT = {"snugfit-bitsandbytes": ["bitsandbytes"], "pytest-snugfit": ["pytest"]}
 
 
 class Failure(Exception):

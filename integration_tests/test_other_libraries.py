@@ -1,4 +1,4 @@
-"""Small models of libraries that snugfit knows nothing about. `nox -s libraries` installs them."""
+"""Small models of other people's libraries. `nox -s libraries` installs those that the slow tests need."""
 
 import warnings
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ import snugfit
 from snugfit._errors import SnugfitWarning
 from training_checks import assert_same_gradients
 
-pytestmark = pytest.mark.slow
-AMPLE = 1 << 40
+slow = pytest.mark.slow
+AMPLE, THIRD = 1 << 40, 1 / 3
 TEXT = {"vocab_size": 2003, "hidden_size": 32, "intermediate_size": 384, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "use_cache": False}
 
@@ -71,6 +71,7 @@ def adapted(model, **options):
 both_modes = pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
 
 
+@slow
 @both_modes
 @pytest.mark.parametrize("use_dora", [False, True], ids=["LoRA", "DoRA"])
 def test_peft_on_a_language_model(use_dora, trains):
@@ -78,7 +79,7 @@ def test_peft_on_a_language_model(use_dora, trains):
         hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)), target_modules="all-linear", use_dora=use_dora
     )
     tokens = torch.randint(2003, (2, 257))
-    assert not check(lambda: model(input_ids=tokens, labels=tokens).loss, model.train(trains), trains, 0.4)
+    assert not check(lambda: model(input_ids=tokens, labels=tokens).loss, model.train(trains), trains, THIRD)
 
 
 def llava():
@@ -112,14 +113,16 @@ def qwen_vl():
     )
 
 
+@slow
 @both_modes
 @pytest.mark.parametrize("make", [llava, qwen_vl])
 def test_lora_on_a_vision_language_model(make, trains):
     model, tokens, images = make()
     model = adapted(model, target_modules="all-linear").train(trains)
-    check(lambda: model(input_ids=tokens, labels=tokens, **images).loss, model, trains, 0.5)
+    assert not check(lambda: model(input_ids=tokens, labels=tokens, **images).loss, model, trains, THIRD)
 
 
+@slow
 @both_modes
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
 def test_a_mixture_of_experts(experts, trains):
@@ -155,6 +158,7 @@ def gaussian_process(kind, x, y):
     return model, gpytorch.mlls.VariationalELBO(likelihood, model, len(y))
 
 
+@slow
 @both_modes
 @pytest.mark.parametrize(("kind", "count"), [("exact", 211), ("variational", 2003)])
 def test_gpytorch(kind, count, trains):
@@ -170,26 +174,176 @@ def test_gpytorch(kind, count, trains):
     check((lambda: -objective(model(x), y)) if trains else predict, model, trains, 1.3, 1e-7)
 
 
+@slow
+def test_a_variational_gaussian_process_trains_in_a_third():
+    x = torch.randn(20_011, 3, dtype=torch.float64)
+    y = x.sum(1).sin()
+    model, objective = gaussian_process("variational", x, y)
+    assert not check(lambda: -objective(model(x), y), model, True, THIRD, 1e-7)
+
+
+def language_step(model, trains=True):
+    tokens = torch.randint(2003, (2, 257))
+    return check(lambda: model(input_ids=tokens, labels=tokens).loss, model.train(), trains, THIRD)
+
+
+@pytest.mark.parametrize(("twice", "trains"), [(True, True), pytest.param(False, False, marks=slow)])
+def test_qlora_by_bitsandbytes(twice, trains, tmp_path):
+    """With the model's own checkpoints off, which would leave the plain peak little to give."""
+    pytest.importorskip("bitsandbytes")
+    hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT | {"hidden_size": 64})).save_pretrained(tmp_path)
+    options = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": twice}
+    model = hf.AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map="cpu", quantization_config=hf.BitsAndBytesConfig(**options)
+    )
+    assert not language_step(adapted(model, target_modules="all-linear"), trains)
+
+
+@slow
 @both_modes
-def test_nf4_weights_are_right_and_said_not_to_be_fitted(trains):
+@pytest.mark.parametrize("kind", ["Int8WeightOnlyConfig", "nf4"])
+def test_qlora_by_torchao(kind, trains):
     quantization = pytest.importorskip("torchao.quantization")
-    nf4 = pytest.importorskip(quantization.to_nf4.__module__)
-    frozen = [nn.Parameter(nf4.to_nf4(torch.randn(rows, 128) / 11, 64, 16), False) for rows in (128, 128, 64)]
-    adapter, x = nn.Linear(128, 128), torch.randn(509, 128)
+    model = adapted(hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)), target_modules="all-linear")
+    bases = [each for name, each in model.named_modules() if name.endswith("base_layer")]
+    for layer in bases:
+        if kind == "nf4":
+            layer.weight = nn.Parameter(quantization.to_nf4(layer.weight.detach(), 32, 16), False)
+        else:
+            quantization.quantize_(layer, getattr(quantization, kind)())
+        assert type(layer.weight) is not nn.Parameter
+    assert not language_step(model, trains)
+
+
+@pytest.mark.parametrize("trains", [pytest.param(False, marks=slow), True], ids=["inference", "training"])
+def test_monai(trains):
+    monai = pytest.importorskip("monai")
+    model = monai.networks.nets.UNet(3, 1, 5, channels=(8, 16), strides=(2,), num_res_units=1)
+    criterion = monai.losses.DiceCELoss(softmax=True, to_onehot_y=True)
+    scans = [monai.data.MetaTensor(torch.randn(1, 32, 32, 32), torch.eye(4) * (at + 1)) for at in range(4)]
+    x, target = (
+        monai.data.list_data_collate(scans),
+        monai.data.MetaTensor(torch.randint(5, (4, 1, 32, 32, 32))),
+    )
+    assert not check(lambda: criterion(model(x), target), model, trains, THIRD, 1e-3)
+    with torch.no_grad():
+        found, expected = snugfit.fit(model, "min")(x), model(x)
+    assert_close(found, expected)
+    assert_close(found.affine, expected.affine)
+    assert (type(found), found.is_batch, found.meta.keys()) == (type(x), True, expected.meta.keys())
+
+
+@pytest.mark.parametrize(
+    "kind", ["EdgeConv", *(pytest.param(x, marks=slow) for x in ("GCNConv", "GATv2Conv"))]
+)
+def test_pytorch_geometric(kind):
+    geometric = pytest.importorskip("torch_geometric")
+
+    def layer():
+        mlp = nn.Sequential(nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 32))
+        return (
+            geometric.nn.EdgeConv(mlp, "mean") if kind == "EdgeConv" else getattr(geometric.nn, kind)(32, 32)
+        )
+
+    model, x = nn.ModuleList([layer(), layer()]), torch.randn(211, 32)
+    edges = geometric.EdgeIndex(torch.randint(211, (2, 20_011)), sparse_size=(211, 211))
 
     def loss():
-        hidden = adapter(x)
-        for weight in frozen:
-            hidden = nf4.linear_nf4(hidden, weight).tanh()
-        return hidden.square().mean()
+        return model[1](model[0](x, edges).tanh(), edges).square().mean()
 
-    assert "NF4Tensor" in check(loss, adapter, trains, 2)
+    assert not check(loss, model, True, THIRD)
 
 
+@slow
+def test_mace_on_forces():
+    with torch.serialization.safe_globals([slice]):
+        modules, o3 = pytest.importorskip("mace.modules"), pytest.importorskip("e3nn.o3")
+    block = modules.interaction_classes["RealAgnosticResidualInteractionBlock"]
+    model = modules.MACE(
+        *(4.0, 8, 5, 2, block, block, 2, 2, o3.Irreps("16x0e + 16x1o"), o3.Irreps("16x0e")),
+        *(torch.tensor([1.0, 3.0]).numpy(), 30.0, [1, 8], 2, torch.nn.functional.silu),
+    )
+    positions = torch.rand(120, 3) * 8
+    edges = (
+        ((torch.cdist(positions, positions) < 4) & ~torch.eye(120, dtype=torch.bool)).nonzero().T.contiguous()
+    )
+    data = {
+        "node_attrs": torch.eye(2)[torch.randint(2, (120,))],
+        "edge_index": edges,
+        **dict.fromkeys(("shifts", "unit_shifts"), torch.zeros(edges.shape[1], 3)),
+        "cell": torch.zeros(3, 3),
+        "batch": torch.zeros(120, dtype=torch.long),
+        "ptr": torch.tensor([0, 120]),
+    }
+
+    def loss():
+        found = model(data | {"positions": positions.clone()}, training=True)
+        return found["forces"].square().mean() + found["energy"].square().mean() * 1e-4
+
+    assert not check(loss, model, True, THIRD, 1e-3)
+
+
+@slow
 @both_modes
-def test_a_meta_tensor_is_right_and_said_not_to_be_fitted(trains):
-    monai = pytest.importorskip("monai")
-    model = monai.networks.nets.UNet(3, 1, 2, channels=(4, 8, 16), strides=(2, 2), num_res_units=1)
-    x, criterion = monai.data.MetaTensor(torch.randn(1, 1, 16, 16, 16)), monai.losses.DiceLoss(sigmoid=True)
-    target = monai.data.MetaTensor(torch.rand(1, 2, 16, 16, 16).round())
-    assert "MetaTensor" in check(lambda: criterion(model(x), target), model, trains, 2)
+def test_boltz(trains):
+    pairformer = pytest.importorskip("boltz.model.layers.pairformer")
+    model = pairformer.PairformerModule(32, 16, 2, 2, 0.0, 8, 2, v2=True).train(trains)
+    for weight in model.parameters():  # Many start at zero.
+        nn.init.normal_(weight, std=0.2)
+    inputs = torch.randn(1, 61, 32), torch.randn(1, 61, 61, 16), torch.ones(1, 61), torch.ones(1, 61, 61)
+    assert not check(lambda: sum(x.square().mean() for x in model(*inputs)), model, trains, THIRD)
+
+
+def trainer_for(kind, model, folder):
+    trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{at}": at for at in range(30_011)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1", pad_token="w2")
+
+    def text(start, count):
+        return "".join(f" w{start + 7 * at}" for at in range(count))
+
+    options = {"per_device_train_batch_size": 4, "max_steps": 1, "use_cpu": True, "bf16": False}
+    options |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "gradient_checkpointing": False}
+    options |= {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
+    rows, more = [{"prompt": text(at, 9)} for at in range(3, 7)], {}
+    if kind == "SFT":
+        rows = [{"text": text(at, 140 + at)} for at in range(3, 7)]
+    elif kind == "DPO":
+        rows = [x | {"chosen": text(9, 70 + at), "rejected": text(5, 60)} for at, x in enumerate(rows)]
+        torch.manual_seed(2)
+        more = {"ref_model": hf.LlamaForCausalLM(model.config)}
+        options |= {"precompute_ref_log_probs": True}
+    else:
+        options |= {"num_generations": 2, "max_completion_length": 140}
+        more = {"reward_funcs": lambda completions, **_: [float(each.count("7")) for each in completions]}
+    return getattr(trl, f"{kind}Trainer")(
+        model,
+        args=getattr(trl, f"{kind}Config")(str(folder), **options),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        **more,
+    )
+
+
+@slow
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+def test_trl(kind, tmp_path):
+    """One step of plain gradient descent, so that the weights move by their gradients."""
+
+    def step(wrap):
+        torch.manual_seed(0)
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT | {"vocab_size": 30_011}))
+        before = {name: each.detach().clone() for name, each in model.named_parameters()}
+        trainer = trainer_for(kind, wrap(model), tmp_path)
+        with warnings.catch_warnings(), snugfit.watch() as usage:
+            warnings.simplefilter("error", SnugfitWarning)
+            trainer.train()
+        return {
+            name: before[name] - each.detach() for name, each in model.named_parameters()
+        }, usage.peak_bytes
+
+    expected, plain = step(lambda model: model)
+    found, peak = step(lambda model: snugfit.fit(model, int(plain * 0.3)))
+    assert_same_gradients(found, expected, 1e-3)
+    assert peak <= plain * THIRD

@@ -19,7 +19,7 @@ LIST = Path(__file__).with_name("public_api.txt")
 MODULES = [
     *("snugfit", "snugfit.plugin", "snugfit_autochunk", "snugfit_autoparallel", "snugfit_cli"),
     *("snugfit_elixir_chunk", "snugfit_fx_tracing", "snugfit_kernels", "snugfit_meta_prop", "snugfit_models"),
-    *("snugfit_monitor", "snugfit_transformers", "pytest_snugfit"),
+    *("snugfit_bitsandbytes", "snugfit_monitor", "snugfit_transformers", "pytest_snugfit"),
 ]
 # Users get these from the public functions, and never make them.
 RESULTS = [

@@ -210,9 +210,22 @@ def test_tied_and_frozen_weights(device):
     check_step(model, batch(device))
 
 
+def test_a_backward_that_calls_autograd_is_traced():
+    assert check_step(Net(own_checkpoint), batch(), share=0.55).verified
+
+
 def test_a_backward_that_cannot_be_traced_is_right_but_unverified():
-    with pytest.warns(UserWarning, match="unverified.*Function OwnCheckpoint"):
-        assert not check_step(Net(own_checkpoint), batch(), share=0.55).verified
+    class ByNumPy(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return torch.from_numpy(grad.numpy() * 2)
+
+    with pytest.warns(UserWarning, match="unverified.*Function ByNumPy"):
+        assert not check_step(Net(lambda: ByNumPy.apply), batch(), share=0.55).verified
 
 
 def test_what_a_custom_backward_allocates_is_counted():
@@ -254,8 +267,7 @@ def test_a_hook_on_a_weight_runs_once_with_the_whole_gradient():
     model.blocks[3].up.weight = model.blocks[0].up.weight
     fitted = snugfit.fit(model, tight(model, x, 0.6))
     model.blocks[0].up.weight.register_hook(seen.append)
-    with pytest.warns(UserWarning, match="unverified"):
-        (fitted(x) * 0.3).backward()
+    (fitted(x) * 0.3).backward()
     assert len(seen) == 1
     assert_close(seen[0], model.blocks[0].up.weight.grad)
 
@@ -363,14 +375,6 @@ def test_a_gradient_that_would_miss_a_share_is_refused():
     result = snugfit.fit(model, snugfit.estimate(model, (x,)).peak_bytes // 2)(x)
     with pytest.raises(snugfit.SnugfitError, match="would miss their share"):
         torch.autograd.grad(result["loss"] + result["hidden"].sum(), result["hidden"])
-
-
-def test_double_backward_is_refused_by_name_unless_the_model_runs_as_it_is():
-    model, x = Net(), batch().requires_grad_()
-    with pytest.raises(snugfit.SnugfitError, match="double backward"):
-        torch.autograd.grad(snugfit.fit(model, tight(model, x, 0.5))(x), x, create_graph=True)
-    (slope,) = torch.autograd.grad(snugfit.fit(model, "1GiB")(x), x, create_graph=True)
-    assert slope.requires_grad
 
 
 def test_a_weight_that_changes_between_the_passes_is_named():

@@ -1,6 +1,7 @@
 """A model cannot tell that it is traced, and tensors that are not plain are never taken for plain ones."""
 
 import collections
+import re
 import threading
 import warnings
 
@@ -171,30 +172,26 @@ SUBCLASSES = {
     "wrapping an activation": lambda wide, x: wide(x) @ Halved(wide(x)[:8].detach()),
     "under autocast": lambda wide, x: torch.autocast("cpu")(wide)(x.as_subclass(Tagged)).float(),
 }
+FITTED = {"inherited", "metadata", "made of an activation", "added in place", "under autocast"}
 
 
 @pytest.mark.parametrize("budget", ["min", "1GiB"])
 @pytest.mark.parametrize("name", SUBCLASSES)
-def test_a_subclass_keeps_its_meaning_and_is_named(wide, name, budget):
+def test_a_subclass_keeps_its_meaning_and_is_fitted_or_named(wide, name, budget):
     def model(x):
         return SUBCLASSES[name](wide, x)
 
     x, weights = torch.randn(61, 8), list(wide.parameters())
     expected = step(model, weights, x)
-    with pytest.warns(UserWarning, match="Inherits|Tagged|Halved|Parameter"):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
         got = step(snugfit.fit(model, budget), weights, x)
+    assert any(re.search("Tagged|Halved|Parameter", str(each.message)) for each in said) == (
+        name not in FITTED
+    )
     assert type(got[0]) is type(expected[0])
     assert vars(got[0]) == vars(expected[0])
     assert_close(got, expected)
-
-
-@pytest.mark.parametrize("cls", [Inherits, Tagged])
-def test_a_subclass_as_the_input(wide, cls):
-    x, weights = torch.randn(61, 8).as_subclass(cls), list(wide.parameters())
-    with pytest.warns(UserWarning, match=f"{cls.__name__}, a tensor subclass, are not fitted"):
-        got = step(snugfit.fit(wide, "1GiB"), weights, x)
-    assert type(got[0]) is cls
-    assert_close(got, step(wide, weights, x))
 
 
 Sizes = collections.namedtuple("Sizes", "scale shift")

@@ -24,6 +24,14 @@ def will_run(node: Any) -> bool:
     return bool(torch._C._will_engine_execute_node(node))
 
 
+def is_asked_for(tensor: torch.Tensor) -> bool:
+    """Whether the backward pass that is running needs its gradient."""
+    try:
+        return will_run(torch.autograd.graph.get_gradient_edge(tensor).node)
+    except RuntimeError:  # Torch will not say so of a leaf whose gradient `autograd.grad` returns.
+        return tensor.requires_grad
+
+
 def with_gradients(enabled: bool, function: Callable[[], Any]) -> Any:
     set_to = torch._C._set_grad_enabled
     return between(partial(set_to, enabled), function, partial(set_to, torch.is_grad_enabled()))

@@ -29,6 +29,7 @@ _PROVIDERS = {
     "snugfit_model_source": ("snugfit-models", "plugins/models"),
 }
 _BUILT_IN = {distribution for distribution, _ in _PROVIDERS.values()} | {
+    "snugfit-bitsandbytes",
     "snugfit-cli",
     "snugfit-kernels",
     "snugfit-transformers",

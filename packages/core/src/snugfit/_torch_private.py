@@ -27,6 +27,16 @@ def has_storage(tensor: torch.Tensor) -> bool:
     return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def dispatches_itself(cls: Any) -> bool:
+    """A subclass that runs each operator by code of its own, as one that wraps other tensors does."""
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_traceable(cls: Any) -> bool:
+    """Its operators end in those of ordinary tensors: its own, or the ones that it declares it wraps."""
+    return not dispatches_itself(cls) or hasattr(cls, "__tensor_flatten__")
+
+
 def uses_tf32(kind: str) -> bool:
     """`kind` is "matmul" or "convolution". The public flags raise once old and new settings are mixed."""
     backend = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]

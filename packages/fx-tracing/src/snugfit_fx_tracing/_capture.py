@@ -6,10 +6,10 @@ import gc
 import inspect
 import sys
 import warnings
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import replace
+from functools import partial
 from itertools import compress, count
 from typing import Any
 
@@ -17,17 +17,25 @@ import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import RunPart, Sealed, interrupt_behind, with_leaves, with_sizes
+from snugfit.internal.calls import (
+    RunPart,
+    interrupt_behind,
+    is_traceable,
+    tensor_without_memory,
+    with_leaves,
+    with_sizes,
+)
 from snugfit.internal.devices import CPU
 from snugfit.internal.effects import is_differentiable
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.operators import freeze, instances
 from snugfit.internal.sizes import followed, sizes_in, to_torch, with_numbers
 from snugfit.plugin import Call, Gap
 from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._backwards import Backwards
 from snugfit_fx_tracing._comparison import first_difference
 from snugfit_fx_tracing._in_parts import KnownState, run_in_parts
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
+from snugfit_fx_tracing._record.derivatives import drop_unused_gradients
 from snugfit_fx_tracing._record.guesses import Guesses, has_changed
 from snugfit_fx_tracing._record.questions import question_about, same_answer
 from snugfit_fx_tracing._record.recorder import Recorder
@@ -36,7 +44,7 @@ from snugfit_fx_tracing._record.tensors import first_obstacle, gradient_state, i
 from snugfit_fx_tracing._replay.effects import Effects
 from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
 from snugfit_fx_tracing._resizing import resized
-from snugfit_fx_tracing._traced import NeedsValues, Untraceable, become
+from snugfit_fx_tracing._traced import NeedsAutograd, NeedsValues, Untraceable, become, traced_of
 from snugfit_fx_tracing._traced_state import TracedState
 
 
@@ -54,18 +62,37 @@ class RecordedCall:
         device: Any = None,
         sizes: Sequence[int] | None = None,
         guesses: Guesses | None = None,
+        has_autograd: bool = False,
     ) -> None:
+        try:
+            self._capture(call, hidden, device, sizes, guesses, has_autograd)
+            return
+        except NeedsAutograd:
+            if sizes is not None:
+                raise
+        self._capture(call, hidden, device, sizes, guesses, has_autograd=True)
+
+    def _capture(
+        self,
+        call: Call,
+        hidden: Mapping[int, torch.Tensor] | None,
+        device: Any,
+        sizes: Sequence[int] | None,
+        guesses: Guesses | None,
+        has_autograd: bool,
+    ) -> None:
+        self._has_autograd = has_autograd
         self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
         classes = {type(each) for each in call._containers}
         state = TracedState([*self._kept, *classes, *private.global_hook_tables()], call._containers)
         self.gap: Gap | None = None
         self.error: Exception | None = None
-        self._spent = self._single_use = False
+        self._spent = self._single_use = self._gives_gradients = False
         self._replaced: Sequence[Any] = ()
         present = (t.device for t in (*call.tensors, *state.tensors) if not t.is_meta and _has_dimensions(t))
         self._device = device or next(present, CPU)
         names = state.names
-        recorder = Recorder(lambda value: names.get(id(value)))
+        recorder = Recorder(lambda value: names.get(id(value)), has_autograd)
         if sizes is not None and (symbols := followed()):
             symbols.locate, recorder.guesses = recorder.place, guesses
         if guesses is not None:
@@ -76,13 +103,16 @@ class RecordedCall:
         self._settle_escapes(recorder, call)
         self._single_use |= self.gap is None and not state.is_repeatable
         self.blind_spots = state.blind_spots if self.gap is None else []
-        self._guard = state.guard(self._replaced)
+        self._backwards = Backwards(recorder, self._device, partial(RecordedCall, device=self._device))
+        with private.without_torch_function():
+            self._guard = state.guard(self._replaced)
         tensors = [*call.tensors, *self._guard.tensors()]
         self._names = self.gap and (names, [names.get(id(each)) for each in self._guard.tensors()])
         self._note_inputs(recorder, tensors)
         recorder.graph.output(tuple(outputs))
+        if has_autograd and not self._gives_gradients:
+            drop_unused_gradients(recorder.graph)
         spell_out_grad_mode(recorder.graph)
-        _capture_backwards(recorder.graph, self._device)
         self.graph, self.constant_bytes = recorder.graph, recorder.constant_bytes
         self._module: fx.GraphModule | None = None
         self.guard_bytes, self._has_symbols = self.guard_bytes_now(), sizes is not None
@@ -110,12 +140,13 @@ class RecordedCall:
         sizes: Sequence[int] | None,
     ) -> list[fx.Node]:
         given, handled = self._with_placeholders(call, recorder, hidden, sizes), sys.exception()
+        wrappers = {id(each): at for at, each in enumerate(given.tensors) if private.is_wrapper(each)}
         try:
-            with state.undone(recorder, self._device, given._containers) as undo:
+            with state.undone(recorder, self._device, given._containers) as undo, _same_attributes(given):
                 result = run_recorded(recorder, given)
             if recorder.guesses is not None:
                 recorder.guesses.settle(recorder.graph)
-        except SnugfitError:
+        except (SnugfitError, NeedsAutograd):
             raise
         except (NeedsValues, Exception) as stop:
             if interrupt_behind(stop, handled):
@@ -126,9 +157,10 @@ class RecordedCall:
         outputs: dict[int, tuple[int, fx.Node]] = {}
 
         def output_index(tensor: torch.Tensor) -> int:
+            self._gives_gradients |= traced_of(tensor) is not None and tensor.requires_grad
             return outputs.setdefault(id(tensor), (len(outputs), recorder.node_of(tensor)))[0]
 
-        writer = TemplateWriter(output_index, given._containers, state.names)
+        writer = TemplateWriter(output_index, given._containers, state.names, wrappers)
         self._result, self._effects = writer.describe(result), Effects(undo, writer)
         self.stored = self._effects.stored(state.names, outputs_in(self._result))
         self._replaced = self._effects.replaced(writer)
@@ -146,23 +178,30 @@ class RecordedCall:
         values, integers = (values, iter(())) if sizes is None else with_sizes(call, sizes)
         for tensor, path, value in zip(call.tensors, call._paths, values, strict=True):
             name = call._name_of(path)
+            if private.is_wrapper(tensor):
+                if value is not None and is_traceable(type(tensor)):
+                    stand_ins[id(tensor)] = tensor_without_memory(type(tensor), to_torch(value), False)
+                continue
             if tensor.is_meta or private.is_fake(tensor):
                 device = self._device if tensor.is_meta else tensor.device
                 stand_ins[id(tensor)] = recorder.stand_in(tensor, device, name)
                 node = recorder.node_of(stand_ins[id(tensor)])
                 if id(tensor) in hidden:
                     recorder.values[node] = hidden[id(tensor)]
-            elif value is not None and sizes_in(value):
+            elif value is not None and (sizes_in(value) or private.has_own_code(tensor)):
                 stand_ins[id(tensor)] = recorder.with_symbols(tensor, value, name)
                 node = recorder.node_of(stand_ins[id(tensor)])
             elif is_ordinary(tensor):
                 node = recorder.input(tensor, name)
             else:
                 continue
+            if id(tensor) in stand_ins and private.has_own_code(tensor):
+                stand_ins[id(tensor)].__class__ = type(tensor)
             NodeInfo(node).state = None
         if not stand_ins and sizes is None:
             return call
-        return with_leaves(call, lambda t: stand_ins.get(id(t), t), lambda n: to_torch(next(integers, n)))
+        with private.without_torch_function():
+            return with_leaves(call, lambda t: stand_ins.get(id(t), t), lambda n: to_torch(next(integers, n)))
 
     def _settle_escapes(self, recorder: Recorder, call: Call) -> None:
         """Traced tensors that are still alive were stored where the snapshot does not see."""
@@ -176,6 +215,7 @@ class RecordedCall:
             # A table that a library caches, such as a causal mask, is simply computed.
             question = question_about(lambda value: value, (traced.node,), limited=False)
             known = question and all(leaf in recorder.values for leaf in question.leaves)
+            known = known and traced.cls is torch.Tensor
             if question and known and not any(id(recorder.inputs[n]) in arguments for n in question.leaves):
                 become(tensor, question.ask(recorder.values))
                 self._single_use = True
@@ -192,8 +232,9 @@ class RecordedCall:
         self._fixed = [not sizes_in(NodeInfo(node).tensor_meta) for node in recorder.inputs]
         self._layouts = self._layouts_of(list(recorder.inputs.values()))
         self._sharing = _sharing(tensors)
-        states = [(NodeInfo(node).is_leaf, NodeInfo(node).has_gradient) for node in recorder.inputs]
-        self._gradients = states if is_differentiable(recorder.graph) else None
+        infos = map(NodeInfo, recorder.inputs)
+        states = [(each.is_leaf and not each.is_made_a_leaf, each.has_gradient) for each in infos]
+        self._gradients = states if self._has_autograd or is_differentiable(recorder.graph) else None
         self.guards = recorder.guards
         recorder.inputs.clear()
         recorder.values.clear()
@@ -209,10 +250,26 @@ class RecordedCall:
         return [(node, at, tensors[at]) for node, at in zip(self._placeholders, self._places, strict=True)]
 
     def is_current(self) -> bool:
-        return not self._spent and self._guard.check() is not None
+        return self.state_tensors() is not None
+
+    def state_tensors(self) -> list[torch.Tensor] | None:
+        """The model's, if all else is as it was."""
+        with private.without_torch_function():
+            tensors = None if self._spent else self._guard.check()
+        self._spent |= tensors is not None and not self._backwards.are_current()
+        return None if self._spent else tensors
+
+    @property
+    def is_replayable(self) -> bool:
+        """Its graph does all that the call does, as often as it is run."""
+        return not (self.has_side_effects or self._single_use)
+
+    def result_places(self) -> list[int | None]:
+        """Of a call that returns a list: which of the graph's outputs each item is."""
+        return [None if each is None else each.index for each in self._result.contents.values]
 
     def _inputs(self, call: Call) -> list[torch.Tensor] | None:
-        state = None if self._spent else self._guard.check()
+        state = self.state_tensors()
         if state is None or _sharing(tensors := [*call.tensors, *state]) != self._sharing:
             return None
         inputs = list(map([*tensors, *self._constants].__getitem__, self._places))
@@ -221,9 +278,10 @@ class RecordedCall:
         return inputs if is_same else None
 
     def bind(self, call: Call) -> list[torch.Tensor] | None:
-        inputs = self._inputs(call)
-        if inputs is None or self._layouts_of(inputs) != self._layouts:
-            return None
+        with private.without_torch_function():
+            inputs = self._inputs(call)
+            if inputs is None or self._layouts_of(inputs) != self._layouts:
+                return None
         if self._has_symbols and not all(each.is_cheap(self._placeholders) for each, _ in self.guards):
             return None
         values = dict(zip(self._placeholders, inputs, strict=True)) if self.guards else {}
@@ -233,7 +291,7 @@ class RecordedCall:
         return inputs
 
     def finish(self, call: Call, outputs: Sequence[torch.Tensor]) -> Any:
-        reader = TemplateReader(outputs, call._containers)
+        reader = TemplateReader(outputs, call._containers, call.tensors)
         self._effects.apply(reader)
         return reader.fill(self._result)
 
@@ -262,7 +320,10 @@ class RecordedCall:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They have been given, or will be.
             try:
-                other = RecordedCall(call, sizes=sizes, guesses=guesses)
+                other = RecordedCall(call, sizes=sizes, guesses=guesses, has_autograd=self._has_autograd)
+            except NeedsAutograd:  # It lies past what was a gap. The next try has it from the start.
+                self._has_autograd = True
+                return self._with_symbols(call, sizes, guesses)
             except (SnugfitError, NeedsValues) as error:
                 return str(error)
         if other.gap is not None:
@@ -311,23 +372,19 @@ class RecordedCall:
         return KnownState(self._names[0] | named, [each for each in tensors if id(each) in named])
 
 
-def _capture_backwards(graph: fx.Graph, device: torch.device) -> None:
-    """Gives each custom `Function` its `both_passes`, where that can be traced. It is only priced."""
-    made: dict[Hashable, fx.Graph | None] = {}
-    for node in graph.nodes:
-        if (function := NodeInfo(node).function) is None:
-            continue
-        apply, values = function.apply, [NodeInfo(each).tensor_meta for each in instances(node.args, fx.Node)]
-        if issubclass(apply.cls, Sealed):  # Its owner says what its backward pass does.
-            continue
-        if (key := freeze((apply.cls, apply.args, apply.wanted, values))) not in made:
-            inputs = [torch.empty_strided(*v[:2], dtype=v.dtype, device="meta") for v in to_torch(values)]
-            with warnings.catch_warnings(), torch.no_grad(), suppress(SnugfitError):
-                warnings.simplefilter("ignore")
-                made[key] = None
-                both = RecordedCall(Call(apply.both_passes, inputs, {}), None, device)
-                made[key] = both.graph if both.gap is None else None
-        NodeInfo(node).function = replace(function, both_passes=made[key])
+@contextmanager
+def _same_attributes(call: Call) -> Iterator[None]:
+    """A subclass may give the caller's own tensor a new `__dict__`, where an operator returns that tensor."""
+    before = [(each, vars(each)) for each in call.tensors if private.has_own_code(each)]
+    try:
+        yield
+    finally:
+        after = [vars(tensor) for tensor, _ in before]
+        for tensor, attributes in before:
+            tensor.__dict__ = attributes
+    for (_, old), new in zip(before, after, strict=True):
+        if old.keys() != new.keys() or any(new[name] is not each for name, each in old.items()):
+            raise NeedsValues("the call replaces the attributes of a tensor that it is given")
 
 
 def _gap_for(stop: BaseException, place: str) -> Gap:

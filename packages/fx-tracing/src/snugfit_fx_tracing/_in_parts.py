@@ -26,10 +26,11 @@ from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.state import tensors_in
-from snugfit_fx_tracing._record.autograd import real_autograd, spell_out_grad_mode
+from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.selections import COUNTED
 from snugfit_fx_tracing._record.session import run_recorded
+from snugfit_fx_tracing._record.statements import real_autograd
 from snugfit_fx_tracing._record.tensors import gradient_state, is_ordinary
 from snugfit_fx_tracing._traced import Traced, become, drop_disguises, traced_of, value_of, without_data
 

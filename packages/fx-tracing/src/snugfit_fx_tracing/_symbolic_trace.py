@@ -14,8 +14,8 @@ from snugfit.internal.graphs import NodeInfo
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._capture import RecordedCall
-from snugfit_fx_tracing._record.autograd import named
 from snugfit_fx_tracing._record.questions import same_answer
+from snugfit_fx_tracing._record.statements import named
 
 
 def symbolic_trace(model: Callable[..., Any], meta_args: Mapping[str, Any] | None = None) -> fx.GraphModule:

@@ -13,7 +13,7 @@ from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from snugfit.internal.calls import DispatchMode, Fetched, Switch, ThreadPatch
+from snugfit.internal.calls import DispatchMode, Fetched, Switch, ThreadPatch, dispatches_itself
 from snugfit.plugin import TensorMetadata
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -22,6 +22,11 @@ _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 without_torch_function, without_dispatch = _C.DisableTorchFunction, _C._DisableTorchDispatch
+subclasses_are_asked = _C._is_torch_function_enabled
+without_subclasses = _C.DisableTorchFunctionSubclass
+is_in_a_transform = _C._functorch.is_functorch_wrapped_tensor
+"""Of the tensors that `torch.func` gives to the function that it transforms."""
+without_autocast = _C._DisableAutocast
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 """Composite operators such as `linear` reach a dispatch mode whole, and grad mode still reads true."""
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
@@ -32,12 +37,13 @@ SUBCLASS_MAKERS = (
     ThreadPatch(torch.Tensor, "as_subclass"),
     ThreadPatch(torch.Tensor, "_make_subclass", static=True),
 )
-TRANSFORM_ENTRIES = (
-    ThreadPatch(eager_transforms, "grad_increment_nesting"),
+GRAD_TRANSFORMS = ThreadPatch(eager_transforms, "grad_increment_nesting")
+FORWARD_MODE_ENTRIES = (
     ThreadPatch(eager_transforms, "jvp_increment_nesting"),
     ThreadPatch(torch.autograd.forward_ad, "enter_dual_level"),
 )
 
+ENGINE_RUNS = ThreadPatch(torch.autograd, "_engine_run_backward")
 FUNCTION_CONTEXTS = ThreadPatch(BackwardCFunction, "__init__")
 """`Function.apply` is C++ and often bound at import, so cannot be patched. It first makes a context."""
 
@@ -76,7 +82,41 @@ def function_of(context: Any) -> Any:
     return context._forward_cls
 
 
+@contextmanager
+def above_autograd() -> Iterator[None]:
+    """Autograd runs as it does in eager, but in this thread, and undoes a view without reading its offset."""
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autograd._force_original_view_tracking(True),  # type: ignore[attr-defined]
+    ):
+        yield
+
+
+def is_autograds_own_detach() -> bool:
+    """In a mode's handler. Autograd copies a tensor that it saves so, and not through the dispatcher."""
+    return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Functionalize)
+
+
 class RecordingMode(DispatchMode):
+    unwrap: Callable[[Any, Any, Any, Any], Any] | None = None
+    """Is given, in place of the handler, an operator on a subclass that wraps other tensors."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        own = [cls for cls in types if dispatches_itself(cls) and hasattr(cls, "__tensor_flatten__")]
+        if self.unwrap and (own := [cls for cls in own if not issubclass(cls, Fetched)]):
+            return self.unwrap(func, own, args, kwargs or {})
+        return self._handle(func, args, kwargs or {})
+
+    def by_subclass(self, op: Any, classes: Sequence[Any], args: Any, kwargs: Any) -> Any:
+        """As in eager, where autograd has spelled out a composite operator before a subclass sees it."""
+        if _has_kernel(op, "CompositeImplicitAutograd") and not torch.is_inference_mode_enabled():
+            return self.decompose(op, args, kwargs)
+        with self:
+            for cls in classes:
+                if (result := cls.__torch_dispatch__(op, tuple(classes), args, kwargs)) is not NotImplemented:
+                    return result
+        raise TypeError(f"{classes[0].__name__} does not implement {op}")
+
     @contextmanager
     def wrapped_by(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
         handle = self._handle
@@ -135,7 +175,7 @@ class WayOut:
             _disable_current_modes(),
             _C._ForceDispatchKeyGuard(*self._keys),
             _C.DisableTorchFunction(),
-            _C._DisableAutocast(),
+            without_autocast(),
         ):
             yield
 
@@ -212,14 +252,21 @@ def global_hook_tables() -> list[dict[Any, Any]]:
     return [table for table in wanted if isinstance(table, dict)]
 
 
-def has_own_dispatch(tensor: torch.Tensor) -> bool:
+def has_own_code(tensor: torch.Tensor) -> bool:
     """A subclass that changes what operators do, such as a quantised weight. A fake tensor does not."""
     cls = type(tensor)
     if cls is torch.Tensor or cls is torch.nn.Parameter or issubclass(cls, Fetched) or is_fake(tensor):
         return False
-    # Even the `__torch_function__` that a subclass inherits does something: it gives results that class.
-    function = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
-    return function is not NO_TORCH_FUNCTION or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return has_torch_function(cls) or dispatches_itself(cls)
+
+
+def has_torch_function(cls: Any) -> bool:
+    """Even the one that a subclass inherits does something: it gives results that class."""
+    return getattr(cls.__torch_function__, "__func__", cls.__torch_function__) is not NO_TORCH_FUNCTION
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return has_own_code(tensor) and dispatches_itself(type(tensor))
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

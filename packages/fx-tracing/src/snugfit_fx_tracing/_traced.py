@@ -34,6 +34,10 @@ class Untraceable(NeedsValues):
     """As `NeedsValues`, but tracing should not go on even with the data."""
 
 
+class NeedsAutograd(Untraceable):
+    """The call is to be traced again, with autograd running."""
+
+
 class Storage:
     """Stands for the memory that a tensor and its views share, and notes when Python lets go of it."""
 
@@ -56,6 +60,8 @@ class Traced:
     metadata: TensorMetadata
     memory: Storage | None
     computed: torch.Tensor | None = None
+    cls: type = torch.Tensor
+    """The tensor's class when its trace ended."""
     _tensor: object = None
 
     def settle(self, value: torch.Tensor) -> None:
@@ -123,6 +129,8 @@ OWN_DISPATCH = _DispatchPatch(torch.Tensor, "__torch_dispatch__")
 def drop_disguises(tensors: Iterable[torch.Tensor]) -> None:
     """Before `OWN_DISPATCH` ends, without which a plain `Tensor` cannot answer for itself."""
     for tensor in tensors:
+        if type(tensor) is not _Escaped and (traced := traced_of(tensor)):
+            traced.cls = type(tensor)
         tensor.__class__ = _Escaped
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -63,9 +63,17 @@ class StepPlans:
     plan is a guess, and others are made as they are needed."""
 
     def __init__(
-        self, step: TrainingStep, device: torch.device, budget: int | None, fuse: bool, compile: bool
+        self,
+        step: TrainingStep,
+        device: torch.device,
+        budget: int | None,
+        fuse: bool,
+        compile: bool,
+        unspelled: Callable[[], "StepPlans"] | None = None,
     ) -> None:
-        self._step = step
+        """`unspelled` makes the plans that call the code of the `Function`s that `step` has as operators."""
+        self._unspelled = unspelled and cache(unspelled)
+        self.step = step
         self._device = device
         self._budget = budget
         self._fuse = fuse
@@ -89,7 +97,7 @@ class StepPlans:
     def first(self, saves: bool) -> _Made:
         """Raises `BudgetError`. Unless it `saves`, every backward pass starts over from the inputs."""
         if not saves:  # A part of a longer call, whose scalars are mostly what its Python branches on.
-            large = [at for at in self._step.differentiable if self._results[at].numel > 1]
+            large = [at for at in self.step.differentiable if self._results[at].numel > 1]
             self.expected = tuple(large) or self.expected
         joint, made = self._plan(self.expected, not saves)
         self._made[self.expected, not saves], self.is_random, self._saves = made, joint.is_random, saves
@@ -127,7 +135,7 @@ class StepPlans:
         """The roots that the next backward pass most likely starts from, and their plan."""
         with self._lock:
             self.expected = self.expected if self._saves else ()
-            for roots in (self.expected, tuple(self._step.seeds)):
+            for roots in (self.expected, tuple(self.step.seeds)):
                 if (roots, False) not in self._made:
                     try:
                         self._made[roots, False] = self._plan(roots, False)[1]
@@ -137,10 +145,19 @@ class StepPlans:
                     return roots, plan
         raise AssertionError("the first plan serves every call that it is given")
 
+    def in_their_place(self) -> "StepPlans | None":
+        """Others, if what a custom backward reads has changed since it was traced."""
+        if self._unspelled is None or self.step.spelled is None or self.step.spelled.is_current():
+            return None
+        with self._lock, unobserved(), self._symbols.followed() if self._symbols else nullcontext():
+            plans = self._unspelled()
+        plans._forms = self._forms
+        return plans
+
     def again(self, roots: tuple[int, ...]) -> StepPlan:
         """A plan that starts over from the inputs, while the caller holds the results."""
         with self._lock:
-            if plan := self._for_this_call(self._made.get((roots, False)), self._result_bytes()):
+            if plan := self._for_this_call(self._made.get((roots, False)), self.result_bytes()):
                 return plan
             if (roots, True) not in self._made:
                 try:
@@ -171,7 +188,7 @@ class StepPlans:
         exact._forward, exact._symbols = with_numbers(self._forward), None
         return exact._plan_again(roots).plan
 
-    def _result_bytes(self) -> int:
+    def result_bytes(self) -> int:
         return sum(self._span(k.value) if sizes_in(k.value) else k.allocated_bytes for k in self._storages)
 
     def _span(self, value: TensorMetadata) -> int:
@@ -179,8 +196,8 @@ class StepPlans:
 
     def _beside_bytes(self, random: int, again: bool) -> int:
         checked = [*self._inputs, *self._results]
-        beside = sum(self._span(self._inputs[at]) for at in self._step.written)
-        beside += rng_state_bytes(random, self._device) + self._result_bytes() * again
+        beside = sum(self._span(self._inputs[at]) for at in self.step.written)
+        beside += rng_state_bytes(random, self._device) + self.result_bytes() * again
         beside += checksum_bytes(in_numbers(checked), self._facts)
         beside += sum(unevenness_bytes(each) for each in checked if sizes_in(each))
         # A few scalars are the caller's: a loss made of the results, its scale, and their gradients.
@@ -233,7 +250,7 @@ class StepPlans:
     def _joint(self, roots: tuple[int, ...], divided: bool, again: bool) -> _Joint:
         values = resolved([self._results[at] for at in roots])
         early = self._may_be_early and [(v.numel, v.dtype.is_floating_point) for v in values] == [(1, True)]
-        graph = self._step.differentiate(self._forward, roots, divided=divided, early=early)
+        graph = self.step.differentiate(self._forward, roots, divided=divided, early=early)
         if again:
             turn = next(node for node in graph.nodes if node.target is give_results)
             output = graph.output_node()
@@ -241,3 +258,24 @@ class StepPlans:
             prune(graph)
         facts, random = prepared_joint(graph, self._device, self._fuse), number_random_nodes(graph)
         return _Joint(graph, facts, divided, early, bool(random), partial(self._beside_bytes, random, again))
+
+
+def first_plan(
+    step: TrainingStep, device: torch.device, budget: int | None, fuse: bool, compile: bool, saves: bool
+) -> tuple[StepPlans, _Made]:
+    """With custom `Function`s as operators, unless their own code, which may work in place, needs less."""
+    plain = partial(StepPlans, step, device, budget, fuse, compile)
+    if step.spelled is None:
+        return (plans := plain()), plans.first(saves)
+    spelled = replace(step, forward=step.spelled.forward, is_linear=step.spelled.is_linear)
+    found, refusals = [], []
+    for make in (partial(StepPlans, spelled, device, budget, fuse, compile, plain), plain):
+        try:
+            found.append(((plans := make()), plans.first(saves)))
+        except BudgetError as error:
+            refusals.append(error)
+        if found and budget is not None:
+            break
+    if not found:
+        raise min(refusals, key=lambda error: error.minimum_bytes or 0)
+    return min(found, key=lambda each: each[1].plan.timeline.peak_bytes())

@@ -13,8 +13,9 @@ from snugfit.internal.sizes import followed
 from snugfit.internal.text import format_seconds
 from snugfit.plugin import FittedGraph, TrainingStep
 from snugfit_autochunk._plan import building
+from snugfit_autochunk._plan.higher_order import HigherOrder
 from snugfit_autochunk._plan.sized import SizedGraph
-from snugfit_autochunk._plan.step_plans import StepPlans
+from snugfit_autochunk._plan.step_plans import first_plan
 from snugfit_autochunk._run.rng import devices_of
 from snugfit_autochunk._run.runner import Runner
 
@@ -36,12 +37,12 @@ def fit_step(
         raise SnugfitError(f"The training step cannot be fitted: {step.obstacle}.")
     if followed():
         pure = analyse(source, device).purified(for_a_step=True)  # type: ignore[misc]
-        step = replace(step, forward=pure.forward, epilogue=pure.epilogue)
-    plans = StepPlans(step, device, budget, fuse, compile)
-    plan, sized = plans.first(saves=not saves_nothing)
+        step = replace(step, forward=pure.forward, epilogue=pure.epilogue, spelled=pure.spelled)
+    plans, (plan, sized) = first_plan(step, device, budget, fuse, compile, saves=not saves_nothing)
     graph = fx.Graph()
     inputs = [graph.placeholder(node.name) for node in source.find_nodes(op="placeholder")]
-    runner = Runner(step, building.module_of(step.epilogue).forward, plans, devices_of(step.forward))
+    epilogue, higher_order = building.module_of(step.epilogue).forward, HigherOrder(step, plans, budget, fuse)
+    runner = Runner(plans.step, epilogue, plans, higher_order, devices_of(step.forward))
 
     def training_step(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return runner.forward(inputs)

@@ -13,7 +13,7 @@ from snugfit_autochunk._search.program import Operation, Program
 # suit a feed-forward block, an attention block and a stage of a small network.
 _REACHES = (8, 24, 72)
 _NARROWER = 0.85
-_MOST_SEGMENTS = 140
+_MOST_SEGMENTS, _MOST_UNCUT = 140, 200
 _FLOPS_PER_ELEMENT = 16
 _LARGE = 0.25
 
@@ -29,6 +29,10 @@ def segmentations(program: Program) -> Iterator[list[Segment]]:
             seen.append(cuts)
             starts = [NodeInfo(forward[cut].node).origin for cut in cuts]
             yield segments_of(program, starts)
+    # A call that takes derivatives reads its first tensors last, so that no cut is narrow.
+    skipping = sum(program.size(each) for part in segments_of(program, starts) for each in part.lasting)
+    if starts and len(forward) <= _MOST_UNCUT and skipping > max(widths) * _LARGE:
+        yield segments_of(program, [])
     # A skip connection, as in a U-Net, is alive across much of the chain, and may be worth making again.
     if len(starts) < 2 * LONGEST_REVISIT:
         handed_on = segments_of(program, starts, max((widths[cut] for cut in seen[-1]), default=0) * _LARGE)

@@ -15,6 +15,7 @@ from snugfit.plugin import GraphFacts, Rewrite
 from snugfit_autochunk._rewrite.contractions import EINSUM
 from snugfit_autochunk._rewrite.copies import spell_out_copies
 from snugfit_autochunk._rewrite.functionalise import functionalise
+from snugfit_autochunk._rewrite.gradients import split_gradients
 from snugfit_autochunk._rewrite.layouts import (
     Layouts,
     keep_observed_copies,
@@ -44,6 +45,7 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
             facts = analyse(graph, device)
 
     run(expand_broadcasts, put_time_first)
+    run(split_gradients)
     run(functionalise)
     run(keep_observed_copies)
     run(pin_observed_storages)
@@ -66,9 +68,10 @@ def prepared_joint(graph: fx.Graph, device: torch.device, fuse: bool) -> GraphFa
     merge_views(graph)
     prune(graph)
     facts = analyse(graph, device)
-    if spell_out_copies(graph, facts):
-        prune(graph)
-        facts = analyse(graph, device)
+    for rewrite in (split_gradients, spell_out_copies):
+        if rewrite(graph, facts):
+            prune(graph)
+            facts = analyse(graph, device)
     return _applied(Matcher(graph, facts), graph, _declared("last") if fuse else [])
 
 

@@ -24,6 +24,7 @@ from snugfit.internal.sizes import in_numbers, with_values
 from snugfit.plugin import TensorMetadata, TrainingStep
 from snugfit_autochunk._autograd_private import (
     hooks_of,
+    is_asked_for,
     plainly,
     retains_graph,
     version_of,
@@ -41,8 +42,14 @@ _OTHERWISE = "A call whose budget lets it run as it is has no such limit."
 
 class Runner:
     def __init__(
-        self, step: TrainingStep, epilogue: Callable[..., Any], plans: Plans, devices: Sequence[torch.device]
+        self,
+        step: TrainingStep,
+        epilogue: Callable[..., Any],
+        plans: Plans,
+        higher_order: Callable[..., Sequence[Tensor | None]],
+        devices: Sequence[torch.device],
     ) -> None:
+        self.higher_order = higher_order
         self.plans, self.devices, self.written = plans, devices, step.written
         self.differentiable, self._inner = step.differentiable, step.inner
         self._epilogue = epilogue
@@ -194,15 +201,20 @@ class _Call:
         if not given:
             self._pause()
             return
+        if torch.is_grad_enabled():
+            self._with_history(given)
+            return
         if self._is_fresh and tuple(given) != self._roots:
             self._runner.plans.expected = tuple(given)
-        if self._is_fresh and tuple(given) == self._roots and is_intact:
+        with with_values(self._plan.values):
+            others = self._runner.plans.in_their_place()
+        if self._is_fresh and tuple(given) == self._roots and is_intact and others is None:
             self._check_inputs(self._plan.inputs_read_later)
             self._check_values(
                 [*self._plan.inputs_read_later, *(~at for at in self._plan.results_read_later)]
             )
         else:
-            self._start_over(tuple(given))
+            self._start_over(tuple(given), others or self._runner.plans)
         self._is_fresh, layouts = False, self._plan.cotangent_layouts
         self._coming = {target for group in self._plan.groups for target in group}
         self._read_later = self._coming.intersection(self._plan.inputs_read_later)
@@ -210,11 +222,25 @@ class _Call:
         with with_values(self._plan.values):
             self._sending = _Once(map(_laid_out, given.values(), in_numbers(layouts or ())))
 
-    def _refuse_what_cannot_be_kept(self, roots: tuple[int, ...]) -> None:
-        if torch.is_grad_enabled():
+    def _with_history(self, given: dict[int, Tensor]) -> None:
+        """The gradients for `create_graph=True`, all at once."""
+        inputs, runner = self._inputs, self._runner
+        assert inputs is not None
+        self._pause()
+        self._check_inputs(read := runner.inputs_of(tuple(given)))
+        self._check_values(read)
+        learning = runner.inputs_of(tuple(given), by_gradient=True)
+        if not set(learning).isdisjoint(runner.written):
             raise SnugfitError(
-                f"A fitted step has no double backward, so create_graph=True is refused. {_OTHERWISE}"
+                f"create_graph=True is refused: the call wrote into an input that learns. {_OTHERWISE}"
             )
+        goals = tuple(at for at in learning if is_asked_for(inputs[at]))
+        gradients = partial(runner.higher_order, inputs, given, goals)
+        with with_values(self._plan.values):
+            found = rewound(self._states, gradients) if self._states else gradients()
+        self._ready = {at: each for at, each in zip(goals, found, strict=True) if each is not None}
+
+    def _refuse_what_cannot_be_kept(self, roots: tuple[int, ...]) -> None:
         if self._inputs is None:
             raise RuntimeError(
                 "Trying to backward through a fitted call a second time, after what it saved was freed. "
@@ -260,13 +286,13 @@ class _Call:
         else:
             refuse_changes()
 
-    def _start_over(self, roots: tuple[int, ...]) -> None:
+    def _start_over(self, roots: tuple[int, ...], plans: Plans) -> None:
         assert self._inputs is not None
         self._pause()
         self._check_inputs(read := self._runner.inputs_of(roots))
         self._check_values(read)
         with with_values(self._plan.values):
-            self._plan = self._runner.plans.again(roots)
+            self._plan = plans.again(roots)
         self._code = self._plan.start(*self._inputs)
         forward = self._code.__next__
         with with_values(self._plan.values):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from snugfit_autochunk._search.flow import AxisUse, Flows, allows
 from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces, StepCosts, Vector, chunk_sizes
 from snugfit_autochunk._search.region import Region
-from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
+from snugfit_autochunk._search.schedule import Schedule
 
 _MOST_USES = 12
 _TRIP_SECONDS = 2e-6
@@ -92,8 +92,8 @@ class _Estimate:
         self._region, self._pieces, self._schedule = region, pieces, region.schedule
         self._chunks, self._least_chunk = chunk_sizes(region.extent), -(-region.extent // most_trips)
         self._trips = (np.ceil(region.extent / self._chunks) + region.extent / self._chunks) / 2
-        self._body = np.zeros((LONGEST_LOOP, len(self._chunks)))
-        self._hoisted = np.zeros(LONGEST_LOOP)
+        self._body = np.zeros((region.end - region.first, len(self._chunks)))
+        self._hoisted = np.zeros(region.end - region.first)
         self._trip_seconds = np.full(len(self._chunks), _TRIP_SECONDS)
         self._once_seconds, self._kept, self._finishing = 0.0, 0, 0
         self._readers: dict[int, list[int]] = {}

@@ -14,7 +14,7 @@ from torch import fx
 from snugfit.internal.sizes import always_divides, divides, followed, in_numbers
 from snugfit.plugin import Along, TensorMetadata
 from snugfit_autochunk._search.flow import AxisUse, Flow, Flows, Halo, Refinement, added, allows, widest
-from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
+from snugfit_autochunk._search.schedule import Schedule
 
 Demand = tuple[Along, Halo] | None
 """A value is wanted in pieces, with a halo; or whole."""
@@ -50,6 +50,7 @@ class Region:
         flow = flows.using(schedule.steps[end - 1], use)
         size, unit = flow.passage.axis.size, use.outer * use.inner
         self.extent = (size + unit - 1) // unit if type(unit) is int else _whole_units(size, unit)
+        self.first = schedule.earliest_start(end)
         self.looped: dict[int, Looped] = {}
         self.results: list[int] = []
         """The values that are made in pieces and needed whole afterwards, but for reductions."""
@@ -64,7 +65,7 @@ class Region:
     def grow(self) -> bool:
         """Takes in the step before `start`. False if no loop could gain from starting there or earlier."""
         at, schedule = self.start - 1, self.schedule
-        if at < max(self._earliest, self.end - LONGEST_LOOP, 0) or schedule.steps[at].is_barrier:
+        if at < max(self._earliest, self.first) or schedule.steps[at].is_barrier:
             return False
         self.start = at
         demands = [self._demands[value] for value in schedule.makes[at] if value in self._demands]
@@ -110,20 +111,16 @@ class Region:
         return None
 
     def _coming(self, at: int) -> dict[int, Demand]:
-        """What the steps just before `at` will ask of its operands, once the loop has taken them in."""
+        """What the steps just before `at` will ask for, once the loop has taken them in."""
         schedule, found = self.schedule, dict[int, Demand]()
-        unknown = [
-            value for value in schedule.reads[at] if value not in self._demands and schedule.born[value] >= 0
-        ]
-        first = min((schedule.born[value] for value in unknown), default=at)
-        for before in range(at - 1, max(first, at - _NEAR), -1):
+        for before in range(at - 1, max(at - _NEAR, self.first), -1):
             for demand in filter(
                 None, (self._demands.get(v) or found.get(v) for v in schedule.makes[before])
             ):
                 if isinstance(flow := self._flows.producing(schedule.steps[before], demand[0]), Flow):
                     pairs = zip(schedule.reads[before], flow.trails, strict=True)
                     found.update((v, (t.places[-1], demand[1])) for v, t in pairs if t and t.reaches_storage)
-        return {value: found[value] for value in unknown if value in found}
+        return {value: each for value, each in found.items() if schedule.born[value] >= 0}
 
     def _meets(self, at: int, flow: Flow, demands: Mapping[int, Demand], allowance: list[int]) -> bool | None:
         """True if it leads to pieces that the loop reads, False if it clashes with them, else None."""
@@ -134,7 +131,7 @@ class Region:
             if value in demands:
                 demand = demands[value]
                 found = None if demand is None else demand[0] == place or (False if born >= 0 else None)
-            elif place and born >= max(self.end - LONGEST_LOOP, 0) and allowance[0] > 0:
+            elif place and born >= self.first and allowance[0] > 0:
                 allowance[0] -= 1
                 further = self._flows.producing(schedule.steps[born], place)
                 found = self._meets(born, further, demands, allowance) if isinstance(further, Flow) else None

@@ -190,7 +190,10 @@ class Selector:
         slot = schedule.overwritten(cut) if cut < len(schedule.steps) else None
         if schedule.steps[cut - 1].is_barrier or (slot is not None and _extends(schedule, cut, slot)):
             return None
-        key = (tuple(self._signatures[order][max(cut - LONGEST_LOOP, 0) : cut]), only)
+        first = self.schedules[order].earliest_start(cut)
+        key: object = tuple(self._signatures[order][first:cut]), only
+        if cut - first > LONGEST_LOOP:  # Signatures do not tell such long runs apart.
+            key = self.schedules[order], cut, only
         if key not in self._families:
             self._families[key] = options_ending(
                 schedule, self._flows, self._pieces, cut, only, self.most_trips

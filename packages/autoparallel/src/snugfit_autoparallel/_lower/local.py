@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.calls import unobserved
-from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.graphs import Adjoint, Backward, NodeInfo
 from snugfit.internal.memory import Timeline
 from snugfit.internal.planning import Trace, capture_of, fit_graph
 from snugfit.internal.plugins import manager
@@ -54,7 +54,8 @@ class LocalTrace:
                     given = torch.empty(value.shape, dtype=value.dtype, device="meta"), self._anchor
                     call = Call(lambda each, _: follow_back(each, route, rank), given, {})  # noqa: B023
                     made[key] = capture_of(call).graph
-                NodeInfo(node).function = replace(function, adjoint=made[key])
+                backward = Backward([Adjoint(made[key], [0, 0], [0])])  # Nothing reads the anchor.
+                NodeInfo(node).function = replace(function, backward=backward)
 
     @property
     def timeline(self) -> Timeline:

@@ -9,6 +9,7 @@ import torch
 
 from snugfit._hardware.settings import Settings
 from snugfit._python import objects
+from snugfit._torch_private import is_traceable
 
 # An integer this small is taken for a flag or a mode; a larger one may be a length that grows.
 _LARGEST_FLAG = 8
@@ -82,6 +83,8 @@ class Call:
         if type(tensor) is torch.Tensor and (attributes := vars(tensor)):
             self._foreign.append(attributes)
             self._shape.append(("object", id(attributes)))
+        elif carries_attributes(tensor):
+            self._visit(vars(tensor), path)
 
     def _name_of(self, path: str | int) -> str:
         """Of an argument, as the function calls it."""
@@ -94,6 +97,13 @@ class Call:
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
+
+
+def carries_attributes(tensor: torch.Tensor) -> bool:
+    """A subclass whose attributes, such as metadata or the tensors that it wraps, are part of its value."""
+    cls = type(tensor)
+    is_plain = cls is torch.Tensor or issubclass(cls, torch.nn.Parameter | objects.Fetched)
+    return not is_plain and is_traceable(cls) and bool(vars(tensor))
 
 
 def _parameter_names(function: Any) -> list[str]:
@@ -139,7 +149,11 @@ def _copied(copies: dict[int, Any], tensor_for: Any, size_for: Any, value: Any) 
     if id(value) in copies and kind is not tuple:
         return copies[id(value)]
     if isinstance(value, torch.Tensor):
-        copies[id(value)] = tensor_for(value)
+        made = copies[id(value)] = tensor_for(value)
+        if carries_attributes(value):
+            attributes = copy(vars(value))
+            if type(made) is type(value) and not vars(made):
+                made.__dict__ = attributes
     elif objects.is_immutable(kind):
         contents = objects.read(value)
         contents = contents._replace(values=[copy(item) for item in contents.values])

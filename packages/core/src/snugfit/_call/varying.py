@@ -13,7 +13,7 @@ from snugfit._operators.values import TensorMetadata, is_dense, memory_order
 from snugfit._sizes.arithmetic import strides_like
 from snugfit._sizes.conditions import Values
 from snugfit._sizes.symbols import Symbols
-from snugfit._torch_private import has_storage
+from snugfit._torch_private import has_storage, is_traceable
 
 
 class CallSizes(NamedTuple):
@@ -35,8 +35,13 @@ class CallSizes(NamedTuple):
 
 def can_vary(call: Call) -> bool:
     """Whether a tensor with symbols can stand in for each of its own."""
-    ordinary = (has_storage(each) and not (each.is_meta or each.is_nested) for each in call.tensors)
+    ordinary = (_has_stand_in(each) and not (each.is_meta or each.is_nested) for each in call.tensors)
     return all(ordinary) and not any(type(each) is torch.Tensor and vars(each) for each in call.tensors)
+
+
+def _has_stand_in(tensor: torch.Tensor) -> bool:
+    is_subclass = not isinstance(tensor, torch.nn.Parameter) and type(tensor) is not torch.Tensor
+    return _is_strided(tensor) and is_traceable(type(tensor)) if is_subclass else has_storage(tensor)
 
 
 def _is_strided(tensor: torch.Tensor) -> bool:

@@ -18,6 +18,8 @@ aten = torch.ops.aten
 _UPDATES_STATISTICS = {
     aten.batch_norm.default: "training",
     aten.native_batch_norm.default: "training",
+    aten.cudnn_batch_norm.default: "training",
+    aten.miopen_batch_norm.default: "training",
     aten.instance_norm.default: "use_input_stats",
 }
 # Tagged as random, but they draw only when this argument is not zero.
@@ -71,15 +73,16 @@ def is_foreign(op: Any) -> bool:
     return op.namespace not in ("aten", "prims", "snugfit")
 
 
-def sibling(op: Any, name: str) -> Any:
-    """The overload of the operator `name` that takes the same arguments as `op`, or None."""
+def sibling(op: Any, name: str, without: str = "") -> Any:
+    """The overload of the operator `name` that takes the arguments of `op`, but for one; or None."""
     packet = getattr(aten, name, None) if op.namespace == "aten" else None
 
     def signature(each: Any) -> list[tuple[str, str]]:
         return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
 
     overloads = (getattr(packet, each) for each in (packet.overloads() if packet else ()))
-    return next((each for each in overloads if signature(each) == signature(op)), None)
+    wanted = [each for each in signature(op) if each[0] != without]
+    return next((each for each in overloads if signature(each) == wanted), None)
 
 
 def has_effect(node: fx.Node) -> bool:

@@ -93,12 +93,23 @@ class Differentiate(Protocol):
 
 
 @dataclass(frozen=True)
+class Spelled:
+    """Another form of a pure graph, in which custom `Function`s are operators, forward and backward."""
+
+    forward: fx.Graph
+    is_linear: bool
+    is_current: Callable[[], bool]
+    """Asked as a backward pass begins. If not, the user's own code must run."""
+
+
+@dataclass(frozen=True)
 class PureCall:
     """A call as data flow, as in `TrainingStep`, but a batch norm still updates its own statistics."""
 
     forward: fx.Graph
     epilogue: fx.Graph
     obstacle: str | None
+    spelled: Spelled | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +140,9 @@ class TrainingStep:
     """The gradients that are new: those that are added to an existing `.grad` are not."""
     backward_bytes: int
     """The most that the backward pass holds besides those: activations' gradients, and temporaries."""
+    spelled: Spelled | None = None
+    run_plainly: Callable[[fx.Graph, Sequence[torch.Tensor]], Sequence[torch.Tensor]] | None = None
+    """Given `forward` and its inputs, it gives the results under the caller's own autograd."""
 
 
 def new_gradients(joint: Mapping[fx.Node, NodeFacts]) -> set[fx.Node]:

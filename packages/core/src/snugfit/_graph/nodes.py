@@ -35,6 +35,27 @@ class Outcome(NamedTuple):
     cost: Cost
 
 
+class Adjoint(NamedTuple):
+    """The backward pass of a custom `Function`, as operators."""
+
+    graph: fx.Graph
+    operands: Sequence[str | int]
+    """For each placeholder: the name of a node of the forward or around it, or the number of the result whose
+    cotangent it is."""
+    gradients: Sequence[int | None]
+    """For each of the `Function`'s tensors: the output of `graph` that is its gradient."""
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    adjoints: Sequence[Adjoint]
+    """The first takes every cotangent. If there are no others, it takes zeros for those that are absent."""
+    is_pure: bool = True
+    """They do all that the user's code does. Otherwise they only tell what it costs."""
+    is_current: Callable[[], bool] | None = None
+    """Whether the Python state that they were traced in still holds. None if they read no such state."""
+
+
 @dataclass(frozen=True)
 class CustomFunction:
     """A call of a custom `autograd.Function`."""
@@ -47,10 +68,9 @@ class CustomFunction:
     """The names of the nodes of `body` that it saves for its backward."""
     key: Hashable
     """Equal for the same call in different traces."""
-    both_passes: fx.Graph | None = None
-    """Its forward and backward together, where they can be traced. It is only priced."""
-    adjoint: fx.Graph | None = None
-    """Its backward, for a function of one tensor that saves nothing."""
+    differentiable: Collection[int]
+    """The numbers of the results that get a gradient."""
+    backward: Backward | None = None
 
 
 class NodeInfo:
@@ -77,6 +97,8 @@ class NodeInfo:
     is_parameter: bool = False
     is_leaf: bool = False
     has_gradient: bool = False
+    is_made_a_leaf: bool = False
+    """It requires a gradient only because the call says so, which whoever runs the graph must do first."""
 
     # What the model's Python does besides calling operators.
     held_until: str | None = None
@@ -85,11 +107,15 @@ class NodeInfo:
     """The model's own activation checkpoint that it runs in. It has `is_reentrant`."""
     eager_stores_scores: bool = False
     """An attention that torch's modules run on their fast path, when they are not traced."""
+    is_spent: bool = False
+    """The call takes a gradient of it and frees what it saved, so no later backward pass can reach it."""
     statement: Literal[
         "function", "hook", "module hook", "retain_grad", "requires_grad", "grad mode", None
     ] = None
     """What it tells autograd."""
     function: CustomFunction | None = None
+    own_backward: Backward | None = None
+    """Of a `Function` whose forward is spelled out above. Its operands are positions in the arguments."""
     passes_through: int | None = None
     """Its results are its arguments from this position on."""
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from snugfit._graph.nodes import NodeInfo
+from snugfit._graph.nodes import Backward, NodeInfo
 from snugfit._operators.values import TensorMetadata, instances
 from snugfit._sizes.conditions import Values, evaluated
 from snugfit._sizes.symbols import in_numbers, sizes_in
@@ -28,9 +28,16 @@ def mapped(graph: fx.Graph, function: Callable[[Any], Any]) -> fx.Graph:
             (info := NodeInfo(copy)).update(NodeInfo(node))
             info.tensor_meta = function(info.tensor_meta)
             if (own := info.function) is not None:
-                both_passes, adjoint = (each and copy_of(each) for each in (own.both_passes, own.adjoint))
-                info.function = replace(own, body=copy_of(own.body), both_passes=both_passes, adjoint=adjoint)
+                info.function = replace(own, body=copy_of(own.body), backward=copied(own.backward))
+            if info.own_backward is not None:
+                info.own_backward = copied(info.own_backward)
         return result
+
+    @cache
+    def copied(backward: Backward | None) -> Backward | None:
+        if backward is None:
+            return None
+        return replace(backward, adjoints=[x._replace(graph=copy_of(x.graph)) for x in backward.adjoints])
 
     return copy_of(graph)
 

@@ -13,7 +13,7 @@ from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._operators.values import freeze, substitute
 from snugfit._plan.hooks import fit_graph
-from snugfit._plan.traces import Analysed, callee_of
+from snugfit._plan.traces import Analysed
 from snugfit._python.collector import without_collections
 from snugfit._python.interrupts import interruptible
 
@@ -67,6 +67,17 @@ def contents_of(graph: fx.Graph, args_of: Callable[[fx.Node], Any] = attrgetter(
             gradient = differentiable and (info.requires_grad, info.is_leaf, info.has_gradient)
             return info.tensor_meta, info.lazy_bits, gradient
         arguments = substitute((args_of(node), node.kwargs), fx.Node, position.__getitem__)
-        return callee_of(node), freeze(arguments), differentiable and info.grad_enabled
+        return _callee_of(node), freeze(arguments), differentiable and info.grad_enabled
 
     return tuple(map(describe, graph.nodes))
+
+
+def _callee_of(node: fx.Node) -> Hashable:
+    """A custom `Function`'s node has a new target in each trace, and says which of those are the same."""
+    if (function := NodeInfo(node).function) is None:
+        return node.target
+    if not (function.backward and function.backward.is_pure):
+        return function.key
+    read = tuple(each.target for each in function.body.find_nodes(op="placeholder"))
+    adjoints = tuple((each.graph, *each.operands) for each in function.backward.adjoints)
+    return function.key, contents_of(function.body), read, adjoints

@@ -16,7 +16,7 @@ from snugfit._graph.sized import Extent, Shapes, with_numbers
 from snugfit._operators.values import freeze, substitute
 from snugfit._plan.hooks import analyse
 from snugfit._plan.replay import as_it_stands
-from snugfit._plan.traces import Trace, callee_of
+from snugfit._plan.traces import Trace
 from snugfit._sizes.conditions import READING, Values, evaluated, late_names
 from snugfit._sizes.symbols import Symbols, with_values
 from snugfit._torch_private import unobserved
@@ -168,7 +168,8 @@ def _is_reading(name: str) -> bool:
 
 def _kind(node: fx.Node) -> Hashable:
     arguments = substitute((node.args, node.kwargs), fx.Node, lambda each: NodeInfo(each).tensor_meta)
-    return callee_of(node), freeze(arguments), NodeInfo(node).requires_grad
+    function = NodeInfo(node).function
+    return function.key if function else node.target, freeze(arguments), NodeInfo(node).requires_grad
 
 
 def _alone(node: fx.Node) -> fx.Graph:

@@ -77,6 +77,10 @@ class Analysed:
         return list(map(NodeInfo, self.graph.find_nodes(op="placeholder")))
 
     @cached_property
+    def new_leaves(self) -> list[int]:
+        return [at for at, each in enumerate(self.inputs) if each.is_made_a_leaf]
+
+    @cached_property
     def trained_bytes(self) -> int:
         """Of the weights that get a gradient."""
         weights = (each for each in self.inputs if each.requires_grad and each.is_leaf and each.state)
@@ -167,11 +171,6 @@ def _unverified_because(gap: Gap | None, nodes: Sequence[fx.Node]) -> list[str]:
     return reasons + [
         f"the workspace of {target} is not known, {place_of(node)}" for target, node in unknown.items()
     ]
-
-
-def callee_of(node: fx.Node) -> Hashable:
-    """A custom `Function`'s node has a new target in each trace, and says which of those are the same."""
-    return node.target if (function := NodeInfo(node).function) is None else function.key
 
 
 def _name_of(target: Any) -> str:

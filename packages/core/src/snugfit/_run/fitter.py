@@ -306,6 +306,8 @@ def _run(call: Call, decision: _Decision, retry: bool) -> Any:
         if forward is None or inputs is None:
             return call.run()
         with plain_dispatch(), with_values(values):
+            for at in trace.new_leaves:
+                inputs[at].requires_grad_()
             outputs = forward(*inputs)
             allow_writes_with_gradients(outputs)
     except WrongGuess:

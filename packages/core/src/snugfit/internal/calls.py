@@ -14,9 +14,12 @@ from snugfit._torch_private import (
     DispatchMode,
     after_backward,
     allow_writes_with_gradients,
+    dispatches_itself,
     has_storage,
+    is_traceable,
     plain_dispatch,
     storage_id,
+    tensor_without_memory,
     unobserved,
     uses_tf32,
 )

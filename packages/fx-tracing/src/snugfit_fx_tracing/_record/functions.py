@@ -1,14 +1,41 @@
-"""The user's Python that a graph runs: a call of a custom autograd `Function`."""
+"""The user's Python in a custom autograd `Function`: its call, and its backward with what that is left."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from snugfit.internal.operators import instances, substitute
-from snugfit.internal.sizes import resolved, to_torch
+from snugfit.internal.operators import freeze, instances, substitute
+from snugfit.internal.sizes import from_torch, resolved, to_torch
+from snugfit.plugin import TensorMetadata
+
+
+class _Itself:
+    """A weight that is more than its values, and so is no operand of a graph."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other.tensor is self.tensor
+
+
+def with_holes(value: Any, stays: Callable[[torch.Tensor], bool]) -> tuple[Any, list[torch.Tensor]]:
+    """`value` with `...` in place of its tensors, and those."""
+    taken = [each for each in instances(value, torch.Tensor) if not stays(each)]
+    return from_torch(substitute(value, torch.Tensor, lambda x: _Itself(x) if stays(x) else ...)), taken
+
+
+def filled(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    supply = iter(tensors)
+    return substitute(
+        to_torch(resolved(value)), (type(...), _Itself), lambda x: next(supply) if x is ... else x.tensor
+    )
 
 
 @dataclass(frozen=True)
@@ -30,36 +57,56 @@ class Application:
         ]
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
-        return self._forward(self.cls.apply, tensors)
-
-    def _forward(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        supply = iter(tensors)
         with ExitStack() as modes:
             for device, dtype in self.autocast.items():
                 modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-            args, kwargs = to_torch(resolved((self.args, self.kwargs)))
-            return function(*substitute(args, type(...), lambda _: next(supply)), **kwargs)
-
-    def both_passes(self, *tensors: torch.Tensor) -> Any:
-        context = _Context(self.wanted)
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if self.cls.setup_context is torch.autograd.Function.setup_context:
-                return self.cls.forward(context, *args, **kwargs)
-            result = self.cls.forward(*args, **kwargs)
-            self.cls.setup_context(context, args, result)
-            return result
-
-        with torch.no_grad():
-            result = self._forward(forward, tensors)
-            items = result if isinstance(result, tuple) else (result,)
-            cotangents = [
-                torch.empty_like(each) if isinstance(each, torch.Tensor) else None for each in items
-            ]
-            return result, cotangents, self.cls.backward(context, *cotangents)
+            return self.cls.apply(*filled(self.args, tensors), **to_torch(resolved(self.kwargs)))
 
 
-class _Context:
+@dataclass(frozen=True)
+class BackwardCall:
+    """A call of `cls.backward`, as autograd makes it. It takes the context's tensors, then cotangents."""
+
+    cls: Any
+    wanted: tuple[bool, ...]
+    attributes: dict[str, Any]
+    """Those of the context that hold tensors, with `...` for each."""
+    others: dict[str, Any]
+    """The rest are the very objects, so that a guard sees a change in them."""
+    results: tuple[TensorMetadata | None, ...]
+    """None for what is no tensor."""
+    inputs: tuple[tuple[int | None, TensorMetadata], ...]
+    """For each tensor that the forward was given: its place among the arguments, and its metadata."""
+    wants_zeros: bool
+    present: tuple[int, ...] = ()
+    """The places of the results that have a cotangent."""
+
+    @property
+    def key(self) -> Hashable:
+        return freeze(list(vars(self).values()))
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor | None]:
+        context, count = Context(self.wanted), len(tensors) - len(self.present)
+        vars(context).update(self.others, **filled(self.attributes, tensors[:count]))
+        given = dict(zip(self.present, tensors[count:], strict=True))
+        for at, value in enumerate(to_torch(self.results)):
+            if self.wants_zeros and value is not None and at not in given:
+                given[at] = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+        found = self.cls.backward(context, *map(given.get, range(len(self.results))))
+        found = found if isinstance(found, tuple) else (found,)
+        if len(found) < len(self.wanted) or any(each is not None for each in found[len(self.wanted) :]):
+            raise TypeError(f"{len(found)} gradients are returned for {len(self.wanted)} arguments")
+        if any(found[at] is not None for at in set(range(len(found))).difference(dict(self.inputs))):
+            raise TypeError("a gradient is returned for what is no tensor")
+        return [
+            None
+            if at is None or not self.wanted[at] or found[at] is None
+            else found[at].sum_to_size(value.shape).to(value.device, value.dtype)
+            for at, value in to_torch(self.inputs)
+        ]
+
+
+class Context:
     """Stands in for the one that autograd makes."""
 
     def __init__(self, wanted: tuple[bool, ...]) -> None:
@@ -69,7 +116,13 @@ class _Context:
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
 
+    def mark_non_differentiable(self, *tensors: torch.Tensor) -> None:
+        self.non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
     def _ignore(self, *values: Any) -> None:
         pass
 
-    save_for_forward = mark_dirty = mark_non_differentiable = set_materialize_grads = _ignore
+    save_for_forward = mark_dirty = _ignore

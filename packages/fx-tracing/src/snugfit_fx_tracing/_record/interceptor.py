@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from snugfit.internal.calls import ThreadPatch
+from snugfit.internal.calls import ThreadPatch, dispatches_itself
 from snugfit.internal.operators import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
+from snugfit_fx_tracing._record import derivatives as _derivatives
+from snugfit_fx_tracing._record import subclasses as _subclasses
 from snugfit_fx_tracing._record.answers import answer
 from snugfit_fx_tracing._record.indices import selected_first
 from snugfit_fx_tracing._record.recorder import Recorder
-from snugfit_fx_tracing._record.tensors import why_not_ordinary
+from snugfit_fx_tracing._record.tensors import first_obstacle, why_not_ordinary
 from snugfit_fx_tracing._record.views import is_leaf, is_view, lazy_bits_of
 from snugfit_fx_tracing._traced import Untraceable, traced_of, value_of
 
@@ -86,14 +88,30 @@ class Interceptor(TorchFunctionMode):
             # A real subclass may hold traced tensors inside it, and autograd must see their values.
             args, kwargs = substitute((args, kwargs), torch.Tensor, value_of)
             return func(*args, **kwargs)
+        tensors = list(instances((args, kwargs), torch.Tensor))
         if private.is_transformed():
-            raise Untraceable("the call uses a torch.func transform")
-        if func not in _DESCRIBES and (reason := _subclass_among(args, kwargs)):
-            return recorder.interrupt(reason, func, args, kwargs)
+            if not recorder.has_autograd:
+                raise Untraceable("the call uses a torch.func transform")
+            is_ordinary = func not in _NEEDS_DATA and func not in _RUNS_BACKWARD
+            if is_ordinary and any(map(private.is_in_a_transform, tensors)):
+                return func(*args, **kwargs)
+        if subclasses := [each for each in tensors if private.has_own_code(each)]:
+            if reason := _subclasses.why_not_traced(recorder, subclasses):
+                describes = func in _DESCRIBES
+                return func(*args, **kwargs) if describes else recorder.interrupt(reason, func, args, kwargs)
+            classes = [each for each in types if each is not _Tensor and private.has_torch_function(each)]
+            if classes and private.subclasses_are_asked():
+                return _subclasses.by_torch_function(self, func, classes, args, kwargs)
+            if func not in _DESCRIBES and _subclasses.needs_own_gradient(args, kwargs):
+                return _subclasses.with_own_gradient(recorder, self, func, args, kwargs)
+        if recorder.has_autograd and func in _derivatives.WITH_AUTOGRAD:
+            return _derivatives.WITH_AUTOGRAD[func](recorder, func, *args, **kwargs)
         if func in self._special:
             return self._special[func](*args, **kwargs)
         if func in _NEEDS_DATA:
             return recorder.interrupt(_NEEDS_DATA[func], func, args, kwargs)
+        if func is torch.autograd.grad:
+            recorder.ask_for_autograd()
         if func in _RUNS_BACKWARD:
             return recorder.backward(func, args, kwargs)
         if func in _INDEXES and not why_not_ordinary(args[0]):
@@ -131,6 +149,7 @@ class Interceptor(TorchFunctionMode):
         if (traced := traced_of(tensor)) and traced.computed is None:
             _autograd.record_requires_grad(self._recorder, tensor, requires_grad)
         elif tensor.requires_grad != requires_grad:
+            self._recorder.ask_for_autograd()
             reason = "requires_grad is set on an input or a weight"
             self._recorder.interrupt(reason, _Tensor.requires_grad_, (tensor, requires_grad), {})
         return tensor
@@ -155,14 +174,6 @@ def _either(if_real: Callable[..., Any], if_pending: Callable[..., Any], input: 
     return if_pending(input) if traced and traced.computed is None else if_real(value_of(input))
 
 
-def _subclass_among(args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-    """A subclass's own code must see the call that the model made, with autograd on."""
-    for tensor in instances((args, kwargs), torch.Tensor):
-        if private.has_own_dispatch(tensor):
-            return why_not_ordinary(tensor)
-    return None
-
-
 @contextmanager
 def catching_conversions(recorder: Recorder) -> Iterator[None]:
     """Of a tensor into a number or a subclass, which no mode sees."""
@@ -182,8 +193,14 @@ def catching_conversions(recorder: Recorder) -> Iterator[None]:
         if recorder.is_aside or not recorder.mode.is_active:
             args, kwargs = substitute((args, kwargs), torch.Tensor, value_of)
             return original(*args, **kwargs)
-        name = next(instances((args, kwargs), type)).__name__
-        return recorder.interrupt(f"a tensor is made a {name}", original, args, kwargs)
+        cls, *tensors = *instances((args, kwargs), type), *instances((args, kwargs), torch.Tensor)
+        is_alias = len(args) == 2 and args[1] is cls and not issubclass(cls, torch.nn.Parameter)
+        if not is_alias or recorder.runs_as_it_goes or dispatches_itself(cls) or first_obstacle(tensors):
+            return recorder.interrupt(f"a tensor is made a {cls.__name__}", original, args, kwargs)
+        with private.without_torch_function():
+            alias = torch.ops.aten.alias.default(args[0])
+        alias.__class__ = cls
+        return alias
 
     with ExitStack() as stack:
         for kind, patch in _NUMBERS.items():

@@ -28,7 +28,7 @@ from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import source_line
 from snugfit_fx_tracing._record.answers import answer
-from snugfit_fx_tracing._record.canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
+from snugfit_fx_tracing._record.canonical import CANONICAL, PORTABLE, WHOLE_UNDER_AUTOCAST
 from snugfit_fx_tracing._record.guesses import WITH_ERROR_CODES, Guesses
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.questions import Question
@@ -36,6 +36,7 @@ from snugfit_fx_tracing._record.selections import DEPEND_ON_DATA
 from snugfit_fx_tracing._record.tensors import gradient_state, metadata_of
 from snugfit_fx_tracing._record.views import history, lazy_bits_of
 from snugfit_fx_tracing._traced import (
+    NeedsAutograd,
     NeedsValues,
     Storage,
     Traced,
@@ -55,6 +56,7 @@ _KINDS_OF_READING = {
 _REPEATS = operators("repeat_interleave.Tensor repeat_interleave.self_Tensor")
 _FAILS_ON_VALUES = {*WITH_ERROR_CODES, aten.linalg_eigh.default}
 _RESOLVES = {aten.resolve_conj.default: 0, aten.resolve_neg.default: 1}
+_NOT_PORTABLE = ("as_strided", "cudnn_rnn", "miopen", "mkldnn")
 _ATTENTION = {aten.scaled_dot_product_attention.default, aten.softmax.int}
 
 
@@ -76,7 +78,9 @@ class Recorder:
     is_aside = False
     """The model's code is running on real tensors, and nothing is recorded."""
 
-    def __init__(self, name_of: Callable[[object], str | None]) -> None:
+    def __init__(self, name_of: Callable[[object], str | None], has_autograd: bool = False) -> None:
+        """With `has_autograd`, autograd runs above it, and gives its tensors their histories."""
+        self.has_autograd = has_autograd
         self.mode = private.RecordingMode(self._dispatch)
         self._precision = private.float32_precision()
         self._way_out = private.WayOut()
@@ -89,6 +93,8 @@ class Recorder:
         self.answers: list[Any] = []
         """What Python has read from tensors."""
         self.constant_bytes = 0
+        self.read_by_functions: list[fx.Node] = []
+        """The model's tensors that a custom `Function` reads without being given them."""
         self._shared: list[tuple[torch.Tensor, int]] = []
         self.stopped_at: str | None = None
         self.start_graph()
@@ -117,6 +123,10 @@ class Recorder:
             return self.interrupt(reason, function, args, kwargs)
         self._stop(Untraceable("the call runs a backward pass"))
 
+    def ask_for_autograd(self) -> None:
+        if not (self.has_autograd or self.runs_as_it_goes):
+            raise NeedsAutograd("the call takes a gradient")
+
     def make_real(self) -> None:
         """Turns each tensor that has been computed into its value."""
 
@@ -132,6 +142,8 @@ class Recorder:
         """Writes that a graph would not keep in order, or would pile up from call to call."""
         if self.hook_handles:
             return "the call keeps the handle of a tensor hook"
+        if any(RecordInfo(node).storage_writes for node in self.read_by_functions):
+            return "the call writes into a tensor that an autograd Function has read"
         if any(_checksum(tensor) != before for tensor, before in self._shared):
             return "the call changes a NumPy array"
         for node, tensor in self.inputs.items():
@@ -226,6 +238,8 @@ class Recorder:
     def _dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.is_aside or op.namespace == "profiler":
             return op(*args, **kwargs)
+        if self.has_autograd and (found := self._for_autograd(op, args, kwargs)) is not None:
+            return found
         if op in _KINDS_OF_READING:
             return answer(self, lambda *tensors: op(*tensors, **kwargs), args, _KINDS_OF_READING[op])
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
@@ -241,7 +255,9 @@ class Recorder:
             if not self.runs_as_it_goes:
                 self.step_aside("the call switches TF32 on or off")
             return self.interrupt("the call switches TF32 on or off", op, args, kwargs)
-        if op not in WHOLE_UNDER_AUTOCAST and private.autocasts_inside(op):
+        if op is aten.sum_to_size.default or (
+            op not in WHOLE_UNDER_AUTOCAST and private.autocasts_inside(op)
+        ):
             return self.mode.decompose(op, args, kwargs)
         with private.without_torch_function():
             if op is aten.lift_fresh.default:
@@ -260,6 +276,25 @@ class Recorder:
                 kwargs = {**kwargs, "output_size": self._repeated(named_arguments(op, args, kwargs))}
             found = self.guesses and self.guesses.spelled(op, args, kwargs)
             return self.record(op, args, kwargs) if found is None else found
+
+    def _for_autograd(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is aten.detach.default and private.is_autograds_own_detach():
+            with private.without_torch_function():
+                node, memory = self.locate(args[0])
+                return self.wrap(node, metadata_of(args[0]), memory, False)
+        name, written = (
+            op.overloadpacket.__name__,
+            instances(written_arguments(op, args, kwargs), torch.Tensor),
+        )
+        if op in PORTABLE:
+            with private.without_torch_function():
+                return PORTABLE[op](self.record, named_arguments(op, args, kwargs))
+        if name.lstrip("_").startswith(_NOT_PORTABLE):
+            return self.interrupt(f"{op} is in a call that takes a gradient", op, args, kwargs)
+        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in instances(args, torch.Tensor))
+        if is_tracked and op._schema.is_mutable and any(self.locate(each)[1].external for each in written):
+            return self.interrupt("a call that takes a gradient writes one into an input", op, args, kwargs)
+        return None
 
     def _repeated(self, named: dict[str, Any]) -> Any:
         """The length of the result of `repeat_interleave`."""
@@ -321,7 +356,7 @@ class Recorder:
             NodeInfo(node).eager_stores_scores, self.left_fast_path = op is not aten.softmax.int, False
         for target in written:
             self.locate(target)[1].writes.append(node)
-            if tracked and traced_of(target) and _is_inexact(metadata_of(target)):
+            if tracked and not self.has_autograd and traced_of(target) and _is_inexact(metadata_of(target)):
                 self._require_gradient(target)
 
         given = [lazy_bits_of(each) for each in instances((node.args, node.kwargs), fx.Node)]
@@ -333,7 +368,9 @@ class Recorder:
             if alias is not None and any(tensors[alias] is target for target in written):
                 return tensors[alias]
             memory = Storage(owner, external=False) if alias is None else self.locate(tensors[alias])[1]
-            return self.wrap(owner, metadata, memory, tracked and _is_inexact(metadata))
+            return self.wrap(
+                owner, metadata, memory, tracked and _is_inexact(metadata) and not self.has_autograd
+            )
 
         if isinstance(found.output, TensorMetadata):
             return result(node, found.output, found.aliases[0])
@@ -367,7 +404,7 @@ class Recorder:
             "call_function", operator.getitem, (node, index), {}, f"{node.name}_{index}"
         )
         (info := RecordInfo(item)).update(NodeInfo(node))
-        info.tensor_meta, info.allocates, info.function = metadata, False, None
+        info.tensor_meta, info.allocates, info.function, info.pending = metadata, False, None, None
         return item
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:

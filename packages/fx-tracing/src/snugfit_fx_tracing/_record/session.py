@@ -4,7 +4,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -16,10 +16,12 @@ from snugfit.internal.sizes import followed
 from snugfit.plugin import Call, OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
+from snugfit_fx_tracing._record.derivatives import with_autograd
 from snugfit_fx_tracing._record.integers import passing_for_integers
 from snugfit_fx_tracing._record.interceptor import Interceptor, catching_conversions
 from snugfit_fx_tracing._record.irreversible import stopping_at_irreversible_calls
 from snugfit_fx_tracing._record.recorder import Recorder
+from snugfit_fx_tracing._record.subclasses import unwrapped
 from snugfit_fx_tracing._traced import OWN_DISPATCH, Untraceable, drop_disguises
 
 # Past this a method is a decoding or sampling loop. One graph of it would be traced anew for each length.
@@ -87,6 +89,14 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
         recording.close()
         return original(*args, **kwargs)
 
+    def differentiate(original: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.ask_for_autograd()
+        return original(*args, **kwargs) if recorder.has_autograd else step_aside(original, *args, **kwargs)
+
+    interceptor = Interceptor(recorder)
+    if not recorder.runs_as_it_goes:
+        recorder.mode.unwrap = partial(unwrapped, recorder)
+
     _warm_up()
     with _settings(), OWN_DISPATCH.handled_by(None), ExitStack() as recording:
         try:
@@ -96,16 +106,18 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
                 stopping_at_irreversible_calls(recorder),
                 catching_conversions(recorder),
                 _FAST_PATH_CHECKS.handled_by(note_fast_path),
-                *(patch.handled_by(step_aside) for patch in private.TRANSFORM_ENTRIES),
+                *(patch.handled_by(step_aside) for patch in private.FORWARD_MODE_ENTRIES),
+                private.GRAD_TRANSFORMS.handled_by(differentiate),
                 private.interpreting_torchscript(),
-                private.below_autograd(),
+                with_autograd(recorder, interceptor) if recorder.has_autograd else private.below_autograd(),
             ):
                 recording.enter_context(context)
             with (
-                Interceptor(recorder),
+                interceptor,
                 recorder.mode,
                 passing_for_integers() if followed() else nullcontext(),
             ):
                 return _run_traced(call)
         finally:
+            recorder.mode.unwrap = None
             drop_disguises(recorder.alive.values())

@@ -29,12 +29,21 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def why_not_ordinary(tensor: torch.Tensor) -> str | None:
-    if private.has_own_dispatch(tensor) or torch.nn.parameter.is_lazy(tensor):
-        return f"operators on a {type(tensor).__name__}, a tensor subclass, are not fitted,"
+    if private.is_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor):
+        return not_fitted(tensor)
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return "a tensor is sparse, nested or quantised"
     return None
 
 
+def not_fitted(tensor: torch.Tensor) -> str:
+    return f"operators on a {type(tensor).__name__}, a tensor subclass, are not fitted,"
+
+
 def first_obstacle(tensors: Iterable[torch.Tensor]) -> str | None:
     return next(filter(None, map(why_not_ordinary, tensors)), None)
+
+
+def first_subclass(tensors: Iterable[torch.Tensor]) -> str | None:
+    found = next(filter(private.has_own_code, tensors), None)
+    return None if found is None else f"it is given or makes a {type(found).__name__}, a tensor subclass,"

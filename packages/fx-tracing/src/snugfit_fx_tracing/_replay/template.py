@@ -1,6 +1,6 @@
 """A result or side effect with holes where the tensors go, to be filled in on every call."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.internal.calls import objects
+from snugfit.internal.calls import is_traceable, objects, tensor_without_memory
 from snugfit.internal.sizes import TORCH_NUMBERS, from_torch, in_numbers
+from snugfit.plugin import TensorMetadata
+from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._references import hides_a_symbol, numbers_in
 from snugfit_fx_tracing._traced import traced_of
 
@@ -19,6 +21,24 @@ class _Output:
     index: int
     attributes: dict[str, Any]
     """What the model set on the tensor."""
+    cls: type | None = None
+    """None for a tensor from before the call."""
+
+
+@dataclass(eq=False)
+class _Wrapper:
+    """A subclass that is nothing but its attributes."""
+
+    cls: type
+    value: TensorMetadata
+    attributes: Any = None
+
+
+@dataclass(frozen=True)
+class _Given:
+    """One of the call's tensors that is such a wrapper."""
+
+    index: int
 
 
 @dataclass(frozen=True)
@@ -47,10 +67,16 @@ class _New:
 
 class TemplateWriter:
     def __init__(
-        self, output_index: Callable[[torch.Tensor], int], arguments: Sequence[Any], existing: Container[int]
+        self,
+        output_index: Callable[[torch.Tensor], int],
+        arguments: Sequence[Any],
+        existing: Container[int],
+        wrappers: Mapping[int, int],
     ) -> None:
+        """`wrappers` has, by id, the places of those among the call's tensors."""
         self._output_index, self._existing = output_index, existing
         self._done: dict[int, Any] = {id(value): _Argument(at) for at, value in enumerate(arguments)}
+        self._done.update((key, _Given(at)) for key, at in wrappers.items())
         self.kept: set[int] = set()
         """The ids of the objects from before the call that the templates refer to."""
         self.shares_new_objects = False
@@ -59,9 +85,16 @@ class TemplateWriter:
     def describe(self, value: Any) -> Any:
         if id(value) in self._done:
             return self._done[id(value)]
+        if isinstance(value, torch.Tensor) and id(value) not in self._existing and _is_new_wrapper(value):
+            wrapper = self._done[id(value)] = _Wrapper(type(value), from_torch(TensorMetadata.of(value)))
+            wrapper.attributes = self.describe(vars(value))
+            return wrapper
         if isinstance(value, torch.Tensor):
-            output = self._done[id(value)] = _Output(self._output_index(value), {})
-            attributes = vars(value) if traced_of(value) else {}
+            traced = traced_of(value)
+            output = self._done[id(value)] = _Output(
+                self._output_index(value), {}, traced.cls if traced else None
+            )
+            attributes = vars(value) if traced else {}
             output.attributes.update((name, self.describe(each)) for name, each in attributes.items())
             return output
         if any(isinstance(each, TORCH_NUMBERS) for each in numbers_in(value) or [value]):
@@ -82,6 +115,11 @@ class TemplateWriter:
         return contents._replace(values=[self.describe(item) for item in contents.values])
 
 
+def _is_new_wrapper(tensor: torch.Tensor) -> bool:
+    is_real = traced_of(tensor) is None and private.is_wrapper(tensor)
+    return is_real and is_traceable(type(tensor)) and not tensor.requires_grad
+
+
 def outputs_in(template: Any) -> set[int]:
     """The places of the graph's outputs that fill its holes."""
 
@@ -94,18 +132,23 @@ def outputs_in(template: Any) -> set[int]:
 
 
 class TemplateReader:
-    def __init__(self, outputs: Sequence[torch.Tensor], arguments: Sequence[Any]) -> None:
-        self._outputs, self._arguments = outputs, arguments
-        self._made: dict[_New | _Output, Any] = {}
+    def __init__(
+        self, outputs: Sequence[torch.Tensor], arguments: Sequence[Any], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        self._outputs, self._arguments, self._tensors = outputs, arguments, tensors
+        self._made: dict[_New | _Output | _Wrapper, Any] = {}
 
     def fill(self, template: Any) -> Any:
         kind = type(template)
         if kind is _Output:
-            tensor = self._outputs[template.index]
-            if template.attributes and template not in self._made:
-                self._made[template] = tensor
-                vars(tensor).update({name: self.fill(each) for name, each in template.attributes.items()})
-            return tensor
+            return self._made[template] if template in self._made else self._tensor(template)
+        if kind is _Given:
+            return self._tensors[template.index]
+        if kind is _Wrapper:
+            if template not in self._made:
+                self._made[template] = tensor_without_memory(template.cls, in_numbers(template.value), False)
+                vars(self._made[template]).update(self.fill(template.attributes))
+            return self._made[template]
         if kind is _Argument:
             return self._arguments[template.index]
         if kind is _Sized:
@@ -122,6 +165,15 @@ class TemplateReader:
                 self._made[template] = objects.create(template.cls, items)
             objects.write(self._made[template], contents)
         return self._made[template]
+
+    def _tensor(self, template: _Output) -> torch.Tensor:
+        tensor = self._outputs[template.index]
+        if template.cls not in (None, torch.Tensor) and type(tensor) is not template.cls:
+            with private.without_torch_function(), torch.enable_grad():
+                tensor = tensor.as_subclass(template.cls)
+        self._made[template] = tensor
+        vars(tensor).update({name: self.fill(each) for name, each in template.attributes.items()})
+        return tensor
 
     def fill_contents(self, contents: objects.Contents) -> objects.Contents:
         return contents._replace(values=[self.fill(item) for item in contents.values])

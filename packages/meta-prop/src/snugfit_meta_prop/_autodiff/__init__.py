@@ -7,12 +7,14 @@ import torch
 from torch import fx
 
 from snugfit.internal.effects import is_operator
-from snugfit.internal.graphs import NodeInfo, PureCall, place_of
+from snugfit.internal.graphs import NodeInfo, PureCall, Spelled, place_of
 from snugfit.internal.operators import named_arguments
 from snugfit.plugin import GraphFacts, NodeFacts, TrainingStep
+from snugfit_meta_prop._autodiff import functions
 from snugfit_meta_prop._autodiff.items import itemised
 from snugfit_meta_prop._autodiff.joint import joint_graph, tracked_nodes
 from snugfit_meta_prop._autodiff.opaque import Opaque
+from snugfit_meta_prop._autodiff.plainly import run_plainly
 from snugfit_meta_prop._autodiff.pure import purified
 from snugfit_meta_prop._tables.derivatives import Form
 
@@ -29,7 +31,8 @@ def step_of(
         NodeInfo(node).needs_gradient = True
     results: Any = pure.graph.output_node().args[0]
     differentiable = [at for at, node in enumerate(results) if node in tracked]
-    returned = [at for at in differentiable if at in pure.returned]
+    spent = _descendants([node for node in pure.graph.nodes if NodeInfo(node).is_spent], tracked)
+    returned = [at for at in differentiable if at in pure.returned and results[at] not in spent]
     scalars = [results[at] for at in returned if NodeInfo(results[at]).tensor_meta.numel == 1]
     before_scalars = _ancestors(scalars, tracked)
     seeds = [
@@ -57,6 +60,8 @@ def step_of(
         differentiate=differentiate,
         eager=eager,
         **itemised(eager),
+        spelled=_spelled(graph, facts, analyse),
+        run_plainly=run_plainly,
     )
 
 
@@ -70,10 +75,29 @@ def pure_call(
     tracked = tracked_nodes(pure.graph)
     for node in tracked:
         NodeInfo(node).needs_gradient = True
-    return PureCall(pure.graph, pure.epilogue, pure.obstacle or _sparse_gradient(tracked))
+    spelled = _spelled(graph, facts, analyse) if for_a_step else None
+    return PureCall(pure.graph, pure.epilogue, pure.obstacle or _sparse_gradient(tracked), spelled)
+
+
+def _spelled(
+    graph: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: Callable[[fx.Graph], GraphFacts]
+) -> Spelled | None:
+    calls = filter(None, (NodeInfo(node).function for node in graph.nodes))
+    if not any(each.backward and each.backward.is_current for each in calls):
+        return None
+    forward = purified(graph, facts, analyse, spells=True).graph
+    for node in tracked_nodes(forward):
+        NodeInfo(node).needs_gradient = True
+    own = filter(None, (NodeInfo(node).own_backward for node in forward.nodes))
+    if not (guards := [each.is_current for each in own if each.is_current]):
+        return None
+    is_linear = not any(map(_sees_gradients, forward.nodes))
+    return Spelled(forward, is_linear, lambda: all(guard() for guard in guards))
 
 
 def _sees_gradients(node: fx.Node) -> bool:
+    if NodeInfo(node).own_backward is not None:
+        return not functions.is_linear(node)
     is_users = isinstance(node.target, Opaque) and node.target.by_users_code
     return is_users or callable(NodeInfo(node).watcher) or NodeInfo(node).passes_through is not None
 
@@ -106,4 +130,13 @@ def _ancestors(nodes: Sequence[fx.Node], tracked: set[fx.Node]) -> set[fx.Node]:
         if (node := waiting.pop()) in tracked and node not in found:
             found.add(node)
             waiting += node.all_input_nodes
+    return found
+
+
+def _descendants(nodes: Sequence[fx.Node], tracked: set[fx.Node]) -> set[fx.Node]:
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) in tracked and node not in found:
+            found.add(node)
+            waiting += node.users
     return found

@@ -16,6 +16,7 @@ from snugfit.internal.operators import COPIES_STORAGE, freeze, infer, instances,
 from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff import unmirrored
+from snugfit_meta_prop._autodiff.functions import pulled_back
 from snugfit_meta_prop._autodiff.nodes import StepInfo
 from snugfit_meta_prop._autodiff.tapes import Tapes, describe
 from snugfit_meta_prop._autodiff.versions import carries_gradient, is_inexact, with_gradient_of
@@ -159,21 +160,32 @@ class _Joint:
             self._static.add(node)
         args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, self._values.__getitem__)
         wanted = tuple(each in self._tracked for each in sources)
-        if target is operator.getitem:
-            return args[0][args[1]]
-        if target is aten.detach.default:
-            return args[0]
-        if target is aten.alias.default:
-            found = self._tapes.watched(node, args[0], self._retain)
-        elif target is with_gradient_of:
-            found = Linearised((args[0],), lambda gradients: [None, gradients[0]])
-        elif is_operator(target):
-            found = self._operator(node, args, kwargs, wanted)
-        else:
-            found = self._tapes.unknown(node, args, wanted)
-        if node in self._tracked:
+        found = self._linearised(node, args, kwargs, wanted)
+        if node in self._tracked and target is not operator.getitem:
             self._pull_backs[node] = sources, found
         return found.result
+
+    def _linearised(self, node: fx.Node, args: Any, kwargs: Any, wanted: tuple[bool, ...]) -> Linearised:
+        target = node.target
+        if target is operator.getitem or target is aten.detach.default:
+            return Linearised(args[0][args[1]] if args[1:] else args[0], lambda gradients: [None])
+        if target is aten.alias.default:
+            return self._tapes.watched(node, args[0], self._retain)
+        if target is with_gradient_of:
+            return Linearised((args[0],), lambda gradients: [None, gradients[0]])
+        if (own := NodeInfo(node).own_backward) is not None:
+            return Linearised(args, lambda given: pulled_back(self._emit, own, args, given, self._untracked))
+        if not is_operator(target):
+            return self._tapes.unknown(node, args, wanted)
+        before = self._emit.stamp.repeatable
+        self._emit.stamp.repeatable = before or NodeInfo(node).repeatable
+        found = self._operator(node, args, kwargs, wanted)
+        self._emit.stamp.repeatable = before
+        return found
+
+    def _untracked(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        wanted = tuple(False for _ in instances((args, kwargs), fx.Node))
+        return self._linearised(node, args, kwargs, wanted).result
 
     def _operator(self, node: fx.Node, args: Any, kwargs: Any, wanted: tuple[bool, ...]) -> Linearised:
         emit, op = self._emit, node.target

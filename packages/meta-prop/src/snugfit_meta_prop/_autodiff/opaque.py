@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import get_gradient_edge
 
@@ -210,6 +210,10 @@ class FunctionRecording:
     written: Sequence[int]
     """The tensors that it writes into. It is given copies, which are returned after its results."""
 
+    def plainly(self, *tensors: Tensor) -> list[Any]:
+        given = [each.clone() if at in self.written else each for at, each in enumerate(tensors)]
+        return [self.apply(*given), *(given[at] for at in self.written)]
+
     def __call__(self, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Sequence[Tensor], Pull]:
         given = [
             each if isinstance(each, torch.nn.Parameter) and flag else each.detach().requires_grad_(flag)
@@ -257,7 +261,8 @@ class Inside(NamedTuple):
     inner_bytes: int
     """What it allocates on its way."""
     saved_bytes: int
-    both_passes_bytes: int | None = None
+    backward_bytes: int | None = None
+    """What its backward takes besides the gradients."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -266,14 +271,14 @@ class Opaque:
 
     name: str
     recording: Recording
+    plainly: Callable[..., Any]
+    """The same call under the caller's own autograd."""
     inside: Callable[[], Inside]
     """At the present sizes."""
     by_users_code: bool = False
-    spelled: tuple[fx.Graph, fx.Graph] | None = None
-    """Its forward and backward passes as operators, from one tensor to one."""
 
     def __post_init__(self) -> None:
         vars(self)["__name__"] = self.name
 
     def __call__(self, *tensors: Tensor) -> Any:
-        raise NotImplementedError("it stands in a graph only until that is differentiated")
+        return tuple(instances(self.plainly(*tensors), Tensor))

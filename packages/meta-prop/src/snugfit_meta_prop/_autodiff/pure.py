@@ -4,24 +4,33 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit.internal.effects import is_foreign, is_operator, is_random, written_arguments
-from snugfit.internal.graphs import CustomFunction, NodeInfo, as_copied, aten, out_of_place, place_of
+from snugfit.internal.effects import is_foreign, is_operator, is_random, sibling, written_arguments
+from snugfit.internal.graphs import (
+    CustomFunction,
+    NodeInfo,
+    as_copied,
+    aten,
+    if_known,
+    out_of_place,
+    place_of,
+)
 from snugfit.internal.layouts import dense_like
 from snugfit.internal.operators import instances, named_arguments, substitute
 from snugfit.internal.sizes import in_numbers, only_numbers
 from snugfit.plugin import Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff.epilogue import Epilogue
+from snugfit_meta_prop._autodiff.functions import Purified, spell_out
 from snugfit_meta_prop._autodiff.nodes import StepInfo
 from snugfit_meta_prop._autodiff.opaque import FunctionRecording, Inside, Opaque, by_autograd, with_copies
 from snugfit_meta_prop._autodiff.statistics import RUNNING_STATISTICS, updated_statistics
 from snugfit_meta_prop._autodiff.versions import TrackingEmitter, Versions, is_inexact
-from snugfit_meta_prop._calls.price import pricer
+from snugfit_meta_prop._calls.price import declared_cost, pricer
 
 AnalyseBody = Callable[[fx.Graph], GraphFacts]
 
@@ -41,10 +50,15 @@ class Pure:
 
 
 def purified(
-    source: fx.Graph, facts: Mapping[fx.Node, NodeFacts], analyse: AnalyseBody, keeps: Container[Any] = ()
+    source: fx.Graph,
+    facts: Mapping[fx.Node, NodeFacts],
+    analyse: AnalyseBody,
+    keeps: Container[Any] = (),
+    spells: bool = False,
 ) -> Pure:
-    """The operators in `keeps` go on making their own writes."""
-    return _Purifier(source, facts, analyse, keeps).run()
+    """The operators in `keeps` go on making their own writes. Unless it `spells` them, the users' `Function`s
+    stay calls of their own code."""
+    return _Purifier(source, facts, analyse, keeps, spells).run()
 
 
 class _Purifier:
@@ -54,7 +68,10 @@ class _Purifier:
         facts: Mapping[fx.Node, NodeFacts],
         analyse: AnalyseBody,
         keeps: Container[Any],
+        spells: bool,
     ) -> None:
+        self._spells, self._by_name = spells, {node.name: node for node in source.nodes}
+        self._part = cache(self._pure_part)
         self._source, self._facts, self._analyse, self._keeps = source, facts, analyse, keeps
         self._outputs = _returned(source.output_node(), facts)
         self._emit = TrackingEmitter(fx.Graph())
@@ -89,13 +106,16 @@ class _Purifier:
     def _visit(self, node: fx.Node) -> None:
         known, versions, info = self._facts[node], self._versions, NodeInfo(node)
         if node.target is operator.getitem and not is_operator(node.all_input_nodes[0].target):
-            versions.roots[node] = versions.copy(node)
+            item, function = versions.copy(node), NodeInfo(node.all_input_nodes[0]).function
+            is_constant = function is not None and node.args[1] not in function.differentiable
+            versions.roots[node] = self._emit.detached(item) if is_constant else item
         elif known.writes and known.call is not None and node.target not in self._keeps:
             self._write(node)
         elif node.target is operator.getitem:
             self._item(node)
         elif info.function is not None:
-            self._function(node, info.function)
+            if not self._spell(node, info.function):
+                self._function(node, info.function)
         elif info.statement == "grad mode":
             pass  # Each node knows its own.
         elif info.statement is not None:
@@ -104,7 +124,9 @@ class _Purifier:
             if known.storage is node and not any(
                 self._facts[each].storage is not each for each in _items(node)
             ):
-                versions.roots[node] = versions.copy(node)
+                versions.roots[node] = copy = versions.copy(node)
+                if is_foreign(node.target) and declared_cost(in_numbers(known.call)) is not None:
+                    NodeInfo(copy).repeatable = True
             else:
                 versions.read(node)
         else:
@@ -145,13 +167,18 @@ class _Purifier:
             result, values = updated_statistics(emit, op, named_arguments(op, args, kwargs))
             versions.roots[node] = result
             self._statistics.update(map(versions.root, targets))
-        elif targets == [node.args[0]] and (value := self._out_of_place(op, args, kwargs)) is not None:
+        elif (value := self._as_new_value(node, targets, args, kwargs)) is not None:
             values = [value]
         else:
             values = self._on_copies(node, targets, args, kwargs)
         for target, value in zip(targets, values, strict=True):
             unseen = not NodeInfo(node).grad_enabled
             versions.write(target, emit.regarded_as(value, versions.read(target)) if unseen else value)
+
+    def _as_new_value(self, node: fx.Node, targets: list[fx.Node], args: Any, kwargs: Any) -> fx.Node | None:
+        if targets == [node.kwargs.get("out")]:
+            return self._without_out(node.target, args, kwargs)
+        return self._out_of_place(node.target, args, kwargs) if targets == [*node.args[:1]] else None
 
     def _out_of_place(self, op: Any, args: Any, kwargs: Any) -> fx.Node | None:
         emit = self._emit
@@ -165,6 +192,19 @@ class _Purifier:
         result = emit.one(pure[0], *args, **kwargs)
         NodeInfo(result).in_place = True
         return emit.cast(result, emit.value(args[0]).dtype)
+
+    def _without_out(self, op: Any, args: Any, kwargs: Any) -> fx.Node | None:
+        others = {name: each for name, each in kwargs.items() if name != "out"}
+        if (pure := sibling(op, op.overloadpacket.__name__, without="out")) is None:
+            return None
+        found = if_known(OpCall(pure, *substitute((args, others), fx.Node, self._emit.value)))
+        if (
+            found is None
+            or found.aliases != (None,)
+            or found.output[::2] != self._emit.value(kwargs["out"])[::2]
+        ):
+            return None
+        return None if is_random(op, args, kwargs) else self._emit.one(pure, *args, **others)
 
     def _copied(self, old: fx.Node, new: Any) -> fx.Node | None:
         emit, before = self._emit, self._emit.value(old)
@@ -190,8 +230,8 @@ class _Purifier:
         ]
         blanks, options = substitute((args, kwargs), fx.Node, lambda _: ...)
         name = op.overloadpacket.__name__.strip("_")  # type: ignore[union-attr]
-        recording = by_autograd(with_copies(op, blanks, options, written))
-        target = Opaque(name, recording, partial(_inside_operator, known.call))
+        function = with_copies(op, blanks, options, written)
+        target = Opaque(name, by_autograd(function), function, partial(_inside_operator, known.call))
         call = emit.add(target, tuple(instances((args, kwargs), fx.Node)), {}, name, tuple(values))
         NodeInfo(call).repeatable, NodeInfo(call).draws = not is_foreign(op), is_random(op, args, kwargs)
         results = emit.items(call, values)
@@ -201,6 +241,22 @@ class _Purifier:
             results = tuple(x if flag else emit.detached(x) for x, flag in zip(results, kept, strict=True))
         self._versions.roots.update(zip(own, results, strict=False))
         return list(results[len(own) :])
+
+    def _spell(self, node: fx.Node, function: CustomFunction) -> bool:
+        backward, versions = function.backward, self._versions
+        if backward is None or not backward.is_pure or (backward.is_current and not self._spells):
+            return False
+        tensors = versions.arguments(node)[0]
+        made = spell_out(self._emit, function, tensors, lambda x: versions.read(self._by_name[x]), self._part)
+        if made is not None:
+            versions.roots[node] = made
+        return made is not None
+
+    def _pure_part(self, graph: fx.Graph) -> Purified | None:
+        facts = self._analyse(graph).nodes
+        pure, storages = purified(graph, facts, self._analyse), _returned(graph.output_node(), facts)
+        found = Purified(pure.graph, pure.outputs, pure.written, [facts[each].storage for each in storages])
+        return None if pure.obstacle else found
 
     def _function(self, node: fx.Node, function: CustomFunction) -> None:
         emit, versions, body = self._emit, self._versions, self._analyse(function.body)
@@ -215,12 +271,13 @@ class _Purifier:
             *map(dense_like, NodeInfo(node).tensor_meta),
             *(dense_like(self._facts[tensors[at]].value) for at in written),
         ]
+        recording = FunctionRecording(function.apply, function.apply.slots, written)
         target = Opaque(
             name,
-            FunctionRecording(function.apply, function.apply.slots, written),
+            recording,
+            recording.plainly,
             partial(_inside_function, function, self._analyse),
             by_users_code=True,
-            spelled=(function.body, function.adjoint) if function.adjoint else None,
         )
         call = versions.roots[node] = emit.add(target, versions.arguments(node)[0], {}, name, tuple(values))
         operators = (each for each in body.nodes if is_operator(each.target))
@@ -280,12 +337,17 @@ def _inside_operator(call: Any) -> Inside:
 
 def _inside_function(function: CustomFunction, analyse: AnalyseBody) -> Inside:
     with only_numbers():
-        body, both = analyse(function.body), function.both_passes and analyse(function.both_passes)
+        body = analyse(function.body)
+        back = analyse(function.backward.adjoints[0].graph) if function.backward else None
     sizes = {node.name: known.allocated_bytes for node, known in body.nodes.items()}
     saved = sum(size for name, size in sizes.items() if name in function.saved)
-    parts = (known for facts in (body, both or body) for known in facts.nodes.values())
+    parts = (known for facts in (body, back or body) for known in facts.nodes.values())
     work = Cost(body.flops, body.peak_bytes, body.seconds, is_uneven=any(k.cost.is_uneven for k in parts))
-    return Inside(work, sum(sizes.values()), saved, both.peak_bytes if both else None)
+    if back is None:
+        return Inside(work, sum(sizes.values()), saved)
+    gradients = {back.nodes[each].storage for each in next(reversed(list(back.nodes))).all_input_nodes}
+    own = sum(back.nodes[each].allocated_bytes for each in gradients)
+    return Inside(work, sum(sizes.values()), saved, back.peak_bytes - own)
 
 
 def _returned(node: fx.Node, facts: Mapping[fx.Node, NodeFacts]) -> list[fx.Node]:

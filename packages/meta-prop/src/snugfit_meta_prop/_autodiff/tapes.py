@@ -12,7 +12,7 @@ from snugfit.internal.backends import ATTENTION, attention_in_range
 from snugfit.internal.devices import hardware
 from snugfit.internal.effects import is_foreign, is_random
 from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten
-from snugfit.internal.layouts import dense_like, is_contiguous, span_bytes
+from snugfit.internal.layouts import dense_like, span_bytes
 from snugfit.internal.operators import infer, instances, substitute
 from snugfit.internal.sizes import current_values, followed, in_numbers, resolved
 from snugfit.plugin import Cost, OpCall, TensorMetadata
@@ -81,13 +81,12 @@ class Tapes:
         return _Figures(work, work.temporary_bytes, 2 * work.temporary_bytes + sum(map(self.size, tensors)))
 
     def _of_opaque(self, target: Opaque, values: Sequence[Any], results: Sequence[Any]) -> _Figures:
-        work, inner, saved, both_passes = target.inside()
+        work, inner, saved, backward = target.inside()
         copies = (self._price(OpCall(aten.clone.default, (each,))) for each in in_numbers(results))
         work = work or Cost(seconds=sum(each.seconds for each in copies))
-        if both_passes is None:
-            return _Figures(work, saved, 2 * inner + sum(map(self.size, values)))
-        # That counts the tape, the results and their gradients too.
-        return _Figures(work, saved, max(both_passes - saved - 2 * sum(map(self.size, results)), 0))
+        return _Figures(
+            work, saved, 2 * inner + sum(map(self.size, values)) if backward is None else backward
+        )
 
     def operator(self, site: Site) -> Linearised:
         call, output = site.call, infer(site.call).output
@@ -99,13 +98,12 @@ class Tapes:
         results = [each if 0 not in each.stride else dense_like(each) for each in results]
         figures = _by_sizes(partial(self._of_operator, call, site.wanted))
         taped = _Taped(name, by_autograd(function), results, figures, is_random_call=is_random_call)
+        is_unknown = is_foreign(call.op) and not self._emit.stamp.repeatable
         # cuDNN's recurrent layers draw from a state of their own, which cannot be rewound.
         has_own_state = (
             results[0].device.type == "cuda" and call.named().get("dropout") and call.named().get("train")
         )
-        taped = replace(
-            taped, repeatable=not (is_foreign(call.op) or has_own_state), kind=(call, site.wanted)
-        )
+        taped = replace(taped, repeatable=not (is_unknown or has_own_state), kind=(call, site.wanted))
         found = self._call(taped, site.inputs, site.wanted)
         if isinstance(output, TensorMetadata):
             return found._replace(result=found.result[0])
@@ -128,29 +126,12 @@ class Tapes:
             return Linearised(tuple(tensors), lambda given: [None, *map(found(given).__getitem__, present)])
         if not isinstance(target, Opaque):
             return Linearised(self._emit.add(target, args, {}, node.name, None), lambda _: ())
-        if target.spelled is not None:
-            forward, adjoint = target.spelled
-            return Linearised(
-                (self._replay(forward, args[0]),), lambda given: [self._replay(adjoint, given[0])]
-            )
         results = info.tensor_meta
         values = [*map(self._emit.value, args), *results]
         figures = _by_sizes(partial(self._of_opaque, target, values, results))
         traits = info.repeatable, info.draws, target.by_users_code, (target.name, *values, *wanted, figures())
         taped = _Taped(target.name, target.recording, results, figures, *traits)
         return self._call(taped, args, wanted)
-
-    def _replay(self, graph: fx.Graph, tensor: Any) -> Any:
-        """Of one tensor to one. It was traced on a contiguous one, which a foreign kernel may need."""
-        if any(is_foreign(node.target) for node in graph.nodes if node.op == "call_function"):
-            tensor = tensor if is_contiguous(self._emit.value(tensor)) else self._emit.copy(tensor)
-        copies = dict.fromkeys(graph.find_nodes(op="placeholder"), tensor)
-        for node in (node for node in graph.nodes if node.op == "call_function"):
-            args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, copies.__getitem__)
-            copies[node] = (
-                args[0] if node.target is aten.detach.default else self._emit(node.target, *args, **kwargs)
-            )
-        return copies[graph.output_node().all_input_nodes[0]]
 
     def watched(self, node: fx.Node, value: fx.Node, retain: Callable[[int, fx.Node], None]) -> Linearised:
         """An alias, which may stand for a hook on a tensor or for `retain_grad`."""

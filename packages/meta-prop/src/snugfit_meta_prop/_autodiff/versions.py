@@ -107,6 +107,7 @@ class Versions:
         name = node.target.overloadpacket.__name__ if is_operator(node.target) else "item"  # type: ignore[union-attr]
         copy = self._emit.add(node.target, *self.arguments(node), name, self._facts[node].value)
         NodeInfo(copy).update(NodeInfo(node).provenance())
+        NodeInfo(copy).is_spent = NodeInfo(node).is_spent
         return copy if node.target is not operator.getitem else self._as_autograd_has_it(copy)
 
     def _as_autograd_has_it(self, item: fx.Node) -> fx.Node:
@@ -195,7 +196,7 @@ class Versions:
 
         result = self._emit.value(base)
         target = Opaque(
-            "scatter", by_autograd(scatter), lambda: Inside(None, *[in_numbers(result).nbytes] * 2)
+            "scatter", by_autograd(scatter), scatter, lambda: Inside(None, *[in_numbers(result).nbytes] * 2)
         )
         node = self._emit.add(target, (value, base, *others), {}, target.name, (result,))
         NodeInfo(node).repeatable = True

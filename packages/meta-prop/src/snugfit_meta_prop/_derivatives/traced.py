@@ -50,6 +50,8 @@ def traced(site: Site) -> Linearised | None:
         ]
 
     def pull_back(cotangents: Gradients) -> Gradients:
+        if not isinstance(output, TensorMetadata):  # A backward operator leaves out what is not asked for.
+            cotangents = [each for each, value in zip(cotangents, output, strict=True) if value is not None]
         given = [
             each if cotangent_input else None
             for each, cotangent_input in zip(cotangents, whole.cotangent_inputs, strict=True)

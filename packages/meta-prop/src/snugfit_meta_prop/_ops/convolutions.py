@@ -90,6 +90,16 @@ def _weight_gradient_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis
             yield summed(call, size, places, _own_windows(call, at), halo)
 
 
+@rule("convolution_backward.default")
+def _backward_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    """Autograd's own, in a call that takes derivatives."""
+    (of_input, *of_weights), size = call["output_mask"], call["input"].shape[0]
+    if not of_input:
+        yield summed(call, size, [Along(0), Along(0), None])
+    elif not any(of_weights):
+        yield Axis(size, [Along(0), Along(0), None], Along(0))
+
+
 def _own_windows(call: OpCall, at: int) -> Apply:
     """The windows in a slab's halo belong to other pieces, and must not be counted twice."""
 

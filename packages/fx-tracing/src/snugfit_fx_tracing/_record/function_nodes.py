@@ -1,0 +1,317 @@
+"""Records a call of a custom `Function` as one node, with its forward inside it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit.internal.calls import MODULE_CALLS, Sealed, ThreadPatch
+from snugfit.internal.graphs import CustomFunction, NodeInfo
+from snugfit.internal.operators import freeze, instances, substitute
+from snugfit.internal.sizes import from_torch
+from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._guards.dependencies import Dependencies
+from snugfit_fx_tracing._record.functions import Application, BackwardCall, Context, with_holes
+from snugfit_fx_tracing._record.nodes import Pending, RecordInfo, Saved
+from snugfit_fx_tracing._record.recorder import Recorder
+from snugfit_fx_tracing._record.statements import named, real_autograd, statement
+from snugfit_fx_tracing._record.tensors import first_obstacle, first_subclass, metadata_of
+from snugfit_fx_tracing._references import hides_a_symbol, refers_to_the_call
+from snugfit_fx_tracing._replay.effects import Undo
+from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises, traced_of
+
+
+def begin_function(recorder: Recorder, undo: ExitStack, original: Any, context: Any) -> None:
+    """With no gradient at stake a `Function` is its forward. Otherwise it is one node, with that inside."""
+    cls = private.function_of(context)
+    if not torch.is_grad_enabled() or private.only_saves_inputs(cls):
+        return
+    once = undo.enter_context(ExitStack())
+
+    def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        once.close()
+        given = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
+        if not any(tensor.requires_grad for tensor in instances(given, torch.Tensor)):
+            return original(*args, **kwargs)
+        return _record_function(recorder, context, partial(original, *args, **kwargs), given, kwargs)
+
+    once.enter_context(ThreadPatch(cls, "forward", static=True).handled_by(forward))
+
+
+def _is_more_than_values(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    """A weight with attributes, as a quantised one has. A guard sees if another takes its place."""
+    is_state = not traced_of(tensor) and recorder.name_of(tensor) is not None
+    return is_state and bool(vars(tensor)) and not recorder.runs_as_it_goes
+
+
+def _record_function(
+    recorder: Recorder,
+    context: Any,
+    forward: Callable[[], Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    cls = private.function_of(context)
+    wanted = tuple(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
+    autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+    blanks, tensors = with_holes(
+        args,
+        lambda x: private.has_own_code(x) and not x.requires_grad and _is_more_than_values(recorder, x),
+    )
+    apply = Application(cls, blanks, kwargs := from_torch(kwargs), wanted, autocast)
+    if hides_a_symbol((blanks, kwargs), recorder.name_of):
+        recorder.step_aside(f"the autograd Function {cls.__name__} is given an object that holds a size")
+    if reason := first_obstacle(tensors) or first_subclass(tensors):
+        return _run_at_once(recorder, apply, tensors, f"cannot be traced, as {reason}")
+    before = {recorder.node_of(tensor) for tensor in tensors}
+    last, asked = next(iter(reversed(recorder.graph.nodes))), len(recorder.guards)
+    # A plan may run the forward itself, and so learn nothing.
+    guesses, recorder.guesses, left = recorder.guesses, None, Context(wanted)
+    try:
+        if refers_to_the_call((apply.args, kwargs), recorder.name_of, collects=False):
+            raise NeedsValues("refers to a tensor that is not among its arguments")
+        forward = partial(_leaving, left, context, forward, args)
+        result = (
+            forward() if issubclass(cls, Sealed) else _traced_alone(recorder, forward, [cls, args, kwargs])
+        )
+    except Untraceable:
+        raise
+    except NeedsValues as stop:
+        del recorder.guards[asked:], left, forward
+        _forget(recorder, context, _since(last))
+        return _run_at_once(recorder, apply, tensors, stop.reason)
+    finally:
+        recorder.guesses = guesses
+    outputs, inner = list(instances(result, torch.Tensor)), _since(last)
+    body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
+    call = named(lambda *given: tuple(instances(apply(*given), torch.Tensor)), cls.__name__)
+    # What the forward made and has not let go of, it has saved.
+    held = map(recorder.record_of, recorder.alive.values()) if inner and not issubclass(cls, Sealed) else ()
+    saved = {each.memory.owner for each in held if each.memory}.intersection(inner)
+    saved -= {recorder.locate(each)[1].owner for each in outputs}
+    node = statement(recorder, "function", call, tuple(tensors))
+    info, key = RecordInfo(node), freeze((cls, apply.args, kwargs, wanted, autocast))
+    info.grad_enabled, info.tensor_meta = True, tuple(map(metadata_of, outputs))
+    differentiable = _differentiable(result, vars(left).pop("non_differentiable", ()))
+    info.function = CustomFunction(apply, body, {each.name for each in saved}, key, differentiable.values())
+    if not issubclass(cls, Sealed):  # Its owner says what its backward pass does.
+        info.pending = _pending(recorder, apply, left, tensors, result, differentiable, inner)
+    if recorder.has_autograd:
+        return _with_history(recorder, node, inner, result)
+    for memory in {recorder.locate(tensor)[1] for tensor in tensors}:
+        memory.writes[:] = [node if each in inner else each for each in memory.writes]
+    for erased in reversed(inner):
+        recorder.graph.erase_node(erased)
+    # Autograd takes a traced tensor for a leaf, and would refuse the write.
+    count, dirty, context.dirty_tensors = iter(range(len(outputs))), context.dirty_tensors or (), ()
+
+    def output(tensor: torch.Tensor) -> torch.Tensor:
+        metadata, (source, memory) = metadata_of(tensor), recorder.locate(tensor)
+        item = recorder.item_of(node, at := next(count), metadata)
+        if any(tensor is each for each in dirty):  # As after any write, it stays the node that it was.
+            return recorder.wrap(source, metadata, memory, requires_grad=False)
+        shared = source in before or memory.owner not in inner
+        memory = memory if shared else Storage(item, external=False)
+        made = recorder.wrap(item, metadata, memory, requires_grad=False)  # `apply` sets that.
+        if at not in differentiable.values():
+            context.non_differentiable = (*(context.non_differentiable or ()), made)
+        return made
+
+    result = substitute(result, torch.Tensor, output)
+    _disown(recorder, inner)  # The context holds what was saved, and a later gap must not ask for that.
+    return result
+
+
+def _with_history(recorder: Recorder, node: fx.Node, inner: Sequence[fx.Node], result: Any) -> Any:
+    """The call may run the backward itself, so the forward's operators stay, for what they have saved."""
+    own, count = set(inner), itertools.count()
+    writes = (recorder.locate(each)[1].writes for each in recorder.inputs.values())
+    outside = (RecordInfo(each).storage_writes for each in node.all_input_nodes)
+    if any(NodeInfo(x).draws for x in inner) or not all(map(own.isdisjoint, (*writes, *outside))):
+        raise NeedsValues("a call that takes a gradient has an autograd Function that draws or writes")
+
+    def output(tensor: torch.Tensor) -> torch.Tensor:
+        metadata, (source, memory) = metadata_of(tensor), recorder.locate(tensor)
+        item = recorder.item_of(node, next(count), metadata)
+        memory = Storage(item, external=False) if memory.owner in own else memory
+        if source not in own:
+            return recorder.wrap(item, metadata, memory, requires_grad=False)
+        # Autograd tells a saved result from any other saved tensor by its identity.
+        traced, RecordInfo(item).storage_writes = recorder.record_of(tensor), memory.writes
+        traced.node, traced.memory = item, memory
+        return tensor
+
+    return substitute(result, torch.Tensor, output)
+
+
+def _leaving(left: Context, context: Any, forward: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+    """Runs the forward, and gives `left` what it leaves for the backward."""
+    # A context does not tell what this was set to.
+    context.set_materialize_grads = left.set_materialize_grads
+    try:
+        result = forward()
+    finally:
+        del context.set_materialize_grads
+    context.set_materialize_grads(vars(left).get("materialize_grads", True))
+    cls = private.function_of(context)
+    if cls.setup_context is not torch.autograd.Function.setup_context:
+        cls.setup_context(left, args, result)
+        return result
+    vars(left).update(vars(context), saved_tensors=context.to_save or ())
+    left.mark_non_differentiable(*context.non_differentiable or ())
+    return result
+
+
+def _differentiable(result: Any, excluded: Sequence[torch.Tensor]) -> dict[int, int]:
+    """From the place of each result that gets a gradient, to its number among the tensors."""
+    items, found, count = result if isinstance(result, tuple) else (result,), {}, 0
+    for at, each in enumerate(items):
+        is_inexact = isinstance(each, torch.Tensor) and (each.is_floating_point() or each.is_complex())
+        if is_inexact and not any(each is other for other in excluded):
+            found[at] = count
+        count += len(list(instances(each, torch.Tensor)))
+    return found
+
+
+def _pending(
+    recorder: Recorder,
+    apply: Application,
+    left: Context,
+    tensors: Sequence[torch.Tensor],
+    result: Any,
+    differentiable: dict[int, int],
+    inner: Sequence[fx.Node],
+) -> Pending | None:
+    """What it takes to trace the backward, once the call has been."""
+    wants_zeros, attributes = vars(left).pop("materialize_grads", True), vars(left)
+    holding = {
+        name: each
+        for name, each in attributes.items()
+        if (isinstance(each, torch.Tensor) or recorder.name_of(each) is None)
+        and (any(True for _ in instances(each, torch.Tensor)) or hides_a_symbol(each, recorder.name_of))
+    }
+    others = {name: each for name, each in attributes.items() if name not in holding}
+    items = result if isinstance(result, tuple) else (result,)
+    results = tuple(metadata_of(each) if isinstance(each, torch.Tensor) else None for each in items)
+    inputs = tuple(zip(apply.slots, map(metadata_of, tensors), strict=True))
+    returned = {id(items[at]) for at in differentiable}
+
+    def with_operands(stays: Callable[[torch.Tensor], bool]) -> tuple[BackwardCall, list[Saved]]:
+        blanks, saved = with_holes(holding, stays)
+        call = BackwardCall(apply.cls, apply.wanted, blanks, others, results, inputs, wants_zeros)
+        flags = (each.requires_grad or id(each) in returned for each in saved)
+        nodes = (recorder.node_of(each).name for each in saved)
+        return call, list(map(Saved, nodes, map(metadata_of, saved), flags))
+
+    blanks, saved = with_holes(holding, partial(_is_more_than_values, recorder))
+    if first_obstacle(saved) or first_subclass(saved) or hides_a_symbol(blanks, recorder.name_of):
+        return None
+    is_plain = not (
+        any(NodeInfo(x).grad_enabled or NodeInfo(x).statement or NodeInfo(x).draws for x in inner)
+        or any(any(NodeInfo(recorder.node_of(each)).lazy_bits) for each in saved)
+        or any(traced_of(each) and vars(each) for each in saved)
+    )
+    weights = {id(each) for each in saved if not traced_of(each) and recorder.name_of(each) is not None}
+    shared = with_operands(partial(_is_more_than_values, recorder))
+    own = with_operands(lambda each: id(each) in weights or _is_more_than_values(recorder, each))
+    return Pending(shared, own, weights, differentiable, is_plain)
+
+
+def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequence[Any]) -> Any:
+    """A plan runs a `Function` itself, later and perhaps twice. Raises `NeedsValues` if that would differ."""
+    first = len(recorder.inputs)
+    last = next(iter(reversed(recorder.graph.nodes)))
+
+    def stop(original: Any, reason: str, *call: Any) -> None:
+        raise NeedsValues(f"needs its tensors' values ({reason})")
+
+    with recorder.outside():
+        undo, undoing = Undo(Dependencies(roots).found()[0], ()), ExitStack()
+        undoing.enter_context(undo.undone())
+    try:
+        with ThreadPatch(recorder, "interrupt").handled_by(stop):
+            result = forward()
+    finally:
+        with recorder.outside():
+            undoing.close()
+    if undo.changes or undo.printed or undo.random_after or undo.gap:
+        raise NeedsValues("changes Python state")
+    if reason := first_obstacle(made := [*instances(result, torch.Tensor)]) or first_subclass(made):
+        raise NeedsValues(f"cannot be traced, as {reason}")
+    inner = _since(last)
+    read = {each for node in inner for each in node.all_input_nodes}
+    read.update(map(recorder.node_of, instances(result, torch.Tensor)))
+    given = (each for each in instances(roots, torch.Tensor) if not private.has_own_code(each))
+    read.difference_update(inner, map(recorder.node_of, given))
+    new = list(recorder.inputs.items())[first:]
+    read.difference_update(node for node, tensor in new if recorder.name_of(tensor) is None)  # Constants.
+    others = [node for node in read if not NodeInfo(node).is_parameter]
+    is_state = not recorder.runs_as_it_goes and all(NodeInfo(node).state for node in others)
+    if (others and not is_state) or any(RecordInfo(node).storage_writes for node in read):
+        raise NeedsValues("reads a tensor that is neither an argument nor a weight")
+    recorder.read_by_functions += others
+    return result
+
+
+def _since(last: fx.Node) -> list[fx.Node]:
+    later = itertools.takewhile(lambda node: node is not last, reversed(last.graph.nodes))
+    return [node for node in later if node.op != "placeholder"][::-1]
+
+
+def _disown(recorder: Recorder, nodes: Sequence[fx.Node]) -> None:
+    """The tensors of nodes that leave the graph."""
+    leaving = set(nodes)
+    for key, tensor in list(recorder.alive.items()):
+        if recorder.record_of(tensor).node in leaving:
+            drop_disguises([tensor])
+            del recorder.alive[key]
+
+
+def _forget(recorder: Recorder, context: Any, inner: Sequence[fx.Node]) -> None:
+    vars(context).clear()
+    context.to_save = context.dirty_tensors = context.non_differentiable = ()
+    _disown(recorder, inner)
+    for node in recorder.graph.nodes:
+        if isinstance(writes := RecordInfo(node).storage_writes, list):
+            writes[:] = [each for each in writes if each not in inner]
+    for node in reversed(inner):
+        recorder.graph.erase_node(node)
+
+
+def _run_at_once(recorder: Recorder, apply: Application, tensors: Sequence[torch.Tensor], reason: str) -> Any:
+    """As a gap. The results are wrapped, or the `apply` that is under way would replace their history."""
+
+    def run(*real: torch.Tensor) -> Any:
+        with torch.enable_grad(), MODULE_CALLS.handled_by(None), real_autograd():
+            return apply(*real)
+
+    def wrapped(real: torch.Tensor) -> torch.Tensor:
+        node, memory = recorder.locate(real)
+        tensor = recorder.wrap(node, NodeInfo(node).tensor_meta, memory, requires_grad=False)
+        recorder.record_of(tensor).settle(real)
+        if private.has_own_code(real):
+            tensor.__class__, tensor.__dict__ = type(real), vars(real)
+        return tensor
+
+    result = recorder.interrupt(f"the autograd Function {apply.cls.__name__} {reason}", run, tensors, {})
+    return substitute(result, torch.Tensor, wrapped)
+
+
+def _extract(nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
+    body, copies = fx.Graph(), {}
+    inside = set(nodes)
+    for source in dict.fromkeys([*(each for node in nodes for each in node.all_input_nodes), *outputs]):
+        if source not in inside:
+            copies[source] = body.placeholder(source.name)
+            NodeInfo(copies[source]).tensor_meta = NodeInfo(source).tensor_meta
+    for node in nodes:
+        copies[node] = body.node_copy(node, copies.__getitem__)
+        NodeInfo(copies[node]).requires_grad = False
+    body.output(tuple(copies[node] for node in outputs))
+    return body
