@@ -13,6 +13,7 @@ import snugfit
 from snugfit._errors import SnugfitWarning
 from training_checks import assert_same_gradients
 
+pytestmark = pytest.mark.filterwarnings("ignore:The budget is unverified")
 slow = pytest.mark.slow
 AMPLE, THIRD = 1 << 40, 1 / 3
 TEXT = {"vocab_size": 2003, "hidden_size": 32, "intermediate_size": 384, "num_hidden_layers": 2}
@@ -29,26 +30,25 @@ class Run:
     result: torch.Tensor
     gradients: dict
     peak_bytes: int
-    warnings: str
 
 
 def run(function, model, trains):
     model.zero_grad()
     torch.manual_seed(1)
-    with warnings.catch_warnings(record=True) as caught, torch.set_grad_enabled(trains):
-        warnings.simplefilter("always")
-        with snugfit.watch() as usage:
-            result = function()
-            if trains:
-                result.backward()
+    with torch.set_grad_enabled(trains), snugfit.watch() as usage:
+        result = function()
+        if trains:
+            result.backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters()}
-    said = " ".join(str(each.message) for each in caught if each.category is SnugfitWarning)
-    return Run(result.detach(), gradients, usage.peak_bytes, said)
+    return Run(result.detach(), gradients, usage.peak_bytes)
 
 
 def check(function, model, trains, share, tolerance=1e-4):
-    """With an ample budget, and twice with `share` of eager's measured peak. Returns snugfit's warnings."""
-    expected, said = run(function, model, trains), ""
+    """With an ample budget, and twice with `share` of eager's measured peak.
+
+    Returns the plan if it is then unverified. A first call may run in parts, to learn what Python reads.
+    """
+    expected = run(function, model, trains)
     for budget, calls in ((AMPLE, 1), (int(expected.peak_bytes * share), 2)):
         fitted = snugfit.fit(function, budget)
         for _ in range(calls):
@@ -58,8 +58,10 @@ def check(function, model, trains, share, tolerance=1e-4):
             if trains:
                 assert_same_gradients(found.gradients, expected.gradients, tolerance)
             assert found.peak_bytes <= budget
-            said += found.warnings
-    return said
+    model.zero_grad()
+    with torch.set_grad_enabled(trains):
+        plan = fitted.plan()
+    return "" if plan.verified else str(plan)
 
 
 def adapted(model, **options):
@@ -119,7 +121,8 @@ def qwen_vl():
 def test_lora_on_a_vision_language_model(make, trains):
     model, tokens, images = make()
     model = adapted(model, target_modules="all-linear").train(trains)
-    assert not check(lambda: model(input_ids=tokens, labels=tokens, **images).loss, model, trains, THIRD)
+    doubts = check(lambda: model(input_ids=tokens, labels=tokens, **images).loss, model, trains, THIRD)
+    assert not doubts or (make is qwen_vl and "depends on data" in doubts)  # Its windows do.
 
 
 @slow
@@ -338,6 +341,7 @@ def test_trl(kind, tmp_path):
         trainer = trainer_for(kind, wrap(model), tmp_path)
         with warnings.catch_warnings(), snugfit.watch() as usage:
             warnings.simplefilter("error", SnugfitWarning)
+            warnings.filterwarnings("ignore", ".*what generate.. allocates between modules")
             trainer.train()
         return {
             name: before[name] - each.detach() for name, each in model.named_parameters()

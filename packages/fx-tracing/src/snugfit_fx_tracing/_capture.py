@@ -103,19 +103,22 @@ class RecordedCall:
         self._settle_escapes(recorder, call)
         self._single_use |= self.gap is None and not state.is_repeatable
         self.blind_spots = state.blind_spots if self.gap is None else []
-        self._backwards = Backwards(recorder, self._device, partial(RecordedCall, device=self._device))
+        self._backwards = self._trace_backwards(recorder)
         with private.without_torch_function():
             self._guard = state.guard(self._replaced)
         tensors = [*call.tensors, *self._guard.tensors()]
         self._names = self.gap and (names, [names.get(id(each)) for each in self._guard.tensors()])
         self._note_inputs(recorder, tensors)
-        recorder.graph.output(tuple(outputs))
+        NodeInfo(recorder.graph.output(tuple(outputs))).takes_gradients = has_autograd
         if has_autograd and not self._gives_gradients:
             drop_unused_gradients(recorder.graph)
         spell_out_grad_mode(recorder.graph)
         self.graph, self.constant_bytes = recorder.graph, recorder.constant_bytes
         self._module: fx.GraphModule | None = None
         self.guard_bytes, self._has_symbols = self.guard_bytes_now(), sizes is not None
+
+    def _trace_backwards(self, recorder: Recorder) -> Backwards:
+        return Backwards(recorder, self._device, partial(RecordedCall, device=self._device))
 
     def guard_bytes_now(self) -> int:
         """At the present values of its symbols."""
@@ -360,7 +363,7 @@ class RecordedCall:
 
     def run_in_parts(self, call: Call, run: RunPart) -> Any:
         self.answers = []
-        return run_in_parts(call, run, self.answers, self._known_state())
+        return run_in_parts(call, run, self.answers, self._known_state(), self._trace_backwards)
 
     def _known_state(self) -> KnownState | None:
         """While the guard holds, the model need not be walked again."""

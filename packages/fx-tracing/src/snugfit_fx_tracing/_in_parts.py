@@ -4,6 +4,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +22,13 @@ from snugfit.internal.calls import (
 )
 from snugfit.internal.devices import hardware
 from snugfit.internal.effects import is_differentiable, written_arguments
-from snugfit.internal.operators import instances, substitute
+from snugfit.internal.operators import apart, instances, substitute
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.state import tensors_in
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
+from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.selections import COUNTED
 from snugfit_fx_tracing._record.session import run_recorded
@@ -54,8 +56,10 @@ class _PartRecorder(Recorder):
         run: RunPart,
         weights: Sequence[torch.Tensor],
         answers: list[Any],
+        trace_backwards: Callable[[Recorder], object],
     ) -> None:
         super().__init__(name_of)
+        self._trace_backwards = trace_backwards
         self._run, self.answers = run, answers
         self._unused = {id(each): each.nbytes for each in weights if gradient_state(each) == (True, False)}
         """The weights that will get new gradients if later parts use them."""
@@ -149,6 +153,8 @@ class _PartRecorder(Recorder):
 
     def flush(self, run: RunPart | None = None) -> None:
         """Computes every tensor that Python still holds."""
+        if run is None and any(RecordInfo(node).pending for node in self.graph.nodes):
+            apart(partial(self._trace_backwards, self))
         graph, inputs = self.graph, list(self.inputs.values())
         if len(graph.nodes) == len(inputs):
             self.start_graph()
@@ -233,12 +239,18 @@ def _recorded_and_computed(recorder: _PartRecorder, call: Call) -> Any:
     return result
 
 
-def run_in_parts(call: Call, run: RunPart, answers: list[Any], known: KnownState | None) -> Any:
+def run_in_parts(
+    call: Call,
+    run: RunPart,
+    answers: list[Any],
+    known: KnownState | None,
+    trace_backwards: Callable[[Recorder], object],
+) -> Any:
     """What Python reads from tensors is added to `answers`."""
     roots = [inspect.unwrap(call.function), call.function, *call._foreign]
     names, tensors = known or _walked(roots)
     recorder = _PartRecorder(
-        lambda value: names.get(id(value)), run, [*filter(is_ordinary, tensors)], answers
+        lambda value: names.get(id(value)), run, [*filter(is_ordinary, tensors)], answers, trace_backwards
     )
     tensors.clear()  # They would keep alive what the call replaces.
     try:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from snugfit import BudgetError
 from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
 from snugfit.internal.memory import Timeline
 from snugfit.internal.sizes import only_numbers
@@ -25,24 +26,28 @@ from snugfit_autochunk._search.select import Catalogue
 _RETREAT = 0.97
 
 
-def search(graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool) -> building.Built:
-    """Raises `BudgetError`."""
+def search(
+    graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool, hasty: bool
+) -> building.Built:
+    """Raises `BudgetError`: if it is `hasty`, without the slow search for the smallest plan."""
 
     def within(catalogue: Catalogue, limit: int | None) -> building.Built:
-        return remembered(catalogue, (limit, early), partial(_search, catalogue, limit, early))
+        return remembered(catalogue, (limit, early), partial(_search, catalogue, limit, early, hasty))
 
     built = searched(graph, facts, budget, within)
     assert built is not None
     return built
 
 
-def _search(catalogue: Catalogue, budget: int | None, early: bool) -> building.Built:
+def _search(catalogue: Catalogue, budget: int | None, early: bool, hasty: bool) -> building.Built:
     orders, target = Orders(catalogue, early), budget
     while budget is not None and target and (order := orders.fastest(target)) is not None:
         for structure in (order.loop_ends, None):
             if built := building.fastest(Planner(catalogue, [order.steps], structure), budget):
                 return built
         target = int(target * _RETREAT)
+    if hasty and budget is not None:
+        raise BudgetError("No order of the step fits.")
     planner = Planner(catalogue, [orders.smallest().steps])
     if budget is None:
         return building.smallest(planner)

@@ -53,7 +53,7 @@ class _Joint:
     """What is alive throughout, outside the graph, at the present sizes."""
 
 
-class _Made(NamedTuple):
+class Made(NamedTuple):
     plan: StepPlan
     sized: SizedPlan | None
 
@@ -89,17 +89,17 @@ class StepPlans:
         values = instances([known.value for known in facts.nodes.values()], TensorMetadata)
         self._may_be_early = step.is_linear and not any(_underflows(each.dtype) for each in values)
         self._forms: Sequence[bool] = (False, True)
-        self._made: dict[tuple[tuple[int, ...], bool], _Made | None] = {}
+        self._made: dict[tuple[tuple[int, ...], bool], Made | None] = {}
         self._lock = threading.Lock()
         self.expected = tuple(step.seeds)
         self.is_random = self.splits_dropout = self._saves = False
 
-    def first(self, saves: bool) -> _Made:
+    def first(self, saves: bool, hasty: bool) -> Made:
         """Raises `BudgetError`. Unless it `saves`, every backward pass starts over from the inputs."""
         if not saves:  # A part of a longer call, whose scalars are mostly what its Python branches on.
             large = [at for at in self.step.differentiable if self._results[at].numel > 1]
             self.expected = tuple(large) or self.expected
-        joint, made = self._plan(self.expected, not saves)
+        joint, made = self._plan(self.expected, not saves, hasty)
         self._made[self.expected, not saves], self.is_random, self._saves = made, joint.is_random, saves
         self.splits_dropout = any(
             node.target is torch.ops.snugfit.keyed_mask.default for node in joint.graph.nodes
@@ -109,7 +109,7 @@ class StepPlans:
         if saves:
             return made
         self._made[(), False] = forward = self._plan((), False)[1]
-        return _Made(made.plan.after(forward.plan), forward.sized)  # Such a part has symbols only for floats.
+        return Made(made.plan.after(forward.plan), forward.sized)  # Such a part has symbols only for floats.
 
     def times(self) -> Callable[[int], float | None]:
         """For each budget, by the figures of the chain, with no graph built. Dropout draws as eager does."""
@@ -170,7 +170,7 @@ class StepPlans:
             values = current_values()
             return plan or replace(self._exact(roots, repr(values)), values=values)
 
-    def _for_this_call(self, made: _Made | None, beside_bytes: int = 0) -> StepPlan | None:
+    def _for_this_call(self, made: Made | None, beside_bytes: int = 0) -> StepPlan | None:
         if made is None:
             return None
         values: Any = current_values()
@@ -203,7 +203,7 @@ class StepPlans:
         # A few scalars are the caller's: a loss made of the results, its scale, and their gradients.
         return beside + 4 * self._facts.rounded(256)
 
-    def _plan_again(self, roots: tuple[int, ...]) -> _Made:
+    def _plan_again(self, roots: tuple[int, ...]) -> Made:
         try:
             return self._plan(roots, True)[1]
         except BudgetError as error:
@@ -216,7 +216,7 @@ class StepPlans:
             ) from None
 
     @interruptible
-    def _plan(self, roots: tuple[int, ...], again: bool) -> tuple[_Joint, _Made]:
+    def _plan(self, roots: tuple[int, ...], again: bool, hasty: bool = False) -> tuple[_Joint, Made]:
         """Eager's random numbers come before speed: the divided form is only for tighter budgets."""
         best: tuple[_Joint, building.Built] | None = None
         refusals, outlines = [], []
@@ -231,7 +231,7 @@ class StepPlans:
                 beside = joint.beside_bytes()
                 limit = None if self._budget is None else max(self._budget - beside, 0)
                 try:
-                    built = search(joint.graph, joint.facts, limit, joint.early)
+                    built = search(joint.graph, joint.facts, limit, joint.early, hasty)
                 except BudgetError as error:
                     refusals.append(((error.minimum_bytes or 0) + beside, str(error)))
                     continue
@@ -245,7 +245,7 @@ class StepPlans:
             built = compiled(built, limit) if self._compile else built
             symbols = self._symbols
             sized = SizedPlan(built, symbols, self._budget, joint.beside_bytes) if symbols else None
-            return joint, _Made(finished(built, joint.early, limit).beside(joint.beside_bytes()), sized)
+            return joint, Made(finished(built, joint.early, limit).beside(joint.beside_bytes()), sized)
 
     def _joint(self, roots: tuple[int, ...], divided: bool, again: bool) -> _Joint:
         values = resolved([self._results[at] for at in roots])
@@ -258,24 +258,3 @@ class StepPlans:
             prune(graph)
         facts, random = prepared_joint(graph, self._device, self._fuse), number_random_nodes(graph)
         return _Joint(graph, facts, divided, early, bool(random), partial(self._beside_bytes, random, again))
-
-
-def first_plan(
-    step: TrainingStep, device: torch.device, budget: int | None, fuse: bool, compile: bool, saves: bool
-) -> tuple[StepPlans, _Made]:
-    """With custom `Function`s as operators, unless their own code, which may work in place, needs less."""
-    plain = partial(StepPlans, step, device, budget, fuse, compile)
-    if step.spelled is None:
-        return (plans := plain()), plans.first(saves)
-    spelled = replace(step, forward=step.spelled.forward, is_linear=step.spelled.is_linear)
-    found, refusals = [], []
-    for make in (partial(StepPlans, spelled, device, budget, fuse, compile, plain), plain):
-        try:
-            found.append(((plans := make()), plans.first(saves)))
-        except BudgetError as error:
-            refusals.append(error)
-        if found and budget is not None:
-            break
-    if not found:
-        raise min(refusals, key=lambda error: error.minimum_bytes or 0)
-    return min(found, key=lambda each: each[1].plan.timeline.peak_bytes())

@@ -1,13 +1,16 @@
 """Fits a graph that needs gradients: its forward and backward passes together."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
+from itertools import product
 
 import torch
 from torch import fx
 
-from snugfit import SnugfitError
+from snugfit import BudgetError, SnugfitError
+from snugfit.internal.graphs import NEAR_MINIMUM, NodeInfo
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import followed
 from snugfit.internal.text import format_seconds
@@ -15,7 +18,8 @@ from snugfit.plugin import FittedGraph, TrainingStep
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.higher_order import HigherOrder
 from snugfit_autochunk._plan.sized import SizedGraph
-from snugfit_autochunk._plan.step_plans import first_plan
+from snugfit_autochunk._plan.step_plans import Made, StepPlans
+from snugfit_autochunk._rewrite.remade import with_remade_tensors
 from snugfit_autochunk._run.rng import devices_of
 from snugfit_autochunk._run.runner import Runner
 
@@ -38,7 +42,14 @@ def fit_step(
     if followed():
         pure = analyse(source, device).purified(for_a_step=True)  # type: ignore[misc]
         step = replace(step, forward=pure.forward, epilogue=pure.epilogue, spelled=pure.spelled)
-    plans, (plan, sized) = first_plan(step, device, budget, fuse, compile, saves=not saves_nothing)
+    plain = partial(StepPlans, step, device, budget, fuse, compile)
+    forms = [
+        partial(StepPlans, each, device, budget, fuse, compile, plain if step.spelled else None)
+        for each in _forms(step, NodeInfo(source.output_node()).takes_gradients)
+    ]
+    plans, (plan, sized) = _first_that_fits(
+        [*forms, *[plain] * bool(step.spelled)], budget, not saves_nothing
+    )
     graph = fx.Graph()
     inputs = [graph.placeholder(node.name) for node in source.find_nodes(op="placeholder")]
     epilogue, higher_order = building.module_of(step.epilogue).forward, HigherOrder(step, plans, budget, fuse)
@@ -60,3 +71,34 @@ def fit_step(
         module, *figures, plan.timeline.steps(), plan.timeline.forward_seconds, plans.unknown
     )
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
+
+
+def _forms(step: TrainingStep, takes_gradients: bool) -> list[TrainingStep]:
+    """From the fastest. Custom `Function`s are operators in each."""
+    if step.spelled is not None:
+        step = replace(step, forward=step.spelled.forward, is_linear=step.spelled.is_linear)
+    return [step, replace(step, forward=with_remade_tensors(step.forward))] if takes_gradients else [step]
+
+
+def _first_that_fits(
+    forms: Sequence[Callable[[], StepPlans]], budget: int | None, saves: bool
+) -> tuple[StepPlans, Made]:
+    """Or the smallest. A `Function`'s own code, which may work in place, can need less than its operators."""
+    best, refusals, forms = None, [], list(map(cache, forms))
+    # Finding a form's minimum is slow, so that waits until no other has fitted.
+    for hasty, make in product((True, False) if budget is not None and forms[1:] else (False,), forms):
+        try:
+            made = make().first(saves, hasty)
+        except BudgetError as error:
+            refusals += [error] * (not hasty)
+            continue
+        if budget is not None:
+            return make(), made
+        if (
+            best is None
+            or made.plan.timeline.peak_bytes() * NEAR_MINIMUM < best[1].plan.timeline.peak_bytes()
+        ):
+            best = make(), made
+    if best is None:
+        raise min(refusals, key=lambda error: error.minimum_bytes or 0)
+    return best

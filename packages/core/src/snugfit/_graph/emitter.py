@@ -119,6 +119,17 @@ def out_of_place(call: OpCall) -> tuple[Any, TensorMetadata] | None:
     return pure, found.output
 
 
+def without_out(call: OpCall) -> OpCall | None:
+    """The call that returns what this one writes into its `out`."""
+    op, out = call.op, call.kwargs.get("out")
+    pure = sibling(op, op.overloadpacket.__name__, without="out") if isinstance(out, TensorMetadata) else None
+    if pure is None:
+        return None
+    made = OpCall(pure, call.args, {name: each for name, each in call.kwargs.items() if name != "out"})
+    found = if_known(made)
+    return made if found and found.aliases == (None,) and found.output[::2] == out[::2] else None  # type: ignore[index]
+
+
 def as_copied(emit: Emitter, source: Any, target: TensorMetadata) -> fx.Node | None:
     """A view of what `target.copy_(source)` writes. `aten.copy` would clone all the storage of a view."""
     given = emit.value(source) if isinstance(source, fx.Node) else None

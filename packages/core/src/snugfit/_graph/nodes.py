@@ -148,6 +148,8 @@ class NodeInfo:
     """It keeps the operands and the other results of its call alive, so it must not outlive them."""
 
     # The output node.
+    takes_gradients: bool = False
+    """The call takes a derivative itself, whose operators are among the graph's."""
     forward_only: bool = False
     """No backward pass is to be analysed."""
 

@@ -30,6 +30,8 @@ WITH_ERROR_CODES = {
     aten.linalg_solve.default: aten.linalg_solve_ex.default,
 }
 _MOST_READINGS = 512
+_USUAL: dict[Any, bool] = {aten.any.default: False, aten.all.default: True}
+"""Before any call has given an answer. A model asks these to find that nothing is amiss."""
 
 
 class _Read(NamedTuple):
@@ -95,6 +97,8 @@ class Guesses:
         if is_number and answer is None:
             answer = 0.5 if tensor.is_floating_point() else 2
             self._made_up.add(name)
+        if answer is None and kind == "bool":
+            answer = _USUAL.get(self._recorder.node_of(tensor).target)
         if answer is None or self._readings == _MOST_READINGS or tensor.is_complex():
             return None
         if is_number and (

@@ -240,6 +240,12 @@ class Recorder:
             return op(*args, **kwargs)
         if self.has_autograd and (found := self._for_autograd(op, args, kwargs)) is not None:
             return found
+        if op is aten.equal.default and args[0].dtype == args[1].dtype:
+            with private.without_torch_function():
+                if args[0].shape != args[1].shape:
+                    return False
+                same = self.record(aten.all.default, (self.record(aten.eq.Tensor, args, {}),), {})
+            return answer(self, aten.is_nonzero.default, (same,), "bool")
         if op in _KINDS_OF_READING:
             return answer(self, lambda *tensors: op(*tensors, **kwargs), args, _KINDS_OF_READING[op])
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):

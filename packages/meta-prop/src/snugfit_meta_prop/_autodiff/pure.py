@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit.internal.effects import is_foreign, is_operator, is_random, sibling, written_arguments
+from snugfit.internal.effects import is_foreign, is_operator, is_random, written_arguments
 from snugfit.internal.graphs import (
     CustomFunction,
     NodeInfo,
     as_copied,
     aten,
-    if_known,
     out_of_place,
     place_of,
+    without_out,
 )
 from snugfit.internal.layouts import dense_like
 from snugfit.internal.operators import instances, named_arguments, substitute
@@ -194,17 +194,10 @@ class _Purifier:
         return emit.cast(result, emit.value(args[0]).dtype)
 
     def _without_out(self, op: Any, args: Any, kwargs: Any) -> fx.Node | None:
-        others = {name: each for name, each in kwargs.items() if name != "out"}
-        if (pure := sibling(op, op.overloadpacket.__name__, without="out")) is None:
+        pure = without_out(OpCall(op, *substitute((args, kwargs), fx.Node, self._emit.value)))
+        if pure is None or is_random(op, args, kwargs):
             return None
-        found = if_known(OpCall(pure, *substitute((args, others), fx.Node, self._emit.value)))
-        if (
-            found is None
-            or found.aliases != (None,)
-            or found.output[::2] != self._emit.value(kwargs["out"])[::2]
-        ):
-            return None
-        return None if is_random(op, args, kwargs) else self._emit.one(pure, *args, **others)
+        return self._emit.one(pure.op, *args, **{name: kwargs[name] for name in pure.kwargs})
 
     def _copied(self, old: fx.Node, new: Any) -> fx.Node | None:
         emit, before = self._emit, self._emit.value(old)

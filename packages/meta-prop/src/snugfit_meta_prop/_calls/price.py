@@ -12,6 +12,7 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import plain_dispatch, storage_id
 from snugfit.internal.devices import META, Settings, hardware
 from snugfit.internal.effects import is_foreign
+from snugfit.internal.graphs import without_out
 from snugfit.internal.operators import infer, instances, meta_arguments, operators, output_device, substitute
 from snugfit.internal.plugins import manager
 from snugfit.internal.sizes import followed, in_numbers
@@ -76,6 +77,12 @@ def _from_tables(settings: Settings, call: OpCall) -> Cost:
     outputs = list(instances(found.output, TensorMetadata))
     if outputs and None not in found.aliases and not call.op._schema.is_mutable:
         return Cost(seconds=hardware(device).rates.view_seconds)
+    if (pure := without_out(call)) is not None:  # A kernel may work in a dense tensor, and copy that.
+        cost, size = _from_tables(settings, pure), hardware(device).rounded(outputs[0].nbytes)
+        more = 0 if is_pointwise(pure.op) and not private.is_composite(pure.op) else size
+        return replace(
+            cost, temporary_bytes=cost.temporary_bytes + more, doubtful_bytes=cost.doubtful_bytes + more
+        )
     sizes = own_temporaries(call, outputs)
     if sizes is None and private.is_composite(call.op):
         return _Decomposition(settings, device).price(call)

@@ -4,10 +4,13 @@ Those that return eigenvectors or singular vectors have no rule: a library may c
 size of the batch, and with it their signs.
 """
 
+import math
 from collections.abc import Iterator
 
 from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
 from snugfit_meta_prop._tables.axes import broadcast, first_input, places, rule
+from snugfit_meta_prop._tables.costs import TEMPORARIES, Outputs, perhaps
+from snugfit_meta_prop._tables.operators import entry
 
 
 @rule("linalg_cholesky_ex.default linalg_inv_ex.default linalg_lu_factor_ex.default cholesky_inverse.default")
@@ -36,3 +39,13 @@ def _substitution_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     free, sides = -1 if call.named().get("left", True) else -2, "B" if "B" in call.named() else "self"
     inputs = places(call, **{sides: broadcast(call[sides], free)})
     yield Axis(output.shape[free], inputs, Along(output.ndim + free))
+
+
+@entry(TEMPORARIES, "linalg_solve_triangular.default cholesky_solve.default linalg_cholesky_ex.default")
+def _in_columns(call: OpCall, outputs: Outputs) -> list[int] | None:
+    """LAPACK takes each matrix by columns, and one for each of the batch."""
+    result = outputs[0]
+    if result.device.type != "cpu":
+        return None
+    batch = math.prod(result.shape[:-2])
+    return perhaps(batch * math.prod(each.shape[-2:]) * result.dtype.itemsize for each in call.inputs)

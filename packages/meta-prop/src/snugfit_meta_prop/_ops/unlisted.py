@@ -92,7 +92,7 @@ _COPIES_INPUTS = _by_device(
     cuda="nll_loss_forward max_unpool2d kthvalue median.dim nanmedian.dim cummax cummin logcumsumexp",
 )
 _PERHAPS_COPIES = _by_device(
-    "diagonal_scatter adaptive_max_pool2d",
+    "diagonal_scatter adaptive_max_pool2d _is_all_true _is_any_true",
     cpu="nll_loss_forward tril triu tril_.default triu_.default pixel_shuffle pixel_unshuffle "
     "channel_shuffle histc max_unpool2d reflection_pad2d_backward replication_pad2d_backward "
     "replication_pad3d squeeze_copy",
