@@ -95,5 +95,5 @@ def test_a_tighter_budget_never_gets_a_larger_plan_on_cuda():
         ask("snugfit_capture", call=Call(model, inputs, {})).graph, torch.device("cuda")
     )
     budgets = (780, 940, 1020, 1500)
-    peaks = [fit_inference(graph, device, size * MIB, True, False).peak_bytes for size in budgets]
+    peaks = [fit_inference(graph, size * MIB, device, True, False).peak_bytes for size in budgets]
     assert peaks == sorted(peaks) and peaks[0] < peaks[-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from snugfit.plugin import hookimpl
@@ -26,6 +27,7 @@ def snugfit_fit_graph(
     saves_nothing: bool,
     symbolic: SymbolicGraph | None,
 ) -> FittedGraph:
+    from snugfit_autochunk._plan.bodies import fit_with_bodies, has_bodies
     from snugfit_autochunk._plan.inference import fit_inference
     from snugfit_autochunk._plan.sized import with_symbols
     from snugfit_autochunk._plan.training import fit_step
@@ -33,7 +35,10 @@ def snugfit_fit_graph(
     def fit(source: fx.Graph) -> FittedGraph:
         if facts.step is not None:
             return fit_step(source, facts.step, device, budget_bytes, fuse, compile, saves_nothing)
-        return fit_inference(source, device, budget_bytes, fuse, compile)
+        within = partial(fit_inference, device=device, fuse=fuse, compile=compile)
+        if has_bodies(source):
+            return fit_with_bodies(source, facts, budget_bytes, within)
+        return within(source, budget_bytes)
 
     return fit(graph) if symbolic is None else with_symbols(symbolic, fit)
 

@@ -36,6 +36,7 @@ from snugfit_fx_tracing._comparison import first_difference
 from snugfit_fx_tracing._in_parts import KnownState, run_in_parts
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
 from snugfit_fx_tracing._record.derivatives import drop_unused_gradients
+from snugfit_fx_tracing._record.folding import Folder, TooLong
 from snugfit_fx_tracing._record.guesses import Guesses, has_changed
 from snugfit_fx_tracing._record.questions import question_about, same_answer
 from snugfit_fx_tracing._record.recorder import Recorder
@@ -63,14 +64,24 @@ class RecordedCall:
         sizes: Sequence[int] | None = None,
         guesses: Guesses | None = None,
         has_autograd: bool = False,
+        folds: bool = False,
     ) -> None:
-        try:
-            self._capture(call, hidden, device, sizes, guesses, has_autograd)
-            return
-        except NeedsAutograd:
-            if sizes is not None:
-                raise
-        self._capture(call, hidden, device, sizes, guesses, has_autograd=True)
+        """If it `folds`, a very long graph with no gradients gets a node for each call of a large module."""
+        self._has_autograd, self._folds = has_autograd, folds
+        self._around: frozenset[int] | None = None
+        while True:
+            try:
+                self._capture(call, hidden, device, sizes, guesses)
+            except NeedsAutograd:
+                if sizes is not None:
+                    raise
+                self._has_autograd, self._folds = True, False
+            except TooLong as stop:
+                self._around = stop.around
+            else:
+                if not (self._folded and is_differentiable(self.graph)):
+                    return
+                self._folds = False
 
     def _capture(
         self,
@@ -79,14 +90,14 @@ class RecordedCall:
         device: Any,
         sizes: Sequence[int] | None,
         guesses: Guesses | None,
-        has_autograd: bool,
     ) -> None:
-        self._has_autograd = has_autograd
+        has_autograd = self._has_autograd
         self._kept = (inspect.unwrap(call.function), call.function, *call._foreign)
         classes = {type(each) for each in call._containers}
         state = TracedState([*self._kept, *classes, *private.global_hook_tables()], call._containers)
         self.gap: Gap | None = None
         self.error: Exception | None = None
+        self._start_again: Untraceable | None = None
         self._spent = self._single_use = self._gives_gradients = False
         self._replaced: Sequence[Any] = ()
         present = (t.device for t in (*call.tensors, *state.tensors) if not t.is_meta and _has_dimensions(t))
@@ -97,10 +108,14 @@ class RecordedCall:
             symbols.locate, recorder.guesses = recorder.place, guesses
         if guesses is not None:
             guesses.start(recorder)
-        outputs = self._trace(call, state, recorder, hidden or {}, sizes)
+        folder = Folder(recorder, self._around, state) if self._folds else None
+        outputs = self._trace(call, state, recorder, folder, hidden or {}, sizes)
+        self._folded = folder is not None and folder.has_folded
         self.depends_on_data, self.answers = recorder.depends_on_data, (guesses or recorder).answers
         recorder.guesses = None
         self._settle_escapes(recorder, call)
+        if self._start_again is not None:
+            raise self._start_again
         self._single_use |= self.gap is None and not state.is_repeatable
         self.blind_spots = state.blind_spots if self.gap is None else []
         self._backwards = self._trace_backwards(recorder)
@@ -139,6 +154,7 @@ class RecordedCall:
         call: Call,
         state: TracedState,
         recorder: Recorder,
+        folder: Folder | None,
         hidden: Mapping[int, Any],
         sizes: Sequence[int] | None,
     ) -> list[fx.Node]:
@@ -146,11 +162,14 @@ class RecordedCall:
         wrappers = {id(each): at for at, each in enumerate(given.tensors) if private.is_wrapper(each)}
         try:
             with state.undone(recorder, self._device, given._containers) as undo, _same_attributes(given):
-                result = run_recorded(recorder, given)
+                result = run_recorded(recorder, given, folder)
             if recorder.guesses is not None:
                 recorder.guesses.settle(recorder.graph)
-        except (SnugfitError, NeedsAutograd):
+        except SnugfitError:
             raise
+        except (NeedsAutograd, TooLong) as stop:
+            self._start_again = stop.with_traceback(None)
+            return []
         except (NeedsValues, Exception) as stop:
             if interrupt_behind(stop, handled):
                 raise
@@ -320,6 +339,8 @@ class RecordedCall:
         return found
 
     def _with_symbols(self, call: Call, sizes: Sequence[int], guesses: Guesses | None) -> RecordedCall | str:
+        if self._folded:
+            return "its graph is so long that it is planned by modules"
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They have been given, or will be.
             try:
@@ -347,7 +368,9 @@ class RecordedCall:
     def resembles(self, call: Call) -> bool:
         if self._single_use or self._inputs(call) is None:
             return False
-        answers = ([answer for _, answer in each.guards] for each in (self, RecordedCall(call)))
+        answers = (
+            [answer for _, answer in each.guards] for each in (self, RecordedCall(call, folds=self._folds))
+        )
         return same_answer(*answers)
 
     def at_sizes(self, call: Call, sizes: Sequence[int]) -> RecordedCall | None:
@@ -357,7 +380,7 @@ class RecordedCall:
         read = {id(tensor) for node, _, tensor in self.placeholders(call) if node in leaves}
         with warnings.catch_warnings(), suppress(SnugfitError):
             warnings.simplefilter("ignore")
-            other = RecordedCall(*resized(call, sizes, read), self._device)
+            other = RecordedCall(*resized(call, sizes, read), self._device, folds=self._folds)
             return other if other.gap is None else None
         return None
 

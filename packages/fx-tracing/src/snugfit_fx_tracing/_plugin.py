@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def snugfit_capture(call: Call) -> Capture:
     from snugfit_fx_tracing._capture import RecordedCall
 
-    return RecordedCall(call)
+    return RecordedCall(call, folds=not call._stays_flat)
 
 
 @hookimpl

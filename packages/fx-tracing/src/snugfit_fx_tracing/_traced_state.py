@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.frames import FrameWatch
 from snugfit_fx_tracing._guards.reach import Binding, Reach, items_of
@@ -24,6 +25,30 @@ class TracedState:
         """Those that can be found before the call runs."""
         self._before = [StateGuard(self._watched)]
         self._stand_ins: dict[int, torch.Tensor] = {}
+        self._printed: Sequence[Any] = ()
+        self._frames: FrameWatch | None = None
+
+    def as_it_is(self, module: torch.nn.Module) -> Callable[[], bool]:
+        """During the trace. It says whether a call of `module` would still find all that it does now."""
+        frames, dependencies = self._frames, Dependencies([module, *private.global_hook_tables()])
+        assert frames is not None
+        for code, table in frames.seen:
+            dependencies.ran(code, table)
+        reach, watched = dependencies.found()
+        reach.include(watched)
+        guard, printed = StateGuard(reach), len(self._printed)
+        tensors = list(map(id, guard.tensors()))
+
+        def holds() -> bool:
+            if reach.generators or dependencies.unwatchable or len(self._printed) > printed:
+                return False
+            return self.is_repeatable and (now := guard.check()) is not None and list(map(id, now)) == tensors
+
+        return holds
+
+    @property
+    def frames_seen(self) -> int:
+        return len(self._frames.seen) if self._frames else 0
 
     @property
     def is_repeatable(self) -> bool:
@@ -36,6 +61,7 @@ class TracedState:
     def undone(self, recorder: Recorder, device: torch.device, arguments: Sequence[Any]) -> Iterator[Undo]:
         """A model with no weights is traced as if it were on `device`."""
         undo = Undo(self._own, arguments)
+        self._printed = undo.printed
 
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
             return recorder.stand_in(tensor, device, self.names[id(tensor)])
@@ -51,7 +77,7 @@ class TracedState:
                     undo.include(own)
                     self._prepare(own, stand_in)
 
-        frames = FrameWatch(self._dependencies, include_more)
+        frames = self._frames = FrameWatch(self._dependencies, include_more)
         try:
             with undo.undone():
                 self._prepare(self._own, stand_in)
@@ -61,6 +87,7 @@ class TracedState:
             undo.changes = [change for change in undo.changes if id(change[1]) not in stand_ins]
         finally:
             self._stand_ins.clear()
+            self._frames = None
 
     def _prepare(self, reach: Reach, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
         if any(map(torch.nn.parameter.is_lazy, tensors_in(reach))):

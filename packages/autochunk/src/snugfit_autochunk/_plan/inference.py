@@ -25,7 +25,7 @@ _WORKSPACE_SHARE = 16
 
 
 def fit_inference(
-    source: fx.Graph, device: torch.device, budget: int | None, fuse: bool, compile: bool
+    source: fx.Graph, budget: int | None, device: torch.device, fuse: bool, compile: bool
 ) -> FittedGraph:
     # A workspace raises the smallest budget a little, so near that the plan does without.
     workspaces = [budget // _WORKSPACE_SHARE, 0] if budget and fuse else [0]

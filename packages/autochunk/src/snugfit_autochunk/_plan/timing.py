@@ -6,7 +6,9 @@ import torch
 from torch import fx
 
 from snugfit.internal.cache import store
-from snugfit.plugin import GraphFacts
+from snugfit.internal.planning import analyse
+from snugfit.plugin import Cost, GraphFacts
+from snugfit_autochunk._plan.bodies import beside_bodies, has_bodies, with_costs
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.step_plans import StepPlans
 from snugfit_autochunk._plan.stored import key_for
@@ -23,6 +25,12 @@ def budget_for_time(
     graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts
 ) -> int:
     """The plain call's peak, if no smaller budget will do."""
+    if has_bodies(graph):  # Each body, and the rest, may be slower by the same share.
+        share, beside = seconds / facts.seconds, beside_bodies(graph, facts)
+        inner = {body: analyse(body, device) for body in beside}
+        least = {x: budget_for_time(x, device, inner[x].seconds * share, fuse, inner[x]) for x in beside}
+        graph = with_costs(graph, {x: Cost(0, least[x], inner[x].seconds * share) for x in beside}, {})
+        return min(budget_for_time(graph, device, seconds, fuse, analyse(graph, device)), facts.peak_bytes)
     key = key_for(Program(graph, facts), ("a budget for", seconds, fuse, facts.peak_bytes))
     if type(found := (store.read(key) or {}).get("bytes")) is not int:
         store.write(key, {"bytes": (found := _searched(graph, device, seconds, fuse, facts))})

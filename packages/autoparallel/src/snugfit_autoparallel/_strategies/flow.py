@@ -93,6 +93,7 @@ class DataFlow(Sealed):
 
 def forward_trace(call: Call) -> Trace:
     """Only each rank's own backward pass is worth the time of analysing it."""
+    call._stays_flat = True
     capture = capture_of(call)
     NodeInfo(capture.graph.output_node()).forward_only = True
     return Trace(call, capture=capture)

@@ -22,6 +22,9 @@ class Call:
     differ only in the values of those tensors.
     """
 
+    _stays_flat = False
+    """Its graph is to have every operator, however many that is."""
+
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, tuple(args), dict(kwargs)
         self.tensors: list[torch.Tensor] = []

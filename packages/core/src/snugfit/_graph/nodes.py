@@ -120,6 +120,9 @@ class NodeInfo:
     """Its results are its arguments from this position on."""
 
     # Nodes whose target is no operator.
+    body: fx.Graph | None = None
+    """A module's call in a very long graph. It takes the node's arguments, writes into none of them, and
+    gives dense tensors of its own. Calls that do the same have the same one."""
     cost: Cost = Cost()
     writes: Sequence[int] = ()
     """The positions of the arguments that it writes into."""

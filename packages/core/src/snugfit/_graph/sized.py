@@ -29,6 +29,8 @@ def mapped(graph: fx.Graph, function: Callable[[Any], Any]) -> fx.Graph:
             info.tensor_meta = function(info.tensor_meta)
             if (own := info.function) is not None:
                 info.function = replace(own, body=copy_of(own.body), backward=copied(own.backward))
+            if info.body is not None:
+                info.body = copy_of(info.body)
             if info.own_backward is not None:
                 info.own_backward = copied(info.own_backward)
         return result

@@ -3,8 +3,10 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import fx
 
@@ -18,6 +20,20 @@ from snugfit._python.collector import without_collections
 from snugfit._python.interrupts import interruptible
 
 _MOST_PLANS = 32
+
+
+class _Contents(tuple[Any, ...]):
+    """Those of a graph that many nodes call, which are hashed only once."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+_CONTENTS = WeakKeyDictionary[fx.Graph, _Contents]()
 
 
 class PlanCache:
@@ -54,7 +70,7 @@ def _contents(source: Analysed) -> Hashable:
     return contents_of(source.graph), tuple(k.cost.temporary_bytes for k in source.facts.nodes.values())
 
 
-def contents_of(graph: fx.Graph, args_of: Callable[[fx.Node], Any] = attrgetter("args")) -> Hashable:
+def contents_of(graph: fx.Graph, args_of: Callable[[fx.Node], Any] = attrgetter("args")) -> tuple[Any, ...]:
     """Equal for graphs that compute the same."""
     position, differentiable = (
         {node: f"%{at}" for at, node in enumerate(graph.nodes)},
@@ -74,6 +90,8 @@ def contents_of(graph: fx.Graph, args_of: Callable[[fx.Node], Any] = attrgetter(
 
 def _callee_of(node: fx.Node) -> Hashable:
     """A custom `Function`'s node has a new target in each trace, and says which of those are the same."""
+    if (body := NodeInfo(node).body) is not None:
+        return _CONTENTS.get(body) or _CONTENTS.setdefault(body, _Contents(contents_of(body)))
     if (function := NodeInfo(node).function) is None:
         return node.target
     if not (function.backward and function.backward.is_pure):

@@ -66,8 +66,10 @@ class Analysed:
     def random_devices(self) -> set[torch.device]:
         """Those whose default generator it may advance."""
         for node in self.graph.nodes:
-            if NodeInfo(node).function or (
-                is_operator(node.target) and is_random(node.target, node.args, node.kwargs)
+            if (
+                NodeInfo(node).function
+                or NodeInfo(node).draws
+                or (is_operator(node.target) and is_random(node.target, node.args, node.kwargs))
             ):
                 return {CPU, self.device}
         return set()

@@ -1,6 +1,7 @@
 """Traces and plans, and the wrappers that run them."""
 
 from snugfit._plan.budgets import USABLE, Budget
+from snugfit._plan.cache import contents_of
 from snugfit._plan.choice import Chooser
 from snugfit._plan.hooks import analyse, capture_of, fit_graph
 from snugfit._plan.ledger import Ledger

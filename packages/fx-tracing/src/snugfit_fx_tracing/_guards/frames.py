@@ -10,9 +10,9 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -40,11 +40,16 @@ class FrameWatch:
 
     def __init__(self, dependencies: Dependencies, on_found: Callable[[], None]) -> None:
         self._dependencies, self._on_found = dependencies, on_found
-        self._seen: dict[tuple[int, int], object] = {}
+        self._seen: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         self._builtins = {*_UNREPEATABLE, *private.GETTERS}
         self._variables: set[str] = set()
         self._unwatched: FrameType | None = None
         self._outer: Any = None
+
+    @property
+    def seen(self) -> Collection[tuple[CodeType, dict[str, Any]]]:
+        """The code that has run, each with its globals."""
+        return self._seen.values()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -156,3 +161,13 @@ def _setting(getter: Callable[[], Any]) -> list[Any]:
     except TypeError:
         return []
     return [value] * objects.is_scalar(type(value))
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    hook = sys.getprofile()
+    try:
+        sys.setprofile(None)
+        yield
+    finally:
+        set_profiler(hook)

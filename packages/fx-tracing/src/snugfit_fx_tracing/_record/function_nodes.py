@@ -20,6 +20,7 @@ from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._record.functions import Application, BackwardCall, Context, with_holes
 from snugfit_fx_tracing._record.nodes import Pending, RecordInfo, Saved
 from snugfit_fx_tracing._record.recorder import Recorder
+from snugfit_fx_tracing._record.spans import extract, since
 from snugfit_fx_tracing._record.statements import named, real_autograd, statement
 from snugfit_fx_tracing._record.tensors import first_obstacle, first_subclass, metadata_of
 from snugfit_fx_tracing._references import hides_a_symbol, refers_to_the_call
@@ -84,12 +85,12 @@ def _record_function(
         raise
     except NeedsValues as stop:
         del recorder.guards[asked:], left, forward
-        _forget(recorder, context, _since(last))
+        _forget(recorder, context, since(last))
         return _run_at_once(recorder, apply, tensors, stop.reason)
     finally:
         recorder.guesses = guesses
-    outputs, inner = list(instances(result, torch.Tensor)), _since(last)
-    body = _extract(inner, [recorder.node_of(tensor) for tensor in outputs])
+    outputs, inner = list(instances(result, torch.Tensor)), since(last)
+    body = extract(inner, [recorder.node_of(tensor) for tensor in outputs])
     call = named(lambda *given: tuple(instances(apply(*given), torch.Tensor)), cls.__name__)
     # What the forward made and has not let go of, it has saved.
     held = map(recorder.record_of, recorder.alive.values()) if inner and not issubclass(cls, Sealed) else ()
@@ -244,7 +245,7 @@ def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequenc
         raise NeedsValues("changes Python state")
     if reason := first_obstacle(made := [*instances(result, torch.Tensor)]) or first_subclass(made):
         raise NeedsValues(f"cannot be traced, as {reason}")
-    inner = _since(last)
+    inner = since(last)
     read = {each for node in inner for each in node.all_input_nodes}
     read.update(map(recorder.node_of, instances(result, torch.Tensor)))
     given = (each for each in instances(roots, torch.Tensor) if not private.has_own_code(each))
@@ -257,11 +258,6 @@ def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequenc
         raise NeedsValues("reads a tensor that is neither an argument nor a weight")
     recorder.read_by_functions += others
     return result
-
-
-def _since(last: fx.Node) -> list[fx.Node]:
-    later = itertools.takewhile(lambda node: node is not last, reversed(last.graph.nodes))
-    return [node for node in later if node.op != "placeholder"][::-1]
 
 
 def _disown(recorder: Recorder, nodes: Sequence[fx.Node]) -> None:
@@ -301,17 +297,3 @@ def _run_at_once(recorder: Recorder, apply: Application, tensors: Sequence[torch
 
     result = recorder.interrupt(f"the autograd Function {apply.cls.__name__} {reason}", run, tensors, {})
     return substitute(result, torch.Tensor, wrapped)
-
-
-def _extract(nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
-    body, copies = fx.Graph(), {}
-    inside = set(nodes)
-    for source in dict.fromkeys([*(each for node in nodes for each in node.all_input_nodes), *outputs]):
-        if source not in inside:
-            copies[source] = body.placeholder(source.name)
-            NodeInfo(copies[source]).tensor_meta = NodeInfo(source).tensor_meta
-    for node in nodes:
-        copies[node] = body.node_copy(node, copies.__getitem__)
-        NodeInfo(copies[node]).requires_grad = False
-    body.output(tuple(copies[node] for node in outputs))
-    return body

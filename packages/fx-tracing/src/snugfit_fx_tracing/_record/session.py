@@ -17,6 +17,7 @@ from snugfit.plugin import Call, OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
 from snugfit_fx_tracing._record.derivatives import with_autograd
+from snugfit_fx_tracing._record.folding import Folder
 from snugfit_fx_tracing._record.integers import passing_for_integers
 from snugfit_fx_tracing._record.interceptor import Interceptor, catching_conversions
 from snugfit_fx_tracing._record.irreversible import stopping_at_irreversible_calls
@@ -63,7 +64,7 @@ def _run_traced(call: Call) -> Any:
     return call.function(*call.args, **call.kwargs)
 
 
-def run_recorded(recorder: Recorder, call: Call) -> Any:
+def run_recorded(recorder: Recorder, call: Call, folder: Folder | None = None) -> Any:
     owner, steps = getattr(call.function, "__self__", None), count()
 
     def enter_module(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +73,9 @@ def run_recorded(recorder: Recorder, call: Call) -> Any:
         path = recorder.name_of(module)
         recorder.modules.append(recorder.module_path if path is None else path)
         try:
-            return original(module, *args, **kwargs)
+            if folder is None:
+                return original(module, *args, **kwargs)
+            return folder.call(module, partial(original, module, *args, **kwargs), args, kwargs)
         except Exception:
             recorder.stopped_at = recorder.stopped_at or f"in {recorder.module_path or 'the top level'}"
             raise

@@ -69,6 +69,7 @@ class _Propagation:
         self.unknown: list[fx.Node] = []
         self._items: dict[fx.Node, list[tuple[fx.Node | None, int]]] = {}
         """For a node with several results: the storage that each shares, or the bytes that it takes."""
+        self._bodies: dict[fx.Graph, Cost] = {}
         self._lazy_items: dict[tuple[Any, ...], LazyBits] = {}
 
     def visit(self, node: fx.Node) -> NodeFacts:
@@ -84,6 +85,8 @@ class _Propagation:
         info = NodeInfo(node)
         if info.function is not None:
             return self._function(node, info.function)
+        if info.body is not None:
+            return self._subcall(node, info.body)
         if info.passes_through is not None:
             given: Any = node.args[info.passes_through :]
             self._items[node] = [(each and self.facts[each].storage, 0) for each in given]
@@ -155,6 +158,15 @@ class _Propagation:
             for _, size in storages:
                 cost = _with_more(cost, size, size - hardware(self.device).without_remainder(size))
         return NodeFacts(found.output, call, node, 0, writes, cost)
+
+    def _subcall(self, node: fx.Node, body: fx.Graph) -> NodeFacts:
+        if body not in self._bodies:
+            inner = analyse(body, self.device)
+            self._bodies[body] = Cost(inner.flops, inner.peak_bytes, inner.seconds, inner.doubtful_bytes)
+            self.unknown += inner.unknown
+        values = NodeInfo(node).tensor_meta
+        self._items[node] = [(None, self._span(each)) for each in values]
+        return NodeFacts(values, None, node, 0, (), self._bodies[body])
 
     def _function(self, node: fx.Node, function: CustomFunction) -> NodeFacts:
         inner = analyse(function.body, self.device)
