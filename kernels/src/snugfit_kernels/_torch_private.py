@@ -5,6 +5,9 @@
 
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,3 +57,16 @@ def cpu_flash_workspace(block: Sizes, keys: int, head_size: int, dtype: torch.dt
 def _packs_operands() -> bool:
     """Whether the kernel may repack half-precision operands, which it does for AMX's matrix units."""
     return bool(torch.cpu._is_amx_tile_supported())
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside an operator's kernel, which runs below it."""
+    keys: Any = torch._C.DispatchKey
+    exclude = torch._C._SetExcludeDispatchKeyGuard
+    with (
+        exclude(keys.AutogradFunctionality, False),
+        exclude(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield

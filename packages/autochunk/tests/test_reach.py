@@ -125,15 +125,45 @@ def test_nothing_stays_whole(name, trains, device):
     check(function, [each.to(device) for each in inputs()], device, trains)
 
 
+@pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_a_recurrent_layer_is_divided_along_its_batch(kind):
-    layer = kind(4, 32, 2, batch_first=True, bidirectional=True).double()
+def test_a_recurrent_layer_is_divided_along_its_batch(kind, trains, device):
+    layer = kind(4, 32, 2, batch_first=True, bidirectional=True).double().to(device)
 
-    def last_and_mean(x):
+    def last_and_mean(x, *weights):
         outputs, states = layer(x)
         return outputs.mean((1, 2)) + states[0].flatten()[-len(x) :]
 
-    check(last_and_mean, [r(203, 50, 4)], "cpu", trains=False)
+    batch = 40_009 if device == "cuda" else 1009  # cuDNN's scratch space is the same for any.
+    check(last_and_mean, [r(batch, 20, 4).to(device), *layer.parameters()], device, trains)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("batch", "heads", "key_heads"), [(64, 2, 2), (1, 64, 64), (1, 64, 32)])
+def test_cudas_fused_attention_is_divided_in_both_passes(batch, heads, key_heads, dtype):
+    if dtype is torch.float32 and heads != key_heads:
+        key_heads = heads  # No fused kernel has groups in float32.
+
+    def attention(x, *weights):
+        query, key, value = ((x @ w).unflatten(-1, (-1, 64)).transpose(1, 2) for w in weights)
+        found = F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=heads != key_heads
+        )
+        return found.sum(1).float().mean(-1)
+
+    shapes = (batch, 4099, 16), (16, heads * 64), *[(16, key_heads * 64)] * 2
+    inputs = [(r(*shape) / 2).to("cuda", dtype) for shape in shapes]
+    run(attention, inputs, "cuda", True)
+    expected, plain = run(attention, inputs, "cuda", True)
+    fitted = snugfit.fit(attention, plain // 5)
+    assert "fused_attention_gradients" in fitted.plan(*inputs).code
+    found, peak = run(fitted, inputs, "cuda", True)
+    for ours, theirs in zip((found[0], *found[1]), (expected[0], *expected[1]), strict=True):
+        assert (ours - theirs).float().norm() <= theirs.float().norm() * (
+            1e-3 if dtype is torch.float32 else 3e-2
+        )
+    assert peak <= plain // 5
 
 
 def with_jitter(x, v):

@@ -66,7 +66,9 @@ class Writer:
         def emit(op: Any, *args: Any, **kwargs: Any) -> Any:
             node = self.add(origin, op, args, kwargs)
             count = len(op._schema.returns)
-            if count < 2:
+            if op is origin.target and isinstance(several := NodeInfo(origin).tensor_meta, list):
+                count = len(several)
+            elif count < 2:
                 return node
             return tuple(
                 self.add(origin, operator.getitem, (node, at), {}, f"{node.name}_{at}") for at in range(count)

@@ -13,6 +13,7 @@ from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import HALF, dense_strides, has_strides
 from snugfit.internal.operators import Emit, infer, substitute
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, TensorMetadata
+from snugfit_kernels.internal import ATTENTION_GRADIENTS
 from snugfit_meta_prop._derivatives.chain import Composition
 from snugfit_meta_prop._derivatives.spellings import laid_out_like
 from snugfit_meta_prop._derivatives.traced import traced
@@ -20,9 +21,19 @@ from snugfit_meta_prop._ops.libraries.attention import (
     attention_temporaries,
     cpu_backward_workspace,
     cpu_flash_temporaries,
+    taped_attention,
 )
 from snugfit_meta_prop._tables.axes import again, broadcast, pointwise, rule
-from snugfit_meta_prop._tables.costs import BEYOND_TRACED, FLOPS, TEMPORARIES, UNEVEN, WORK, Outputs, perhaps
+from snugfit_meta_prop._tables.costs import (
+    BEYOND_TRACED,
+    FLOPS,
+    TEMPORARIES,
+    UNEVEN,
+    WORK,
+    Outputs,
+    largest,
+    perhaps,
+)
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import CPU_FLASH, CPU_FLASH_BACKWARD, entry
 
@@ -80,7 +91,7 @@ def _cpu_flash_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
         yield Axis(query.shape[2], [Along(2), None, None, *(broadcast(each, -2) for each in masks)], Along(2))
 
 
-UNEVEN.add(aten.scaled_dot_product_attention.default)
+UNEVEN.update([aten.scaled_dot_product_attention.default, ATTENTION_GRADIENTS])
 
 
 @entry(TEMPORARIES, "scaled_dot_product_attention.default")
@@ -117,7 +128,7 @@ def _attention_flops(call: OpCall, output: TensorMetadata) -> int:
 
 
 @entry(WORK, "scaled_dot_product_attention.default")
-@entry(WORK, [CPU_FLASH, CPU_FLASH_BACKWARD])
+@entry(WORK, [CPU_FLASH, CPU_FLASH_BACKWARD, ATTENTION_GRADIENTS])
 def _attention_seconds(
     call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float
 ) -> float:
@@ -130,7 +141,7 @@ def _attention_seconds(
 
 
 @entry(BEYOND_TRACED, "scaled_dot_product_attention.default")
-def _spelled_attention_beyond_traced(call: OpCall, largest: TensorMetadata) -> int:
+def _spelled_attention_beyond_traced(call: OpCall, biggest: TensorMetadata) -> int:
     """With dropout the CPU spells the formula out, and its mask is in the dtype of the scores."""
     query, key = call.inputs[:2]
     scores = query.numel // max(query.shape[-1], 1) * key.shape[-2]
@@ -147,7 +158,66 @@ def _attention_derivative(site: Site) -> Linearised | None:
         return _as_autograd_does(site) if site.form is Form.EAGER else _spelled_out(site)
     if site.form is Form.DIVIDED and call["attn_mask"] is not None:
         return _spelled_out(site)
-    return _cpu_flash(site) if cpu else None
+    if cpu:
+        return _cpu_flash(site)
+    return _made_again(site) if site.form is Form.DIVIDED else None
+
+
+def _made_again(site: Site) -> Linearised | None:
+    """CUDA's fused kernels, in a form that divides. The backward pass runs the forward kernel once more."""
+    emit, call = site.emit, site.call
+    query, key, value = call.inputs
+    if (
+        call["dropout_p"]
+        or query.ndim != 4
+        or not (query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3])
+    ):
+        return None
+
+    def grouped(node: Any) -> fx.Node:
+        batch, heads, *rest = emit.value(node).shape
+        return emit.reshape(node, [batch, key.shape[1], heads // key.shape[1], *rest])
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        operands = grouped(cotangents[0]), grouped(site.inputs[0]), *site.inputs[1:]
+        first, *others = emit(ATTENTION_GRADIENTS, *operands, call["is_causal"], call["scale"])
+        found = emit.reshape(first, query.shape), *others
+        return [each if want else None for each, want in zip(found, site.wanted, strict=True)]
+
+    return Linearised(site.forward(), pull_back)
+
+
+@rule([ATTENTION_GRADIENTS])
+def _gradients_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
+    return (Axis(output.shape[dim], [Along(dim)] * 4, Along(dim)) for dim in range(2))
+
+
+def _forward_of(call: OpCall) -> OpCall:
+    query, key, value = call.inputs[1:]
+    flat = infer(OpCall(aten.flatten.using_ints, (query, 1, 2))).output
+    options = {"scale": call["scale"], "enable_gqa": query.shape[2] > 1}
+    return OpCall(
+        aten.scaled_dot_product_attention.default, (flat, key, value, None, 0.0, call["is_causal"]), options
+    )
+
+
+@entry(TEMPORARIES, [ATTENTION_GRADIENTS])
+def _gradients_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    """The forward's result, then its workspace or the backward's. A gradient may be copied at the end."""
+    forward, wanted = _forward_of(call), (True,) * 3
+    result, (saved, backward) = infer(forward).output, taped_attention(forward, wanted)
+    ahead = attention_temporaries(forward, result, attention_backend(forward, wanted))
+    stages = ahead, [*saved, *backward], [each.nbytes for each in outputs]
+    # Heads that were cut from a group may have to be copied to lie in one dimension.
+    flattened = [
+        x.nbytes for x in call.inputs[:2] if x.stride[1] != x.stride[2] * x.shape[2] and 1 not in x.shape[1:3]
+    ]
+    return [result.nbytes, *flattened, *perhaps(largest(stages, result.device))]
+
+
+@entry(FLOPS, [ATTENTION_GRADIENTS])
+def _gradients_flops(call: OpCall, output: TensorMetadata) -> int:
+    return 7 * _attention_flops(forward := _forward_of(call), infer(forward).output) // 2
 
 
 def _additive(emit: Emitter, mask: fx.Node | None, query: TensorMetadata) -> fx.Node | None:
