@@ -123,6 +123,12 @@ def libraries(session: nox.Session) -> None:
 
 
 @nox.session
+def architectures(session: nox.Session) -> None:
+    """Fit small models of transformers, timm and diffusers. `-- --only llama` chooses some."""
+    run(session, "python", "-m", "benchmarks.architectures", *session.posargs)
+
+
+@nox.session
 def browser(session: nox.Session) -> None:
     """Run the tests that open the memory picture in a browser. They fail where there is none."""
     run(session, "pytest", "--browser", "-m", "browser", *session.posargs)

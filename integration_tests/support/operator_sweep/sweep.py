@@ -1,12 +1,12 @@
-"""The whole sweep: samples and their measurement in other processes, then the comparison here."""
+"""The whole sweep: samples, their measurement and the comparison, each in other processes."""
 
 import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
-
-import torch
 
 from operator_sweep.measuring import batches, measure
 from operator_sweep.predicting import compare
@@ -20,10 +20,11 @@ def sweep(folder, device, threads=1, entries=0):
     processes = 1 if entries else max((os.cpu_count() or 1) // threads, 1)
     crashed = measure(folder / device, names, device, threads, min(processes, 12))
     assert not crashed, f"These brought the measuring process down: {crashed}"
-    records = [each for path in (folder / device).iterdir() for _, own in batches(path) for each in own]
-    before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    try:
-        return list(map(compare, records))
-    finally:
-        torch.set_num_threads(before[0])
-        torch._C._set_deterministic_algorithms(before[1])
+    paths = sorted((folder / device).iterdir())
+    with ProcessPoolExecutor(len(paths), get_context("spawn")) as pool:
+        return [each for own in pool.map(_compared, paths) for each in own]
+
+
+def _compared(path):
+    """It changes torch's settings, so it gets a process of its own."""
+    return [compare(each) for _, own in batches(path) for each in own]

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import snugfit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The budget is unverified")
-N = 701
+N, EDGES = 701, 20_011
 
 
 def r(*shape):
@@ -20,7 +20,7 @@ def edges(gather, scatter):
     def layer(h, up, down, source, target):
         return scatter(h, target, (gather(h, source) * gather(h, target) @ up).tanh() @ down)
 
-    return layer, lambda: (r(53, 8), r(8, 64), r(64, 8), *torch.randint(51, (2, 20_011)))
+    return layer, lambda: (r(53, 8), r(8, 64), r(64, 8), *torch.randint(51, (2, EDGES)))
 
 
 def by_scatter(kind, has_self):
@@ -122,7 +122,10 @@ def check(function, inputs, device, trains):
 def test_nothing_stays_whole(name, trains, device):
     torch.manual_seed(0)
     function, inputs = PROGRAMS[name]
-    check(function, [each.to(device) for each in inputs()], device, trains)
+    given = [each.to(device) for each in inputs()]
+    if device == "cuda" and given[-1].shape == (EDGES,):  # Its allocator may add a MiB to each tensor.
+        given[-2:] = torch.randint(51, (2, 10 * EDGES), device=device)
+    check(function, given, device, trains)
 
 
 @pytest.mark.parametrize("trains", [False, True])

@@ -66,6 +66,15 @@ def snugfit_derivative(call: OpCall) -> Derivative | None:
     """
 
 
+@hookspec(firstresult=True)
+def snugfit_traced_function(function: type) -> type | None:
+    """A `Function` to trace in place of `function`; None for one that this plugin does not know.
+
+    It computes the same, but where `function` calls Triton or C++ it calls custom operators. Those can have
+    axis rules and costs. A call that fits as it is still runs `function`.
+    """
+
+
 @hookspec
 def snugfit_patterns() -> Sequence[Rewrite] | None:
     """Where fused kernels go. Every plugin is asked, but none under `fuse=False`."""

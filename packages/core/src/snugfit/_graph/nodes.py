@@ -70,6 +70,8 @@ class CustomFunction:
     """Equal for the same call in different traces."""
     differentiable: Collection[int]
     """The numbers of the results that get a gradient."""
+    dirty: Collection[int]
+    """Those of its tensors that it says it writes into. Autograd does not see a write into another."""
     backward: Backward | None = None
 
 
@@ -110,7 +112,7 @@ class NodeInfo:
     is_spent: bool = False
     """The call takes a gradient of it and frees what it saved, so no later backward pass can reach it."""
     statement: Literal[
-        "function", "hook", "module hook", "retain_grad", "requires_grad", "grad mode", None
+        "function", "launch", "hook", "module hook", "retain_grad", "requires_grad", "grad mode", None
     ] = None
     """What it tells autograd."""
     function: CustomFunction | None = None

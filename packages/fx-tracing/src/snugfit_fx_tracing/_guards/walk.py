@@ -125,7 +125,7 @@ class Walk:
         elif parts := next((read for base, read in _PARTS.items() if issubclass(kind, base)), None):
             for part in parts(value):
                 self.visit(part, route)
-        elif route.depth <= 0 or issubclass(kind, (objects.Sealed, *OPERATORS)):
+        elif route.depth <= 0 or issubclass(kind, (objects.Sealed, *OPERATORS, *_triton_kernels())):
             return
         elif issubclass(kind, torch.Tensor):
             if not issubclass(kind, objects.Fetched) or route.is_own:
@@ -227,6 +227,12 @@ class Walk:
     def _opaque(self, value: Any, route: AccessPath) -> None:
         """Its state is out of Python's sight."""
         raise NotImplementedError
+
+
+def _triton_kernels() -> list[type]:
+    """No graph holds what one does, and it keeps its module's globals and caches of its own."""
+    base = getattr(sys.modules.get("triton.runtime"), "KernelInterface", None)
+    return [] if base is None else [base]
 
 
 @functools.lru_cache(maxsize=4096)

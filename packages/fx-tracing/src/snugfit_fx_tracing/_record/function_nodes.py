@@ -11,13 +11,17 @@ from typing import Any
 import torch
 from torch import fx
 
+from snugfit import SnugfitError
 from snugfit.internal.calls import MODULE_CALLS, Sealed, ThreadPatch
 from snugfit.internal.graphs import CustomFunction, NodeInfo
 from snugfit.internal.operators import freeze, instances, substitute
+from snugfit.internal.plugins import manager
 from snugfit.internal.sizes import from_torch
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
+from snugfit_fx_tracing._guards.frames import unwatched
 from snugfit_fx_tracing._record.functions import Application, BackwardCall, Context, with_holes
+from snugfit_fx_tracing._record.launches import noting_launches
 from snugfit_fx_tracing._record.nodes import Pending, RecordInfo, Saved
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.spans import extract, since
@@ -31,18 +35,34 @@ from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_d
 def begin_function(recorder: Recorder, undo: ExitStack, original: Any, context: Any) -> None:
     """With no gradient at stake a `Function` is its forward. Otherwise it is one node, with that inside."""
     cls = private.function_of(context)
-    if not torch.is_grad_enabled() or private.only_saves_inputs(cls):
+    traced = _traced_as(cls)
+    if (not torch.is_grad_enabled() and traced is cls) or private.only_saves_inputs(cls):
         return
+    is_at_stake = torch.is_grad_enabled()
     once = undo.enter_context(ExitStack())
 
     def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
         once.close()
         given = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
-        if not any(tensor.requires_grad for tensor in instances(given, torch.Tensor)):
+        original = original if traced is cls else traced.forward
+        if not (is_at_stake and any(tensor.requires_grad for tensor in instances(given, torch.Tensor))):
             return original(*args, **kwargs)
         return _record_function(recorder, context, partial(original, *args, **kwargs), given, kwargs)
 
     once.enter_context(ThreadPatch(cls, "forward", static=True).handled_by(forward))
+
+
+def _traced_as(cls: Any) -> Any:
+    with unwatched():
+        found = manager().hook.snugfit_traced_function(function=cls) or cls
+    plain = torch.autograd.Function.setup_context
+    is_function = isinstance(found, type) and issubclass(found, torch.autograd.Function)
+    if not is_function or (found.setup_context is plain) != (cls.setup_context is plain):
+        raise SnugfitError(
+            f"A plugin's snugfit_traced_function answered {found!r} for {cls.__name__}. It must return None, "
+            "or an autograd Function whose forward takes the same arguments."
+        )
+    return found
 
 
 def _is_more_than_values(recorder: Recorder, tensor: torch.Tensor) -> bool:
@@ -100,10 +120,16 @@ def _record_function(
     info, key = RecordInfo(node), freeze((cls, apply.args, kwargs, wanted, autocast))
     info.grad_enabled, info.tensor_meta = True, tuple(map(metadata_of, outputs))
     differentiable = _differentiable(result, vars(left).pop("non_differentiable", ()))
-    info.function = CustomFunction(apply, body, {each.name for each in saved}, key, differentiable.values())
+    dirty = vars(left).pop("dirty_tensors", ())
+    marked = [at for at, tensor in enumerate(tensors) if any(tensor is each for each in dirty)]
+    info.function = CustomFunction(
+        apply, body, {each.name for each in saved}, key, differentiable.values(), marked
+    )
     if not issubclass(cls, Sealed):  # Its owner says what its backward pass does.
         info.pending = _pending(recorder, apply, left, tensors, result, differentiable, inner)
     if recorder.has_autograd:
+        if _traced_as(cls) is not cls:
+            raise NeedsValues(f"a call that takes a gradient has the autograd Function {cls.__name__}")
         return _with_history(recorder, node, inner, result)
     for memory in {recorder.locate(tensor)[1] for tensor in tensors}:
         memory.writes[:] = [node if each in inner else each for each in memory.writes]
@@ -134,7 +160,9 @@ def _with_history(recorder: Recorder, node: fx.Node, inner: Sequence[fx.Node], r
     own, count = set(inner), itertools.count()
     writes = (recorder.locate(each)[1].writes for each in recorder.inputs.values())
     outside = (RecordInfo(each).storage_writes for each in node.all_input_nodes)
-    if any(NodeInfo(x).draws for x in inner) or not all(map(own.isdisjoint, (*writes, *outside))):
+    if any(NodeInfo(x).draws or NodeInfo(x).statement for x in inner) or not all(
+        map(own.isdisjoint, (*writes, *outside))
+    ):
         raise NeedsValues("a call that takes a gradient has an autograd Function that draws or writes")
 
     def output(tensor: torch.Tensor) -> torch.Tensor:
@@ -160,11 +188,12 @@ def _leaving(left: Context, context: Any, forward: Callable[[], Any], args: tupl
     finally:
         del context.set_materialize_grads
     context.set_materialize_grads(vars(left).get("materialize_grads", True))
-    cls = private.function_of(context)
+    cls = _traced_as(private.function_of(context))
     if cls.setup_context is not torch.autograd.Function.setup_context:
         cls.setup_context(left, args, result)
         return result
     vars(left).update(vars(context), saved_tensors=context.to_save or ())
+    left.mark_dirty(*context.dirty_tensors or ())
     left.mark_non_differentiable(*context.non_differentiable or ())
     return result
 
@@ -205,7 +234,7 @@ def _pending(
 
     def with_operands(stays: Callable[[torch.Tensor], bool]) -> tuple[BackwardCall, list[Saved]]:
         blanks, saved = with_holes(holding, stays)
-        call = BackwardCall(apply.cls, apply.wanted, blanks, others, results, inputs, wants_zeros)
+        call = BackwardCall(_traced_as(apply.cls), apply.wanted, blanks, others, results, inputs, wants_zeros)
         flags = (each.requires_grad or id(each) in returned for each in saved)
         nodes = (recorder.node_of(each).name for each in saved)
         return call, list(map(Saved, nodes, map(metadata_of, saved), flags))
@@ -236,7 +265,7 @@ def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequenc
         undo, undoing = Undo(Dependencies(roots).found()[0], ()), ExitStack()
         undoing.enter_context(undo.undone())
     try:
-        with ThreadPatch(recorder, "interrupt").handled_by(stop):
+        with ThreadPatch(recorder, "interrupt").handled_by(stop), noting_launches(recorder):
             result = forward()
     finally:
         with recorder.outside():

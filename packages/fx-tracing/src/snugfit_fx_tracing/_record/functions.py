@@ -122,7 +122,8 @@ class Context:
     def set_materialize_grads(self, value: bool) -> None:
         self.materialize_grads = value
 
-    def _ignore(self, *values: Any) -> None:
-        pass
+    def mark_dirty(self, *tensors: torch.Tensor) -> None:
+        self.dirty_tensors = tensors
 
-    save_for_forward = mark_dirty = _ignore
+    def save_for_forward(self, *tensors: Any) -> None:
+        pass

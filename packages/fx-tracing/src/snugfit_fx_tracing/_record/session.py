@@ -18,9 +18,11 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
 from snugfit_fx_tracing._record.derivatives import with_autograd
 from snugfit_fx_tracing._record.folding import Folder
+from snugfit_fx_tracing._record.functions import BackwardCall
 from snugfit_fx_tracing._record.integers import passing_for_integers
 from snugfit_fx_tracing._record.interceptor import Interceptor, catching_conversions
 from snugfit_fx_tracing._record.irreversible import stopping_at_irreversible_calls
+from snugfit_fx_tracing._record.launches import noting_launches
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.subclasses import unwrapped
 from snugfit_fx_tracing._traced import OWN_DISPATCH, Untraceable, drop_disguises
@@ -112,6 +114,7 @@ def run_recorded(recorder: Recorder, call: Call, folder: Folder | None = None) -
                 *(patch.handled_by(step_aside) for patch in private.FORWARD_MODE_ENTRIES),
                 private.GRAD_TRANSFORMS.handled_by(differentiate),
                 private.interpreting_torchscript(),
+                noting_launches(recorder) if isinstance(call.function, BackwardCall) else nullcontext(),
                 with_autograd(recorder, interceptor) if recorder.has_autograd else private.below_autograd(),
             ):
                 recording.enter_context(context)

@@ -279,7 +279,10 @@ class _Purifier:
         for at, result in zip(
             written, emit.items(call, values)[-len(written) :] if written else (), strict=True
         ):
-            versions.write(tensors[at], result)
+            old = versions.read(tensors[at])
+            versions.write(
+                tensors[at], result if at in function.dirty else emit.regarded_as(emit.detached(result), old)
+            )
 
     def _finish(self) -> Pure:
         versions, outputs = self._versions, self._outputs

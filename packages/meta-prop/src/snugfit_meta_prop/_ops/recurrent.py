@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit.internal.operators import instances
-from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
+from snugfit.internal.operators import Emit, instances
+from snugfit.plugin import Along, Axis, OpCall, Part, TensorMetadata
 from snugfit_kernels.internal import RECURRENT_GRADIENTS
 from snugfit_meta_prop._derivatives.spellings import spread
-from snugfit_meta_prop._tables.axes import rule, summed
+from snugfit_meta_prop._tables.axes import again, rule, summed
 from snugfit_meta_prop._tables.costs import (
     FLOPS,
     TEMPORARIES,
@@ -30,9 +31,16 @@ _LAYERS = "lstm.input gru.input rnn_tanh.input rnn_relu.input"
 @rule(_LAYERS)
 def _batch_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     """With the batch first, it would lie elsewhere in the result than in the last states."""
+
+    def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
+        """cuDNN takes no first state with gaps."""
+        dense = partial(emit, torch.ops.aten.contiguous.default)
+        is_one = isinstance(call["hx"], TensorMetadata)
+        return again(emit, call.op, named, hx=dense(named["hx"]) if is_one else list(map(dense, named["hx"])))
+
     if not call["batch_first"]:
         count = 1 + len(list(instances(call["hx"], TensorMetadata)))
-        yield Axis(output.shape[1], [*[Along(1)] * count, *[None] * len(call["params"])], Along(1))
+        yield Axis(output.shape[1], [*[Along(1)] * count, *[None] * len(call["params"])], Along(1), apply)
 
 
 @entry(TEMPORARIES, _LAYERS)
