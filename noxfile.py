@@ -125,7 +125,7 @@ def libraries(session: nox.Session) -> None:
 @nox.session
 def architectures(session: nox.Session) -> None:
     """Fit small models of transformers, timm and diffusers. `-- --only llama` chooses some."""
-    run(session, "python", "-m", "benchmarks.architectures", *session.posargs)
+    run(session, "python", "-m", "benchmarks.architectures.sweep", *session.posargs)
 
 
 @nox.session

@@ -95,6 +95,16 @@ class Recomputed(Function):
             return torch.autograd.grad(x.softmax(-1) * 7, x, grad)
 
 
+class Twice(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x.tanh(),) * 2
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return 3 * first + 5 * second
+
+
 class Wide(nn.Module):
     def __init__(self, middle):
         super().__init__()
@@ -114,6 +124,7 @@ MIDDLES = {
     "zeros for an unused result": lambda net, x: Zeros.apply(x)[1],
     "a broadcast gradient": lambda net, x: Broadcast.apply(x, net.bias).tanh(),
     "autograd in its backward": lambda net, x: Recomputed.apply(x),
+    "a tensor returned twice": lambda net, x: torch.add(*Twice.apply(x)),
     "one inside another": lambda net, x: Swish.apply(Recomputed.apply(x)),
 }
 

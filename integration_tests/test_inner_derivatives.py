@@ -1,12 +1,16 @@
 """Derivatives that a call takes are part of its graph, and a fitted result can be differentiated twice."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Function, grad
+from torch.autograd.functional import vhp
 from torch.func import functional_call, jacrev, vjp, vmap
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import snugfit
 from fitted_checks import check, measured
@@ -74,7 +78,7 @@ def test_training_on_a_gradient(name, device):
     check(lambda x: derivative(net, x).square().mean(), [points(device)], net.parameters())
 
 
-@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("order", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_training_on_a_higher_derivative(order):
     net = mlp()
     check(lambda x: derivative(net, x, order).square().mean(), [points()], net.parameters())
@@ -134,6 +138,32 @@ def test_a_gradient_penalty_through_convolutions_and_batch_norm(device):
 def test_dropout_draws_as_in_eager():
     net = mlp(lambda: nn.Sequential(nn.Tanh(), nn.Dropout(0.3)))
     check(lambda x: derivative(net, x).square().mean(), [points()], net.parameters(), share=0.5)
+
+
+def adapted_by_a_step(net, x):
+    weights = dict(net.named_parameters())
+    steps = grad(net(x).square().mean(), [*weights.values()], create_graph=True)
+    return functional_call(
+        net, {k: w - g / 9 for (k, w), g in zip(weights.items(), steps, strict=True)}, (x,)
+    )
+
+
+def of_an_activation(net, x):
+    return grad(net[1:](hidden := net[0](x)).sum(), hidden, create_graph=True)[0].mean(1)
+
+
+OTHERS = {
+    "meta-learning": adapted_by_a_step,
+    "of an activation": of_an_activation,
+    "through a checkpoint": lambda net, x: derivative(partial(checkpoint, net, use_reentrant=False), x),
+    "a product with the Hessian": lambda net, x: vhp(lambda y: net(y).sum(), x, x, create_graph=True)[1],
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_uses(name):
+    net = mlp()
+    check(lambda x: OTHERS[name](net, x).square().mean(), [points()], net.parameters(), share=0.4)
 
 
 def test_the_call_makes_its_input_require_a_gradient():

@@ -1,1 +1,1 @@
-"""Small models of transformers, timm and diffusers, with random weights. See `__main__.py`."""
+"""Small models of transformers, timm and diffusers, with random weights. See `sweep.py`."""

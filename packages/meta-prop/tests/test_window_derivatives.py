@@ -174,6 +174,11 @@ def checked_rules(op, *args):
 def test_every_operator_divides_rightly(device):
     all_cases = cases(torch.float64, device, 1).values()
     checked = set().union(*(checked_rules(*case) for case in all_cases))
+    # Autograd's own, which only a call that takes derivatives has.
+    tensors = [torch.randn(s, dtype=torch.float64, device=device) for s in ((5, 4, 7), (5, 3, 9), (4, 3, 3))]
+    for mask in ([True, False, False], [False, True, True]):
+        op, geometry = aten.convolution_backward.default, ([4], [1], [0], [1], False, [0], 1)
+        checked.update([op] if check_axis_rules(op, *tensors, *geometry, mask) else [])
     rules = set(filter(is_for_gradients, filed(RULES, *WINDOWS)))
     assert rules - checked == {SLAB_CONVOLUTION}
     entries = filed(DERIVATIVES, *WINDOWS)

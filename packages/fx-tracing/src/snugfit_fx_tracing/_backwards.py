@@ -26,7 +26,7 @@ from snugfit.internal.sizes import followed, to_torch
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record.functions import BackwardCall
-from snugfit_fx_tracing._record.nodes import Pending, RecordInfo, Saved
+from snugfit_fx_tracing._record.nodes import ContextTensor, Pending, RecordInfo
 from snugfit_fx_tracing._record.recorder import Recorder
 
 # A backward that tells absent cotangents from zeros is traced once for each set of them.
@@ -89,7 +89,12 @@ class Backwards:
         return not stale
 
     def _backward(
-        self, node: Any, pending: Pending, saved: Sequence[Saved], traced: Sequence[Any], recorder: Recorder
+        self,
+        node: Any,
+        pending: Pending,
+        saved: Sequence[ContextTensor],
+        traced: Sequence[Any],
+        recorder: Recorder,
     ) -> Backward | None:
         if traced[0] is None or traced[0].graph is None:
             return None
@@ -119,7 +124,7 @@ def _trace(
     device: torch.device,
     capture: Callable[[Call], Any],
     backward: BackwardCall,
-    saved: Sequence[Saved],
+    saved: Sequence[ContextTensor],
     present: tuple[int, ...],
 ) -> _Traced | None:
     function, names = replace(backward, present=present), [each.name for each in saved]

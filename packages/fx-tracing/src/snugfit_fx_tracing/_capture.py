@@ -6,8 +6,8 @@ import gc
 import inspect
 import sys
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import compress, count
@@ -20,17 +20,14 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import (
     RunPart,
     interrupt_behind,
-    is_traceable,
-    tensor_without_memory,
-    with_leaves,
-    with_sizes,
 )
 from snugfit.internal.devices import CPU
 from snugfit.internal.effects import is_differentiable
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.sizes import followed, sizes_in, to_torch, with_numbers
+from snugfit.internal.sizes import followed, sizes_in, with_numbers
 from snugfit.plugin import Call, Gap
 from snugfit_fx_tracing import _torch_private as private
+from snugfit_fx_tracing._arguments import same_attributes, with_placeholders
 from snugfit_fx_tracing._backwards import Backwards
 from snugfit_fx_tracing._comparison import first_difference
 from snugfit_fx_tracing._in_parts import KnownState, run_in_parts
@@ -41,7 +38,7 @@ from snugfit_fx_tracing._record.guesses import Guesses, has_changed
 from snugfit_fx_tracing._record.questions import question_about, same_answer
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.session import run_recorded
-from snugfit_fx_tracing._record.tensors import first_obstacle, gradient_state, is_ordinary
+from snugfit_fx_tracing._record.tensors import first_obstacle, gradient_state
 from snugfit_fx_tracing._replay.effects import Effects
 from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
 from snugfit_fx_tracing._resizing import resized
@@ -158,10 +155,10 @@ class RecordedCall:
         hidden: Mapping[int, Any],
         sizes: Sequence[int] | None,
     ) -> list[fx.Node]:
-        given, handled = self._with_placeholders(call, recorder, hidden, sizes), sys.exception()
+        given, handled = with_placeholders(self._device, call, recorder, hidden, sizes), sys.exception()
         wrappers = {id(each): at for at, each in enumerate(given.tensors) if private.is_wrapper(each)}
         try:
-            with state.undone(recorder, self._device, given._containers) as undo, _same_attributes(given):
+            with state.undone(recorder, self._device, given._containers) as undo, same_attributes(given):
                 result = run_recorded(recorder, given, folder)
             if recorder.guesses is not None:
                 recorder.guesses.settle(recorder.graph)
@@ -190,40 +187,6 @@ class RecordedCall:
         if cause := undo.gap or recorder.why_not_replayable() or first_obstacle(recorder.inputs.values()):
             self.gap = Gap(cause, "in the model", resumable=True)
         return [node for _, node in outputs.values()]
-
-    def _with_placeholders(
-        self, call: Call, recorder: Recorder, hidden: Mapping[int, Any], sizes: Sequence[int] | None
-    ) -> Call:
-        """The call's own tensors are the first placeholders, in order, whether they are used or not."""
-        stand_ins = {}
-        values: Sequence[Any] = [None] * len(call.tensors)
-        values, integers = (values, iter(())) if sizes is None else with_sizes(call, sizes)
-        for tensor, path, value in zip(call.tensors, call._paths, values, strict=True):
-            name = call._name_of(path)
-            if private.is_wrapper(tensor):
-                if value is not None and is_traceable(type(tensor)):
-                    stand_ins[id(tensor)] = tensor_without_memory(type(tensor), to_torch(value), False)
-                continue
-            if tensor.is_meta or private.is_fake(tensor):
-                device = self._device if tensor.is_meta else tensor.device
-                stand_ins[id(tensor)] = recorder.stand_in(tensor, device, name)
-                node = recorder.node_of(stand_ins[id(tensor)])
-                if id(tensor) in hidden:
-                    recorder.values[node] = hidden[id(tensor)]
-            elif value is not None and (sizes_in(value) or private.has_own_code(tensor)):
-                stand_ins[id(tensor)] = recorder.with_symbols(tensor, value, name)
-                node = recorder.node_of(stand_ins[id(tensor)])
-            elif is_ordinary(tensor):
-                node = recorder.input(tensor, name)
-            else:
-                continue
-            if id(tensor) in stand_ins and private.has_own_code(tensor):
-                stand_ins[id(tensor)].__class__ = type(tensor)
-            NodeInfo(node).state = None
-        if not stand_ins and sizes is None:
-            return call
-        with private.without_torch_function():
-            return with_leaves(call, lambda t: stand_ins.get(id(t), t), lambda n: to_torch(next(integers, n)))
 
     def _settle_escapes(self, recorder: Recorder, call: Call) -> None:
         """Traced tensors that are still alive were stored where the snapshot does not see."""
@@ -396,21 +359,6 @@ class RecordedCall:
             id(each): name for each, name in zip(tensors, self._names[1], strict=True) if name is not None
         }
         return KnownState(self._names[0] | named, [each for each in tensors if id(each) in named])
-
-
-@contextmanager
-def _same_attributes(call: Call) -> Iterator[None]:
-    """A subclass may give the caller's own tensor a new `__dict__`, where an operator returns that tensor."""
-    before = [(each, vars(each)) for each in call.tensors if private.has_own_code(each)]
-    try:
-        yield
-    finally:
-        after = [vars(tensor) for tensor, _ in before]
-        for tensor, attributes in before:
-            tensor.__dict__ = attributes
-    for (_, old), new in zip(before, after, strict=True):
-        if old.keys() != new.keys() or any(new[name] is not each for name, each in old.items()):
-            raise NeedsValues("the call replaces the attributes of a tensor that it is given")
 
 
 def _gap_for(stop: BaseException, place: str) -> Gap:

@@ -120,23 +120,3 @@ WHOLE_UNDER_AUTOCAST = {
         "log_softmax.int softmax.int"
     ),
 }
-
-
-def _batch_norm(record: Any, named: dict[str, Any]) -> Any:
-    given = [named[name] for name in ("input", "weight", "bias", "running_mean", "running_var", "training")]
-    result = record(aten.native_batch_norm.default, (*given, *list(named.values())[-2:]), {})
-    reserve = record(aten.empty.memory_format, ([0],), {"dtype": torch.uint8, "device": given[0].device})
-    return *result, reserve
-
-
-def _batch_norm_backward(record: Any, named: dict[str, Any]) -> Any:
-    names = ("grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var")
-    given = *map(named.__getitem__, names), True, named["epsilon"], [True] * 3
-    return record(aten.native_batch_norm_backward.default, given, {})
-
-
-PORTABLE = {
-    aten.cudnn_batch_norm.default: _batch_norm,
-    aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
-}
-"""Autograd calls these in place of a composite. They keep a state that cannot be predicted."""

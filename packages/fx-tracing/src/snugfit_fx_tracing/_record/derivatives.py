@@ -4,18 +4,21 @@ Such a call is traced a second time, with autograd running above the recorder as
 backward passes then arrive as ordinary operators, which can be differentiated in their turn.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
+from snugfit.internal.effects import written_arguments
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.operators import instances
+from snugfit.internal.operators import instances, named_arguments
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record.autograd import record_requires_grad
 from snugfit_fx_tracing._record.recorder import Recorder
+from snugfit_fx_tracing._record.tensors import metadata_of
 from snugfit_fx_tracing._traced import traced_of
 
 aten = torch.ops.aten
@@ -30,13 +33,57 @@ def with_autograd(recorder: Recorder, interceptor: AbstractContextManager[Any]) 
             return original(*args, **kwargs)
 
     try:
+        recorder.specially = partial(_specially, recorder)
         with private.above_autograd(), private.ENGINE_RUNS.handled_by(run_engine):
             yield
     finally:
+        recorder.specially = None
         with private.without_torch_function():
             for node, tensor in recorder.inputs.items():
                 if NodeInfo(node).is_made_a_leaf:
                     tensor.requires_grad_(False)
+
+
+def _batch_norm(record: Any, named: dict[str, Any]) -> Any:
+    given = [named[name] for name in ("input", "weight", "bias", "running_mean", "running_var", "training")]
+    result = record(aten.native_batch_norm.default, (*given, *list(named.values())[-2:]), {})
+    reserve = record(aten.empty.memory_format, ([0],), {"dtype": torch.uint8, "device": given[0].device})
+    return *result, reserve
+
+
+def _batch_norm_backward(record: Any, named: dict[str, Any]) -> Any:
+    names = ("grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var")
+    given = *map(named.__getitem__, names), True, named["epsilon"], [True] * 3
+    return record(aten.native_batch_norm_backward.default, given, {})
+
+
+_PORTABLE = {
+    aten.cudnn_batch_norm.default: _batch_norm,
+    aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
+}
+"""Autograd calls these in place of a composite. They keep a state that cannot be predicted."""
+_NOT_PORTABLE = ("as_strided", "cudnn_rnn", "miopen", "mkldnn")
+
+
+def _specially(recorder: Recorder, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of an operator that autograd calls and a model does not. None for any other."""
+    if op is aten.detach.default and private.is_autograds_own_detach():
+        with private.without_torch_function():
+            node, memory = recorder.locate(args[0])
+            return recorder.wrap(node, metadata_of(args[0]), memory, False)
+    name, written = (
+        op.overloadpacket.__name__,
+        instances(written_arguments(op, args, kwargs), torch.Tensor),
+    )
+    if op in _PORTABLE:
+        with private.without_torch_function():
+            return _PORTABLE[op](recorder.record, named_arguments(op, args, kwargs))
+    if name.lstrip("_").startswith(_NOT_PORTABLE):
+        return recorder.interrupt(f"{op} is in a call that takes a gradient", op, args, kwargs)
+    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in instances(args, torch.Tensor))
+    if is_tracked and op._schema.is_mutable and any(recorder.locate(each)[1].external for each in written):
+        return recorder.interrupt("a call that takes a gradient writes one into an input", op, args, kwargs)
+    return None
 
 
 def _grad(recorder: Recorder, func: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -22,7 +21,7 @@ from snugfit_fx_tracing._guards.dependencies import Dependencies
 from snugfit_fx_tracing._guards.frames import unwatched
 from snugfit_fx_tracing._record.functions import Application, BackwardCall, Context, with_holes
 from snugfit_fx_tracing._record.launches import noting_launches
-from snugfit_fx_tracing._record.nodes import Pending, RecordInfo, Saved
+from snugfit_fx_tracing._record.nodes import ContextTensor, Pending, RecordInfo
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.spans import extract, since
 from snugfit_fx_tracing._record.statements import named, real_autograd, statement
@@ -136,11 +135,11 @@ def _record_function(
     for erased in reversed(inner):
         recorder.graph.erase_node(erased)
     # Autograd takes a traced tensor for a leaf, and would refuse the write.
-    count, dirty, context.dirty_tensors = iter(range(len(outputs))), context.dirty_tensors or (), ()
+    context.dirty_tensors = ()
 
-    def output(tensor: torch.Tensor) -> torch.Tensor:
+    def output(at: int, tensor: torch.Tensor) -> torch.Tensor:
         metadata, (source, memory) = metadata_of(tensor), recorder.locate(tensor)
-        item = recorder.item_of(node, at := next(count), metadata)
+        item = recorder.item_of(node, at, metadata)
         if any(tensor is each for each in dirty):  # As after any write, it stays the node that it was.
             return recorder.wrap(source, metadata, memory, requires_grad=False)
         shared = source in before or memory.owner not in inner
@@ -150,14 +149,21 @@ def _record_function(
             context.non_differentiable = (*(context.non_differentiable or ()), made)
         return made
 
-    result = substitute(result, torch.Tensor, output)
+    result = _with_each(result, output)
     _disown(recorder, inner)  # The context holds what was saved, and a later gap must not ask for that.
     return result
 
 
+def _with_each(result: Any, make: Callable[[int, torch.Tensor], torch.Tensor]) -> Any:
+    """To autograd, a tensor that is returned twice is the later result."""
+    last = {id(each): (at, each) for at, each in enumerate(instances(result, torch.Tensor))}
+    made = {key: make(*pair) for key, pair in last.items()}
+    return substitute(result, torch.Tensor, lambda each: made[id(each)])
+
+
 def _with_history(recorder: Recorder, node: fx.Node, inner: Sequence[fx.Node], result: Any) -> Any:
     """The call may run the backward itself, so the forward's operators stay, for what they have saved."""
-    own, count = set(inner), itertools.count()
+    own = set(inner)
     writes = (recorder.locate(each)[1].writes for each in recorder.inputs.values())
     outside = (RecordInfo(each).storage_writes for each in node.all_input_nodes)
     if any(NodeInfo(x).draws or NodeInfo(x).statement for x in inner) or not all(
@@ -165,9 +171,9 @@ def _with_history(recorder: Recorder, node: fx.Node, inner: Sequence[fx.Node], r
     ):
         raise NeedsValues("a call that takes a gradient has an autograd Function that draws or writes")
 
-    def output(tensor: torch.Tensor) -> torch.Tensor:
+    def output(at: int, tensor: torch.Tensor) -> torch.Tensor:
         metadata, (source, memory) = metadata_of(tensor), recorder.locate(tensor)
-        item = recorder.item_of(node, next(count), metadata)
+        item = recorder.item_of(node, at, metadata)
         memory = Storage(item, external=False) if memory.owner in own else memory
         if source not in own:
             return recorder.wrap(item, metadata, memory, requires_grad=False)
@@ -176,7 +182,7 @@ def _with_history(recorder: Recorder, node: fx.Node, inner: Sequence[fx.Node], r
         traced.node, traced.memory = item, memory
         return tensor
 
-    return substitute(result, torch.Tensor, output)
+    return _with_each(result, output)
 
 
 def _leaving(left: Context, context: Any, forward: Callable[[], Any], args: tuple[Any, ...]) -> Any:
@@ -232,12 +238,12 @@ def _pending(
     inputs = tuple(zip(apply.slots, map(metadata_of, tensors), strict=True))
     returned = {id(items[at]) for at in differentiable}
 
-    def with_operands(stays: Callable[[torch.Tensor], bool]) -> tuple[BackwardCall, list[Saved]]:
+    def with_operands(stays: Callable[[torch.Tensor], bool]) -> tuple[BackwardCall, list[ContextTensor]]:
         blanks, saved = with_holes(holding, stays)
         call = BackwardCall(_traced_as(apply.cls), apply.wanted, blanks, others, results, inputs, wants_zeros)
         flags = (each.requires_grad or id(each) in returned for each in saved)
         nodes = (recorder.node_of(each).name for each in saved)
-        return call, list(map(Saved, nodes, map(metadata_of, saved), flags))
+        return call, list(map(ContextTensor, nodes, map(metadata_of, saved), flags))
 
     blanks, saved = with_holes(holding, partial(_is_more_than_values, recorder))
     if first_obstacle(saved) or first_subclass(saved) or hides_a_symbol(blanks, recorder.name_of):

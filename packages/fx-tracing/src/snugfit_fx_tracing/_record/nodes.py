@@ -10,7 +10,7 @@ from snugfit.plugin import TensorMetadata
 from snugfit_fx_tracing._record.functions import BackwardCall
 
 
-class Saved(NamedTuple):
+class ContextTensor(NamedTuple):
     """A tensor of a custom `Function`'s context."""
 
     name: str
@@ -22,9 +22,9 @@ class Saved(NamedTuple):
 class Pending(NamedTuple):
     """The backward of a custom `Function`, not yet traced."""
 
-    shared: tuple[BackwardCall, Sequence[Saved]]
+    shared: tuple[BackwardCall, Sequence[ContextTensor]]
     """With the weights as operands, so that repeated layers can share a trace."""
-    own: tuple[BackwardCall, Sequence[Saved]]
+    own: tuple[BackwardCall, Sequence[ContextTensor]]
     """With the weights themselves, for a backward that also reaches them in another way."""
     weights: Set[int]
     """Their ids."""

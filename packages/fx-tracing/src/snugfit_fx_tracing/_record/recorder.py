@@ -28,7 +28,7 @@ from snugfit.plugin import OpCall, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._provenance import source_line
 from snugfit_fx_tracing._record.answers import answer
-from snugfit_fx_tracing._record.canonical import CANONICAL, PORTABLE, WHOLE_UNDER_AUTOCAST
+from snugfit_fx_tracing._record.canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
 from snugfit_fx_tracing._record.guesses import WITH_ERROR_CODES, Guesses
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.questions import Question
@@ -56,7 +56,6 @@ _KINDS_OF_READING = {
 _REPEATS = operators("repeat_interleave.Tensor repeat_interleave.self_Tensor")
 _FAILS_ON_VALUES = {*WITH_ERROR_CODES, aten.linalg_eigh.default}
 _RESOLVES = {aten.resolve_conj.default: 0, aten.resolve_neg.default: 1}
-_NOT_PORTABLE = ("as_strided", "cudnn_rnn", "miopen", "mkldnn")
 _ATTENTION = {aten.scaled_dot_product_attention.default, aten.softmax.int}
 
 
@@ -75,6 +74,8 @@ class Recorder:
     guesses: Guesses | None = None
     depends_on_data = False
     """It stopped at something that `guesses` might have got past."""
+    specially: Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None = None
+    """It sees each operator first, and may give its result."""
     is_aside = False
     """The model's code is running on real tensors, and nothing is recorded."""
 
@@ -238,7 +239,7 @@ class Recorder:
     def _dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.is_aside or op.namespace == "profiler":
             return op(*args, **kwargs)
-        if self.has_autograd and (found := self._for_autograd(op, args, kwargs)) is not None:
+        if self.specially and (found := self.specially(op, args, kwargs)) is not None:
             return found
         if op is aten.equal.default and args[0].dtype == args[1].dtype:
             with private.without_torch_function():
@@ -282,25 +283,6 @@ class Recorder:
                 kwargs = {**kwargs, "output_size": self._repeated(named_arguments(op, args, kwargs))}
             found = self.guesses and self.guesses.spelled(op, args, kwargs)
             return self.record(op, args, kwargs) if found is None else found
-
-    def _for_autograd(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is aten.detach.default and private.is_autograds_own_detach():
-            with private.without_torch_function():
-                node, memory = self.locate(args[0])
-                return self.wrap(node, metadata_of(args[0]), memory, False)
-        name, written = (
-            op.overloadpacket.__name__,
-            instances(written_arguments(op, args, kwargs), torch.Tensor),
-        )
-        if op in PORTABLE:
-            with private.without_torch_function():
-                return PORTABLE[op](self.record, named_arguments(op, args, kwargs))
-        if name.lstrip("_").startswith(_NOT_PORTABLE):
-            return self.interrupt(f"{op} is in a call that takes a gradient", op, args, kwargs)
-        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in instances(args, torch.Tensor))
-        if is_tracked and op._schema.is_mutable and any(self.locate(each)[1].external for each in written):
-            return self.interrupt("a call that takes a gradient writes one into an input", op, args, kwargs)
-        return None
 
     def _repeated(self, named: dict[str, Any]) -> Any:
         """The length of the result of `repeat_interleave`."""

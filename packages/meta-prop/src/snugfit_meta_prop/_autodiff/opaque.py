@@ -233,10 +233,8 @@ class FunctionRecording:
             context: Any = next((each.grad_fn for each in items if id(each) in totals), None)
             if context is None:
                 return [None] * len(given)
-            filled = (
-                totals.pop(id(each)) if id(each) in totals else _absent(context, each) for each in items
-            )
-            found = context.apply(*filled)
+            filled = [totals.pop(id(x)) if id(x) in totals else _absent(context, x) for x in reversed(items)]
+            found = context.apply(*reversed(filled))
             found = found if isinstance(found, tuple) else (found,)
             return [None if slot is None else found[slot] for slot in self.slots]
 

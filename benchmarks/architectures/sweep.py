@@ -1,6 +1,6 @@
 """Fits each architecture in half of its plain measured peak, in inference and in a training step, on the CPU.
 
-python -m benchmarks.architectures [--only llama bert] [--processes 4]
+python -m benchmarks.architectures.sweep [--only llama bert] [--processes 4]
 
 It fails if any result is wrong, over its budget or a crash, or if under 95 in 100 are verified both ways.
 """
