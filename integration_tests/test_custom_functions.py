@@ -1,6 +1,7 @@
 """Loops cross a custom `Function`, and its own gradient formula still holds."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,6 +106,28 @@ class Twice(Function):
         return 3 * first + 5 * second
 
 
+class InAnObject(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.kept = [SimpleNamespace(x=x, slope=x.cos()), x.sin()]
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (ctx.kept[0].slope + ctx.kept[0].x.tanh() * ctx.kept[1])
+
+
+class InAClosure(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = lambda: x.cos() * 2
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope()
+
+
 class Wide(nn.Module):
     def __init__(self, middle):
         super().__init__()
@@ -125,6 +148,7 @@ MIDDLES = {
     "a broadcast gradient": lambda net, x: Broadcast.apply(x, net.bias).tanh(),
     "autograd in its backward": lambda net, x: Recomputed.apply(x),
     "a tensor returned twice": lambda net, x: torch.add(*Twice.apply(x)),
+    "saves in an object": lambda net, x: InAnObject.apply(x),
     "one inside another": lambda net, x: Swish.apply(Recomputed.apply(x)),
 }
 
@@ -137,6 +161,12 @@ def rows(count=4001, device="cpu"):
 def test_a_loop_crosses_it(name, device):
     net = Wide(MIDDLES[name]).double().to(device)
     check(net, [rows(40_001 if device == "cuda" else 4001, device)], net.parameters(), share=0.15)
+
+
+def test_a_function_that_saves_in_a_closure_runs_its_own_code():
+    net = Wide(lambda net, x: InAClosure.apply(x)).double()
+    with pytest.warns(UserWarning, match="unverified: the workspace of the autograd Function InAClosure"):
+        check(lambda x: sum(net(x + at) for at in range(12)), [rows(501)], [net.up.weight], share=0.6)
 
 
 def test_one_plan_serves_other_sizes(asked):

@@ -10,31 +10,35 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit import SnugfitError
 from snugfit.internal.calls import MODULE_CALLS, Sealed, ThreadPatch
 from snugfit.internal.graphs import CustomFunction, NodeInfo
 from snugfit.internal.operators import freeze, instances, substitute
-from snugfit.internal.plugins import manager
 from snugfit.internal.sizes import from_torch
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._guards.dependencies import Dependencies
-from snugfit_fx_tracing._guards.frames import unwatched
-from snugfit_fx_tracing._record.functions import Application, BackwardCall, Context, with_holes
+from snugfit_fx_tracing._record.contexts import (
+    differentiable_results,
+    is_more_than_values,
+    leaving,
+    pending_backward,
+    traced_as,
+)
+from snugfit_fx_tracing._record.functions import Application, Context, with_holes
 from snugfit_fx_tracing._record.launches import noting_launches
-from snugfit_fx_tracing._record.nodes import ContextTensor, Pending, RecordInfo
+from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.spans import extract, since
 from snugfit_fx_tracing._record.statements import named, real_autograd, statement
 from snugfit_fx_tracing._record.tensors import first_obstacle, first_subclass, metadata_of
 from snugfit_fx_tracing._references import hides_a_symbol, refers_to_the_call
 from snugfit_fx_tracing._replay.effects import Undo
-from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises, traced_of
+from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises
 
 
 def begin_function(recorder: Recorder, undo: ExitStack, original: Any, context: Any) -> None:
     """With no gradient at stake a `Function` is its forward. Otherwise it is one node, with that inside."""
     cls = private.function_of(context)
-    traced = _traced_as(cls)
+    traced = traced_as(cls)
     if (not torch.is_grad_enabled() and traced is cls) or private.only_saves_inputs(cls):
         return
     is_at_stake = torch.is_grad_enabled()
@@ -51,25 +55,6 @@ def begin_function(recorder: Recorder, undo: ExitStack, original: Any, context: 
     once.enter_context(ThreadPatch(cls, "forward", static=True).handled_by(forward))
 
 
-def _traced_as(cls: Any) -> Any:
-    with unwatched():
-        found = manager().hook.snugfit_traced_function(function=cls) or cls
-    plain = torch.autograd.Function.setup_context
-    is_function = isinstance(found, type) and issubclass(found, torch.autograd.Function)
-    if not is_function or (found.setup_context is plain) != (cls.setup_context is plain):
-        raise SnugfitError(
-            f"A plugin's snugfit_traced_function answered {found!r} for {cls.__name__}. It must return None, "
-            "or an autograd Function whose forward takes the same arguments."
-        )
-    return found
-
-
-def _is_more_than_values(recorder: Recorder, tensor: torch.Tensor) -> bool:
-    """A weight with attributes, as a quantised one has. A guard sees if another takes its place."""
-    is_state = not traced_of(tensor) and recorder.name_of(tensor) is not None
-    return is_state and bool(vars(tensor)) and not recorder.runs_as_it_goes
-
-
 def _record_function(
     recorder: Recorder,
     context: Any,
@@ -82,7 +67,7 @@ def _record_function(
     autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
     blanks, tensors = with_holes(
         args,
-        lambda x: private.has_own_code(x) and not x.requires_grad and _is_more_than_values(recorder, x),
+        lambda x: private.has_own_code(x) and not x.requires_grad and is_more_than_values(recorder, x),
     )
     apply = Application(cls, blanks, kwargs := from_torch(kwargs), wanted, autocast)
     if hides_a_symbol((blanks, kwargs), recorder.name_of):
@@ -96,7 +81,7 @@ def _record_function(
     try:
         if refers_to_the_call((apply.args, kwargs), recorder.name_of, collects=False):
             raise NeedsValues("refers to a tensor that is not among its arguments")
-        forward = partial(_leaving, left, context, forward, args)
+        forward = partial(leaving, left, context, forward, args)
         result = (
             forward() if issubclass(cls, Sealed) else _traced_alone(recorder, forward, [cls, args, kwargs])
         )
@@ -118,16 +103,16 @@ def _record_function(
     node = statement(recorder, "function", call, tuple(tensors))
     info, key = RecordInfo(node), freeze((cls, apply.args, kwargs, wanted, autocast))
     info.grad_enabled, info.tensor_meta = True, tuple(map(metadata_of, outputs))
-    differentiable = _differentiable(result, vars(left).pop("non_differentiable", ()))
+    differentiable = differentiable_results(result, vars(left).pop("non_differentiable", ()))
     dirty = vars(left).pop("dirty_tensors", ())
     marked = [at for at, tensor in enumerate(tensors) if any(tensor is each for each in dirty)]
     info.function = CustomFunction(
         apply, body, {each.name for each in saved}, key, differentiable.values(), marked
     )
     if not issubclass(cls, Sealed):  # Its owner says what its backward pass does.
-        info.pending = _pending(recorder, apply, left, tensors, result, differentiable, inner)
+        info.pending = pending_backward(recorder, apply, left, tensors, result, differentiable, inner)
     if recorder.has_autograd:
-        if _traced_as(cls) is not cls:
+        if traced_as(cls) is not cls:
             raise NeedsValues(f"a call that takes a gradient has the autograd Function {cls.__name__}")
         return _with_history(recorder, node, inner, result)
     for memory in {recorder.locate(tensor)[1] for tensor in tensors}:
@@ -183,80 +168,6 @@ def _with_history(recorder: Recorder, node: fx.Node, inner: Sequence[fx.Node], r
         return tensor
 
     return _with_each(result, output)
-
-
-def _leaving(left: Context, context: Any, forward: Callable[[], Any], args: tuple[Any, ...]) -> Any:
-    """Runs the forward, and gives `left` what it leaves for the backward."""
-    # A context does not tell what this was set to.
-    context.set_materialize_grads = left.set_materialize_grads
-    try:
-        result = forward()
-    finally:
-        del context.set_materialize_grads
-    context.set_materialize_grads(vars(left).get("materialize_grads", True))
-    cls = _traced_as(private.function_of(context))
-    if cls.setup_context is not torch.autograd.Function.setup_context:
-        cls.setup_context(left, args, result)
-        return result
-    vars(left).update(vars(context), saved_tensors=context.to_save or ())
-    left.mark_dirty(*context.dirty_tensors or ())
-    left.mark_non_differentiable(*context.non_differentiable or ())
-    return result
-
-
-def _differentiable(result: Any, excluded: Sequence[torch.Tensor]) -> dict[int, int]:
-    """From the place of each result that gets a gradient, to its number among the tensors."""
-    items, found, count = result if isinstance(result, tuple) else (result,), {}, 0
-    for at, each in enumerate(items):
-        is_inexact = isinstance(each, torch.Tensor) and (each.is_floating_point() or each.is_complex())
-        if is_inexact and not any(each is other for other in excluded):
-            found[at] = count
-        count += len(list(instances(each, torch.Tensor)))
-    return found
-
-
-def _pending(
-    recorder: Recorder,
-    apply: Application,
-    left: Context,
-    tensors: Sequence[torch.Tensor],
-    result: Any,
-    differentiable: dict[int, int],
-    inner: Sequence[fx.Node],
-) -> Pending | None:
-    """What it takes to trace the backward, once the call has been."""
-    wants_zeros, attributes = vars(left).pop("materialize_grads", True), vars(left)
-    holding = {
-        name: each
-        for name, each in attributes.items()
-        if (isinstance(each, torch.Tensor) or recorder.name_of(each) is None)
-        and (any(True for _ in instances(each, torch.Tensor)) or hides_a_symbol(each, recorder.name_of))
-    }
-    others = {name: each for name, each in attributes.items() if name not in holding}
-    items = result if isinstance(result, tuple) else (result,)
-    results = tuple(metadata_of(each) if isinstance(each, torch.Tensor) else None for each in items)
-    inputs = tuple(zip(apply.slots, map(metadata_of, tensors), strict=True))
-    returned = {id(items[at]) for at in differentiable}
-
-    def with_operands(stays: Callable[[torch.Tensor], bool]) -> tuple[BackwardCall, list[ContextTensor]]:
-        blanks, saved = with_holes(holding, stays)
-        call = BackwardCall(_traced_as(apply.cls), apply.wanted, blanks, others, results, inputs, wants_zeros)
-        flags = (each.requires_grad or id(each) in returned for each in saved)
-        nodes = (recorder.node_of(each).name for each in saved)
-        return call, list(map(ContextTensor, nodes, map(metadata_of, saved), flags))
-
-    blanks, saved = with_holes(holding, partial(_is_more_than_values, recorder))
-    if first_obstacle(saved) or first_subclass(saved) or hides_a_symbol(blanks, recorder.name_of):
-        return None
-    is_plain = not (
-        any(NodeInfo(x).grad_enabled or NodeInfo(x).statement or NodeInfo(x).draws for x in inner)
-        or any(any(NodeInfo(recorder.node_of(each)).lazy_bits) for each in saved)
-        or any(traced_of(each) and vars(each) for each in saved)
-    )
-    weights = {id(each) for each in saved if not traced_of(each) and recorder.name_of(each) is not None}
-    shared = with_operands(partial(_is_more_than_values, recorder))
-    own = with_operands(lambda each: id(each) in weights or _is_more_than_values(recorder, each))
-    return Pending(shared, own, weights, differentiable, is_plain)
 
 
 def _traced_alone(recorder: Recorder, forward: Callable[[], Any], roots: Sequence[Any]) -> Any:

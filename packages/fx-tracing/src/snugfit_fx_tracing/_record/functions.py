@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from snugfit.internal.calls import Sealed, with_leaves
 from snugfit.internal.operators import freeze, instances, substitute
 from snugfit.internal.sizes import from_torch, resolved, to_torch
-from snugfit.plugin import TensorMetadata
+from snugfit.plugin import Call, TensorMetadata
 
 
 class _Itself:
@@ -36,6 +37,26 @@ def filled(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
     return substitute(
         to_torch(resolved(value)), (type(...), _Itself), lambda x: next(supply) if x is ... else x.tensor
     )
+
+
+class Boxed(Sealed):
+    """Objects that hold tensors, as a dataclass does. It is a copy, with none of those in it."""
+
+    def __init__(self, call: Call) -> None:
+        self._empty, self.count = (
+            with_leaves(call, lambda _: torch.empty(0, device="meta")),
+            len(call.tensors),
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._empty.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Boxed) and other._empty.key == self._empty.key
+
+    def holding(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        supply = iter(tensors)
+        return with_leaves(self._empty, lambda _: next(supply)).kwargs
 
 
 @dataclass(frozen=True)
@@ -71,6 +92,8 @@ class BackwardCall:
     wanted: tuple[bool, ...]
     attributes: dict[str, Any]
     """Those of the context that hold tensors, with `...` for each."""
+    boxed: Boxed
+    """Those that hold tensors in other than plain containers."""
     others: dict[str, Any]
     """The rest are the very objects, so that a guard sees a change in them."""
     results: tuple[TensorMetadata | None, ...]
@@ -87,7 +110,8 @@ class BackwardCall:
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor | None]:
         context, count = Context(self.wanted), len(tensors) - len(self.present)
-        vars(context).update(self.others, **filled(self.attributes, tensors[:count]))
+        vars(context).update(self.others, **filled(self.attributes, tensors))
+        vars(context).update(self.boxed.holding(tensors[count - self.boxed.count : count]))
         given = dict(zip(self.present, tensors[count:], strict=True))
         for at, value in enumerate(to_torch(self.results)):
             if self.wants_zeros and value is not None and at not in given:
