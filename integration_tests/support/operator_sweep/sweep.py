@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -20,11 +21,7 @@ def sweep(folder, device, threads=1, entries=0):
     processes = 1 if entries else max((os.cpu_count() or 1) // threads, 1)
     crashed = measure(folder / device, names, device, threads, min(processes, 12))
     assert not crashed, f"These brought the measuring process down: {crashed}"
-    paths = sorted((folder / device).iterdir())
-    with ProcessPoolExecutor(len(paths), get_context("spawn")) as pool:
-        return [each for own in pool.map(_compared, paths) for each in own]
-
-
-def _compared(path):
-    """It changes torch's settings, so it gets a process of its own."""
-    return [compare(each) for _, own in batches(path) for each in own]
+    records = [own for path in sorted((folder / device).iterdir()) for _, own in batches(path)]
+    # Comparing changes torch's settings, so even a sample gets a process of its own.
+    with ProcessPoolExecutor(min(processes, 12), get_context("spawn")) as pool:
+        return list(pool.map(compare, chain.from_iterable(records), chunksize=32))

@@ -309,11 +309,9 @@ def test_a_small_batch_does_not_pay_for_the_largest_ones_recomputation():
         )
 
     def loss(x):
-        for layer in model:  # The mean keeps one loop from taking the whole step.
-            x = layer(x - x.mean(0))
-        return x.square().mean()
+        return model(x).square().mean()
 
-    fitted = snugfit.fit(loss, 5 * BUDGET)
+    fitted = snugfit.fit(loss, 3 * BUDGET)
     large = [work(fitted, rows) for rows in (6000, 5500)][-1]
     assert work(loss, 1000) == work(fitted, 1000) < 0.7 * large
     assert "for start" in fitted.plan(torch.randn(1000, 64)).code

@@ -53,7 +53,7 @@ def key_for(program: Program, request: object) -> str:
     versions = [(each.name, each.version) for each in inventory().plugins if each.status == "loaded"]
     machine = Settings.now(), card_of(device) if device.type == "cuda" else None
     if program not in _HASHES:
-        _HASHES[program] = _hash(list(_described(program)), device)
+        _HASHES[program] = _hash([*_described(program), program.takes_gradients], device)
     return _hash([request, machine, torch.__version__, versions, _source_hash(), _HASHES[program]], device)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from snugfit import BudgetError, SnugfitError
-from snugfit.internal.graphs import NEAR_MINIMUM, NodeInfo
+from snugfit.internal.graphs import NEAR_MINIMUM, takes_gradients
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import followed
 from snugfit.internal.text import format_seconds
@@ -45,7 +45,7 @@ def fit_step(
     plain = partial(StepPlans, step, device, budget, fuse, compile)
     forms = [
         partial(StepPlans, each, device, budget, fuse, compile, plain if step.spelled else None)
-        for each in _forms(step, NodeInfo(source.output_node()).takes_gradients)
+        for each in _forms(step)
     ]
     plans, (plan, sized) = _first_that_fits(
         [*forms, *[plain] * bool(step.spelled)], budget, not saves_nothing
@@ -73,11 +73,15 @@ def fit_step(
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
 
 
-def _forms(step: TrainingStep, takes_gradients: bool) -> list[TrainingStep]:
+def _forms(step: TrainingStep) -> list[TrainingStep]:
     """From the fastest. Custom `Function`s are operators in each."""
     if step.spelled is not None:
         step = replace(step, forward=step.spelled.forward, is_linear=step.spelled.is_linear)
-    return [step, replace(step, forward=with_remade_tensors(step.forward))] if takes_gradients else [step]
+    return (
+        [step, replace(step, forward=with_remade_tensors(step.forward))]
+        if takes_gradients(step.forward)
+        else [step]
+    )
 
 
 def _first_that_fits(

@@ -30,8 +30,7 @@ def segmentations(program: Program) -> Iterator[list[Segment]]:
             starts = [NodeInfo(forward[cut].node).origin for cut in cuts]
             yield segments_of(program, starts)
     # A call that takes derivatives reads its first tensors last, so that no cut is narrow.
-    skipping = sum(program.size(each) for part in segments_of(program, starts) for each in part.lasting)
-    if starts and len(forward) <= _MOST_UNCUT and skipping > max(widths) * _LARGE:
+    if program.takes_gradients and starts and len(forward) <= _MOST_UNCUT:
         yield segments_of(program, [])
     # A skip connection, as in a U-Net, is alive across much of the chain, and may be worth making again.
     if len(starts) < 2 * LONGEST_REVISIT:

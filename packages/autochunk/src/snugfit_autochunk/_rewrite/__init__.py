@@ -8,7 +8,7 @@ from pluggy import HookImpl
 from torch import fx
 
 from snugfit.internal.effects import prune
-from snugfit.internal.graphs import Matcher, NodeInfo
+from snugfit.internal.graphs import Matcher, NodeInfo, takes_gradients
 from snugfit.internal.planning import analyse
 from snugfit.internal.plugins import manager
 from snugfit.plugin import GraphFacts, Rewrite
@@ -32,7 +32,7 @@ from snugfit_autochunk._rewrite.tidy import expand_broadcasts, merge_views, put_
 def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Graph, GraphFacts]:
     """A rewritten copy of `source`, with its facts."""
     graph = fx.Graph()
-    graph.output(graph.graph_copy(source, {}))
+    NodeInfo(graph.output(graph.graph_copy(source, {}))).takes_gradients = takes_gradients(source)
     for node in graph.nodes:
         NodeInfo(node).held_until = None
     facts = analyse(graph, device)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.effects import has_effect, is_operator, sibling
-from snugfit.internal.graphs import NodeInfo, if_known
+from snugfit.internal.graphs import NodeInfo, if_known, takes_gradients
 from snugfit.internal.layouts import is_channels_last, is_dense, same_layout
 from snugfit.internal.operators import instances
 from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall, TensorMetadata, axes_of
@@ -55,6 +55,7 @@ class Operation:
 class Program:
     def __init__(self, graph: fx.Graph, facts: GraphFacts) -> None:
         self.graph, self.facts = graph, facts
+        self.takes_gradients = takes_gradients(graph)
         self.written = written_storages(facts)
         self._ids: dict[Hashable, int] = {}
         self._axes: dict[tuple[OpCall | None, bool], Sequence[Axis]] = {}

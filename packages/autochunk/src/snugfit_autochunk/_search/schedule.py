@@ -8,8 +8,8 @@ from snugfit_autochunk._search.program import Operation, Program
 
 LONGEST_LOOP = 64
 """In operations. A transformer layer has about 40."""
-# A loop may be longer where it could start nowhere nearer without leaving much whole, as in a call that takes
-# derivatives: a second one of a three-layer network is 300 operations, with nothing narrow between them.
+# In a call that takes derivatives, a loop may be longer if it could start nowhere nearer without leaving much
+# whole. For other calls that search took up to twice as long, and found the same plans.
 _LONGEST_WITH_NO_REST, _WIDE = 512, 3
 
 
@@ -56,7 +56,8 @@ class Schedule:
     def earliest_start(self, end: int) -> int:
         """Of a loop that ends at this cut."""
         start = max(end - LONGEST_LOOP, 0)
-        if min(self.live[start : end - LONGEST_LOOP // 2], default=0) > _WIDE * self.live[end]:
+        nearer = self.live[start : end - LONGEST_LOOP // 2] if self.program.takes_gradients else ()
+        if min(nearer, default=0) > _WIDE * self.live[end]:
             narrow = (at for at in range(start, -1, -1) if self.live[at] <= _WIDE * self.live[end])
             if end - (further := next(narrow, 0)) <= _LONGEST_WITH_NO_REST:
                 return further

@@ -193,3 +193,7 @@ def node_name(module_path: str, operation: str) -> str:
         kept += 1
     name = "_".join([*parts[-kept:], operation.strip("_")]).lstrip("_")
     return f"layer_{name}" if name[0].isdigit() else name
+
+
+def takes_gradients(graph: fx.Graph) -> bool:
+    return NodeInfo(graph.output_node()).takes_gradients

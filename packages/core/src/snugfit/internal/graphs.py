@@ -13,6 +13,15 @@ from snugfit._graph.emitter import (
 )
 from snugfit._graph.facts import PureCall, Spelled, describe_tensor, new_gradients
 from snugfit._graph.fitted import NEAR_MINIMUM
-from snugfit._graph.nodes import Adjoint, Backward, CustomFunction, NodeInfo, Outcome, node_name, place_of
+from snugfit._graph.nodes import (
+    Adjoint,
+    Backward,
+    CustomFunction,
+    NodeInfo,
+    Outcome,
+    node_name,
+    place_of,
+    takes_gradients,
+)
 from snugfit._graph.patterns import Matcher
 from snugfit._graph.steps import ABSENCES, Absence, give_gradient, give_results

@@ -10,7 +10,15 @@ import torch
 from torch import fx
 
 from snugfit.internal.effects import is_operator, is_random, prune
-from snugfit.internal.graphs import Emitter, NodeInfo, Outcome, aten, give_gradient, give_results
+from snugfit.internal.graphs import (
+    Emitter,
+    NodeInfo,
+    Outcome,
+    aten,
+    give_gradient,
+    give_results,
+    takes_gradients,
+)
 from snugfit.internal.layouts import dense_like, memory_order, same_layout
 from snugfit.internal.operators import COPIES_STORAGE, freeze, infer, instances, substitute
 from snugfit.internal.sizes import in_numbers
@@ -108,7 +116,7 @@ class _Joint:
                         self._hand_over(source)
                 self._hold(holds.pop(at, ()))
         self._hold([*self._losses, *([states] if checkpoints else ())])
-        emit.graph.output(tuple(self._staying))
+        NodeInfo(emit.graph.output(tuple(self._staying))).takes_gradients = takes_gradients(self._forward)
         prune(emit.graph)
         return emit.graph
 

@@ -18,6 +18,7 @@ from snugfit.internal.graphs import (
     aten,
     out_of_place,
     place_of,
+    takes_gradients,
     without_out,
 )
 from snugfit.internal.layouts import dense_like
@@ -303,7 +304,9 @@ class _Purifier:
                     f"an output {place_of(node)} has a hook and shares memory with another tensor"
                 )
         epilogue.graph.output(tuple(map(epilogue.tensor, outputs)))
-        self._emit.graph.output(tuple(epilogue.results))
+        NodeInfo(self._emit.graph.output(tuple(epilogue.results))).takes_gradients = takes_gradients(
+            self._source
+        )
         self._attach_watchers()
         returned = [at for at, node in enumerate(written) if node in sharers]
         returned += range(len(written), len(epilogue.results))
