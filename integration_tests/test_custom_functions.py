@@ -239,3 +239,23 @@ def test_a_result_that_is_marked_as_constant_has_no_gradient():
         return first.mean(), scale.mean()
 
     check(both, [rows()], [net.up.weight])
+
+
+@pytest.mark.gpu
+def test_a_backward_that_sums_half_products_in_float32():
+    class Widening(Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x)
+            return x @ weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            total = grad.new_zeros((64, 64), dtype=torch.float32)
+            return None, torch.addmm(total, ctx.saved_tensors[0].T, grad, out_dtype=torch.float32, out=total)
+
+    x, weight = (torch.randn(rows, 64, device="cuda", dtype=torch.bfloat16) for rows in (1009, 64))
+    loss, weight = (lambda x: Widening.apply(x, weight).float().mean()), weight.requires_grad_()
+    fitted = snugfit.fit(loss, "1GiB", fuse=True)
+    assert fitted.plan(x).verified
+    assert_close(*(torch.autograd.grad(call(x), weight) for call in (fitted, loss)))

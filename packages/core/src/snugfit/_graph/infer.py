@@ -185,11 +185,20 @@ def _embedding(weight: torch.Tensor, indices: torch.Tensor, *args: Any, **kwargs
     return _aten.embedding.default(weight, indices, *args, **kwargs)
 
 
+def _widening_sum(
+    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, **kwargs: Any
+) -> Any:
+    """Torch 2.11 has no meta kernel for `addmm` with an `out_dtype`."""
+    result = _aten.mm.dtype(left, right, dtype).add_(total)
+    return kwargs["out"].copy_(result) if "out" in kwargs else result
+
+
 _aten = torch.ops.aten
 COPIES_STORAGE = operators("slice_scatter.default select_scatter.default diagonal_scatter.default")
 """These copy all of the storage that their first argument lies in."""
 _ON_META: dict[Any, Any] = {op: partial(_scatter_into_copy, op) for op in COPIES_STORAGE}
 _ON_META |= {_aten._grouped_mm.default: _grouped_product, _aten.embedding.default: _embedding}
+_ON_META |= dict.fromkeys((_aten.addmm.dtype, _aten.addmm.dtype_out), _widening_sum)
 _FOLLOWS_FIRST_INPUT = operators(
     "copy_.default copy.default index.Tensor index_put.default index_put_.default"
 )

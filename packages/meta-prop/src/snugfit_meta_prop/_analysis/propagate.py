@@ -174,7 +174,7 @@ class _Propagation:
         returned = instances(function.body.output_node().args, fx.Node)
         storages = [inner.nodes[each].storage for each in returned]
         self._items[node] = [(outer.get(each.target), inner.nodes[each].allocated_bytes) for each in storages]
-        self.unknown += [node] * (bool(inner.unknown) or function.backward is None)
+        self.unknown += [node] if function.backward is None else inner.unknown
         is_uneven = any(each.cost.is_uneven for each in inner.nodes.values())
         cost = Cost(inner.flops, inner.peak_bytes, inner.seconds, inner.doubtful_bytes, is_uneven=is_uneven)
         return NodeFacts(resolved(NodeInfo(node).tensor_meta), None, node, 0, (), cost)

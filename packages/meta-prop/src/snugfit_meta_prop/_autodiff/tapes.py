@@ -75,7 +75,7 @@ class Tapes:
             return _Figures(work, *(sum(map(hardware(self._device).rounded, part)) for part in sizes))
         if call.op in _RECURRENT:
             # On the CPU an LSTM saved twice its forward's temporaries, and its backward took a fifth of that.
-            saved = work.temporary_bytes * _RECURRENT[call.op]
+            saved = work.temporary_bytes * (_RECURRENT[call.op] if self._device.type == "cpu" else 1)
             return _Figures(work, saved, saved // 2 + sum(map(self.size, tensors)))
         # Any temporary may be saved, and have a gradient. Unknown is not zero.
         return _Figures(work, work.temporary_bytes, 2 * work.temporary_bytes + sum(map(self.size, tensors)))

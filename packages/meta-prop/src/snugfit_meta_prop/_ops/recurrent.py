@@ -46,10 +46,23 @@ def _batch_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 @entry(TEMPORARIES, _LAYERS)
 def _recurrent_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """A layer's gates for every step, its input and its steps' outputs, and the weights repacked."""
-    scratch = 32 << 20 if outputs[0].device.type == "cuda" else 1 << 20
-    steps = 24 if call.op is torch.ops.aten.lstm.input and outputs[0].device.type == "cpu" else 8
+    if outputs[0].device.type == "cuda":
+        return [Perhaps(_by_cudnn(call, outputs[0], call["num_layers"], call["train"]))]
+    steps = 24 if call.op is torch.ops.aten.lstm.input else 8
     whole = outputs[0].numel * wide_itemsize(outputs[0])
-    return [Perhaps(steps * whole + 2 * sum(tensor.nbytes for tensor in call.inputs) + scratch)]
+    return [Perhaps(steps * whole + 2 * sum(tensor.nbytes for tensor in call.inputs) + (1 << 20))]
+
+
+def _by_cudnn(call: OpCall, output: TensorMetadata, layers: int, trains: bool) -> int:
+    """If it `trains`, with the backward pass. It bounded each of 1,155 random layers on an H200 (torch 2.11),
+    by a median of 2.4 to 2.8 times."""
+    source, size, state = call["input"], wide_itemsize(output), next(instances(call["hx"], TensorMetadata))
+    positions = math.prod(source.shape[:2])
+    activations = (
+        output.numel * (8 + 8 * layers * trains) + source.numel * (1 + 6 * trains) + 20 * state.numel
+    )
+    weights = 3 * sum(each.nbytes for each in call["params"])
+    return int(activations * size + weights + positions * (1200 + 400 * state.shape[0]) + (72 << 20))
 
 
 @derivative(_LAYERS)
@@ -87,10 +100,13 @@ def _gradients_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 @entry(TEMPORARIES, [RECURRENT_GRADIENTS])
 def _gradients_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """Each layer saves about what one takes as it runs, and its backward pass takes two more."""
+    copied = perhaps(each.nbytes for each in (*call.inputs, *outputs))
+    if outputs[0].device.type == "cuda":
+        return [Perhaps(_by_cudnn(call, call["cotangents"][0], call["layers"], True)), *copied]
     op = getattr(torch.ops.aten, call["kind"]).input
     forward = OpCall(op, (call["input"], call["hx"], call["params"]))
     (one,) = _recurrent_temporaries(forward, call["cotangents"])
-    return [Perhaps(one * (call["layers"] + 2)), *perhaps(each.nbytes for each in (*call.inputs, *outputs))]
+    return [Perhaps(one * (call["layers"] + 2)), *copied]
 
 
 @entry(FLOPS, [RECURRENT_GRADIENTS])
