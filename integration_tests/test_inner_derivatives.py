@@ -233,3 +233,22 @@ def test_create_graph_on_a_fitted_result(name, device):
         assert_close(found, expected)
         # The loss and its own small tensors are the caller's.
         assert peak <= plain // 6 + 8 * x.nbytes
+
+
+def test_create_graph_on_a_result_of_a_plan_for_many_sizes():
+    net = mlp()
+
+    def model(x):
+        scores = net(x).repeat(1, 4)
+        scores.view(-1).unfold(0, 2, 4).mul_(len(x) / 1000)
+        return scores
+
+    def penalty(call, x):
+        slope = grad(call(x).sin().sum(), x, create_graph=True)[0]
+        return grad(slope.square().mean(), net[0].weight)
+
+    fitted = snugfit.fit(model, "6MiB")
+    for count in (2001, 1900, 1777):
+        x = points(count=count).requires_grad_()
+        assert_close(penalty(fitted, x), penalty(model, x))
+    assert "range of sizes" in str(fitted.plan(x))

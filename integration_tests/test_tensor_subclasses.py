@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import init_device_mesh, parallel
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
@@ -147,3 +149,26 @@ def test_a_wrapper_of_indices_comes_in_and_goes_out(trains, asked):
         assert type(flipped) is Index and flipped.shape == edges.shape and same is edges
         assert peak <= 3 << 20
     assert len(asked.fits) == 2
+
+
+def test_a_nested_tensor_is_right_and_named():
+    net = mlp()
+    x = torch.nested.nested_tensor([torch.randn(count, 4).double() for count in (5, 9)], layout=torch.jagged)
+    with torch.no_grad(), pytest.warns(UserWarning, match="NestedTensor, a tensor subclass"):
+        assert_close(snugfit.fit(net, "min")(x).values(), net(x).values())
+
+
+def test_a_model_that_torch_has_sharded_trains_in_parts():
+    """A DTensor has slots, and comes out of a custom Function."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        net, styles = mlp(), {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(net, init_device_mesh("cpu", (1,)), styles)
+        x = torch.randn(101, 4, dtype=torch.float64, requires_grad=True)
+        with pytest.warns(UserWarning, match="unverified"):
+            found = measured(snugfit.fit(net, "min"), [x], [x, net[0].bias])[0]
+        expected = measured(net, [x], [x, net[0].bias])[0]
+        assert_close((found[0], found[1][0]), (expected[0], expected[1][0]))
+        assert_close(found[1][1].to_local(), expected[1][1].to_local())
+    finally:
+        dist.destroy_process_group()

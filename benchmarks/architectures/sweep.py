@@ -19,8 +19,9 @@ from benchmarks.architectures.zoo import ZOO
 
 import snugfit
 
-# Of a result's norm. A gradient through a deep network's ReLUs and norms moves by more in float32.
-TOLERANCES = {False: 1e-4, True: 1e-2}
+# Of a result's norm. In float32, rounding flips a deep network's ReLUs and maxima, which moves its gradients.
+# So a step that is further off than this is taken again in float64, where that hardly ever happens.
+TOLERANCES, IN_FLOAT64 = {False: 1e-4, True: 1e-2}, 1e-7
 FAULTS = ("wrong", "over budget", "crashed")
 
 
@@ -42,7 +43,8 @@ def error_of(found, expected):
     return max(((a - b).norm() / (b.norm() + floor)).nan_to_num(1).item() for a, b in pairs)
 
 
-def outcome(name, trains):
+def outcome(name, trains, dtype=torch.float32):
+    torch.set_default_dtype(dtype)
     torch.manual_seed(0)
     model, forward = ZOO[name]()
     model.train(trains)
@@ -51,11 +53,14 @@ def outcome(name, trains):
     call = (lambda: forward().sin().mean()) if trains else forward
     measured(call, model, trains)  # It may fill caches.
     expected, plain = measured(call, model, trains)
-    fitted = snugfit.fit(call, plain // 2)
+    fitted, is_narrow = snugfit.fit(call, plain // 2), dtype is torch.float32
     try:
         for _ in range(2):
             found, peak = measured(fitted, model, trains)
-            if (error := error_of(found, expected)) > TOLERANCES[trains]:
+            if (error := error_of(found, expected)) > (TOLERANCES[trains] if is_narrow else IN_FLOAT64):
+                if trains and is_narrow:
+                    verdict, detail = outcome(name, trains, torch.float64)
+                    return verdict, f"in float64 {detail}"
                 return "wrong", f"by {error:.1e}"
             if peak > plain // 2:
                 return "over budget", f"{peak / plain:.2f} of the plain peak"

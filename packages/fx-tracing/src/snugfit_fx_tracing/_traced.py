@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import ThreadPatch
+from snugfit.internal.calls import ThreadPatch, dispatches_itself, objects
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import substitute
 from snugfit.internal.sizes import to_torch
@@ -76,10 +76,28 @@ def traced_of(value: object) -> Traced | None:
 
 
 def without_data(traced: Traced, requires_grad: bool) -> torch.Tensor:
-    tensor = private.without_data(_Escaped, to_torch(traced.metadata), requires_grad)
+    tensor = _noted(private.without_data(_Escaped, to_torch(traced.metadata), requires_grad), traced)
+    tensor.__class__ = torch.Tensor
+    return tensor
+
+
+def standing_for(real: torch.Tensor) -> torch.Tensor:
+    """Another tensor with that value and class, and no history."""
+    traced, slots = Traced(None, TensorMetadata.of(real), None, real), objects.slots_of(type(real))
+    if slots and dispatches_itself(type(real)):  # Python would not let it take that class later.
+        tensor = _noted(private.without_data(type(real), traced.metadata, False), traced)
+        for name in filter(partial(hasattr, real), slots):
+            setattr(tensor, name, getattr(real, name))
+    else:
+        tensor = without_data(traced, False)
+    if private.has_own_code(real):
+        tensor.__class__, tensor.__dict__ = type(real), vars(real)
+    return tensor
+
+
+def _noted(tensor: torch.Tensor, traced: Traced) -> torch.Tensor:
     traced._tensor = weakref.ref(tensor, partial(_TRACED.pop, id(tensor)))
     _TRACED[id(tensor)] = traced
-    tensor.__class__ = torch.Tensor  # type: ignore[assignment]
     return tensor
 
 
@@ -131,7 +149,8 @@ def drop_disguises(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if type(tensor) is not _Escaped and (traced := traced_of(tensor)):
             traced.cls = type(tensor)
-        tensor.__class__ = _Escaped
+        if not objects.slots_of(type(tensor)):
+            tensor.__class__ = _Escaped
 
 
 def become(tensor: torch.Tensor, real: torch.Tensor) -> None:

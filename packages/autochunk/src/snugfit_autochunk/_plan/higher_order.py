@@ -14,7 +14,7 @@ from torch import Tensor, fx
 import snugfit
 from snugfit import BudgetError, SnugfitError
 from snugfit.internal.calls import Sealed
-from snugfit.internal.sizes import current_values, with_numbers, with_values
+from snugfit.internal.sizes import current_values, with_numbers
 from snugfit.internal.text import format_size
 from snugfit.plugin import TrainingStep
 from snugfit_autochunk._plan.step_plans import StepPlans
@@ -63,7 +63,7 @@ class HigherOrder:
         fitted, held = self._fitted(tuple(given), goals, repr(current_values())), self._plans.result_bytes()
         args = list(inputs), list(given.values())
         try:
-            with with_values(None), torch.autocast(self._step.eager.device.type, enabled=False):
+            with torch.autocast(self._step.eager.device.type, enabled=False):
                 plans = self._plans
                 if plans.splits_dropout or (plans.is_random and "keyed_mask" in fitted.plan(*args).code):
                     raise SnugfitError(_SPLIT_DROPOUT)

@@ -32,7 +32,7 @@ from snugfit_fx_tracing._record.statements import named, real_autograd, statemen
 from snugfit_fx_tracing._record.tensors import first_obstacle, first_subclass, metadata_of
 from snugfit_fx_tracing._references import hides_a_symbol, refers_to_the_call
 from snugfit_fx_tracing._replay.effects import Undo
-from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises
+from snugfit_fx_tracing._traced import NeedsValues, Storage, Untraceable, drop_disguises, standing_for
 
 
 def begin_function(recorder: Recorder, undo: ExitStack, original: Any, context: Any) -> None:
@@ -234,11 +234,9 @@ def _run_at_once(recorder: Recorder, apply: Application, tensors: Sequence[torch
             return apply(*real)
 
     def wrapped(real: torch.Tensor) -> torch.Tensor:
-        node, memory = recorder.locate(real)
-        tensor = recorder.wrap(node, NodeInfo(node).tensor_meta, memory, requires_grad=False)
-        recorder.record_of(tensor).settle(real)
-        if private.has_own_code(real):
-            tensor.__class__, tensor.__dict__ = type(real), vars(real)
+        with private.without_torch_function():
+            tensor = standing_for(real)
+        recorder.alive[id(tensor)] = tensor
         return tensor
 
     result = recorder.interrupt(f"the autograd Function {apply.cls.__name__} {reason}", run, tensors, {})

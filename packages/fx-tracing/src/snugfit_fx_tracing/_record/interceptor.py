@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from snugfit.internal.calls import ThreadPatch, dispatches_itself
+from snugfit.internal.calls import ThreadPatch, dispatches_itself, objects
 from snugfit.internal.operators import instances, substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record import autograd as _autograd
@@ -195,6 +195,7 @@ def catching_conversions(recorder: Recorder) -> Iterator[None]:
             return original(*args, **kwargs)
         cls, *tensors = *instances((args, kwargs), type), *instances((args, kwargs), torch.Tensor)
         is_alias = len(args) == 2 and args[1] is cls and not issubclass(cls, torch.nn.Parameter)
+        is_alias = is_alias and not objects.slots_of(cls)
         if not is_alias or recorder.runs_as_it_goes or dispatches_itself(cls) or first_obstacle(tensors):
             return recorder.interrupt(f"a tensor is made a {cls.__name__}", original, args, kwargs)
         with private.without_torch_function():

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from snugfit import SnugfitError
 from snugfit.internal.calls import dispatches_itself, is_traceable
 from snugfit.internal.effects import written_arguments
 from snugfit.internal.operators import freeze, instances
@@ -21,7 +22,6 @@ from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record.functions import filled, with_holes
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.tensors import not_fitted
-from snugfit_fx_tracing._traced import NeedsValues
 
 _WRITES = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|div|truediv|pow))__")
 _IS_DIFFERENTIATED: ContextVar[bool] = ContextVar("is_differentiated", default=False)
@@ -30,7 +30,9 @@ _IS_DIFFERENTIATED: ContextVar[bool] = ContextVar("is_differentiated", default=F
 def why_not_traced(recorder: Recorder, subclasses: Sequence[torch.Tensor]) -> str | None:
     for each in subclasses:
         learns_inside = dispatches_itself(type(each)) and _requires_grad(each)
-        if recorder.runs_as_it_goes or learns_inside or not is_traceable(type(each)):
+        with private.without_torch_function():
+            is_strided = each.layout is torch.strided
+        if recorder.runs_as_it_goes or learns_inside or not (is_strided and is_traceable(type(each))):
             return not_fitted(each)
     return None
 
@@ -126,7 +128,7 @@ def unwrapped(recorder: Recorder, op: Any, classes: Sequence[Any], args: Any, kw
         return recorder.interrupt(not_fitted(wrapper), op, args, kwargs)
     try:
         return recorder.mode.by_subclass(op, classes, args, kwargs)
-    except Exception as error:
-        if private.is_about_missing_data(error):
-            raise NeedsValues(not_fitted(wrapper)) from None
+    except SnugfitError:
         raise
+    except Exception:  # It may need real data. If it fails on that too, the caller gets its error.
+        return recorder.interrupt(not_fitted(wrapper), op, args, kwargs)
