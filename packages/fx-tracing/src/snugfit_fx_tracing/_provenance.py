@@ -88,7 +88,7 @@ def source_line() -> str | None:
         filename = frame.f_code.co_filename
         if not _is_plumbing(filename):
             return f"{filename}:{frame.f_lineno}"
-        if fallback is None and frame.f_code.co_name == "forward":
+        if fallback is None and frame.f_code.co_name == "forward" and not filename.startswith(_OURS):
             fallback = f"{filename}:{frame.f_lineno}"
         frame = frame.f_back
     return fallback
