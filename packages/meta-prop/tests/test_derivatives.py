@@ -177,7 +177,7 @@ def test_a_derivative_matches_autograd(name, dtype, device):
 
 def test_every_entry_has_a_case():
     own = DERIVATIVES.keys() - filed(
-        DERIVATIVES, *NORMS, *WINDOWS, "fourier"
+        DERIVATIVES, *NORMS, *WINDOWS, "fourier", "scans", "recurrent"
     )  # Those have test files of their own.
     assert own <= set(map(operator_of, NAMES))
 

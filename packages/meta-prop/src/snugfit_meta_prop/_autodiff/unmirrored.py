@@ -68,7 +68,7 @@ def more_bytes(call: OpCall) -> int:
 
 @entry(
     BEYOND_TRACED,
-    "prod.dim_int cumprod scatter_reduce.two max_pool1d max_unpool2d embedding_bag native_group_norm",
+    "prod.dim_int scatter_reduce.two max_pool1d max_unpool2d embedding_bag native_group_norm",
 )
 @entry(
     BEYOND_TRACED, "angle ceil floor round trunc sign sgn fill.Scalar linalg_matrix_power native_layer_norm"
@@ -85,3 +85,14 @@ def _slow_path(call: OpCall, largest: TensorMetadata) -> int:
     if source.device.type != "cuda" or is_contiguous(source) or is_dense_channels_last(source):
         return 0
     return largest.nbytes
+
+
+@entry(BEYOND_TRACED, "linear.default")
+def _of_one_row(call: OpCall, largest: TensorMetadata) -> int:
+    """cuBLAS copies a vector that is one number expanded, as the input or its cotangent may be."""
+    source, weight = call.inputs[:2]
+    return (
+        sum(weight.shape) * source.dtype.itemsize + 1024
+        if source.ndim == 1 and source.device.type == "cuda"
+        else 0
+    )

@@ -12,7 +12,8 @@ from snugfit.plugin import Along, Axis, OpCall, Part, Reduction, TensorMetadata
 from snugfit_meta_prop._ops.reductions import MOST_BLOCKS, extreme_value
 from snugfit_meta_prop._ops.softmax import along_one_dim
 from snugfit_meta_prop._tables.axes import rule
-from snugfit_meta_prop._tables.costs import TEMPORARIES, Guess, Outputs, copies, perhaps
+from snugfit_meta_prop._tables.costs import BEYOND_TRACED, TEMPORARIES, Guess, Outputs, copies, perhaps
+from snugfit_meta_prop._tables.derivatives import Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import entry
 
 aten = torch.ops.aten
@@ -92,3 +93,40 @@ def _search_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """Both sides become contiguous, and of one dtype."""
     is_mixed = len({each.dtype for each in call.inputs[:2]}) > 1
     return [*copies(call.inputs), *perhaps(8 * each.numel for each in call.inputs[:2]) * is_mixed, 512]
+
+
+@entry(TEMPORARIES, "histc.default")
+def _histogram_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
+    """CUDA's finds the smallest and the largest value first."""
+    return perhaps([8, 8]) if outputs[0].device.type == "cuda" else None
+
+
+@derivative("cumprod.default")
+def _running_product(site: Site) -> Linearised | None:
+    """For tensors with no data, torch 2.11 gives a formula with operators for each index of the dimension."""
+    emit, value, (source,), dim = site.emit, site.call.inputs[0], site.inputs, site.call["dim"]
+    if not (value.dtype.is_floating_point and value.ndim) or site.call["dtype"] not in (None, value.dtype):
+        return None
+
+    def pull_back(cotangents: Gradients) -> Gradients:
+        # With the first zero as 1, the products from there on are that zero's derivatives.
+        is_zero = emit(aten.eq.Scalar, source, 0)
+        zeros_so_far = emit(aten.cumsum.default, is_zero, dim, dtype=torch.int32)
+        is_first = emit(aten.logical_and.default, is_zero, emit(aten.eq.Scalar, zeros_so_far, 1))
+        products = emit(aten.cumprod.default, emit(aten.masked_fill.Scalar, source, is_first, 1), dim)
+        terms, is_past = emit(aten.mul.Tensor, products, cotangents[0]), emit(aten.gt.Scalar, zeros_so_far, 0)
+        before = from_the_end(emit(aten.masked_fill.Scalar, terms, is_past, 0))
+        before = emit(aten.masked_fill.Scalar, emit(aten.div.Tensor, before, source), is_past, 0)
+        return [emit(aten.where.self, is_first, from_the_end(terms), before)]
+
+    def from_the_end(terms: Any) -> Any:
+        sums = emit(aten.cumsum.default, emit(aten.flip.default, terms, [dim]), dim)
+        return emit(aten.flip.default, sums, [dim])
+
+    return Linearised(site.forward(), pull_back)
+
+
+@entry(BEYOND_TRACED, "cumprod.default linalg_vander.default")
+def _with_zeros(call: OpCall, largest: TensorMetadata) -> int:
+    """Where there is a zero, torch 2.11 took 8.2 times its float32 input more than where there is none."""
+    return 10 * largest.numel * max(largest.dtype.itemsize, 4)

@@ -71,7 +71,7 @@ _NO_WORKSPACE = _by_device(
     cpu="cumsum_.default cumprod_.default cummax cummin logcumsumexp "
     "mode trace randperm _adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d_backward "
     "_ctc_loss _pdist_backward hash_tensor _linalg_check_errors",
-    cuda="tril triu tril_.default triu_.default channel_shuffle histc pixel_shuffle pixel_unshuffle "
+    cuda="tril triu tril_.default triu_.default channel_shuffle pixel_shuffle pixel_unshuffle "
     "replication_pad2d_backward replication_pad3d replication_pad3d_backward squeeze_copy t_copy "
     "transpose_copy narrow_copy addr addr_.default floor_divide_.Tensor index_reduce "
     "index_reduce_.default fractional_max_pool2d fractional_max_pool3d grid_sampler_2d_backward "
