@@ -5,6 +5,7 @@ import torch
 
 from derivative_checks import NORMS, WINDOWS, filed, is_for_gradients
 from snugfit.plugin import check_axis_rules
+from snugfit_kernels.internal import ATTENTION_GRADIENTS, RECURRENT_GRADIENTS
 from snugfit_meta_prop._tables.axes import RULES
 from snugfit_meta_prop._tables.operators import CPU_FLASH, CPU_FLASH_BACKWARD
 
@@ -32,6 +33,12 @@ def flash(heads, mask, is_causal, forward_axes, backward_axes):
         case(CPU_FLASH, forward_axes, *operands, 0.0, is_causal, attn_mask=mask),
         case(CPU_FLASH_BACKWARD, backward_axes, *backward, attn_mask=mask),
     ]
+
+
+def gru(of_weights):
+    weights = [r(12, 6), r(12, 4), r(12), r(12)]
+    operands = r(7, 5, 6), [r(1, 5, 4)], weights, [r(7, 5, 4), r(1, 5, 4)]
+    return case(RECURRENT_GRADIENTS, 1, *operands, of_weights, "gru", True, 1, False)
 
 
 # The second field is how many axes the rule must find.
@@ -69,6 +76,9 @@ CASES = [
     *flash(6, r(7, 9), False, 3, 2),
     *flash(2, r(1, 6, 1, 9), False, 3, 1),
     *flash(6, None, True, 2, 2),
+    case(ATTENTION_GRADIENTS, 2, *r(2, 3, 2, 2, 7, 4), *r(2, 3, 2, 7, 4), True, None),
+    gru(of_weights=False),
+    gru(of_weights=True),
 ]
 
 

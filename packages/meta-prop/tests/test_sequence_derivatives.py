@@ -39,13 +39,13 @@ def test_a_long_dimension_takes_few_operators_and_the_estimate_covers_zeros():
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, partial(nn.RNN, nonlinearity="relu", bias=False)])
 def test_a_recurrent_layers_pieces_give_every_gradient(kind):
     layer = kind(3, 16, 2).double()
-    x, first = (torch.randn(size, 401, width).double().requires_grad_() for size, width in ((9, 3), (2, 16)))
+    x, first = (torch.randn(size, 2003, width).double().requires_grad_() for size, width in ((9, 3), (2, 16)))
     leaves = [x, first, *layer.parameters()]
 
     def loss(x):
         outputs, last = layer(x, (first, first.cos()) if kind is nn.LSTM else first)
         return outputs.sin().sum() + last[-1].square().sum()
 
-    fitted = snugfit.fit(loss, "min")
+    fitted = snugfit.fit(loss, snugfit.estimate(loss, (x,)).peak_bytes // 2)
     assert "recurrent_gradients" in fitted.plan(x).code
     assert_close(torch.autograd.grad(fitted(x), leaves), torch.autograd.grad(loss(x), leaves))
