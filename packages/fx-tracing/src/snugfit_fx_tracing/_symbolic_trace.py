@@ -10,12 +10,11 @@ from torch import fx
 from snugfit import SnugfitError
 from snugfit.internal.calls import with_leaves
 from snugfit.internal.devices import CPU
-from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.graphs import NodeInfo, named
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._capture import RecordedCall
 from snugfit_fx_tracing._record.questions import same_answer
-from snugfit_fx_tracing._record.statements import named
 
 
 def symbolic_trace(model: Callable[..., Any], meta_args: Mapping[str, Any] | None = None) -> fx.GraphModule:

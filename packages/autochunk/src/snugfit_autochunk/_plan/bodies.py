@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from snugfit import BudgetError
-from snugfit.internal.graphs import NodeInfo, Outcome
+from snugfit.internal.graphs import NodeInfo, Outcome, named
 from snugfit.plugin import Cost, FittedGraph, GraphFacts
 
 Fit = Callable[[fx.Graph, int | None], FittedGraph]
@@ -45,7 +45,7 @@ def fit_with_bodies(source: fx.Graph, facts: GraphFacts, budget: int | None, fit
     costs = {body: Cost(0, each.peak_bytes, each.seconds) for body, each in plans.items()}
     names = {body: f"body_{at}" for at, body in enumerate(plans)}
     whole = fit(
-        with_costs(source, costs, {x: _named(plans[x].module.forward, names[x]) for x in plans}), budget
+        with_costs(source, costs, {x: named(plans[x].module.forward, names[x]) for x in plans}), budget
     )
     listings = (plans[x].module.code.replace("def forward(self, ", f"def {names[x]}(", 1) for x in plans)
     return replace(
@@ -73,11 +73,3 @@ def with_costs(source: fx.Graph, costs: Mapping[fx.Graph, Cost], targets: Mappin
 
 def _constant(outcome: Outcome, values: Any) -> Outcome:
     return outcome
-
-
-def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def target(*tensors: Any) -> Any:
-        return function(*tensors)
-
-    target.__name__ = target.__qualname__ = name
-    return target

@@ -197,3 +197,13 @@ def node_name(module_path: str, operation: str) -> str:
 
 def takes_gradients(graph: fx.Graph) -> bool:
     return NodeInfo(graph.output_node()).takes_gradients
+
+
+def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """fx calls a node's target by its name, and cannot spell a class or a closure among its arguments."""
+
+    def target(*args: Any) -> Any:
+        return function(*args)
+
+    target.__name__ = target.__qualname__ = name
+    return target

@@ -19,6 +19,7 @@ from snugfit._graph.nodes import (
     CustomFunction,
     NodeInfo,
     Outcome,
+    named,
     node_name,
     place_of,
     takes_gradients,

@@ -14,13 +14,13 @@ from torch.utils.hooks import BackwardHook
 
 from snugfit.internal.calls import ACTIVITY, Sealed
 from snugfit.internal.effects import is_differentiable
-from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.graphs import NodeInfo, named
 from snugfit.internal.operators import substitute
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._record.checkpoints import tracing_checkpoints
 from snugfit_fx_tracing._record.function_nodes import begin_function
 from snugfit_fx_tracing._record.recorder import Recorder
-from snugfit_fx_tracing._record.statements import INPUT_HOOKS, OUTPUT_HOOKS, named, statement
+from snugfit_fx_tracing._record.statements import INPUT_HOOKS, OUTPUT_HOOKS, statement
 from snugfit_fx_tracing._record.tensors import metadata_of
 from snugfit_fx_tracing._references import hides_a_symbol, refers_to_the_call
 

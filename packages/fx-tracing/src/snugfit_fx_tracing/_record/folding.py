@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.calls import Fetched
-from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.graphs import NodeInfo, named
 from snugfit.internal.layouts import is_dense
 from snugfit.internal.operators import instances
 from snugfit.internal.planning import contents_of
@@ -29,7 +29,6 @@ from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.questions import question_about
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.spans import extract, since
-from snugfit_fx_tracing._record.statements import named
 from snugfit_fx_tracing._record.tensors import first_subclass, metadata_of
 from snugfit_fx_tracing._traced import Storage, Untraceable
 

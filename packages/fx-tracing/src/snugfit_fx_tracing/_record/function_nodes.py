@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.calls import MODULE_CALLS, Sealed, ThreadPatch
-from snugfit.internal.graphs import CustomFunction, NodeInfo
+from snugfit.internal.graphs import CustomFunction, NodeInfo, named
 from snugfit.internal.operators import freeze, instances, substitute
 from snugfit.internal.sizes import from_torch
 from snugfit_fx_tracing import _torch_private as private
@@ -28,7 +28,7 @@ from snugfit_fx_tracing._record.launches import noting_launches
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._record.spans import extract, since
-from snugfit_fx_tracing._record.statements import named, real_autograd, statement
+from snugfit_fx_tracing._record.statements import real_autograd, statement
 from snugfit_fx_tracing._record.tensors import first_obstacle, first_subclass, metadata_of
 from snugfit_fx_tracing._references import hides_a_symbol, refers_to_the_call
 from snugfit_fx_tracing._replay.effects import Undo

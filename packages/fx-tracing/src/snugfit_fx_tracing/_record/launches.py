@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from snugfit.internal.calls import ThreadPatch
-from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.graphs import NodeInfo, named
 from snugfit.internal.operators import instances
 from snugfit_fx_tracing._guards.frames import unwatched
 from snugfit_fx_tracing._record.recorder import Recorder
-from snugfit_fx_tracing._record.statements import named, statement
+from snugfit_fx_tracing._record.statements import statement
 
 _LOADS = ("load", "load_tensor_descriptor")
 

@@ -1,6 +1,6 @@
 """Nodes that tell autograd something, and the way back to the real autograd."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,16 +26,6 @@ def real_autograd() -> Iterator[None]:
         real_checkpoints(),
     ):
         yield
-
-
-def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """fx calls a node's target by its name, and cannot spell a class or a closure among its arguments."""
-
-    def target(*args: Any) -> Any:
-        return function(*args)
-
-    target.__name__ = target.__qualname__ = name
-    return target
 
 
 def statement(recorder: Recorder, kind: Any, target: Any, args: tuple[Any, ...]) -> fx.Node:

@@ -1,6 +1,6 @@
 """A whole training step: the forward pass, what it saves, and the backward pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ def step_of(
         NodeInfo(node).needs_gradient = True
     results: Any = pure.graph.output_node().args[0]
     differentiable = [at for at, node in enumerate(results) if node in tracked]
-    spent = _descendants([node for node in pure.graph.nodes if NodeInfo(node).is_spent], tracked)
+    freed = [node for node in pure.graph.nodes if NodeInfo(node).is_spent]
+    spent = _reached(freed, tracked, lambda node: node.users)
     returned = [at for at in differentiable if at in pure.returned and results[at] not in spent]
     scalars = [results[at] for at in returned if NodeInfo(results[at]).tensor_meta.numel == 1]
     before_scalars = _ancestors(scalars, tracked)
@@ -124,19 +125,16 @@ def _is_only(result: fx.Node, scalars: Sequence[fx.Node], tracked: set[fx.Node])
 
 def _ancestors(nodes: Sequence[fx.Node], tracked: set[fx.Node]) -> set[fx.Node]:
     """Those that a gradient of `nodes` would reach."""
-    found: set[fx.Node] = set()
-    waiting = [source for node in nodes for source in node.all_input_nodes]
-    while waiting:
-        if (node := waiting.pop()) in tracked and node not in found:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return found
+    sources = [source for node in nodes for source in node.all_input_nodes]
+    return _reached(sources, tracked, lambda node: node.all_input_nodes)
 
 
-def _descendants(nodes: Sequence[fx.Node], tracked: set[fx.Node]) -> set[fx.Node]:
+def _reached(
+    nodes: Sequence[fx.Node], tracked: set[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]
+) -> set[fx.Node]:
     found, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) in tracked and node not in found:
             found.add(node)
-            waiting += node.users
+            waiting += neighbours(node)
     return found
