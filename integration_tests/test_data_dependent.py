@@ -128,6 +128,58 @@ def test_a_selection_stays_in_a_verified_plan(name, trains, device, in_parts):
     assert not in_parts
 
 
+def in_windows(y, x):
+    """Python takes sizes from selections, as vision-language models do, but no data goes into them."""
+    places = F.pad(torch.arange(4001, device=y.device).view(1, -1), (0, 95), value=-1).view(4, -1).T.flatten()
+    ends = torch.tensor([0, 1000, 1000, 4001], device=y.device).unique_consecutive()
+    return torch.cat([each - each.mean(0) for each in y[places[places >= 0]].split(ends.diff().tolist())])
+
+
+def written_first(y, x):
+    kept = torch.zeros(4001, dtype=torch.bool, device=y.device)
+    kept[:] = x[:, 0] > 0
+    return y[kept]
+
+
+CONSTANT_SELECTIONS = {
+    "windows": in_windows,
+    "one row": lambda y, x: y * y[:3][torch.tensor([False, True, False], device=y.device)],
+    "no row": lambda y, x: y + y[:2][torch.zeros(2, dtype=torch.bool, device=y.device)].sum(),
+    "nonzero": lambda y, x: y[torch.arange(4001, device=y.device).remainder(3).nonzero()[:, 0]],
+    "repeats": lambda y, x: y[:2].repeat_interleave(torch.tensor([1500, 2501], device=y.device), 0) * y,
+    "a constant that data is written into": written_first,
+}
+
+
+@pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning")
+@pytest.mark.parametrize("name", CONSTANT_SELECTIONS)
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_selection_by_constants_is_verified_from_the_first_call(name, trains, device, in_parts):
+    model = Around(CONSTANT_SELECTIONS[name]).to(device)
+    function = (lambda x: model(x).square().mean()) if trains else model
+    budget = BUDGET * (1 + trains) if device == "cpu" else int(BUDGET * (4 if trains else 1.5))
+    fitted = snugfit.fit(function, budget)
+    with torch.set_grad_enabled(trains):
+        for x in torch.randn(2, 4001, 32, device=device):
+            expected, _ = outcome(function, model, x, device)
+            found, peak = outcome(fitted, model, x, device)
+            assert_close(found, expected, atol=1e-4, rtol=1e-4)
+            assert peak <= budget
+    assert not in_parts
+
+
+@torch.no_grad()
+def test_a_selection_by_position_has_one_plan_for_every_size(asked, in_parts):
+    model = Around(lambda y, x: y[torch.arange(len(y)) % 3 > 0])
+    fitted = snugfit.fit(model, BUDGET)
+    for rows in (4001, 3900, 3807, 3950, 3700):
+        x = torch.randn(rows, 32)
+        with snugfit.watch(BUDGET):
+            found = fitted(x)
+        assert_close(found, model(x), atol=1e-4, rtol=1e-4)
+    assert (asked.captures, in_parts) == (2, [])
+
+
 @pytest.mark.filterwarnings("ignore:The budget is unverified")
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_selection_of_one_row_or_none_starts_again_with_the_same_random_numbers(trains, in_parts):

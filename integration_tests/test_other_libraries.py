@@ -121,8 +121,7 @@ def qwen_vl():
 def test_lora_on_a_vision_language_model(make, trains):
     model, tokens, images = make()
     model = adapted(model, target_modules="all-linear").train(trains)
-    doubts = check(lambda: model(input_ids=tokens, labels=tokens, **images).loss, model, trains, THIRD)
-    assert not doubts or (make is qwen_vl and "depends on data" in doubts)  # Its windows do.
+    assert not check(lambda: model(input_ids=tokens, labels=tokens, **images).loss, model, trains, THIRD)
 
 
 @slow

@@ -198,6 +198,7 @@ def _orderings():
     yield call("isin.Tensor_Tensor", indices(900, 90000), indices(900, 5000))
     yield call("randperm", 100_000, device=torch.device("cpu"))
     yield call("repeat_interleave.Tensor", Operand(torch.tensor([2]), (40_000,)), output_size=80_000)
+    yield call("repeat_interleave.Tensor", Operand(torch.tensor([2]).int(), (40_000,)), output_size=80_000)
 
 
 def _spectra():

@@ -109,7 +109,7 @@ class RecordedCall:
         outputs = self._trace(call, state, recorder, folder, hidden or {}, sizes)
         self._folded = folder is not None and folder.has_folded
         self.depends_on_data, self.answers = recorder.depends_on_data, (guesses or recorder).answers
-        recorder.guesses = None
+        self._fixed_selections, recorder.guesses = recorder.fixed_selections, None
         self._settle_escapes(recorder, call)
         if self._start_again is not None:
             raise self._start_again
@@ -293,7 +293,7 @@ class RecordedCall:
         The places of those that had better be guards after all are added to `exact`.
         """
         symbols, guesses = followed(), None
-        if symbols and (self.gap or self.reads_other_numbers(answers, exact)):
+        if symbols and (self.gap or self._fixed_selections or self.reads_other_numbers(answers, exact)):
             guesses = Guesses(symbols, answers, exact)
         found = self._with_symbols(call, sizes, guesses)
         if symbols and guesses and isinstance(found, str):
@@ -319,7 +319,8 @@ class RecordedCall:
             return (
                 "its trace cannot be replayed, as it changes a library's state or keeps a size out of reach"
             )
-        place = None if self.gap else first_difference(self.graph, other.graph)
+        is_comparable = self.gap is None and other._fixed_selections == self._fixed_selections
+        place = first_difference(self.graph, other.graph) if is_comparable else None
         return other if place is None else f"the model tells a symbol from an integer {place}"
 
     def in_numbers(self) -> RecordedCall:

@@ -32,7 +32,7 @@ from snugfit_fx_tracing._record.canonical import CANONICAL, WHOLE_UNDER_AUTOCAST
 from snugfit_fx_tracing._record.guesses import WITH_ERROR_CODES, Guesses
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.questions import Question
-from snugfit_fx_tracing._record.selections import DEPEND_ON_DATA
+from snugfit_fx_tracing._record.selections import COUNTED, DEPEND_ON_DATA, Selections
 from snugfit_fx_tracing._record.tensors import gradient_state, metadata_of
 from snugfit_fx_tracing._record.views import history, lazy_bits_of
 from snugfit_fx_tracing._traced import (
@@ -74,6 +74,8 @@ class Recorder:
     guesses: Guesses | None = None
     depends_on_data = False
     """It stopped at something that `guesses` might have got past."""
+    fixed_selections = 0
+    """How many were made by constants alone. Where sizes are symbols, they may need `guesses`."""
     specially: Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None = None
     """It sees each operator first, and may give its result."""
     is_aside = False
@@ -105,6 +107,8 @@ class Recorder:
         self.inputs: dict[fx.Node, torch.Tensor] = {}
         self.values: dict[fx.Node, torch.Tensor] = {}
         """The placeholders whose data can be read."""
+        self.constants: set[fx.Node] = set()
+        """Those whose data is the same in every call."""
         self._placeholders: dict[int, tuple[fx.Node, Storage]] = {}
         self._external: dict[int, Storage] = {}
         self._last_placeholder: fx.Node | None = None
@@ -268,7 +272,7 @@ class Recorder:
             return self.mode.decompose(op, args, kwargs)
         with private.without_torch_function():
             if op is aten.lift_fresh.default:
-                return self._constant(args[0])
+                return self.constant(args[0])
             if op in _RESOLVES and lazy_bits_of(self.node_of(args[0]))[_RESOLVES[op]]:
                 op = aten.clone.default
             if op is aten.detach_.default and not args[0].requires_grad:
@@ -281,8 +285,15 @@ class Recorder:
                 return args[0]
             if op in _REPEATS and kwargs.get("output_size") is None:
                 kwargs = {**kwargs, "output_size": self._repeated(named_arguments(op, args, kwargs))}
-            found = self.guesses and self.guesses.spelled(op, args, kwargs)
+            found = (self.guesses.spelled if self.guesses else self._selected_by_constants)(op, args, kwargs)
             return self.record(op, args, kwargs) if found is None else found
+
+    def _selected_by_constants(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op not in DEPEND_ON_DATA or self.runs_as_it_goes:
+            return None
+        if (found := Selections(self).spelled(op, args, kwargs, None)) is not None and op in COUNTED:
+            self.answers.append(None)  # A later trace that guesses takes one here.
+        return found
 
     def _repeated(self, named: dict[str, Any]) -> Any:
         """The length of the result of `repeat_interleave`."""
@@ -395,7 +406,7 @@ class Recorder:
         info.tensor_meta, info.allocates, info.function, info.pending = metadata, False, None, None
         return item
 
-    def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
+    def constant(self, tensor: torch.Tensor) -> torch.Tensor:
         """What `torch.tensor(data)` made. Each call gets its own copy, unless it shares a NumPy array."""
         if tensor.is_meta:
             return tensor
@@ -403,6 +414,7 @@ class Recorder:
             self.share_with_numpy(tensor)
             return tensor
         self.constant_bytes += -(-tensor.nbytes // 512) * 512 if tensor.is_cuda else tensor.nbytes
+        self.constants.add(self.node_of(tensor))
         return self.record(aten.clone.default, (tensor,), {})  # type: ignore[no-any-return]
 
     def _change_view(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

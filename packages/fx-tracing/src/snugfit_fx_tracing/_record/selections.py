@@ -1,8 +1,13 @@
-"""Spells the operators whose result has a length that depends on data, with a late symbol for it."""
+"""Spells the operators whose result has a length that depends on data, with a late symbol for it.
+
+What is selected by constants alone is worked out at once, and needs no symbol.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +15,7 @@ from torch import Tensor, fx
 
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import named_arguments, operators
-from snugfit.internal.sizes import COUNT, NONZERO, UNIQUE, in_numbers, late_names
+from snugfit.internal.sizes import COUNT, NONZERO, UNIQUE, in_numbers, late_names, sizes_in
 from snugfit_fx_tracing._record.nodes import RecordInfo
 from snugfit_fx_tracing._record.questions import question_about
 from snugfit_fx_tracing._traced import NeedsValues, traced_of
@@ -23,8 +28,12 @@ _PUTS = operators("index_put.default index_put_.default")
 _MASKS = (torch.bool, torch.uint8)
 
 
+class _NeedsSymbol(Exception):
+    pass
+
+
 class Selections:
-    def __init__(self, recorder: Any, symbols: Any) -> None:
+    def __init__(self, recorder: Any, symbols: Any = None) -> None:
         self._recorder, self._symbols = recorder, symbols
         self._selections: dict[tuple[fx.Node, int], fx.Node] = {}
         self._counts = 0
@@ -35,10 +44,27 @@ class Selections:
         if self._counts >= _MOST_COUNTS:
             return None
         self._last_count = last_count
-        return _RULES[op](self, op, named_arguments(op, args, kwargs))
+        with suppress(_NeedsSymbol):
+            return _RULES[op](self, op, named_arguments(op, args, kwargs))
+        return None
+
+    def _of_constants(self, source: Tensor, function: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
+        """What `function` returns if `source` is the same in every call, and otherwise nothing."""
+        recorder = self._recorder
+        with recorder.outside():
+            question = question_about(function, (recorder.node_of(source),))
+            if not question or not recorder.constants.issuperset(question.leaves):
+                return []
+            if sizes_in(question.operands) or not question.is_cheap(recorder.inputs):
+                return []
+            found = question.ask(recorder.values)
+        recorder.fixed_selections += 1
+        return list(map(recorder.constant, found))
 
     def _count(self, source: Tensor, counting: Callable[[Tensor], Any]) -> tuple[int, str]:
         """The symbol has the real count where that is cheap to find, as a model may check it."""
+        if self._symbols is None:
+            raise _NeedsSymbol
         recorder, node = self._recorder, self._recorder.node_of(source)
         bound = NodeInfo(node).tensor_meta.numel
         known = self._last_count if type(self._last_count) is int else in_numbers(bound)
@@ -55,6 +81,8 @@ class Selections:
         node, memory = recorder.locate(mask)
         if (known := self._selections.get(key := (node, len(memory.writes)))) is not None:
             return recorder.again(known)  # type: ignore[no-any-return]
+        if fixed := self._of_constants(mask, lambda values: [values.nonzero().T.contiguous()]):
+            return fixed[0]
         found = recorder.record(NONZERO, (mask, *self._count(mask, torch.count_nonzero)), {})
         self._selections[key] = recorder.node_of(found)
         RecordInfo(self._selections[key]).unrepeatable = True
@@ -108,6 +136,8 @@ class Selections:
         ):
             return None
         function = torch.unique_consecutive if is_consecutive else torch.unique
+        if fixed := self._of_constants(source, partial(function, return_inverse=True, return_counts=True)):
+            return tuple(fixed)
         count = self._count(source, lambda values: len(function(values)))
         found = self._recorder.record(UNIQUE, (source, is_consecutive, *count), {})
         RecordInfo(self._recorder.node_of(found[0]).all_input_nodes[0]).unrepeatable = True

@@ -81,6 +81,14 @@ def _scan_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     )
 
 
+@entry(TEMPORARIES, "repeat_interleave.Tensor")
+def _repeats_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    """It scans the counts as int64."""
+    counts = call.inputs[0]
+    scan = [8 * counts.numel] * (1 if counts.dtype is torch.int64 else 2)
+    return perhaps([*copies([counts]), *scan, *[counts.numel // 16 + 4096] * (counts.device.type == "cuda")])
+
+
 @entry(TEMPORARIES, "quantile nanquantile")
 def _quantile_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """It sorts, or in newer versions selects."""
