@@ -360,4 +360,5 @@ def train(case, device, budget=None):
         torch.get_device_module(device).synchronize()
         seconds = time.perf_counter() - began
     tensors = [result.detach(), *(leaf.grad for leaf in leaves)]
-    return Run(tensors, usage.peak_bytes, seconds, plan and plan.peak_bytes, "Dropout is split" in repr(plan))
+    splits = bool(plan) and "Dropout is split" in plan._report  # Printing it would search for advice.
+    return Run(tensors, usage.peak_bytes, seconds, plan and plan.peak_bytes, splits)

@@ -173,9 +173,9 @@ def check_training(seed, device, bounds):
                 found = training_programs.take_step(checker.case, model, fitted, checker._cotangents)
                 counts.update(calls=1, served=bool(bounds))
                 plan = fitted.plan(**checker.case.start(model)[0])
-                same_rng = "Dropout is split" not in repr(plan)
+                same_rng = "Dropout is split" not in plan._report
                 training_programs.assert_same(found, checker.eager, same_rng, ".float()" in case.source)
-                assert "failed" not in repr(plan), plan
+                assert "failed" not in plan._report, plan
                 is_bounded = plan.verified and "yield" in plan.code and not case.reads_inputs
                 assert not is_bounded or found.peak_bytes <= min(budget, max(bounds, default=budget))
         except Exception as error:

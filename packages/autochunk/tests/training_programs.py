@@ -197,7 +197,7 @@ class Checker:
         try:
             found = take_step(self.case, model, fitted, self._cotangents)
             assert_same(
-                found, self.eager, "Dropout is split" not in repr(plan), ".float()" in self.case.source
+                found, self.eager, "Dropout is split" not in plan._report, ".float()" in self.case.source
             )
             # Any other backward pass has a plan of its own, unless the model runs as it is.
             is_planned = "yield" in plan.code and not self.case.reads_inputs
