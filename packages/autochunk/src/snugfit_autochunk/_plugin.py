@@ -26,6 +26,7 @@ def snugfit_fit_graph(
     facts: GraphFacts,
     saves_nothing: bool,
     symbolic: SymbolicGraph | None,
+    host_bytes: int,
 ) -> FittedGraph:
     from snugfit_autochunk._plan.bodies import fit_with_bodies, has_bodies
     from snugfit_autochunk._plan.inference import fit_inference
@@ -34,7 +35,9 @@ def snugfit_fit_graph(
 
     def fit(source: fx.Graph) -> FittedGraph:
         if facts.step is not None:
-            return fit_step(source, facts.step, device, budget_bytes, fuse, compile, saves_nothing)
+            return fit_step(
+                source, facts.step, device, budget_bytes, host_bytes, fuse, compile, saves_nothing
+            )
         within = partial(fit_inference, device=device, fuse=fuse, compile=compile)
         if has_bodies(source):
             return fit_with_bodies(source, facts, budget_bytes, within)
@@ -45,7 +48,7 @@ def snugfit_fit_graph(
 
 @hookimpl
 def snugfit_graph_curve(
-    graph: fx.Graph, device: torch.device, budget_bytes: int, fuse: bool, facts: GraphFacts
+    graph: fx.Graph, device: torch.device, budget_bytes: int, fuse: bool, facts: GraphFacts, host_bytes: int
 ) -> Iterator[tuple[int, float]]:
     from snugfit_autochunk._plan.inference import inference_curve
     from snugfit_autochunk._plan.step_plans import StepPlans
@@ -53,16 +56,16 @@ def snugfit_graph_curve(
     if facts.step is None:
         yield from inference_curve(graph, device, budget_bytes, fuse)
     elif facts.step.obstacle is None:
-        yield from StepPlans(facts.step, device, budget_bytes, fuse, False).curve(budget_bytes)
+        yield from StepPlans(facts.step, device, budget_bytes, host_bytes, fuse, False).curve(budget_bytes)
 
 
 @hookimpl
 def snugfit_budget_for_time(
-    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts
+    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts, host_bytes: int
 ) -> int:
     from snugfit_autochunk._plan.timing import budget_for_time
 
-    return budget_for_time(graph, device, seconds, fuse, facts)
+    return budget_for_time(graph, device, seconds, fuse, facts, host_bytes)
 
 
 @hookimpl

@@ -99,12 +99,13 @@ def snugfit_fit_graph(
     facts: GraphFacts,
     saves_nothing: bool,
     symbolic: object,
+    host_bytes: int,
 ) -> FittedGraph | None:
     """The fastest form of `graph` within the budget, or a `BudgetError`. `graph` is left as it is.
 
     With no budget: the fastest within 2% of the smallest peak. `facts` are those of `graph` on `device`.
     `similar` is always None. `symbolic` lets snugfit's own planner serve other sizes too; a plugin that
-    ignores it is asked again for each size.
+    ignores it is asked again for each size. Up to `host_bytes` of its tensors may wait on the host.
 
     For a graph that needs gradients, the budget covers the backward pass too. With `saves_nothing`, little
     but its inputs may stay alive between the two passes. A plugin that does not take that argument finds
@@ -114,7 +115,7 @@ def snugfit_fit_graph(
 
 @hookspec(firstresult=True)
 def snugfit_graph_curve(
-    graph: fx.Graph, device: torch.device, budget_bytes: int, fuse: bool, facts: GraphFacts
+    graph: fx.Graph, device: torch.device, budget_bytes: int, fuse: bool, facts: GraphFacts, host_bytes: int
 ) -> Iterable[tuple[int, float]] | None:
     """Budgets from `budget_bytes` down, each with the seconds that `snugfit_fit_graph` is likely to reach.
 
@@ -124,7 +125,7 @@ def snugfit_graph_curve(
 
 @hookspec(firstresult=True)
 def snugfit_budget_for_time(
-    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts
+    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts, host_bytes: int
 ) -> int | None:
     """The smallest budget whose plan is likely to take at most `seconds`. It is only shown to the user."""
 

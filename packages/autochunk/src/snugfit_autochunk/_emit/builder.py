@@ -4,11 +4,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from snugfit.internal.effects import is_operator
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import substitute
+from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._emit.index import Arithmetic, Index
 from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.program import Operation, Program
@@ -59,6 +61,13 @@ class Writer:
 
     def call(self, origin: fx.Node, op: Any, *args: Any) -> fx.Node:
         return self.add(origin, op, args, {})
+
+    def allocate(self, origin: fx.Node, value: TensorMetadata, name: str) -> fx.Node:
+        options = {"dtype": value.dtype, "device": value.device}
+        layout = list(value.shape), list(value.stride)
+        buffer = self.add(origin, torch.ops.aten.empty_strided.default, layout, options, name)
+        NodeInfo(buffer).tensor_meta = value
+        return buffer
 
     def emitter(self, origin: fx.Node) -> Callable[..., Any]:
         """The `emit` of an axis rule."""

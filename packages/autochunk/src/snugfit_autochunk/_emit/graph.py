@@ -14,9 +14,10 @@ from snugfit_autochunk._emit.builder import Builder
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._emit.piece_size import piece_size
 from snugfit_autochunk._emit.regions import build_region
+from snugfit_autochunk._emit.transfers import Transfers, overlap_transfers
 from snugfit_autochunk._search.decisions import Decisions
 from snugfit_autochunk._search.flow import AxisUse
-from snugfit_autochunk._search.program import Program, in_place_form
+from snugfit_autochunk._search.program import Program, Transfer, in_place_form
 from snugfit_autochunk._search.region import region_at
 from snugfit_autochunk._search.schedule import Schedule
 from snugfit_autochunk._search.select import Catalogue
@@ -27,8 +28,12 @@ def emit(catalogue: Catalogue, decisions: Decisions, is_inner: bool = False) -> 
     builder, schedules, device = Builder(program), list(map(catalogue.schedule, orders)), program.facts.device
     for node in program.graph.find_nodes(op="placeholder"):
         builder.current(node)
+    transfers = Transfers(builder)
     for order, start, end, loop in stretches:
         steps = schedules[order].steps
+        if isinstance(step := steps[start], Transfer):
+            transfers.add(step)
+            continue
         if loop is None:
             builder.latest.update(builder.run(steps[start]))
             continue
@@ -42,7 +47,8 @@ def emit(catalogue: Catalogue, decisions: Decisions, is_inner: bool = False) -> 
         cast(Loop, node.target).piece_size = rule
     graph = builder.finish()
     with only_numbers():
-        overwrite_dead_operands(graph, analyse(graph, device))
+        overwrite_dead_operands(graph, facts := analyse(graph, device))
+    overlap_transfers(graph, facts)
     return graph
 
 

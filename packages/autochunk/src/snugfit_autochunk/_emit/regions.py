@@ -167,14 +167,6 @@ class _RegionBuilder:
         whole = self._program.value(node)
         return self._cutter.piece(node, piece, whole, passage.output, self._span(wanted), self._span(held)[0])
 
-    def _allocate(self, origin: fx.Node, value: TensorMetadata, name: str) -> fx.Node:
-        options = {"dtype": value.dtype, "device": value.device}
-        buffer = self._outer.add(
-            origin, aten.empty_strided.default, (list(value.shape), list(value.stride)), options, name
-        )
-        NodeInfo(buffer).tensor_meta = value
-        return buffer
-
     def _target(self, buffer: fx.Node) -> fx.Node:
         PlanInfo(buffer).is_buffer = True
         return self._body.input(buffer)
@@ -184,7 +176,7 @@ class _RegionBuilder:
         whole, place, cutter = self._program.value(node), maker.flow.passage.output, self._cutter
         assert place is not None
         if host is None:
-            buffer = self._allocate(node, whole, f"{node.name}_all")
+            buffer = self._outer.allocate(node, whole, f"{node.name}_all")
         else:
             buffer = self._outer.view(host.view, lambda base: self._hosting(base, host.value))
         self._whole[value] = buffer
@@ -194,7 +186,7 @@ class _RegionBuilder:
         if host is None or not host.lags:
             emit(aten.copy_.default, cutter.view(node, self._target(buffer), whole, place, span), piece)
             return
-        waiting = self._allocate(
+        waiting = self._outer.allocate(
             node, _piece_of(whole, place, self._region.extent, self._chunk), f"{node.name}_waiting"
         )
         before = self._body.arithmetic.apply(max, self._start - self._chunk, 0, "previous"), self._start
@@ -242,7 +234,7 @@ class _RegionBuilder:
             for value, result in self._by_value(at, reduction.finish(emit, state)).items():
                 whole = self._program.value(self._schedule.nodes[value])
                 if whole.stride != dense_strides(whole.shape) and whole.numel > 1:
-                    laid_out = self._allocate(node, whole, node.name)
+                    laid_out = self._outer.allocate(node, whole, node.name)
                     emit(aten.copy_.default, laid_out, result)
                     result = laid_out
                 NodeInfo(result).tensor_meta = whole

@@ -55,7 +55,8 @@ class HigherOrder:
 
     def _fit(self, roots: tuple[int, ...], goals: tuple[int, ...], sizes: str) -> Any:
         budget: Any = "min" if self._budget is None else max(self._budget - self._plans.result_bytes(), 1)
-        return snugfit.fit(_Gradients(self._step, roots, goals), budget, fuse=None if self._fuse else False)
+        options: Any = {"fuse": None if self._fuse else False, "host_budget": self._plans.host_bytes}
+        return snugfit.fit(_Gradients(self._step, roots, goals), budget, **options)
 
     def __call__(
         self, inputs: Sequence[Tensor], given: dict[int, Tensor], goals: tuple[int, ...]

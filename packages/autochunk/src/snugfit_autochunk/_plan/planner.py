@@ -28,8 +28,10 @@ class Planner:
     ) -> None:
         """By default it chooses among the program's own order and the lazy ones."""
         self.catalogue, program = catalogue, catalogue.program
-        self.device, places = program.facts.device, {step: at for at, step in enumerate(program.operations)}
-        self._orders = orders or [[places[step] for step in order] for order in orders_of(program)]
+        self.device, self._orders = (
+            program.facts.device,
+            orders or list(map(program.positions, orders_of(program))),
+        )
         self.selector = Selector(catalogue, list(map(catalogue.schedule, self._orders)), structure, report)
         self._may_nest = not inner and structure is None
         self._checks = Checks()

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.memory import Timeline, Use
+from snugfit.internal.memory import Memory, Timeline, Use
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import (
     Extent,
@@ -94,12 +94,17 @@ class SizedPlan:
     """Made while its symbols are followed, and before its graph gets nodes that analysis does not know."""
 
     def __init__(
-        self, built: building.Built, symbols: Symbols, budget: int | None, beside: Callable[[], int]
+        self,
+        built: building.Built,
+        symbols: Symbols,
+        budget: int | None,
+        beside: Callable[[], int],
+        host_bytes: int = 0,
     ) -> None:
         """`beside` gives what is alive throughout, at the present sizes. `budget` includes that."""
         self._graph, self._device, self._beside = mapped(built.graph, lambda x: x), built.facts.device, beside
         self._conditions, self._uneven = symbols.conditions(), UnevenNodes(self._graph, built.facts)
-        self.guesses = self._conditions.late
+        self.guesses, self._host_bytes = self._conditions.late, host_bytes
         self._shapes = Shapes(known.value for known in built.catalogue.program.facts.nodes.values())
         self._pieces = {loop.piece_size for _, loop in loops_in(self._graph) if loop.piece_size}
         self._names = [name for name in symbols.values if not is_piece_size(name)]
@@ -141,6 +146,8 @@ class SizedPlan:
         with with_values(values):
             beside, needs = self._beside(), self._uneven.needs()
         uneven = [(need, peak + beside) for need, peak in zip(needs, self._uneven.peaks(facts), strict=True)]
+        if self._host_bytes and Timeline.of_graph(facts).peak_bytes(memory=Memory.HOST) > self._host_bytes:
+            raise ValueError("At these sizes the plan keeps too much on the host.")
         return _Corner(values, self._shapes.at(values), facts.peak_bytes + beside, uneven)
 
     def _with_pieces(self, values: Values, known: Values, grows: bool) -> Values:
@@ -179,6 +186,7 @@ class SizedGraph(NamedTuple):
         return replace(
             self.fitted,
             peak_bytes=timeline.peak_bytes(),
+            host_bytes=timeline.peak_bytes(memory=Memory.HOST),
             seconds=timeline.seconds,
             loops=loops,
             timeline=timeline.steps(),

@@ -20,6 +20,7 @@ from snugfit_autochunk._recompute.orders import Orders
 from snugfit_autochunk._run.absences import absent_gradients
 from snugfit_autochunk._run.rng import devices_of, replay_rng
 from snugfit_autochunk._run.step import StepPlan, backward_pass, inputs_read_later, storages_read_later
+from snugfit_autochunk._search.program import Transfer
 from snugfit_autochunk._search.select import Catalogue
 
 # Where the exact check finds a plan too large, the next is chosen for this share of the budget.
@@ -27,20 +28,26 @@ _RETREAT = 0.97
 
 
 def search(
-    graph: fx.Graph, facts: GraphFacts, budget: int | None, early: bool, hasty: bool
+    graph: fx.Graph, facts: GraphFacts, budget: int | None, host_bytes: int, early: bool, hasty: bool
 ) -> building.Built:
     """Raises `BudgetError`: if it is `hasty`, without the slow search for the smallest plan."""
 
     def within(catalogue: Catalogue, limit: int | None) -> building.Built:
-        return remembered(catalogue, (limit, early), partial(_search, catalogue, limit, early, hasty))
+        return remembered(
+            catalogue,
+            (limit, host_bytes, early),
+            partial(_search, catalogue, limit, host_bytes, early, hasty),
+        )
 
     built = searched(graph, facts, budget, within)
     assert built is not None
     return built
 
 
-def _search(catalogue: Catalogue, budget: int | None, early: bool, hasty: bool) -> building.Built:
-    orders, target = Orders(catalogue, early), budget
+def _search(
+    catalogue: Catalogue, budget: int | None, host_bytes: int, early: bool, hasty: bool
+) -> building.Built:
+    orders, target = Orders(catalogue, early, host_bytes), budget
     while budget is not None and target and (order := orders.fastest(target)) is not None:
         for structure in (order.loop_ends, None):
             if built := building.fastest(Planner(catalogue, [order.steps], structure), budget):
@@ -62,7 +69,7 @@ def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan
     runs = groupby(working, lambda node: node.target is give_gradient)
     program, seen, rematerialised = schedule.program, set(), []
     for step in schedule.steps:
-        rematerialised += [step] * (step in seen)
+        rematerialised += [step] * (step in seen and not isinstance(step, Transfer))
         seen.add(step)
     known: dict[str, Any] = {
         "rematerialised": len(rematerialised),

@@ -67,6 +67,7 @@ class StepPlans:
         step: TrainingStep,
         device: torch.device,
         budget: int | None,
+        host_bytes: int,
         fuse: bool,
         compile: bool,
         unspelled: Callable[[], "StepPlans"] | None = None,
@@ -75,7 +76,7 @@ class StepPlans:
         self._unspelled = unspelled and cache(unspelled)
         self.step = step
         self._device = device
-        self._budget = budget
+        self._budget, self.host_bytes = budget, host_bytes
         self._fuse = fuse
         self._compile = compile
         self._forward, facts = prepared(step.forward, device, fuse)
@@ -115,7 +116,7 @@ class StepPlans:
         """For each budget, by the figures of the chain, with no graph built. Dropout draws as eager does."""
         joint = self._joint(self.expected, divided=False, again=False)
         orders, beside = (
-            Orders(Catalogue(Program(joint.graph, joint.facts)), joint.early),
+            Orders(Catalogue(Program(joint.graph, joint.facts)), joint.early, self.host_bytes),
             joint.beside_bytes(),
         )
 
@@ -231,7 +232,7 @@ class StepPlans:
                 beside = joint.beside_bytes()
                 limit = None if self._budget is None else max(self._budget - beside, 0)
                 try:
-                    built = search(joint.graph, joint.facts, limit, joint.early, hasty)
+                    built = search(joint.graph, joint.facts, limit, self.host_bytes, joint.early, hasty)
                 except BudgetError as error:
                     refusals.append(((error.minimum_bytes or 0) + beside, str(error)))
                     continue
@@ -244,7 +245,11 @@ class StepPlans:
             joint, built = best
             built = compiled(built, limit) if self._compile else built
             symbols = self._symbols
-            sized = SizedPlan(built, symbols, self._budget, joint.beside_bytes) if symbols else None
+            sized = (
+                SizedPlan(built, symbols, self._budget, joint.beside_bytes, self.host_bytes)
+                if symbols
+                else None
+            )
             return joint, Made(finished(built, joint.early, limit).beside(joint.beside_bytes()), sized)
 
     def _joint(self, roots: tuple[int, ...], divided: bool, again: bool) -> _Joint:

@@ -22,7 +22,7 @@ _FIRST_STEP = 4
 
 
 def budget_for_time(
-    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts
+    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts, host_bytes: int = 0
 ) -> int:
     """The plain call's peak, if no smaller budget will do."""
     if has_bodies(graph):  # Each body, and the rest, may be slower by the same share.
@@ -31,17 +31,19 @@ def budget_for_time(
         least = {x: budget_for_time(x, device, inner[x].seconds * share, fuse, inner[x]) for x in beside}
         graph = with_costs(graph, {x: Cost(0, least[x], inner[x].seconds * share) for x in beside}, {})
         return min(budget_for_time(graph, device, seconds, fuse, analyse(graph, device)), facts.peak_bytes)
-    key = key_for(Program(graph, facts), ("a budget for", seconds, fuse, facts.peak_bytes))
+    key = key_for(Program(graph, facts), ("a budget for", seconds, fuse, facts.peak_bytes, host_bytes))
     if type(found := (store.read(key) or {}).get("bytes")) is not int:
-        store.write(key, {"bytes": (found := _searched(graph, device, seconds, fuse, facts))})
+        store.write(key, {"bytes": (found := _searched(graph, device, seconds, fuse, facts, host_bytes))})
     return found
 
 
-def _searched(graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts) -> int:
+def _searched(
+    graph: fx.Graph, device: torch.device, seconds: float, fuse: bool, facts: GraphFacts, host_bytes: int
+) -> int:
     if facts.step is None:
         seconds_at = _inference_times(graph, device, fuse)
     elif facts.step.obstacle is None:
-        seconds_at = StepPlans(facts.step, device, None, fuse, False).times()
+        seconds_at = StepPlans(facts.step, device, None, host_bytes, fuse, False).times()
     else:
         return facts.peak_bytes
     too_small, enough = 0.0, float(facts.peak_bytes)

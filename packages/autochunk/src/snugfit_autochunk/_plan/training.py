@@ -11,6 +11,7 @@ from torch import fx
 
 from snugfit import BudgetError, SnugfitError
 from snugfit.internal.graphs import NEAR_MINIMUM, takes_gradients
+from snugfit.internal.memory import Memory
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import followed
 from snugfit.internal.text import format_seconds
@@ -33,6 +34,7 @@ def fit_step(
     step: TrainingStep,
     device: torch.device,
     budget: int | None,
+    host_bytes: int,
     fuse: bool,
     compile: bool,
     saves_nothing: bool,
@@ -42,9 +44,9 @@ def fit_step(
     if followed():
         pure = analyse(source, device).purified(for_a_step=True)  # type: ignore[misc]
         step = replace(step, forward=pure.forward, epilogue=pure.epilogue, spelled=pure.spelled)
-    plain = partial(StepPlans, step, device, budget, fuse, compile)
+    plain = partial(StepPlans, step, device, budget, host_bytes, fuse, compile)
     forms = [
-        partial(StepPlans, each, device, budget, fuse, compile, plain if step.spelled else None)
+        partial(StepPlans, each, device, budget, host_bytes, fuse, compile, plain if step.spelled else None)
         for each in _forms(step)
     ]
     plans, (plan, sized) = _first_that_fits(
@@ -70,6 +72,7 @@ def fit_step(
     fitted = FittedGraph(
         module, *figures, plan.timeline.steps(), plan.timeline.forward_seconds, plans.unknown
     )
+    fitted = replace(fitted, host_bytes=plan.timeline.peak_bytes(memory=Memory.HOST))
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
 
 

@@ -183,16 +183,20 @@ def sunk(steps: Sequence[Operation], late: set[Operation]) -> list[Operation]:
     return [*first, *last]
 
 
+def storages_in(segment: Segment) -> list[fx.Node]:
+    """In the same order for segments with the same signature."""
+    used = ((*(operand.storage for operand in step.operands), *step.results) for step in segment.operations)
+    return list(dict.fromkeys([*(storage for each in used for storage in each), *segment.inputs]))
+
+
 def signature(program: Program, segment: Segment) -> Hashable:
     """Equal for segments that offer the same choices, as the layers of a model do."""
-    numbers: dict[fx.Node, int] = {}
-    for step in segment.operations:
-        for storage in (*(operand.storage for operand in step.operands), *step.results):
-            numbers.setdefault(storage, len(numbers))
-    for storage in segment.inputs:
-        numbers.setdefault(storage, len(numbers))
+    numbers = {storage: at for at, storage in enumerate(storages_in(segment))}
     groups = (segment.inputs, segment.outputs, segment.lasting, segment.pinned)
     roles = [set(group) for group in (*groups, segment.gradients_in, segment.gradients_out)]
-    traits = [(program.size(s), program.is_owned(s), *(s in role for role in roles)) for s in numbers]
+    traits = [
+        (program.size(s), program.is_owned(s), s in program.written, *(s in role for role in roles))
+        for s in numbers
+    ]
     steps = [(step.kind, *(numbers[each.storage] for each in step.operands)) for step in segment.operations]
     return len(segment.forward), tuple(steps), tuple(traits)

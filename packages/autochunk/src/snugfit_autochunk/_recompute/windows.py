@@ -7,16 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import fx
 
+from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NodeInfo
 from snugfit_autochunk._recompute.chain import Passes, SavedSet, Times
 from snugfit_autochunk._recompute.saved_sets import SavingProblem, worth_saving
-from snugfit_autochunk._recompute.segments import Segment, is_repeatable, storages_of, sunk
+from snugfit_autochunk._recompute.segments import Segment, is_repeatable, storages_in, storages_of, sunk
 from snugfit_autochunk._search.program import Operation
 from snugfit_autochunk._search.schedule import Schedule
 from snugfit_autochunk._search.select import Catalogue, Hop, Selector
 
 # Each plan of a window is this much smaller than the one before, at least.
 _STEP = 0.93
+# A tensor moves to the host only if it is not this many times smaller than the largest of its set.
+_SMALL = 32
+# On a card, a shorter copy takes less time than the Python that starts it.
+_LEAST_MOVED_BYTES = 1 << 21
 
 
 class Window:
@@ -79,7 +84,7 @@ class Window:
 class Windows:
     """Those of one segment."""
 
-    def __init__(self, catalogue: Catalogue, segment: Segment, merged: bool) -> None:
+    def __init__(self, catalogue: Catalogue, segment: Segment, merged: bool, may_move: bool) -> None:
         """`merged`: its backward pass may follow at once, in the same loops."""
         self._catalogue, self._program, self._segment = catalogue, catalogue.program, segment
         self._order = {step: at for at, step in enumerate(segment.forward)}
@@ -91,12 +96,33 @@ class Windows:
         }
         self.passing = self._passes(())
         sets = dict.fromkeys([tuple(segment.inputs), *self._worth_saving()])
-        self.saved_sets = [
-            SavedSet(sum(map(self._program.size, kept)), self._passes(kept), self._backward(kept))
-            for kept in sets
-        ]
+        numbers, moved = (
+            {s: at for at, s in enumerate(storages_in(segment))},
+            [self._movable(k) * may_move for k in sets],
+        )
+        self.saved_sets = [self._saved_set(*pair) for pair in zip(sets, moved, strict=True)]
+        self.movable = [[numbers[storage] for storage in each] for each in moved]
+        """For each saved set: its tensors that can wait on the host, by their places in `storages_in`."""
         if merged:
             self.saved_sets.append(SavedSet(0, None, self._merged()))
+
+    def _movable(self, kept: Collection[fx.Node]) -> list[fx.Node]:
+        program, movable = self._program, list(filter(self._program.can_move, kept))
+        least = max(map(program.size, movable), default=0) // _SMALL
+        least = max(least, _LEAST_MOVED_BYTES * hardware(program.facts.device).has_own_memory, 1)
+        return [storage for storage in movable if program.size(storage) >= least]
+
+    def _saved_set(self, kept: Collection[fx.Node], moved: Collection[fx.Node]) -> SavedSet:
+        program = self._program
+        plain = SavedSet(sum(map(program.size, kept)), self._passes(kept), self._backward(kept))
+        if not moved:
+            return plain
+        size = sum(map(program.size, moved))
+        return plain._replace(
+            movable_bytes=size,
+            copy_seconds=size / hardware(program.facts.device).link_bytes_per_second,
+            launch_seconds=sum(program.transfer(each, False).facts.cost.seconds for each in moved),
+        )
 
     def _window(
         self, steps: Sequence[Operation], given: Iterable[fx.Node], kept: Iterable[fx.Node]

@@ -31,7 +31,7 @@ class Decisions(NamedTuple):
     outline: str
     """That of the program that they are for."""
     orders: Sequence[Sequence[int]]
-    """Each lists operations by their positions in the program. A rematerialised one appears again."""
+    """Each lists operations and transfers by their positions in the program. A rematerialised one repeats."""
     stretches: Sequence[Stretch]
 
     @classmethod

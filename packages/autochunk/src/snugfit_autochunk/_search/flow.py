@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from snugfit.internal.sizes import divides, followed
 from snugfit.plugin import Along, Axis
-from snugfit_autochunk._search.program import Operand, Operation, Program
+from snugfit_autochunk._search.program import Operand, Operation, Program, Transfer
 
 Halo = tuple[int, int]
 Refinement = tuple[int, int]
@@ -105,7 +105,7 @@ class Flows:
         """The flow that gives the result in pieces along `place`; failing that, coarser loops that would."""
         key = step.kind, place
         if key not in self._by_place:
-            axes = self._program.axes(step.node)
+            axes = () if isinstance(step, Transfer) else self._program.axes(step.node)
             use = _use_for(axes, place)
             self._by_place[key] = tuple(_refinements(axes, place)) if use is None else self.using(step, use)
         return self._by_place[key]

@@ -10,15 +10,18 @@ from typing import Any, cast
 import torch
 from torch import fx
 
+from snugfit.internal.devices import hardware
 from snugfit.internal.effects import has_effect, is_operator, sibling
 from snugfit.internal.graphs import NodeInfo, if_known, takes_gradients
 from snugfit.internal.layouts import is_channels_last, is_dense, same_layout
 from snugfit.internal.operators import instances
-from snugfit.plugin import Axis, GraphFacts, NodeFacts, OpCall, TensorMetadata, axes_of
+from snugfit.plugin import Axis, Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata, axes_of
 from snugfit_autochunk._graphs import operator_of, written_storages
 
 aten = torch.ops.aten
 
+# Of the Python that starts a copy and waits for it, in launches of a kernel.
+_TRANSFER_LAUNCHES = 8
 _COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
 _ACTIVATIONS = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu"}
 _ALSO_IN_PLACE = {*_ACTIVATIONS, "masked_fill", "tril", "triu"}
@@ -52,6 +55,10 @@ class Operation:
     """The operands that it could overwrite with its result, were they dead."""
 
 
+class Transfer(Operation):
+    """The storage `node` leaves the device, once it has been copied to the host; or it comes back."""
+
+
 class Program:
     def __init__(self, graph: fx.Graph, facts: GraphFacts) -> None:
         self.graph, self.facts = graph, facts
@@ -60,6 +67,7 @@ class Program:
         self._ids: dict[Hashable, int] = {}
         self._axes: dict[tuple[OpCall | None, bool], Sequence[Axis]] = {}
         self._operands: dict[fx.Node, Operand] = {}
+        self._transfers: dict[tuple[fx.Node, int], Transfer] = {}
         self._reshaped: set[fx.Node] = set()
         """Storages that a `reshape` copies. In a loop, a piece of another length may be viewed instead."""
         calls = (n for n in graph.nodes if n.op == "call_function" and n.target is not operator.getitem)
@@ -75,6 +83,39 @@ class Program:
             for step in self.operations
         ]
         return hashlib.sha256(repr(steps).encode()).hexdigest()
+
+    @cached_property
+    def _results(self) -> list[fx.Node]:
+        return [result for step in self.operations for result in step.results]
+
+    def step_at(self, position: int) -> Operation:
+        """Past the operations lie each result's transfers, to the host and back."""
+        if position < len(self.operations):
+            return self.operations[position]
+        number, back = divmod(position - len(self.operations), 2)
+        return self.transfer(self._results[number], back)
+
+    def positions(self, steps: Sequence[Operation]) -> list[int]:
+        places = {step: at for at, step in enumerate(self.operations)}
+        sends = {result: len(places) + 2 * at for at, result in enumerate(self._results)}
+        return [sends[s.node] + len(s.results) if isinstance(s, Transfer) else places[s] for s in steps]
+
+    def can_move(self, storage: fx.Node) -> bool:
+        """Whether a copy of its bytes can take its place, so that its own memory is freed."""
+        value = self.value(storage)
+        if not isinstance(value, TensorMetadata) or value.device != self.facts.device:
+            return False
+        is_plain = storage not in self.written and not NodeInfo(storage).holds_operands
+        return is_plain and self.facts.nodes[storage].storage is storage and self.covers(storage)
+
+    def transfer(self, storage: fx.Node, back: int) -> Transfer:
+        if (storage, back) not in self._transfers:
+            cost = Cost(seconds=_TRANSFER_LAUNCHES * hardware(self.facts.device).rates.launch_seconds)
+            facts = NodeFacts(self.value(storage), None, storage, self.size(storage) * back, (), cost)
+            ends = ((), (storage,)) if back else ((self.operand(storage),), ())
+            kind = self.number((Transfer, back, self.size(storage)))
+            self._transfers[storage, back] = Transfer(storage, facts, *ends, kind, True, False, ())
+        return self._transfers[storage, back]
 
     def value(self, node: fx.Node) -> Any:
         return self.facts.nodes[node].value

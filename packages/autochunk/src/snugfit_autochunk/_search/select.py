@@ -58,7 +58,7 @@ class Catalogue:
 
     def schedule(self, order: Sequence[int]) -> Schedule:
         if (key := tuple(order)) not in self._schedules:
-            self._schedules[key] = Schedule(self.program, [self.program.operations[at] for at in order])
+            self._schedules[key] = Schedule(self.program, list(map(self.program.step_at, order)))
         return self._schedules[key]
 
 

@@ -70,3 +70,5 @@ class FittedGraph:
     """Calls whose workspace is not in `peak_bytes`. A rewrite may have put one in."""
     at_sizes: AtSizes | None = None
     """Set by snugfit's own planner, where the plan serves other sizes too."""
+    host_bytes: int = 0
+    """The most that it keeps on the host at once."""

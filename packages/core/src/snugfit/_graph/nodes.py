@@ -135,6 +135,9 @@ class NodeInfo:
     repeatable: bool = False
     """It can be rematerialised: it has no effect but, if it `draws`, on the RNG state."""
     draws: bool = False
+    transfer: Literal["to host", "to device", "wait", None] = None
+    """It starts to copy its last argument, beside the other work. A wait's first argument is such a node.
+    What was copied to the host is held there until the last use of the node that copied it."""
 
     # A training step.
     needs_gradient: bool = False

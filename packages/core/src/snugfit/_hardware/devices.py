@@ -8,9 +8,10 @@ import torch
 
 from snugfit._errors import SnugfitError
 from snugfit._hardware import cuda_allocator
-from snugfit._hardware.cards import card_of
+from snugfit._hardware.cards import card_of, is_real
+from snugfit._hardware.host_buffers import measured_link
 from snugfit._hardware.host_memory import free_host_bytes
-from snugfit._hardware.rates import Rates, cpu_rates, cuda_rates
+from snugfit._hardware.rates import LINKS, Rates, cpu_rates, cuda_rates
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 
@@ -22,6 +23,8 @@ class Hardware:
     """Its allocator keeps freed segments, and so can reserve much more than is alive."""
     context_bytes = 0
     """What a process takes of the device before its first tensor."""
+    has_own_memory = False
+    """So a tensor that waits on the host really leaves it more."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -29,6 +32,11 @@ class Hardware:
     @property
     def rates(self) -> Rates:
         return cpu_rates(torch.get_num_threads())
+
+    @property
+    def link_bytes_per_second(self) -> float:
+        """Of a copy to the host, or from there."""
+        return self.rates.bytes_per_second / 2
 
     def in_blocks(self, size: int) -> int:
         """The least that the allocator counts for a request."""
@@ -69,7 +77,7 @@ class _Cpu(Hardware):
 
 
 class _Cuda(Hardware):
-    caches_segments = True
+    caches_segments = has_own_memory = True
     # The context, and the kernels and workspaces of cuBLAS and cuDNN. It varies by card, so it is set high.
     context_bytes = 768 << 20
     # Libraries go on loading kernels and taking workspaces.
@@ -80,6 +88,10 @@ class _Cuda(Hardware):
     @property
     def rates(self) -> Rates:
         return cuda_rates(card_of(self.device))
+
+    @property
+    def link_bytes_per_second(self) -> float:
+        return measured_link(self.device) if is_real(self.device) else LINKS["pcie"][1]
 
     def in_blocks(self, size: int) -> int:
         return -(-size // 512) * 512

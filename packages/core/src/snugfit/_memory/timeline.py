@@ -10,15 +10,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import reduce
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
+
+from torch import fx
 
 from snugfit._graph.facts import GraphFacts, new_gradients
 from snugfit._graph.fitted import FittedGraph
+from snugfit._graph.nodes import NodeInfo
 from snugfit._graph.steps import give_results
+from snugfit._hardware.devices import hardware
+from snugfit._sizes.symbols import in_numbers
 
 # Work that is hidden under another stream's still competes with it for memory and for the host's threads.
-_HIDDEN_COST = 0.05
+HIDDEN_COST = 0.05
 
 
 class Memory(Enum):
@@ -64,7 +69,7 @@ def end_times(tasks: Iterable[Task], latest: Callable[[Any, Any], Any] = max) ->
 def total_seconds(tasks: Sequence[Task], latest: Callable[[Any, Any], Any] = max) -> Any:
     """With `numpy.maximum` for `latest`, it prices all the variants at once."""
     elapsed = reduce(latest, end_times(tasks, latest), 0.0)
-    return elapsed + _HIDDEN_COST * (sum(task.seconds for task in tasks) - elapsed)
+    return elapsed + HIDDEN_COST * (sum(task.seconds for task in tasks) - elapsed)
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class Timeline:
     def of_graph(cls, facts: GraphFacts) -> Timeline:
         """Of a graph as it stands. One that needs gradients runs as autograd would run it."""
         facts = facts.step.eager if facts.step else facts
-        tasks = [Task(known.cost.seconds) for known in facts.nodes.values()]
+        tasks, on_host = _with_transfers(facts)
         workspace = [known.cost.temporary_bytes for known in facts.nodes.values()]
         new = new_gradients(facts.nodes)
         gradients = list(accumulate(known.allocated_bytes * (n in new) for n, known in facts.nodes.items()))
@@ -87,15 +92,17 @@ class Timeline:
         turn = next((at for at, node in enumerate(facts.nodes) if node.target is give_results), None)
         held = {Use.ACTIVATIONS: rest, Use.WORKSPACE: workspace, Use.GRADIENTS: gradients}
         forward_seconds = None if turn is None else total_seconds(tasks[:turn])
-        return cls(tasks, {(Memory.DEVICE, use): sizes for use, sizes in held.items()}, forward_seconds)
+        rows = {(Memory.DEVICE, use): sizes for use, sizes in held.items()}
+        return cls(tasks, {**rows, (Memory.HOST, Use.ACTIVATIONS): on_host}, forward_seconds)
 
     @classmethod
     def of_plan(cls, fitted: FittedGraph) -> Timeline:
         """A plan does not say what its bytes are for, and a plugin's may give only its totals."""
         seconds, sizes = zip(*(fitted.timeline or [(fitted.seconds, fitted.peak_bytes)]), strict=True)
-        return cls(
+        timeline = cls(
             list(map(Task, seconds)), {(Memory.DEVICE, Use.ACTIVATIONS): sizes}, fitted.forward_seconds
         )
+        return timeline.beside({Use.ACTIVATIONS: fitted.host_bytes}, Memory.HOST)
 
     @property
     def seconds(self) -> float:
@@ -110,8 +117,14 @@ class Timeline:
         return max(self.totals(*uses, memory=memory))
 
     def steps(self) -> list[tuple[float, int]]:
-        """The seconds and the device's bytes of each task."""
-        return list(zip((task.seconds for task in self.tasks), self.totals(), strict=True))
+        """For each task: the seconds that it adds to the compute stream's, and the device's bytes."""
+        if all(task.stream is Stream.COMPUTE for task in self.tasks):
+            return list(zip((task.seconds for task in self.tasks), self.totals(), strict=True))
+        pairs = zip(self.tasks, end_times(self.tasks), strict=True)
+        clock = list(accumulate((end * (task.stream is Stream.COMPUTE) for task, end in pairs), max))
+        stretch = self.seconds / clock[-1]
+        seconds = ((after - before) * stretch for before, after in pairwise([0.0, *clock]))
+        return list(zip(seconds, self.totals(), strict=True))
 
     def beside(self, sizes: Mapping[Use, int], memory: Memory = Memory.DEVICE) -> Timeline:
         """With more bytes held from start to end."""
@@ -129,3 +142,22 @@ class Timeline:
 
     def _row(self, memory: Memory, use: Use) -> Sequence[int]:
         return self.held.get((memory, use)) or [0] * len(self.tasks)
+
+
+def _with_transfers(facts: GraphFacts) -> tuple[list[Task], list[int]]:
+    """Each node's task, and the bytes on the host during it."""
+    tasks = [Task(known.cost.seconds) for known in facts.nodes.values()]
+    places, changes = {node: at for at, node in enumerate(facts.nodes)}, [0] * (len(tasks) + 1)
+    for node, at in places.items():
+        if (kind := NodeInfo(node).transfer) is None:
+            continue
+        sources: list[fx.Node] = node.all_input_nodes
+        if kind == "wait":
+            tasks[at] = tasks[at]._replace(after=[at - places[sources[0]]])
+            continue
+        size = in_numbers(facts.nodes[sources[-1]].value).nbytes
+        tasks[at] = Task(size / hardware(facts.device).link_bytes_per_second, Stream.TRANSFER, [1] * bool(at))
+        if kind == "to host":
+            changes[at] += size
+            changes[max(map(places.__getitem__, node.users)) + 1] -= size
+    return tasks, list(accumulate(changes[:-1]))

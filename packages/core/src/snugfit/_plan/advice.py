@@ -16,9 +16,9 @@ _NEGLIGIBLE_SECONDS = 1e-3
 class BudgetAdvice:
     """It keeps the graph and not its trace, so a plan that holds it does not keep the model alive."""
 
-    def __init__(self, trace: Trace, fuse: bool) -> None:
+    def __init__(self, trace: Trace, fuse: bool, host_bytes: int) -> None:
         self._search = partial(
-            budget_for_time, trace.graph, trace.facts, trace.seconds * _A_QUARTER_MORE, fuse
+            budget_for_time, trace.graph, trace.facts, trace.seconds * _A_QUARTER_MORE, fuse, host_bytes
         )
         self._least_bytes, self._most_bytes = trace.with_overheads(0), trace.peak_bytes
         self._constant_bytes = trace.capture.constant_bytes

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import dataclass
 
 import torch
 
 from snugfit._hardware.devices import hardware
+from snugfit._hardware.host_memory import free_host_bytes
 from snugfit._text.sizes import forgotten_unit_hint, parse_size
 
 # The allocator's cached blocks split and scatter.
 USABLE = 0.85
+_ZERO = re.compile(r"0+(\.0*)? *([kmgt]i?)?b?")
 
 
 @dataclass(frozen=True)
@@ -31,3 +35,32 @@ class Budget:
     @property
     def hint(self) -> str:
         return "" if self.fixed_bytes is None else forgotten_unit_hint(self.given)
+
+
+@dataclass(frozen=True)
+class HostBudget:
+    given: object
+    fixed_bytes: int | None
+    """None for "auto"."""
+
+    @classmethod
+    def parse(cls, value: object) -> HostBudget:
+        word = value.strip().lower() if isinstance(value, str) else None
+        if (value == 0 and not isinstance(value, bool)) or _ZERO.fullmatch(word or ""):
+            return cls(value, 0)
+        return cls(value, None if word == "auto" else parse_size(value, what="host_budget"))
+
+    def for_activations(self, device: torch.device) -> int:
+        """In bytes, now. Where the device's memory is the host's, they move only if a size was given."""
+        if self.fixed_bytes is not None:
+            return self.fixed_bytes
+        if not hardware(device).has_own_memory:
+            return 0
+        free = (free_host_bytes() or 0) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        # What is free differs in each process, and a stored plan is found by its budgets.
+        return rounded_down(max(int(free * USABLE), 0), 2)
+
+
+def rounded_down(size: int, leading_bits: int) -> int:
+    spare = max(size.bit_length() - leading_bits, 0)
+    return size >> spare << spare

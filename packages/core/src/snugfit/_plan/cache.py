@@ -3,11 +3,12 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import fx
 
 from snugfit._graph.effects import is_differentiable
@@ -37,8 +38,8 @@ _CONTENTS = WeakKeyDictionary[fx.Graph, _Contents]()
 
 
 class PlanCache:
-    def __init__(self, fuse: bool, compile: bool) -> None:
-        self.fuse, self._compile = fuse, compile
+    def __init__(self, fuse: bool, compile: bool, host_bytes: Callable[[torch.device], int]) -> None:
+        self.fuse, self._compile, self.host_bytes = fuse, compile, cache(host_bytes)
         self._lock = threading.RLock()
         self._made: OrderedDict[Hashable, FittedGraph] = OrderedDict()
 
@@ -61,7 +62,7 @@ class PlanCache:
 
     @interruptible
     def _fit(self, source: Analysed, budget: int | None, saves_nothing: bool) -> FittedGraph:
-        options = self.fuse, self._compile, saves_nothing, source.symbolic
+        options = self.fuse, self._compile, saves_nothing, source.symbolic, self.host_bytes(source.device)
         return fit_graph(source.graph, source.facts, budget, *options)
 
 

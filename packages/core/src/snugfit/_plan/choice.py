@@ -13,7 +13,7 @@ from snugfit._graph.fitted import NEAR_MINIMUM, FittedGraph
 from snugfit._hardware.devices import hardware
 from snugfit._memory.curves import Curve
 from snugfit._plan.advice import BudgetAdvice
-from snugfit._plan.budgets import USABLE, Budget
+from snugfit._plan.budgets import USABLE, Budget, rounded_down
 from snugfit._plan.cache import PlanCache
 from snugfit._plan.first_step import FirstStep
 from snugfit._plan.hooks import graph_curve
@@ -30,11 +30,21 @@ _WITH_FIXED_SEGMENTS = 0.75
 
 
 class Chooser:
-    def __init__(self, budget: Budget, fuse: bool | None, compile: bool, only_if_sure: bool = False) -> None:
-        """With `only_if_sure`, a budget that the plain call may or may not meet is refused."""
+    def __init__(
+        self,
+        budget: Budget,
+        fuse: bool | None,
+        compile: bool,
+        host_bytes: Callable[[torch.device], int],
+        only_if_sure: bool = False,
+    ) -> None:
+        """`host_bytes` tells how much of a device's activations may wait on the host.
+
+        With `only_if_sure`, a budget that the plain call may or may not meet is refused.
+        """
         self.budget, self._only_if_sure = budget, only_if_sure
         self.always_plans = fuse is True or compile
-        self._plans, self._first_step = PlanCache(fuse is not False, compile), FirstStep()
+        self._plans, self._first_step = PlanCache(fuse is not False, compile, host_bytes), FirstStep()
         self._readings: dict[torch.device, tuple[float, int | None]] = {}
         self.shared_device: SharedDevice | None = None
 
@@ -56,7 +66,7 @@ class Chooser:
         if source.differentiable and wanted < _AMPLE * need and hardware(source.device).fragments():
             wanted = int(wanted * _WITH_FIXED_SEGMENTS)
         # What is free differs a little in each process, and a stored plan is found by its budget.
-        wanted = max(_rounded_down(wanted, 6), need * (need <= wanted))
+        wanted = max(rounded_down(wanted, 6), need * (need <= wanted))
         # The margin and the ceiling are only guesses, so they give way to the smallest plan.
         floor = source.floor if source.floor * USABLE <= budget else 0
         return max(min(wanted, source.ceiling or wanted), floor)
@@ -92,7 +102,9 @@ class Chooser:
 
     def advice(self, trace: Trace) -> BudgetAdvice | None:
         """There is none where a budget is for more than this graph, as under `offload`."""
-        return None if self.shared_device or trace.capture.gap else BudgetAdvice(trace, self._plans.fuse)
+        if self.shared_device or trace.capture.gap:
+            return None
+        return BudgetAdvice(trace, self._plans.fuse, self._plans.host_bytes(trace.device))
 
     def for_part(self, part: Analysed, ledger: Ledger) -> FittedGraph | None:
         """The same for what lies between two gaps."""
@@ -125,7 +137,8 @@ class Chooser:
     def curve(self, trace: Trace, limit: int) -> Curve[None]:
         """The limits below `limit` that `plan_or_refuse` is likely to meet, each with its time."""
         constants = trace.capture.constant_bytes
-        points = graph_curve(trace.graph, trace.facts, limit - constants, self._plans.fuse)
+        options = self._plans.fuse, self._plans.host_bytes(trace.device)
+        points = graph_curve(trace.graph, trace.facts, limit - constants, *options)
         return Curve(each._replace(nbytes=trace.with_overheads(each.nbytes)) for each in points)
 
     def _beside_others(
@@ -195,7 +208,7 @@ class Chooser:
         try:
             # Each repeated layer sees a slightly smaller budget; round it down so that they share a plan.
             with suppress(BudgetError):
-                return self._plans.get(part, None if limit is None else _rounded_down(max(limit, 1), 4), True)
+                return self._plans.get(part, None if limit is None else rounded_down(max(limit, 1), 4), True)
             return self._plans.get(part, max(limit or 0, 1), True)
         except BudgetError as error:
             if self._may_fit(part, limit):
@@ -254,8 +267,3 @@ class Chooser:
     def _held(self, ledger: Ledger) -> int:
         """What is free has had that taken off already."""
         return 0 if self.budget.is_auto else ledger.used_bytes
-
-
-def _rounded_down(size: int, leading_bits: int) -> int:
-    spare = max(size.bit_length() - leading_bits, 0)
-    return size >> spare << spare

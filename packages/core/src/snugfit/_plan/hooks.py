@@ -37,6 +37,7 @@ def fit_graph(
     compile: bool = False,
     saves_nothing: bool = False,
     symbolic: SymbolicGraph | None = None,
+    host_bytes: int = 0,
 ) -> FittedGraph:
     """Raises `BudgetError`."""
     options = {"fuse": fuse, "compile": compile, "saves_nothing": saves_nothing, "symbolic": symbolic}
@@ -52,6 +53,7 @@ def fit_graph(
                 budget_bytes=budget_bytes,
                 facts=facts,
                 similar=None,
+                host_bytes=host_bytes,
                 **options,
             )
     except BudgetError as error:
@@ -61,10 +63,12 @@ def fit_graph(
     return fitted
 
 
-def graph_curve(graph: fx.Graph, facts: GraphFacts, budget_bytes: int, fuse: bool) -> Iterator[Point[None]]:
+def graph_curve(
+    graph: fx.Graph, facts: GraphFacts, budget_bytes: int, fuse: bool, host_bytes: int = 0
+) -> Iterator[Point[None]]:
     """It has no points where no plugin answers."""
     arguments = {"graph": graph, "device": facts.device, "budget_bytes": budget_bytes, "facts": facts}
-    points = iter(manager().hook.snugfit_graph_curve(**arguments, fuse=fuse) or ())
+    points = iter(manager().hook.snugfit_graph_curve(**arguments, fuse=fuse, host_bytes=host_bytes) or ())
     while True:
         with unobserved(), without_collections():
             point = next(points, None)
@@ -74,9 +78,11 @@ def graph_curve(graph: fx.Graph, facts: GraphFacts, budget_bytes: int, fuse: boo
 
 
 @interruptible
-def budget_for_time(graph: fx.Graph, facts: GraphFacts, seconds: float, fuse: bool) -> int | None:
+def budget_for_time(
+    graph: fx.Graph, facts: GraphFacts, seconds: float, fuse: bool, host_bytes: int
+) -> int | None:
     with unobserved(), without_collections():
         found: int | None = manager().hook.snugfit_budget_for_time(
-            graph=graph, device=facts.device, seconds=seconds, fuse=fuse, facts=facts
+            graph=graph, device=facts.device, seconds=seconds, fuse=fuse, facts=facts, host_bytes=host_bytes
         )
     return found

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from snugfit._graph.fitted import FittedGraph
 from snugfit._picture import Picture, fragment
 from snugfit._plan.advice import BudgetAdvice
-from snugfit._plan.budgets import Budget
+from snugfit._plan.budgets import Budget, HostBudget
 from snugfit._plan.choice import Chooser
 from snugfit._plan.ledger import Ledger
 from snugfit._plan.picture import picture_of
@@ -31,6 +31,8 @@ class Plan:
     _picture: Picture = field(compare=False)
     _advice: BudgetAdvice | None = field(compare=False, default=None)
     """It takes a search of its own, so it waits until the plan is printed."""
+    host_bytes: int = 0
+    """The most that the call keeps on the host at once."""
 
     def __repr__(self) -> str:
         return f"{self._report}\n{self._advice.text()}".rstrip() if self._advice else self._report
@@ -76,7 +78,8 @@ def describe_plan(
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
     notes = list(fitted.notes) if fitted else ["The model runs as it is."]
-    notes += remarks
+    host_bytes = fitted.host_bytes if fitted else 0
+    notes += [*[f"{format_size(host_bytes)} of activations wait on the host."] * bool(host_bytes), *remarks]
     unverified = [*trace.unverified_with(fitted), *doubts]
     notes += [f"Unverified: {note}." for note in unverified]
     if trace.capture.gap is not None:
@@ -84,13 +87,14 @@ def describe_plan(
     code = "# The model runs as it is.\n" if fitted is None else fitted.listing or fitted.module.code
     picture = replace(picture, budget_bytes=budget, code=code, notes=tuple(notes))
     report = "\n".join(lines + notes)
-    return Plan(
-        peak, trace.peak_bytes, seconds, code, not unverified, report, picture, advice if fitted else None
+    advice = advice if fitted else None
+    return Plan(peak, trace.peak_bytes, seconds, code, not unverified, report, picture, advice, host_bytes)
+
+
+def plan_of(trace: Trace, budget: int | str, host_budget: int | str = 0) -> Plan:
+    """As `fit` would plan with these budgets on the trace's device, but never in doubt."""
+    chooser = Chooser(
+        Budget.parse(budget), None, False, HostBudget.parse(host_budget).for_activations, only_if_sure=True
     )
-
-
-def plan_of(trace: Trace, budget: int | str) -> Plan:
-    """As `fit(model, budget).plan(...)` would have it on the trace's device, but never in doubt."""
-    chooser = Chooser(Budget.parse(budget), None, False, only_if_sure=True)
     fitted = chooser.for_whole_call(trace, Ledger())
     return describe_plan(trace, fitted, chooser.limit(trace, Ledger()), advice=chooser.advice(trace))

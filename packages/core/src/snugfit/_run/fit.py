@@ -10,7 +10,7 @@ import torch
 
 from snugfit._call.call import Call
 from snugfit._errors import SnugfitError
-from snugfit._plan.budgets import Budget
+from snugfit._plan.budgets import Budget, HostBudget
 from snugfit._plan.choice import Chooser
 from snugfit._plan.report import Plan
 from snugfit._plan.traces import Trace
@@ -27,6 +27,7 @@ def fit(
     outputs: Sequence[str] | None = None,
     fuse: bool | None = None,
     compile: bool = False,
+    host_budget: int | float | str = "auto",
 ) -> Any:
     """`model`, made to run within `budget` with the same results. It plans on its first call.
 
@@ -43,7 +44,9 @@ def fit(
         raise TypeError(
             f"fuse must be True, False or None and compile a bool, but got {fuse!r} and {compile!r}."
         )
-    runtime = FitRuntime(FitOptions(Budget.parse(budget), parse_outputs(outputs), fuse, compile))
+    runtime = FitRuntime(
+        FitOptions(Budget.parse(budget), parse_outputs(outputs), fuse, compile, HostBudget.parse(host_budget))
+    )
     model = unfitted(model)[0]  # Fitting a fitted model again replaces its options.
     return (
         window_onto(model, runtime) if isinstance(model, torch.nn.Module) else FittedFunction(model, runtime)
@@ -60,6 +63,7 @@ class FitOptions:
     outputs: tuple[str, ...] | None = None
     fuse: bool | None = None
     compile: bool = False
+    host_budget: HostBudget = field(default_factory=lambda: HostBudget.parse("auto"))
 
 
 class FitRuntime(Sealed):
@@ -67,7 +71,10 @@ class FitRuntime(Sealed):
 
     def __init__(self, options: FitOptions, chooser: Chooser | None = None) -> None:
         self.options = options
-        self._fitter = Fitter(chooser or Chooser(options.budget, options.fuse, options.compile))
+        self._fitter = Fitter(
+            chooser
+            or Chooser(options.budget, options.fuse, options.compile, options.host_budget.for_activations)
+        )
         self._gaps: dict[str, str | None] = {}
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
@@ -122,7 +129,7 @@ class FitRuntime(Sealed):
         """A pickle is a call of the public `fit`, with no plan, so it opens in every later version."""
         own = self.options
         return functools.partial(
-            fit, outputs=own.outputs, fuse=own.fuse, compile=own.compile
+            fit, outputs=own.outputs, fuse=own.fuse, compile=own.compile, host_budget=own.host_budget.given
         ), own.budget.given
 
 

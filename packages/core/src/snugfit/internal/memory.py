@@ -2,4 +2,4 @@
 
 from snugfit._memory.curves import Curve, Point, combined
 from snugfit._memory.optimizers import state_bytes, with_update
-from snugfit._memory.timeline import Memory, Stream, Task, Timeline, Use, total_seconds
+from snugfit._memory.timeline import HIDDEN_COST, Memory, Stream, Task, Timeline, Use, total_seconds

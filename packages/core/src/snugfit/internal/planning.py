@@ -1,6 +1,6 @@
 """Traces and plans, and the wrappers that run them."""
 
-from snugfit._plan.budgets import USABLE, Budget
+from snugfit._plan.budgets import USABLE, Budget, HostBudget
 from snugfit._plan.cache import contents_of
 from snugfit._plan.choice import Chooser
 from snugfit._plan.hooks import analyse, capture_of, fit_graph

@@ -42,7 +42,7 @@ class OffloadRuntime(Sealed):
         self.model, self._device, self.inputs = model, device, Inputs(casts)
         # A budget that the user gave `fit` holds as well.
         budget = Budget(None, _UNLIMITED, False) if options.budget.is_auto else options.budget
-        self.chooser = Chooser(budget, options.fuse, False, only_if_sure=True)
+        self.chooser = Chooser(budget, options.fuse, False, lambda _: 0, only_if_sure=True)
         self._fitted = FitRuntime(options, self.chooser)
         self.parameters = dict(model.named_parameters())
         self._slots = [

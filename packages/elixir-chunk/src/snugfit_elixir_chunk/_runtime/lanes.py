@@ -6,20 +6,17 @@ stream waits for a buffer's fence before it touches the buffer. If the caller ch
 waits for the old. Nothing else orders anything.
 """
 
-import mmap
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
-from snugfit import SnugfitError
-from snugfit.internal.text import format_size
+from snugfit.internal.devices import host_zeros
 from snugfit_elixir_chunk._torch_private import raw_stream
 
-_PORTABLE = 1  # cudaHostRegisterPortable
 # For the model's thread, autograd's and the feeder. An update is bound by memory, and as fast on 13 of 16
 # cores, whereas it was 10 times slower when it had to share a few of them.
 _SPARE_CORES = 3
@@ -182,43 +179,3 @@ def _wait(stream: Any, pending: Any) -> None:
 def _sleep(pending: Any) -> None:
     if (event := _event_of(pending)) is not None:
         event.synchronize()
-
-
-class _Pages(mmap.mmap):
-    pinned: tuple[int, torch.device] | None = None
-
-    def __del__(self) -> None:
-        if self.pinned is not None:
-            with suppress(Exception):  # The driver may be gone, as Python exits.
-                torch.cuda.synchronize(self.pinned[1])
-                torch.cuda.cudart().cudaHostUnregister(self.pinned[0])
-
-
-def host_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory of just that size, pinned for `device`. torch's own pinning rounds up to a power of two."""
-    if numel == 0:
-        return torch.empty(0, dtype=dtype, device="cpu")
-    pages = _Pages(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    tensor = torch.frombuffer(pages, dtype=dtype)
-    if device.type == "cuda":
-        # The driver would fault the pages in on one core.
-        _pin(pages, tensor.zero_().data_ptr(), device)
-    return tensor
-
-
-def _pin(pages: _Pages, address: int, device: torch.device) -> None:
-    # A fork, as for a DataLoader's worker, would copy pinned pages or part them from the card's mapping.
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_DONTFORK)
-    with torch.cuda.device(device):
-        code = int(torch.cuda.cudart().cudaHostRegister(address, len(pages), _PORTABLE))
-    if code:
-        with suppress(RuntimeError):  # CUDA keeps the error, and torch raises it at the next launch.
-            torch.ones(1, device=device)
-        raise SnugfitError(
-            f"{format_size(len(pages))} more of host memory could not be pinned (CUDA error {code}). "
-            "Give a smaller host_budget."
-        )
-    pages.pinned = address, device

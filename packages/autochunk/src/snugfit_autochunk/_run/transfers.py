@@ -1,0 +1,144 @@
+"""Copies a plan's tensors to the host and back. On a card the copies run on a stream of their own.
+
+A copy first waits for all that the caller's stream has been given, and the caller's stream waits for the copy
+before it reads the tensor or frees it. All copies share one stream, so host memory can be reused at once.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from snugfit.internal.calls import Sealed
+from snugfit.internal.devices import host_zeros
+
+_HOSTS = WeakValueDictionary[torch.device, "Host"]()
+
+
+class _Extent(NamedTuple):
+    slab: int
+    start: int
+    stop: int
+
+
+class Host(Sealed):
+    """The host memory of a device's plans. Pinning is slow, so it is kept for as long as any of them lives.
+
+    A tensor may lie in several extents, so no more is ever pinned than was in use at once.
+    """
+
+    __name__ = "host"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._lock = device, threading.Lock()
+        self.slabs: list[Tensor] = []
+        self.returned = deque[_Extent]()
+        """A finaliser adds to these, at any moment."""
+        self._free: list[_Extent] = []
+        self._stream: Any = None
+
+    @classmethod
+    def of(cls, device: torch.device) -> Host:
+        return _HOSTS.setdefault(device, cls(device))
+
+    def take(self, size: int) -> list[_Extent]:
+        with self._lock:
+            self._free = _merged([*self._free, *(self.returned.pop() for _ in range(len(self.returned)))])
+            if (missing := size - sum(each.stop - each.start for each in self._free)) > 0:
+                with torch.inference_mode(False):
+                    self.slabs.append(host_zeros(missing, torch.uint8, self.device))
+                self._free.append(_Extent(len(self.slabs) - 1, 0, missing))
+            taken = []
+            while size:
+                slab, start, stop = self._free.pop(0)
+                taken.append(_Extent(slab, start, end := min(start + size, stop)))
+                self._free[:0] = [_Extent(slab, end, stop)] * (end < stop)
+                size -= end - start
+            return taken
+
+    def copy(self, pairs: Iterable[Sequence[Tensor]]) -> Any:
+        """Starts to copy each second tensor into the first. Returns the event of the end, if there is one."""
+        if self.device.type != "cuda":
+            for target, source in pairs:
+                target.copy_(source)
+            return None
+        self._stream = self._stream or torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        return self._stream.record_event()
+
+
+def _merged(extents: Iterable[_Extent]) -> list[_Extent]:
+    found: list[_Extent] = []
+    for each in sorted(extents):
+        if found and (found[-1].slab, found[-1].stop) == each[:2]:
+            each = found.pop()._replace(stop=each.stop)
+        found.append(each)
+    return found
+
+
+class _Copy:
+    """One that may not have ended. Even a step that is abandoned waits for it before its tensor is freed."""
+
+    _pending: tuple[Tensor, Any, Any] | None = None
+
+    def start(self, host: Host, tensor: Tensor, pairs: Iterable[Sequence[Tensor]]) -> None:
+        if (event := host.copy(pairs)) is not None:
+            self._pending = tensor, torch.cuda.current_stream(host.device), event
+
+    def wait(self) -> None:
+        if self._pending is not None:
+            _, stream, event = self._pending
+            stream.wait_event(event)
+            self._pending = None
+
+    def __del__(self) -> None:
+        self.wait()
+
+
+class _OnHost(_Copy):
+    extents: Sequence[_Extent] = ()
+
+    def __init__(self, host: Host, tensor: Tensor) -> None:
+        self.host, self.strides = host, tensor.stride()
+        self.extents = host.take(tensor.nbytes)
+
+    def beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each extent, with the bytes of a dense tensor that belong there."""
+        flat = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+        there = [self.host.slabs[slab][start:stop] for slab, start, stop in self.extents]
+        return list(zip(there, flat.split([len(each) for each in there]), strict=True))
+
+    def __del__(self) -> None:
+        self.wait()
+        self.host.returned.extend(self.extents)
+
+
+def to_host(host: Host, tensor: Tensor) -> _OnHost:
+    """A kernel may have laid the tensor out otherwise than was planned, and in rare cases with holes."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    tensor = tensor if tensor.permute(order).is_contiguous() else tensor.contiguous()
+    tensor = tensor.resolve_conj().resolve_neg()
+    copy = _OnHost(host, tensor)
+    copy.start(host, tensor, copy.beside(tensor))
+    return copy
+
+
+def to_device(source: _OnHost, buffer: Tensor) -> _Copy:
+    copy = _Copy()
+    buffer.as_strided_(buffer.shape, source.strides)
+    copy.start(source.host, buffer, [pair[::-1] for pair in source.beside(buffer)])
+    return copy
+
+
+def wait(copy: _Copy, tensor: Tensor) -> None:
+    """It takes the tensor only so that the plan keeps that alive until here."""
+    copy.wait()

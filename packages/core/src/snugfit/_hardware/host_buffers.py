@@ -1,0 +1,72 @@
+"""Host memory that a device can copy to and from while it computes."""
+
+import mmap
+from contextlib import suppress
+from functools import cache
+
+import torch
+
+from snugfit._errors import SnugfitError
+from snugfit._text.sizes import format_size
+from snugfit._torch_private import plain_dispatch
+
+_PORTABLE = 1  # cudaHostRegisterPortable
+# The probe counts against a budget, so it is small, and repeated until a copy's start-up hardly matters.
+_PROBE_BYTES, _COPIES, _RUNS = 1 << 20, 8, 4
+
+
+class _Pages(mmap.mmap):
+    pinned: tuple[int, torch.device] | None = None
+
+    def __del__(self) -> None:
+        if self.pinned is not None:
+            with suppress(Exception):  # The driver may be gone, as Python exits.
+                torch.cuda.synchronize(self.pinned[1])
+                torch.cuda.cudart().cudaHostUnregister(self.pinned[0])
+
+
+def host_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory of just that size, pinned for `device`. torch's own pinning rounds up to a power of two."""
+    if numel == 0:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    pages = _Pages(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    tensor = torch.frombuffer(pages, dtype=dtype)
+    if device.type == "cuda":
+        # The driver would fault the pages in on one core.
+        _pin(pages, tensor.zero_().data_ptr(), device)
+    return tensor
+
+
+def _pin(pages: _Pages, address: int, device: torch.device) -> None:
+    # A fork, as for a DataLoader's worker, would copy pinned pages or part them from the card's mapping.
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_DONTFORK)
+    with torch.cuda.device(device):
+        code = int(torch.cuda.cudart().cudaHostRegister(address, len(pages), _PORTABLE))
+    if code:
+        with suppress(RuntimeError):  # CUDA keeps the error, and torch raises it at the next launch.
+            torch.ones(1, device=device)
+        raise SnugfitError(
+            f"{format_size(len(pages))} more of host memory could not be pinned (CUDA error {code}). "
+            "Give a smaller host_budget."
+        )
+    pages.pinned = address, device
+
+
+@cache
+def measured_link(device: torch.device) -> float:
+    """In bytes a second, as the mean of the two directions. Hosts differ by a factor of two."""
+    with plain_dispatch(), torch.cuda.device(device):
+        there = host_zeros(_PROBE_BYTES, torch.uint8, device)
+        here, times = torch.empty_like(there, device=device), []
+        for _ in range(_RUNS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")  # type: ignore[no-untyped-call]
+            start.record()
+            for target, source in [(here, there)] * _COPIES + [(there, here)] * _COPIES:
+                target.copy_(source, non_blocking=True)
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) / 1e3)
+    return float(2 * _COPIES * _PROBE_BYTES / min(times))
