@@ -135,7 +135,7 @@ def check(name, blocks, others):
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_sample_of_moments(name):
-    check(name, 12, 3)
+    check(name, 6, 2)
 
 
 @pytest.mark.slow

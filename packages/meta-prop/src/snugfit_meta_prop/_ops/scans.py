@@ -105,18 +105,21 @@ def _search_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
 
 @entry(TEMPORARIES, "histc.default")
 def _histogram_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
-    """CUDA's finds the smallest and the largest value first."""
-    return perhaps([8, 8]) if outputs[0].device.type == "cuda" else None
+    """CUDA's finds the smallest and the largest value first, in a contiguous copy."""
+    return perhaps([8, 8, *copies(call.inputs)]) if outputs[0].device.type == "cuda" else None
 
 
 @derivative("cumprod.default")
 def _running_product(site: Site) -> Linearised | None:
     """For tensors with no data, torch 2.11 gives a formula with operators for each index of the dimension."""
-    emit, value, (source,), dim = site.emit, site.call.inputs[0], site.inputs, site.call["dim"]
-    if not (value.dtype.is_floating_point and value.ndim) or site.call["dtype"] not in (None, value.dtype):
+    emit, value, (given,), dim = site.emit, site.call.inputs[0], site.inputs, site.call["dim"]
+    dtype = site.call["dtype"] or value.dtype
+    if not value.ndim or dtype.is_complex != value.dtype.is_complex:
         return None
 
     def pull_back(cotangents: Gradients) -> Gradients:
+        source = emit(aten.conj_physical.default, given) if dtype.is_complex else given
+        source = source if dtype == value.dtype else emit(aten._to_copy.default, source, dtype=dtype)
         # With the first zero as 1, the products from there on are that zero's derivatives.
         is_zero = emit(aten.eq.Scalar, source, 0)
         zeros_so_far = emit(aten.cumsum.default, is_zero, dim, dtype=torch.int32)
@@ -125,7 +128,8 @@ def _running_product(site: Site) -> Linearised | None:
         terms, is_past = emit(aten.mul.Tensor, products, cotangents[0]), emit(aten.gt.Scalar, zeros_so_far, 0)
         before = from_the_end(emit(aten.masked_fill.Scalar, terms, is_past, 0))
         before = emit(aten.masked_fill.Scalar, emit(aten.div.Tensor, before, source), is_past, 0)
-        return [emit(aten.where.self, is_first, from_the_end(terms), before)]
+        found = emit(aten.where.self, is_first, from_the_end(terms), before)
+        return [found if dtype == value.dtype else emit(aten._to_copy.default, found, dtype=value.dtype)]
 
     def from_the_end(terms: Any) -> Any:
         sums = emit(aten.cumsum.default, emit(aten.flip.default, terms, [dim]), dim)
