@@ -41,7 +41,7 @@ def snugfit_fit_graph(
         within = partial(fit_inference, device=device, fuse=fuse, compile=compile)
         if has_bodies(source):
             return fit_with_bodies(source, facts, budget_bytes, within)
-        return within(source, budget_bytes)
+        return within(source, budget_bytes, host_bytes=host_bytes)
 
     return fit(graph) if symbolic is None else with_symbols(symbolic, fit)
 

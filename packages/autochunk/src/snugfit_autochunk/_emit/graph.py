@@ -29,8 +29,9 @@ def emit(catalogue: Catalogue, decisions: Decisions, is_inner: bool = False) -> 
     for node in program.graph.find_nodes(op="placeholder"):
         builder.current(node)
     transfers = Transfers(builder)
-    for order, start, end, loop in stretches:
+    for order, start, end, loop, parked in stretches:
         steps = schedules[order].steps
+        transfers.before(steps[start:end], parked)
         if isinstance(step := steps[start], Transfer):
             transfers.add(step)
             continue

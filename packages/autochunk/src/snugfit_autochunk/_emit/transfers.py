@@ -1,7 +1,8 @@
 """Writes the copies to the host and back, and spreads each out so that it runs beside other work."""
 
 import operator
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 from torch import fx
 
@@ -9,25 +10,37 @@ from snugfit.internal.graphs import NodeInfo
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._emit.builder import Builder
 from snugfit_autochunk._run.transfers import Host, to_device, to_host, wait
-from snugfit_autochunk._search.program import Transfer
+from snugfit_autochunk._search.program import Operation, Transfer
 
 
 class Transfers:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._on_host: dict[fx.Node, fx.Node] = {}
+        self._parked: set[fx.Node] = set()
 
     def add(self, step: Transfer) -> None:
         """A storage that is on the host already is not sent again."""
         builder, storage = self._builder, step.node
+        self._parked.discard(storage)
         if step.results:
-            buffer = builder.latest[storage] = builder.allocate(
-                storage, builder.value_of(storage), storage.name
-            )
+            buffer = builder.allocate(storage, builder.value_of(storage), storage.name)
             self._copy(step, to_device, "to device", self._on_host[storage], buffer)
+            builder.latest[storage] = buffer
         elif storage not in self._on_host:
             host = Host.of(builder.program.facts.device)
             self._on_host[storage] = self._copy(step, to_host, "to host", host, builder.current(storage))
+
+    def before(self, steps: Sequence[Operation], parked: Iterable[int]) -> None:
+        """Parks what these steps have no room for. It comes back only for a step that reads it."""
+        program = self._builder.program
+        for send in map(program.step_at, parked):
+            self.add(cast(Transfer, send))
+            self._parked.add(send.node)
+        for step in steps if self._parked else ():
+            for operand in () if isinstance(step, Transfer) else step.operands:
+                if operand.storage in self._parked:
+                    self.add(program.transfer(operand.storage, True))
 
     def _copy(self, step: Transfer, function: Any, kind: Any, source: Any, tensor: fx.Node) -> fx.Node:
         name = f"{step.node.name}_{function.__name__}"

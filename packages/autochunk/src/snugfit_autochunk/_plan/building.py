@@ -1,8 +1,9 @@
 """Builds a planner's paths, and holds each whole graph to its budget."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import fx
@@ -10,7 +11,7 @@ from torch import fx
 from snugfit import BudgetError
 from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NEAR_MINIMUM, describe_tensor, place_of
-from snugfit.internal.memory import Timeline
+from snugfit.internal.memory import Memory, Timeline
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import followed, in_numbers, only_numbers
 from snugfit.internal.text import format_size
@@ -22,6 +23,7 @@ from snugfit_autochunk._plan.blockers import blocker_of
 from snugfit_autochunk._plan.fragmentation import MOST_RESERVED, SMALLEST_BUDGET, reserved_bytes
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._search.decisions import Decisions
+from snugfit_autochunk._search.parking import WORTH_MOVING
 from snugfit_autochunk._search.select import Catalogue, Hop
 
 # On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
@@ -42,6 +44,16 @@ class Built:
     catalogue: Catalogue
     planner: Planner | None = None
     """The one that searched, unless the decisions were stored."""
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline.of_graph(self.facts)
+
+    @property
+    def is_within_host(self) -> bool:
+        """Only parked values can exceed it: an edge does not know which of them are still on the host."""
+        most = self.planner.host_bytes if self.planner else 0
+        return not most or self.timeline.peak_bytes(memory=Memory.HOST) <= most
 
 
 def module_of(graph: fx.Graph) -> fx.GraphModule:
@@ -91,7 +103,7 @@ def fastest(planner: Planner, budget: int) -> Built | None:
     while (path := planner.fastest(target)) is not None:
         built = _build(planner, path, target)
         if built.facts.peak_bytes <= budget:
-            return built
+            return built if built.is_within_host else None
         target -= max(built.facts.peak_bytes - budget, budget // 100)
     return None
 
@@ -110,6 +122,31 @@ def nearest(planner: Planner, budget: int) -> Built:
     """Estimates err upwards, so the smallest plans may fit a budget that the search says they miss."""
     candidates = smallest(planner), _at(planner, planner.minimum())
     return min(candidates, key=lambda each: max(each.facts.peak_bytes, budget))
+
+
+def better(plain: Built | None, parking: Built | None, budget: int | None) -> Built | None:
+    """The one that parks values must be clearly faster, or else smaller where the other is too large."""
+    if parking is None or not parking.is_within_host:
+        return plain
+    if plain is None:
+        return parking
+    ours, theirs = parking.facts.peak_bytes, plain.facts.peak_bytes
+    if budget is None:
+        return parking if ours * NEAR_MINIMUM < theirs else plain
+    if max(ours, theirs) > budget:
+        return parking if ours < theirs else plain
+    return parking if parking.timeline.seconds < plain.timeline.seconds * WORTH_MOVING else plain
+
+
+def last_resort(planners: Sequence[Planner], budget: int | None) -> Built:
+    """The smallest plan, of a planner and perhaps of a second that parks values."""
+    plain, *parking = (smallest(each) if budget is None else nearest(each, budget) for each in planners)
+    return better(plain, next(iter(parking), None), budget) or plain
+
+
+def is_slow(built: Built | None, share: float) -> bool:
+    """Beside its program with ample memory. Only then is a search that parks values worth its time."""
+    return built is None or built.timeline.seconds > share * built.catalogue.program.facts.seconds
 
 
 def held_to(built: Built | None, budget: int | None) -> Built | None:

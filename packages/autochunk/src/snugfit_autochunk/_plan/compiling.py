@@ -33,7 +33,7 @@ def compiled(built: Built, budget: int | None) -> Built:
                 tried[at] = replace(candidate, graph=graph, facts=analyse(graph, built.facts.device))
             if complete or best == at:
                 break
-    best = min(tried, key=lambda at: tried[at].facts.seconds, default=None)
+    best = min(tried, key=lambda at: tried[at].timeline.seconds, default=None)
     if len(tried) != 1:
         store.write(key, {"best": best})
     return built if best is None else tried[best]

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import fx
 
-from snugfit.internal.memory import Timeline
+from snugfit.internal.memory import Memory
 from snugfit.internal.sizes import followed, only_numbers
 from snugfit.internal.text import progress
 from snugfit.plugin import FittedGraph
@@ -21,11 +21,11 @@ from snugfit_autochunk._rewrite import prepared, with_kernels
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
-_WORKSPACE_SHARE = 16
+_WORKSPACE_SHARE, _SLOW = 16, 1.25
 
 
 def fit_inference(
-    source: fx.Graph, budget: int | None, device: torch.device, fuse: bool, compile: bool
+    source: fx.Graph, budget: int | None, device: torch.device, fuse: bool, compile: bool, host_bytes: int = 0
 ) -> FittedGraph:
     # A workspace raises the smallest budget a little, so near that the plan does without.
     workspaces = [budget // _WORKSPACE_SHARE, 0] if budget and fuse else [0]
@@ -36,32 +36,43 @@ def fit_inference(
                 with_kernels(graph, facts, workspace_bytes, compile) if fuse else (facts, False)
             )
             may_fail = has_workspace and workspace_bytes > 0
-            if built := searched(graph, facts, budget, partial(_within, may_fail, report)):
+            if built := searched(
+                graph, facts, budget, partial(_within, may_fail, report, host_bytes=host_bytes)
+            ):
                 break
     assert built is not None, "the last try takes no workspace"
     built = compiled(built, budget) if compile else built
-    sized = SizedPlan(built, symbols, budget, int) if (symbols := followed()) else None
-    timeline = Timeline.of_graph(built.facts)
-    figures = timeline.peak_bytes(), built.facts.seconds, list(building.summaries(built.facts, timeline))
+    sized = SizedPlan(built, symbols, budget, int, host_bytes) if (symbols := followed()) else None
+    timeline = built.timeline
+    figures = timeline.peak_bytes(), timeline.seconds, list(building.summaries(built.facts, timeline))
     with only_numbers():
         insert_releases(built.graph, built.facts, budget)
     module = building.module_of(built.graph)
     fitted = FittedGraph(module, *figures, built.decisions, timeline=timeline.steps(), unknown=facts.unknown)
+    fitted = replace(fitted, host_bytes=timeline.peak_bytes(memory=Memory.HOST))
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
 
 
 def _within(
-    may_fail: bool, report: Callable[[float], None] | None, catalogue: Catalogue, budget: int | None
+    may_fail: bool,
+    report: Callable[[float], None] | None,
+    catalogue: Catalogue,
+    budget: int | None,
+    host_bytes: int = 0,
 ) -> building.Built | None:
     """Unless it `may_fail`, the smallest plan is the answer to a budget that none meets."""
 
     def search() -> building.Built | None:
-        planner = Planner(catalogue, report=report)
-        if budget is None:
-            return building.smallest(planner)
-        return building.within(planner, budget) or (None if may_fail else building.nearest(planner, budget))
+        planners = [Planner(catalogue, report=report)]
+        built = None if budget is None else building.within(planners[0], budget)
+        if host_bytes and building.is_slow(built, _SLOW):
+            parking = Planner(catalogue, report=report, host_bytes=host_bytes)
+            planners += [parking] * parking.selector.can_park
+        if budget is not None and planners[1:]:
+            built = building.better(built, building.within(planners[1], budget), budget)
+        return built or (None if may_fail else building.last_resort(planners, budget))
 
-    return remembered(catalogue, (budget, may_fail), search)
+    return remembered(catalogue, (budget, may_fail, host_bytes), search)
 
 
 def inference_curve(

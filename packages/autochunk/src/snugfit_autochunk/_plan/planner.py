@@ -13,7 +13,7 @@ from snugfit_autochunk._search.checks import Checks
 from snugfit_autochunk._search.decisions import Decisions, LoopDecision, LoopEnds, Stretch
 from snugfit_autochunk._search.orders import orders_of
 from snugfit_autochunk._search.pieces import MOST_TRIPS
-from snugfit_autochunk._search.program import Program
+from snugfit_autochunk._search.program import Program, Transfer
 from snugfit_autochunk._search.select import Catalogue, Hop, Selector
 
 
@@ -25,14 +25,21 @@ class Planner:
         structure: LoopEnds | None = None,
         report: Callable[[float], None] | None = None,
         inner: bool = False,
+        host_bytes: int = 0,
     ) -> None:
-        """By default it chooses among the program's own order and the lazy ones."""
+        """By default it chooses among the program's own order and the lazy ones.
+
+        With `host_bytes`, it parks values in what the order's own transfers leave of that.
+        """
         self.catalogue, program = catalogue, catalogue.program
         self.device, self._orders = (
             program.facts.device,
             orders or list(map(program.positions, orders_of(program))),
         )
-        self.selector = Selector(catalogue, list(map(catalogue.schedule, self._orders)), structure, report)
+        schedules, self.host_bytes = list(map(catalogue.schedule, self._orders)), host_bytes
+        sent = {step.node for step in schedules[0].steps if isinstance(step, Transfer)}
+        left = host_bytes - sum(program.value(storage).nbytes for storage in sent)
+        self.selector = Selector(catalogue, schedules, structure, report, left)
         self._may_nest = not inner and structure is None
         self._checks = Checks()
         self._minimum: float | None = None
@@ -69,9 +76,8 @@ class Planner:
 
     def _holds(self, edge: Hop, budget: float) -> bool:
         live = self.selector.schedules[edge.order].live
-        self._checks.correct(
-            edge, budget - live[edge.end], lambda: self._exact_peak(edge) + live[edge.start] - live[edge.end]
-        )
+        room = budget - live[edge.end] + self.selector.parked_bytes(edge)
+        self._checks.correct(edge, room, lambda: self._exact_peak(edge) + live[edge.start] - live[edge.end])
         return self.selector.peak_of(edge) <= budget
 
     def _exact_peak(self, edge: Hop) -> float:
@@ -104,8 +110,15 @@ class Planner:
 
     def decide(self, path: list[Hop], budget: float) -> Decisions:
         loops = (LoopDecision(e.use, e.chunk, self._nested(e, budget)) if e.options else None for e in path)
-        stretches = [Stretch(e.order, e.start, e.end, loop) for e, loop in zip(path, loops, strict=True)]
+        stretches = [
+            Stretch(e.order, e.start, e.end, loop, self._parked(e))
+            for e, loop in zip(path, loops, strict=True)
+        ]
         return Decisions(self.catalogue.program.outline, self._orders, stretches)
+
+    def _parked(self, edge: Hop) -> list[int]:
+        program, nodes = self.catalogue.program, self.selector.schedules[edge.order].nodes
+        return program.positions([program.transfer(nodes[value], False) for value in edge.parked])
 
     def _nested(self, edge: Hop, budget: float) -> Decisions | None:
         """The edge's peak is that of its smallest body, which may have what the budget leaves besides."""

@@ -8,7 +8,6 @@ from torch import fx
 
 from snugfit import BudgetError
 from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
-from snugfit.internal.memory import Timeline
 from snugfit.internal.sizes import only_numbers
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._plan import building
@@ -25,6 +24,8 @@ from snugfit_autochunk._search.select import Catalogue
 
 # Where the exact check finds a plan too large, the next is chosen for this share of the budget.
 _RETREAT = 0.97
+# Running each layer's forward pass twice takes about 1.35 times as long.
+_SLOW, _BEYOND = 1.5, (1.5, 1.2)
 
 
 def search(
@@ -47,18 +48,39 @@ def search(
 def _search(
     catalogue: Catalogue, budget: int | None, host_bytes: int, early: bool, hasty: bool
 ) -> building.Built:
-    orders, target = Orders(catalogue, early, host_bytes), budget
-    while budget is not None and target and (order := orders.fastest(target)) is not None:
+    orders = Orders(catalogue, early, host_bytes)
+    built = None if budget is None else _in_order(catalogue, orders, budget)
+    if budget is not None and host_bytes and building.is_slow(built, _SLOW):
+        built = building.better(built, _parking(catalogue, orders, budget, host_bytes), budget)
+    if built is not None:
+        return built
+    if hasty and budget is not None:
+        raise BudgetError("No order of the step fits.")
+    steps = [orders.smallest().steps]
+    parking = Planner(catalogue, steps, host_bytes=host_bytes)
+    planners = [Planner(catalogue, steps), parking] if parking.selector.can_park else [parking]
+    fitting = (building.fastest(each, budget) for each in planners if budget is not None)
+    return next(filter(None, fitting), None) or building.last_resort(planners, budget)
+
+
+def _in_order(catalogue: Catalogue, orders: Orders, budget: int) -> building.Built | None:
+    target = budget
+    while target and (order := orders.fastest(target)) is not None:
         for structure in (order.loop_ends, None):
             if built := building.fastest(Planner(catalogue, [order.steps], structure), budget):
                 return built
         target = int(target * _RETREAT)
-    if hasty and budget is not None:
-        raise BudgetError("No order of the step fits.")
-    planner = Planner(catalogue, [orders.smallest().steps])
-    if budget is None:
-        return building.smallest(planner)
-    return building.fastest(planner, budget) or building.nearest(planner, budget)
+    return None
+
+
+def _parking(catalogue: Catalogue, orders: Orders, budget: int, host_bytes: int) -> building.Built | None:
+    """The order is one for a larger budget, and what lies idle makes up the difference."""
+    for share in _BEYOND:
+        if (order := orders.fastest(int(budget * share))) is not None:
+            planner = Planner(catalogue, [order.steps], host_bytes=host_bytes)
+            if planner.selector.can_park and (built := building.fastest(planner, budget)):
+                return built
+    return None
 
 
 def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan:
@@ -74,8 +96,8 @@ def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan
     known: dict[str, Any] = {
         "rematerialised": len(rematerialised),
         "rematerialised_seconds": sum(step.facts.cost.seconds for step in rematerialised),
-        "timeline": (timeline := Timeline.of_graph(facts)),
-        "loops": list(building.summaries(facts, timeline)),
+        "timeline": built.timeline,
+        "loops": list(building.summaries(facts, built.timeline)),
         "decisions": built.decisions,
         "cotangent_layouts": None if early else NodeInfo(turn).tensor_meta,
         "groups": [[node.args[0] for node in run] for gives, run in runs if gives],

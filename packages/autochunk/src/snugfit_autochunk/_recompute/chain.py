@@ -9,7 +9,7 @@ input of `i`. It is the least of
 
 for every set and every `k`, as in Rotor (arXiv 1911.13214). A set that moves either holds the step up, or
 travels while segment i + 1 runs, which then has that much less. A pass over a segment is a `Timed`, whose
-time depends on the bytes left to it, since loops trade time for memory. `T` is a vector over `m`, in cells.
+time depends on the bytes left to it, since loops trade time for memory. `T` is a vector over cells.
 """
 
 import math

@@ -15,13 +15,12 @@ from snugfit_autochunk._recompute.cuts import segmentations
 from snugfit_autochunk._recompute.segments import Segment, mark_decisions, signature, storages_in
 from snugfit_autochunk._recompute.windows import Window, Windows
 from snugfit_autochunk._search.decisions import LoopEnds
+from snugfit_autochunk._search.parking import WORTH_MOVING
 from snugfit_autochunk._search.program import Operation, Program
 from snugfit_autochunk._search.select import Catalogue
 
 # A budget is between this many cells and twice as many. Each segment that is kept can waste one.
 _CELLS = 4096
-# Pinning takes time once, and memory for good, so a plan uses the host only if that saves more than this.
-_WORTH_MOVING = 0.96
 # The price of a byte on the host is looked for between these multiples of the time to copy it.
 _LOWEST_PRICE, _HIGHEST_PRICE, _PRICES_TRIED = 2.0**-8, 2.0**24, 8
 
@@ -64,7 +63,7 @@ class Orders:
 
     def fastest(self, budget: int) -> Order | None:
         plain = self._fastest(budget, None, math.inf)
-        to_beat = math.inf if plain is None else plain.seconds * _WORTH_MOVING
+        to_beat = math.inf if plain is None else plain.seconds * WORTH_MOVING
         if not self._may_move or to_beat <= _seconds(self._program.operations):
             return plain
         moved = self._fastest(budget, 0.0, to_beat)

@@ -195,7 +195,7 @@ def signature(program: Program, segment: Segment) -> Hashable:
     groups = (segment.inputs, segment.outputs, segment.lasting, segment.pinned)
     roles = [set(group) for group in (*groups, segment.gradients_in, segment.gradients_out)]
     traits = [
-        (program.size(s), program.is_owned(s), s in program.written, *(s in role for role in roles))
+        (program.size(s), program.is_owned(s), program.can_move(s), *(s in role for role in roles))
         for s in numbers
     ]
     steps = [(step.kind, *(numbers[each.storage] for each in step.operands)) for step in segment.operations]

@@ -18,10 +18,8 @@ from snugfit_autochunk._search.select import Catalogue, Hop, Selector
 
 # Each plan of a window is this much smaller than the one before, at least.
 _STEP = 0.93
-# A tensor moves to the host only if it is not this many times smaller than the largest of its set.
+# A tensor stays on the device if it is this many times smaller than the largest of its set.
 _SMALL = 32
-# On a card, a shorter copy takes less time than the Python that starts it.
-_LEAST_MOVED_BYTES = 1 << 21
 
 
 class Window:
@@ -98,7 +96,7 @@ class Windows:
         sets = dict.fromkeys([tuple(segment.inputs), *self._worth_saving()])
         numbers, moved = (
             {s: at for at, s in enumerate(storages_in(segment))},
-            [self._movable(k) * may_move for k in sets],
+            [self._worth_moving(k) * may_move for k in sets],
         )
         self.saved_sets = [self._saved_set(*pair) for pair in zip(sets, moved, strict=True)]
         self.movable = [[numbers[storage] for storage in each] for each in moved]
@@ -106,11 +104,9 @@ class Windows:
         if merged:
             self.saved_sets.append(SavedSet(0, None, self._merged()))
 
-    def _movable(self, kept: Collection[fx.Node]) -> list[fx.Node]:
-        program, movable = self._program, list(filter(self._program.can_move, kept))
-        least = max(map(program.size, movable), default=0) // _SMALL
-        least = max(least, _LEAST_MOVED_BYTES * hardware(program.facts.device).has_own_memory, 1)
-        return [storage for storage in movable if program.size(storage) >= least]
+    def _worth_moving(self, kept: Collection[fx.Node]) -> list[fx.Node]:
+        sizes = {storage: self._program.size(storage) for storage in filter(self._program.can_move, kept)}
+        return [storage for storage, size in sizes.items() if size * _SMALL >= max(sizes.values())]
 
     def _saved_set(self, kept: Collection[fx.Node], moved: Collection[fx.Node]) -> SavedSet:
         program = self._program

@@ -25,6 +25,8 @@ class Stretch(NamedTuple):
     start: int
     end: int
     loop: LoopDecision | None
+    parked: Sequence[int] = ()
+    """The positions of the transfers that must have happened before it."""
 
 
 class Decisions(NamedTuple):
@@ -42,7 +44,10 @@ class Decisions(NamedTuple):
         def loop(use: Any, chunk: int, inner: Any) -> LoopDecision:
             return LoopDecision(AxisUse(*use), chunk, inner and cls.from_lists(inner))
 
-        made = [Stretch(order, start, end, own and loop(*own)) for order, start, end, own in stretches]
+        made = [
+            Stretch(order, start, end, own and loop(*own), parked)
+            for order, start, end, own, parked in stretches
+        ]
         return cls(outline, orders, made)
 
     @property

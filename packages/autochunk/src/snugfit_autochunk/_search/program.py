@@ -22,6 +22,8 @@ aten = torch.ops.aten
 
 # Of the Python that starts a copy and waits for it, in launches of a kernel.
 _TRANSFER_LAUNCHES = 8
+# On a card, a shorter copy takes less time than the Python that starts it.
+_LEAST_MOVED_BYTES = 1 << 21
 _COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
 _ACTIVATIONS = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu"}
 _ALSO_IN_PLACE = {*_ACTIVATIONS, "masked_fill", "tril", "triu"}
@@ -96,16 +98,28 @@ class Program:
         return self.transfer(self._results[number], back)
 
     def positions(self, steps: Sequence[Operation]) -> list[int]:
-        places = {step: at for at, step in enumerate(self.operations)}
-        sends = {result: len(places) + 2 * at for at, result in enumerate(self._results)}
-        return [sends[s.node] + len(s.results) if isinstance(s, Transfer) else places[s] for s in steps]
+        places = self._places
+        return [places[s.node] + len(s.results) if isinstance(s, Transfer) else places[s] for s in steps]
+
+    @cached_property
+    def _places(self) -> dict[Operation | fx.Node, int]:
+        sends = {result: len(self.operations) + 2 * at for at, result in enumerate(self._results)}
+        return {**{step: at for at, step in enumerate(self.operations)}, **sends}  # type: ignore[dict-item]
+
+    @cached_property
+    def _held_elsewhere(self) -> set[fx.Node]:
+        """By the caller, a hook or autograd, for all that can be told."""
+        calls = (step for step in self.operations if step.facts.call is None)
+        return {operand.storage for step in calls for operand in step.operands}
 
     def can_move(self, storage: fx.Node) -> bool:
         """Whether a copy of its bytes can take its place, so that its own memory is freed."""
         value = self.value(storage)
         if not isinstance(value, TensorMetadata) or value.device != self.facts.device:
             return False
-        is_plain = storage not in self.written and not NodeInfo(storage).holds_operands
+        if self.size(storage) <= _LEAST_MOVED_BYTES * hardware(value.device).has_own_memory:
+            return False
+        is_plain = storage not in self.written and storage not in self._held_elsewhere
         return is_plain and self.facts.nodes[storage].storage is storage and self.covers(storage)
 
     def transfer(self, storage: fx.Node, back: int) -> Transfer:

@@ -5,12 +5,14 @@
 
 An edge is one plain step, or one loop at one chunk size. The bytes alive at a cut do not depend on how the
 cut was reached, so the edges are independent and dynamic programming gives the optimum. The smallest budget
-is the same program with the largest peak in place of the sum.
+is the same program with the largest peak in place of the sum. An edge that needs too much may park idle
+values on the host.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +21,13 @@ from snugfit.internal.memory import Point
 from snugfit_autochunk._search.decisions import LoopEnds
 from snugfit_autochunk._search.flow import AxisUse, Flows
 from snugfit_autochunk._search.options import LoopOptions, options_ending
-from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces
+from snugfit_autochunk._search.parking import Parking
+from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces, Vector
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.region import Region, region_at
 from snugfit_autochunk._search.schedule import LONGEST_LOOP, Schedule
+
+_ONE_STEP = np.ones(1, dtype=np.int64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +38,8 @@ class Hop:
     options: LoopOptions | None = None
     """None for a plain step."""
     choice: int = 0
+    parked: tuple[int, ...] = ()
+    """The values that wait on the host meanwhile."""
 
     @property
     def use(self) -> AxisUse:
@@ -69,8 +76,12 @@ class Selector:
         schedules: Sequence[Schedule],
         structure: LoopEnds | None = None,
         report: Callable[[float], None] | None = None,
+        parked_bytes: int = 0,
     ) -> None:
+        """An edge may park up to `parked_bytes`."""
         self.schedules = schedules
+        self._parking = [Parking(each, parked_bytes) if parked_bytes > 0 else None for each in schedules]
+        self.can_park = any(self._parking)
         self.allows_nesting = False
         self.most_trips = MOST_TRIPS
         """May be lowered before the first search."""
@@ -99,8 +110,11 @@ class Selector:
     def peak_of(self, edge: Hop) -> float:
         schedule = self.schedules[edge.order]
         if edge.options is None:
-            return schedule.peaks[edge.start]
-        return float(schedule.live[edge.end] + edge.options.needs[edge.choice])
+            return schedule.peaks[edge.start] - self.parked_bytes(edge)
+        return float(schedule.live[edge.end] + edge.options.needs[edge.choice] - self.parked_bytes(edge))
+
+    def parked_bytes(self, edge: Hop) -> int:
+        return sum(self.schedules[edge.order].sizes[value] for value in edge.parked)
 
     def seconds_of(self, edge: Hop) -> float:
         if edge.options is None:
@@ -114,15 +128,16 @@ class Selector:
         via: dict[int, Hop] = {}
         for order, cut, schedule, states in self._visits():
             best, edge = seconds[states[cut]], None
-            if schedule.peaks[cut - 1] <= budget:
-                plain = seconds[states[cut - 1]] + schedule.steps[cut - 1].facts.cost.seconds
-                if plain < best:
-                    best, edge = plain, Hop(order, cut - 1, cut)
+            plain = seconds[states[cut - 1]] + (own := schedule.steps[cut - 1].facts.cost.seconds)
+            if (excess := schedule.peaks[cut - 1] - budget) > 0:
+                plain += self._shedding(order, cut, _ONE_STEP, np.array([excess]), np.array([own]))[0]
+            if plain < best:
+                best, edge = plain, Hop(order, cut - 1, cut)
             if options := self._ending(order, cut, budget, budget):
-                fits = (options.needs <= budget - schedule.live[cut]) & (
-                    self.allows_nesting | ~options.nested
-                )
-                totals = np.where(fits, seconds[states[cut - options.lengths]] + options.seconds, math.inf)
+                excesses = options.needs - (budget - schedule.live[cut])
+                totals = seconds[states[cut - options.lengths]] + options.seconds
+                totals += self._shedding(order, cut, options.lengths, excesses, options.seconds)
+                totals = np.where(self.allows_nesting | ~options.nested, totals, math.inf)
                 if totals[choice := int(totals.argmin())] < best:
                     start = cut - int(options.lengths[choice])
                     best, edge = totals[choice], Hop(order, start, cut, options, choice)
@@ -133,9 +148,31 @@ class Selector:
             return None
         path = []
         while state:
-            path.append(via[state])
+            path.append(self._with_parked(via[state], budget))
             state = int(self._states[path[-1].order][path[-1].start])
         return path[::-1]
+
+    def _shedding(
+        self, order: int, cut: int, lengths: NDArray[np.int64], excess: Vector, seconds: Vector
+    ) -> Vector:
+        """The seconds that it takes each edge to come within the budget."""
+        if parking := self._parking[order]:
+            return parking.seconds(cut, lengths, excess, seconds)
+        return np.where(excess > 0, math.inf, 0.0)
+
+    def _spare_bytes(self, order: int, cut: int, lengths: NDArray[np.int64] | None = None) -> Any:
+        """What can be parked by edges of these lengths, or by the one step before the cut."""
+        if not (parking := self._parking[order]):
+            return 0
+        return (
+            parking.spare_bytes(cut, _ONE_STEP)[0] if lengths is None else parking.spare_bytes(cut, lengths)
+        )
+
+    def _with_parked(self, edge: Hop, budget: float) -> Hop:
+        if not (parking := self._parking[edge.order]):
+            return edge
+        excess = self.peak_of(edge) - budget
+        return replace(edge, parked=parking.parked(edge.end, edge.end - edge.start, excess))
 
     def curve(self, most_bytes: float, least_bytes: float, ratio: float) -> Iterator[Point[list[Hop]]]:
         """Paths of at most `ratio` times the bytes of the one before, until one is within `least_bytes`."""
@@ -158,11 +195,11 @@ class Selector:
         peaks = np.full(self._count, math.inf)
         peaks[0] = 0.0
         for order, cut, schedule, states in self._visits():
-            best = min(peaks[states[cut]], max(peaks[states[cut - 1]], schedule.peaks[cut - 1]))
+            plain = schedule.peaks[cut - 1] - self._spare_bytes(order, cut)
+            best = min(peaks[states[cut]], max(peaks[states[cut - 1]], plain))
             if options := self._ending(order, cut, floor, cap):
-                needs = np.where(
-                    self.allows_nesting | ~options.nested, options.needs + schedule.live[cut], math.inf
-                )
+                needs = options.needs + (schedule.live[cut] - self._spare_bytes(order, cut, options.lengths))
+                needs = np.where(self.allows_nesting | ~options.nested, needs, math.inf)
                 best = min(best, np.maximum(peaks[states[cut - options.lengths]], needs).min())
             peaks[states[cut]] = best
         return float(min(peaks[state] for state in self._last))
@@ -176,7 +213,10 @@ class Selector:
     def _ending(self, order: int, cut: int, above: float, cap: float) -> LoopOptions | None:
         """The loops that end at a cut with at most `cap` alive, if a step before it needs over `above`."""
         schedule = self.schedules[order]
-        if schedule.live[cut] > cap or self._recent_peaks[order][cut - 1] <= above:
+        if (
+            schedule.live[cut] - self._spare_bytes(order, cut) > cap
+            or self._recent_peaks[order][cut - 1] <= above
+        ):
             return None
         if (order, cut) not in self._options:
             self._options[order, cut] = self._search(order, cut)
