@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from happens_before import Access, Actor, History
 from snugfit._graph.effects import written_arguments
 from snugfit._operators.values import instances
+from snugfit_autochunk._run import transfers
 from snugfit_elixir_chunk._runtime import lanes
 from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor
 from snugfit_elixir_chunk._torch_private import is_pure_view
@@ -251,7 +252,7 @@ class Card(TorchDispatchMode):
 
     def _report(self, finding):
         if len(self.findings) < 5:
-            frames = [each for each in traceback.extract_stack() if "snugfit_elixir_chunk" in each.filename]
+            frames = [each for each in traceback.extract_stack() if "snugfit_" in each.filename]
             where = " < ".join(f"{Path(each.filename).name}:{each.lineno}" for each in frames[:-6:-1])
             self.findings.append(f"{finding}, at {where}")
 
@@ -273,7 +274,7 @@ def _span(tensor):
 
 @contextmanager
 def simulated_card(has_slow_worker=True):
-    """Lanes that are made inside it work on the `Card` that it gives. Read its `findings` afterwards."""
+    """Lanes and plans inside it work on the `Card` that it gives. Read its `findings` afterwards."""
     card, base, host_zeros = Card(has_slow_worker), torch._C.TensorBase, lanes.host_zeros
 
     def device(tensor):
@@ -293,6 +294,8 @@ def simulated_card(has_slow_worker=True):
         patch.object(lanes, "streams_of", lambda device: card),
         patch.object(lanes, "ThreadPoolExecutor", lambda *args: Worker(card)),
         patch.object(lanes, "host_zeros", lambda *args: card.adopt(host_zeros(*args), Side.HOST)),
+        patch.object(transfers, "streams_of", lambda device: card),
+        patch.object(transfers, "host_zeros", lambda *args: card.adopt(host_zeros(*args), Side.HOST)),
         patch.object(lanes.Lanes, "share", lambda self, buffer: card.adopt(buffer, Side.CARD)),
         patch.object(torch.Tensor, "device", property(device)),
         patch.object(torch.Tensor, "to", to),

@@ -140,6 +140,17 @@ def _free_what_is_left() -> None:
 
 
 @pytest.fixture
+def cheap_transfers(monkeypatch):
+    """Plans then send even small tensors to the host, wherever that saves any time."""
+    monkeypatch.setattr("snugfit_autochunk._search.program._LEAST_MOVED_BYTES", 0)
+    monkeypatch.setattr("snugfit_autochunk._search.program._TRANSFER_LAUNCHES", 0)
+    for kind in ("Hardware", "_Cuda"):
+        monkeypatch.setattr(f"snugfit._hardware.devices.{kind}.link_bytes_per_second", 1e15)
+    for module in ("_recompute.orders", "_plan.building"):
+        monkeypatch.setattr(f"snugfit_autochunk.{module}.WORTH_MOVING", 1.0)
+
+
+@pytest.fixture
 def plugin():
     """Registers an object as a third party's plugin until the test ends."""
     from snugfit._registry import manager

@@ -22,9 +22,9 @@ def check_estimate(checker, estimate):
     assert not checker.eager.is_foreseen or checker.eager.peak_bytes <= 1.05 * estimate, "the estimate is low"
 
 
-def minimum_of(checker):
+def minimum_of(checker, **options):
     with pytest.raises(snugfit.BudgetError) as refusal:
-        checker.plan(1, fuse=True)
+        checker.plan(1, fuse=True, **options)
     return refusal.value.minimum_bytes
 
 
@@ -52,6 +52,19 @@ def test_a_step_holds_its_budgets(seed, device):
 )
 def test_an_unusual_step_holds_its_budgets(seed, device):
     check_budgets(random_case(seed, device, UnusualTrainingGrower), random.Random(seed))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(30, 33), *(pytest.param(n, marks=pytest.mark.slow) for n in range(33, 110))]
+)
+def test_a_step_that_may_use_the_host_holds_both_budgets(seed, device, cheap_transfers):
+    draw = random.Random(seed)
+    checker = Checker(random_case(seed, device, *[UnusualTrainingGrower] * (seed % 2)))
+    high = checker.estimate()
+    for host_budget in (AMPLE, draw.randint(1, high // 4 + 1)):
+        low = minimum_of(checker, host_budget=host_budget)
+        for budget in (low, max(low, int(low * (high / low) ** draw.random()))):
+            assert checker.check(budget, fuse=True, host_budget=host_budget).host_bytes <= host_budget
 
 
 def written(body, device, size=6, **options):

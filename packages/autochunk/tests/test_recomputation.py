@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import snugfit
-from snugfit_autochunk._recompute.chain import Chain, Link, Passes, SavedSet
+from snugfit_autochunk._recompute.chain import Chain, Link, Move, Passes, SavedSet
 from snugfit_autochunk._recompute.saved_sets import SavingProblem, cheapest, worth_saving
 from snugfit_meta_prop._autodiff import joint
 
@@ -91,6 +92,58 @@ def test_the_chain_is_as_fast_as_the_best_of_all_plans(seed):
         order = list(range(len(links)))
         assert [each.segment for each in visits if each.window.role[0] == "first"] == order
         assert [each.segment for each in visits if each.window.role[0] == "back"] == order[::-1]
+
+
+def every_plan_with_moves(links, start, held, travelling=0):
+    """Each is a list of windows with the bytes beside them, and the seconds that its copies add."""
+    if start == len(links):
+        yield [], 0.0
+        return
+    link, left = links[start], len(links) - start - 1
+    for saved_set in link.saved_sets:
+        own = [(saved_set.forward.first, held + travelling + link.beside_first)]
+        own += [(saved_set.backward, held + travelling + link.beside_backward)]
+        staying, copy = saved_set.saved_bytes - saved_set.movable_bytes, saved_set.copy_seconds
+        ways = [(saved_set.saved_bytes, 0, 0.0), *[(staying, 0, 2 * copy)] * (left > 0)]
+        if left > 1:
+            hidden = sum(min(copy, seconds) for seconds in links[start + 1].hiding_seconds)
+            ways += [(staying, saved_set.movable_bytes, 2 * copy - 0.95 * hidden)]
+        for kept, moving, seconds in ways:
+            for rest, more in every_plan_with_moves(links, start + 1, held + kept, moving):
+                yield [*own, *rest], seconds + more
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_with_the_host_the_chain_is_as_fast_as_the_best_of_all_plans(seed, monkeypatch):
+    def movable(saved_set):
+        size = draw.randint(1, saved_set.saved_bytes)
+        return saved_set._replace(movable_bytes=size, copy_seconds=size * 0.1)
+
+    monkeypatch.setattr(Chain, "_revisits", lambda *_: ())
+    draw, budgets = random.Random(seed), np.arange(41)
+    links = [
+        replace(each, saved_sets=list(map(movable, each.saved_sets)), hiding_seconds=(draw.random(), 1.0))
+        for each in random_chain(draw, 2 + seed % 3)
+    ]
+    plans = every_plan_with_moves(links, 0, 0)
+    times = (more + sum(each.seconds(budgets - beside) for each, beside in plan) for plan, more in plans)
+    chain = Chain(links, 1, 40, host_price=0.0)
+    np.testing.assert_allclose(chain.seconds, np.min(list(times), axis=0))
+    assert (chain.seconds < Chain(links, 1, 40).seconds).any()
+    for budget in budgets[np.isfinite(chain.seconds)]:
+        here, visits = {}, chain.visits(budget)
+        for each in visits:
+            if isinstance(each, Move):
+                here[each.segment] += links[each.segment].saved_sets[each.saved_set].movable_bytes * (
+                    1 if each.back else -1
+                )
+                continue
+            link, (role, _, size) = links[each.segment], each.window.role
+            here.pop(each.segment, None)
+            beside = link.beside_first if role == "first" else link.beside_backward
+            assert each.limit_bytes == budget - beside - sum(here.values())
+            assert np.isfinite(each.window.seconds([each.limit_bytes]))
+            here |= {each.segment: size} if role == "first" else {}
 
 
 def random_saving(draw, count):

@@ -54,7 +54,7 @@ class Transfers:
 def overlap_transfers(graph: fx.Graph, facts: GraphFacts) -> None:
     """A copy to the host starts once its tensor is complete. A copy back is waited for by its first reader.
 
-    Neither changes how long a tensor is alive.
+    No tensor lives longer for that.
     """
     places = {node: at for at, node in enumerate(graph.nodes)}
     last_write: dict[fx.Node, fx.Node] = {}
@@ -71,3 +71,6 @@ def overlap_transfers(graph: fx.Graph, facts: GraphFacts) -> None:
             readers = [each for each in start.all_input_nodes[-1].users if places[each] > places[node]]
             if readers:
                 min(readers, key=places.__getitem__).prepend(node)
+            else:  # It was fetched ahead of its use, and then had to be parked.
+                for each in (node, start, start.all_input_nodes[-1]):
+                    graph.erase_node(each)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from snugfit.internal.calls import Sealed
-from snugfit.internal.devices import host_zeros
+from snugfit.internal.devices import host_zeros, streams_of
 
 _HOSTS = WeakValueDictionary[torch.device, "Host"]()
 
@@ -62,18 +62,15 @@ class Host(Sealed):
                 size -= end - start
             return taken
 
-    def copy(self, pairs: Iterable[Sequence[Tensor]]) -> Any:
-        """Starts to copy each second tensor into the first. Returns the event of the end, if there is one."""
-        if self.device.type != "cuda":
-            for target, source in pairs:
-                target.copy_(source)
-            return None
-        self._stream = self._stream or torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._stream):
+    def copy(self, pairs: Iterable[Sequence[Tensor]]) -> tuple[Any, Any]:
+        """Starts to copy each second tensor into the first. Returns the caller's stream and an event."""
+        api = streams_of(self.device)
+        self._stream, caller = self._stream or api.Stream(self.device), api.current_stream(self.device)
+        self._stream.wait_stream(caller)
+        with api.stream(self._stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
-        return self._stream.record_event()
+        return caller, self._stream.record_event()
 
 
 def _merged(extents: Iterable[_Extent]) -> list[_Extent]:
@@ -91,8 +88,7 @@ class _Copy:
     _pending: tuple[Tensor, Any, Any] | None = None
 
     def start(self, host: Host, tensor: Tensor, pairs: Iterable[Sequence[Tensor]]) -> None:
-        if (event := host.copy(pairs)) is not None:
-            self._pending = tensor, torch.cuda.current_stream(host.device), event
+        self._pending = tensor, *host.copy(pairs)
 
     def wait(self) -> None:
         if self._pending is not None:

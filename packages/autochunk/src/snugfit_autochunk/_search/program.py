@@ -107,20 +107,27 @@ class Program:
         return {**{step: at for at, step in enumerate(self.operations)}, **sends}  # type: ignore[dict-item]
 
     @cached_property
-    def _held_elsewhere(self) -> set[fx.Node]:
-        """By the caller, a hook or autograd, for all that can be told."""
-        calls = (step for step in self.operations if step.facts.call is None)
-        return {operand.storage for step in calls for operand in step.operands}
+    def _movable(self) -> set[fx.Node]:
+        own, held = set[fx.Node](), set(self.written)
+        for step in self.operations:
+            tapes = [each for each in step.results if NodeInfo(each).is_tape]
+            if step.facts.call is not None:
+                own.update(filter(self.is_owned, step.results))
+            elif tapes and not NodeInfo(tapes[0]).holds_operands:
+                own.update(set(step.results) - set(tapes))
+            elif tapes or NodeInfo(step.node).outcome is None:  # The caller or a hook may keep them.
+                held.update(operand.storage for operand in step.operands)
+        return own - held
 
     def can_move(self, storage: fx.Node) -> bool:
         """Whether a copy of its bytes can take its place, so that its own memory is freed."""
-        value = self.value(storage)
-        if not isinstance(value, TensorMetadata) or value.device != self.facts.device:
+        known, least = (
+            self.facts.nodes[storage],
+            _LEAST_MOVED_BYTES * hardware(self.facts.device).has_own_memory,
+        )
+        if known.allocated_bytes <= least or storage not in self._movable:
             return False
-        if self.size(storage) <= _LEAST_MOVED_BYTES * hardware(value.device).has_own_memory:
-            return False
-        is_plain = storage not in self.written and storage not in self._held_elsewhere
-        return is_plain and self.facts.nodes[storage].storage is storage and self.covers(storage)
+        return is_dense(known.value) and not any(known.lazy_bits)
 
     def transfer(self, storage: fx.Node, back: int) -> Transfer:
         if (storage, back) not in self._transfers:

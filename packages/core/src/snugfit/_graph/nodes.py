@@ -152,6 +152,8 @@ class NodeInfo:
     """It is the cotangent of one of the call's results."""
     late: bool = False
     """It works on a weight's finished gradient."""
+    is_tape: bool = False
+    """It stands for what autograd holds for a call that runs under it, and is no real tensor."""
     holds_operands: bool = False
     """It keeps the operands and the other results of its call alive, so it must not outlive them."""
 

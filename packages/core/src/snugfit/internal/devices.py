@@ -6,3 +6,4 @@ from snugfit._hardware.host_buffers import host_zeros
 from snugfit._hardware.host_memory import free_host_bytes
 from snugfit._hardware.rates import LINKS, TransferRates
 from snugfit._hardware.settings import Settings
+from snugfit._hardware.streams import streams_of

@@ -8,13 +8,13 @@ waits for the old. Nothing else orders anything.
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
-from snugfit.internal.devices import host_zeros
+from snugfit.internal.devices import host_zeros, streams_of
 from snugfit_elixir_chunk._torch_private import raw_stream
 
 # For the model's thread, autograd's and the feeder. An update is bound by memory, and as fast on 13 of 16
@@ -41,34 +41,6 @@ class Fence:
     @property
     def would_block(self) -> bool:
         return isinstance(self.pending, Future) and not self.pending.done()
-
-
-class _NoStream:
-    """On the CPU, an operator has ended when it returns."""
-
-    def record_event(self) -> None: ...
-
-    def wait_stream(self, other: object) -> None: ...
-
-    def synchronize(self) -> None: ...
-
-
-class _NoStreams:
-    _only = _NoStream()
-
-    @classmethod
-    def Stream(cls, device: torch.device, priority: int = 0) -> _NoStream:
-        return cls._only
-
-    @staticmethod
-    def set_device(device: torch.device) -> None: ...
-
-    current_stream = Stream
-    stream = nullcontext
-
-
-def streams_of(device: torch.device) -> Any:
-    return torch.cuda if device.type == "cuda" else _NoStreams
 
 
 class Lanes:

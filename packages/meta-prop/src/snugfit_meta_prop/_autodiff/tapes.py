@@ -181,6 +181,7 @@ class Tapes:
         describe(node, outcome, taped.kind)
         NodeInfo(node).repeatable, NodeInfo(node).draws = taped.repeatable, taped.is_random_call
         items = self._emit.items(node, values)
+        NodeInfo(items[-1]).is_tape = True
         NodeInfo(items[-1]).holds_operands = taped.by_users_code or not taped.repeatable
         return items
 
