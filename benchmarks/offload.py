@@ -165,7 +165,7 @@ def zero_offload(workload: Workload, inputs: Any, options: Options) -> Training:
 
 def offloaded(row: "Row", workload: Workload, inputs: Any, options: Options) -> Training:
     from snugfit_elixir_chunk import save_training_state
-    from snugfit_elixir_chunk._offload.model import runtime_of
+    from snugfit_elixir_chunk._offload.owner import runtime_of
     from snugfit_fx_tracing import LazyInitContext
 
     build = workload.builder(options)

@@ -32,6 +32,7 @@ from snugfit_elixir_chunk import load_training_state, save_training_state
 
 ROOT = Path(__file__).parents[1]
 VERSION_1 = ROOT / "packages/elixir-chunk/tests/fixtures/training-state-v1"
+VERSION_2 = VERSION_1.with_name("training-state-v2")
 MANIFEST = "snugfit-training-state.json"
 TIGHT, MIB = "520KiB", 1 << 20
 
@@ -294,8 +295,8 @@ def test_damage_is_refused(tmp_path):
     entry = {"nbytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     rewrite_manifest(path, lambda content: content["files"].update({".metadata": entry}))
     assert_refused(path, pair, "names argparse.Namespace")
-    rewrite_manifest(path, lambda content: content.update(version=2, state=None))
-    assert_refused(path, pair, "format version 2.*Upgrade")
+    rewrite_manifest(path, lambda content: content.update(version=3, state=None))
+    assert_refused(path, pair, "format version 3.*Upgrade")
     rewrite_manifest(path, lambda content: content.update(version=1))
     assert_refused(path, pair, "is not a manifest")
     rewrite_manifest(path, lambda content: content.update(state=json.loads("[" * 40 + "]" * 40)))
@@ -334,6 +335,13 @@ def test_another_model_or_optimizer_is_refused():
         (small(kind=lambda each: torch.optim.AdamW([next(each)])), "'frozen' is in parameter group 0 only"),
     ):
         assert_refused(VERSION_1, pair, message)
+
+
+def test_version_2_opens_and_continues():
+    """It holds two steps of Adafactor, whose state is not shaped as the weights are."""
+    load_training_state(VERSION_2, *(pair := small(kind=torch.optim.Adafactor)))
+    plain = train_small(model := Small(), torch.optim.Adafactor(model.parameters(), 0.05), range(5))
+    assert_close(state_of(*train_small(*pair, range(2, 5))), state_of(*plain))
 
 
 def test_version_1_opens_and_continues():

@@ -90,7 +90,7 @@ def tight_budget(model, optimizer, args, factor=1.0, **options):
 
 
 def engine_of(model):
-    return model._fitted_runtime.engine
+    return model._fitted_runtime._runtime.engine
 
 
 def offloaded(model, make=torch.optim.AdamW, args=None, device="cpu", **options):

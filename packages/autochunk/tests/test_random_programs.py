@@ -72,6 +72,22 @@ def test_programs_match_eager_within_budget(group, device):
     assert sum(check_budgets(seed, device) for seed in seeds) >= share * SEEDS_PER_TEST
 
 
+@pytest.mark.parametrize("group", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 8))])
+def test_programs_that_park_tensors_on_the_host_match_eager(group, device, cheap_transfers):
+    parked = 0
+    for seed in range(100 + 8 * group, 108 + 8 * group):
+        with program_for(seed, device, UnusualGrower if seed % 2 else None) as program:
+            check = partial(
+                checks.check, program.function, program.inputs, is_unusual=True, host_budget="1GiB"
+            )
+            plan = check().plan
+            parked += bool(plan.host_bytes)
+            if plan.host_bytes:
+                assert check(plan.peak_bytes).plan.host_bytes
+                assert check(host_budget=plan.host_bytes - 1).plan.host_bytes < plan.host_bytes
+    assert parked or group
+
+
 class ArbitraryLoops:
     """Fits a graph with loops drawn at random from all that the search finds, however slow or useless."""
 

@@ -97,8 +97,8 @@ def test_weights_outside_the_optimizer_or_frozen_later_stay():
 
 
 def test_what_it_cannot_do_is_refused_by_name():
-    with pytest.raises(SnugfitError, match=r"torch\.optim\.\w*\.?Adafactor cannot"):
-        offloaded(net(), optim.Adafactor)
+    with pytest.raises(SnugfitError, match=r"torch\.optim\.\w*\.?LBFGS cannot.*closure"):
+        offloaded(net(), optim.LBFGS)
     with pytest.raises(SnugfitError, match="1 parameters that are not the model's"):
         offloaded(net(), lambda weights: optim.SGD([*weights, torch.ones(1, requires_grad=True)]))
     model, optimizer = offloaded(net(), optim.SGD)

@@ -32,7 +32,10 @@ def tables(world=1, cpu_update=6e10):
 
 
 def solve(tables, device, host=100, activations=1, fitted_seconds=None):
-    limits = Limit("device_budget", "auto", int(device * GIB)), Limit("host_budget", "auto", int(host * GIB))
+    limits = (
+        Limit("device_budget", "auto", None, int(device * GIB)),
+        Limit("host_budget", "auto", None, int(host * GIB)),
+    )
 
     def fit(size):
         if fitted_seconds is None:

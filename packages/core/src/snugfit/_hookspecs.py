@@ -143,6 +143,19 @@ def snugfit_offload(
 
 
 @hookspec(firstresult=True)
+def snugfit_fit_device(
+    model: torch.nn.Module,
+    device: torch.device | None,
+    optimizer: torch.optim.Optimizer | None,
+    device_budget: int | float | str,
+    host_budget: int | float | str,
+    dtype: torch.dtype | None,
+    max_grad_norm: float | None,
+) -> Any:
+    """What `snugfit.fit` returns when it answers for a whole device. `model` has `fit`'s other options."""
+
+
+@hookspec(firstresult=True)
 def snugfit_plan_sharding(
     call: Call,
     mesh: Any,

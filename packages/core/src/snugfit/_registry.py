@@ -21,6 +21,7 @@ _PROVIDERS = {
     "snugfit_analyse": ("snugfit-meta-prop", "packages/meta-prop"),
     "snugfit_fit_graph": ("snugfit-autochunk", "packages/autochunk"),
     "snugfit_offload": ("snugfit-elixir-chunk", "packages/elixir-chunk"),
+    "snugfit_fit_device": ("snugfit-elixir-chunk", "packages/elixir-chunk"),
     "snugfit_plan_sharding": ("snugfit-autoparallel", "packages/autoparallel"),
     "snugfit_shard": ("snugfit-autoparallel", "packages/autoparallel"),
     "snugfit_lazy_values": ("snugfit-fx-tracing", "packages/fx-tracing"),

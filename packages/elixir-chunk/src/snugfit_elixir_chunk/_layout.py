@@ -6,8 +6,12 @@ from enum import IntEnum
 
 import torch
 
+from snugfit.internal.memory import StepMemory
+
 # In elements. cuBLAS takes its fastest kernels for operands that are aligned to 128 bytes or more.
 _ALIGNMENT = 64
+# For the counters in an optimizer's own state, and the rounding of its small tensors.
+_OWN_STATE_SLACK = 2048
 STAGING_SLOTS = 3
 """One piece of state travels up while one is updated and one travels down."""
 
@@ -50,6 +54,13 @@ class WeightSpec:
     kind: Kind
     group: int | None
     """Its parameter group in the optimizer."""
+    own_step: StepMemory | None = None
+    """Where the optimizer's own `step` updates it. That state is whole on each rank, and in no row."""
+
+    @property
+    def own_step_bytes(self) -> int:
+        """On the device while that runs: its values, its gradient twice, the state and the temporaries."""
+        return 3 * self.numel * self.kind.state_dtype.itemsize + sum(self.own_step) if self.own_step else 0
 
     @property
     def numel(self) -> int:
@@ -62,6 +73,7 @@ class ChunkSpec:
     offsets: dict[str, int]
     """By the weights' names, rising."""
     size: int
+    own_state_bytes: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -123,7 +135,8 @@ def _chunk_of(members: Sequence[WeightSpec], world: int) -> ChunkSpec:
     # Neighbours in one parameter group are updated by one kernel.
     for weight in sorted(members, key=lambda each: each.group or 0):
         offsets[weight.name], used = used, used + _rounded_up(weight.numel, _ALIGNMENT)
-    return ChunkSpec(members[0].kind, offsets, _rounded_up(max(used, 1), _ALIGNMENT * world))
+    own = sum(each.own_step.state_bytes + _OWN_STATE_SLACK for each in members if each.own_step)
+    return ChunkSpec(members[0].kind, offsets, _rounded_up(max(used, 1), _ALIGNMENT * world), own)
 
 
 def slot_bytes(packing: Packing) -> int:

@@ -21,6 +21,30 @@ def snugfit_offload(
     dtype: torch.dtype | None,
     max_grad_norm: float | None,
 ) -> tuple[Any, Any]:
-    from snugfit_elixir_chunk._offload.setup import offload
+    from snugfit.internal.planning import DeviceOptions, window_onto
+    from snugfit_elixir_chunk._offload.owner import DeviceOwner
 
-    return offload(call, optimizer, device_budget, host_budget, dtype, max_grad_norm)
+    owner = DeviceOwner(
+        call.function, None, DeviceOptions(optimizer, device_budget, host_budget, dtype, max_grad_norm)
+    )
+    owner.offload(call)
+    return window_onto(owner.model, owner), optimizer
+
+
+@hookimpl
+def snugfit_fit_device(
+    model: torch.nn.Module,
+    device: torch.device | None,
+    optimizer: torch.optim.Optimizer | None,
+    device_budget: int | float | str,
+    host_budget: int | float | str,
+    dtype: torch.dtype | None,
+    max_grad_norm: float | None,
+) -> Any:
+    from snugfit.internal.planning import DeviceOptions, window_onto
+    from snugfit_elixir_chunk._offload.owner import DeviceOwner
+
+    owner = DeviceOwner(
+        model, device, DeviceOptions(optimizer, device_budget, host_budget, dtype, max_grad_norm)
+    )
+    return window_onto(owner.model, owner)

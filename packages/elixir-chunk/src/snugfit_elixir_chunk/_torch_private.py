@@ -114,7 +114,7 @@ def take_over(optimizer: torch.optim.Optimizer, cls: type) -> None:
     own = vars(optimizer)
     optimizer.__class__ = cls
     optimizer._patch_step_function()
-    own["_step_supports_amp_scaling"] = False  # GradScaler would leave the unscaling to a fused step.
+    unscale_before_step(optimizer)
     if getattr(own.pop("step", None), "_wrapped_by_lr_sched", False):
 
         def step(*args: Any, **kwargs: Any) -> Any:
@@ -123,6 +123,16 @@ def take_over(optimizer: torch.optim.Optimizer, cls: type) -> None:
 
         vars(step)["_wrapped_by_lr_sched"] = True
         own["step"] = step
+
+
+def unscale_before_step(optimizer: torch.optim.Optimizer) -> None:
+    """GradScaler would leave that to a fused step."""
+    vars(optimizer)["_step_supports_amp_scaling"] = False
+
+
+def bare_step(cls: Any) -> Callable[[torch.optim.Optimizer], Any]:
+    """An optimizer's `step`, without the wrapper that runs its hooks."""
+    return cls.step.__wrapped__ if getattr(cls.step, "hooked", False) else cls.step  # type: ignore[no-any-return]
 
 
 def raw_stream(device: torch.device) -> int:

@@ -55,7 +55,7 @@ class Parking:
         found = found[np.argsort(-self._sizes[found], kind="stable")[:_MOST_CANDIDATES]]
         found = found[self._sizes[found] * _SMALL >= self._sizes[found[:1]].sum()]
         found = found[np.argsort(-self._idle_seconds[found], kind="stable")]
-        return found[np.cumsum(self._sizes[found]) <= self._most_bytes]
+        return found[np.cumsum(self._sizes[found]) <= self._most_bytes]  # type: ignore[no-any-return]
 
     def _sizes_for(self, cut: int, lengths: NDArray[np.int64]) -> NDArray[np.float64]:
         """For each edge and each candidate; 0 where the edge touches it."""

@@ -133,9 +133,11 @@ class Program:
         if (storage, back) not in self._transfers:
             cost = Cost(seconds=_TRANSFER_LAUNCHES * hardware(self.facts.device).rates.launch_seconds)
             facts = NodeFacts(self.value(storage), None, storage, self.size(storage) * back, (), cost)
-            ends = ((), (storage,)) if back else ((self.operand(storage),), ())
+            operands, results = ((), (storage,)) if back else ((self.operand(storage),), ())
             kind = self.number((Transfer, back, self.size(storage)))
-            self._transfers[storage, back] = Transfer(storage, facts, *ends, kind, True, False, ())
+            self._transfers[storage, back] = Transfer(
+                storage, facts, operands, results, kind, True, False, ()
+            )
         return self._transfers[storage, back]
 
     def value(self, node: fx.Node) -> Any:

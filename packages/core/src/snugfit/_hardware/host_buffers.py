@@ -62,7 +62,7 @@ def measured_link(device: torch.device) -> float:
         there = host_zeros(_PROBE_BYTES, torch.uint8, device)
         here, times = torch.empty_like(there, device=device), []
         for _ in range(_RUNS):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")  # type: ignore[no-untyped-call]
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")
             start.record()
             for target, source in [(here, there)] * _COPIES + [(there, here)] * _COPIES:
                 target.copy_(source, non_blocking=True)

@@ -1,77 +1,116 @@
-"""An optimizer's memory. The size of its state is found by taking one step on stand-ins for the weights."""
+"""An optimizer's memory, found by taking one step on stand-ins for the weights."""
 
-import inspect
-from collections import Counter
+import copy
+import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from snugfit._errors import SnugfitError
 from snugfit._hardware.devices import hardware
 from snugfit._memory.timeline import Timeline, Use
 from snugfit._operators.values import TensorMetadata, instances
-from snugfit._torch_private import unobserved
+from snugfit._torch_private import DispatchMode, storage_id, unobserved
 
 OptimizerLike = Optimizer | Callable[..., Optimizer]
-Make = Callable[[torch.nn.Parameter], Optimizer]
-Kind = tuple[tuple[int, ...], torch.dtype]
 # These choose kernels that the meta device lacks, and leave the state's size as it is.
 _PLAIN = {"fused": False, "foreach": False, "capturable": False}
 
 
+class StepMemory(NamedTuple):
+    """Of one weight."""
+
+    state_bytes: int
+    temporary_bytes: int
+
+
 def state_bytes(optimizer: OptimizerLike, weights: Sequence[TensorMetadata]) -> int:
     """An instance has its own weights. A class, or a function of the parameters, is given `weights`."""
-    if not isinstance(optimizer, Optimizer) and not callable(optimizer):
+    if isinstance(optimizer, Optimizer):
+        return sum(each.state_bytes for each in step_memory(optimizer).values())
+    if not callable(optimizer):
         raise TypeError(
             "optimizer must be a torch.optim optimizer or its class, such as torch.optim.AdamW, "
             f"but got {optimizer!r}."
         )
-    with unobserved(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        return sum(
-            count * _after_a_step(make, kind)
-            for make, kinds in _groups(optimizer, weights)
-            for kind, count in Counter(kinds).items()
-        )
+    measured = cache(partial(_measured, lambda weight: optimizer([weight])))
+    return sum(measured(each.shape, each.dtype).state_bytes for each in weights)
 
 
-def _groups(optimizer: OptimizerLike, weights: Sequence[TensorMetadata]) -> Iterator[tuple[Make, list[Kind]]]:
-    if not isinstance(optimizer, Optimizer):
-        yield (lambda weight: optimizer([weight])), [(each.shape, each.dtype) for each in weights]
-        return
-    accepted = inspect.signature(type(optimizer)).parameters
-    settings = {
-        name: value for name, value in optimizer.defaults.items() if name in accepted and name not in _PLAIN
-    }
-    for group in optimizer.param_groups:
+def step_memory(optimizer: Optimizer, least_dtype: torch.dtype = torch.bool) -> dict[int, StepMemory]:
+    """By the `id` of each weight that it trains, were that at least as wide as `least_dtype`."""
 
-        def make(weight: torch.nn.Parameter, group: dict[str, Any] = group) -> Optimizer:
-            own = {name: value for name, value in group.items() if name not in (*_PLAIN, "param_names")}
-            return type(optimizer)([{**own, "params": [weight]}], **settings)
+    def with_only(chosen: torch.Tensor, weight: Parameter) -> Optimizer:
+        return replica(optimizer, lambda each: weight if each is chosen else Parameter(weight.new_empty(0)))
 
-        yield make, [(tuple(each.shape), each.dtype) for each in group["params"] if each.requires_grad]
+    found, kinds = {}, dict[object, StepMemory]()
+    for at, group in enumerate(optimizer.param_groups):
+        for each in (each for each in group["params"] if each.requires_grad):
+            kind = tuple(each.shape), torch.promote_types(each.dtype, least_dtype)
+            if (at, kind) not in kinds:
+                kinds[at, kind] = _measured(partial(with_only, each), *kind)
+            found[id(each)] = kinds[at, kind]
+    return found
 
 
-def _after_a_step(make: Make, kind: Kind) -> int:
-    """On the meta device; for an optimizer that reads values, on the CPU, one weight at a time."""
+def replica(optimizer: Optimizer, stand_in: Callable[[torch.Tensor], Parameter]) -> Optimizer:
+    """One with the same settings, for other weights. It has no state yet, and no hooks."""
+    memo: dict[int, Any] = {}
+    for weight in (each for group in optimizer.param_groups for each in group["params"]):
+        vars(memo.setdefault(id(weight), stand_in(weight))).update(vars(weight))
+    own = {name: value for name, value in vars(optimizer).items() if name != "step"}  # A scheduler wraps it.
+    own |= {name: OrderedDict() for name in own if name.endswith("_hooks")} | {"state": defaultdict(dict)}
+    made = memo[id(optimizer)] = object.__new__(type(optimizer))
+    vars(made).update(copy.deepcopy(own, memo))
+    return made
+
+
+def _measured(make: Callable[[Parameter], Optimizer], shape: Sequence[int], dtype: torch.dtype) -> StepMemory:
+    """On the meta device; for an optimizer that reads values, on the CPU."""
     for device in ("meta", "cpu"):
-        weight = torch.nn.Parameter(torch.ones(kind[0], dtype=kind[1], device=device))
-        weight.grad = torch.ones_like(weight)
-        try:
-            optimizer = make(weight)
-            for group in optimizer.param_groups:
-                group.update({name: value for name, value in _PLAIN.items() if name in group})
-            optimizer.step()
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            continue
-        return sum(
-            each.nbytes
-            for each in instances(list(optimizer.state.values()), torch.Tensor)
-            if each.ndim or not weight.ndim
-        )
-    raise SnugfitError(f"The optimizer's state cannot be estimated, as a plain step() fails with {cause}")
+        with unobserved(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            weight, allocations = Parameter(torch.ones(shape, dtype=dtype, device=device)), _Allocations()
+            weight.grad = torch.ones_like(weight)
+            name = "The optimizer"
+            try:
+                name = type(optimizer := make(weight)).__name__
+                for group in optimizer.param_groups:
+                    group.update({name: value for name, value in _PLAIN.items() if name in group})
+                with torch.compiler.set_stance("force_eager"), DispatchMode(allocations.run):
+                    optimizer.step()
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+                continue
+        tensors = plain_tensors(list(optimizer.state.values()))
+        state = sum(each.nbytes for each in tensors if each.ndim or not weight.ndim)
+        return StepMemory(state, allocations.peak_bytes - sum(allocations.live.values()))
+    raise SnugfitError(f"{name}'s state cannot be estimated, as a plain step() fails with {cause}")
+
+
+def plain_tensors(values: Any) -> Iterator[torch.Tensor]:
+    """Those with memory: low-bit weights and state are wrappers around their codes and scales."""
+    for each in instances(values, torch.Tensor):
+        names = each.__tensor_flatten__()[0] if hasattr(each, "__tensor_flatten__") else None
+        yield from [each] if names is None else plain_tensors([getattr(each, name) for name in names])
+
+
+class _Allocations:
+    def __init__(self) -> None:
+        self.live, self.peak_bytes = dict[int, int](), 0
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result, given = op(*args, **kwargs), set(map(storage_id, plain_tensors((args, kwargs))))
+        for tensor in plain_tensors(result):
+            if (key := storage_id(tensor)) not in given and key not in self.live:
+                self.live[key] = tensor.untyped_storage().nbytes()
+                weakref.finalize(tensor.untyped_storage(), self.live.pop, key, None)
+        self.peak_bytes = max(self.peak_bytes, sum(self.live.values()))
+        return result
 
 
 def with_update(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -39,7 +40,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class HostBudget:
-    given: object
+    given: Any
     fixed_bytes: int | None
     """None for "auto"."""
 

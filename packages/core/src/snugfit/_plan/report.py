@@ -91,6 +91,12 @@ def describe_plan(
     return Plan(peak, trace.peak_bytes, seconds, code, not unverified, report, picture, advice, host_bytes)
 
 
+def with_text(plan: Plan, text: str) -> Plan:
+    """With more lines at the end, when it is printed and in its picture."""
+    picture = replace(plan._picture, notes=(*plan._picture.notes, *text.splitlines()))
+    return replace(plan, _report=f"{plan._report}\n\n{text}", _picture=picture)
+
+
 def plan_of(trace: Trace, budget: int | str, host_budget: int | str = 0) -> Plan:
     """As `fit` would plan with these budgets on the trace's device, but never in doubt."""
     chooser = Chooser(

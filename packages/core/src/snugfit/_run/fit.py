@@ -15,9 +15,11 @@ from snugfit._plan.choice import Chooser
 from snugfit._plan.report import Plan
 from snugfit._plan.traces import Trace
 from snugfit._python.objects import Sealed
+from snugfit._registry import ask
 from snugfit._run.fitter import Fitter
 from snugfit._run.outputs import Selecting, parse_outputs
 from snugfit._run.wrappers import FittedFunction, unwrapped, window_onto
+from snugfit._whole_device import DeviceOptions
 
 
 def fit(
@@ -27,7 +29,12 @@ def fit(
     outputs: Sequence[str] | None = None,
     fuse: bool | None = None,
     compile: bool = False,
+    device_budget: int | float | str | None = None,
     host_budget: int | float | str = "auto",
+    device: torch.device | str | int | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    dtype: torch.dtype | None = None,
+    max_grad_norm: float | None = None,
 ) -> Any:
     """`model`, made to run within `budget` with the same results. It plans on its first call.
 
@@ -36,7 +43,13 @@ def fit(
     `BudgetError` before it runs.
 
     `outputs` names the fields of the result to compute. `fuse` asks for fused kernels: None where the
-    budget binds, True always, False never. `compile` also runs Inductor.
+    budget binds, True always, False never. `compile` also runs Inductor. Up to `host_budget` may wait on
+    the host.
+
+    With `device_budget`, `device` or `optimizer`, snugfit answers for all that the model keeps on the device,
+    and moves weights, gradients and optimizer state to the host as needed. `device_budget` is then "auto"
+    unless it is given. `optimizer` is changed in place; with none, the model is frozen. `dtype` is the one to
+    compute in, and `max_grad_norm` clips each step by the global norm.
     """
     if not callable(model):
         raise TypeError(f"model must be a module or another callable, but got {type(model).__name__}.")
@@ -48,9 +61,21 @@ def fit(
         FitOptions(Budget.parse(budget), parse_outputs(outputs), fuse, compile, HostBudget.parse(host_budget))
     )
     model = unfitted(model)[0]  # Fitting a fitted model again replaces its options.
-    return (
-        window_onto(model, runtime) if isinstance(model, torch.nn.Module) else FittedFunction(model, runtime)
-    )
+    is_module = isinstance(model, torch.nn.Module)
+    fitted = window_onto(model, runtime) if is_module else FittedFunction(model, runtime)
+    if device_budget is None and device is None and optimizer is None:
+        if dtype is not None or max_grad_norm is not None:
+            raise ValueError("dtype and max_grad_norm need a device_budget, a device or an optimizer.")
+        return fitted
+    if not is_module:
+        raise TypeError(
+            "With device_budget, device or optimizer, model must be the nn.Module that has the weights, "
+            f"but got {type(model).__name__}. Put the function in a module's forward."
+        )
+    device_budget = "auto" if device_budget is None else device_budget
+    options = DeviceOptions(optimizer, device_budget, host_budget, dtype, max_grad_norm)
+    target = None if device is None else torch.device(device)
+    return ask("snugfit_fit_device", model=fitted, device=target, **vars(options))
 
 
 # Pickles name the function by this path.
@@ -77,18 +102,18 @@ class FitRuntime(Sealed):
         )
         self._gaps: dict[str, str | None] = {}
 
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+    def call_of(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         outputs = self.options.outputs
         return Call(function if outputs is None else Selecting(function, outputs), args, kwargs)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._fitter.is_bypassed:
             return function(*args, **kwargs)
-        call = self._fitter.net.attempt(functools.partial(self._call, function, args, kwargs))
+        call = self._fitter.net.attempt(functools.partial(self.call_of, function, args, kwargs))
         return function(*args, **kwargs) if call is None else self._fitter.call(call)
 
     def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Plan:
-        return self._fitter.plan(self._call(function, args, kwargs))
+        return self._fitter.plan(self.call_of(function, args, kwargs))
 
     def method(self, method: types.MethodType, args: Any, kwargs: Any) -> Any:
         """`decode` is fitted whole. `generate` needs data as it goes, so it is fitted module by module."""
@@ -116,7 +141,7 @@ class FitRuntime(Sealed):
         return None if gap is None else str(gap)
 
     def trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
-        return self._fitter.trace(self._call(function, args, kwargs))
+        return self._fitter.trace(self.call_of(function, args, kwargs))
 
     @property
     def is_bypassed(self) -> bool:
@@ -138,6 +163,6 @@ def unfitted(model: Any) -> tuple[Any, FitOptions | None]:
     model, runtime = unwrapped(model)
     if not isinstance(runtime, FitRuntime | None):
         raise SnugfitError(
-            "The model is sharded or offloaded already. Call snugfit.fit first, and snugfit.offload once."
+            "The model is sharded or offloaded already. Give all the options to one call of snugfit.fit."
         )
     return model, None if runtime is None else runtime.options

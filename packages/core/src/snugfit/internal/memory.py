@@ -1,5 +1,12 @@
 """The one account of memory and time, and the levers' curves."""
 
 from snugfit._memory.curves import Curve, Point, combined
-from snugfit._memory.optimizers import state_bytes, with_update
+from snugfit._memory.optimizers import (
+    StepMemory,
+    plain_tensors,
+    replica,
+    state_bytes,
+    step_memory,
+    with_update,
+)
 from snugfit._memory.timeline import HIDDEN_COST, Memory, Stream, Task, Timeline, Use, total_seconds

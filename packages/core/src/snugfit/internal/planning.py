@@ -1,13 +1,14 @@
 """Traces and plans, and the wrappers that run them."""
 
-from snugfit._plan.budgets import USABLE, Budget, HostBudget
+from snugfit._plan.budgets import USABLE, Budget, rounded_down
 from snugfit._plan.cache import contents_of
 from snugfit._plan.choice import Chooser
 from snugfit._plan.hooks import analyse, capture_of, fit_graph
 from snugfit._plan.ledger import Ledger
 from snugfit._plan.picture import picture_of
-from snugfit._plan.report import Plan, plan_of
+from snugfit._plan.report import Plan, plan_of, with_text
 from snugfit._plan.traces import Analysed, Trace, TraceCache
 from snugfit._run.fit import FitOptions, FitRuntime, unfitted
 from snugfit._run.outputs import Selecting
 from snugfit._run.wrappers import unwrapped, window_onto
+from snugfit._whole_device import DeviceOptions

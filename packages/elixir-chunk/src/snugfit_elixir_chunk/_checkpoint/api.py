@@ -14,20 +14,21 @@ from snugfit_elixir_chunk._checkpoint import flat, folder, objects
 from snugfit_elixir_chunk._checkpoint.live import Live
 from snugfit_elixir_chunk._checkpoint.manifest import FileEntry, Manifest
 from snugfit_elixir_chunk._checkpoint.together import Together
-from snugfit_elixir_chunk._offload.model import OffloadRuntime, runtime_of
+from snugfit_elixir_chunk._offload.model import OffloadRuntime
+from snugfit_elixir_chunk._offload.owner import runtime_of
 
 
 def save_training_state(
     path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer, extra: Any = None
 ) -> None:
-    """Saves what `snugfit.offload` returned, to resume on any world size, budget and dtype.
+    """Saves a model and its optimizer, to resume on any world size, budget and dtype.
 
     Every rank must call it. A save that fails or is killed leaves the previous one in `path` whole.
 
     Args:
         path: A folder that all ranks share. It is made if need be, and other files in it are left alone.
-        model: As `snugfit.offload` returned it.
-        optimizer: The one that was returned with it.
+        model: As `snugfit.fit` or `snugfit.offload` returned it.
+        optimizer: The one that they were given.
         extra: What else the run needs, such as a scheduler's `state_dict()`. Rank 0's is stored, and
             `torch.load(weights_only=True)` must be able to open it.
 

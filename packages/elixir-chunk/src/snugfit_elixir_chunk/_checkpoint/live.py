@@ -27,7 +27,9 @@ class Live:
 
     def __init__(self, runtime: OffloadRuntime, optimizer: torch.optim.Optimizer) -> None:
         if not isinstance(optimizer, OffloadedOptimizer) or optimizer._runtime is not runtime:
-            raise SnugfitError("The optimizer must be the one that snugfit.offload returned with this model.")
+            raise SnugfitError(
+                "The optimizer must be the one that snugfit.fit or snugfit.offload was given with this model."
+            )
         runtime.check_weights()
         optimizer._check_groups(optimizer.param_groups)
         self._runtime, self._engine, self._optimizer = runtime, runtime.engine, optimizer
@@ -74,7 +76,7 @@ class Live:
             {name: _plain(value) for name, value in group.items() if name not in _MEMBERS}
             for group in self._optimizer.param_groups
         ]
-        return Objects(groups, self._extra_states(), self._sparse, extra)
+        return Objects(groups, self._extra_states(), self._sparse, extra, self._optimizer.own_states())
 
     def parts(self, contents: ManifestContents, *, with_buffers: bool) -> dict[str, FlatPart]:
         """Views of the shards and the buffers. Their keys are the format."""
@@ -156,7 +158,9 @@ class Live:
             source = saved.loss_scale or LossScale(is_dynamic=True)
             scale.value, scale.good_steps = source.value, source.good_steps
         pairs = zip(objects.param_groups, saved.groups, strict=True)
-        self._optimizer.load_groups([{**settings, "params": names} for settings, names in pairs])
+        self._optimizer.load_groups(
+            [{**settings, "params": names} for settings, names in pairs], objects.own_states
+        )
 
     def _extra_states(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self._stateful.items()}

@@ -9,7 +9,7 @@ from snugfit import SnugfitError
 from snugfit.internal.text import json_files
 
 NAME = "snugfit-training-state.json"
-VERSION = 1
+VERSION = 2
 # Every version has this envelope, so that any release can tell a newer checkpoint from a damaged one.
 # Git and editors on Windows may add the byte order mark and the carriage return.
 _ENVELOPE = re.compile(rb'(?:\xef\xbb\xbf)?\{"sha256": "([0-9a-f]{64})", "content": (.*)\}\r?\n', re.DOTALL)

@@ -4,7 +4,7 @@ import io
 import pickle
 import re
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ class Objects:
     """By the modules' names."""
     sparse_buffers: dict[str, torch.Tensor]
     extra: Any
+    own_states: dict[str, Any] = field(default_factory=dict)
+    """Since version 2: that of an optimizer whose own `step` runs, by the weights' names."""
 
 
 class _Pickler(pickle.Pickler):
@@ -47,6 +49,7 @@ def encode(objects: Objects) -> bytes:
             "`extra`": objects.extra,
             **{f"The extra state of module {name!r}": each for name, each in objects.extra_states.items()},
             **{f"Parameter group {at}": each for at, each in enumerate(objects.param_groups)},
+            **{f"The optimizer's state for {name!r}": each for name, each in objects.own_states.items()},
         }
         for what, part in parts.items():
             try:

@@ -1,63 +1,74 @@
-"""Holds each call within what the model state leaves of the device, and moves state out if it must."""
+"""Holds each call within what the model state leaves of the device, and moves state out and back."""
 
-import weakref
+from collections import deque
 
 from snugfit import BudgetError
-from snugfit.internal.memory import Use
+from snugfit.internal.memory import Memory, Use
 from snugfit.internal.planning import Analysed, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
+from snugfit_elixir_chunk._offload.room import Room
 from snugfit_elixir_chunk._planning.choice import Division, OffloadProblem
-from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe
+from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe, notes_on
+from snugfit_elixir_chunk._planning.search import Choice
 from snugfit_elixir_chunk._runtime.engine import Engine
 
-# State never moves back. So evaluation, which chunks cheaply, claims only this much unless it must.
+# Moving state takes seconds. So evaluation, which chunks cheaply, claims only this much unless it must.
 _SHARE_WITHOUT_GRADIENTS = 0.25
+# State comes back after so many calls that leave room for it, and only if the step is then this much faster.
+_PATIENCE, _WORTHWHILE = 8, 0.97
 
 
-class LiveGraph:
-    """What a call keeps for its backward pass. It lives as long as the call's autograd nodes do."""
-
-    def __init__(self) -> None:
-        self.nbytes = 0
-
-
-class OffloadedDevice:
+class OffloadedDevice(Room):
     """The `SharedDevice` of an offloaded model."""
 
     def __init__(
-        self, engine: Engine, problem: OffloadProblem, division: Division, trace: Trace, buffer_bytes: int
+        self,
+        engine: Engine,
+        problem: OffloadProblem,
+        division: Division,
+        trace: Trace | None,
+        buffer_bytes: int,
     ) -> None:
+        super().__init__(buffer_bytes)
         self._engine, self._device, self._host = engine, problem.device, problem.host
-        self._choice = division.choice
-        self._example = division.activations
-        self._unverified = trace.unverified
-        self._buffer_bytes, self._input_bytes, self._beside_bytes = buffer_bytes, 0, 0
-        self._most_bytes = problem.other_bytes + self._example.nbytes
+        self._choice, self._example, self._step_bytes = (
+            division.choice,
+            division.activations,
+            problem.step_bytes,
+        )
+        self._unverified, self._beside_bytes = trace.unverified if trace else [], 0
+        self._most_bytes = problem.other_bytes + max(self._example.nbytes, self._step_bytes)
         self._allowed_bytes, self._chunked_share = self._device.nbytes, 1.0
-        if self._example.is_chunked:
+        if trace and self._example.is_chunked:
             self._allowed_bytes = self._example.nbytes
             self._chunked_share = self._allowed_bytes / max(trace.peak_bytes, 1)
-        self._graph, self._earlier = LiveGraph(), weakref.WeakSet[LiveGraph]()
+        self._host_bytes, self._seconds = self._example.host_bytes, self._choice.compute_seconds
+        self._wishes, self._has_come_back = deque([self._most_bytes], _PATIENCE), False
+        """What the latest calls would have liked to have. One that said nothing takes all that there was."""
 
     def start_call(self, input_bytes: int) -> None:
-        self._graph, self._input_bytes = LiveGraph(), input_bytes
-
-    def end_call(self) -> LiveGraph:
-        graph, self._graph = self._graph, LiveGraph()
-        self._earlier.add(graph)
-        return graph
+        super().start_call(input_bytes)
+        self._wishes[-1] = self._wishes[-1] or self._free_bytes(0)
+        if len(self._wishes) == self._wishes.maxlen and not self.waiting_bytes:
+            self._move_state_back(max(*self._wishes, self._beside_bytes + self._step_bytes))
+            self._wishes.clear()
+        self._wishes.append(0)
 
     @property
     def plan(self) -> OffloadPlan:
         timeline = self._choice.timeline.beside({Use.ACTIVATIONS: self._most_bytes})
+        timeline = timeline.beside({Use.ACTIVATIONS: self._host_bytes}, Memory.HOST)
         where = self._engine.lanes.device, self._engine.ranks.size
-        return describe(self._choice.layout, timeline, *where, self._unverified, self._example.notes)
+        return describe(
+            timeline, *where, self._unverified, [*notes_on(self._choice.layout), *self._example.notes]
+        )
 
     def available_bytes(self, source: Analysed, ledger: Ledger, need: int | None) -> int:
-        if need is not None and source.differentiable:  # It may now run as it is, with no trace of its own.
-            self._graph.nbytes = need
-        free = self._free_bytes(self._beside(source, ledger, need))
+        self._note_need(source, need)
+        free = self._free_bytes(beside := self._beside(source, ledger, need))
+        if need is not None and need <= free:
+            self._wish(beside + need)
         return min(free, self._allowed_bytes) if ledger.is_whole(source) else free
 
     def offer(self, source: Analysed, ledger: Ledger, wanted_bytes: int) -> None:
@@ -67,6 +78,7 @@ class OffloadedDevice:
         elif ledger.is_whole(source):
             wanted_bytes = int(wanted_bytes * self._chunked_share)
             self._allowed_bytes = max(self._allowed_bytes, wanted_bytes)
+        self._seconds = source.seconds if ledger.is_whole(source) else self._seconds
         self._move_state_out(self._beside_bytes + wanted_bytes)
 
     def require(self, least_bytes: int) -> None:
@@ -74,19 +86,13 @@ class OffloadedDevice:
         self._allowed_bytes = max(self._allowed_bytes, least_bytes)
 
     def commit(self, source: Analysed, ledger: Ledger, fitted: FittedGraph | None) -> None:
-        peak = source.peak_bytes if fitted is None else source.with_overheads(fitted.peak_bytes)
+        peak = self._note_run(source, ledger, fitted)
         self._free(self._beside_bytes + peak)  # Under "min", no limit has held it.
         self._most_bytes = max(self._most_bytes, self._beside_bytes + peak)
-        if step := source.facts.step:
-            kept = step.saved_bytes if fitted is None else peak
-            self._graph.nbytes = kept if ledger.is_whole(source) else ledger.used_bytes
+        self._host_bytes = max(self._host_bytes, fitted.host_bytes if fitted else 0)
 
-    def _beside(self, source: Analysed, ledger: Ledger, need: int | None = None) -> int:
-        """All else on the device that is not model state."""
-        results = source.caller_bytes if isinstance(source, Trace) and ledger.is_whole(source) else 0
-        results = results * need // max(source.peak_bytes, 1) if need else results
-        earlier = sum(each.nbytes for each in self._earlier)
-        return self._buffer_bytes + self._input_bytes + earlier + results + ledger.used_bytes
+    def _wish(self, size: int) -> None:
+        self._wishes[-1] = max(self._wishes[-1], size)
 
     def _free_bytes(self, beside_bytes: int) -> int:
         return self._device.nbytes - self._choice.timeline.beside({Use.INPUTS: beside_bytes}).peak_bytes()
@@ -96,13 +102,26 @@ class OffloadedDevice:
 
     def _move_state_out(self, wanted: int) -> None:
         """Until `wanted` bytes are free, or as many as can be."""
+        self._wish(wanted := max(wanted, self._beside_bytes + self._step_bytes))
         if self._free_bytes(wanted) >= 0:
             return
         state, now = max(self._device.nbytes - wanted, self._least_state_bytes()), self._choice
         if state < now.device_bytes:
-            choice = next(now.table.curve(state, self._host.nbytes, now.compute_seconds, now.layout)).choice
-            self._engine.rearrange(choice.layout)
-            self._choice = choice
+            self._change_to(next(now.table.curve(state, self._host.nbytes, self._seconds, now.layout)).choice)
+            if self._has_come_back:  # That was too early, so the next time waits twice as long.
+                self._wishes, self._has_come_back = deque(self._wishes, 2 * (self._wishes.maxlen or 1)), False
+
+    def _move_state_back(self, wanted: int) -> None:
+        now = Choice(self._choice.table, self._choice.index, self._seconds)
+        if (state := self._device.nbytes - wanted) > now.device_bytes:
+            best = next(now.table.curve(state, self._host.nbytes, self._seconds))
+            if best.seconds < _WORTHWHILE * now.timeline.seconds:
+                self._change_to(best.choice)
+                self._most_bytes, self._has_come_back = wanted, True
+
+    def _change_to(self, choice: Choice) -> None:
+        self._engine.rearrange(choice.layout)
+        self._choice = choice
 
     def _free(self, needed: int) -> None:
         if (

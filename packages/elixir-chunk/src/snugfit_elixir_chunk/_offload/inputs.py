@@ -1,28 +1,34 @@
-"""Casts a call's floating inputs to the dtype that the model now computes in."""
+"""Gives a call's inputs the device and the dtype that the model now computes in."""
 
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
+from snugfit.internal.operators import instances
 from snugfit.internal.planning import Trace
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._runtime.scaling import unmarked
 
 
 class Inputs:
-    def __init__(self, casts: Mapping[torch.dtype, torch.dtype]) -> None:
+    def __init__(self, casts: Mapping[torch.dtype, torch.dtype], device: torch.device) -> None:
+        self._device = device
         self._casts = {old: new for old, new in casts.items() if old != new}
         self._kept: set[str | int] = set()
         """The arguments that are not cast."""
 
     def cast(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """They move only if none is on the device, as some, such as lengths, may be meant for the CPU."""
         names = _names(function, len(args)) if self._kept else range(len(args))
-        cast = [self._cast(value, name) for name, value in zip(names, args, strict=True)]
-        return tuple(cast), {name: self._cast(value, name) for name, value in kwargs.items()}
+        devices = {each.device for each in instances((args, kwargs), torch.Tensor)}
+        convert = partial(self._cast, None if self._device in devices else self._device)
+        cast = [convert(value, name) for name, value in zip(names, args, strict=True)]
+        return tuple(cast), {name: convert(value, name) for name, value in kwargs.items()}
 
     def keep_what_is_widened(self, example: Call, trace: Trace) -> bool:
         """An argument that the model only ever widens, such as a timestep, needs its precision."""
@@ -35,15 +41,20 @@ class Inputs:
         self._kept = {name for name, flags in widened.items() if all(flags)}
         return bool(self._kept)
 
-    def _cast(self, value: Any, name: str | int) -> Any:
+    def _cast(self, device: torch.device | None, value: Any, name: str | int) -> Any:
         """A container is rebuilt only if it has to be, as the model may write into it."""
         if isinstance(value, torch.Tensor):
             is_cast = value.dtype in self._casts and name not in self._kept
-            return unmarked(value).to(self._casts[value.dtype]) if is_cast else unmarked(value)
+            moves = device is not None and value.is_cpu
+            return (
+                unmarked(value).to(device if moves else None, self._casts[value.dtype] if is_cast else None)
+                if is_cast or moves
+                else unmarked(value)
+            )
         if type(value) not in (tuple, list, dict):
             return value
         old = list(value.values()) if isinstance(value, dict) else value
-        new = [self._cast(each, name) for each in old]
+        new = [self._cast(device, each, name) for each in old]
         if all(a is b for a, b in zip(old, new, strict=True)):
             return value
         return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)

@@ -1,9 +1,10 @@
-"""The model that `offload` returns: a window onto the user's, as a fitted model is."""
+"""Runs a model's calls in what its state leaves of the device: as plain tensors, or offloaded."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,39 +12,90 @@ from torch import nn
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
 from snugfit.internal.devices import hardware
-from snugfit.internal.planning import Budget, Chooser, FitOptions, FitRuntime, Trace, unwrapped
+from snugfit.internal.planning import Budget, Chooser, FitOptions, FitRuntime, Plan, Trace, with_text
 from snugfit.plugin import Call
-from snugfit_elixir_chunk._offload.card import LiveGraph, OffloadedDevice
 from snugfit_elixir_chunk._offload.inputs import Inputs
+from snugfit_elixir_chunk._offload.room import LiveGraph
 from snugfit_elixir_chunk._runtime import scaling
 from snugfit_elixir_chunk._runtime.engine import Engine
 from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter, OffloadedTensor
 from snugfit_elixir_chunk._torch_private import node_number, parameters_of
 
 _UNLIMITED = 1 << 62
-_CONVERSIONS = frozenset({"to", "cpu", "cuda", "half", "bfloat16", "float", "double", "type", "to_empty"})
 
 
-class OffloadRuntime(Sealed):
-    """Makes each call a pass of the engine, and has `fit`'s runtime run it in what the state leaves."""
+class RoomRuntime(Sealed):
+    """`fit`'s runtime, held to what a `Room` has free."""
 
-    engine: Engine
-    device: OffloadedDevice
-    nodes: list[Any]
-    """Those of autograd that divert the gradients."""
+    room: Any
 
-    def __init__(
-        self,
-        model: nn.Module,
-        options: FitOptions,
-        device: torch.device,
-        casts: dict[torch.dtype, torch.dtype],
-    ) -> None:
-        self.model, self._device, self.inputs = model, device, Inputs(casts)
+    def __init__(self, model: nn.Module, options: FitOptions, device: torch.device, inputs: Inputs) -> None:
+        self.model, self.device, self.inputs = model, device, inputs
+        self.host_bytes = 0
+        """For activations. It is read once, for the first plan."""
         # A budget that the user gave `fit` holds as well.
         budget = Budget(None, _UNLIMITED, False) if options.budget.is_auto else options.budget
-        self.chooser = Chooser(budget, options.fuse, False, lambda _: 0, only_if_sure=True)
-        self._fitted = FitRuntime(options, self.chooser)
+        self.chooser = Chooser(budget, options.fuse, options.compile, self._host_bytes, only_if_sure=True)
+        self.fitted, self._own_host_bytes = FitRuntime(options, self.chooser), options.host_budget.fixed_bytes
+
+    def _host_bytes(self, device: torch.device) -> int:
+        return self.host_bytes if self._own_host_bytes is None else min(self.host_bytes, self._own_host_bytes)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self._as_pass(self.fitted.call, function, args, kwargs)
+
+    def method(self, method: types.MethodType, args: Any, kwargs: Any) -> Any:
+        if not Call(method, args, kwargs).tensors:  # Housekeeping, which one rank may do alone.
+            return self.fitted.method(method, args, kwargs)
+        return self._as_pass(self.fitted.method, method, args, kwargs)
+
+    def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Plan:
+        plan = self.fitted.plan(function, *self._started(function, args, kwargs))
+        return with_text(plan, repr(self.room.plan))
+
+    def _as_pass(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+        if self.fitted.is_bypassed:
+            return function(*args, **kwargs)
+        first = node_number()
+        with self._forward_pass(function):
+            result = run(function, *self._started(function, args, kwargs))
+            graph = self.room.end_call()
+        outputs = Call(function, [result], {}).tensors if torch.is_grad_enabled() else []
+        self._watch([each for each in outputs if each.grad_fn is not None], graph, first)
+        return result
+
+    def _forward_pass(self, function: Any) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _watch(self, outputs: list[torch.Tensor], graph: LiveGraph, first_node: int) -> None:
+        for node in {each.grad_fn for each in outputs}:
+            node.register_prehook(partial(_release, graph))  # type: ignore[union-attr]
+
+    def _started(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        args, kwargs = self.inputs.cast(function, args, kwargs)
+        self.room.start_call(self.bytes_of(function, args, kwargs))
+        return args, kwargs
+
+    def bytes_of(self, function: Any, args: Any, kwargs: Any) -> int:
+        here = (each for each in Call(function, args, kwargs).tensors if each.device == self.device)
+        return sum(hardware(self.device).in_blocks(each.numel() * each.itemsize) for each in here)
+
+
+def _release(graph: LiveGraph, gradients: object) -> None:
+    graph.nbytes = 0
+
+
+class OffloadRuntime(RoomRuntime):
+    """Makes each call a pass of the engine."""
+
+    engine: Engine
+    nodes: list[Any]
+    """Those of autograd that divert the gradients."""
+    state_on_cpu: Collection[str] = ()
+    """What an optimizer's own step wants there."""
+
+    def __init__(self, model: nn.Module, options: FitOptions, device: torch.device, inputs: Inputs) -> None:
+        super().__init__(model, options, device, inputs)
         self.parameters = dict(model.named_parameters())
         self._slots = [
             (module, name, parameter, f"{path}.{name}".lstrip("."))
@@ -52,50 +104,18 @@ class OffloadRuntime(Sealed):
         ]
 
     def trace(self, example: Call) -> Trace:
-        return self._fitted.trace(self.model, *self.inputs.cast(self.model, example.args, example.kwargs))
+        function = example.function
+        return self.fitted.trace(function, *self.inputs.cast(function, example.args, example.kwargs))
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self._as_pass(self._fitted.call, function, args, kwargs)
+    def _forward_pass(self, function: Any) -> AbstractContextManager[None]:
+        return self.engine.forward_pass((getattr(function, "__name__", "forward"), torch.is_grad_enabled()))
 
-    def method(self, method: types.MethodType, args: Any, kwargs: Any) -> Any:
-        if not Call(method, args, kwargs).tensors:  # Housekeeping, which one rank may do alone.
-            return self._fitted.method(method, args, kwargs)
-        return self._as_pass(self._fitted.method, method, args, kwargs)
-
-    def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self._fitted.plan(function, *self._started(function, args, kwargs))
-
-    def attribute(self, wrapper: Any, name: str) -> Any:
-        if name in _CONVERSIONS:
-            return partial(self._convert, wrapper, name)
-        return self.device.plan if name == "offload_plan" else None
-
-    def remake(self) -> NoReturn:
-        self.engine.__reduce__()
-
-    def _as_pass(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
-        if self._fitted.is_bypassed:
-            return function(*args, **kwargs)
-        first = node_number()
-        with self.engine.forward_pass((getattr(function, "__name__", "forward"), torch.is_grad_enabled())):
-            result = run(function, *self._started(function, args, kwargs))
-            graph = self.device.end_call()
-        outputs = Call(function, [result], {}).tensors if torch.is_grad_enabled() else []
-        outputs = [each for each in outputs if each.grad_fn is not None]
+    def _watch(self, outputs: list[torch.Tensor], graph: LiveGraph, first_node: int) -> None:
+        super()._watch(outputs, graph, first_node)
         for node in {each.grad_fn for each in outputs}:
-            node.register_prehook(partial(_begin_backward, self.engine, graph))  # type: ignore[union-attr]
+            node.register_prehook(partial(_begin_backward, self.engine))  # type: ignore[union-attr]
         if self.engine.scale.is_dynamic:
-            scaling.mark_outputs(outputs, range(first, node_number()))
-        return result
-
-    def _started(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        args, kwargs = self.inputs.cast(function, args, kwargs)
-        self.device.start_call(self.bytes_of(function, args, kwargs))
-        return args, kwargs
-
-    def bytes_of(self, function: Any, args: Any, kwargs: Any) -> int:
-        here = (each for each in Call(function, args, kwargs).tensors if each.device == self._device)
-        return sum(hardware(self._device).in_blocks(each.numel() * each.itemsize) for each in here)
+            scaling.mark_outputs(outputs, range(first_node, node_number()))
 
     def check_weights(self) -> None:
         for module, name, parameter, path in self._slots:
@@ -105,21 +125,9 @@ class OffloadRuntime(Sealed):
                     "load_state_dict(assign=True), and would no longer be trained. Write into it with copy_."
                 )
 
-    def _convert(self, wrapper: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Only a conversion that changes nothing is allowed, such as a trainer's `.to(device)`."""
-        first = next(iter(self.parameters.values()))
-        probe = nn.ParameterList([torch.empty(0, dtype=first.dtype, device=self._device)])
-        changed = getattr(probe.requires_grad_(False), name)(*args, **kwargs)[0]
-        if name == "to_empty" or (changed.dtype, changed.device) != (first.dtype, self._device):
-            raise SnugfitError(
-                f"An offloaded model keeps its device and dtype: .{name}() is refused. Use state_dict()."
-            )
-        return wrapper
 
-
-def _begin_backward(engine: Engine, graph: LiveGraph, gradients: object) -> None:
+def _begin_backward(engine: Engine, gradients: object) -> None:
     """Seen here, at the outputs: a reentrant checkpoint's own backward pass ends before this one does."""
-    graph.nbytes = 0
     engine.notice_pass()
 
 
@@ -129,9 +137,3 @@ def give_plain_state(module: nn.Module, state: dict[str, Any], prefix: str, meta
         entry = state.get(prefix + name)
         if isinstance(entry, OffloadedTensor) and not isinstance(entry, OffloadedParameter):
             state[prefix + name] = entry._handle.copy_for(state)
-
-
-def runtime_of(model: Any) -> OffloadRuntime:
-    if not isinstance(runtime := unwrapped(model)[1], OffloadRuntime):
-        raise TypeError(f"model must be one that snugfit.offload returned, but got {type(model).__name__}.")
-    return runtime

@@ -1,24 +1,29 @@
 """Offloads a model: profile it, choose a layout that all ranks share, and move its state there."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from snugfit import BudgetError, SnugfitError
-from snugfit.internal.devices import CPU
+from snugfit.internal.devices import hardware
 from snugfit.internal.memory import Curve, Point
-from snugfit.internal.planning import Chooser, FitOptions, Ledger, Trace, unfitted, window_onto
+from snugfit.internal.planning import Chooser, DeviceOptions, FitOptions, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._layout import ChunkLayout, WeightSpec
 from snugfit_elixir_chunk._offload.card import OffloadedDevice
+from snugfit_elixir_chunk._offload.fused_optimizer import FusedOptimizer
+from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, give_plain_state
 from snugfit_elixir_chunk._offload.optimizer import hand_over
-from snugfit_elixir_chunk._offload.takeover import Takeover, collect_gradients
+from snugfit_elixir_chunk._offload.streamed_optimizer import StreamedOptimizer
+from snugfit_elixir_chunk._offload.takeover import Takeover, cast_buffers, collect_gradients
 from snugfit_elixir_chunk._offload.weights import describe_weights
 from snugfit_elixir_chunk._planning import budgets, profile, rates
 from snugfit_elixir_chunk._planning.choice import Activations, Division, OffloadProblem
@@ -26,6 +31,7 @@ from snugfit_elixir_chunk._planning.search import Setting, Table, packings
 from snugfit_elixir_chunk._runtime.engine import Engine
 from snugfit_elixir_chunk._runtime.lanes import Lanes
 from snugfit_elixir_chunk._runtime.ranks import Ranks
+from snugfit_elixir_chunk._runtime.rules import rule_for
 from snugfit_elixir_chunk._runtime.schedule import UseOrder
 from snugfit_elixir_chunk._runtime.stores import Bundle
 
@@ -33,68 +39,73 @@ from snugfit_elixir_chunk._runtime.stores import Bundle
 _SHARE_FOR_THE_UNKNOWN = 0.5
 # A call with a gap has no known minimum, but a refusal should not name a budget that leaves it nothing.
 _LEAST_FOR_PARTS = 1 << 20
+# How many large tensors an optimizer's own step may have at once, each of which the allocator rounds up.
+_STEP_TENSORS = 16
+
+
+class Setup(NamedTuple):
+    """All that is known of a model's job before its first call."""
+
+    model: nn.Module
+    options: FitOptions
+    asked: DeviceOptions
+    device: torch.device
+    ranks: Ranks
+    limits: budgets.Limits
 
 
 def offload(
-    example: Call,
-    optimizer: torch.optim.Optimizer | None,
-    device_budget: object,
-    host_budget: object,
-    dtype: torch.dtype | None,
-    max_grad_norm: float | None,
-) -> tuple[Any, Any]:
-    model, options = unfitted(example.function)
-    options = options or FitOptions()
+    setup: Setup, example: Call | None, is_wanted: Callable[[Division], bool] = lambda _: True
+) -> OffloadRuntime | None:
+    """If it raises, or the layout is not wanted, the model and the optimizer are as they were."""
+    model, options, asked, device, ranks, _ = setup
+    optimizer, dtype = asked.optimizer, asked.dtype
     if options.compile:
         raise SnugfitError("A model that was fitted with compile=True cannot be offloaded.")
-    specs, device = describe_weights(model, optimizer, dtype), _device_of(example, model)
-    ranks = Ranks(device)
+    specs, state_on_cpu = describe_weights(model, optimizer, dtype, device)
     _check_that_ranks_agree(ranks, model, specs)
-    limits = budgets.limits(device_budget, host_budget, device, model.parameters(), ranks)
     gradients = {
         name: each.grad for name, each in model.named_parameters() if each.grad is not None and optimizer
     }
     casts = {each.dtype: dtype for each in model.parameters() if dtype and each.is_floating_point()}
-    with torch.inference_mode(False), torch.set_grad_enabled(optimizer is not None):
-        takeover, runtime = Takeover(model, device), OffloadRuntime(model, options, device, casts)
-        owners = [each for each in model.modules() if next(each.parameters(recurse=False), None) is not None]
-        hooks = [each.register_state_dict_post_hook(give_plain_state) for each in owners]
-        try:
-            takeover.replace_weights(specs)
-            trace = _trace(runtime, takeover, example, dtype)
-            uses = ranks.collect(profile.weight_uses(trace, _aliases(model)))[0]
-            buffer_bytes = sum(trace.facts.rounded(each.numel() * each.itemsize) for each in model.buffers())
-            input_bytes = runtime.bytes_of(model, *runtime.inputs.cast(model, example.args, example.kwargs))
-            other_bytes = buffer_bytes + input_bytes + trace.caller_bytes
-            problem, division = _agree(
-                ranks, _problem(runtime, trace, specs, uses, limits, ranks, other_bytes)
-            )
-        except BaseException:
-            takeover.undo()
-            for hook in hooks:
-                hook.remove()
-            raise
-        runtime.engine = _build(takeover, division.choice.layout, uses, Lanes(device), ranks, max_grad_norm)
-        runtime.device = OffloadedDevice(runtime.engine, problem, division, trace, buffer_bytes)
-        runtime.chooser.shared_device = runtime.device
-        runtime.nodes = collect_gradients(takeover.parameters)
-    if optimizer is not None:
-        hand_over(optimizer, runtime)
-    for name, gradient in gradients.items():
-        takeover.parameters[name].grad = gradient.to_dense()
-    return window_onto(model, runtime), optimizer
-
-
-def _device_of(example: Call, model: nn.Module) -> torch.device:
-    if any(each.is_meta for each in example.tensors):
-        raise SnugfitError(
-            "The example's tensors choose the device that computes, so they cannot be on the meta device."
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(torch.is_grad_enabled() and bool(optimizer)),
+        ExitStack() as undo,
+    ):
+        takeover, runtime = (
+            Takeover(model, device),
+            OffloadRuntime(model, options, device, Inputs(casts, device)),
         )
-    devices = (each.device for each in (*example.tensors, *model.parameters()))
-    device = next((each for each in devices if each.type not in ("cpu", "meta")), CPU)
-    if device.type not in ("cpu", "cuda"):
-        raise SnugfitError(f"snugfit.offload computes on CUDA or the CPU, not on {device}.")
-    return device
+        undo.callback(takeover.undo)
+        for owner in (each for each in model.modules() if list(each.parameters(recurse=False))):
+            undo.callback(owner.register_state_dict_post_hook(give_plain_state).remove)
+        takeover.replace_weights(specs)
+        takeover.place_buffers()
+        trace = None if example is None else suited_trace(runtime, example, dtype)
+        uses = ranks.collect(profile.weight_uses(trace, _aliases(model)) if trace else [])[0]
+        buffer_bytes = sum(hardware(device).rounded(each.nbytes) for each in model.buffers())
+        other_bytes = buffer_bytes
+        if example and trace:
+            arguments = runtime.inputs.cast(example.function, example.args, example.kwargs)
+            other_bytes += runtime.bytes_of(model, *arguments) + trace.caller_bytes
+        problem, division = _agree(ranks, _problem(setup, runtime, trace, specs, uses, other_bytes))
+        if not is_wanted(division):
+            return None
+        undo.pop_all()
+        runtime.engine = _build(
+            takeover, division.choice.layout, uses, Lanes(device), ranks, asked.max_grad_norm
+        )
+        runtime.room = runtime.chooser.shared_device = OffloadedDevice(
+            runtime.engine, problem, division, trace, buffer_bytes
+        )
+        runtime.nodes, runtime.state_on_cpu = collect_gradients(takeover.parameters), state_on_cpu
+    if optimizer is not None:
+        hand_over(optimizer, FusedOptimizer if rule_for(optimizer) else StreamedOptimizer, runtime)
+    while gradients:
+        name, gradient = gradients.popitem()
+        takeover.parameters[name].grad = gradient.to_dense()
+    return runtime
 
 
 def _check_that_ranks_agree(ranks: Ranks, model: nn.Module, specs: Sequence[WeightSpec]) -> None:
@@ -111,12 +122,11 @@ def _check_that_ranks_agree(ranks: Ranks, model: nn.Module, specs: Sequence[Weig
         )
 
 
-def _trace(runtime: OffloadRuntime, takeover: Takeover, example: Call, dtype: torch.dtype | None) -> Trace:
+def suited_trace(runtime: OffloadRuntime, example: Call, dtype: torch.dtype | None) -> Trace:
     """Buffers keep their precision, which rotary frequencies need, unless the model cannot run so."""
-    takeover.place_buffers()
     trace = runtime.trace(example)
     if dtype is not None and profile.mixes_precisions(trace, dtype):
-        takeover.place_buffers(dtype)
+        cast_buffers(runtime.model, dtype)
         trace = runtime.trace(example)
     if runtime.inputs.keep_what_is_widened(example, trace):
         trace = runtime.trace(example)
@@ -131,25 +141,36 @@ def _aliases(model: nn.Module) -> dict[str, str]:
 
 
 def _problem(
+    setup: Setup,
     runtime: OffloadRuntime,
-    trace: Trace,
+    trace: Trace | None,
     specs: Sequence[WeightSpec],
     uses: Sequence[Sequence[str]],
-    limits: tuple[budgets.Limit, budgets.Limit],
-    ranks: Ranks,
     other_bytes: int,
 ) -> OffloadProblem:
-    by_name, rounded = {spec.name: spec for spec in specs}, trace.facts.rounded
+    """With no trace, the state may fill the device until a call asks for room."""
+    device, ranks, limits, chooser = setup.device, setup.ranks, setup.limits, runtime.chooser
+    by_name, step_bytes = {spec.name: spec for spec in specs}, max(spec.own_step_bytes for spec in specs)
     order = dict.fromkeys([*(name for use in uses for name in use), *by_name])
-    device = next(runtime.model.parameters()).device
-    measured = ranks.collect(rates.measure(device, ranks.data, limits[0].nbytes))[0]
+    measured = ranks.collect(rates.measure(device, ranks.data, limits.device.nbytes))[0]
+    measured = replace(measured, cpu_update=1.0) if step_bytes else measured  # Only ours runs on the CPU.
     # Most operators past a gap will read no more than a weight and its bias, which are neighbours.
-    together = [*uses, *zip(order, list(order)[1:], strict=False)] if trace.capture.gap else uses
-    setting = Setting(ranks.size, measured, together, rounded)
+    together = uses if trace and not trace.capture.gap else [*uses, *pairwise(order)]
+    setting = Setting(ranks.size, measured, together, hardware(device).rounded)
     tables = [Table(each, setting) for each in packings([by_name[name] for name in order], ranks.size)]
-    chooser = runtime.chooser
-    as_asked, within = partial(_as_asked, chooser, trace, limits[0].nbytes), partial(_within, chooser, trace)
-    return OffloadProblem(tables, *limits, other_bytes, as_asked, within, partial(_curve, chooser, trace))
+    runtime.host_bytes = limits.for_activations(device, max(int(each.host_bytes.max()) for each in tables))
+    step_bytes += _STEP_TENSORS * (hardware(device).rounded(step_bytes) - step_bytes)
+    if trace is None:
+        none = Activations(0, 0.0)
+        return OffloadProblem(
+            tables, *limits, other_bytes, lambda: none, lambda _: none, lambda _: Curve([]), step_bytes
+        )
+    as_asked, within = (
+        partial(_as_asked, chooser, trace, limits.device.nbytes),
+        partial(_within, chooser, trace),
+    )
+    curve = partial(_curve, chooser, trace)
+    return OffloadProblem(tables, *limits, other_bytes, as_asked, within, curve, step_bytes)
 
 
 def _as_asked(chooser: Chooser, trace: Trace, device_bytes: int) -> Activations:
@@ -158,7 +179,8 @@ def _as_asked(chooser: Chooser, trace: Trace, device_bytes: int) -> Activations:
         return Activations(max(trace.peak_bytes, int(_SHARE_FOR_THE_UNKNOWN * device_bytes)), trace.seconds)
     fitted = chooser.for_call(trace, Ledger())
     timeline = trace.timeline(fitted)
-    return Activations(timeline.peak_bytes(), timeline.seconds, False, fitted.notes if fitted else ())
+    notes, host_bytes = (fitted.notes, fitted.host_bytes) if fitted else ((), 0)
+    return Activations(timeline.peak_bytes(), timeline.seconds, False, notes, host_bytes)
 
 
 def _within(chooser: Chooser, trace: Trace, limit: int) -> Activations:
@@ -166,7 +188,7 @@ def _within(chooser: Chooser, trace: Trace, limit: int) -> Activations:
         return Activations(max(limit, min(trace.peak_bytes, _LEAST_FOR_PARTS)), trace.seconds)
     fitted = chooser.plan_or_refuse(trace, limit, Ledger())
     note = f"Activations are chunked, from {format_size(trace.peak_bytes)}."
-    return Activations(limit, fitted.seconds, True, (note, *fitted.notes))
+    return Activations(limit, fitted.seconds, True, (note, *fitted.notes), fitted.host_bytes)
 
 
 def _curve(chooser: Chooser, trace: Trace, limit: int) -> Curve[None]:

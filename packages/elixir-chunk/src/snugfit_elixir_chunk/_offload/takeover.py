@@ -48,14 +48,12 @@ class Takeover:
             parameter._handle = vars(other).pop("_handle")
             handle.source, self.originals[spec.name] = self._lazy.get(spec.name, other.detach), other
 
-    def place_buffers(self, dtype: torch.dtype | None = None) -> None:
-        """With `dtype`, floating buffers other than running statistics are cast."""
+    def place_buffers(self) -> None:
         placed: dict[int, torch.Tensor] = {}
         for module, name, buffer in self._buffers:
             if id(buffer) not in placed:
                 value = self._lazy[self._buffer_names[id(buffer)]]() if buffer.is_meta else buffer
-                is_cast = value.is_floating_point() and not isinstance(module, private.RUNNING_NORMS)
-                placed[id(buffer)] = value.to(self._device, dtype if is_cast else None)
+                placed[id(buffer)] = value.to(self._device)
             private.buffers_of(module)[name] = placed[id(buffer)]
 
     def undo(self) -> None:
@@ -79,7 +77,9 @@ class Takeover:
         for weight in bundle.weights:
             shards.put_values(weight, next(values))
             self.parameters[weight.spec.name]._handle.source = None
-            del self.originals[weight.spec.name]
+            original = self.originals.pop(weight.spec.name)
+            # The graph of an earlier step may still refer to it.
+            original.grad, original.data = None, original.new_empty(0)
             self._lazy.pop(weight.spec.name, None)
 
     def connect(self, engine: Engine) -> None:
@@ -87,6 +87,15 @@ class Takeover:
             parameter._handle.engine = engine
         for buffer in self._model.buffers() if engine.ranks.size > 1 else ():
             buffer.copy_(engine.ranks.from_first(buffer))
+
+
+def cast_buffers(model: nn.Module, dtype: torch.dtype) -> None:
+    """The floating ones, other than running statistics."""
+    cast: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for module in (each for each in model.modules() if not isinstance(each, private.RUNNING_NORMS)):
+        for name, buffer in _buffers_of(module):
+            if buffer.is_floating_point():
+                private.buffers_of(module)[name] = cast.setdefault(id(buffer), (buffer, buffer.to(dtype)))[1]
 
 
 def _refuse_meta_attributes(model: nn.Module) -> None:

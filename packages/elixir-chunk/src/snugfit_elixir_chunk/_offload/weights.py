@@ -9,16 +9,18 @@ from torch import nn
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import storage_id
+from snugfit.internal.memory import step_memory
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._layout import Kind, WeightSpec
+from snugfit_elixir_chunk._runtime.own_steps import check_separable
 from snugfit_elixir_chunk._runtime.rules import rule_for
 from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor
 
 
 def describe_weights(
-    model: nn.Module, optimizer: torch.optim.Optimizer | None, dtype: torch.dtype | None
-) -> list[WeightSpec]:
-    """Refuses what cannot be offloaded."""
+    model: nn.Module, optimizer: torch.optim.Optimizer | None, dtype: torch.dtype | None, device: torch.device
+) -> tuple[list[WeightSpec], set[str]]:
+    """With the names of the optimizer's own state that stays on the CPU. Refuses what cannot be offloaded."""
     parameters = dict(model.named_parameters())
     _check(model, parameters)
     groups = {
@@ -26,12 +28,11 @@ def describe_weights(
         for at, group in enumerate(optimizer.param_groups if optimizer else ())
         for each in group["params"]
     }
-    if strangers := len(groups.keys() - set(map(id, parameters.values()))):
-        raise SnugfitError(
-            f"The optimizer has {strangers} parameters that are not the model's. Make them attributes of the "
-            "model, or give them an optimizer of their own."
-        )
-    rows = max(map(rule_for(optimizer).state, optimizer.param_groups), key=len) if optimizer else ()
+    rule, own_steps, on_cpu = optimizer and rule_for(optimizer), {}, set[str]()
+    rows = max(map(rule.state, optimizer.param_groups), key=len) if optimizer and rule else ()
+    if optimizer and not rule:
+        on_cpu = check_separable(optimizer, device)
+        own_steps = step_memory(optimizer, dtype if dtype is torch.float64 else torch.float32)
     norms = (
         each
         for each in model.modules()
@@ -49,8 +50,25 @@ def describe_weights(
         has_gradient = optimizer is not None and parameter.requires_grad
         group = groups.get(id(parameter)) if has_gradient else None
         state = None if group is None else ("master",) * (own.itemsize < 4) + rows
-        specs.append(WeightSpec(name, tuple(parameter.shape), Kind(own, has_gradient, state), group))
-    return specs
+        specs.append(
+            WeightSpec(
+                name,
+                tuple(parameter.shape),
+                Kind(own, has_gradient, state),
+                group,
+                own_steps.get(id(parameter)),
+            )
+        )
+    return specs, on_cpu
+
+
+def check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    if strangers := len(trained - set(map(id, model.parameters()))):
+        raise SnugfitError(
+            f"The optimizer has {strangers} parameters that are not the model's. Make them attributes of the "
+            "model, or give them an optimizer of their own."
+        )
 
 
 def _check(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:

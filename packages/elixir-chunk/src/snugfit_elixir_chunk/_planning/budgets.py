@@ -3,13 +3,14 @@
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from snugfit import SnugfitError
 from snugfit.internal.devices import CPU, free_host_bytes, hardware
-from snugfit.internal.planning import USABLE
-from snugfit.internal.text import forgotten_unit_hint, format_size, parse_size
+from snugfit.internal.planning import USABLE, DeviceOptions, rounded_down
+from snugfit.internal.text import forgotten_unit_hint, format_size
 from snugfit_elixir_chunk._runtime.ranks import Ranks
 
 _UNKNOWN = 1 << 60
@@ -19,33 +20,34 @@ _UNKNOWN = 1 << 60
 class Limit:
     name: str
     given: object
+    given_bytes: int | None
+    """None for "auto"."""
     nbytes: int
 
     def __str__(self) -> str:
-        is_given = self.nbytes == parse(self.given, self.name)
-        return f"{self.name} of {format_size(self.nbytes)}" + " (all that is free for this rank)" * (
-            not is_given
-        )
+        is_cut = self.nbytes != self.given_bytes
+        return f"{self.name} of {format_size(self.nbytes)}" + " (all that is free for this rank)" * is_cut
 
     @property
     def hint(self) -> str:
-        return "" if parse(self.given, self.name) is None else forgotten_unit_hint(self.given)
+        return forgotten_unit_hint(self.given) if self.given_bytes else ""
 
 
-def parse(value: object, name: str) -> int | None:
-    """None for "auto"."""
-    return (
-        None if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value, what=name)
-    )
+class Limits(NamedTuple):
+    device: Limit
+    host: Limit
+
+    def for_activations(self, device: torch.device, state_bytes: int) -> int:
+        """On the host, beside all the state that may ever have to go there."""
+        if not hardware(device).has_own_memory and self.host.given_bytes is None:
+            return 0
+        left = max(self.host.nbytes - state_bytes, 0)
+        return rounded_down(left, 2) if self.host.given_bytes is None else left
 
 
 def limits(
-    device_budget: object,
-    host_budget: object,
-    device: torch.device,
-    weights: Iterable[torch.Tensor],
-    ranks: Ranks,
-) -> tuple[Limit, Limit]:
+    options: DeviceOptions, device: torch.device, weights: Iterable[torch.Tensor], ranks: Ranks
+) -> Limits:
     """A collective. A budget is cut to what is free, so that too large a model is refused, not killed."""
     weights = list(weights)
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
@@ -60,7 +62,7 @@ def limits(
 
     on_host = free(CPU, sum(name == host for name, _ in places))
     on_device = free(device, places.count(place)) if card else on_host
-    device_bytes, host_bytes = parse(device_budget, "device_budget"), parse(host_budget, "host_budget")
+    device_bytes, host_bytes = options.device_bytes, options.host_bytes
     if on_host == _UNKNOWN and (host_bytes is None or (device_bytes is None and not card)):
         raise SnugfitError(
             "A budget of 'auto' needs to know how much of the host's memory is free, and this system does "
@@ -71,4 +73,7 @@ def limits(
     device_bytes = min(ranks.collect(min(device_bytes, on_device)))
     on_host -= 0 if card else device_bytes
     host_bytes = min(ranks.collect(int(on_host * USABLE) if host_bytes is None else min(host_bytes, on_host)))
-    return Limit("device_budget", device_budget, device_bytes), Limit("host_budget", host_budget, host_bytes)
+    return Limits(
+        Limit("device_budget", options.device_budget, options.device_bytes, device_bytes),
+        Limit("host_budget", options.host_budget, options.host_bytes, host_bytes),
+    )

@@ -25,6 +25,7 @@ class Activations:
     seconds: float
     is_chunked: bool = False
     notes: Sequence[str] = ()
+    host_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class OffloadProblem:
     """The example call within so many bytes, or a `BudgetError`."""
     curve: Callable[[int], Curve[None]]
     """What `fit` is likely to give, from so many bytes down."""
+    step_bytes: int = 0
+    """What an optimizer's own step needs on the device, once the activations have gone."""
 
     def solve(self) -> Division:
         state = min(table.least_device_bytes(self.host.nbytes) for table in self.tables)
@@ -83,7 +86,10 @@ class OffloadProblem:
 
     def _with(self, activations: Activations) -> Curve[Division]:
         """The state's curve, with all else that the device holds."""
-        most, beside = self.device.nbytes - self.other_bytes, self.other_bytes + activations.nbytes
+        most, beside = (
+            self.device.nbytes - self.other_bytes,
+            self.other_bytes + max(activations.nbytes, self.step_bytes),
+        )
         curves = (table.curve(most, self.host.nbytes, activations.seconds) for table in self.tables)
         points = heapq.merge(*curves, key=lambda each: each.seconds)
         return Curve(
@@ -91,13 +97,14 @@ class OffloadProblem:
         )
 
     def _refusal(self, state: int, cause: BudgetError) -> BudgetError:
-        activations = cause.minimum_bytes or 0
+        activations = max(cause.minimum_bytes or 0, self.step_bytes)
+        purpose = "the optimizer's step" if activations == self.step_bytes > 0 else "activations"
         device = state + activations + self.other_bytes
         for_state = self.device.nbytes - activations - self.other_bytes
         host = min(table.least_host_bytes(for_state) for table in self.tables)
         for_device = (
             f"{format_size(device)} ({device:,} bytes): {format_size(state)} of model state and its cache, "
-            f"{format_size(activations)} of activations, and {format_size(self.other_bytes)} of buffers, "
+            f"{format_size(activations)} of {purpose}, and {format_size(self.other_bytes)} of buffers, "
             "inputs and results."
         )
         start = f"The model does not fit in a {self.device} and a {self.host}."

@@ -13,7 +13,7 @@ _ROWS = {
     "weights": [Use.WEIGHTS],
     "gradients": [Use.GRADIENTS],
     "optimizer state": [Use.OPTIMIZER_STATE],
-    "cache and staging": [Use.WORKSPACE],
+    "cache and staging": [Use.WORKSPACE, Use.OPTIMIZER_TEMPORARIES],
     "activations, inputs, buffers": [Use.ACTIVATIONS, Use.INPUTS],
     "total": list(Use),
 }
@@ -36,28 +36,27 @@ class OffloadPlan:
 
 
 def describe(
-    layout: ChunkLayout,
-    timeline: Timeline,
-    device: torch.device,
-    world: int,
-    unverified: Sequence[str],
-    notes: Sequence[str],
+    timeline: Timeline, device: torch.device, world: int, unverified: Sequence[str], notes: Sequence[str]
 ) -> OffloadPlan:
     rows = [("", *(memory.value for memory in Memory))]
     for name, uses in _ROWS.items():
         rows.append((name, *(format_size(timeline.peak_bytes(*uses, memory=memory)) for memory in Memory)))
-    away = [each for each in layout.places if each.state is Place.HOST]
-    by_cpu = sum(each.is_updated_by_cpu for each in away)
-    block = format_size(layout.packing.block_bytes)
     lines = [
         f"Offload plan for {device}" + f", one of {world} ranks" * (world > 1),
         *table(rows, "<>>"),
-        f"{len(layout.places)} chunks; a cache of {layout.blocks} blocks of {block}.",
-        *[f"State on the host, at first: {len(away) - by_cpu} chunks streamed, {by_cpu} updated by the CPU."]
-        * bool(away),
-        f"Predicted step time: {format_seconds(timeline.seconds)}.",
         *notes,
+        f"Predicted step time: {format_seconds(timeline.seconds)}.",
         *(f"Unverified: {reason}." for reason in unverified),
     ]
     peaks = timeline.peak_bytes(), timeline.peak_bytes(memory=Memory.HOST)
     return OffloadPlan(*peaks, timeline.seconds, not unverified, "\n".join(lines))
+
+
+def notes_on(layout: ChunkLayout) -> list[str]:
+    away = [each for each in layout.places if each.state is Place.HOST]
+    by_cpu, block = sum(each.is_updated_by_cpu for each in away), format_size(layout.packing.block_bytes)
+    return [
+        f"{len(layout.places)} chunks; a cache of {layout.blocks} blocks of {block}.",
+        *[f"State on the host, at first: {len(away) - by_cpu} chunks streamed, {by_cpu} updated by the CPU."]
+        * bool(away),
+    ]

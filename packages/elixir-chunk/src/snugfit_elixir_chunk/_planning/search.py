@@ -100,7 +100,9 @@ class Table:
         self._whole = np.array([chunk.nbytes for chunk in chunks])
         self._shard = self._whole // world
         self._itemsize = np.array([chunk.kind.dtype.itemsize for chunk in chunks])
-        self._state = np.array([chunk.size // world * chunk.kind.state_bytes for chunk in chunks])
+        self._state = np.array(
+            [chunk.size // world * chunk.kind.state_bytes + chunk.own_state_bytes for chunk in chunks]
+        )
         self._has_gradient = np.array([chunk.kind.has_gradient for chunk in chunks])
         self._is_trained = np.array([chunk.kind.state is not None for chunk in chunks])
         self._has_master = np.array([chunk.kind.has_master for chunk in chunks])
@@ -234,6 +236,7 @@ class Table:
                 (host if place is Place.HOST else device)[use] += (
                     size if place is Place.WHOLE else size // world
                 )
+            (host if at.state is Place.HOST else device)[Use.OPTIMIZER_STATE] += chunk.own_state_bytes
         device[Use.WORKSPACE] = int(self.device_bytes[index]) - device.total()
         host[Use.WORKSPACE] = int(self.host_bytes[index[1:]]) - host.total()
         return Timeline(tasks).beside(device).beside(host, Memory.HOST)

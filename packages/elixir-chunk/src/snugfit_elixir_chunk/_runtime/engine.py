@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed, after_backward
 from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec
 from snugfit_elixir_chunk._chunks.states import TensorState
-from snugfit_elixir_chunk._layout import ChunkLayout
+from snugfit_elixir_chunk._layout import ChunkLayout, Places
 from snugfit_elixir_chunk._runtime.cache import Cache
 from snugfit_elixir_chunk._runtime.gradients import Gradients
 from snugfit_elixir_chunk._runtime.lanes import Lanes
@@ -61,12 +61,20 @@ class Engine(Sealed):
         )
 
     def rearrange(self, layout: ChunkLayout) -> None:
-        """Only towards the host. It is this rank's own affair."""
+        """It is this rank's own affair. What leaves the device goes before anything comes."""
         with self.lock:
             self.gradients.flush_all()
             self.cache.resize(0, layout.packing.block_bytes)
-            for bundle, places in zip(self.bundles, layout.places, strict=True):
-                bundle.move(places)
+            for bundle, to in zip(self.bundles, layout.places, strict=True):
+                now = bundle.places
+                bundle.move(
+                    Places(
+                        min(now.values, to.values), min(now.gradients, to.gradients), min(now.state, to.state)
+                    )
+                )
+            self._updates.release()
+            for bundle, to in zip(self.bundles, layout.places, strict=True):
+                bundle.move(to)
             self.cache.resize(layout.blocks, layout.packing.block_bytes)
             self._updates.prepare(self.bundles)
             self.layout = layout
@@ -186,7 +194,8 @@ class Engine(Sealed):
             self.lanes.join()  # Autograd delivers on the stream that `offload` was called on.
             self.gradients.add(weight, gradient)
 
-    def step(self, rule: Rule, groups: Sequence[Settings]) -> None:
+    def step(self, update: Callable[[Sequence[Bundle], float], None]) -> None:
+        """`update` gets the chunks that have gradients, and the factor that clips them."""
         with self.lock, torch.no_grad():
             self.meet("optimizer.step()")
             self.gradients.share_flags()
@@ -194,9 +203,14 @@ class Engine(Sealed):
             for bundle in bundles:
                 self.gradients.settle(bundle)
             if (clip := self._clip_factor(bundles)) is not None:
-                self._updates.balance.start_step(bundles)
-                for bundle in bundles:
-                    self._update(bundle, rule, groups, clip / bundle.gradient_scale)
+                update(bundles, clip)
+
+    def fused_update(
+        self, rule: Rule, groups: Sequence[Settings], bundles: Sequence[Bundle], clip: float
+    ) -> None:
+        self._updates.balance.start_step(bundles)
+        for bundle in bundles:
+            self._update(bundle, rule, groups, clip / bundle.gradient_scale)
 
     def _clip_factor(self, bundles: Sequence[Bundle]) -> float | None:
         """None if the step is skipped."""

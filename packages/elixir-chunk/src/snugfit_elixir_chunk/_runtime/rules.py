@@ -1,4 +1,4 @@
-"""The optimizers that can be offloaded: the state of each, and its step over flat pieces."""
+"""The optimizers that have a fused update: the state of each, and its step over flat pieces."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -49,15 +49,11 @@ def _sgd(group: Settings, number: int) -> Sgd:
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 ADAM: Rule = Rule(lambda group: _MOMENTS[: 3 if group["amsgrad"] else 2], _adam, has_step_count=True)
 SGD: Rule = Rule(lambda group: ("momentum_buffer",) if group["momentum"] else (), _sgd, has_step_count=False)
-_RULES = {torch.optim.Adam: ADAM, torch.optim.AdamW: ADAM, torch.optim.SGD: SGD}
+RULES = {torch.optim.Adam: ADAM, torch.optim.AdamW: ADAM, torch.optim.SGD: SGD}
 
 
-def rule_for(optimizer: torch.optim.Optimizer) -> Rule:
-    cls = type(optimizer)
-    if cls not in _RULES:
-        raise SnugfitError(
-            f"{cls.__module__}.{cls.__qualname__} cannot be offloaded. Use torch.optim's Adam, AdamW or SGD."
-        )
+def rule_for(optimizer: torch.optim.Optimizer) -> Rule | None:
+    """None where its own `step` must run, as for a subclass."""
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise SnugfitError("An optimizer with differentiable=True cannot be offloaded.")
-    return _RULES[cls]
+    return RULES.get(type(optimizer))

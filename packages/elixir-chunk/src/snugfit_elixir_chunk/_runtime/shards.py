@@ -20,6 +20,13 @@ def gathered(weight: Weight, shard: torch.Tensor, ranks: Ranks, dtype: torch.dty
     return flat.view(weight.spec.shape)
 
 
+def on_device(weight: Weight, shard: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """The same as a new tensor on the device, as wide as the weight's master."""
+    bundle, wide = weight.bundle, weight.spec.kind.state_dtype
+    whole = gathered(weight, shard, ranks, shard.dtype) if ranks.size > 1 else shard[weight.owned_by(0)[1]]
+    return whole.to(bundle.lanes.device, copy=True).view(weight.spec.shape).to(wide)
+
+
 def put(weight: Weight, shard: torch.Tensor, whole: torch.Tensor) -> None:
     bundle = weight.bundle
     bundle.lanes.finish(*bundle.fences)

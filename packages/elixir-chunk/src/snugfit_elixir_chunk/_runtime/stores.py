@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec, MemoryPool
 from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._layout import ChunkSpec, Place, Places, WeightSpec
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lanes
+from snugfit_elixir_chunk._runtime.own_state import on_device, on_host
 
 
 class Weight:
@@ -27,6 +29,8 @@ class Weight:
         self.gradient_epoch = 0
         """How often that was cleared or replaced."""
         self.steps = 0
+        self.own_state: dict[str, Any] = {}
+        """That of an optimizer whose own `step` runs. It is the dict in `optimizer.state`."""
         self.latest_copy: weakref.ref[torch.Tensor] | None = None
 
     def owned_by(self, rank: int) -> tuple[slice, slice]:
@@ -147,9 +151,19 @@ class Bundle:
             old, self.state = self.state, self._new_state(to.state)
             for name, row in old.items():
                 self.state[name].copy_(row)
+            for weight in self.weights:
+                self.place_own_state(weight, to.state)
         self.values = self._moved(self.values, to.values)
         self.gradients = self.gradients and self._moved(self.gradients, to.gradients)
         self.places = to
+
+    def place_own_state(self, weight: Weight, place: Place, earlier: dict[str, Any] | None = None) -> None:
+        state, device = weight.own_state, self.lanes.device
+        if place is Place.HOST:
+            state.update(on_host(state, device, earlier))
+        else:
+            scalars = [name for name, each in state.items() if getattr(each, "ndim", 1) == 0]
+            state.update(on_device(state, device, scalars))
 
     def _moved(self, chunk: StoredChunk, place: Place) -> StoredChunk:
         if place == chunk.place:

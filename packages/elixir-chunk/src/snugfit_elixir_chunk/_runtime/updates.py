@@ -26,20 +26,22 @@ Slots = Iterator[tuple[torch.Tensor, Fence]]
 class Updates:
     def __init__(self, lanes: Lanes, packing: Packing) -> None:
         self._lanes, self._piece, self._slot_bytes = lanes, packing.piece, slot_bytes(packing)
-        self._is_prepared = False
+        self.release()
         # Where the CPU stands in for a device, both ways use the same cores.
         self.balance = Balance(TIMED_STEPS if lanes.device.type == "cuda" else 0)
 
+    def release(self) -> None:
+        """Frees the staging buffers. No update may be queued."""
+        self._slots: Slots = iter(())
+        self._host_slots: Slots = iter(())
+
     def prepare(self, bundles: Sequence[Bundle]) -> None:
-        """Allocates the staging buffers, once a part of any update lies on the host."""
-        if not self._is_prepared and any(
-            _on_host(each) for each in bundles if each.spec.kind.state is not None
-        ):
+        """Allocates them, if a part of any update lies on the host."""
+        if any(_on_host(each) for each in bundles if each.spec.kind.state is not None):
             make = partial(self._lanes.zeros, self._slot_bytes, torch.uint8)
             self._slots, self._host_slots = (
                 cycle([(make(on_host=side), Fence()) for _ in range(STAGING_SLOTS)]) for side in (False, True)
             )
-            self._is_prepared = True
 
     def queue(self, bundle: Bundle, runs: Sequence[Run]) -> None:
         rows, on_host = _rows(bundle), _on_host(bundle)

@@ -1,0 +1,120 @@
+"""A model whose state all fits: its weights and its optimizer stay plain, and only the calls are held."""
+
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugfit import BudgetError
+from snugfit.internal.devices import hardware
+from snugfit.internal.memory import Memory, Task, Timeline, Use, plain_tensors, step_memory
+from snugfit.internal.operators import substitute
+from snugfit.internal.planning import Analysed, Ledger, Trace
+from snugfit.internal.text import format_size
+from snugfit.plugin import FittedGraph
+from snugfit_elixir_chunk._offload.room import Room
+from snugfit_elixir_chunk._offload.setup import Setup
+from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe
+
+
+class Crowded(BudgetError):
+    """Nothing of the call has run, so it can start again once the state has made way."""
+
+
+class ResidentDevice(Room):
+    """The `SharedDevice` of such a model. Making one moves nothing."""
+
+    def __init__(self, setup: Setup) -> None:
+        model, optimizer, self._setup = setup.model, setup.asked.optimizer, setup
+        size = partial(_size, setup.device)
+        super().__init__(sum(map(size, model.buffers())))
+        self._trained = [
+            (each, size(each)) for each in model.parameters() if each.requires_grad and optimizer
+        ]
+        self._state = {Use.WEIGHTS: sum(map(size, model.parameters())), Use.OPTIMIZER_STATE: 0}
+        self._step = {Use.GRADIENTS: sum(each for _, each in self._trained), Use.OPTIMIZER_TEMPORARIES: 0}
+        if optimizer is not None:
+            self._state[Use.OPTIMIZER_STATE], self._step[Use.OPTIMIZER_TEMPORARIES] = _optimizer_bytes(
+                setup, optimizer
+            )
+        self._call, self._unverified, self._is_whole = Timeline(), list[str](), False
+        self._gradient_bytes = self._beside_bytes = 0
+
+    def holds(self, trace: Trace, input_bytes: int, call_bytes: int) -> bool:
+        """Whether a step fits whose call takes so much, and one that adds to the gradients of another."""
+        beside = self._buffer_bytes + input_bytes + trace.caller_bytes
+        new = trace.facts.step.gradient_bytes if trace.facts.step else 0
+        most = max(call_bytes + max(self._step[Use.GRADIENTS] - new, 0), sum(self._step.values()))
+        return beside + sum(self._state.values()) + most <= self._setup.limits.device.nbytes
+
+    @property
+    def plan(self) -> OffloadPlan:
+        step = Timeline().beside({**self._step, Use.INPUTS: self._beside_bytes})
+        timeline, notes = self._call.then(step).beside(self._state), ["All of the state stays on the device."]
+        return describe(timeline, self._setup.device, 1, self._unverified, notes)
+
+    def start_call(self, input_bytes: int) -> None:
+        super().start_call(input_bytes)
+        self._gradient_bytes = sum(size for weight, size in self._trained if weight.grad is not None)
+
+    def available_bytes(self, source: Analysed, ledger: Ledger, need: int | None) -> int:
+        """The call counts the gradients that it makes. Those that exist are beside it."""
+        self._note_need(source, need)
+        return self._free_bytes(self._beside(source, ledger, need))
+
+    def _free_bytes(self, beside_bytes: int) -> int:
+        return (
+            self._setup.limits.device.nbytes - sum(self._state.values()) - self._gradient_bytes - beside_bytes
+        )
+
+    def offer(self, source: Analysed, ledger: Ledger, wanted_bytes: int) -> None:
+        self._beside_bytes, self._is_whole = self._beside(source, ledger), ledger.is_whole(source)
+
+    def require(self, least_bytes: int) -> None:
+        if (excess := least_bytes - self._free_bytes(self._beside_bytes)) > 0:
+            minimum = (limit := self._setup.limits.device).nbytes + excess
+            raise (Crowded if self._is_whole else BudgetError)(
+                f"The call does not fit in a {limit}, beside all of the model's state. That needs "
+                f"{format_size(minimum)} ({minimum:,} bytes).",
+                minimum_bytes=minimum,
+            ) from None
+
+    def commit(self, source: Analysed, ledger: Ledger, fitted: FittedGraph | None) -> None:
+        self.require(peak := self._note_run(source, ledger, fitted))
+        held = {Use.ACTIVATIONS: peak, Use.INPUTS: self._beside_bytes, Use.GRADIENTS: self._gradient_bytes}
+        if sum(held.values()) >= self._call.peak_bytes():
+            call = Timeline([Task(source.seconds if fitted is None else fitted.seconds)]).beside(held)
+            self._call = call.beside({Use.ACTIVATIONS: fitted.host_bytes if fitted else 0}, Memory.HOST)
+            self._unverified = source.unverified if isinstance(source, Trace) else self._unverified
+
+
+def _size(device: torch.device, tensor: torch.Tensor) -> int:
+    return sum(hardware(device).rounded(each.nbytes) for each in plain_tensors(tensor))
+
+
+def _optimizer_bytes(setup: Setup, optimizer: torch.optim.Optimizer) -> tuple[int, int]:
+    """Its state, and the temporaries of its step. On a card torch makes those of all weights at once."""
+    here, found = hardware(setup.device), list(step_memory(optimizer).values())
+    # State is at most a few tensors for each weight, and the allocator rounds each.
+    state = sum(size + 3 * (here.rounded(size) - size) for size, _ in found)
+    temporaries, groups = [here.rounded(each.temporary_bytes) for each in found], optimizer.param_groups
+    if all(group.get("fused") for group in groups):
+        return state, 0
+    if setup.device.type == "cuda" or any(group.get("foreach") for group in groups):
+        return state, sum(temporaries)
+    return state, max(map(sum, pairwise([0, *temporaries])), default=0)
+
+
+def move(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device) -> None:
+    """With the gradients and the optimizer's state, but for its counters."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device) if tensor.ndim else tensor
+
+    if any(each.device != device for each in (*model.parameters(), *model.buffers())):
+        nn.Module.to(model, device)
+    states: Any = optimizer.state.values() if optimizer else ()
+    for state in (each for each in states if isinstance(each, dict)):
+        state.update(substitute(state, torch.Tensor, moved))
