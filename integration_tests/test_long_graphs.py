@@ -105,7 +105,12 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
+LONGEST = {"Python's random numbers", "a view", "a tensor that is kept", "a global"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in LONGEST)) for x in CHANGES]
+)
 def test_what_changes_between_two_calls_of_a_module_is_seen(name, monkeypatch):
     def run(wrap):
         torch.manual_seed(0)

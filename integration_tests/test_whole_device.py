@@ -38,7 +38,7 @@ def steps(model, optimizer, batches, max_grad_norm=None):
     return norm
 
 
-@pytest.mark.parametrize("budget", [TIGHT, 2_200_000, ROOMY])
+@pytest.mark.parametrize("budget", [TIGHT, 2_800_000, ROOMY])
 def test_the_loop_stays_as_it_is(budget, device):
     model, plain, batches = net(), net().to(device), [tokens(at, device=device) for at in range(4)]
     optimizer = adamw(model)
@@ -79,7 +79,7 @@ def test_plain_state_counts_against_the_budget(accumulates):
 
 def test_a_larger_call_drives_plain_state_to_the_host(device):
     model, plain = net(), net().to(device)
-    batches = [tokens(at, rows, 29, device) for at, rows in enumerate([1, 1, 110, 1])]
+    batches = [tokens(at, rows, 29, device) for at, rows in enumerate([1, 1, 150, 1])]
     fitted = snugfit.fit(
         model, device_budget=2_600_000, optimizer=(optimizer := adamw(model)), max_grad_norm=1
     )
@@ -93,7 +93,7 @@ def test_a_larger_call_drives_plain_state_to_the_host(device):
 
 def test_state_moves_back_once_the_calls_are_small(device):
     model, plain, budget = net(), net().to(device), 2_600_000
-    large, small = tokens(0, 70, 29, device), [tokens(at, 1, 29, device) for at in range(20)]
+    large, small = tokens(0, 150, 29, device), [tokens(at, 1, 29, device) for at in range(20)]
     with snugfit.watch(budget, device=device):
         model = snugfit.fit(model, device_budget=budget, optimizer=(optimizer := adamw(model)))
         steps(model, optimizer, [large, *small[:3]])

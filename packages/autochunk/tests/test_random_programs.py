@@ -1,7 +1,9 @@
 """Random programs match eager and hold their budgets."""
 
+import math
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -16,6 +18,7 @@ from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._rewrite import prepared
 from snugfit_autochunk._search import options
 from snugfit_autochunk._search import program as search
+from snugfit_autochunk._search.parking import Parking
 from snugfit_autochunk._search.select import Catalogue, Hop
 from snugfit_meta_prop._analysis.propagate import analyse
 
@@ -72,27 +75,11 @@ def test_programs_match_eager_within_budget(group, device):
     assert sum(check_budgets(seed, device) for seed in seeds) >= share * SEEDS_PER_TEST
 
 
-@pytest.mark.parametrize("group", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 8))])
-def test_programs_that_park_tensors_on_the_host_match_eager(group, device, cheap_transfers):
-    parked = 0
-    for seed in range(100 + 8 * group, 108 + 8 * group):
-        with program_for(seed, device, UnusualGrower if seed % 2 else None) as program:
-            check = partial(
-                checks.check, program.function, program.inputs, is_unusual=True, host_budget="1GiB"
-            )
-            plan = check().plan
-            parked += bool(plan.host_bytes)
-            if plan.host_bytes:
-                assert check(plan.peak_bytes).plan.host_bytes
-                assert check(host_budget=plan.host_bytes - 1).plan.host_bytes < plan.host_bytes
-    assert parked or group
-
-
 class ArbitraryLoops:
     """Fits a graph with loops drawn at random from all that the search finds, however slow or useless."""
 
     def __init__(self):
-        self.random = random.Random(0)
+        self.random, self.parked = random.Random(0), 0
 
     @hookimpl
     def snugfit_fit_graph(self, graph, device):
@@ -108,7 +95,15 @@ class ArbitraryLoops:
         while cut:
             path.insert(0, self._edge(planner, order, cut))
             cut = path[0].start
-        return path
+        parking = Parking(planner.selector.schedules[order], 1 << 60)
+        return [self._with_parked(parking, edge) for edge in path]
+
+    def _with_parked(self, parking, edge):
+        """Some of the idle values wait on the host. It draws apart, so each seed keeps its loops."""
+        idle = parking.parked(edge.end, edge.end - edge.start, math.inf)
+        parked = tuple(value for value in idle if random.Random(value * 31 + edge.end).random() < 0.3)
+        self.parked += len(parked)
+        return replace(edge, parked=parked)
 
     def _edge(self, planner, order, cut):
         found = planner.selector._search(order, cut)
@@ -134,12 +129,13 @@ def check_arbitrary_loops(seed, device, provider, kind=None):
 
 
 @pytest.mark.parametrize("group", [6, *(pytest.param(each, marks=pytest.mark.slow) for each in (4, 5, 7))])
-def test_any_loop_that_the_search_finds_is_right(group, device, plugin):
+def test_any_loop_that_the_search_finds_is_right(group, device, plugin, cheap_transfers):
     plugin(provider := ArbitraryLoops())
     seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)
     plans = [loops for seed in seeds for loops in check_arbitrary_loops(seed, device, provider)]
     assert sum(map(bool, plans)) >= 0.8 * len(plans)
     assert any(2 in loops for loops in plans), "no loop was nested"
+    assert provider.parked > len(plans) / 4
 
 
 @pytest.mark.parametrize("group", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 20))])

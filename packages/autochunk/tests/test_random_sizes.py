@@ -104,7 +104,7 @@ def check_inference(seed, device, bounds, kind=None, is_tight=True):
                 checks.assert_same(found, expected)
                 with torch.no_grad():
                     plan = fitted.plan(*program.inputs())
-                assert "failed" not in repr(plan), plan
+                assert "failed" not in plan._report, plan
                 limits = [budget, plan.peak_bytes, *vouched]
                 assert not plan.verified or found.peak_bytes <= min(limits), (found.peak_bytes, limits)
         except Exception as error:

@@ -160,6 +160,15 @@ def test_one_that_couples_the_weights_is_refused_by_name_and_left_as_it_was():
     assert type(optimizer) is GloballyClipped and torch.equal(state, torch.get_rng_state())
 
 
+def test_one_that_hides_its_state_in_another_is_refused_and_its_state_is_counted():
+    model, lookahead = net(), pytest.importorskip("timm.optim").Lookahead
+    optimizer = lookahead(optim.Adam(model.parameters()))
+    with pytest.raises(SnugfitError, match=r"Lookahead cannot be offloaded: .* outside its `state`"):
+        snugfit.offload(model, optimizer, tokens())
+    found = snugfit.estimate(model, (tokens(),), optimizer=optimizer)
+    assert found.optimizer_bytes > 1.9 * found.parameter_bytes
+
+
 def on_two_ranks(folder):
     make, plain, rank = optim.Adafactor, net(), torch.distributed.get_rank()
     (model, optimizer), reference = offloaded(net(), make, device_budget=BUDGET), make(plain.parameters())

@@ -60,7 +60,9 @@ class WeightSpec:
     @property
     def own_step_bytes(self) -> int:
         """On the device while that runs: its values, its gradient twice, the state and the temporaries."""
-        return 3 * self.numel * self.kind.state_dtype.itemsize + sum(self.own_step) if self.own_step else 0
+        if (step := self.own_step) is None:
+            return 0
+        return 3 * self.numel * self.kind.state_dtype.itemsize + step.state_bytes + step.temporary_bytes
 
     @property
     def numel(self) -> int:

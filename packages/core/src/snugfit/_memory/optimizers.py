@@ -20,6 +20,8 @@ from snugfit._torch_private import DispatchMode, storage_id, unobserved
 OptimizerLike = Optimizer | Callable[..., Optimizer]
 # These choose kernels that the meta device lacks, and leave the state's size as it is.
 _PLAIN = {"fused": False, "foreach": False, "capturable": False}
+# No more than a number, or a table of 256 codes that all weights share.
+_COUNTER_BYTES = 1024
 
 
 class StepMemory(NamedTuple):
@@ -27,6 +29,8 @@ class StepMemory(NamedTuple):
 
     state_bytes: int
     temporary_bytes: int
+    hidden_bytes: int
+    """How much of the state is not in `optimizer.state`, as in an optimizer that wraps another."""
 
 
 def state_bytes(optimizer: OptimizerLike, weights: Sequence[TensorMetadata]) -> int:
@@ -59,7 +63,7 @@ def step_memory(optimizer: Optimizer, least_dtype: torch.dtype = torch.bool) -> 
 
 
 def replica(optimizer: Optimizer, stand_in: Callable[[torch.Tensor], Parameter]) -> Optimizer:
-    """One with the same settings, for other weights. It has no state yet, and no hooks."""
+    """One with the same settings, for other weights. It has no hooks, and has taken no step."""
     memo: dict[int, Any] = {}
     for weight in (each for group in optimizer.param_groups for each in group["params"]):
         vars(memo.setdefault(id(weight), stand_in(weight))).update(vars(weight))
@@ -67,7 +71,17 @@ def replica(optimizer: Optimizer, stand_in: Callable[[torch.Tensor], Parameter])
     own |= {name: OrderedDict() for name in own if name.endswith("_hooks")} | {"state": defaultdict(dict)}
     made = memo[id(optimizer)] = object.__new__(type(optimizer))
     vars(made).update(copy.deepcopy(own, memo))
+    for weight, state in optimizer.state.items():
+        # Some make their state in the constructor. What is not shaped as the weight is left to the first step.
+        if id(weight) in memo and all(_is_like(each, weight) for each in state.values()):
+            like = memo[id(weight)]
+            made.state[like] = {k: torch.zeros_like(like) if v.ndim else v * 0 for k, v in state.items()}
     return made
+
+
+def _is_like(value: Any, weight: torch.Tensor) -> bool:
+    is_plain = type(value) is torch.Tensor and value.is_floating_point()
+    return is_plain and (value.shape == weight.shape or (value.is_cpu and not value.ndim))
 
 
 def _measured(make: Callable[[Parameter], Optimizer], shape: Sequence[int], dtype: torch.dtype) -> StepMemory:
@@ -86,9 +100,11 @@ def _measured(make: Callable[[Parameter], Optimizer], shape: Sequence[int], dtyp
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
                 continue
-        tensors = plain_tensors(list(optimizer.state.values()))
+        tensors, kept = list(plain_tensors(list(optimizer.state.values()))), allocations.live
+        known = set(map(storage_id, [*tensors, *instances([weight, weight.grad], torch.Tensor)]))
+        hidden = sum(size for key, size in kept.items() if key not in known and size > _COUNTER_BYTES)
         state = sum(each.nbytes for each in tensors if each.ndim or not weight.ndim)
-        return StepMemory(state, allocations.peak_bytes - sum(allocations.live.values()))
+        return StepMemory(state + hidden, allocations.peak_bytes - sum(kept.values()), hidden)
     raise SnugfitError(f"{name}'s state cannot be estimated, as a plain step() fails with {cause}")
 
 

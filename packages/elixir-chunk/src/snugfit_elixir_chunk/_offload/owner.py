@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from snugfit import BudgetError, SnugfitError
-from snugfit.internal.calls import ACTIVITY, Sealed
+from snugfit.internal.calls import ACTIVITY, Sealed, with_leaves
 from snugfit.internal.devices import CPU, concrete_device
 from snugfit.internal.memory import Memory
 from snugfit.internal.planning import DeviceOptions, FitOptions, Ledger, Plan, Trace, unfitted, unwrapped
@@ -187,10 +187,12 @@ class _Resident:
         model, options, asked, device, _, limits = setup
         runtime = self.runtime = RoomRuntime(model, options, device, Inputs({}, device))
         runtime.room, runtime.host_bytes = ResidentDevice(setup), limits.for_activations(device, 0)
+        home = next((each.device for each in model.parameters()), device)
+        if any(each.device != home for each in example.tensors) and home != device:
+            example = with_leaves(example, lambda tensor: tensor.to(home))
         with torch.set_grad_enabled(torch.is_grad_enabled() and asked.optimizer is not None):
-            self._trace = Trace(
-                runtime.fitted.call_of(example.function, example.args, example.kwargs), device
-            )
+            call = runtime.fitted.call_of(example.function, example.args, example.kwargs)
+            self._trace = Trace(call, device)
         self._input_bytes, self._limit = sum(each.nbytes for each in example.tensors), limits.device
         self._own_bytes = options.budget.fixed_bytes or self._trace.peak_bytes
         runtime.chooser.shared_device = runtime.room

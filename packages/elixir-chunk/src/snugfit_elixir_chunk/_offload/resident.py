@@ -2,7 +2,6 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,13 +9,13 @@ from torch import nn
 from snugfit import BudgetError
 from snugfit.internal.devices import hardware
 from snugfit.internal.memory import Memory, Task, Timeline, Use, plain_tensors, step_memory
-from snugfit.internal.operators import substitute
 from snugfit.internal.planning import Analysed, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
 from snugfit_elixir_chunk._offload.room import Room
 from snugfit_elixir_chunk._offload.setup import Setup
 from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe
+from snugfit_elixir_chunk._runtime.own_state import on_device
 
 
 class Crowded(BudgetError):
@@ -98,7 +97,7 @@ def _optimizer_bytes(setup: Setup, optimizer: torch.optim.Optimizer) -> tuple[in
     """Its state, and the temporaries of its step. On a card torch makes those of all weights at once."""
     here, found = hardware(setup.device), list(step_memory(optimizer).values())
     # State is at most a few tensors for each weight, and the allocator rounds each.
-    state = sum(size + 3 * (here.rounded(size) - size) for size, _ in found)
+    state = sum(size + 3 * (here.rounded(size) - size) for size, *_ in found)
     temporaries, groups = [here.rounded(each.temporary_bytes) for each in found], optimizer.param_groups
     if all(group.get("fused") for group in groups):
         return state, 0
@@ -108,13 +107,10 @@ def _optimizer_bytes(setup: Setup, optimizer: torch.optim.Optimizer) -> tuple[in
 
 
 def move(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device) -> None:
-    """With the gradients and the optimizer's state, but for its counters."""
-
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(device) if tensor.ndim else tensor
-
+    """With the gradients and the optimizer's state. As in torch, a step count may stay on the CPU."""
     if any(each.device != device for each in (*model.parameters(), *model.buffers())):
         nn.Module.to(model, device)
-    states: Any = optimizer.state.values() if optimizer else ()
-    for state in (each for each in states if isinstance(each, dict)):
-        state.update(substitute(state, torch.Tensor, moved))
+        for group in optimizer.param_groups if optimizer else ():
+            stays = () if group.get("fused") or group.get("capturable") else ("step",)
+            for state in filter(None, map(optimizer.state.get, group["params"])):  # type: ignore[union-attr]
+                state.update(on_device(state, device, stays))

@@ -33,6 +33,9 @@ def describe_weights(
     if optimizer and not rule:
         on_cpu = check_separable(optimizer, device)
         own_steps = step_memory(optimizer, dtype if dtype is torch.float64 else torch.float32)
+        if any(each.hidden_bytes for each in own_steps.values()):
+            name = type(optimizer).__name__
+            raise SnugfitError(f"{name} cannot be offloaded: it keeps tensors outside its `state`.")
     norms = (
         each
         for each in model.modules()

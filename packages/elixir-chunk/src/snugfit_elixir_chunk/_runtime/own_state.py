@@ -12,7 +12,7 @@ from snugfit.internal.operators import substitute
 
 def on_device(state: dict[str, Any], device: torch.device, stays: Collection[str] = ()) -> dict[str, Any]:
     """The entries named in `stays` are counters that the optimizer wants on the CPU."""
-    moved = _mapped(state, lambda each, _: each.to(device, non_blocking=True), None)
+    moved = _mapped(state, lambda each, _: each.to(device, non_blocking=each.is_cpu), None)
     return {name: state[name] if name in stays else value for name, value in moved.items()}
 
 
