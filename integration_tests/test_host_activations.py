@@ -75,8 +75,10 @@ def pinned_bytes():
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_plans():
-    gc.collect()
+def host_of_its_own():
+    """Other tests' plans share no memory with this one's, and no simulated stream."""
+    transfers._HOSTS.clear()
+    yield
     transfers._HOSTS.clear()
 
 

@@ -132,7 +132,7 @@ def test_programs_match_eager_at_every_size(group, device, bounds):
 def test_any_loop_that_the_search_finds_is_right_at_every_size(group, device, bounds, monkeypatch):
     loops = ArbitraryLoops()
 
-    def arbitrary(may_fail, report, catalogue, budget):
+    def arbitrary(may_fail, report, catalogue, budget, host_bytes):
         planner = Planner(catalogue)
         return building.built_from(catalogue, planner.decide(loops.path(planner), 0))
 

@@ -72,7 +72,7 @@ def replica(optimizer: Optimizer, stand_in: Callable[[torch.Tensor], Parameter])
     made = memo[id(optimizer)] = object.__new__(type(optimizer))
     vars(made).update(copy.deepcopy(own, memo))
     for weight, state in optimizer.state.items():
-        # Some make their state in the constructor. What is not shaped as the weight is left to the first step.
+        # Some make their state in the constructor. State of any other shape is left to the first step.
         if id(weight) in memo and all(_is_like(each, weight) for each in state.values()):
             like = memo[id(weight)]
             made.state[like] = {k: torch.zeros_like(like) if v.ndim else v * 0 for k, v in state.items()}
