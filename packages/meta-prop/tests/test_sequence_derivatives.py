@@ -23,6 +23,37 @@ def test_zeros_get_autograds_gradient(dim):
     assert_close(torch.autograd.grad(fitted(x), x), torch.autograd.grad(loss(x), x))
 
 
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [(torch.complex128, None), (torch.float32, torch.float64)],
+)
+def test_other_dtypes_get_it_too_in_few_operators(given, dtype):
+    x = (
+        (torch.randn(3, 700, dtype=given) / 50 + 1)
+        .index_fill_(1, torch.tensor([600, 650]), 0)
+        .requires_grad_()
+    )
+
+    def loss(x):
+        return (x.cumprod(1, dtype=dtype) + 1).sin().abs().sum()
+
+    fitted = snugfit.fit(loss, "1GiB", fuse=True)
+    assert "yield" in (code := fitted.plan(x).code) and len(code.splitlines()) < 100
+    assert_close(torch.autograd.grad(fitted(x), x), torch.autograd.grad(loss(x), x))
+
+
+def test_a_formula_that_goes_index_by_index_is_left_to_autograd():
+    """That of `vander` is, in torch 2.11."""
+    x = torch.rand(30, dtype=torch.float64, requires_grad=True)
+
+    def loss(x):
+        return torch.linalg.vander(x, N=200).sin().sum()
+
+    fitted = snugfit.fit(loss, "1GiB", fuse=True)
+    assert len(fitted.plan(x).code.splitlines()) < 100
+    assert_close(torch.autograd.grad(fitted(x), x), torch.autograd.grad(loss(x), x))
+
+
 def test_a_long_dimension_takes_few_operators_and_the_estimate_covers_zeros():
     x = (torch.rand(8, 4001) + 0.5).index_fill_(1, torch.tensor([7, 90]), 0).requires_grad_()
 

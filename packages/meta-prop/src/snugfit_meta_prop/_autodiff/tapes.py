@@ -25,6 +25,7 @@ from snugfit_meta_prop._autodiff.opaque import (
     on_stand_ins,
     with_copies,
 )
+from snugfit_meta_prop._autodiff.unmirrored import more_bytes
 from snugfit_meta_prop._autodiff.versions import is_inexact
 from snugfit_meta_prop._calls.price import pricer
 from snugfit_meta_prop._ops.libraries.attention import taped_attention
@@ -78,7 +79,8 @@ class Tapes:
             saved = work.temporary_bytes * (_RECURRENT[call.op] if self._device.type == "cpu" else 1)
             return _Figures(work, saved, saved // 2 + sum(map(self.size, tensors)))
         # Any temporary may be saved, and have a gradient. Unknown is not zero.
-        return _Figures(work, work.temporary_bytes, 2 * work.temporary_bytes + sum(map(self.size, tensors)))
+        backward = 2 * work.temporary_bytes + sum(map(self.size, tensors)) + more_bytes(call)
+        return _Figures(work, work.temporary_bytes, backward)
 
     def _of_opaque(self, target: Opaque, values: Sequence[Any], results: Sequence[Any]) -> _Figures:
         work, inner, saved, backward = target.inside()

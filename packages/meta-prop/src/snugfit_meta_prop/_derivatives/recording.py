@@ -1,5 +1,6 @@
 """Runs a call and its backward pass on the meta device, and writes down what ran as pure operators."""
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ Cotangents = tuple[TensorMetadata | None, ...]
 
 # What these give depends on where a tensor lies in its storage, which a plan is free to change.
 _READS_STORAGE = set(operators("as_strided as_strided_copy as_strided_scatter resize resize_as set"))
+# A formula with more nodes than this, and so many for each of the forward's, goes index by index.
+_LONGEST, _LONGEST_FOR_EACH = 256, 16
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class _Recorder:
         self._read_only: set[int] = set()
         self._reserved: list[StorageWeakRef] = []
         """These keep a dead storage's id from being given to another."""
+        self._most_nodes = math.inf
 
     def run(self, call: OpCall, wanted: tuple[bool, ...], cotangents: Cotangents | None) -> Recording:
         args, kwargs = meta_arguments(call)
@@ -117,6 +121,7 @@ class _Recorder:
             cotangent_inputs.append(self._given(given[-1], value))
         # Autograd frees a saved result with its formula, unless the caller holds it.
         returned = outputs = output = None
+        self._most_nodes = _LONGEST + _LONGEST_FOR_EACH * len(self._emit.graph.nodes)
         found, backward = self._steps(
             lambda: torch.autograd.grad(roots, leaves, given, allow_unused=True) if roots else ()
         )
@@ -162,7 +167,7 @@ class _Recorder:
         return self._node(value)
 
     def _step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if is_foreign(op) or op in _READS_STORAGE:
+        if is_foreign(op) or op in _READS_STORAGE or len(self._emit.graph.nodes) > self._most_nodes:
             raise NotImplementedError(op)
         given = substitute(from_torch((tuple(args), kwargs)), (torch.Tensor, torch.device), self._real)
         if "device" in named_arguments(op, args, kwargs):
