@@ -43,7 +43,7 @@ def prepared(case: Case, name: str, way: Way, **known: Any) -> Prepared:
 
 def fitted(case: Case, budget_mib: int, compile: bool) -> Prepared:
     way, began = (
-        snugfit.fit(case.model, budget_mib * MIB, outputs=case.outputs, compile=compile),
+        snugfit.fit(case.model, budget_mib * MIB, outputs=case.outputs, compile=compile, host_budget=0),
         time.perf_counter(),
     )
     plan = way.plan(*case.args, **case.kwargs)

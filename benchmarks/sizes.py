@@ -84,7 +84,7 @@ def lengths():
     print("| Way | ms a step, from the fifth | the first four, s | MiB |\n|---|--:|--:|--:|")
     rows(
         {
-            f"**snugfit, {budget:,} MiB**": partial(step, snugfit.fit(plain, budget * MIB)),
+            f"**snugfit, {budget:,} MiB**": partial(step, snugfit.fit(plain, budget * MIB, host_budget=0)),
             "eager, flash attention": partial(flash_step, plain),
             "checkpointing, flash attention": partial(flash_step, checkpointed),
         }
@@ -105,7 +105,9 @@ def first_step(folder, compile):
     os.environ["SNUGFIT_DISABLE_CACHE"] = "0"
     model = trained_llama()
     ids = torch.randint(model.config.vocab_size, (1, 16384 if ON_GPU else 1024), device=DEVICE)
-    fitted = snugfit.fit(partial(loss_of, model), (3000 if ON_GPU else 40) * MIB, compile=compile)
+    fitted = snugfit.fit(
+        partial(loss_of, model), (3000 if ON_GPU else 40) * MIB, compile=compile, host_budget=0
+    )
     began = time.perf_counter()
     seconds_of(partial(step, fitted, ids))
     return time.perf_counter() - began

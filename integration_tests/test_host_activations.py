@@ -200,6 +200,20 @@ def test_calls_that_wait_for_one_backward_pass_keep_their_own_tensors(device):
     assert pinned_bytes() <= 2 * once
 
 
+@pytest.mark.parametrize("state_fits", [False, True])
+def test_they_wait_on_the_host_beside_offloaded_weights(state_fits):
+    model, plain, x = Deep(), Deep(), rows("cpu", 4001 if state_fits else 1009)
+    optimizer, budget = torch.optim.SGD(model.parameters(), 0.1), (16 if state_fits else 7) * x.nbytes
+    with snugfit.watch(budget):
+        fitted, _ = snugfit.offload(model, optimizer, x, device_budget=budget, host_budget=AMPLE)
+        fitted(x).backward()
+    plain(x).backward()
+    assert_close(
+        [each.grad.clone() for each in model.parameters()], [each.grad for each in plain.parameters()]
+    )
+    assert 0 < pinned_bytes() <= fitted.offload_plan.host_bytes
+
+
 def test_the_host_memory_goes_with_the_plan():
     model, x = Deep(4), rows("cpu")
     step(fitted := snugfit.fit(model, 10 * x.nbytes, host_budget=AMPLE), model, x)

@@ -17,6 +17,18 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5, "check_device": False}
 TIGHT, ROOMY = 700_000, 50_000_000
 
 
+class Sorting(nn.Module):
+    """No loop gets past a sort of everything, so its minimum is high, and quick to find."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(101, 48)
+
+    def forward(self, tokens):
+        return self.embed(tokens).flatten().sort().values.sin().mean()
+
+
 def adamw(model):
     return optim.AdamW(model.parameters(), eps=1e-4)
 
@@ -63,7 +75,7 @@ def test_what_all_fits_is_left_alone(make, device):
     assert is_plain(model) and type(optimizer) is type(reference)
 
 
-@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize("accumulates", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_plain_state_counts_against_the_budget(accumulates):
     """The activations must shrink by what the weights, the gradients and the optimizer's state take."""
     budget, batch = 4_000_000, tokens(rows=40, length=29)
@@ -108,17 +120,16 @@ def test_state_moves_back_once_the_calls_are_small(device):
 
 @pytest.mark.parametrize("has_trained", [False, True])
 def test_a_refusal_changes_nothing_and_its_minimum_works(has_trained, device):
-    model, plain, huge = net(), net().to(device), tokens(0, 400, 29, device)
+    model, plain, huge = Sorting(), Sorting().to(device), tokens(0, 60, 29, device)
     optimizer, reference = adamw(model), adamw(plain)
-    fitted = snugfit.fit(model, device_budget=2_600_000, host_budget="4MB", optimizer=optimizer)
+    fitted = snugfit.fit(model, device_budget=TIGHT, optimizer=optimizer)
     for pair in [(fitted, optimizer), (plain, reference)] * has_trained:
         take_steps(*pair, device=device)
     with pytest.raises(BudgetError, match="smallest device_budget") as refusal:
         fitted(huge)
     assert is_plain(model) and type(optimizer) is optim.AdamW
-    fitted = snugfit.fit(
-        model, device_budget=refusal.value.minimum_bytes, host_budget="4MB", optimizer=optimizer
-    )
+    assert model.embed.weight.device.type == (device if has_trained else "cpu")
+    fitted = snugfit.fit(model, device_budget=refusal.value.minimum_bytes, optimizer=optimizer)
     steps(fitted, optimizer, [huge]), steps(plain, reference, [huge])
     assert_close(model.state_dict(), plain.state_dict(), **CLOSE)
 
@@ -190,6 +201,15 @@ def test_state_that_cannot_be_offloaded_runs_where_it_fits_and_is_otherwise_name
     take_steps(snugfit.fit(model, device_budget=ROOMY, optimizer=(optimizer := adamw(model))), optimizer)
     with pytest.raises(SnugfitError, match="'extra' cannot be offloaded"):
         snugfit.fit(model, device_budget=TIGHT, optimizer=optimizer)(tokens())
+
+
+def test_a_model_that_is_fitted_again_has_only_its_new_options():
+    model, plain = net(), net()
+    optimizer, reference = adamw(model), adamw(plain)
+    for norm in (1e-3, None):
+        steps(snugfit.fit(model, optimizer=optimizer, max_grad_norm=norm), optimizer, [tokens()])
+        steps(plain, reference, [tokens()], norm)
+    assert_close(model.state_dict(), plain.state_dict())
 
 
 def on_each_rank():

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from functools import cache, cached_property
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,7 +39,7 @@ _CONTENTS = WeakKeyDictionary[fx.Graph, _Contents]()
 
 class PlanCache:
     def __init__(self, fuse: bool, compile: bool, host_bytes: Callable[[torch.device], int]) -> None:
-        self.fuse, self._compile, self.host_bytes = fuse, compile, cache(host_bytes)
+        self.fuse, self._compile, self.host_bytes = fuse, compile, host_bytes
         self._lock = threading.RLock()
         self._made: OrderedDict[Hashable, FittedGraph] = OrderedDict()
 
@@ -48,7 +48,8 @@ class PlanCache:
         """Raises `BudgetError`."""
         if source.keeps_its_plan:
             return self._fit(source, budget, saves_nothing)
-        key = (_contents(source), source.symbolic and tuple(source.symbolic.values), budget, saves_nothing)
+        symbols = source.symbolic and tuple(source.symbolic.values)
+        key = _contents(source), symbols, budget, self.host_bytes(source.device), saves_nothing
         with self._lock:
             if key not in self._made:
                 fitted = self._fit(source, budget, saves_nothing)

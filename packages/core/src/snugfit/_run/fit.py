@@ -96,10 +96,10 @@ class FitRuntime(Sealed):
 
     def __init__(self, options: FitOptions, chooser: Chooser | None = None) -> None:
         self.options = options
-        self._fitter = Fitter(
-            chooser
-            or Chooser(options.budget, options.fuse, options.compile, options.host_budget.for_activations)
-        )
+        host_bytes = functools.cache(
+            options.host_budget.for_activations
+        )  # What is free changes all the time.
+        self._fitter = Fitter(chooser or Chooser(options.budget, options.fuse, options.compile, host_bytes))
         self._gaps: dict[str, str | None] = {}
 
     def call_of(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:

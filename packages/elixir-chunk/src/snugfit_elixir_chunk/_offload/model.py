@@ -32,7 +32,7 @@ class RoomRuntime(Sealed):
     def __init__(self, model: nn.Module, options: FitOptions, device: torch.device, inputs: Inputs) -> None:
         self.model, self.device, self.inputs = model, device, inputs
         self.host_bytes = 0
-        """For activations. It is read once, for the first plan."""
+        """For activations."""
         # A budget that the user gave `fit` holds as well.
         budget = Budget(None, _UNLIMITED, False) if options.budget.is_auto else options.budget
         self.chooser = Chooser(budget, options.fuse, options.compile, self._host_bytes, only_if_sure=True)

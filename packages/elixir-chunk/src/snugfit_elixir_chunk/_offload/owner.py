@@ -15,20 +15,19 @@ import torch
 from torch import nn
 
 from snugfit import BudgetError, SnugfitError
-from snugfit.internal.calls import ACTIVITY, Sealed, with_leaves
+from snugfit.internal.calls import ACTIVITY, Sealed
 from snugfit.internal.devices import CPU, concrete_device
 from snugfit.internal.memory import Memory
-from snugfit.internal.planning import DeviceOptions, FitOptions, Ledger, Plan, Trace, unfitted, unwrapped
+from snugfit.internal.planning import DeviceOptions, FitOptions, Plan, unfitted, unwrapped
 from snugfit.plugin import Call
-from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
-from snugfit_elixir_chunk._offload.resident import Crowded, ResidentDevice, move
+from snugfit_elixir_chunk._offload.resident import ResidentRuntime, can_be_resident, move, stop_clipping
+from snugfit_elixir_chunk._offload.resident_room import Crowded
 from snugfit_elixir_chunk._offload.setup import Setup, offload, suited_trace
 from snugfit_elixir_chunk._offload.weights import check_optimizer
 from snugfit_elixir_chunk._planning import budgets
 from snugfit_elixir_chunk._planning.choice import Division
 from snugfit_elixir_chunk._runtime.ranks import Ranks
-from snugfit_elixir_chunk._torch_private import unscale_before_step
 
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "half", "bfloat16", "float", "double", "type", "to_empty"})
 
@@ -41,7 +40,7 @@ class DeviceOwner(Sealed):
         self._options, self._asked, self._device = options or FitOptions(), asked, device and _usable(device)
         self._runtime: RoomRuntime | None = None
         self._setup: Setup | None = None
-        self._has_seen_a_call, self._lock, self._clipping = False, threading.RLock(), list[Any]()
+        self._has_seen_a_call, self._lock = False, threading.RLock()
         if asked.optimizer is not None:
             check_optimizer(self.model, asked.optimizer)
 
@@ -69,23 +68,31 @@ class DeviceOwner(Sealed):
         )
 
     def _run(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
-        if not self._has_seen_a_call and (example := Call(function, args, kwargs)).tensors:
-            if ACTIVITY.tracing:
-                raise SnugfitError(
-                    "A model that has a whole device must have its first call outside any other."
-                )
-            with self._lock:
-                self._meet(example)
+        is_first = self._runtime is None
+        if not self._has_seen_a_call:
+            self._meet(Call(function, args, kwargs))
         try:
-            return run(self._runtime or self._settled(Call(function, args, kwargs)), function, args, kwargs)
+            return run(runtime := self._runtime, function, args, kwargs)
         except Crowded as refusal:
-            self._make_way(Call(function, args, kwargs), refusal)
+            assert isinstance(runtime, ResidentRuntime)
+            try:
+                self._make_way(Call(function, args, kwargs))
+            except SnugfitError as obstacle:
+                if is_first:
+                    runtime.undo()
+                    self._runtime, self._has_seen_a_call = None, False
+                raise _with_cause(refusal, obstacle) from None
         return run(self._runtime, function, args, kwargs)
 
     def _meet(self, example: Call) -> None:
-        if not self._has_seen_a_call and isinstance(self._runtime, OffloadRuntime):
-            suited_trace(self._runtime, example, self._asked.dtype)
-        self._runtime, self._has_seen_a_call = self._runtime or self._settled(example), True
+        if ACTIVITY.tracing:
+            raise SnugfitError("A model that has a whole device must have its first call outside any other.")
+        with self._lock:
+            if self._runtime is None:
+                self._runtime = self._settled(example)
+            elif example.tensors and isinstance(self._runtime, OffloadRuntime) and not self._has_seen_a_call:
+                suited_trace(self._runtime, example, self._asked.dtype)
+            self._has_seen_a_call |= bool(example.tensors)
 
     def _set_up(self, example: Call | None) -> Setup:
         if self._setup is None or self._runtime is None:
@@ -98,35 +105,24 @@ class DeviceOwner(Sealed):
     def _settled(self, example: Call) -> RoomRuntime:
         """Resident, unless moving state is needed or makes the step faster."""
         setup = self._set_up(example)
-        resident = _Resident(setup, example) if _can_stay_plain(setup) else None
-        if resident is not None and resident.holds(None):
-            return self._reside(resident.runtime)
+        resident = ResidentRuntime(setup, example) if can_be_resident(setup) else None
 
         def is_wanted(division: Division) -> bool:
             is_on_device = not division.choice.timeline.peak_bytes(memory=Memory.HOST)
             return not (resident and is_on_device and resident.holds(division.activations.nbytes))
 
         try:
-            self._runtime = offload(setup, example, is_wanted)
-        except SnugfitError as obstacle:
+            if not (resident and resident.holds(resident.call_bytes)) and (
+                found := offload(setup, example, is_wanted)
+            ):
+                stop_clipping(self._asked.optimizer)
+                return found
+        except SnugfitError:  # The call may yet fit beside the plain state.
             if resident is None or not resident.holds(0):
                 raise
-            resident.check(obstacle)
-        assert self._runtime or resident
-        return self._runtime or self._reside(resident.runtime)  # type: ignore[union-attr]
-
-    def _reside(self, runtime: RoomRuntime) -> RoomRuntime:
-        optimizer, norm = self._asked.optimizer, self._asked.max_grad_norm
-        move(self.model, optimizer, runtime.device)
-        if optimizer is None:
-            self.model.requires_grad_(False)
-        else:
-            vars(optimizer).update(grad_norm=None, loss_scale=1.0)
-        if optimizer is not None and norm is not None:
-            self._clipping.append(optimizer.register_step_pre_hook(partial(_clip, norm)))
-            unscale_before_step(optimizer)
-        self._runtime = runtime
-        return runtime
+        assert resident is not None
+        resident.enter()
+        return resident
 
     def offload(self, example: Call | None) -> OffloadRuntime:
         """Whether or not the state fits. An example is traced as a training call if there is an optimizer."""
@@ -139,22 +135,16 @@ class DeviceOwner(Sealed):
         assert isinstance(self._runtime, OffloadRuntime)
         return self._runtime
 
-    def _make_way(self, example: Call, refusal: Crowded) -> None:
-        try:
+    def _make_way(self, example: Call) -> None:
+        with self._lock:
             if self._runtime and self._runtime.room.waiting_bytes:
                 raise SnugfitError("An earlier call still waits for its backward pass, so no state can move.")
-            with self._lock:
-                self._leave_device(example)
-        except SnugfitError as obstacle:
-            raise _with_cause(refusal, obstacle) from None
+            self._leave_device(example)
 
     def _leave_device(self, example: Call | None) -> None:
         """A resident model's card is full, so its state goes by way of the host."""
-        setup, optimizer, is_resident = (
-            self._set_up(example),
-            self._asked.optimizer,
-            self._runtime is not None,
-        )
+        setup, optimizer = self._set_up(example), self._asked.optimizer
+        is_resident = self._runtime is not None
         try:
             if is_resident:
                 move(self.model, optimizer, CPU)
@@ -163,8 +153,7 @@ class DeviceOwner(Sealed):
             if is_resident:
                 move(self.model, optimizer, setup.device)
             raise
-        while self._clipping:
-            self._clipping.pop().remove()
+        stop_clipping(optimizer)
 
     def _convert(self, wrapper: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Only a conversion that changes nothing is allowed, such as a trainer's `.to(device)`."""
@@ -180,67 +169,11 @@ class DeviceOwner(Sealed):
         return wrapper
 
 
-class _Resident:
-    """A model as it would be with all its state on the device. Nothing has moved yet."""
-
-    def __init__(self, setup: Setup, example: Call) -> None:
-        model, options, asked, device, _, limits = setup
-        runtime = self.runtime = RoomRuntime(model, options, device, Inputs({}, device))
-        runtime.room, runtime.host_bytes = ResidentDevice(setup), limits.for_activations(device, 0)
-        home = next((each.device for each in model.parameters()), device)
-        if any(each.device != home for each in example.tensors) and home != device:
-            example = with_leaves(example, lambda tensor: tensor.to(home))
-        with torch.set_grad_enabled(torch.is_grad_enabled() and asked.optimizer is not None):
-            call = runtime.fitted.call_of(example.function, example.args, example.kwargs)
-            self._trace = Trace(call, device)
-        self._input_bytes, self._limit = sum(each.nbytes for each in example.tensors), limits.device
-        self._own_bytes = options.budget.fixed_bytes or self._trace.peak_bytes
-        runtime.chooser.shared_device = runtime.room
-
-    def holds(self, call_bytes: int | None) -> bool:
-        """With None, for the call under the user's own options. Past a gap it may take half the device."""
-        if call_bytes is None:
-            unknown = self._limit.nbytes // 2 if self._trace.capture.gap else 0
-            call_bytes = max(min(self._trace.peak_bytes, self._own_bytes), unknown)
-        return self.runtime.room.holds(self._trace, self._input_bytes, call_bytes)  # type: ignore[no-any-return]
-
-    def check(self, obstacle: SnugfitError) -> None:
-        """Refuses a call that does not fit beside the state, where that cannot be offloaded."""
-        self.runtime.room.start_call(self._input_bytes)
-        try:
-            self.runtime.chooser.for_call(self._trace, Ledger())
-        except Crowded as refusal:
-            raise _with_cause(refusal, obstacle) from None
-
-
 def _with_cause(refusal: Crowded, obstacle: SnugfitError) -> BudgetError:
     """Where offloading would help, its refusal has the smallest budgets."""
     if isinstance(obstacle, BudgetError) and (obstacle.minimum_bytes or 0) <= (refusal.minimum_bytes or 0):
         return obstacle
     return BudgetError(f"{refusal} {obstacle}", minimum_bytes=refusal.minimum_bytes)
-
-
-def _can_stay_plain(setup: Setup) -> bool:
-    """Masters, shards and weights that are made on demand all need chunks."""
-    weights, dtype = list(setup.model.parameters()), setup.asked.dtype
-    is_cast = any(dtype not in (None, each.dtype) for each in weights if each.is_floating_point())
-    has_master = dtype is not None and dtype.itemsize < 4 and setup.asked.optimizer is not None
-    is_absent = any(each.is_meta for each in (*weights, *setup.model.buffers()))
-    return setup.ranks.size == 1 and not (is_cast or has_master or is_absent)
-
-
-def _clip(max_norm: float, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    """A closure makes the gradients, so it must run first."""
-    weights = [each for group in optimizer.param_groups for each in group["params"]]
-
-    def clipped(closure: Callable[[], Any] | None) -> Any:
-        loss = None if closure is None else closure()
-        vars(optimizer)["grad_norm"] = nn.utils.clip_grad_norm_(weights, max_norm).item()
-        return loss
-
-    if (closure := kwargs.get("closure", args[1] if args[1:] else None)) is None:
-        return clipped(None)
-    return args[:1], {"closure": partial(clipped, closure)}
 
 
 def _usable(device: torch.device) -> torch.device:

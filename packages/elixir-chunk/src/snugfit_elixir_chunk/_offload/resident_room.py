@@ -1,10 +1,9 @@
-"""A model whose state all fits: its weights and its optimizer stay plain, and only the calls are held."""
+"""Holds each call within what plain weights, gradients and optimizer state leave of the device."""
 
 from functools import partial
 from itertools import pairwise
 
 import torch
-from torch import nn
 
 from snugfit import BudgetError
 from snugfit.internal.devices import hardware
@@ -15,7 +14,6 @@ from snugfit.plugin import FittedGraph
 from snugfit_elixir_chunk._offload.room import Room
 from snugfit_elixir_chunk._offload.setup import Setup
 from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe
-from snugfit_elixir_chunk._runtime.own_state import on_device
 
 
 class Crowded(BudgetError):
@@ -23,7 +21,7 @@ class Crowded(BudgetError):
 
 
 class ResidentDevice(Room):
-    """The `SharedDevice` of such a model. Making one moves nothing."""
+    """The `SharedDevice` of a resident model. Making one moves nothing."""
 
     def __init__(self, setup: Setup) -> None:
         model, optimizer, self._setup = setup.model, setup.asked.optimizer, setup
@@ -104,13 +102,3 @@ def _optimizer_bytes(setup: Setup, optimizer: torch.optim.Optimizer) -> tuple[in
     if setup.device.type == "cuda" or any(group.get("foreach") for group in groups):
         return state, sum(temporaries)
     return state, max(map(sum, pairwise([0, *temporaries])), default=0)
-
-
-def move(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device) -> None:
-    """With the gradients and the optimizer's state. As in torch, a step count may stay on the CPU."""
-    if any(each.device != device for each in (*model.parameters(), *model.buffers())):
-        nn.Module.to(model, device)
-        for group in optimizer.param_groups if optimizer else ():
-            stays = () if group.get("fused") or group.get("capturable") else ("step",)
-            for state in filter(None, map(optimizer.state.get, group["params"])):  # type: ignore[union-attr]
-                state.update(on_device(state, device, stays))

@@ -1,7 +1,7 @@
 """Offloads a model: profile it, choose a layout that all ranks share, and move its state there."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -41,6 +41,8 @@ _SHARE_FOR_THE_UNKNOWN = 0.5
 _LEAST_FOR_PARTS = 1 << 20
 # How many large tensors an optimizer's own step may have at once, each of which the allocator rounds up.
 _STEP_TENSORS = 16
+# State that takes this share of a step to copy once travels for most of it: it goes both ways, twice.
+_BUSY_SHARE = 0.125
 
 
 class Setup(NamedTuple):
@@ -89,7 +91,9 @@ def offload(
         if example and trace:
             arguments = runtime.inputs.cast(example.function, example.args, example.kwargs)
             other_bytes += runtime.bytes_of(model, *arguments) + trace.caller_bytes
-        problem, division = _agree(ranks, _problem(setup, runtime, trace, specs, uses, other_bytes))
+        problem, division = _divided(
+            setup, runtime, _problem(setup, runtime, trace, specs, uses, other_bytes), trace
+        )
         if not is_wanted(division):
             return None
         undo.pop_all()
@@ -158,7 +162,6 @@ def _problem(
     together = uses if trace and not trace.capture.gap else [*uses, *pairwise(order)]
     setting = Setting(ranks.size, measured, together, hardware(device).rounded)
     tables = [Table(each, setting) for each in packings([by_name[name] for name in order], ranks.size)]
-    runtime.host_bytes = limits.for_activations(device, max(int(each.host_bytes.max()) for each in tables))
     step_bytes += _STEP_TENSORS * (hardware(device).rounded(step_bytes) - step_bytes)
     if trace is None:
         none = Activations(0, 0.0)
@@ -198,6 +201,26 @@ def _curve(chooser: Chooser, trace: Trace, limit: int) -> Curve[None]:
         if trace.capture.gap is None
         else Curve([Point(limit // 2, trace.seconds, None)])
     )
+
+
+def _divided(
+    setup: Setup, runtime: OffloadRuntime, problem: OffloadProblem, trace: Trace | None
+) -> tuple[OffloadProblem, Division]:
+    """A call's plan takes the link to be free. If the state keeps it busy, activations avoid the host."""
+    state_bytes = max(int(table.host_bytes.max()) for table in problem.tables)
+    host_bytes, away = (
+        setup.limits.for_activations(setup.device, state_bytes),
+        state_bytes - problem.device.nbytes,
+    )
+    if host_bytes and away > 0:
+        is_busy = (
+            trace is None or away > _BUSY_SHARE * trace.seconds * hardware(setup.device).link_bytes_per_second
+        )
+        if any(setup.ranks.collect(is_busy)):
+            with suppress(BudgetError):
+                return _agree(setup.ranks, problem)
+    runtime.host_bytes = host_bytes
+    return _agree(setup.ranks, problem)
 
 
 def _agree(ranks: Ranks, problem: OffloadProblem) -> tuple[OffloadProblem, Division]:

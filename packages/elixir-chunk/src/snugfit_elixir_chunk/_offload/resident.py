@@ -1,0 +1,105 @@
+"""A model whose state all fits: its weights and its optimizer stay plain, and only the calls are held."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from snugfit.internal.calls import with_leaves
+from snugfit.internal.planning import Trace
+from snugfit.plugin import Call
+from snugfit_elixir_chunk._offload.inputs import Inputs
+from snugfit_elixir_chunk._offload.model import RoomRuntime
+from snugfit_elixir_chunk._offload.resident_room import ResidentDevice
+from snugfit_elixir_chunk._offload.setup import Setup
+from snugfit_elixir_chunk._runtime.own_state import on_device
+from snugfit_elixir_chunk._torch_private import unscale_before_step
+
+_CLIPPING = WeakKeyDictionary[torch.optim.Optimizer, Any]()
+"""The handle of each optimizer's hook. A model that is fitted again must not keep the old one."""
+
+
+class ResidentRuntime(RoomRuntime):
+    """Nothing moves until `enter`."""
+
+    room: ResidentDevice
+
+    def __init__(self, setup: Setup, example: Call) -> None:
+        model, options, self._asked, device, _, limits = setup
+        super().__init__(model, options, device, Inputs({}, device))
+        self.room = self.chooser.shared_device = ResidentDevice(setup)
+        self.host_bytes, self._input_bytes = (
+            limits.for_activations(device, 0),
+            sum(x.nbytes for x in example.tensors),
+        )
+        self._home = home = next((each.device for each in model.parameters()), device)
+        self._trained = [each for each in model.parameters() if each.requires_grad]
+        if home != device and any(each.device != home for each in example.tensors):
+            example = with_leaves(example, lambda tensor: tensor.to(home))
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self._asked.optimizer is not None):
+            self._trace = Trace(self.fitted.call_of(example.function, example.args, example.kwargs), device)
+        own_bytes = min(self._trace.peak_bytes, options.budget.fixed_bytes or self._trace.peak_bytes)
+        self.call_bytes = max(own_bytes, limits.device.nbytes // 2 if self._trace.capture.gap else 0)
+        """Of the example under the user's own options. Past a gap it may take half of the device."""
+
+    def holds(self, call_bytes: int) -> bool:
+        return self.room.holds(self._trace, self._input_bytes, call_bytes)
+
+    def enter(self) -> None:
+        optimizer, norm = self._asked.optimizer, self._asked.max_grad_norm
+        move(self.model, optimizer, self.device)
+        stop_clipping(optimizer)
+        if optimizer is None:
+            self.model.requires_grad_(False)
+            return
+        vars(optimizer).update(grad_norm=None, loss_scale=1.0)
+        if norm is not None:
+            _CLIPPING[optimizer] = optimizer.register_step_pre_hook(partial(_clip, norm))
+            unscale_before_step(optimizer)
+
+    def undo(self) -> None:
+        move(self.model, self._asked.optimizer, self._home)
+        stop_clipping(self._asked.optimizer)
+        for each in self._trained:
+            each.requires_grad_()
+
+
+def stop_clipping(optimizer: torch.optim.Optimizer | None) -> None:
+    if optimizer is not None and optimizer in _CLIPPING:
+        _CLIPPING.pop(optimizer).remove()
+
+
+def can_be_resident(setup: Setup) -> bool:
+    """Masters, shards and weights that are made on demand all need chunks."""
+    weights, dtype = list(setup.model.parameters()), setup.asked.dtype
+    is_cast = any(dtype not in (None, each.dtype) for each in weights if each.is_floating_point())
+    has_master = dtype is not None and dtype.itemsize < 4 and setup.asked.optimizer is not None
+    is_absent = any(each.is_meta for each in (*weights, *setup.model.buffers()))
+    return setup.ranks.size == 1 and not (is_cast or has_master or is_absent)
+
+
+def _clip(max_norm: float, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    """A closure makes the gradients, so it must run first."""
+    weights = [each for group in optimizer.param_groups for each in group["params"]]
+
+    def clipped(closure: Callable[[], Any] | None) -> Any:
+        loss = None if closure is None else closure()
+        vars(optimizer)["grad_norm"] = nn.utils.clip_grad_norm_(weights, max_norm).item()
+        return loss
+
+    if (closure := kwargs.get("closure", args[1] if args[1:] else None)) is None:
+        return clipped(None)
+    return args[:1], {"closure": partial(clipped, closure)}
+
+
+def move(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device) -> None:
+    """With the gradients and the optimizer's state. As in torch, a step count may stay on the CPU."""
+    if any(each.device != device for each in (*model.parameters(), *model.buffers())):
+        nn.Module.to(model, device)
+        for group in optimizer.param_groups if optimizer else ():
+            stays = () if group.get("fused") or group.get("capturable") else ("step",)
+            for state in filter(None, map(optimizer.state.get, group["params"])):  # type: ignore[union-attr]
+                state.update(on_device(state, device, stays))
