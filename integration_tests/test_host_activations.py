@@ -151,6 +151,16 @@ def test_a_card_uses_the_host_unless_that_is_forbidden(monkeypatch, host_budget,
     assert 1e9 < hardware(x.device).link_bytes_per_second < 1e12
 
 
+@pytest.mark.gpu
+def test_a_host_that_pins_nothing_is_only_slower(monkeypatch):
+    def refuse(*args):
+        raise snugfit.SnugfitError("It could not be pinned.")
+
+    monkeypatch.setattr("snugfit._hardware.host_buffers._pin", refuse)
+    model, x = Deep().cuda(), rows("cuda")
+    assert check(model, x, 13 * x.nbytes, AMPLE).host_bytes
+
+
 @pytest.mark.parametrize("host_budget", [-1, "min", "3 parsecs", None, False])
 def test_a_bad_host_budget_is_named(host_budget):
     with pytest.raises(snugfit.SnugfitError, match="host_budget"):

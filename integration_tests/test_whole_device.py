@@ -203,6 +203,16 @@ def test_state_that_cannot_be_offloaded_runs_where_it_fits_and_is_otherwise_name
         snugfit.fit(model, device_budget=TIGHT, optimizer=optimizer)(tokens())
 
 
+def test_plain_state_stays_until_the_backward_pass_that_needs_it(tmp_path):
+    model, plain = net(), net()
+    loss = (fitted := snugfit.fit(model, optimizer=(optimizer := adamw(model))))(tokens())
+    with pytest.raises(SnugfitError, match="waits for its backward pass"):
+        save_training_state(tmp_path, fitted, optimizer)
+    loss.backward(), plain(tokens()).backward()
+    save_training_state(tmp_path, fitted, optimizer)
+    assert_close(model.head.weight.grad.clone(), plain.head.weight.grad)
+
+
 def test_a_model_that_is_fitted_again_has_only_its_new_options():
     model, plain = net(), net()
     optimizer, reference = adamw(model), adamw(plain)

@@ -34,12 +34,13 @@ def test_other_dtypes_get_it_too_in_few_operators(given, dtype):
         .requires_grad_()
     )
 
-    def loss(x):
+    def loss(x, dtype=dtype):
         return (x.cumprod(1, dtype=dtype) + 1).sin().abs().sum()
 
     fitted = snugfit.fit(loss, "1GiB", fuse=True)
     assert "yield" in (code := fitted.plan(x).code) and len(code.splitlines()) < 100
-    assert_close(torch.autograd.grad(fitted(x), x), torch.autograd.grad(loss(x), x))
+    expected = loss(x.to(dtype), None)  # With zeros, torch 2.11's own formula cannot widen.
+    assert_close(torch.autograd.grad(fitted(x), x), torch.autograd.grad(expected, x))
 
 
 def test_a_formula_that_goes_index_by_index_is_left_to_autograd():

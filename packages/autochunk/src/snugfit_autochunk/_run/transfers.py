@@ -52,7 +52,7 @@ class Host(Sealed):
             self._free = _merged([*self._free, *(self.returned.pop() for _ in range(len(self.returned)))])
             if (missing := size - sum(each.stop - each.start for each in self._free)) > 0:
                 with torch.inference_mode(False):
-                    self.slabs.append(host_zeros(missing, torch.uint8, self.device))
+                    self.slabs.append(host_zeros(missing, torch.uint8, self.device, False))
                 self._free.append(_Extent(len(self.slabs) - 1, 0, missing))
             taken = []
             while size:

@@ -91,7 +91,9 @@ class _Cuda(Hardware):
 
     @property
     def link_bytes_per_second(self) -> float:
-        return measured_link(self.device) if is_real(self.device) else LINKS["pcie"][1]
+        """A plan that is chosen by the clock may round differently in the next process."""
+        is_measured = is_real(self.device) and not torch.are_deterministic_algorithms_enabled()
+        return measured_link(self.device) if is_measured else LINKS["pcie"][1]
 
     def in_blocks(self, size: int) -> int:
         return -(-size // 512) * 512

@@ -25,8 +25,11 @@ class _Pages(mmap.mmap):
                 torch.cuda.cudart().cudaHostUnregister(self.pinned[0])
 
 
-def host_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory of just that size, pinned for `device`. torch's own pinning rounds up to a power of two."""
+def host_zeros(numel: int, dtype: torch.dtype, device: torch.device, must_pin: bool = True) -> torch.Tensor:
+    """Host memory of just that size, pinned for `device`. torch's own pinning rounds up to a power of two.
+
+    Copies work without pinning too, but they are slower and hold the caller up.
+    """
     if numel == 0:
         return torch.empty(0, dtype=dtype, device="cpu")
     pages = _Pages(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY)
@@ -35,7 +38,8 @@ def host_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Te
     tensor = torch.frombuffer(pages, dtype=dtype)
     if device.type == "cuda":
         # The driver would fault the pages in on one core.
-        _pin(pages, tensor.zero_().data_ptr(), device)
+        with suppress(*() if must_pin else [SnugfitError]):
+            _pin(pages, tensor.zero_().data_ptr(), device)
     return tensor
 
 
@@ -59,7 +63,7 @@ def _pin(pages: _Pages, address: int, device: torch.device) -> None:
 def measured_link(device: torch.device) -> float:
     """In bytes a second, as the mean of the two directions. Hosts differ by a factor of two."""
     with plain_dispatch(), torch.cuda.device(device):
-        there = host_zeros(_PROBE_BYTES, torch.uint8, device)
+        there = host_zeros(_PROBE_BYTES, torch.uint8, device, must_pin=False)
         here, times = torch.empty_like(there, device=device), []
         for _ in range(_RUNS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")

@@ -21,9 +21,10 @@ from snugfit.internal.memory import Memory
 from snugfit.internal.planning import DeviceOptions, FitOptions, Plan, unfitted, unwrapped
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
+from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.resident import ResidentRuntime, can_be_resident, move, stop_clipping
 from snugfit_elixir_chunk._offload.resident_room import Crowded
-from snugfit_elixir_chunk._offload.setup import Setup, offload, suited_trace
+from snugfit_elixir_chunk._offload.setup import offload, suited_trace
 from snugfit_elixir_chunk._offload.weights import check_optimizer
 from snugfit_elixir_chunk._planning import budgets
 from snugfit_elixir_chunk._planning.choice import Division
@@ -76,7 +77,8 @@ class DeviceOwner(Sealed):
         except Crowded as refusal:
             assert isinstance(runtime, ResidentRuntime)
             try:
-                self._make_way(Call(function, args, kwargs))
+                with self._lock:
+                    self._leave_device(Call(function, args, kwargs))
             except SnugfitError as obstacle:
                 if is_first:
                     runtime.undo()
@@ -135,14 +137,10 @@ class DeviceOwner(Sealed):
         assert isinstance(self._runtime, OffloadRuntime)
         return self._runtime
 
-    def _make_way(self, example: Call) -> None:
-        with self._lock:
-            if self._runtime and self._runtime.room.waiting_bytes:
-                raise SnugfitError("An earlier call still waits for its backward pass, so no state can move.")
-            self._leave_device(example)
-
     def _leave_device(self, example: Call | None) -> None:
         """A resident model's card is full, so its state goes by way of the host."""
+        if self._runtime and self._runtime.room.waiting_bytes:
+            raise SnugfitError("An earlier call still waits for its backward pass, so no state can move.")
         setup, optimizer = self._set_up(example), self._asked.optimizer
         is_resident = self._runtime is not None
         try:

@@ -13,8 +13,8 @@ from snugfit.internal.planning import Trace
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.model import RoomRuntime
+from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.resident_room import ResidentDevice
-from snugfit_elixir_chunk._offload.setup import Setup
 from snugfit_elixir_chunk._runtime.own_state import on_device
 from snugfit_elixir_chunk._torch_private import unscale_before_step
 

@@ -11,8 +11,8 @@ from snugfit.internal.memory import Memory, Task, Timeline, Use, plain_tensors, 
 from snugfit.internal.planning import Analysed, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
+from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.room import Room
-from snugfit_elixir_chunk._offload.setup import Setup
 from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe
 
 
