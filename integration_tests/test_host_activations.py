@@ -237,7 +237,7 @@ def test_the_host_memory_goes_with_the_plan():
     "tensor", [torch.randn(5, 7, 3).permute(2, 0, 1), torch.randn(5, 14)[:, ::2], torch.randn(9) > 0]
 )
 def test_a_tensor_comes_back_whatever_its_layout_and_however_the_host_is_cut_up(tensor):
-    host = transfers.Host(tensor.device)
+    host = transfers.HostMemory(tensor.device)
     small = [transfers.to_host(host, torch.zeros(size, dtype=torch.uint8)) for size in (3, 5, 2)]
     del small[::2]
     sent, buffer = transfers.to_host(host, tensor), torch.empty(tensor.shape, dtype=tensor.dtype)

@@ -250,7 +250,7 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     for extra, message in ((Namespace(), "holds a argparse.Namespace"), (lambda: 0, "lambda")):
         with pytest.raises(SnugfitError, match=f"`extra` cannot be stored.*{message}"):
             save_training_state(tmp_path, *pair, extra=extra)
-    with pytest.raises(SnugfitError, match="returned with this model"):
+    with pytest.raises(SnugfitError, match="was given with this model"):
         save_training_state(tmp_path, pair[0], small()[1])
     with pytest.raises(SnugfitError, match="not a URL"):
         save_training_state(tmp_path.as_uri(), *pair)

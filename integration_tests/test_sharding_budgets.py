@@ -29,7 +29,7 @@ def train_within(share):
             nn.functional.cross_entropy(sharded(batch), torch.arange(8)).backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert 0.85 * plan.peak_bytes < usage.peak_bytes <= plan.peak_bytes <= budget
+    assert 0.85 * plan.peak_bytes < usage.peak_bytes <= plan.peak_bytes <= budget, (usage.peak_bytes, plan)
     dense(images), dense(images)
     assert_same(sharded, dense, {"input": images})
     return "is fitted" in repr(plan)

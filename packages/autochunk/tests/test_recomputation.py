@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import snugfit
-from snugfit_autochunk._recompute.chain import Chain, Link, Move, Passes, SavedSet
+from snugfit_autochunk._recompute.chain import Chain, Link, Passes, SavedSet, SetTransfer
 from snugfit_autochunk._recompute.saved_sets import SavingProblem, cheapest, worth_saving
 from snugfit_meta_prop._autodiff import joint
 
@@ -133,7 +133,7 @@ def test_with_the_host_the_chain_is_as_fast_as_the_best_of_all_plans(seed, monke
     for budget in budgets[np.isfinite(chain.seconds)]:
         here, visits = {}, chain.visits(budget)
         for each in visits:
-            if isinstance(each, Move):
+            if isinstance(each, SetTransfer):
                 here[each.segment] += links[each.segment].saved_sets[each.saved_set].movable_bytes * (
                     1 if each.back else -1
                 )

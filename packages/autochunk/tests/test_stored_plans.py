@@ -188,7 +188,7 @@ def signed(path, edit):
 
 
 def larger_pieces(data):
-    for *_, loop in data["decisions"][2]:
+    for *_, loop, _ in data["decisions"][2]:
         if loop:
             loop[1] *= 2
 

@@ -17,6 +17,7 @@ from simulated_streams import simulated_card
 from snugfit._memory.curves import Point
 from snugfit._memory.timeline import Timeline, Use
 from snugfit_elixir_chunk._layout import ChunkLayout, Place, Places
+from snugfit_elixir_chunk._offload.card import OffloadedDevice
 from snugfit_elixir_chunk._planning import rates
 from snugfit_elixir_chunk._planning.choice import OffloadProblem
 from snugfit_elixir_chunk._planning.search import Table
@@ -56,6 +57,7 @@ def forced(places, blocks):
     beside, original = 0, OffloadProblem._with
     with (
         patch.object(Table, "curve", curve),
+        patch.object(OffloadedDevice, "_move_state_back", lambda *args: None),
         patch.object(OffloadProblem, "_with", with_activations),
         patch.object(rates, "measure", lambda *args: rates.TransferRates(1e9, 1e9, 1e9, 1e9, 1e9, 0.0)),
     ):
@@ -115,12 +117,15 @@ def all_that_a_user_does(run):
 )
 def test_nothing_races_in_any_placement(features, options):
     with running(ALONE, *features, layers=6, **options) as (run, card):
-        assert set(run.engine.layout.places) == set(ALONE)
+        first = run.engine.layout
+        assert set(first.places) == set(ALONE)
         all_that_a_user_does(run)
         assert run.engine.cache.evictions
         run.step()
         run.model(tokens(rows=5)).backward()
         assert set(run.engine.layout.places) == set(ON_HOST)
+        run.step()
+        run.engine.rearrange(first)  # The state comes back, while that step's updates are still queued.
         run.step()
         run.model.state_dict()
     assert not card.findings, "\n".join(card.findings)

@@ -9,7 +9,7 @@ from torch import fx
 from snugfit.internal.graphs import NodeInfo
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._emit.builder import Builder
-from snugfit_autochunk._run.transfers import Host, to_device, to_host, wait
+from snugfit_autochunk._run.transfers import HostMemory, to_device, to_host, wait
 from snugfit_autochunk._search.program import Operation, Transfer
 
 
@@ -28,7 +28,7 @@ class Transfers:
             self._copy(step, to_device, "to device", self._on_host[storage], buffer)
             builder.latest[storage] = buffer
         elif storage not in self._on_host:
-            host = Host.of(builder.program.facts.device)
+            host = HostMemory.of(builder.program.facts.device)
             self._on_host[storage] = self._copy(step, to_host, "to host", host, builder.current(storage))
 
     def before(self, steps: Sequence[Operation], parked: Iterable[int]) -> None:

@@ -79,7 +79,7 @@ class Visit(NamedTuple):
     limit_bytes: int
 
 
-class Move(NamedTuple):
+class SetTransfer(NamedTuple):
     """The moment when a saved set has left the device, or when it starts to come back."""
 
     segment: int
@@ -87,7 +87,7 @@ class Move(NamedTuple):
     back: bool
 
 
-class Place(Enum):
+class Whereabouts(Enum):
     DEVICE = auto()
     HOST = auto()
     HOST_OVERLAPPED = auto()
@@ -95,7 +95,7 @@ class Place(Enum):
 
 class _Choice(NamedTuple):
     saved_set: int
-    place: Place = Place.DEVICE
+    place: Whereabouts = Whereabouts.DEVICE
     revisit: int = 0
     """The `k` of a revisit, or 0."""
 
@@ -137,10 +137,10 @@ class Chain:
         """For each number of cells. They include the price of the host's memory."""
         return self._best[0, self._last]
 
-    def visits(self, cells: int) -> list[Visit | Move]:
+    def visits(self, cells: int) -> list[Visit | SetTransfer]:
         """The fastest plan in so many cells, in the order that it runs."""
-        found: list[Visit | Move] = []
-        waiting: list[Visit | Move | _Rest] = [_Rest(0, self._last, cells)]
+        found: list[Visit | SetTransfer] = []
+        waiting: list[Visit | SetTransfer | _Rest] = [_Rest(0, self._last, cells)]
         while waiting:
             if isinstance(item := waiting.pop(), _Rest):
                 waiting += reversed(self._expand(item))
@@ -192,14 +192,14 @@ class Chain:
             for place, rest in self._moving(start, saved_set) if saved_set in movable else ():
                 yield _Choice(number, place), own, rest
 
-    def _moving(self, start: int, saved_set: SavedSet) -> Iterator[tuple[Place, Times]]:
+    def _moving(self, start: int, saved_set: SavedSet) -> Iterator[tuple[Whereabouts, Times]]:
         staying, copy = self._cells(saved_set.saved_bytes - saved_set.movable_bytes), saved_set.copy_seconds
         fixed = 2 * saved_set.launch_seconds + self.price_of(start, saved_set)
-        yield Place.HOST, _with_less(self._best[start + 1, self._last], staying) + (fixed + 2 * copy)
+        yield Whereabouts.HOST, _with_less(self._best[start + 1, self._last], staying) + (fixed + 2 * copy)
         if (rest := self._crowded.get((start + 1, self._cells(saved_set.movable_bytes)))) is not None:
             hidden = sum(min(copy, seconds) for seconds in self._links[start + 1].hiding_seconds)
             exposed = 2 * copy - hidden * (1 - HIDDEN_COST)
-            yield Place.HOST_OVERLAPPED, _with_less(rest, staying) + (fixed + exposed)
+            yield Whereabouts.HOST_OVERLAPPED, _with_less(rest, staying) + (fixed + exposed)
 
     def _revisits(self, start: int, end: int) -> Iterator[tuple[_Choice, Times]]:
         plain = self._links[start].saved_sets[0]
@@ -213,17 +213,17 @@ class Chain:
                 times += self._best[start, k - 1]
                 yield _Choice(0, revisit=k), times
 
-    def _expand(self, rest: _Rest) -> list[Visit | Move | _Rest]:
+    def _expand(self, rest: _Rest) -> list[Visit | SetTransfer | _Rest]:
         start, end, cells, travelling = rest
-        link, taken, moves = self._links[start], 0, list[Move]()
+        link, taken, moves = self._links[start], 0, list[SetTransfer]()
         if travelling is not None:
             taken = self._cells(self._links[start - 1].saved_sets[travelling].movable_bytes)
-            moves = [Move(start - 1, travelling, back) for back in (False, True)]
+            moves = [SetTransfer(start - 1, travelling, back) for back in (False, True)]
         choices = [*_added(self._saving(start, end), taken), *(() if moves else self._revisits(start, end))]
         number, place, k = min(choices, key=lambda each: each[1][cells])[0]
         saved_set = link.saved_sets[number]
         left = cells - self._cells(
-            saved_set.saved_bytes - saved_set.movable_bytes * (place is not Place.DEVICE)
+            saved_set.saved_bytes - saved_set.movable_bytes * (place is not Whereabouts.DEVICE)
         )
 
         def forward(passes: Passes, segment: int, cells: int) -> Visit:
@@ -237,11 +237,11 @@ class Chain:
         if k:
             passes = [forward(self._links[at].passing, at, left) for at in range(start + 1, k)]
             return [opening, *passes, _Rest(k, end, left), _Rest(start, k - 1, cells)]
-        between: list[Visit | Move | _Rest] = []
+        between: list[Visit | SetTransfer | _Rest] = []
         if start < end:
-            between = [_Rest(start + 1, end, left, number if place is Place.HOST_OVERLAPPED else None)]
-        if place is Place.HOST:
-            between = [Move(start, number, False), *between, Move(start, number, True)]
+            between = [_Rest(start + 1, end, left, number if place is Whereabouts.HOST_OVERLAPPED else None)]
+        if place is Whereabouts.HOST:
+            between = [SetTransfer(start, number, False), *between, SetTransfer(start, number, True)]
         return [opening, *moves[:1], *between, *moves[1:], backward]
 
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NEAR_MINIMUM
-from snugfit_autochunk._recompute.chain import Chain, Link, Move, Visit
+from snugfit_autochunk._recompute.chain import Chain, Link, SetTransfer, Visit
 from snugfit_autochunk._recompute.cuts import segmentations
 from snugfit_autochunk._recompute.segments import Segment, mark_decisions, signature, storages_in
 from snugfit_autochunk._recompute.windows import Window, Windows
@@ -140,7 +140,7 @@ def _cell_bytes(budget: int) -> int:
     return 1 << max((budget // _CELLS).bit_length() - 1, 0)
 
 
-def _all_known(visits: Sequence[Visit | Move]) -> bool:
+def _all_known(visits: Sequence[Visit | SetTransfer]) -> bool:
     """Searches the windows that were not."""
     windows = ((cast(Window, each.window), each.limit_bytes) for each in visits if isinstance(each, Visit))
     unknown = [window for window, limit in windows if not window.is_known(limit)]
@@ -154,7 +154,7 @@ def _order(program: Program, segmentation: _Segmentation, chain: Chain, cells: i
     structure, seconds, moved = {}, float(chain.seconds[cells]), set[fx.Node]()
     for visit in chain.visits(cells):
         segment, windows = segmentation.segments[visit.segment], segmentation.windows[visit.segment]
-        if isinstance(visit, Move):
+        if isinstance(visit, SetTransfer):
             storages = list(map(storages_in(segment).__getitem__, windows.movable[visit.saved_set]))
             steps += [program.transfer(storage, visit.back) for storage in storages]
             seconds -= chain.price_of(visit.segment, windows.saved_sets[visit.saved_set]) * visit.back

@@ -18,7 +18,7 @@ from torch import Tensor
 from snugfit.internal.calls import Sealed
 from snugfit.internal.devices import host_zeros, streams_of
 
-_HOSTS = WeakValueDictionary[torch.device, "Host"]()
+_HOSTS = WeakValueDictionary[torch.device, "HostMemory"]()
 
 
 class _Extent(NamedTuple):
@@ -27,7 +27,7 @@ class _Extent(NamedTuple):
     stop: int
 
 
-class Host(Sealed):
+class HostMemory(Sealed):
     """The host memory of a device's plans. Pinning is slow, so it is kept for as long as any of them lives.
 
     A tensor may lie in several extents, so no more is ever pinned than was in use at once.
@@ -44,7 +44,7 @@ class Host(Sealed):
         self._stream: Any = None
 
     @classmethod
-    def of(cls, device: torch.device) -> Host:
+    def of(cls, device: torch.device) -> HostMemory:
         return _HOSTS.setdefault(device, cls(device))
 
     def take(self, size: int) -> list[_Extent]:
@@ -87,7 +87,7 @@ class _Copy:
 
     _pending: tuple[Tensor, Any, Any] | None = None
 
-    def start(self, host: Host, tensor: Tensor, pairs: Iterable[Sequence[Tensor]]) -> None:
+    def start(self, host: HostMemory, tensor: Tensor, pairs: Iterable[Sequence[Tensor]]) -> None:
         self._pending = tensor, *host.copy(pairs)
 
     def wait(self) -> None:
@@ -103,7 +103,7 @@ class _Copy:
 class _OnHost(_Copy):
     extents: Sequence[_Extent] = ()
 
-    def __init__(self, host: Host, tensor: Tensor) -> None:
+    def __init__(self, host: HostMemory, tensor: Tensor) -> None:
         self.host, self.strides = host, tensor.stride()
         self.extents = host.take(tensor.nbytes)
 
@@ -118,7 +118,7 @@ class _OnHost(_Copy):
         self.host.returned.extend(self.extents)
 
 
-def to_host(host: Host, tensor: Tensor) -> _OnHost:
+def to_host(host: HostMemory, tensor: Tensor) -> _OnHost:
     """A kernel may have laid the tensor out otherwise than was planned, and in rare cases with holes."""
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     tensor = tensor if tensor.permute(order).is_contiguous() else tensor.contiguous()

@@ -33,7 +33,7 @@ class ResidentRuntime(RoomRuntime):
         self.room = self.chooser.shared_device = ResidentDevice(setup)
         self.host_bytes, self._input_bytes = (
             limits.for_activations(device, 0),
-            sum(x.nbytes for x in example.tensors),
+            sum(x.numel() * x.itemsize for x in example.tensors),
         )
         self._home = home = next((each.device for each in model.parameters()), device)
         self._trained = [each for each in model.parameters() if each.requires_grad]

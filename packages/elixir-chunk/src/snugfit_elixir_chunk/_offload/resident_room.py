@@ -88,7 +88,7 @@ class ResidentDevice(Room):
 
 
 def _size(device: torch.device, tensor: torch.Tensor) -> int:
-    return sum(hardware(device).rounded(each.nbytes) for each in plain_tensors(tensor))
+    return sum(hardware(device).rounded(each.numel() * each.itemsize) for each in plain_tensors(tensor))
 
 
 def _optimizer_bytes(setup: Setup, optimizer: torch.optim.Optimizer) -> tuple[int, int]:

@@ -60,7 +60,7 @@ def offload(
         takeover.place_buffers()
         trace = None if example is None else suited_trace(runtime, example, dtype)
         uses = ranks.collect(profile.weight_uses(trace, _aliases(model)) if trace else [])[0]
-        buffer_bytes = sum(hardware(device).rounded(each.nbytes) for each in model.buffers())
+        buffer_bytes = sum(hardware(device).rounded(each.numel() * each.itemsize) for each in model.buffers())
         other_bytes = buffer_bytes
         if example and trace:
             arguments = runtime.inputs.cast(example.function, example.args, example.kwargs)
