@@ -2,12 +2,15 @@
 
 import itertools
 import math
+import threading
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from real_ranks import on_ranks
 from snugfit import SnugfitError
@@ -149,3 +152,19 @@ def test_routes_run_on_the_fake_process_group():
         dist.destroy_process_group()
     with pytest.raises(SnugfitError, match="does not exist"):
         all_reduce(torch.ones(3), (0,), rank)
+
+
+def is_freed_at_once():
+    def holding(tensor, *args, original=dist.all_reduce):
+        """As gloo's own thread does when it is descheduled."""
+        original(tensor, *args)
+        threading.Timer(0.05, [tensor].clear).start()
+
+    with patch.object(dist, "all_reduce", holding):
+        rank = Rank.of(init_device_mesh("cpu", (2,)))
+        storage = StorageWeakRef(all_reduce(torch.ones(1000), [0], rank).untyped_storage())
+    return storage.expired()
+
+
+def test_the_backend_holds_no_buffer_once_a_collective_has_returned():
+    assert on_ranks(2, is_freed_at_once) == [True, True]

@@ -12,6 +12,11 @@ def process_group(name: str) -> dist.ProcessGroup:
     return group
 
 
+def holders_of(tensor: torch.Tensor) -> int:
+    """How many tensors and storages share its memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def all_gather_single(*args: Any, **kwargs: Any) -> None:
     _first_of("all_gather_single", "all_gather_into_tensor")(*args, **kwargs)
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+import operator
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +34,8 @@ __all__ = ["Rank", "all_gather", "all_reduce", "follow", "recording", "redistrib
 # Global, not thread-local: autograd runs a GPU's backward pass on a thread of its own.
 _recordings: dict[object, list[tuple[str, int, int]]] = {}
 
+# On two busy cores it took up to 4 ms.
+_MOST_RELEASE_SECONDS = 1.0
 # Neither gloo nor NCCL adds these.
 _SUMMED_AS = {
     torch.int16: torch.int32,
@@ -203,7 +207,9 @@ def _communicate(kind: str, tensor: Tensor, axis: int, rank: Rank) -> Tensor:
 
 
 @contextlib.contextmanager
-def _executing(kind: str, group: str, axis: int, nbytes: int) -> Iterator[dist.ProcessGroup]:
+def _executing(
+    kind: str, group: str, axis: int, nbytes: int, *buffers: Tensor
+) -> Iterator[dist.ProcessGroup]:
     if not group:
         raise SnugfitError(
             f"The {kind} on mesh axis {axis} got real tensors, but this rank was made for planning and has "
@@ -217,7 +223,8 @@ def _executing(kind: str, group: str, axis: int, nbytes: int) -> Iterator[dist.P
             "It was destroyed, or belongs to another process."
         ) from error
     try:
-        yield process_group
+        with _until_released(buffers):
+            yield process_group
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -227,6 +234,19 @@ def _executing(kind: str, group: str, axis: int, nbytes: int) -> Iterator[dist.P
         ) from error
     for each in list(_recordings.values()):
         each.append((kind, axis, nbytes))
+
+
+@contextlib.contextmanager
+def _until_released(buffers: Sequence[Tensor]) -> Iterator[None]:
+    """Gloo's thread may hold a collective's tensors for a moment after it ends. A plan frees them at once."""
+    on_cpu = [each for each in buffers if each.is_cpu]
+    before = list(map(_torch_private.holders_of, on_cpu))
+    yield
+    deadline = time.monotonic() + _MOST_RELEASE_SECONDS
+    while (
+        any(map(operator.gt, map(_torch_private.holders_of, on_cpu), before)) and time.monotonic() < deadline
+    ):
+        time.sleep(0)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -254,7 +274,7 @@ def _sum_of(dtype: torch.dtype) -> Any:
 def _all_gather(tensor: Tensor, group: str, axis: int, size: int) -> Tensor:
     result = tensor.new_empty((size, *tensor.shape))
     if tensor.numel():
-        with _executing("all_gather", group, axis, result.nbytes) as ranks:
+        with _executing("all_gather", group, axis, result.nbytes, result, tensor) as ranks:
             _torch_private.all_gather_single(_as_bytes(result), _as_bytes(tensor), group=ranks)
     return result
 
@@ -263,7 +283,7 @@ def _all_gather(tensor: Tensor, group: str, axis: int, size: int) -> Tensor:
 def _all_to_all(tensor: Tensor, group: str, axis: int, size: int) -> Tensor:
     result = tensor.new_empty(tensor.shape)
     if tensor.numel():
-        with _executing("all_to_all", group, axis, tensor.nbytes * size) as ranks:
+        with _executing("all_to_all", group, axis, tensor.nbytes * size, result, tensor) as ranks:
             dist.all_to_all_single(_as_bytes(result), _as_bytes(tensor), group=ranks)
     return result
 
@@ -273,7 +293,7 @@ def _all_reduce(tensor: Tensor, group: str, axis: int, size: int) -> Tensor:
     dtype = _SUMMED_AS.get(tensor.dtype, tensor.dtype)
     result = tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
     if tensor.numel():
-        with _executing("all_reduce", group, axis, tensor.nbytes) as ranks:
+        with _executing("all_reduce", group, axis, tensor.nbytes, result) as ranks:
             dist.all_reduce(_as_terms(result), _sum_of(dtype), ranks)
     return result.to(tensor.dtype)
 
@@ -284,7 +304,7 @@ def _reduce_scatter(tensor: Tensor, group: str, axis: int, size: int) -> Tensor:
     result = tensor.new_empty(tensor.shape[1:], dtype=dtype)
     if tensor.numel():
         terms = _as_terms(tensor.to(dtype))
-        with _executing("reduce_scatter", group, axis, tensor.nbytes) as ranks:
+        with _executing("reduce_scatter", group, axis, tensor.nbytes, result, terms) as ranks:
             _torch_private.reduce_scatter_single(_as_terms(result), terms, _sum_of(dtype), ranks)
     return result.to(tensor.dtype)
 
