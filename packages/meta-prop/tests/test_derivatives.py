@@ -168,6 +168,8 @@ def targets(graph):
 def test_a_derivative_matches_autograd(name, dtype, device):
     if " cpu" in name and device != "cpu":
         pytest.skip("CUDA's fused attention is left to autograd")
+    if (name, dtype, device) == ("trace", torch.bfloat16, "cpu") and torch.__version__ < "2.12":
+        pytest.skip("this torch has no such kernel")
     # These have no kernel for float64, or the meta device describes it wrongly.
     if name in ("_grouped_mm", f"{SDPA} cpu", f"{SDPA} cpu grouped") and dtype == torch.float64:
         dtype = torch.float32

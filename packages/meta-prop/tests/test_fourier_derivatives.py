@@ -21,6 +21,8 @@ def test_it_matches_autograd(op):
     rank = name.removeprefix(name.rstrip("2n"))
     dtypes = [torch.float64] * ("irfft" not in name) + [torch.complex128] * ("_rfft" not in name)
     for dtype, arguments, norm in itertools.product(dtypes, ARGUMENTS[rank], (None, "ortho", "forward")):
+        if torch.__version__ < "2.12" and (name, arguments) == ("fft_irfft2", ([7, -1], [2, 0])):
+            continue  # Torch's own meta kernel raises, so such a call is a gap and gets no derivative.
         signal = torch.randn(5, 6, 7, dtype=dtype, requires_grad=True)
         graph = check_derivative(op, signal, *arguments, norm=norm, is_taped_in_eager="rfft" in name)
         assert any(node.target is torch.ops.aten.constant_pad_nd.default for node in graph.nodes)
