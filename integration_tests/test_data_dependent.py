@@ -168,15 +168,21 @@ def test_a_selection_by_constants_is_verified_from_the_first_call(name, trains, 
     assert not in_parts
 
 
-@torch.no_grad()
-def test_a_selection_by_position_has_one_plan_for_every_size(asked, in_parts):
-    model = Around(lambda y, x: y[torch.arange(len(y)) % 3 > 0])
+def checked_at_lengths(model, lengths):
+    """Returns the fitted model and its last input."""
     fitted = snugfit.fit(model, BUDGET)
-    for rows in (4001, 3900, 3807, 3950, 3700):
+    for rows in lengths:
         x = torch.randn(rows, 32)
         with snugfit.watch(BUDGET):
             found = fitted(x)
         assert_close(found, model(x), atol=1e-4, rtol=1e-4)
+    return fitted, x
+
+
+@torch.no_grad()
+def test_a_selection_by_position_has_one_plan_for_every_size(asked, in_parts):
+    model = Around(lambda y, x: y[torch.arange(len(y)) % 3 > 0])
+    checked_at_lengths(model, (4001, 3900, 3807, 3950, 3700))
     assert (asked.captures, in_parts) == (2, [])
 
 
@@ -201,12 +207,7 @@ def test_a_selection_of_one_row_or_none_starts_again_with_the_same_random_number
 @torch.no_grad()
 def test_the_length_and_the_count_may_both_change(in_parts, plugin):
     model = Around(SELECTIONS["a boolean index"])
-    fitted = snugfit.fit(model, BUDGET)
-    for rows in (4001, 3500, 3777, 4100, 2999):
-        x = torch.randn(rows, 32)
-        with snugfit.watch(BUDGET):
-            found = fitted(x)
-        assert_close(found, model(x), atol=1e-4, rtol=1e-4)
+    fitted, x = checked_at_lengths(model, (4001, 3500, 3777, 4100, 2999))
     assert "x_dim0 = " in repr(fitted.plan(x)) and not in_parts
 
 
