@@ -154,7 +154,8 @@ class _PartRecorder(Recorder):
     def flush(self, run: RunPart | None = None) -> None:
         """Computes every tensor that Python still holds."""
         if run is None and any(RecordInfo(node).pending for node in self.graph.nodes):
-            apart(partial(self._trace_backwards, self))
+            with self.outside():  # Or the start of its thread would be one more gap.
+                apart(partial(self._trace_backwards, self))
         graph, inputs = self.graph, list(self.inputs.values())
         if len(graph.nodes) == len(inputs):
             self.start_graph()
