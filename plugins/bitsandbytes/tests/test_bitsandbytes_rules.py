@@ -35,6 +35,22 @@ def test_the_estimate_bounds_the_measured_peak(rows, has_gaps, twice, dtype, dev
         assert measured(loss, [x], leaves)[1] <= estimate.peak_bytes + 4096  # The caller's loss is apart.
 
 
+@pytest.mark.parametrize("rows", [3, 1009])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_estimate_bounds_an_8_bit_product(rows, dtype, device):
+    x, weight = (torch.randn(count, 512, device=device).half() for count in (rows, 1024))
+    codes, scales, _ = bnb.functional.int8_vectorwise_quant(weight)
+
+    def product(x):
+        own, own_scales, _ = bnb.functional.int8_vectorwise_quant(x)
+        return torch.ops.bitsandbytes.int8_scaled_mm(own, codes, own_scales, scales, dtype=dtype)
+
+    for function in (product, lambda x: bnb.functional.int8_vectorwise_quant(x)[0]):
+        measured(function, [x], [])
+        estimate = snugfit.estimate(function, (x,))
+        assert estimate.verified and measured(function, [x], [])[1] <= estimate.peak_bytes
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_loop_crosses_quantised_layers(trains, device):
     up, down = (layer(*sizes, torch.float32, True, device) for sizes in ((64, 1024), (1024, 64)))

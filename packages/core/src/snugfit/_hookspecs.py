@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from snugfit._operators.axes import Axis
     from snugfit._operators.derivatives import Derivative
     from snugfit._operators.values import OpCall
+    from snugfit._quantised import QuantisedLayer
     from snugfit._sources import ModelSource
 
 hookspec = pluggy.HookspecMarker("snugfit")
@@ -179,6 +180,14 @@ def snugfit_lazy_values(model: torch.nn.Module) -> Mapping[str, Callable[[], tor
     Names are those of `named_parameters` and `named_buffers`. Each call makes the same value on the CPU, in
     any order, and beside others on other threads. The model is left as it is. A tensor whose value cannot be
     had raises a `SnugfitError`.
+    """
+
+
+@hookspec(firstresult=True)
+def snugfit_quantised_layer(module: torch.nn.Module) -> QuantisedLayer | None:
+    """What `module` itself keeps of a quantised weight; None for a module that this plugin does not know.
+
+    Those tensors are then counted, moved and streamed. A wrapper with `__tensor_flatten__` needs no answer.
     """
 
 

@@ -6,6 +6,7 @@ import pluggy
 
 from snugfit._exports import lazy_exports as _lazy_exports
 from snugfit._meter import CommandReading, Meter, Reading
+from snugfit._quantised import QuantisedLayer
 from snugfit._sources import ModelSource
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "Op",
     "OpCall",
     "Part",
+    "QuantisedLayer",
     "Rates",
     "Reading",
     "Reduction",

@@ -35,7 +35,7 @@ class Kind:
 
     @property
     def state_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+        return torch.float64 if self.dtype is torch.float64 else torch.float32
 
     @property
     def state_bytes(self) -> int:

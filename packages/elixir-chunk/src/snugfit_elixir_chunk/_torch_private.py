@@ -29,6 +29,15 @@ def without_data(
     return tensor
 
 
+def shell_of(wrapper: T, device: torch.device) -> T:
+    """A tensor of the same class and geometry that says it is on `device`. It has no attributes yet."""
+    with as_plain_tensors():
+        geometry = wrapper.shape, wrapper.stride(), wrapper.storage_offset()
+        return torch.Tensor._make_wrapper_subclass(
+            type(wrapper), *geometry, dtype=wrapper.dtype, device=device
+        )
+
+
 def with_lazy_bits(tensor: T, like: torch.Tensor) -> T:
     """Marks a new view as conjugated or negated where `like` is. Its values are then read so."""
     if like.is_conj():
@@ -40,7 +49,8 @@ def with_lazy_bits(tensor: T, like: torch.Tensor) -> T:
 
 def exchange(one: torch.Tensor, other: torch.Tensor) -> None:
     """Each object becomes the other tensor, but keeps its attributes. Hooks stay with `one`."""
-    hooks = one._backward_hooks, one._post_accumulate_grad_hooks
+    with as_plain_tensors():
+        hooks = one._backward_hooks, one._post_accumulate_grad_hooks
     torch._C._swap_tensor_impl(one, other)
     one.__class__, other.__class__ = other.__class__, one.__class__
     for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):

@@ -1,3 +1,3 @@
-"""Tells snugfit how the 4-bit kernels of bitsandbytes divide, and what they take. It has only hooks."""
+"""Tells snugfit how the kernels of bitsandbytes divide, and where its layers keep their weights."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""The 4-bit kernels: a product with a packed weight, and the unpacking that its backward pass does."""
+"""The kernels: products with a packed weight, and the packing and unpacking around them."""
 
 import math
 from collections.abc import Callable
@@ -63,6 +63,24 @@ def _product(call: OpCall, rates: Rates) -> Cost:
     return Cost(flops, temporary, seconds, doubtful)
 
 
+def _pack_rows(call: OpCall, rates: Rates) -> Cost:
+    """Off CUDA the rows are scaled in float32, and then rounded."""
+    source = call["A"]
+    temporary = (
+        source.nbytes if source.device.type == "cuda" else (3 * source.numel + source.shape[0] * 4) * _FLOAT
+    )
+    return Cost(temporary_bytes=temporary, doubtful_bytes=temporary)
+
+
+def _product_8bit(call: OpCall, rates: Rates) -> Cost:
+    """It sums in int32 and then scales. Without an integer kernel, both operands are widened first."""
+    source, weight = call["A"], call["B"]
+    results, is_cuda = math.prod(source.shape[:-1]) * weight.shape[0], source.device.type == "cuda"
+    widened = (source.numel + weight.numel) * _FLOAT * (not is_cuda or source.shape[-1] % 4 != 0)
+    temporary = widened + results * _FLOAT * (2 if is_cuda else 4)
+    return Cost(2 * results * source.shape[-1], temporary, doubtful_bytes=temporary - results * _FLOAT)
+
+
 def _is_contiguous(tensor: TensorMetadata) -> bool:
     return torch.empty_strided(tensor.shape, tensor.stride, device="meta").is_contiguous()
 
@@ -70,6 +88,8 @@ def _is_contiguous(tensor: TensorMetadata) -> bool:
 AXES: dict[str, Callable[[OpCall], list[Axis]]] = {"bitsandbytes::gemm_4bit": _rows}
 COSTS: dict[str, Callable[[OpCall, Rates], Cost]] = {
     "bitsandbytes::gemm_4bit": _product,
+    "bitsandbytes::int8_scaled_mm": _product_8bit,
+    "bitsandbytes::int8_vectorwise_quant": _pack_rows,
     "bitsandbytes::dequantize_4bit": _unpack_4bit,
     "bitsandbytes::dequantize_blockwise": _unpack_8bit,
 }

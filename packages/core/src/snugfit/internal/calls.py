@@ -10,6 +10,7 @@ from snugfit._python.interrupts import ACTIVITY, between, interrupt_behind, inte
 from snugfit._python.objects import Fetched, Sealed
 from snugfit._python.patches import MODULE_CALLS, ThreadPatch, patched_names
 from snugfit._python.switches import Switch
+from snugfit._quantised import quantised_layer
 from snugfit._torch_private import (
     DispatchMode,
     after_backward,

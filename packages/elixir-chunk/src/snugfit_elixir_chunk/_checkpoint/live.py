@@ -13,6 +13,7 @@ from snugfit_elixir_chunk._checkpoint import torch_private as private
 from snugfit_elixir_chunk._checkpoint.flat import FlatPart
 from snugfit_elixir_chunk._checkpoint.manifest import ManifestContents, ScaleEntry, WeightEntry
 from snugfit_elixir_chunk._checkpoint.objects import Objects
+from snugfit_elixir_chunk._offload.holdings import is_wrapper
 from snugfit_elixir_chunk._offload.model import OffloadRuntime
 from snugfit_elixir_chunk._offload.optimizer import OffloadedOptimizer
 from snugfit_elixir_chunk._runtime import shards
@@ -33,7 +34,10 @@ class Live:
         runtime.check_weights()
         optimizer._check_groups(optimizer.param_groups)
         self._runtime, self._engine, self._optimizer = runtime, runtime.engine, optimizer
-        self._weights = {name: runtime.engine.weights[name] for name in runtime.parameters}
+        weights = runtime.engine.weights
+        self._weights = {
+            name: weights[name] for name in (*runtime.parameters, *sorted(weights)) if name in weights
+        }
         for bundle in runtime.engine.bundles:
             bundle.lanes.finish(*bundle.fences)
         modules = dict(runtime.model.named_modules())
@@ -47,6 +51,11 @@ class Live:
             for path, module in modules.items()
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
             if private.is_persistent(module, name)
+        }
+        buffers |= {
+            name: each
+            for name, each in runtime.parameters.items()
+            if name not in weights and not is_wrapper(each)
         }
         self._shapes = {name: list(each.shape) for name, each in buffers.items()}
         self._sparse = {name: each for name, each in buffers.items() if each.layout is not torch.strided}

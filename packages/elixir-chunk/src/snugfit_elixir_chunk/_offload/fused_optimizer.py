@@ -10,6 +10,7 @@ from snugfit_elixir_chunk._offload.optimizer import OffloadedOptimizer
 from snugfit_elixir_chunk._runtime import shards
 from snugfit_elixir_chunk._runtime.rules import RULES, Rule
 from snugfit_elixir_chunk._runtime.stores import Bundle, Weight
+from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter
 
 
 class _Elsewhere(dict[Any, Any]):
@@ -24,7 +25,7 @@ class FusedOptimizer(OffloadedOptimizer):
 
     def adopt(self, states: Mapping[Any, Any]) -> None:
         self.state = _Elsewhere()  # type: ignore[assignment]
-        self._load_states({each._handle.weight: state for each, state in states.items()})
+        self._load_states({weight: states[each] for each, _, weight in self._weights() if each in states})
 
     def _update(self, bundles: Sequence[Bundle], clip: float) -> None:
         self._runtime.engine.fused_update(self._rule, self.param_groups, bundles, clip)
@@ -51,8 +52,7 @@ class FusedOptimizer(OffloadedOptimizer):
         groups = state_dict["param_groups"]
         if [len(group["params"]) for group in groups] != list(map(len, self._members)):
             raise ValueError("The state dict's parameter groups do not match the optimizer's.")
-        saved = [state_dict["state"].get(key, {}) for group in groups for key in group["params"]]
-        states = {weight: state for (_, _, weight), state in zip(self._weights(), saved, strict=True)}
+        states = {weight: state_dict["state"].get(key, {}) for weight, key in self._keys(groups).items()}
         self._check_states(states)
         self.load_groups(groups, {})
         self._load_states(states)
@@ -70,7 +70,8 @@ class FusedOptimizer(OffloadedOptimizer):
     def _check_groups(self, groups: list[dict[str, Any]]) -> None:
         super()._check_groups(groups)
         for group in groups:
-            kinds = {each._handle.weight.spec.kind.state for each in group["params"]} - {None}
+            offloaded: Any = (each for each in group["params"] if isinstance(each, OffloadedParameter))
+            kinds = {each._handle.weight.spec.kind.state for each in offloaded} - {None}
             if missing := [name for rows in kinds for name in self._rule.state(group) if name not in rows]:
                 raise SnugfitError(
                     f"The optimizer now needs {missing[0]}, which it did not when it was offloaded. Turn "

@@ -18,7 +18,6 @@ from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.room import LiveGraph
 from snugfit_elixir_chunk._runtime import scaling
 from snugfit_elixir_chunk._runtime.engine import Engine
-from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter, OffloadedTensor
 from snugfit_elixir_chunk._torch_private import node_number, parameters_of
 
 _UNLIMITED = 1 << 62
@@ -129,11 +128,3 @@ class OffloadRuntime(RoomRuntime):
 def _begin_backward(engine: Engine, gradients: object) -> None:
     """Seen here, at the outputs: a reentrant checkpoint's own backward pass ends before this one does."""
     engine.notice_pass()
-
-
-def give_plain_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """A `state_dict` hook. Tied weights share one copy, as libraries that save them expect."""
-    for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
-        entry = state.get(prefix + name)
-        if isinstance(entry, OffloadedTensor) and not isinstance(entry, OffloadedParameter):
-            state[prefix + name] = entry._handle.copy_for(state)

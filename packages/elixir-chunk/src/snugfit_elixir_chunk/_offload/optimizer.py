@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from snugfit import SnugfitError
 from snugfit_elixir_chunk._offload.model import OffloadRuntime
 from snugfit_elixir_chunk._runtime.stores import Bundle, Weight
+from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter
 from snugfit_elixir_chunk._torch_private import take_over
 
 
@@ -34,8 +35,9 @@ class OffloadedOptimizer(Optimizer):
         self._runtime.check_weights()
         self._check_groups(self.param_groups)
         self._runtime.engine.step(self._update)
-        trained = (each for group in self.param_groups for each in group["params"])
-        torch.autograd.graph.increment_version([each for each in trained if each._handle.weight.has_gradient])
+        torch.autograd.graph.increment_version(
+            [each for each, _, weight in self._weights() if weight.has_gradient]
+        )
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -51,11 +53,28 @@ class OffloadedOptimizer(Optimizer):
         self._runtime.engine.__reduce__()
 
     def _weights(self) -> Iterator[tuple[torch.Tensor, dict[str, Any], Weight]]:
-        return ((each, group, each._handle.weight) for group in self.param_groups for each in group["params"])
+        """A group may also list a frozen wrapper, or a bias that stays on the device."""
+        members = ((each, group) for group in self.param_groups for each in group["params"])
+        return (
+            (each, group, each._handle.weight)
+            for each, group in members
+            if isinstance(each, OffloadedParameter)
+        )
+
+    def _keys(self, groups: Sequence[Mapping[str, Any]]) -> dict[Weight, Any]:
+        """What the groups of a state dict call each weight."""
+        own = (id(each) for group in self.param_groups for each in group["params"])
+        keys = dict(zip(own, (key for group in groups for key in group["params"]), strict=True))
+        return {weight: keys[id(each)] for each, _, weight in self._weights()}
 
     def _check_groups(self, groups: list[dict[str, Any]]) -> None:
         if [list(map(id, group["params"])) for group in groups] != self._members:
             raise SnugfitError("The optimizer's parameters have changed since it was offloaded.")
+        for name, each in self._runtime.parameters.items():
+            if not isinstance(each, OffloadedParameter) and each.requires_grad:
+                raise SnugfitError(
+                    f"{name!r} was frozen when the model was offloaded, and cannot be trained."
+                )
 
     def adopt(self, states: Mapping[Any, Any]) -> None:
         """Takes in what the plain optimizer had in its `state`."""

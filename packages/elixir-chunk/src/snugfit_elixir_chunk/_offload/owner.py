@@ -20,6 +20,7 @@ from snugfit.internal.devices import CPU, concrete_device
 from snugfit.internal.memory import Memory
 from snugfit.internal.planning import DeviceOptions, FitOptions, Plan, unfitted, unwrapped
 from snugfit.plugin import Call
+from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
 from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.resident import ResidentRuntime, can_be_resident, move, stop_clipping
@@ -100,7 +101,7 @@ class DeviceOwner(Sealed):
         if self._setup is None or self._runtime is None:
             device = self._device or _device_of(example, self.model)
             ranks = Ranks(device)
-            limits = budgets.limits(self._asked, device, self.model.parameters(), ranks)
+            limits = budgets.limits(self._asked, device, Holdings(self.model, False).tensors, ranks)
             self._setup = Setup(self.model, self._options, self._asked, device, ranks, limits)
         return self._setup
 

@@ -11,6 +11,7 @@ from torch import nn
 from snugfit.internal.calls import with_leaves
 from snugfit.internal.planning import Trace
 from snugfit.plugin import Call
+from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.model import RoomRuntime
 from snugfit_elixir_chunk._offload.problem import Setup
@@ -99,6 +100,11 @@ def move(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torc
     """With the gradients and the optimizer's state. As in torch, a step count may stay on the CPU."""
     if any(each.device != device for each in (*model.parameters(), *model.buffers())):
         nn.Module.to(model, device)
+        held = Holdings(model, optimizer is not None)
+        for name, spots in held.spots.items():  # `to` does not see all that lies beside a weight's codes.
+            moved = held.parts[name].to(device) if name in held.parts else held.parameters[name].data
+            for spot in spots:
+                spot.set(moved)
         for group in optimizer.param_groups if optimizer else ():
             stays = () if group.get("fused") or group.get("capturable") else ("step",)
             for state in filter(None, map(optimizer.state.get, group["params"])):  # type: ignore[union-attr]

@@ -11,6 +11,7 @@ from snugfit.internal.memory import Memory, Task, Timeline, Use, plain_tensors, 
 from snugfit.internal.planning import Analysed, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
+from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.room import Room
 from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe
@@ -30,7 +31,8 @@ class ResidentDevice(Room):
         self._trained = [
             (each, size(each)) for each in model.parameters() if each.requires_grad and optimizer
         ]
-        self._state = {Use.WEIGHTS: sum(map(size, model.parameters())), Use.OPTIMIZER_STATE: 0}
+        weights = Holdings(model, optimizer is not None).tensors
+        self._state = {Use.WEIGHTS: sum(map(size, weights)), Use.OPTIMIZER_STATE: 0}
         self._step = {Use.GRADIENTS: sum(each for _, each in self._trained), Use.OPTIMIZER_TEMPORARIES: 0}
         if optimizer is not None:
             self._state[Use.OPTIMIZER_STATE], self._step[Use.OPTIMIZER_TEMPORARIES] = _optimizer_bytes(

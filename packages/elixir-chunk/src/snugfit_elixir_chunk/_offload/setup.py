@@ -13,9 +13,11 @@ from snugfit.plugin import Call
 from snugfit_elixir_chunk._layout import ChunkLayout, WeightSpec
 from snugfit_elixir_chunk._offload.card import OffloadedDevice
 from snugfit_elixir_chunk._offload.fused_optimizer import FusedOptimizer
+from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.inputs import Inputs
-from snugfit_elixir_chunk._offload.model import OffloadRuntime, give_plain_state
+from snugfit_elixir_chunk._offload.model import OffloadRuntime
 from snugfit_elixir_chunk._offload.optimizer import hand_over
+from snugfit_elixir_chunk._offload.plain_state import give_plain_state
 from snugfit_elixir_chunk._offload.problem import Setup, divided, problem_of
 from snugfit_elixir_chunk._offload.streamed_optimizer import StreamedOptimizer
 from snugfit_elixir_chunk._offload.takeover import Takeover, cast_buffers, collect_gradients
@@ -38,10 +40,11 @@ def offload(
     optimizer, dtype = asked.optimizer, asked.dtype
     if options.compile:
         raise SnugfitError("A model that was fitted with compile=True cannot be offloaded.")
-    specs, state_on_cpu = describe_weights(model, optimizer, dtype, device)
+    held = Holdings(model, optimizer is not None)
+    specs, state_on_cpu = describe_weights(model, held, optimizer, dtype, device)
     _check_that_ranks_agree(ranks, model, specs)
     gradients = {
-        name: each.grad for name, each in model.named_parameters() if each.grad is not None and optimizer
+        name: each.grad for name, each in held.weights.items() if each.grad is not None and optimizer
     }
     casts = {each.dtype: dtype for each in model.parameters() if dtype and each.is_floating_point()}
     with (
@@ -50,17 +53,20 @@ def offload(
         ExitStack() as undo,
     ):
         takeover, runtime = (
-            Takeover(model, device),
+            Takeover(model, held, device),
             OffloadRuntime(model, options, device, Inputs(casts, device)),
         )
         undo.callback(takeover.undo)
-        for owner in (each for each in model.modules() if list(each.parameters(recurse=False))):
+        for owner in (
+            each for each in model.modules() if each is model or list(each.parameters(recurse=False))
+        ):
             undo.callback(owner.register_state_dict_post_hook(give_plain_state).remove)
         takeover.replace_weights(specs)
         takeover.place_buffers()
         trace = None if example is None else suited_trace(runtime, example, dtype)
-        uses = ranks.collect(profile.weight_uses(trace, _aliases(model)) if trace else [])[0]
-        buffer_bytes = sum(hardware(device).rounded(each.numel() * each.itemsize) for each in model.buffers())
+        uses = ranks.collect(profile.weight_uses(trace, held.aliases) if trace else [])[0]
+        staying = (*model.buffers(), *held.kept.values())
+        buffer_bytes = sum(hardware(device).rounded(each.numel() * each.itemsize) for each in staying)
         other_bytes = buffer_bytes
         if example and trace:
             arguments = runtime.inputs.cast(example.function, example.args, example.kwargs)
@@ -71,6 +77,7 @@ def offload(
         if not is_wanted(division):
             return None
         undo.pop_all()
+        takeover.commit()
         runtime.engine = _build(
             takeover, division.choice.layout, uses, Lanes(device), ranks, asked.max_grad_norm
         )
@@ -111,11 +118,6 @@ def suited_trace(runtime: OffloadRuntime, example: Call, dtype: torch.dtype | No
     if isinstance(error := getattr(trace.capture, "error", None), TypeError):
         raise SnugfitError(f"The example call fails: {error}") from error
     return trace
-
-
-def _aliases(model: nn.Module) -> dict[str, str]:
-    names = {id(each): name for name, each in model.named_parameters()}
-    return {alias: names[id(each)] for alias, each in model.named_parameters(remove_duplicate=False)}
 
 
 def _build(

@@ -93,14 +93,14 @@ class StreamedOptimizer(OffloadedOptimizer):
 
     def own_states(self) -> dict[str, Any]:
         saved = self.state_dict()
-        keys = (key for group in saved["param_groups"] for key in group["params"])
-        pairs = zip(keys, self._weights(), strict=True)
+        keys = self._keys(saved["param_groups"])
         return {
-            weight.spec.name: saved["state"][key] for key, (_, _, weight) in pairs if key in saved["state"]
+            weight.spec.name: saved["state"][key] for weight, key in keys.items() if key in saved["state"]
         }
 
     def load_groups(self, groups: list[dict[str, Any]], own_states: Mapping[str, Any]) -> None:
-        names = ([each._handle.weight.spec.name for each in group["params"]] for group in self.param_groups)
+        known = {id(each): name for name, each in self._runtime.parameters.items()}
+        names = ([known[id(each)] for each in group["params"]] for group in self.param_groups)
         groups = [{**group, "params": own} for group, own in zip(groups, names, strict=True)]
         self.load_state_dict({"state": dict(own_states), "param_groups": groups})
 

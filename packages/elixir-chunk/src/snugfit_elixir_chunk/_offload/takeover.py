@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,13 @@ from snugfit.internal.calls import take_lazy_values
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._layout import WeightSpec
 from snugfit_elixir_chunk._offload.ahead import made_ahead
+from snugfit_elixir_chunk._offload.holdings import Holdings, Spot, in_memory_order
 from snugfit_elixir_chunk._runtime import shards
 from snugfit_elixir_chunk._runtime.engine import Engine
 from snugfit_elixir_chunk._runtime.handles import Handle
 from snugfit_elixir_chunk._runtime.ranks import Ranks
 from snugfit_elixir_chunk._runtime.stores import Bundle, Weight
-from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter
+from snugfit_elixir_chunk._runtime.tensors import OffloadedParameter, offloaded_class
 
 _SHARE_AHEAD, _MOST_AHEAD_BYTES = 16, 2 << 30
 
@@ -26,27 +28,55 @@ _SHARE_AHEAD, _MOST_AHEAD_BYTES = 16, 2 << 30
 class Takeover:
     """`undo` leaves the model as it was, until `fill` has begun."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: nn.Module, held: Holdings, device: torch.device) -> None:
+        self._model, self._held, self._device = model, held, device
         self._lazy = take_lazy_values(model)
         _refuse_meta_attributes(model)
-        self.parameters: dict[str, Any] = dict(model.named_parameters())
+        self.parameters: dict[str, Any] = {}
+        """What stands for each weight. That of a part is no parameter of the model."""
         self.weights: dict[str, Weight] = {}
         self.originals: dict[str, torch.Tensor] = {}
+        self._changes = ExitStack()
         self._buffers = [
             (module, name, each) for module in model.modules() for name, each in _buffers_of(module)
         ]
         self._buffer_names = {id(each): name for name, each in model.named_buffers()}
 
     def replace_weights(self, specs: list[WeightSpec]) -> None:
+        held, weights = self._held, self._held.weights
         for spec in specs:
-            parameter = self.parameters[spec.name]
-            weight = self.weights[spec.name] = Weight(spec, parameter.dtype)
+            name, given = spec.name, weights[spec.name]
+            weight = self.weights[name] = Weight(spec, held.casts.get(name, given.dtype))
             handle = Handle(weight, self._device, None)
-            other = OffloadedParameter.whole(handle).requires_grad_(spec.kind.has_gradient)
-            private.exchange(parameter, other)
-            parameter._handle = vars(other).pop("_handle")
-            handle.source, self.originals[spec.name] = self._lazy.get(spec.name, other.detach), other
+            if name in held.parts:  # Others may hold the same tensor, as they do a table of codes.
+                original, order = in_memory_order(given)
+                self.parameters[name] = OffloadedParameter.whole(handle)
+            else:
+                original = offloaded_class(type(given)).whole(handle).requires_grad_(spec.kind.has_gradient)
+                self.parameters[name], order = given, []
+                self._exchange(given, original)
+                vars(given)["_handle"] = vars(original).pop("_handle")
+                self._changes.callback(delattr, given, "_handle")
+            handle.source, self.originals[name] = self._lazy.get(name, original.detach), original
+            stand_in = self.parameters[name]
+            stand_in = stand_in if order == sorted(order) else stand_in.permute(order)
+            for spot in held.spots.get(name, ()):
+                self._set(spot, stand_in)
+        for wrapper in held.wrappers:
+            self._exchange(wrapper, private.shell_of(wrapper, self._device))
+        for name, parameter in held.kept.items():
+            value = self._lazy.get(name, parameter.detach)().to(self._device)
+            self._exchange(parameter, nn.Parameter(value, requires_grad=False))
+        for spot, value in held.settings:
+            self._set(spot, value)
+
+    def _exchange(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
+        private.exchange(tensor, other)
+        self._changes.callback(private.exchange, tensor, other)
+
+    def _set(self, spot: Spot, value: Any) -> None:
+        self._changes.callback(spot.set, spot.get())
+        spot.set(value)
 
     def place_buffers(self) -> None:
         placed: dict[int, torch.Tensor] = {}
@@ -57,11 +87,14 @@ class Takeover:
             private.buffers_of(module)[name] = placed[id(buffer)]
 
     def undo(self) -> None:
-        for name, original in self.originals.items():
-            private.exchange(self.parameters[name], original)
-            del self.parameters[name]._handle
+        self._changes.close()
         for module, name, buffer in self._buffers:
             private.buffers_of(module)[name] = buffer
+
+    def commit(self) -> None:
+        """Lets go of all that would keep a weight's own memory alive."""
+        self._changes = ExitStack()
+        self._held.parts.clear()
 
     def values(self, names: Sequence[str], ranks: Ranks) -> Iterator[torch.Tensor]:
         """Rank 0's, in that order. Beside a card, lazy ones are made ahead: the CPU's memory is not its."""
@@ -85,7 +118,7 @@ class Takeover:
     def connect(self, engine: Engine) -> None:
         for parameter in self.parameters.values():
             parameter._handle.engine = engine
-        for buffer in self._model.buffers() if engine.ranks.size > 1 else ():
+        for buffer in (*self._model.buffers(), *self._held.kept.values()) if engine.ranks.size > 1 else ():
             buffer.copy_(engine.ranks.from_first(buffer))
 
 

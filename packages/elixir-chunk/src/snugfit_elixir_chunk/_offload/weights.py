@@ -1,28 +1,31 @@
 """Describes a model's weights for planning, and refuses those that cannot be offloaded."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from itertools import combinations
 
 import torch
 from torch import nn
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import storage_id
+from snugfit.internal.calls import dispatches_itself, storage_id
 from snugfit.internal.memory import step_memory
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._layout import Kind, WeightSpec
+from snugfit_elixir_chunk._offload.holdings import Holdings, in_memory_order, is_wrapper
 from snugfit_elixir_chunk._runtime.own_steps import check_separable
 from snugfit_elixir_chunk._runtime.rules import rule_for
 from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor
 
 
 def describe_weights(
-    model: nn.Module, optimizer: torch.optim.Optimizer | None, dtype: torch.dtype | None, device: torch.device
+    model: nn.Module,
+    held: Holdings,
+    optimizer: torch.optim.Optimizer | None,
+    dtype: torch.dtype | None,
+    device: torch.device,
 ) -> tuple[list[WeightSpec], set[str]]:
     """With the names of the optimizer's own state that stays on the CPU. Refuses what cannot be offloaded."""
-    parameters = dict(model.named_parameters())
-    _check(model, parameters)
+    _check(model, held, optimizer is not None)
     groups = {
         id(each): at
         for at, group in enumerate(optimizer.param_groups if optimizer else ())
@@ -43,20 +46,19 @@ def describe_weights(
     )
     kept = {id(each) for norm in norms for each in norm.parameters()}
     specs = []
-    for name, parameter in parameters.items():
-        is_cast = dtype is not None and parameter.is_floating_point() and parameter.dtype.itemsize > 1
-        own = (
-            dtype
-            if dtype and is_cast and (id(parameter) not in kept or dtype.itemsize >= 4)
-            else parameter.dtype
-        )
-        has_gradient = optimizer is not None and parameter.requires_grad
+    for name, parameter in held.weights.items():
+        is_packed, own = name in held.packed or name in held.parts, parameter.dtype
+        is_cast = parameter.is_floating_point() and own.itemsize > 1 and not is_packed
+        if dtype and is_cast and (id(parameter) not in kept or dtype.itemsize >= 4):
+            own = dtype
+        own = held.casts.get(name, own)
+        has_gradient = optimizer is not None and parameter.requires_grad and not is_packed
         group = groups.get(id(parameter)) if has_gradient else None
         state = None if group is None else ("master",) * (own.itemsize < 4) + rows
         specs.append(
             WeightSpec(
                 name,
-                tuple(parameter.shape),
+                tuple(in_memory_order(parameter)[0].shape if name in held.parts else parameter.shape),
                 Kind(own, has_gradient, state),
                 group,
                 own_steps.get(id(parameter)),
@@ -74,8 +76,8 @@ def check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         )
 
 
-def _check(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
-    if not parameters:
+def _check(model: nn.Module, held: Holdings, trains: bool) -> None:
+    if not held.parameters:
         raise SnugfitError("The model has no parameters to offload.")
     if any(
         isinstance(each, nn.parallel.DistributedDataParallel | nn.DataParallel) for each in model.modules()
@@ -83,24 +85,35 @@ def _check(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
         raise SnugfitError(
             "snugfit.offload is data parallel itself. Give it the model without DataParallel around it."
         )
-    for name, each in parameters.items():
+    for name, reason in held.refusals.items():
+        raise SnugfitError(f"{name!r} cannot be offloaded. {reason}")
+    for name, each in held.weights.items():
         if isinstance(each, OffloadedTensor):
             raise SnugfitError(f"{name!r} is offloaded already.")
         if nn.parameter.is_lazy(each):
             raise SnugfitError(f"{name!r} has no shape yet. Call the model once before it is offloaded.")
-        if (
-            type(each) is not nn.Parameter
-            or each.layout is not torch.strided
-            or each.is_complex()
-            or each.is_quantized
-        ):
+        is_known = type(each) is nn.Parameter or (
+            (name in held.packed or name in held.parts) and not dispatches_itself(type(each))
+        )
+        if not is_known or each.layout is not torch.strided or each.is_complex() or each.is_quantized:
+            advice = " A library's own kind of weight needs a plugin, such as snugfit-bitsandbytes."
             raise SnugfitError(
                 f"{name!r} cannot be offloaded: it is a {type(each).__name__} of {each.dtype}, {each.layout}."
+                + advice * (not is_known)
             )
-    _check_sharing(model, parameters)
+        if each.is_meta and (name in held.packed or name in held.parts):
+            raise SnugfitError(f"{name!r} is quantised and on the meta device. Load the model on the CPU.")
+    for name in sorted(held.packed) if trains else ():
+        if (each := held.parameters[name]).requires_grad:
+            raise SnugfitError(
+                f"{name!r} cannot be offloaded: it is a {type(each).__name__} that is trained. Freeze it."
+            )
+    check_sharing(model)
 
 
-def _check_sharing(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> None:
+def check_sharing(model: nn.Module) -> None:
+    """Weights that are made or stored one by one would no longer see each other's writes."""
+    parameters = {name: each for name, each in model.named_parameters() if not is_wrapper(each)}
     spans = defaultdict(list)
     # The hooks of `spectral_norm` and `prune` make `weight` anew from `weight_orig` in each call.
     attributes = {

@@ -84,14 +84,16 @@ class OffloadedTensor(Fetched):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        if value is self:
+            return
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise SnugfitError(f"{self._handle.name!r} is offloaded, and keeps its shape, dtype and device.")
-        if isinstance(value, OffloadedTensor) and _is_whole(value) and _is_whole(self):
+        if isinstance(value, OffloadedTensor) and is_whole(value) and is_whole(self):
             ours, theirs = self._handle, value._handle
             if (theirs.weight, theirs.epoch, theirs.source) == (ours.weight, ours.epoch, ours.source):
                 return
         precise = _real(value)
-        if type(self) is OffloadedParameter:
+        if isinstance(self, OffloadedParameter):
             self._handle.part_from_views()
         self.data.copy_(precise.detach())
 
@@ -144,7 +146,17 @@ class OffloadedParameter(OffloadedTensor, torch.nn.Parameter):
         ).__reduce_ex__(protocol)
 
 
-def _is_whole(tensor: OffloadedTensor) -> bool:
+@functools.cache
+def offloaded_class(cls: type) -> type[OffloadedParameter]:
+    """A library's own parameter keeps its attributes and its class's name, by which others know it."""
+    if cls is torch.nn.Parameter:
+        return OffloadedParameter
+    # The library's would move the weight's scales, or quantise it again.
+    conversions = {name: getattr(torch.Tensor, name) for name in ("to", "cpu", "cuda")}
+    return type(cls.__name__, (OffloadedParameter, cls), {"__module__": __name__, **conversions})
+
+
+def is_whole(tensor: OffloadedTensor) -> bool:
     spec = tensor._handle.weight.spec
     is_plain = tensor.is_contiguous() and not tensor.is_neg()
     return is_plain and (tensor.shape, tensor.dtype) == (spec.shape, spec.kind.dtype)
@@ -154,7 +166,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, OffloadedTensor):
         return tensor
     source = tensor._handle.source
-    return source() if source is not None and _is_whole(tensor) else tensor._plain()
+    return source() if source is not None and is_whole(tensor) else tensor._plain()
 
 
 def _geometry(tensor: OffloadedTensor) -> torch.Tensor:
@@ -188,7 +200,7 @@ def _start_of(held: torch.Tensor, dtype: torch.dtype) -> int:
 
 
 def _inside(held: torch.Tensor, tensor: OffloadedTensor) -> torch.Tensor:
-    if type(tensor) is OffloadedParameter:
+    if isinstance(tensor, OffloadedParameter):
         return held
     offset = _start_of(held, tensor.dtype) + tensor.storage_offset()
     if tensor.dtype == held.dtype:
@@ -244,9 +256,9 @@ def _write(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise SnugfitError(f"{handle.name!r} is offloaded, so {op} cannot change its shape or storage.")
     is_pointwise = len(written) == 1 and (torch.Tag.pointwise in op.tags or "_foreach_" in op.__name__)
     has_master = handle.weight.spec.kind.has_master and not handle.is_gradient and handle.source is None
-    if _is_whole(target) and op is aten.copy_.default:
+    if is_whole(target) and op is aten.copy_.default:
         handle.assign(_real(args[1]))
-    elif _is_whole(target) and op is aten.zero_.default and handle.is_gradient:
+    elif is_whole(target) and op is aten.zero_.default and handle.is_gradient:
         handle.check()
         handle.clear(set_to_none=False)
     elif is_pointwise and has_master and target.dtype == handle.dtype:

@@ -1,0 +1,33 @@
+"""Gives `state_dict()` the tensors that the plain model would, on the CPU."""
+
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugfit.internal.devices import CPU
+from snugfit_elixir_chunk import _torch_private as private
+from snugfit_elixir_chunk._offload.holdings import inner_names, is_wrapper
+from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor, is_whole
+
+
+def give_plain_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A `state_dict` hook. Tied weights share one copy, as libraries that save them expect."""
+    own = list(takewhile(lambda key: key.startswith(prefix), reversed(state)))
+    for key in reversed(own):
+        if isinstance(state[key], torch.Tensor) and not isinstance(state[key], nn.Parameter):
+            state[key] = _plain(state[key], state)
+
+
+def _plain(entry: torch.Tensor, state: dict[str, Any]) -> torch.Tensor:
+    if isinstance(entry, OffloadedTensor):
+        return entry._handle.copy_for(state) if is_whole(entry) else entry.to(CPU, copy=True)
+    if not is_wrapper(entry):
+        return entry
+    inner = {name: _plain(getattr(entry, name), state) for name in inner_names(entry)}
+    if all(each is getattr(entry, name) for name, each in inner.items()):
+        return entry
+    copy = private.shell_of(entry, CPU)
+    vars(copy).update(vars(entry) | inner)
+    return copy
