@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import get_gradient_edge
 
-from snugfit.internal.calls import ThreadPatch, storage_id
+from snugfit.internal.calls import Fetched, ThreadPatch, storage_id
 from snugfit.internal.graphs import ABSENCES
 from snugfit.internal.layouts import has_strides
 from snugfit.internal.operators import instances, substitute
@@ -94,7 +94,8 @@ def by_autograd(function: Callable[..., Any]) -> Recording:
         saved.clear()
         for box in boxes:
             box.let_go(known)
-        for leaf in leaves:
+        # An offloaded weight has no memory to let go of, and would take the stand-in's values.
+        for leaf in (each for each in leaves if not isinstance(each, Fetched)):
             leaf.data = _stand_in(TensorMetadata.of(leaf))
 
         def restoring(cotangents: Sequence[Tensor | None], held: Sequence[Tensor]) -> Sequence[Tensor | None]:
