@@ -192,7 +192,6 @@ def sharing(kind):
         (SnugfitError, "share memory", lambda: offloaded(sharing(torch.detach))),
         (SnugfitError, "no parameters", lambda: offloaded(nn.ReLU(), None)),
         (SnugfitError, "no shape yet", lambda: offloaded(nn.LazyLinear(3))),
-        (SnugfitError, "compile", lambda: offloaded(snugfit.fit(net(), compile=True))),
     ],
 )
 def test_bad_input_is_named(error, message, action):

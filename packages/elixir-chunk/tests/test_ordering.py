@@ -23,6 +23,7 @@ from snugfit_elixir_chunk._planning.choice import OffloadProblem
 from snugfit_elixir_chunk._planning.search import Table
 from snugfit_elixir_chunk._runtime.cache import Cache
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
+from spoiled_blocks import dispatches
 
 CPU = torch.device("cpu")
 STATES = [(Place.HOST, False), (Place.HOST, True), (Place.DEVICE, False)]
@@ -65,10 +66,11 @@ def forced(places, blocks):
 
 
 class Run:
-    def __init__(self, *features, layers, **options):
+    def __init__(self, *features, layers, plan_within=None, **options):
         self.plain = net(*features, layers=layers)
         model = copy.deepcopy(self.plain)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        model = snugfit.fit(model, plan_within, fuse=True) if plan_within else model
         self.model, self.optimizer = snugfit.offload(
             model, optimizer, (tokens(),), device_budget="64MiB", host_budget="64MiB", **options
         )
@@ -148,6 +150,23 @@ def test_steps_give_plain_results_and_never_wait_for_the_card():
         optimizer.zero_grad()
     assert not card.findings, "\n".join(card.findings)
     torch.testing.assert_close(weights, run.plain.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_nothing_races_when_a_plan_fetches_the_weights_and_a_dropped_wait_is_noticed():
+    with running(ON_HOST, "tied", blocks=3, layers=1, plan_within="min") as (run, card):
+        assert "fetch_for_loop" in run.model.plan(tokens()).code
+        run.step()
+        with torch.inference_mode():
+            run.model(tokens())
+        with dispatches() as counts:
+            run.step(batches=2)
+        assert run.engine.cache.evictions and not counts
+        assert not card.findings, "\n".join(card.findings)
+        for name in ("a fetch ignores the model", "the model ignores a fetch"):
+            card.drain()
+            with MUTATIONS[name]:
+                run.step()
+            assert any(each.startswith("race") for each in card.findings), name
 
 
 def test_the_caller_may_change_streams():

@@ -30,5 +30,7 @@ class PlanInfo(NodeInfo):
     """For a random operator and its copies: where the RNG state of its first run is kept."""
     is_buffer: bool = False
     """The loop that is being built writes into it."""
+    is_compiled: bool = False
+    """It calls a run of operators that went to Inductor."""
     is_named: bool = False
     """An index that gets a variable in the generated code."""

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 
@@ -20,7 +20,7 @@ from snugfit_autochunk._compile.grouping import can_compile, groups_of, is_produ
 from snugfit_autochunk._compile.piece import Piece, has_compiler, report_failure
 from snugfit_autochunk._emit.builder import Builder, Resolve
 from snugfit_autochunk._emit.loop import Loop, loops_in
-from snugfit_autochunk._graphs import label
+from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.program import Operation, Program
 
 _ALIGNMENT = 16
@@ -123,6 +123,10 @@ class _Compiler:
 
         own, varying = trips(), () if self._samples else _varying(loop)
         examples = [*own, *_at_each(self._samples[1:], trips)]
+        for node, source in zip(loop.body.find_nodes(op="placeholder")[1:], step.node.args, strict=True):
+            NodeInfo(node).is_fetched = NodeInfo(
+                self._trips[0].nodes[cast(fx.Node, source)].storage
+            ).is_fetched
         inner = _Compiler(loop.body, examples, len(own), limit, varying, self._samples)
         loop.body = inner.run()
         self.complete &= inner.complete
@@ -205,7 +209,8 @@ class _Compiler:
             call = calls[at] = builder.add(
                 group[-1].node, prepared.piece, inputs, {}, prepared.piece.__name__
             )
-            info = NodeInfo(call)
+            info = PlanInfo(call)
+            info.is_compiled = True
             info.outcome, info.writes, info.kind = prepared.outcome, prepared.writes, prepared.piece.kind
             for index, node in enumerate(prepared.outputs):
                 builder.latest[node] = builder.add(node, operator.getitem, (call, index), {}, node.name)

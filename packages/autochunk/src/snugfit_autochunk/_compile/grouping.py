@@ -35,6 +35,33 @@ def entry_of(program: Program, operand: Operand) -> fx.Node:
 
 def groups_of(program: Program, varying: Collection[fx.Node]) -> Iterator[list[Operation]]:
     """Runs of operations, in order. One that cannot be compiled, as with a `varying` integer, is alone."""
+    for group in _runs(program, varying):
+        yield from _cut_between_weights(group)
+
+
+def _cut_between_weights(group: list[Operation]) -> Iterator[list[Operation]]:
+    """Only one operator's offloaded weights are sure to fit on the device together.
+
+    Nothing fuses with a product, so the cut is beside one where it can be.
+    """
+    start, last, held = 0, 0, set[fx.Node]()
+    for at, step in enumerate(group):
+        if not (read := _offloaded(step)):
+            continue
+        if not (read <= held or held <= read):
+            cut = max((n + 1 for n in range(last, at) if is_product(group[n])), default=at)
+            cut = at if is_product(step) else cut
+            yield group[start:cut]
+            start, held = cut, set()
+        last, held = at, held | read
+    yield group[start:]
+
+
+def _offloaded(step: Operation) -> set[fx.Node]:
+    return {each.storage for each in step.operands if NodeInfo(each.storage).is_fetched}
+
+
+def _runs(program: Program, varying: Collection[fx.Node]) -> Iterator[list[Operation]]:
     schedule = Schedule(program, program.operations)
     large = max(schedule.peaks, default=0) / _NEGLIGIBLE
     group: list[Operation] = []
@@ -105,6 +132,9 @@ def can_compile(program: Program, step: Operation, varying: Collection[fx.Node])
     if any(storage.op == "placeholder" for storage in step.facts.writes) or (
         step.is_barrier and not step.facts.writes
     ):
+        return False
+    # A piece has a weight only while it runs, so it gives no view of one, and reads none that is written.
+    if (weights := _offloaded(step)) and (call.op.is_view or weights & program.written):
         return False
     if call.op is aten.empty_strided.default or any(
         each.levels[-1] is not each.storage for each in step.operands

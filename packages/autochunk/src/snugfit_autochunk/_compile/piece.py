@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
+from snugfit.internal.calls import Fetched
 from snugfit.internal.devices import Settings
 from snugfit.internal.operators import substitute
 from snugfit.internal.text import SnugfitWarning
@@ -79,9 +80,10 @@ class Piece:
     def __call__(self, *inputs: Any) -> Any:
         run = self._bound(tuple([each if type(each) is int else _layout(each) for each in inputs]), inputs)
         pairs = zip(inputs, self._aligned, strict=True)
-        # Inductor would copy a tensor that is not aligned as it expects.
+        # Inductor would copy a tensor that is not aligned as it expects, and needs an address for each.
         if run is None or any(
-            a and type(t) is not int and t.is_cuda and t.data_ptr() % _ALIGNMENT for t, a in pairs
+            isinstance(t, Fetched) or (a and type(t) is not int and t.is_cuda and t.data_ptr() % _ALIGNMENT)
+            for t, a in pairs
         ):
             return self._plain.forward(*inputs)
         return run()

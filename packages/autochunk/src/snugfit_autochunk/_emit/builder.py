@@ -43,7 +43,11 @@ class Writer:
         if source not in self._inputs:
             node = self.placeholder(source.name, NodeInfo(source).tensor_meta if value is None else value)
             info, given = NodeInfo(node), NodeInfo(source)
-            info.state, info.requires_grad = given.state, given.requires_grad
+            info.state, info.requires_grad, info.is_fetched = (
+                given.state,
+                given.requires_grad,
+                given.is_fetched,
+            )
             self._inputs[source] = node
         return self._inputs[source]
 

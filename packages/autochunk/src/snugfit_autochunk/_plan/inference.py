@@ -11,6 +11,7 @@ from snugfit.internal.memory import Memory
 from snugfit.internal.sizes import followed, only_numbers
 from snugfit.internal.text import progress
 from snugfit.plugin import FittedGraph
+from snugfit_autochunk._emit.fetches import insert_fetches
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.compiling import compiled
 from snugfit_autochunk._plan.fragmentation import insert_releases
@@ -18,6 +19,7 @@ from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import SizedGraph, SizedPlan, searched
 from snugfit_autochunk._plan.stored import remembered
 from snugfit_autochunk._rewrite import prepared, with_kernels
+from snugfit_autochunk._run.fetches import releasing
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
@@ -47,9 +49,12 @@ def fit_inference(
     figures = timeline.peak_bytes(), timeline.seconds, list(building.summaries(built.facts, timeline))
     with only_numbers():
         insert_releases(built.graph, built.facts, budget)
+    fetches = insert_fetches(built.graph, built.facts)
     module = building.module_of(built.graph)
+    if fetches:
+        vars(module)["forward"] = releasing(module.forward)
     fitted = FittedGraph(module, *figures, built.decisions, timeline=timeline.steps(), unknown=facts.unknown)
-    fitted = replace(fitted, host_bytes=timeline.peak_bytes(memory=Memory.HOST))
+    fitted = replace(fitted, host_bytes=timeline.peak_bytes(memory=Memory.HOST), fetches=fetches)
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
 
 

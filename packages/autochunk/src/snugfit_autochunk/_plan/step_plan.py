@@ -10,6 +10,7 @@ from snugfit import BudgetError
 from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
 from snugfit.internal.sizes import only_numbers
 from snugfit.plugin import GraphFacts
+from snugfit_autochunk._emit.fetches import insert_fetches
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
@@ -17,6 +18,7 @@ from snugfit_autochunk._plan.sized import searched
 from snugfit_autochunk._plan.stored import remembered
 from snugfit_autochunk._recompute.orders import Orders
 from snugfit_autochunk._run.absences import absent_gradients
+from snugfit_autochunk._run.fetches import releasing_step
 from snugfit_autochunk._run.rng import devices_of, replay_rng
 from snugfit_autochunk._run.step import StepPlan, backward_pass, inputs_read_later, storages_read_later
 from snugfit_autochunk._search.program import Transfer
@@ -107,6 +109,9 @@ def finished(built: building.Built, early: bool, budget: int | None) -> StepPlan
     }
     with only_numbers():
         insert_releases(graph, facts, budget)
+    known["fetches"] = insert_fetches(graph, facts)
     replay_rng(graph, devices_of(program.graph))
     module = building.module_of(graph)
-    return StepPlan(module.forward, module.code, **known)
+    return StepPlan(
+        releasing_step(module.forward) if known["fetches"] else module.forward, module.code, **known
+    )

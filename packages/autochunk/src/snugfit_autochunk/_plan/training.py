@@ -72,7 +72,7 @@ def fit_step(
     fitted = FittedGraph(
         module, *figures, plan.timeline.steps(), plan.timeline.forward_seconds, plans.unknown
     )
-    fitted = replace(fitted, host_bytes=plan.timeline.peak_bytes(memory=Memory.HOST))
+    fitted = replace(fitted, host_bytes=plan.timeline.peak_bytes(memory=Memory.HOST), fetches=plan.fetches)
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Any, Protocol
@@ -34,6 +34,8 @@ class StepPlan:
     absent: Callable[[frozenset[Absence]], set[int]]
     inputs_read_later: Sequence[int]
     results_read_later: Sequence[int]
+    fetches: Collection[frozenset[int]]
+    """The offloaded inputs that it needs on the device together."""
     values: Values | None = None
     """Those of its symbols, in the call that it is given to."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -72,3 +72,5 @@ class FittedGraph:
     """Set by snugfit's own planner, where the plan serves other sizes too."""
     host_bytes: int = 0
     """The most that it keeps on the host at once."""
+    fetches: Collection[frozenset[int]] = ()
+    """The positions of the offloaded inputs that it needs on the device together."""

@@ -97,6 +97,8 @@ class NodeInfo:
     state: str | None = None
     """For a tensor of the model's own: its path."""
     is_parameter: bool = False
+    is_fetched: bool = False
+    """It is an offloaded weight, or a view of one."""
     is_leaf: bool = False
     has_gradient: bool = False
     is_made_a_leaf: bool = False

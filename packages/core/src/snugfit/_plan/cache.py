@@ -83,7 +83,7 @@ def contents_of(graph: fx.Graph, args_of: Callable[[fx.Node], Any] = attrgetter(
         info = NodeInfo(node)
         if node.op == "placeholder":
             gradient = differentiable and (info.requires_grad, info.is_leaf, info.has_gradient)
-            return info.tensor_meta, info.lazy_bits, gradient
+            return info.tensor_meta, info.lazy_bits, info.is_fetched, gradient
         arguments = substitute((args_of(node), node.kwargs), fx.Node, position.__getitem__)
         return _callee_of(node), freeze(arguments), differentiable and info.grad_enabled
 

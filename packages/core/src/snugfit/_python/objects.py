@@ -9,7 +9,7 @@ import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -34,11 +34,37 @@ class Sealed:
     """Snugfit's own bookkeeping, which is no part of a model's state."""
 
 
+class Lease(Protocol):
+    """One thread's hold on some weights. Until it lets go, that thread may use no other `Fetched` tensor."""
+
+    def has_room(self) -> bool:
+        """Whether they can all be on the device at once. If not, `fetch` copies some."""
+
+    def fetch(self) -> list[torch.Tensor]:
+        """Plain tensors, for reading on the caller's stream. No view of them may outlive the hold."""
+
+    def let_go(self) -> None:
+        """It bears running twice, or after half a `fetch`."""
+
+
 class Fetched(torch.Tensor):
-    """A weight that is kept elsewhere, and fetched by each operator that reads it.
+    """A weight that is kept elsewhere. A plan leases it, and any other operator fetches it for itself.
 
     A graph takes it like any other tensor. Its gradient is added to one that exists already.
     """
+
+    @staticmethod
+    def _lease(tensors: Sequence[torch.Tensor]) -> Lease:
+        """Those that are plain already are given back as they are."""
+        raise NotImplementedError
+
+
+def lease_of(tensors: Sequence[torch.Tensor]) -> Lease | None:
+    """None if all of them are plain."""
+    for each in tensors:
+        if isinstance(each, Fetched):
+            return each._lease(tensors)
+    return None
 
 
 _SEALED = (

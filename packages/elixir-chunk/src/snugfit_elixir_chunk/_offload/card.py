@@ -1,12 +1,14 @@
 """Holds each call within what the model state leaves of the device, and moves state out and back."""
 
 from collections import deque
+from collections.abc import Mapping
 
 from snugfit import BudgetError
 from snugfit.internal.memory import Memory, Use
 from snugfit.internal.planning import Analysed, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
+from snugfit_elixir_chunk._offload.copies import Copies
 from snugfit_elixir_chunk._offload.room import Room
 from snugfit_elixir_chunk._planning.choice import Division, OffloadProblem
 from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe, notes_on
@@ -29,8 +31,10 @@ class OffloadedDevice(Room):
         division: Division,
         trace: Trace | None,
         buffer_bytes: int,
+        aliases: Mapping[str, str],
     ) -> None:
         super().__init__(buffer_bytes)
+        self._copies = Copies(engine, aliases, division.choice.table.chunks_together)
         self._engine, self._device, self._host = engine, problem.device, problem.host
         self._choice, self._example, self._step_bytes = (
             division.choice,
@@ -87,9 +91,14 @@ class OffloadedDevice(Room):
 
     def commit(self, source: Analysed, ledger: Ledger, fitted: FittedGraph | None) -> None:
         peak = self._note_run(source, ledger, fitted)
+        counted = self._copies.most_bytes(source)
+        self._beside_bytes += self._copies.most_bytes(source, fitted) - counted
         self._free(self._beside_bytes + peak)  # Under "min", no limit has held it.
         self._most_bytes = max(self._most_bytes, self._beside_bytes + peak)
         self._host_bytes = max(self._host_bytes, fitted.host_bytes if fitted else 0)
+
+    def _beside(self, source: Analysed, ledger: Ledger, need: int | None = None) -> int:
+        return super()._beside(source, ledger, need) + self._copies.most_bytes(source)
 
     def _wish(self, size: int) -> None:
         self._wishes[-1] = max(self._wishes[-1], size)

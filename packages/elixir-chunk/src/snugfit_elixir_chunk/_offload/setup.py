@@ -38,8 +38,6 @@ def offload(
     """If it raises, or the layout is not wanted, the model and the optimizer are as they were."""
     model, options, asked, device, ranks, _ = setup
     optimizer, dtype = asked.optimizer, asked.dtype
-    if options.compile:
-        raise SnugfitError("A model that was fitted with compile=True cannot be offloaded.")
     held = Holdings(model, optimizer is not None)
     specs, state_on_cpu = describe_weights(model, held, optimizer, dtype, device)
     _check_that_ranks_agree(ranks, model, specs)
@@ -82,7 +80,7 @@ def offload(
             takeover, division.choice.layout, uses, Lanes(device), ranks, asked.max_grad_norm
         )
         runtime.room = runtime.chooser.shared_device = OffloadedDevice(
-            runtime.engine, problem, division, trace, buffer_bytes
+            runtime.engine, problem, division, trace, buffer_bytes, held.aliases
         )
         runtime.nodes, runtime.state_on_cpu = collect_gradients(takeover.parameters), state_on_cpu
     if optimizer is not None:

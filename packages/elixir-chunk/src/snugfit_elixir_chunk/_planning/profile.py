@@ -6,10 +6,10 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.planning import Trace
+from snugfit.internal.planning import Analysed, Trace
 
 
-def weight_uses(trace: Trace, names: Mapping[str, str]) -> list[list[str]]:
+def weight_uses(trace: Analysed, names: Mapping[str, str]) -> list[list[str]]:
     """For each operator that reads weights, in order, their names. `names` maps aliases to those."""
     facts, uses = trace.facts.nodes, []
     for node in trace.graph.nodes:

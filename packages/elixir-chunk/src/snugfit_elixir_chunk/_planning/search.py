@@ -117,7 +117,9 @@ class Table:
             (len({owner[name] for name in use if name in owner}) for use in setting.uses), default=1
         )
         is_cached = (self._values != Place.WHOLE) | (self._gradients != Place.WHOLE)
-        least = max(together, 1) + (world > 1)
+        self.chunks_together = max(together, 1)
+        """Every layout's cache has room for so many."""
+        least = self.chunks_together + (world > 1)
         self._blocks = np.array([[least], [least + _BLOCKS_TO_OVERLAP]]) * is_cached.any(-1)
         self._count_bytes()
         self._count_seconds(is_cached)

@@ -1,10 +1,11 @@
 """The blocks that chunks take turns in. The chunk whose next use is furthest away makes way."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
+from snugfit import SnugfitError
 from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec, MemoryPool
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
 from snugfit_elixir_chunk._runtime.ranks import Collective, RankRequest, Ranks, Stage
@@ -21,6 +22,8 @@ class Cache:
         self._pool = MemoryPool(lanes.device)
         self._fences: dict[Block, Fence] = defaultdict(Fence)
         self._replicas: dict[StoredChunk, Block] = {}
+        self.holds: dict[Hashable, list[StoredChunk]] = {}
+        """The chunks that each reader has in use."""
         self.capacity = 0
         self.spare: Block | None = None
         """For collectives that only other ranks need."""
@@ -95,6 +98,10 @@ class Cache:
     def discard(self, chunk: StoredChunk) -> None:
         """Ends its replica, as when the shard is about to change."""
         if chunk.is_replica:
+            if self._is_held(chunk):
+                raise SnugfitError(
+                    "An offloaded weight or gradient cannot change while an operator reads it."
+                )
             block = chunk.release_chunk()
             if self._replicas.pop(chunk, None):
                 self.give_back(block)
@@ -108,10 +115,15 @@ class Cache:
         if block is None and chunk.is_replica:  # An operator may hold it.
             self._lanes.join(chunk.fence)
 
+    def _is_held(self, chunk: StoredChunk) -> bool:
+        return any(chunk in each for each in self.holds.values())
+
     def _vacate(self, later_than: int) -> Block | None:
         """A free block, or that of a chunk that is not needed until after that position."""
         if len(self._pool.public_used_blocks) - (self.spare is not None) == self.capacity:
-            idle = [(self.schedule.needed_at(c.number), c.number) for c in self._replicas if c.scatter_check]
+            idle = [
+                (self.schedule.needed_at(c.number), c.number) for c in self._replicas if not self._is_held(c)
+            ]
             if not idle or max(idle)[0] <= later_than:
                 return None
             self.discard(self.chunk(max(idle)[1]))
@@ -122,11 +134,19 @@ class Cache:
         if block is None and self._ranks.size == 1:
             chunk.access_chunk()  # Its shard is all of it, so nothing moves.
             return
-        self._ask(chunk, is_needed=True)
-        with self._lanes.on(Lane.FETCH, chunk.fence, self.fence_of(chunk, block)):
-            chunk.access_chunk(block)
-        if block is not None:
-            self._replicas[chunk] = block
+        try:
+            if block is not None:
+                self._replicas[chunk] = block
+            self._ask(chunk, is_needed=True)
+            # The replica may outlast a call in inference mode.
+            with torch.inference_mode(False), self._lanes.on(Lane.FETCH, chunk.fence, self.fence_of(chunk, block)):
+                chunk.access_chunk(block)
+        except BaseException:  # Ctrl-C is likely to land in the wait for an update.
+            if chunk.is_replica:
+                chunk.release_chunk()
+            if self._replicas.pop(chunk, None) and block:
+                self.give_back(block)
+            raise
 
     def _ask(self, chunk: StoredChunk, is_needed: bool) -> bool:
         where = (Stage.FORWARD, 0) if self.stage is None else (self.stage, self.schedule.position)

@@ -11,7 +11,6 @@ import torch
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed, after_backward
 from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec
-from snugfit_elixir_chunk._chunks.states import TensorState
 from snugfit_elixir_chunk._layout import ChunkLayout, Places
 from snugfit_elixir_chunk._runtime.cache import Cache
 from snugfit_elixir_chunk._runtime.gradients import Gradients
@@ -145,8 +144,8 @@ class Engine(Sealed):
                 self.lanes.share(block.payload)
             self.cache.lend(chunk, block)
 
-    def hold(self, weight: Weight, of_gradient: bool) -> torch.Tensor | None:
-        """The weight or its gradient on the device, until `let_go`. None if every block is held."""
+    def hold(self, holder: Hashable, weight: Weight, of_gradient: bool) -> torch.Tensor | None:
+        """The weight or its gradient on the device, until `holder` lets go. None if every block is held."""
         self.notice_pass()
         chunk = weight.bundle.chunks[of_gradient]
         if of_gradient:
@@ -155,17 +154,13 @@ class Engine(Sealed):
             self._has_moved_on |= self.cache.schedule.note(chunk.number)
         if not self.cache.bring(chunk):
             return None
-        chunk.tensor_trans_state(chunk.tensors[weight], TensorState.COMPUTE)
+        self.cache.holds.setdefault(holder, []).append(chunk)
         return chunk.view_of(weight)
 
     def prefetch(self) -> None:
         if self._has_moved_on:
             self._has_moved_on = False
             self.cache.prefetch()
-
-    def let_go(self, weight: Weight, of_gradient: bool) -> None:
-        chunk = weight.bundle.chunks[of_gradient]
-        chunk.tensor_trans_state(chunk.tensors[weight], TensorState.HOLD)
 
     def before_gradient_is_used(self, chunk: StoredChunk) -> None:
         if self.scale.is_dynamic:

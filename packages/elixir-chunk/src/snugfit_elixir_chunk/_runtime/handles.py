@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
 from snugfit_elixir_chunk._runtime import shards
 from snugfit_elixir_chunk._runtime.engine import Engine
-from snugfit_elixir_chunk._runtime.stores import Weight
+from snugfit_elixir_chunk._runtime.stores import StoredChunk, Weight
 
 
 class Handle(Sealed):
@@ -155,26 +157,38 @@ class Residence:
             engine.prefetch()
 
     def let_go(self) -> None:
-        try:
-            self._unpin()
-        finally:
-            for engine in self._engines:
-                engine.lock.release()
+        """It bears an interrupt anywhere, in `take` or in itself, if it is then called again."""
+        self._unpin()
+        while self._engines:
+            with suppress(RuntimeError):
+                self._engines[-1].lock.release()
+            self._engines.pop()
 
     def _pin(self, handle: Handle) -> None:
         handle.check()
         if (engine := handle.engine) not in self._engines:
-            engine.lock.acquire()
             self._engines.append(engine)
-        if (held := engine.hold(handle.weight, handle.is_gradient)) is None:
+            engine.lock.acquire()
+        if (held := engine.hold(self, handle.weight, handle.is_gradient)) is None:
             self.values.update({each: self.values[each].clone() for each in self.pinned})
             self._unpin()
-            held = engine.hold(handle.weight, handle.is_gradient)
+            held = engine.hold(self, handle.weight, handle.is_gradient)
         assert held is not None
         self.values[handle] = held
         self.pinned.append(handle)
 
     def _unpin(self) -> None:
-        while self.pinned:
-            handle = self.pinned.pop()
-            handle.engine.let_go(handle.weight, handle.is_gradient)
+        self.pinned.clear()
+        for engine in self._engines:
+            engine.cache.holds.pop(self, None)
+
+
+def fit_together(handles: Iterable[Handle]) -> bool:
+    """Whether a `Residence` can have them all, with no copy."""
+    chunks: dict[Engine, set[StoredChunk]] = defaultdict(set)
+    for handle in handles:
+        if handle.source is not None:
+            return False
+        if not (chunk := handle.weight.bundle.chunks[handle.is_gradient]).rcache_fused:
+            chunks[handle.engine].add(chunk)
+    return all(len(own) <= engine.cache.capacity for engine, own in chunks.items())

@@ -11,11 +11,11 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import Fetched
+from snugfit.internal.calls import Fetched, Lease
 from snugfit.internal.effects import written_arguments
 from snugfit.internal.operators import instances, substitute
 from snugfit_elixir_chunk import _torch_private as private
-from snugfit_elixir_chunk._runtime.handles import Handle, Residence
+from snugfit_elixir_chunk._runtime.handles import Handle, Residence, fit_together
 from snugfit_elixir_chunk._runtime.scaling import LossScale
 
 aten = torch.ops.aten
@@ -50,6 +50,10 @@ class OffloadedTensor(Fetched):
             views = op(_geometry(first), *args[1:], **kwargs)
             return substitute(views, torch.Tensor, lambda view: _like(first, view, view.storage_offset()))
         return _handler(op)(op, args, kwargs)
+
+    @staticmethod
+    def _lease(tensors: Sequence[torch.Tensor]) -> Lease:
+        return _Lease(tensors)
 
     def _plain(self) -> torch.Tensor:
         return self.detach().clone()
@@ -328,6 +332,26 @@ class _Operands(Residence):
                 if 0 <= offset * value.dtype.itemsize < max(held.nbytes, 1):
                     return _like(self.tensors[handle], value, offset)
         return value
+
+
+class _Lease(Residence):
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._tensors = tensors
+        self._handles = dict.fromkeys([x._handle for x in tensors if isinstance(x, OffloadedTensor)])
+
+    def has_room(self) -> bool:
+        return fit_together(self._handles)
+
+    def fetch(self) -> list[torch.Tensor]:
+        """Each keeps its `requires_grad`, by which `matmul` decides whether to copy it for each batch."""
+        self.take(self._handles)
+        return [
+            _inside(self.values[x._handle], x).requires_grad_(x.requires_grad)
+            if isinstance(x, OffloadedTensor)
+            else x
+            for x in self._tensors
+        ]
 
 
 def _offloaded_in(values: Iterable[Any]) -> Iterator[OffloadedTensor]:

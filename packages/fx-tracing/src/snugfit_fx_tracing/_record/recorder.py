@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import storage_id
+from snugfit.internal.calls import Fetched, storage_id
 from snugfit.internal.effects import NO_GRADIENT, is_foreign, is_random, written_arguments
 from snugfit.internal.graphs import NodeInfo, node_name
 from snugfit.internal.layouts import lazy_bits, lazy_bits_after
@@ -202,6 +202,7 @@ class Recorder:
         info.requires_grad, info.lazy_bits = tensor.requires_grad, lazy_bits(tensor)
         info.is_leaf, info.has_gradient = gradient_state(tensor)
         info.is_parameter = isinstance(tensor, torch.nn.Parameter)
+        info.is_fetched = isinstance(tensor, Fetched)
         self._last_placeholder, self.inputs[node] = node, tensor
         return node
 
