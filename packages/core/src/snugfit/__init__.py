@@ -11,6 +11,7 @@ from snugfit._watch import watch
 
 if TYPE_CHECKING:
     from snugfit._estimate import estimate
+    from snugfit._load import load_safetensors
     from snugfit._offload import offload
     from snugfit._run.fit import fit
     from snugfit._sharding import plan_sharding, shard
@@ -20,6 +21,7 @@ __all__ = [
     "SnugfitError",
     "estimate",
     "fit",
+    "load_safetensors",
     "offload",
     "plan_sharding",
     "plugin",
@@ -33,7 +35,13 @@ _keep_old_names()
 
 __getattr__ = _lazy_exports(
     "snugfit",
-    {"_estimate": "estimate", "_offload": "offload", "_run.fit": "fit", "_sharding": "plan_sharding shard"},
+    {
+        "_estimate": "estimate",
+        "_load": "load_safetensors",
+        "_offload": "offload",
+        "_run.fit": "fit",
+        "_sharding": "plan_sharding shard",
+    },
 )
 
 

@@ -10,6 +10,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping, Sequence
+    from pathlib import Path
 
     import torch
     from torch import fx
@@ -181,6 +182,11 @@ def snugfit_lazy_values(model: torch.nn.Module) -> Mapping[str, Callable[[], tor
     any order, and beside others on other threads. The model is left as it is. A tensor whose value cannot be
     had raises a `SnugfitError`.
     """
+
+
+@hookspec(firstresult=True)
+def snugfit_load_safetensors(model: torch.nn.Module, path: Path, strict: bool) -> Sequence[str] | None:
+    """Does the work of `snugfit.load_safetensors`, and gives its warnings, if any."""
 
 
 @hookspec(firstresult=True)

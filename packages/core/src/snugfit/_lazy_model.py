@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -14,6 +16,22 @@ from snugfit._registry import ask
 from snugfit._torch_private import storage_id
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
+
+
+@dataclass(frozen=True)
+class FileRange:
+    """Where a file has the elements of a tensor, in order."""
+
+    file: Path
+    stamp: tuple[int, int] | None
+    """The file's size and its time of change, in nanoseconds."""
+    start_byte: int
+    dtype: torch.dtype
+
+
+def file_range(make: Callable[[], torch.Tensor]) -> FileRange | None:
+    """Of a lazy value that is only read from a file, and perhaps converted."""
+    return getattr(make, "file_range", None)
 
 
 def take_lazy_values(model: nn.Module) -> dict[str, Callable[[], torch.Tensor]]:

@@ -25,6 +25,7 @@ _PROVIDERS = {
     "snugfit_plan_sharding": ("snugfit-autoparallel", "packages/autoparallel"),
     "snugfit_shard": ("snugfit-autoparallel", "packages/autoparallel"),
     "snugfit_lazy_values": ("snugfit-fx-tracing", "packages/fx-tracing"),
+    "snugfit_load_safetensors": ("snugfit-fx-tracing", "packages/fx-tracing"),
     "snugfit_meter": ("snugfit-monitor", "packages/monitor"),
     "snugfit_watch_command": ("snugfit-monitor", "packages/monitor"),
     "snugfit_model_source": ("snugfit-models", "plugins/models"),

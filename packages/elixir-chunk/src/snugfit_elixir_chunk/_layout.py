@@ -17,6 +17,8 @@ STAGING_SLOTS = 3
 
 
 class Place(IntEnum):
+    DISK = -1
+    """The values are mapped from the files that they were loaded from."""
     HOST = 0
     DEVICE = 1
     """This rank's shard is on the device."""
@@ -32,6 +34,8 @@ class Kind:
     has_gradient: bool
     state: tuple[str, ...] | None
     """The rows of optimizer state, "master" first if there is one. None if no optimizer updates it."""
+    is_in_file: bool = False
+    """They are frozen, and can stay in the files that they were loaded from."""
 
     @property
     def state_dtype(self) -> torch.dtype:

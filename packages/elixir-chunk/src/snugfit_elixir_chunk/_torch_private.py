@@ -76,6 +76,11 @@ def _calls_hooks_with_no_gradient() -> bool:
     return bool(calls)
 
 
+def convert(module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `to` does with each parameter, gradient and buffer."""
+    module._apply(function)  # type: ignore[no-untyped-call]
+
+
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -8,6 +8,7 @@ from snugfit.plugin import hookimpl
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
+    from pathlib import Path
 
     import torch
 
@@ -26,3 +27,10 @@ def snugfit_lazy_values(model: torch.nn.Module) -> Mapping[str, Callable[[], tor
     from snugfit_fx_tracing._lazy.values import lazy_values
 
     return lazy_values(model)
+
+
+@hookimpl
+def snugfit_load_safetensors(model: torch.nn.Module, path: Path, strict: bool) -> list[str]:
+    from snugfit_fx_tracing._lazy.checkpoint import point_at
+
+    return point_at(model, path, strict)

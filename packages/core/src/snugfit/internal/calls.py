@@ -3,7 +3,7 @@
 from snugfit._call.call import example_call, with_leaves
 from snugfit._call.capture import RunPart
 from snugfit._call.varying import with_sizes
-from snugfit._lazy_model import take_lazy_values
+from snugfit._lazy_model import FileRange, file_range, take_lazy_values
 from snugfit._python import objects
 from snugfit._python.collector import without_collections
 from snugfit._python.interrupts import ACTIVITY, between, interrupt_behind, interruptible, set_profiler

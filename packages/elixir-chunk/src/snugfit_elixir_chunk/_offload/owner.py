@@ -17,8 +17,7 @@ from torch import nn
 from snugfit import BudgetError, SnugfitError
 from snugfit.internal.calls import ACTIVITY, Sealed
 from snugfit.internal.devices import CPU, concrete_device
-from snugfit.internal.memory import Memory
-from snugfit.internal.planning import DeviceOptions, FitOptions, Plan, unfitted, unwrapped
+from snugfit.internal.planning import DeviceOptions, FitOptions, Plan, Trace, unfitted, unwrapped
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
@@ -74,18 +73,24 @@ class DeviceOwner(Sealed):
         if not self._has_seen_a_call:
             self._meet(Call(function, args, kwargs))
         try:
-            return run(runtime := self._runtime, function, args, kwargs)
+            result = run(runtime := self._runtime, function, args, kwargs)
         except Crowded as refusal:
             assert isinstance(runtime, ResidentRuntime)
             try:
                 with self._lock:
+                    if is_first and runtime.made:  # From the meta device, no weight has to pass the host.
+                        runtime.undo()
+                        self._runtime = None
                     self._leave_device(Call(function, args, kwargs))
             except SnugfitError as obstacle:
                 if is_first:
                     runtime.undo()
                     self._runtime, self._has_seen_a_call = None, False
                 raise _with_cause(refusal, obstacle) from None
-        return run(self._runtime, function, args, kwargs)
+            return run(self._runtime, function, args, kwargs)
+        if isinstance(runtime, ResidentRuntime):
+            runtime.made = None
+        return result
 
     def _meet(self, example: Call) -> None:
         if ACTIVITY.tracing:
@@ -110,14 +115,15 @@ class DeviceOwner(Sealed):
         setup = self._set_up(example)
         resident = ResidentRuntime(setup, example) if can_be_resident(setup) else None
 
-        def is_wanted(division: Division) -> bool:
-            is_on_device = not division.choice.timeline.peak_bytes(memory=Memory.HOST)
-            return not (resident and is_on_device and resident.holds(division.activations.nbytes))
+        def is_wanted(division: Division, trace: Trace | None) -> bool:
+            if resident is None:
+                return True
+            resident.trace = resident.trace or trace
+            is_as_good = division.choice.is_on_device and resident.holds(division.activations.nbytes)
+            return not (is_as_good or resident.holds_example())
 
         try:
-            if not (resident and resident.holds(resident.call_bytes)) and (
-                found := offload(setup, example, is_wanted)
-            ):
+            if not (resident and resident.holds_example()) and (found := offload(setup, example, is_wanted)):
                 stop_clipping(self._asked.optimizer)
                 return found
         except SnugfitError:  # The call may yet fit beside the plain state.

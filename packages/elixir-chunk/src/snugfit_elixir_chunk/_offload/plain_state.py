@@ -1,5 +1,6 @@
 """Gives `state_dict()` the tensors that the plain model would, on the CPU."""
 
+import weakref
 from itertools import takewhile
 from typing import Any
 
@@ -8,7 +9,9 @@ from torch import nn
 
 from snugfit.internal.devices import CPU
 from snugfit_elixir_chunk import _torch_private as private
+from snugfit_elixir_chunk._layout import Place
 from snugfit_elixir_chunk._offload.holdings import inner_names, is_wrapper
+from snugfit_elixir_chunk._runtime.handles import Handle
 from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor, is_whole
 
 
@@ -20,9 +23,23 @@ def give_plain_state(module: nn.Module, state: dict[str, Any], prefix: str, meta
             state[key] = _plain(state[key], state)
 
 
+def _copy(handle: Handle, state: dict[str, Any]) -> torch.Tensor:
+    """Of a weight on the disk it is one more mapping: saving an adapter must not read in the whole model."""
+    weight = handle.weight
+    if weight.bundle.places.values is not Place.DISK or handle.engine.ranks.size > 1:
+        return handle.copy_for(state)
+    latest = weight.latest_copy and weight.latest_copy()
+    if latest is not None and any(each is latest for each in state.values()):
+        return latest
+    if (flat := weight.mapped.copy_for(state, weight.given_dtype)) is None:
+        return handle.copy_for(state)
+    weight.latest_copy = weakref.ref(copy := flat.view(weight.spec.shape))
+    return copy
+
+
 def _plain(entry: torch.Tensor, state: dict[str, Any]) -> torch.Tensor:
     if isinstance(entry, OffloadedTensor):
-        return entry._handle.copy_for(state) if is_whole(entry) else entry.to(CPU, copy=True)
+        return _copy(entry._handle, state) if is_whole(entry) else entry.to(CPU, copy=True)
     if not is_wrapper(entry):
         return entry
     inner = {name: _plain(getattr(entry, name), state) for name in inner_names(entry)}

@@ -61,6 +61,8 @@ def problem_of(
     together = uses if trace and not trace.capture.gap else [*uses, *pairwise(order)]
     setting = Setting(ranks.size, measured, together, hardware(device).rounded)
     tables = [Table(each, setting) for each in packings([by_name[name] for name in order], ranks.size)]
+    if any(spec.kind.is_in_file for spec in specs) and _state_bytes(tables) > limits.host.nbytes:
+        tables = [Table(each.packing, replace(setting, uses_disk=True)) for each in tables]
     step_bytes += _STEP_TENSORS * (hardware(device).rounded(step_bytes) - step_bytes)
     if trace is None:
         none = Activations(0, 0.0)
@@ -73,6 +75,11 @@ def problem_of(
     )
     curve = partial(_curve, chooser, trace)
     return OffloadProblem(tables, *limits, other_bytes, as_asked, within, curve, step_bytes)
+
+
+def _state_bytes(tables: Sequence[Table]) -> int:
+    """The most that may ever go to the host."""
+    return max(int(table.host_bytes.max()) for table in tables)
 
 
 def _as_asked(chooser: Chooser, trace: Trace, device_bytes: int) -> Activations:
@@ -106,7 +113,7 @@ def divided(
     setup: Setup, runtime: OffloadRuntime, problem: OffloadProblem, trace: Trace | None
 ) -> tuple[OffloadProblem, Division]:
     """A call's plan takes the link to be free. If the state keeps it busy, activations avoid the host."""
-    state_bytes = max(int(table.host_bytes.max()) for table in problem.tables)
+    state_bytes = _state_bytes(problem.tables)
     host_bytes, away = (
         setup.limits.for_activations(setup.device, state_bytes),
         state_bytes - problem.device.nbytes,

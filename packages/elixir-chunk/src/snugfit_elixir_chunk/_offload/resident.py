@@ -1,6 +1,7 @@
 """A model whose state all fits: its weights and its optimizer stay plain, and only the calls are held."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from snugfit.internal.calls import with_leaves
+from snugfit.internal.devices import CPU
 from snugfit.internal.planning import Trace
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
@@ -16,8 +18,10 @@ from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.model import RoomRuntime
 from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.resident_room import ResidentDevice
+from snugfit_elixir_chunk._offload.takeover import is_absent, make_real
+from snugfit_elixir_chunk._offload.weights import check_sharing
 from snugfit_elixir_chunk._runtime.own_state import on_device
-from snugfit_elixir_chunk._torch_private import unscale_before_step
+from snugfit_elixir_chunk._torch_private import convert, unscale_before_step
 
 _CLIPPING = WeakKeyDictionary[torch.optim.Optimizer, Any]()
 """The handle of each optimizer's hook. A model that is fitted again must not keep the old one."""
@@ -32,25 +36,40 @@ class ResidentRuntime(RoomRuntime):
         model, options, self._asked, device, _, limits = setup
         super().__init__(model, options, device, Inputs({}, device))
         self.room = self.chooser.shared_device = ResidentDevice(setup)
+        self._device_bytes = limits.device.nbytes
         self.host_bytes, self._input_bytes = (
             limits.for_activations(device, 0),
             sum(x.numel() * x.itemsize for x in example.tensors),
         )
-        self._home = home = next((each.device for each in model.parameters()), device)
+        devices = [each.device for each in model.parameters()] or [device]
+        self._home = home = next((each for each in devices if each.type != "meta"), CPU)
         self._trained = [each for each in model.parameters() if each.requires_grad]
+        self.trace: Trace | None = None
+        """Of the example. Weights on the meta device can be traced only while they are taken over."""
+        self.made: ExitStack | None = None
+        """Puts those back on the meta device, until a first call has run."""
+        if is_absent(model):
+            return
         if home != device and any(each.device != home for each in example.tensors):
             example = with_leaves(example, lambda tensor: tensor.to(home))
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._asked.optimizer is not None):
-            self._trace = Trace(self.fitted.call_of(example.function, example.args, example.kwargs), device)
-        own_bytes = min(self._trace.peak_bytes, options.budget.fixed_bytes or self._trace.peak_bytes)
-        self.call_bytes = max(own_bytes, limits.device.nbytes // 2 if self._trace.capture.gap else 0)
-        """Of the example under the user's own options. Past a gap it may take half of the device."""
+            self.trace = Trace(self.fitted.call_of(example.function, example.args, example.kwargs), device)
 
     def holds(self, call_bytes: int) -> bool:
-        return self.room.holds(self._trace, self._input_bytes, call_bytes)
+        return self.room.holds(self.trace, self._input_bytes, call_bytes)
+
+    def holds_example(self) -> bool:
+        """Under the user's own options. Past a gap it may take half of the device."""
+        if (trace := self.trace) is None:
+            return False
+        own_bytes = min(trace.peak_bytes, self.fitted.options.budget.fixed_bytes or trace.peak_bytes)
+        return self.holds(max(own_bytes, self._device_bytes // 2 if trace.capture.gap else 0))
 
     def enter(self) -> None:
         optimizer, norm = self._asked.optimizer, self._asked.max_grad_norm
+        if is_absent(self.model):
+            check_sharing(self.model)
+            self.made = make_real(self.model, self.device)
         move(self.model, optimizer, self.device)
         stop_clipping(optimizer)
         if optimizer is None:
@@ -62,6 +81,8 @@ class ResidentRuntime(RoomRuntime):
             unscale_before_step(optimizer)
 
     def undo(self) -> None:
+        if self.made:
+            self.made.close()
         move(self.model, self._asked.optimizer, self._home)
         stop_clipping(self._asked.optimizer)
         for each in self._trained:
@@ -74,12 +95,11 @@ def stop_clipping(optimizer: torch.optim.Optimizer | None) -> None:
 
 
 def can_be_resident(setup: Setup) -> bool:
-    """Masters, shards and weights that are made on demand all need chunks."""
+    """Masters and shards need chunks."""
     weights, dtype = list(setup.model.parameters()), setup.asked.dtype
     is_cast = any(dtype not in (None, each.dtype) for each in weights if each.is_floating_point())
     has_master = dtype is not None and dtype.itemsize < 4 and setup.asked.optimizer is not None
-    is_absent = any(each.is_meta for each in (*weights, *setup.model.buffers()))
-    return setup.ranks.size == 1 and not (is_cast or has_master or is_absent)
+    return setup.ranks.size == 1 and not (is_cast or has_master)
 
 
 def _clip(max_norm: float, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
@@ -98,8 +118,8 @@ def _clip(max_norm: float, optimizer: torch.optim.Optimizer, args: Any, kwargs: 
 
 def move(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device) -> None:
     """With the gradients and the optimizer's state. As in torch, a step count may stay on the CPU."""
-    if any(each.device != device for each in (*model.parameters(), *model.buffers())):
-        nn.Module.to(model, device)
+    if any(each.device != device and not each.is_meta for each in (*model.parameters(), *model.buffers())):
+        convert(model, lambda each: each if each.is_meta else each.to(device))
         held = Holdings(model, optimizer is not None)
         for name, spots in held.spots.items():  # `to` does not see all that lies beside a weight's codes.
             moved = held.parts[name].to(device) if name in held.parts else held.parameters[name].data

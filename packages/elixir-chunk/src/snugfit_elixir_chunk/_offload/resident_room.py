@@ -41,10 +41,10 @@ class ResidentDevice(Room):
         self._call, self._unverified, self._is_whole = Timeline(), list[str](), False
         self._gradient_bytes = self._beside_bytes = 0
 
-    def holds(self, trace: Trace, input_bytes: int, call_bytes: int) -> bool:
+    def holds(self, trace: Trace | None, input_bytes: int, call_bytes: int) -> bool:
         """Whether a step fits whose call takes so much, and one that adds to the gradients of another."""
-        beside = self._buffer_bytes + input_bytes + trace.caller_bytes
-        new = trace.facts.step.gradient_bytes if trace.facts.step else 0
+        beside = self._buffer_bytes + input_bytes + (trace.caller_bytes if trace else 0)
+        new = trace.facts.step.gradient_bytes if trace and trace.facts.step else 0
         most = max(call_bytes + max(self._step[Use.GRADIENTS] - new, 0), sum(self._step.values()))
         return beside + sum(self._state.values()) + most <= self._setup.limits.device.nbytes
 

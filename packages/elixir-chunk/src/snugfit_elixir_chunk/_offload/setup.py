@@ -10,7 +10,7 @@ from snugfit import SnugfitError
 from snugfit.internal.devices import hardware
 from snugfit.internal.planning import Trace
 from snugfit.plugin import Call
-from snugfit_elixir_chunk._layout import ChunkLayout, WeightSpec
+from snugfit_elixir_chunk._layout import ChunkLayout, Place, WeightSpec
 from snugfit_elixir_chunk._offload.card import OffloadedDevice
 from snugfit_elixir_chunk._offload.fused_optimizer import FusedOptimizer
 from snugfit_elixir_chunk._offload.holdings import Holdings
@@ -33,7 +33,7 @@ from snugfit_elixir_chunk._runtime.stores import Bundle
 
 
 def offload(
-    setup: Setup, example: Call | None, is_wanted: Callable[[Division], bool] = lambda _: True
+    setup: Setup, example: Call | None, is_wanted: Callable[[Division, Trace | None], bool] = lambda *_: True
 ) -> OffloadRuntime | None:
     """If it raises, or the layout is not wanted, the model and the optimizer are as they were."""
     model, options, asked, device, ranks, _ = setup
@@ -61,6 +61,7 @@ def offload(
             undo.callback(owner.register_state_dict_post_hook(give_plain_state).remove)
         takeover.replace_weights(specs)
         takeover.place_buffers()
+        specs = takeover.files.marked(list(takeover.weights.values()), ranks)
         trace = None if example is None else suited_trace(runtime, example, dtype)
         uses = ranks.collect(profile.weight_uses(trace, held.aliases) if trace else [])[0]
         staying = (*model.buffers(), *held.kept.values())
@@ -72,10 +73,10 @@ def offload(
         problem, division = divided(
             setup, runtime, problem_of(setup, runtime, trace, specs, uses, other_bytes), trace
         )
-        if not is_wanted(division):
+        if not is_wanted(division, trace):
             return None
         undo.pop_all()
-        takeover.commit()
+        takeover.commit(division.choice.table.uses_disk)
         runtime.engine = _build(
             takeover, division.choice.layout, uses, Lanes(device), ranks, asked.max_grad_norm
         )
@@ -130,11 +131,15 @@ def _build(
     is_on_card = any(each.is_cuda for each in takeover.originals.values())
     order, bundles = list(enumerate(layout.packing.chunks)), {}
     filled = order[::-1] if is_on_card else order
-    values = takeover.values([name for _, chunk in filled for name in chunk.offsets], ranks)
+    # Another rank's file may differ from rank 0's.
+    ready = {at for at, each in enumerate(layout.places) if each.values is Place.DISK and ranks.size == 1}
+    values = takeover.values(
+        [name for at, chunk in filled if at not in ready for name in chunk.offsets], ranks
+    )
     with torch.no_grad():
         for index, chunk in filled:
             bundles[index] = Bundle(index, chunk, takeover.weights, lanes, ranks.data, layout.places[index])
-            takeover.fill(bundles[index], values)
+            takeover.fill(bundles[index], None if index in ready else values)
         numbers = [takeover.weights[name].bundle.values.number for use in uses for name in use]
         forward = [number for at, number in enumerate(numbers) if numbers[at - 1 : at] != [number]]
         schedule = UseOrder({("forward", False): forward, ("forward", True): [*forward, *forward[-2::-1]]})

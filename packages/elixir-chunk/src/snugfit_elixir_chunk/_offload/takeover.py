@@ -1,7 +1,7 @@
 """Turns a model's parameters into offloaded ones, in place, so that every reference to them holds."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from snugfit.internal.calls import take_lazy_values
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._layout import WeightSpec
 from snugfit_elixir_chunk._offload.ahead import made_ahead
+from snugfit_elixir_chunk._offload.files import SourceFiles
 from snugfit_elixir_chunk._offload.holdings import Holdings, Spot, in_memory_order
 from snugfit_elixir_chunk._runtime import shards
 from snugfit_elixir_chunk._runtime.engine import Engine
@@ -30,13 +31,14 @@ class Takeover:
 
     def __init__(self, model: nn.Module, held: Holdings, device: torch.device) -> None:
         self._model, self._held, self._device = model, held, device
-        self._lazy = take_lazy_values(model)
-        _refuse_meta_attributes(model)
+        with ExitStack() as changes:
+            self._lazy = _lazy_values(model, changes)
+            self.files = SourceFiles(self._lazy)
+            self._changes = changes.pop_all()
         self.parameters: dict[str, Any] = {}
         """What stands for each weight. That of a part is no parameter of the model."""
         self.weights: dict[str, Weight] = {}
         self.originals: dict[str, torch.Tensor] = {}
-        self._changes = ExitStack()
         self._buffers = [
             (module, name, each) for module in model.modules() for name, each in _buffers_of(module)
         ]
@@ -91,28 +93,31 @@ class Takeover:
         for module, name, buffer in self._buffers:
             private.buffers_of(module)[name] = buffer
 
-    def commit(self) -> None:
+    def commit(self, uses_disk: bool) -> None:
         """Lets go of all that would keep a weight's own memory alive."""
+        for weight in (each for each in self.weights.values() if uses_disk and each.spec.kind.is_in_file):
+            weight.mapped = self.files.map(weight)
         self._changes = ExitStack()
         self._held.parts.clear()
 
     def values(self, names: Sequence[str], ranks: Ranks) -> Iterator[torch.Tensor]:
-        """Rank 0's, in that order. Beside a card, lazy ones are made ahead: the CPU's memory is not its."""
+        """Rank 0's, in that order."""
         if ranks.rank:
             return (ranks.from_first(torch.empty_like(self.originals[name], device="cpu")) for name in names)
         sources = deque((self.parameters[name]._handle.source, self.originals[name].nbytes) for name in names)
         lazy_bytes = sum(self.originals[name].nbytes for name in names if name in self._lazy)
-        room = min(lazy_bytes // _SHARE_AHEAD, _MOST_AHEAD_BYTES) * (self._device.type == "cuda")
-        return map(ranks.from_first, made_ahead(sources, room))
+        return map(ranks.from_first, made_ahead(sources, _room_ahead(lazy_bytes, self._device)))
 
-    def fill(self, bundle: Bundle, values: Iterator[torch.Tensor]) -> None:
-        """Each weight's own memory goes as soon as it is stored."""
+    def fill(self, bundle: Bundle, values: Iterator[torch.Tensor] | None) -> None:
+        """Each weight's own memory goes as soon as it is stored. With no values, the shard has them."""
         for weight in bundle.weights:
-            shards.put_values(weight, next(values))
+            if values is not None:
+                shards.put_values(weight, next(values))
             self.parameters[weight.spec.name]._handle.source = None
             original = self.originals.pop(weight.spec.name)
             # The graph of an earlier step may still refer to it.
-            original.grad, original.data = None, original.new_empty(0)
+            with torch.inference_mode(original.is_inference()):
+                original.grad, original.data = None, original.new_empty(0)
             self._lazy.pop(weight.spec.name, None)
 
     def connect(self, engine: Engine) -> None:
@@ -131,12 +136,43 @@ def cast_buffers(model: nn.Module, dtype: torch.dtype) -> None:
                 private.buffers_of(module)[name] = cast.setdefault(id(buffer), (buffer, buffer.to(dtype)))[1]
 
 
-def _refuse_meta_attributes(model: nn.Module) -> None:
+def is_absent(model: nn.Module) -> bool:
+    return any(each.is_meta for each in (*model.parameters(), *model.buffers()))
+
+
+def make_real(model: nn.Module, device: torch.device) -> ExitStack:
+    """Gives the meta parameters and buffers their values, one at a time. Closing the result undoes that."""
+    with ExitStack() as changes, torch.inference_mode(False):
+        lazy = _lazy_values(model, changes)
+        tensors = {
+            name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if name in lazy
+        }
+        sources = deque((lazy[name], each.nbytes) for name, each in tensors.items())
+        values = made_ahead(sources, _room_ahead(sum(size for _, size in sources), device))
+        for tensor, value in zip(tensors.values(), values, strict=True):
+            real = value.to(device).detach().requires_grad_(tensor.requires_grad)
+            real.__class__ = type(tensor)
+            private.exchange(tensor, real)
+            changes.callback(private.exchange, tensor, real)
+        return changes.pop_all()
+
+
+def _room_ahead(lazy_bytes: int, device: torch.device) -> int:
+    """Beside a card, values are made ahead: the CPU's memory is not its."""
+    return min(lazy_bytes // _SHARE_AHEAD, _MOST_AHEAD_BYTES) * (device.type == "cuda")
+
+
+def _lazy_values(model: nn.Module, changes: ExitStack) -> dict[str, Callable[[], torch.Tensor]]:
+    """A model with no record draws its seeds now. Another attempt is to draw the same."""
+    if is_absent(model):
+        changes.callback(torch.set_rng_state, torch.get_rng_state())
+    lazy = take_lazy_values(model)
     for path, module in model.named_modules():
         for name, value in vars(module).items():
             if isinstance(value, torch.Tensor) and value.is_meta:
                 name = f"{path}.{name}".lstrip(".")
                 raise SnugfitError(f"{name!r} is on the meta device. Register it as a buffer.")
+    return lazy
 
 
 def _buffers_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from snugfit import BudgetError
-from snugfit.internal.memory import Curve, Memory, Point, combined
+from snugfit.internal.memory import Curve, Point, combined
 from snugfit.internal.text import format_size
 from snugfit_elixir_chunk._planning.budgets import Limit
 from snugfit_elixir_chunk._planning.search import Choice, Table
@@ -66,8 +66,7 @@ class OffloadProblem:
         """A part of the activations' bytes may serve the state better, even if they need not be chunked."""
         activations, budget = best.choice.activations, self.device.nbytes
         gain = max(_WORTHWHILE_SHARE * best.seconds, _WORTHWHILE_SECONDS)
-        is_offloaded = best.choice.choice.timeline.peak_bytes(memory=Memory.HOST) > 0
-        if not is_offloaded or activations.nbytes < _CROWDED_SHARE * budget:
+        if best.choice.choice.is_on_device or activations.nbytes < _CROWDED_SHARE * budget:
             return None
         ideal = Activations(0, activations.seconds * (1 if activations.is_chunked else _FUSED_SHARE))
         if (hope := self._with(ideal).within(budget)) is None or hope.seconds + gain > best.seconds:

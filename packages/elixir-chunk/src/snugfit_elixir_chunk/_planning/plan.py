@@ -8,6 +8,7 @@ import torch
 from snugfit.internal.memory import Memory, Timeline, Use
 from snugfit.internal.text import format_seconds, format_size, table
 from snugfit_elixir_chunk._layout import ChunkLayout, Place
+from snugfit_elixir_chunk._planning.search import DISK_RATE
 
 _ROWS = {
     "weights": [Use.WEIGHTS],
@@ -55,8 +56,15 @@ def describe(
 def notes_on(layout: ChunkLayout) -> list[str]:
     away = [each for each in layout.places if each.state is Place.HOST]
     by_cpu, block = sum(each.is_updated_by_cpu for each in away), format_size(layout.packing.block_bytes)
+    pairs = zip(layout.packing.chunks, layout.places, strict=True)
+    mapped = sum(chunk.nbytes for chunk, at in pairs if at.values is Place.DISK)
     return [
         f"{len(layout.places)} chunks; a cache of {layout.blocks} blocks of {block}.",
         *[f"State on the host, at first: {len(away) - by_cpu} chunks streamed, {by_cpu} updated by the CPU."]
         * bool(away),
+        *[
+            f"Frozen weights on the disk, mapped from their files: {format_size(mapped)}. "
+            f"They are taken to be read at {format_size(DISK_RATE)}/s."
+        ]
+        * bool(mapped),
     ]

@@ -6,6 +6,9 @@ optimizer state there. The first chunks gain most: the forward pass waits for th
 their gradients. Every layout on a grid is priced, and the grid does not depend on the budgets, so a reported
 minimum works.
 
+Where the host cannot hold all of the state, a sixth number says how many of the last chunks that have a file
+are left in it. Their reads overlap with nothing.
+
 A step is priced as tasks on two streams. The update, streamed and on the CPU at once, hides under the next
 forward pass while the link is idle. Given blocks to prefetch into, transfers hide under the other work.
 """
@@ -37,13 +40,15 @@ from snugfit_elixir_chunk._layout import (
 
 Array = Any
 _MOST_CHUNKS = 256
-_VALUE_COUNTS, _GRADIENT_COUNTS = 33, 9
+_VALUE_COUNTS, _GRADIENT_COUNTS, _DISK_COUNTS = 33, 9, 9
 # One for the next chunk of values, and two for gradients: one fills while the other is reduced.
 _BLOCKS_TO_OVERLAP = 3
 # Of a step's compute with checkpointing; without, it is a third.
 _FORWARD_SHARE = 1 / 4
 # An update's two temporaries of up to eight bytes an element, where no fused kernel runs.
 _SCRATCH_BYTES = 16
+DISK_RATE = 2 << 30
+"""In bytes a second. It is assumed, as a probe would time the system's cache, and the plan says so."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Setting:
     """For each operator, the weights that it reads."""
     rounded: Callable[[int], int]
     """The most that the device's allocator counts for a request."""
+    uses_disk: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,11 @@ class Choice:
     def device_bytes(self) -> int:
         return int(self.table.device_bytes[self.index])
 
+    @property
+    def is_on_device(self) -> bool:
+        has_file = any(each.values is Place.DISK for each in self.layout.places)
+        return not (has_file or self.timeline.peak_bytes(memory=Memory.HOST))
+
 
 def packings(weights: Sequence[WeightSpec], world: int) -> list[Packing]:
     """Blocks that just hold the largest weights, and multiples of those."""
@@ -94,7 +105,7 @@ class Table:
     """Every layout of one packing. Arrays have an axis for the cache, the grid, and the state's count."""
 
     def __init__(self, packing: Packing, setting: Setting) -> None:
-        self.packing, self._setting = packing, setting
+        self.packing, self._setting, self.uses_disk = packing, setting, setting.uses_disk
         chunks, world = packing.chunks, setting.world
         self._order = np.arange(len(chunks))
         self._whole = np.array([chunk.nbytes for chunk in chunks])
@@ -137,7 +148,18 @@ class Table:
         is_large = self._whole > self.packing.block_bytes
         values = np.where(first[0] | is_large, Place.WHOLE, np.where(first[1], Place.DEVICE, Place.HOST))
         kept = np.where(first[2], Place.WHOLE if is_alone else Place.DEVICE, Place.HOST)
-        return values, np.where(is_large | ~self._has_gradient, Place.WHOLE, kept)
+        return self._with_disk(values, np.where(is_large | ~self._has_gradient, Place.WHOLE, kept))
+
+    def _with_disk(self, values: Array, gradients: Array) -> tuple[Array, Array]:
+        """More rows, for those that have chunks on the host that could stay in their files."""
+        has_file = np.array([chunk.kind.is_in_file for chunk in self.packing.chunks])
+        from_end = np.cumsum(has_file[::-1])[::-1]
+        grids, before = [(values, gradients)], values
+        for count in np.linspace(0, has_file.sum(), _DISK_COUNTS).round() if self.uses_disk else ():
+            found = np.where(has_file & (from_end <= count) & (values == Place.HOST), Place.DISK, values)
+            is_new, before = (found != before).any(-1), found
+            grids.append((found[is_new], gradients[is_new]))
+        return np.concatenate([each for each, _ in grids]), np.concatenate([each for _, each in grids])
 
     def _by_state(self, on_device: Array, on_host: Array) -> Array:
         """The sum over chunks, for each count of chunks whose state is on the device."""
@@ -153,7 +175,7 @@ class Table:
         device = host = np.zeros(self._values.shape, np.int64)
         for places, exists in ((self._values, 1), (self._gradients, self._has_gradient)):
             # Each chunk also has a scalar that its tensors point at, and one for its norm.
-            device = device + exists * (np.choose(places, [0, shard, whole]) + 2 * rounded(8))
+            device = device + exists * (np.choose(places, [0, shard, whole], mode="clip") + 2 * rounded(8))
             host = host + exists * (places == Place.HOST) * self._shard
         self._travels = self._is_trained & ((self._values == Place.HOST) | (self._gradients == Place.HOST))
         is_staged = self._by_state(1 * self._travels, 1 * (self._travels | (self._state > 0))) > 0
@@ -165,7 +187,7 @@ class Table:
 
     def _count_seconds(self, is_cached: Array) -> None:
         rates, trains = self._setting.rates, bool(self._has_gradient.any())
-        values_away, gradients_away = self._values == Place.HOST, self._gradients == Place.HOST
+        values_away, gradients_away = self._values <= Place.HOST, self._gradients == Place.HOST
         fetches = np.where(self._values == Place.WHOLE, self._is_trained, 1 + trains)
         collectives = (fetches + self._has_gradient) * self._whole / rates.gather
         copies = self._shard * (fetches * values_away / rates.up + gradients_away / rates.down)
@@ -173,6 +195,7 @@ class Table:
         self._forward_copies = (self._shard * values_away).sum(-1)[:, None] / rates.up
         transfers = is_cached * fetches + self._has_gradient
         self._latency = transfers.sum(-1)[:, None] * rates.latency_seconds
+        self._reads = (fetches * self._shard * (self._values == Place.DISK)).sum(-1)[:, None] / DISK_RATE
         touched = self._is_trained * (self._state + 2 * self._shard)
         up = self._is_trained * self._shard * (1 * gradients_away + (values_away & ~self._has_master))
         moved = np.maximum(up, self._is_trained * self._shard * values_away)
@@ -193,7 +216,7 @@ class Table:
     def _tasks(self, compute_seconds: float) -> list[Task]:
         prefetched = self._traffic * np.array([0, 1])[:, None, None]
         idle = np.clip(_FORWARD_SHARE * compute_seconds - self._forward_copies, 0, self._update)
-        exposed = self._traffic - prefetched + self._latency + self._kernel_seconds
+        exposed = self._traffic - prefetched + self._latency + self._reads + self._kernel_seconds
         return [
             Task(idle),
             Task(self._update, Stream.TRANSFER),
@@ -235,9 +258,10 @@ class Table:
                 (Use.GRADIENTS, at.gradients, chunk.nbytes * chunk.kind.has_gradient),
                 (Use.OPTIMIZER_STATE, at.state, chunk.size * chunk.kind.state_bytes),
             ):
-                (host if place is Place.HOST else device)[use] += (
-                    size if place is Place.WHOLE else size // world
-                )
+                if place is not Place.DISK:
+                    (host if place is Place.HOST else device)[use] += (
+                        size if place is Place.WHOLE else size // world
+                    )
             (host if at.state is Place.HOST else device)[Use.OPTIMIZER_STATE] += chunk.own_state_bytes
         device[Use.WORKSPACE] = int(self.device_bytes[index]) - device.total()
         host[Use.WORKSPACE] = int(self.host_bytes[index[1:]]) - host.total()

@@ -13,6 +13,7 @@ from snugfit_elixir_chunk._chunks.chunk import Chunk
 from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec, MemoryPool
 from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._layout import ChunkSpec, Place, Places, WeightSpec
+from snugfit_elixir_chunk._runtime.disk import MappedShard, MappedWeight
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lanes
 from snugfit_elixir_chunk._runtime.own_state import on_device, on_host
 
@@ -20,6 +21,8 @@ from snugfit_elixir_chunk._runtime.own_state import on_device, on_host
 class Weight:
     bundle: Bundle
     offset: int
+    mapped: MappedWeight
+    """Only if its chunk may ever be left on the disk."""
 
     def __init__(self, spec: WeightSpec, given_dtype: torch.dtype) -> None:
         self.spec, self.given_dtype, self.numel = spec, given_dtype, spec.numel
@@ -53,7 +56,12 @@ class StoredChunk(Chunk):
         pool.allocate_private_blocks([BlockSpec(spec.size, spec.kind.dtype)] * (place is Place.WHOLE))
         super().__init__(pool, spec.size, spec.kind.dtype, bundle.group.handle, place is Place.WHOLE)
         self.bundle, self.number, self.place, self.fence = bundle, number, place, Fence()
-        if self._block is None:
+        self.shard: torch.Tensor
+        if place is Place.DISK:
+            first = bundle.group.rank * self.shard_size
+            members = [(each.offset - first, each.mapped) for each in bundle.weights]
+            self.shard = MappedShard.of(members, self.shard_size, self.chunk_dtype)
+        elif self._block is None:
             self.shard = lanes.zeros(self.shard_size, self.chunk_dtype, on_host=place is Place.HOST)
         else:
             self.shard = self._group.own(lanes.share(self._block.payload))

@@ -1,17 +1,16 @@
 """Points the meta tensors of a model at their entries in safetensors files."""
 
 import json
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from snugfit import SnugfitError
-from snugfit.internal.text import SnugfitWarning, json_files
+from snugfit.internal.calls import FileRange
+from snugfit.internal.text import json_files
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy import ledger, tripwires
 from snugfit_fx_tracing._lazy.initialisers import initial_recipes
@@ -54,35 +53,77 @@ class _Stored:
         )
 
 
-def point_at(model: nn.Module, path: Path) -> None:
+@dataclass(frozen=True)
+class _Reading:
+    """Of a tensor's entries, one for each of its tied names that the checkpoint has."""
+
+    entries: tuple[_Stored, ...]
+    dtype: torch.dtype
+
+    @property
+    def file_range(self) -> FileRange | None:
+        """Several entries must first be compared."""
+        first, *rest = self.entries
+        return None if rest else FileRange(first.file, first.stamp, first.start_byte, _DTYPES[first.dtype])
+
+    def __call__(self) -> torch.Tensor:
+        first, *rest = self.entries
+        value = first.read()
+        for other in rest:
+            again = other.read().to(value.dtype)
+            if private.bytes_of(again) != private.bytes_of(value):
+                raise SnugfitError(
+                    f"{first.key} and {other.key} are tied in the model, but differ in {other.file}. "
+                    "Build the model without that tie."
+                )
+        return value.to(self.dtype)
+
+
+def point_at(model: nn.Module, path: Path, strict: bool | None) -> list[str]:
+    """Returns warnings. With a `strict` of None only meta tensors count, and all must be there."""
     wholes, stored = whole_tensors(model), _catalogue(path.absolute())
     keys = _keys(model, stored)
-    sources, others, problems = [], [], {}
-    for tensor, tied in _ties(wholes):
+    real = {slot: slot.tensor for slot in slots(model) if not private.is_meta(slot.tensor)}
+    skipped = [slot.name for slot in real if strict is None and keys[slot.name] in stored]
+    sources, others, missing, problems = [], [], [], dict[str, str | None]()
+    for tensor, tied in [*_ties(wholes), *_same_objects({} if strict is None else real)]:
         names = [slot.name for slot in tied if private.is_persistent(slot.module, slot.attribute)]
-        entries = [stored[keys[name]] for name in names if keys[name] in stored]
-        if names:
+        entries = tuple(dict.fromkeys(stored[keys[name]] for name in names if keys[name] in stored))
+        if entries or (names and strict is not False):
             problems[names[0]] = _problem(tensor, entries, path)
-            sources.append((tensor, entries))
+            sources.append((tensor, _Reading(entries, tensor.dtype)))
         else:
-            others.append(tensor)
-    refuse(problems)
-    real = [slot.name for slot in slots(model) if not private.is_meta(slot.tensor)]
-    if skipped := [name for name in real if keys[name] in stored]:
-        message = f"load_safetensors does not load what is not on the meta device: {listed(skipped)}."
-        warnings.warn(message, SnugfitWarning, stacklevel=3)
+            others += [tensor] * private.is_meta(tensor)
+            missing += names[:1]
+    left_over = f"is in {path}, but not in the model. To leave it out, pass strict=False"
+    refuse(problems | dict.fromkeys(sorted(stored.keys() - keys.values()) if strict else (), left_over))
     # Once it has a checkpoint the model counts as recorded, so its other buffers need their recipes now.
     initial = initial_recipes(model) if others and not was_recorded(model) else {}
     ledger.notice_writes(wholes.values())
     with private.unobserved():
         for tensor in others if initial else ():
             ledger.assign(tensor, initial[id(tensor)])
-        for tensor, entries in sources:
-            layout = ViewLayout.of(torch.empty(tensor.shape, dtype=_DTYPES[entries[0].dtype], device="meta"))
-            ledger.assign(tensor, made_by(partial(_read_tied, entries), layout))
+        for tensor, reading in sources:
+            if private.is_meta(tensor):
+                layout = ViewLayout.of(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+                ledger.assign(tensor, made_by(reading, layout))
+            else:
+                tensor.copy_(reading())
         for slot, whole in wholes.items():
             private.clear_version(whole)
             tripwires.mark(slot.module)
+    notes = {
+        "load_safetensors does not load what is not on the meta device": skipped,
+        f"{path} lacks these, which keep their initial values": missing,
+    }
+    return [f"{text}: {listed(names)}." for text, names in notes.items() if names]
+
+
+def _same_objects(real: dict[Slot, torch.Tensor]) -> list[tuple[torch.Tensor, list[Slot]]]:
+    ties: dict[int, tuple[torch.Tensor, list[Slot]]] = {}
+    for slot, tensor in real.items():
+        ties.setdefault(id(tensor), (tensor, []))[1].append(slot)
+    return list(ties.values())
 
 
 def _ties(wholes: dict[Slot, torch.Tensor]) -> list[tuple[torch.Tensor, list[Slot]]]:
@@ -94,9 +135,11 @@ def _ties(wholes: dict[Slot, torch.Tensor]) -> list[tuple[torch.Tensor, list[Slo
     return list(ties.values())
 
 
-def _problem(tensor: torch.Tensor, entries: list[_Stored], path: Path) -> str | None:
+def _problem(tensor: torch.Tensor, entries: tuple[_Stored, ...], path: Path) -> str | None:
     if not entries:
         return f"is missing from {path}. Check that the checkpoint is of this model"
+    if not private.is_meta(tensor) and type(tensor) not in (torch.Tensor, nn.Parameter):
+        return f"is a {type(tensor).__name__} that has values already. Use load_state_dict"
     for entry in entries:
         if entry.shape != tuple(tensor.shape):
             return (
@@ -107,19 +150,6 @@ def _problem(tensor: torch.Tensor, entries: list[_Stored], path: Path) -> str | 
         if dtype is None or (tensor.requires_grad and not (dtype.is_floating_point or dtype.is_complex)):
             return f"is {tensor.dtype}, but {entry.dtype} in {entry.file}. Use an unquantised checkpoint"
     return None
-
-
-def _read_tied(entries: list[_Stored]) -> torch.Tensor:
-    first, *rest = dict.fromkeys(entries)
-    value = first.read()
-    for other in rest:
-        again = other.read().to(value.dtype)
-        if private.bytes_of(again) != private.bytes_of(value):
-            raise SnugfitError(
-                f"{first.key} and {other.key} are tied in the model, but differ in {other.file}. "
-                "Build the model without that tie."
-            )
-    return value
 
 
 def _keys(model: nn.Module, stored: Collection[str]) -> dict[str, str]:

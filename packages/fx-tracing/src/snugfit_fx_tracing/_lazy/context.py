@@ -1,6 +1,7 @@
 """`LazyInitContext`: build a model with no memory, and give it values later."""
 
 import os
+import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import nn
 
+from snugfit.internal.text import SnugfitWarning
 from snugfit_fx_tracing._lazy import _torch_private as private
 from snugfit_fx_tracing._lazy.checkpoint import point_at
 from snugfit_fx_tracing._lazy.materialise import materialise
@@ -56,4 +58,5 @@ class LazyInitContext:
         `path` is a .safetensors file, an `*.index.json`, or a folder with either. It must stay in place until
         the values are made. If it does not fit the model, a `SnugfitError` says how and nothing changes.
         """
-        point_at(model, Path(path))
+        for message in point_at(model, Path(path), strict=None):
+            warnings.warn(message, SnugfitWarning, stacklevel=2)

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import objects
+from snugfit.internal.calls import FileRange, file_range, objects
 from snugfit_fx_tracing._lazy import _torch_private as private
 
 Span = tuple[int, int]
@@ -101,6 +101,11 @@ class InitRecipe:
         start, end = self.layout.span
         lost = any(max(start, low) < min(end, high) for low, high in self.contents.unknown)
         return self.contents.why if lost else None
+
+    @property
+    def file_range(self) -> FileRange | None:
+        step = self.contents.step
+        return file_range(step.function) if step and step.returns == (self.layout,) else None
 
     def __call__(self) -> torch.Tensor:
         """The value, on the CPU, in memory of its own."""
