@@ -252,6 +252,13 @@ def global_hook_tables() -> list[dict[Any, Any]]:
     return [table for table in wanted if isinstance(table, dict)]
 
 
+def variables_with_results(table: dict[str, Any]) -> list[str]:
+    """Those among the globals of one of torch's modules that keep a model's tensors from call to call."""
+    if table is not vars(torch.nn.utils.parametrize):
+        return []
+    return ["_cache_enabled", *["_cache"] * bool(table["_cache_enabled"])]
+
+
 def has_own_code(tensor: torch.Tensor) -> bool:
     """A subclass that changes what operators do, such as a quantised weight. A fake tensor does not."""
     cls = type(tensor)

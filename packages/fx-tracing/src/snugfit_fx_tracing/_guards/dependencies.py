@@ -27,6 +27,7 @@ from snugfit_fx_tracing._guards.code import names_in, with_nested
 from snugfit_fx_tracing._guards.reach import MISSING, Reach, View
 from snugfit_fx_tracing._guards.walk import UNLIMITED, AccessPath, Walk
 from snugfit_fx_tracing._provenance import Author, author_of, file_of, is_library
+from snugfit_fx_tracing._torch_private import variables_with_results
 
 # A registry, its table of functions, and one of those. Further down lie other models and whole caches.
 _LIBRARY_DEPTH = 3
@@ -66,9 +67,13 @@ class Dependencies(Walk):
     def ran(self, code: types.CodeType, table: dict[str, Any]) -> None:
         """`code` is about to run for the first time, with `table` for its globals."""
         author = author_of(code, table)
+        is_new_file = code.co_filename not in self._files
         self._files.add(code.co_filename)
         if author is Author.TORCH:
             self._torch_code.append((code, table))
+            # Only as the call found them: a cache that it turns on itself is gone by its end.
+            for name in variables_with_results(table) if is_new_file else ():
+                self.bind(table, name, AccessPath().variable(name))
         elif author in _DEPTHS:
             if author is Author.USER:
                 self._find_function(code, table)

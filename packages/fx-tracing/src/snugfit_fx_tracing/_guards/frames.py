@@ -110,7 +110,9 @@ class FrameWatch:
             if table is vars(os) and code.co_qualname.startswith("_Environ."):
                 self._dependencies.watch(_ENVIRONMENT)
             self._dependencies.ran(code, table)
-            if author_of(code, table) not in (Author.TORCH, Author.SNUGFIT):
+            if author_of(code, table) not in (Author.TORCH, Author.SNUGFIT) or private.variables_with_results(
+                table
+            ):
                 self._on_found()
 
     def _read_variable(self, name: object) -> None:
