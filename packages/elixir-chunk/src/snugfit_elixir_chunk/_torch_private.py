@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 T = TypeVar("T", bound=torch.Tensor)
 
@@ -78,7 +81,20 @@ def _calls_hooks_with_no_gradient() -> bool:
 
 def convert(module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """As `to` does with each parameter, gradient and buffer."""
-    module._apply(function)  # type: ignore[no-untyped-call]
+    module._apply(function)
+
+
+def weight_makers(module: torch.nn.Module) -> dict[str, Callable[[torch.nn.Module], torch.Tensor]]:
+    """By the attribute that a hook of torch's sets before each call. They change nothing."""
+    makers: dict[str, Any] = {}
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm):
+            makers[hook.name] = hook.compute_weight
+        elif isinstance(hook, SpectralNorm):
+            makers[hook.name] = functools.partial(hook.compute_weight, do_power_iteration=False)
+        elif isinstance(hook, BasePruningMethod):
+            makers[hook._tensor_name] = hook.apply_mask
+    return makers
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def _copy(handle: Handle, state: dict[str, Any]) -> torch.Tensor:
     weight = handle.weight
     if weight.bundle.places.values is not Place.DISK or handle.engine.ranks.size > 1:
         return handle.copy_for(state)
-    latest = weight.latest_copy and weight.latest_copy()
+    latest = None if weight.latest_copy is None else weight.latest_copy()
     if latest is not None and any(each is latest for each in state.values()):
         return latest
     if (flat := weight.mapped.copy_for(state, weight.given_dtype)) is None:

@@ -14,6 +14,7 @@ from snugfit.internal.calls import take_lazy_values
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._layout import WeightSpec
 from snugfit_elixir_chunk._offload.ahead import made_ahead
+from snugfit_elixir_chunk._offload.derived import derive_on_demand, take_derived
 from snugfit_elixir_chunk._offload.files import SourceFiles
 from snugfit_elixir_chunk._offload.holdings import Holdings, Spot, in_memory_order
 from snugfit_elixir_chunk._runtime import shards
@@ -32,6 +33,7 @@ class Takeover:
     def __init__(self, model: nn.Module, held: Holdings, device: torch.device) -> None:
         self._model, self._held, self._device = model, held, device
         with ExitStack() as changes:
+            derive_on_demand(model, changes)
             self._lazy = _lazy_values(model, changes)
             self.files = SourceFiles(self._lazy)
             self._changes = changes.pop_all()
@@ -143,7 +145,7 @@ def is_absent(model: nn.Module) -> bool:
 def make_real(model: nn.Module, device: torch.device) -> ExitStack:
     """Gives the meta parameters and buffers their values, one at a time. Closing the result undoes that."""
     with ExitStack() as changes, torch.inference_mode(False):
-        lazy = _lazy_values(model, changes)
+        derived, lazy = list(take_derived(model, changes)), _lazy_values(model, changes)
         tensors = {
             name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if name in lazy
         }
@@ -154,6 +156,9 @@ def make_real(model: nn.Module, device: torch.device) -> ExitStack:
             real.__class__ = type(tensor)
             private.exchange(tensor, real)
             changes.callback(private.exchange, tensor, real)
+        with torch.no_grad():
+            for module, name, make in derived:
+                setattr(module, name, make())
         return changes.pop_all()
 
 

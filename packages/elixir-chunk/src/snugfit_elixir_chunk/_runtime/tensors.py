@@ -133,6 +133,14 @@ class OffloadedParameter(OffloadedTensor, torch.nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """A parametrisation assigns a weight so. Torch's would drop the node that diverts its gradient."""
+        if kwargs or len(args) != 1 or not isinstance(args[0], torch.Tensor):
+            return super().set_(*args, **kwargs)
+        self.data = args[0]
+        torch.autograd.graph.increment_version(self)
+        return self
+
     def _stored_gradient(self) -> OffloadedTensor:
         handle = self._handle
         if handle.gradient is None or handle.gradient._handle.epoch != handle.weight.gradient_epoch:
