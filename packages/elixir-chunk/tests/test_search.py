@@ -114,6 +114,16 @@ def test_evicting_by_next_use_is_optimal_once_a_pass_is_known(seed):
     assert loads == fewest_loads(order, 3)
 
 
+def test_the_look_ahead_sees_past_a_chunk_that_stays_and_past_repeats():
+    schedule = UseOrder({"pass": [2, 0, 2, 0, 4, 0, 2, 0, 4, 0, 6, 0, 8]})
+    schedule.follow([2, 4, 6, 8])
+    schedule.note(2)
+    assert schedule.upcoming() == (2, 4, 6, 8)
+    for number in (0, 2, 0, 4, 0, 2):
+        schedule.note(number)
+    assert schedule.upcoming() == (4, 6, 8)
+
+
 def test_chunks_are_fetched_before_they_are_needed(monkeypatch):
     model, optimizer = offloaded(net(layers=12), device_budget="900KB")
     take_steps(model, optimizer, 2)

@@ -12,9 +12,6 @@ from snugfit_elixir_chunk._runtime.ranks import Collective, RankRequest, Ranks, 
 from snugfit_elixir_chunk._runtime.schedule import UseOrder
 from snugfit_elixir_chunk._runtime.stores import Bundle, StoredChunk
 
-# In uses. Layers that straddle two chunks go back and forth between them in a checkpointed backward pass.
-_LOOK_AHEAD = 4
-
 
 class Cache:
     def __init__(self, bundles: Sequence[Bundle], lanes: Lanes, ranks: Ranks, schedule: UseOrder) -> None:
@@ -31,7 +28,7 @@ class Cache:
         """None outside any pass."""
         self.reclaim: Callable[[], bool] = lambda: False
         """Frees a block that gradients are being added up in, if there is one."""
-        self.evictions = 0
+        self.evictions, self._has_gradients = 0, False
 
     def resize(self, blocks: int, block_bytes: int) -> None:
         """No gradients may be in it."""
@@ -47,6 +44,12 @@ class Cache:
             self.give_back(block)
         if blocks and self._ranks.size > 1:
             self.spare, self.capacity = self._pool.pop_public_block(), blocks - 1
+
+    def follow_layout(self) -> None:
+        """Once the chunks have their places."""
+        values = (each.values for each in self._bundles)
+        self.schedule.follow([x.number for x in values if not x.rcache_fused or self._ranks.size > 1])
+        self._has_gradients = any(x.gradients and not x.gradients.rcache_fused for x in self._bundles)
 
     @property
     def is_idle(self) -> bool:
@@ -78,8 +81,13 @@ class Cache:
         self._lanes.join(self.fence_of(replica, self._replicas.get(replica)))
 
     def prefetch(self) -> None:
-        for chunk in map(self.chunk, self.schedule.upcoming(_LOOK_AHEAD)):
-            if chunk.is_replica or (chunk.rcache_fused and self._ranks.size == 1):
+        """It leaves two blocks to the gradients, which would otherwise evict what it has fetched."""
+        is_shared = self.stage is Stage.BACKWARD and self._has_gradients
+        room = max(self.capacity - 2 * is_shared, min(self.capacity, 2))
+        for chunk in map(self.chunk, self.schedule.upcoming()):
+            if (room := room - (not chunk.rcache_fused)) < 0:
+                return
+            if chunk.is_replica:
                 continue
             # Ranks that decided by the clock would ask for different things.
             if chunk.fence.would_block and self._ranks.size == 1:
@@ -139,7 +147,10 @@ class Cache:
                 self._replicas[chunk] = block
             self._ask(chunk, is_needed=True)
             # The replica may outlast a call in inference mode.
-            with torch.inference_mode(False), self._lanes.on(Lane.FETCH, chunk.fence, self.fence_of(chunk, block)):
+            with (
+                torch.inference_mode(False),
+                self._lanes.on(Lane.FETCH, chunk.fence, self.fence_of(chunk, block)),
+            ):
                 chunk.access_chunk(block)
         except BaseException:  # Ctrl-C is likely to land in the wait for an update.
             if chunk.is_replica:

@@ -75,6 +75,7 @@ class Engine(Sealed):
             for bundle, to in zip(self.bundles, layout.places, strict=True):
                 bundle.move(to)
             self.cache.resize(layout.blocks, layout.packing.block_bytes)
+            self.cache.follow_layout()
             self._updates.prepare(self.bundles)
             self.layout = layout
 

@@ -2,10 +2,12 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 # A longer pass is a loop over the model, such as generation, and its start says all there is to know.
 _LONGEST = 1 << 16
+# A layer that straddles two chunks uses both in a checkpointed backward pass, and so does the one before it.
+_LOOK_AHEAD = 4
 
 
 class UseOrder:
@@ -14,7 +16,14 @@ class UseOrder:
     def __init__(self, guesses: dict[Hashable, Sequence[int]]) -> None:
         self._passes, self._kind = dict(guesses), next(iter(guesses))
         self._seen: list[int] = []
+        self._order: Sequence[int] = ()
+        self._uses: dict[int, list[int]] = {}
+        self.follow(())
         self._expect(self._passes[self._kind])
+
+    def follow(self, travelling: Collection[int]) -> None:
+        """Only these chunks are `upcoming`."""
+        self._travelling, self._ahead = frozenset(travelling), list[tuple[int, ...]]()
 
     def start(self, kind: Hashable) -> None:
         if self._seen:
@@ -23,10 +32,12 @@ class UseOrder:
         self._expect(self._passes.get(kind, self._order))
 
     def _expect(self, order: Sequence[int]) -> None:
-        self._order, self.position = order, -1
-        self._uses: dict[int, list[int]] = defaultdict(list)
-        for at, number in enumerate(order):
-            self._uses[number].append(at)
+        self.position = -1
+        if order != self._order:
+            uses = defaultdict(list)
+            for at, number in enumerate(order):
+                uses[number].append(at)
+            self._order, self._uses, self._ahead = order, uses, []
 
     def note(self, number: int) -> bool:
         """Says whether this use follows one of another chunk."""
@@ -51,5 +62,15 @@ class UseOrder:
         """As `next_use`, but the latest chunk is taken to be still in use."""
         return max(self.position, 0) if self._seen[-1:] == [number] else self.next_use(number)
 
-    def upcoming(self, count: int) -> Sequence[int]:
-        return self._order[self.position + 1 : self.position + 1 + count]
+    def upcoming(self) -> Sequence[int]:
+        """The next few, each once. A pass may go back and forth between two chunks many times, as between a
+        layer's frozen weights and its adapters."""
+        if not self._ahead:
+            ahead: list[tuple[int, ...]] = [()]
+            for number in reversed(self._order):
+                later = ahead[-1]
+                if number in self._travelling:
+                    later = (number, *(each for each in later if each != number))[:_LOOK_AHEAD]
+                ahead.append(later)
+            self._ahead = ahead[::-1]
+        return self._ahead[self.position + 1]
