@@ -9,10 +9,12 @@ from snugfit_elixir_chunk._layout import Place, Places
 from snugfit_elixir_chunk._runtime.handles import Residence
 from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor
 
+ON_HOST = Places(Place.HOST, Place.HOST, Place.HOST)
 
-def send_to_host(engine, blocks):
+
+def send_to_host(engine, blocks, away=ON_HOST):
     """Every chunk that fits a block, whatever the plan chose."""
-    packing, away = engine.layout.packing, Places(Place.HOST, Place.HOST, Place.HOST)
+    packing = engine.layout.packing
     pairs = zip(packing.chunks, engine.layout.places, strict=True)
     places = tuple(away if chunk.nbytes <= packing.block_bytes else old for chunk, old in pairs)
     engine.rearrange(replace(engine.layout, places=places, blocks=blocks))

@@ -125,7 +125,7 @@ def test_the_look_ahead_sees_past_a_chunk_that_stays_and_past_repeats():
 
 
 def test_chunks_are_fetched_before_they_are_needed(monkeypatch):
-    model, optimizer = offloaded(net(layers=12), device_budget="900KB")
+    model, optimizer = offloaded(net(layers=14), device_budget="900KB")
     take_steps(model, optimizer, 2)
     misses, bring, cache = [], Cache.bring, engine_of(model).cache
 

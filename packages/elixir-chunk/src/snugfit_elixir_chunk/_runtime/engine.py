@@ -63,6 +63,7 @@ class Engine(Sealed):
         """It is this rank's own affair. What leaves the device goes before anything comes."""
         with self.lock:
             self.gradients.flush_all()
+            self._updates.restore_masters(self.bundles)
             self.cache.resize(0, layout.packing.block_bytes)
             for bundle, to in zip(self.bundles, layout.places, strict=True):
                 now = bundle.places
@@ -124,11 +125,13 @@ class Engine(Sealed):
         for number in sorted({number for each in self.ranks.collect(numbers) for number in each}):
             engines[number].gradients.share_flags()
 
-    def meet(self, purpose: str) -> None:
-        """Before all ranks change or read their shards together."""
+    def meet(self, purpose: str, masters: Sequence[Bundle] | None = None) -> None:
+        """Before all ranks change or read their shards together. By default any master may be used."""
         self.notice_pass()
         self.gradients.flush_all()
         self.ranks.meet(purpose)
+        with self.lock:
+            self._updates.restore_masters(self.bundles if masters is None else masters)
 
     def serve(self, request: RankRequest) -> None:
         """Takes part in a collective that another rank needs."""
@@ -193,7 +196,7 @@ class Engine(Sealed):
     def step(self, update: Callable[[Sequence[Bundle], float], None]) -> None:
         """`update` gets the chunks that have gradients, and the factor that clips them."""
         with self.lock, torch.no_grad():
-            self.meet("optimizer.step()")
+            self.meet("optimizer.step()", masters=())
             self.gradients.share_flags()
             bundles = [each for each in self._trained if any(w.has_gradient for w in each.weights)]
             for bundle in bundles:

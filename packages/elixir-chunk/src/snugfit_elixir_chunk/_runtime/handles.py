@@ -83,7 +83,7 @@ class Handle(Sealed):
             raise SnugfitError(
                 f"This is a former value of {self.name}, and cannot be written into. Clone it."
             )
-        self.engine.meet(f"a write into {self.name}")
+        self.engine.meet(f"a write into {self.name}", () if self.is_gradient else [self.weight.bundle])
 
     def _agreed(self, whole: torch.Tensor) -> torch.Tensor:
         """Ranks that wrote different values get rank 0's weight, or the mean gradient."""
@@ -135,7 +135,7 @@ class Handle(Sealed):
         """A copy of the weight's most precise values."""
         master = self.weight.bundle.master
         with self.engine.lock, torch.no_grad():
-            self.engine.meet("a copy of the weights, as in state_dict()")
+            self.engine.meet("a copy of the weights, as in state_dict()", [self.weight.bundle])
             return shards.gathered(self.weight, master, self.engine.ranks, dtype or master.dtype)
 
 

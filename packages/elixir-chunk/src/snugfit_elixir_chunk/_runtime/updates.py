@@ -2,9 +2,12 @@
 
 A step is only queued here, in the order of the forward pass. Whatever next touches a chunk waits at its
 fence, so the next forward pass overlaps the step and never sees a stale weight.
+
+Between steps, a streamed master may lie on the host as its remainder alone (`halves.py`). Nothing else may
+touch that chunk's master or write its values until `restore_masters`.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, cycle, groupby, pairwise
 
@@ -12,6 +15,7 @@ import torch
 
 from snugfit_elixir_chunk._layout import STAGING_SLOTS, Packing, Place, slot_bytes
 from snugfit_elixir_chunk._runtime.balance import TIMED_STEPS, Balance
+from snugfit_elixir_chunk._runtime.halves import Remainders, join, remainder_in, split
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
 from snugfit_elixir_chunk._runtime.rules import Step
 from snugfit_elixir_chunk._runtime.stores import Bundle, Weight, pieces
@@ -21,11 +25,13 @@ Run = tuple[slice, Step]
 """A part of a shard, and the step for all of it."""
 Rows = dict[str, torch.Tensor]
 Slots = Iterator[tuple[torch.Tensor, Fence]]
+_REMAINDER = "remainder"
 
 
 class Updates:
     def __init__(self, lanes: Lanes, packing: Packing) -> None:
         self._lanes, self._piece, self._slot_bytes = lanes, packing.piece, slot_bytes(packing)
+        self._remainders: dict[Bundle, Remainders] = {}
         self.release()
         # Where the CPU stands in for a device, both ways use the same cores.
         self.balance = Balance(TIMED_STEPS if lanes.device.type == "cuda" else 0)
@@ -56,16 +62,58 @@ class Updates:
             by_cpu = self.balance.is_by_cpu(bundle)
             away = [name for name in rows if (name in on_host) != by_cpu]
             job: Callable[[], Fence] = partial(self._on_cpu if by_cpu else self._stream, rows, away, runs)
+            if by_cpu or not _can_halve(bundle):
+                self._restore_master(bundle)
+            else:
+                job = partial(self._stream, rows, away, runs, self._remainders_for(bundle, runs), halves=True)
             if bundle.state and bundle.places.state is Place.HOST:
                 job = self.balance.timed(job, by_cpu, sum(part.stop - part.start for part, _ in runs))
             self._lanes.in_background(job, *bundle.fences, computes=by_cpu)
 
-    def _stream(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> Fence:
-        for there, step in self._pieces(rows, runs):
-            staged, fence = self._stage(self._slots, Lane.FETCH, there, away)
+    def restore_masters(self, bundles: Iterable[Bundle]) -> None:
+        for bundle in filter(self._remainders.__contains__, bundles):
+            self._restore_master(bundle)
+            self._lanes.join(*bundle.fences)
+
+    def _remainders_for(self, bundle: Bundle, runs: Sequence[Run]) -> Remainders:
+        """The runs change if a weight goes without a gradient, and then so do the pieces."""
+        parts = [part for part, _ in runs]
+        if bundle in self._remainders and self._remainders[bundle].parts != parts:
+            self._restore_master(bundle)
+        return self._remainders.setdefault(bundle, Remainders(parts))
+
+    def _restore_master(self, bundle: Bundle) -> None:
+        if (remainders := self._remainders.get(bundle)) is not None:
+            runs: list[Run] = [(part, lambda rows: None) for part in remainders.parts]
+            job = partial(self._stream, _rows(bundle), ["master"], runs, remainders)
+            self._lanes.in_background(job, *bundle.fences, computes=False)
+            del self._remainders[bundle]
+
+    def _stream(
+        self,
+        rows: Rows,
+        away: Sequence[str],
+        runs: Sequence[Run],
+        remainders: Remainders | None = None,
+        halves: bool = False,
+    ) -> Fence:
+        """A remainder takes the room that a slot has for values, as those are on the device."""
+        halved = [_REMAINDER if name == "master" else name for name in away]
+        going, flags = halved if halves else away, set[int]() if remainders is None else remainders.pieces
+        for at, (there, step) in enumerate(self._pieces(rows, runs)):
+            if remainders is not None:
+                there[_REMAINDER] = remainder_in(there["master"])
+            coming = halved if at in flags else away
+            staged, fence = self._stage(self._slots, Lane.FETCH, there, coming, [*away, *going])
+            here = there | staged
             with self._lanes.behind(Lane.UPDATE, fence):
-                step(there | staged)
-            self._put_back(Lane.STATE_DOWN, there, staged, fence)
+                if at in flags:
+                    join(here["master"], here["values"], here[_REMAINDER])
+                step(here)
+                if halves:
+                    split(here["master"], here["values"], here[_REMAINDER])
+            self._put_back(Lane.STATE_DOWN, there, {name: staged[name] for name in going}, fence)
+            (flags.add if halves else flags.discard)(at)
         return fence  # Lanes work in order, so the last piece ends after the others.
 
     def _on_cpu(self, rows: Rows, away: Sequence[str], runs: Sequence[Run]) -> Fence:
@@ -84,11 +132,13 @@ class Updates:
             self._put_back(Lane.FETCH, there, staged, fence)
         return fence
 
-    def _stage(self, slots: Slots, lane: Lane, rows: Rows, names: Sequence[str]) -> tuple[Rows, Fence]:
+    def _stage(
+        self, slots: Slots, lane: Lane, rows: Rows, names: Sequence[str], unread: Sequence[str] = ()
+    ) -> tuple[Rows, Fence]:
         """A piece is queued only once its slot is free. With all of them queued at once, the next forward
         pass could fetch nothing until the step was over."""
         slot, fence = next(slots)
-        staged = self._carve(slot, rows, names)
+        staged = self._carve(slot, rows, list(dict.fromkeys([*names, *unread])))
         self._lanes.pause(fence)
         with self._lanes.behind(lane, fence):
             for name in _read(rows, names):
@@ -133,6 +183,14 @@ def _on_host(bundle: Bundle) -> list[str]:
     at = bundle.places
     places = {**dict.fromkeys(bundle.state, at.state), "values": at.values, "gradients": at.gradients}
     return [name for name, place in places.items() if place is Place.HOST]
+
+
+def _can_halve(bundle: Bundle) -> bool:
+    """A rare master changes in its last bit, and deterministic results must not depend on the layout."""
+    kind, at = bundle.spec.kind, bundle.places
+    is_apart = at.state is Place.HOST and at.values is not Place.HOST
+    is_suitable = kind.has_master and kind.dtype is torch.bfloat16
+    return is_apart and is_suitable and not torch.are_deterministic_algorithms_enabled()
 
 
 def _read(rows: Rows, names: Sequence[str]) -> list[str]:
