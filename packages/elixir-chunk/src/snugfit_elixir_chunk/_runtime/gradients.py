@@ -38,7 +38,7 @@ class Gradients:
         chunk = weight.bundle.gradients
         assert chunk is not None
         if chunk not in self._open:
-            self._start(chunk, is_lent=False)
+            self._start(chunk, None if chunk.rcache_fused else self._take_block(chunk))
         tensor, arrived = chunk.tensors[weight], self._open[chunk][1]
         factor = weight.bundle.gradient_scale / LossScale.running / self._ranks.size
         if factor > torch.finfo(gradient.dtype).max:  # A backward pass that was not scaled.
@@ -69,7 +69,7 @@ class Gradients:
     def reduce(self, chunk: StoredChunk) -> None:
         """Every rank does this at once. One that has no gradients for the chunk adds zeros."""
         if chunk not in self._open:
-            self._start(chunk, is_lent=True)
+            self._start(chunk, None if chunk.rcache_fused else self._cache.spare)
         block, _ = self._open[chunk]
         chunk.l2_norm_flag = self._takes_norms
         with self._lanes.on(Lane.REDUCE, chunk.fence, self._cache.fence_of(chunk, block)):
@@ -126,7 +126,11 @@ class Gradients:
         total = sum(torch.stack(each).sum().item() for each in squares.values())
         return self._ranks.add_up(torch.tensor(total, dtype=torch.float64, device="cpu")).sqrt().item()
 
-    def _take_block(self) -> Block:
+    def _take_block(self, chunk: StoredChunk) -> Block:
+        """It may serve another rank's reduction of this very chunk, so it comes before all of `_start`."""
+        if not self.is_empty(chunk.bundle):
+            self._lanes.join(chunk.fence)  # An interrupt in this wait must not lose the block.
+        self._cache.discard(chunk)
         # A chunk with an unused weight is never complete, and must not crowd the weights out.
         if sum(not each.rcache_fused for each in self._open) >= max(self._cache.capacity // 2, 1):
             self._reclaim()
@@ -140,8 +144,7 @@ class Gradients:
             self.flush(oldest)
         return oldest is not None
 
-    def _start(self, chunk: StoredChunk, is_lent: bool) -> None:
-        """A sum that `is_lent` is only for other ranks, and takes the spare block."""
+    def _start(self, chunk: StoredChunk, block: Block | None) -> None:
         bundle = chunk.bundle
         if keep := not self.is_empty(bundle):
             self.settle(bundle)
@@ -149,7 +152,6 @@ class Gradients:
         else:
             bundle.gradient_scale = self._scale.value
         self._cache.discard(chunk)
-        block = None if chunk.rcache_fused else self._cache.spare if is_lent else self._take_block()
         self._lanes.join(self._cache.fence_of(chunk, block))
         chunk.start_sum(block, keep)
         bundle.holds_gradients, self._open[chunk] = True, (block, set())
