@@ -29,7 +29,8 @@ CPU = torch.device("cpu")
 STATES = [(Place.HOST, False), (Place.HOST, True), (Place.DEVICE, False)]
 """Streamed, updated by the CPU, and resident."""
 ALONE = [Places(v, g, *s) for v, g, s in product(*[(Place.HOST, Place.WHOLE)] * 2, STATES)]
-SHARDED = [Places(v, g, *s) for v, g, s in product(Place, Place, STATES) if Place.DEVICE in (v, g)]
+IN_MEMORY = (Place.HOST, Place.DEVICE, Place.WHOLE)
+SHARDED = [Places(v, g, *s) for v, g, s in product(IN_MEMORY, IN_MEMORY, STATES) if Place.DEVICE in (v, g)]
 ON_HOST = ALONE[:2]
 
 
