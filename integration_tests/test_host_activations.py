@@ -106,6 +106,7 @@ def test_saved_tensors_leave_the_device_in_place_of_being_made_again(device, dro
     budget = 13 * x.nbytes
     plan = check(model, x, budget, AMPLE)
     assert plan.host_bytes > 5 * x.nbytes and "of activations wait on the host" in repr(plan)
+    assert plan._picture.placements[-1].host_bytes == plan.host_bytes and "lives where" in plan._repr_html_()
     assert plan.seconds < snugfit.fit(model, budget, host_budget=0).plan(x).seconds
 
 

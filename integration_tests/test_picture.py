@@ -20,6 +20,7 @@ from torch import fx, nn
 import snugfit
 from snugfit._picture import page
 from snugfit._picture.contents import COLUMNS, thinned
+from snugfit._text.sizes import format_size
 
 ROWS, WIDE = 2048, 256
 HOSTILE = """<script>alert("x")<&amp;'$a$ é"""
@@ -149,6 +150,20 @@ def test_a_plan_holds_only_numbers_and_text(plan, step):
 
     with open(os.devnull, "wb") as sink:
         OnlyOurs(sink).dump([plan, step])
+
+
+def test_a_plan_for_the_whole_device_shows_what_lives_where():
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
+    fitted = snugfit.fit(model, device_budget="6MiB", optimizer=torch.optim.AdamW(model.parameters()))
+    plan, whole = fitted.plan(torch.randn(8, 256)), fitted.offload_plan
+    rows = {each.name: (each.device_bytes, each.host_bytes) for each in plan._picture.placements}
+    assert rows["total"] == (whole.device_bytes, whole.host_bytes)
+    assert sum(rows["optimizer state"]) == 2 * sum(each.numel() * 4 for each in model.parameters())
+    cells = re.findall(r'role="cell"><div class="sf-size">([^<]*)', plan._repr_html_())
+    assert cells == [format_size(size) for pair in rows.values() for size in pair]
+    assert all(
+        re.search(f"{name} +{format_size(a)} +{format_size(b)}", repr(plan)) for name, (a, b) in rows.items()
+    )
 
 
 def test_names_stay_text(plan):

@@ -54,6 +54,18 @@ def deep():
     return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8))), torch.randn(4, 256)
 
 
+class Skips(nn.Module):
+    def forward(self, x):
+        kept = [x := x.sort(0).values.sort(1).values for _ in range(6)]
+        while kept:
+            x = x.cumsum(0).cumsum(1) * kept.pop()
+        return x.mean()
+
+
+def skips():
+    return Skips(), torch.randn(8192, 4096)
+
+
 def reads_values():
     return nn.Linear(int(torch.tensor(16)), 4), torch.randn(3, 16)
 

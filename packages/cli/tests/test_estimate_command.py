@@ -1,10 +1,11 @@
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 import snugfit
-from snugfit._text.sizes import parse_size
+from snugfit._text.sizes import format_size, parse_size
 
 MIB = 2**20
 
@@ -112,4 +113,21 @@ def test_offloading_that_may_help_gives_a_line_to_try(as_json):
     offload = data["advice"][1]
     assert offload["helps"] is None
     assert "too little" not in offload["reason"]
-    assert "snugfit.offload(" in offload["line"]
+    assert offload["line"].startswith('model = snugfit.fit(model, device_budget="')
+
+
+def test_the_report_and_its_page_show_what_offloading_would_keep_where(as_json):
+    options = f"nets.py:deep --train --device-memory {(768 << 20) + 6 * MIB}"
+    data = as_json(f"estimate {options} --html out.html", 1)
+    state, *others = data["advice"][1]["placements"]
+    assert state["device_bytes"] + state["host_bytes"] == 4 * data["weight_bytes"] and state["host_bytes"]
+    assert sum(each["device_bytes"] for each in (state, *others)) <= 6 * MIB
+    assert "What lives where" in Path("out.html").read_text()
+    assert format_size(state["host_bytes"]) in Path("out.html").read_text()
+
+
+def test_the_report_shows_activations_that_must_wait_on_the_host(command):
+    result = command("estimate nets.py:skips --device-memory 1600MiB")
+    assert "fit helps" in result.stdout
+    (row,) = re.findall(r"activations +([\d.]+ \w+) +([\d.]+ \w+)\n", result.stdout)
+    assert parse_size(row[0]) <= 832 * MIB < sum(map(parse_size, row))

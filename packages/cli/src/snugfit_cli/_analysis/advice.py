@@ -1,7 +1,7 @@
-"""Which of `fit`, `offload` and `plan_sharding` would make a workload fit, each as a line to paste."""
+"""Which of fitting, offloading and sharding would make a workload fit, each as a line to paste."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import snugfit
 from snugfit.internal.devices import hardware
 from snugfit.internal.planning import Plan, Trace, plan_of
 from snugfit.internal.plugins import manager
-from snugfit.internal.text import format_size
+from snugfit.internal.text import Placement, format_size
 from snugfit_cli._analysis.needs import OPTIMIZERS, Needs
 from snugfit_cli._analysis.planning import fit_call, trace_of
 from snugfit_cli._terminal.output import working
@@ -22,6 +22,8 @@ from snugfit_cli._workloads.workload import Workload
 _QUICK_NODES, _MESHES_TRIED, _MOST_DEVICES = 800, 2, 1024
 # Offloading keeps the weight in use and its gradient on the device, and as much again for copies under way.
 _LARGEST_WEIGHTS_HELD = 4
+# The host of a card that is not here is not known, so a plan takes what it needs, and says how much.
+_ANY_HOST = 1 << 50
 _UNCHECKED = "Not checked by planning"
 
 
@@ -35,6 +37,8 @@ class Advice:
     reason: str
     line: str | None = None
     plan: Plan | None = None
+    placements: Sequence[Placement] = ()
+    """What would live where."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Adviser:
     def _can_plan(self) -> bool:
         return self.check is not False and self.trace.capture.gap is None
 
+    @property
+    def _host_budget(self) -> int | str:
+        """For activations, as `fit` has it by default."""
+        return "auto" if self.capacity.is_here or self.workload.device.type == "cpu" else _ANY_HOST
+
     def _fit(self) -> Advice:
         needs, spare = self.needs, self.capacity.budget_beside(self.needs.resident_bytes)
         if spare <= needs.step_bytes:
@@ -75,7 +84,8 @@ class Adviser:
         try:
             with working("Checking snugfit.fit by planning"):
                 is_same = self._outputs == self.workload.request.outputs
-                plan = plan_of(self.trace if is_same else trace_of(self.workload, self._outputs), spare)
+                trace = self.trace if is_same else trace_of(self.workload, self._outputs)
+                plan = plan_of(trace, spare, self._host_budget)
         except snugfit.BudgetError as error:
             least = format_size(error.minimum_bytes or 0)
             reason = f"Its smallest plan needs {least}, and there is room for {format_size(spare)}."
@@ -87,7 +97,14 @@ class Adviser:
             f"Checked by planning: the call's {format_size(needs.call_bytes)} become "
             f"{format_size(plan.peak_bytes)}, in a predicted {slowdown:.2f}× the time."
         )
-        return Advice("fit", True, True, reason, line, plan)
+        call = "activations, gradients" if self.workload.request.train else "activations"
+        placements = [
+            Placement("weights", needs.weight_bytes),
+            *[Placement("optimizer state", needs.optimizer_bytes)] * bool(needs.optimizer_bytes),
+            Placement("inputs", needs.input_bytes),
+            Placement(call, plan.peak_bytes, plan.host_bytes),
+        ]
+        return Advice("fit", True, True, reason, line, plan, placements)
 
     def _offload(self) -> Advice:
         workload, train = self.workload, self.workload.request.train
@@ -102,12 +119,8 @@ class Adviser:
         largest = max((each.nbytes for each in workload.model.parameters()), default=0)
         buffers = sum(each.nbytes for each in workload.model.buffers())
         held = _LARGEST_WEIGHTS_HELD * largest + buffers + self.needs.input_bytes
-        model = fit_call(None, self._outputs) if self._outputs else "model"
-        names = ("optimizer", "optimizer") if train else ("_", "None")
-        line = (
-            f"model, {names[0]} = snugfit.offload({model}, {names[1]}, args, kwargs, "
-            f'device_budget="{as_typed(budget)}")'
-        )
+        options = [f'device_budget="{as_typed(budget)}"', *["optimizer=optimizer"] * train]
+        line = f"model = {fit_call(None, self._outputs, *options)}"
         if held >= budget:
             reason = f"Its largest weight takes {format_size(largest)}"
             if largest + self.needs.input_bytes >= budget:
@@ -116,38 +129,55 @@ class Adviser:
                 )
             reason += f" of the {format_size(budget)} that it could use. Only a try on the card can tell."
             return Advice("offload", None, False, reason, line)
-        more = f"It needs up to {format_size(host)} of host memory.{_if_missing('offload', 'elixir-chunk')}"
+        missing = _if_missing("offload", "elixir-chunk")
+        more = f"The state takes up to {format_size(host)} of host memory.{missing}"
         if not self._can_plan:
             return Advice("offload", None, False, f"{_UNCHECKED}. {more}", line)
-        if (short := self._activations_over(budget - held)) is not None:
-            reason = (
-                f"Even with the weights on the host, the activations are about {format_size(short)} over."
-            )
+        try:
+            plan, results = self._plan_beside_state(budget - held)
+        except snugfit.BudgetError as error:
+            short = format_size((error.minimum_bytes or 0) - (budget - held))
+            reason = f"Even with the weights on the host, the activations are about {short} over."
             return Advice("offload", False, False, reason)
+        staying = min(budget - held - results - plan.peak_bytes, host)
+        placements = [
+            Placement("weights, gradients, optimizer state" if train else "weights", staying, host - staying),
+            Placement("weights in use", _LARGEST_WEIGHTS_HELD * largest),
+            Placement("inputs, buffers, results", buffers + self.needs.input_bytes + results),
+            Placement("activations", plan.peak_bytes, plan.host_bytes),
+        ]
         reason = (
-            "The activations fit by planning; the weights' layout is not checked, as that needs the card."
+            "The activations fit by planning; the state's share is a guess, as its layout needs the card."
         )
-        return Advice("offload", True, False, f"{reason} {more}", line)
+        return Advice("offload", True, False, f"{reason} {more}", line, plan, placements)
 
     def _host_bytes(self) -> int:
-        """A trained weight has its gradient, and a float32 value and moments, whatever its own dtype."""
+        """A trained weight has its gradient, and float32 moments. A narrow one has a float32 master too."""
         optimizer = OPTIMIZERS.get(self.workload.request.optimizer)
-        extra = 4 * (1 + (optimizer.moments if optimizer else 0))
-        return sum(
-            each.nbytes + each.numel() * extra * (self.workload.request.train and each.requires_grad)
-            for each in self.workload.model.parameters()
-        )
 
-    def _activations_over(self, spare: int) -> int | None:
-        """How far the smallest plan exceeds `spare`, with the gradients kept elsewhere; None if it fits."""
-        with working("Checking snugfit.offload by planning"), _with_gradients(self.workload):
+        def size(weight: torch.Tensor) -> int:
+            if not (self.workload.request.train and weight.requires_grad):
+                return weight.nbytes
+            rows = (weight.itemsize < 4) + (optimizer.moments if optimizer else 0)
+            return 2 * weight.nbytes + rows * weight.numel() * max(weight.itemsize, 4)
+
+        return sum(map(size, self.workload.model.parameters()))
+
+    def _plan_beside_state(self, spare: int) -> tuple[Plan, int]:
+        """With the gradients kept elsewhere, and the room for results. Raises `BudgetError`.
+
+        The state keeps the link busy, so activations go to the host only if they must.
+        """
+        with working("Checking offloading by planning"), _with_gradients(self.workload):
             trace = trace_of(self.workload, self._outputs)
-            spare -= trace.caller_bytes
+            limit = max(spare - trace.caller_bytes, 1)
+            with suppress(snugfit.BudgetError):
+                return plan_of(trace, limit), trace.caller_bytes
             try:
-                plan_of(trace, max(spare, 1))
+                return plan_of(trace, limit, self._host_budget), trace.caller_bytes
             except snugfit.BudgetError as error:
-                return (error.minimum_bytes or 0) - spare
-        return None
+                least = (error.minimum_bytes or 0) + trace.caller_bytes
+                raise snugfit.BudgetError(str(error), minimum_bytes=least) from None
 
     def _shard(self) -> Advice:
         budget, needs = self.capacity.budget_beside(0), self.needs

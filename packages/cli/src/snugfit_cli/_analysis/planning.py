@@ -52,8 +52,8 @@ def plan_data(plan: Plan) -> dict[str, Any]:
     return {name: getattr(plan, name) for name in fields}
 
 
-def fit_call(budget: str | None, outputs: Sequence[str] | None) -> str:
-    options = [f'budget="{budget}"'] if budget else []
+def fit_call(budget: str | None, outputs: Sequence[str] | None, *others: str) -> str:
+    options = [*[f'budget="{budget}"'] * bool(budget), *others]
     options += [f"outputs={tuple(outputs)!r}".replace("'", '"')] if outputs else []
     return f"snugfit.fit({', '.join(['model', *options])})"
 

@@ -1,11 +1,11 @@
 """`snugfit estimate`: will it fit, what takes the memory, and what would help."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from snugfit.internal.planning import Trace, picture_of
-from snugfit.internal.text import PeakTensor, format_size, table
+from snugfit.internal.text import PeakTensor, format_size, placement_table, table
 from snugfit_cli._analysis.advice import Advice, Adviser
 from snugfit_cli._analysis.needs import OPTIMIZERS, Needs, needs_of
 from snugfit_cli._analysis.planning import trace_of
@@ -59,9 +59,10 @@ def estimate(request: Request, device_memory: str | None, check: bool | None) ->
         "verified": not trace.unverified,
         "notes": trace.unverified,
         "tensors": [_tensor_data(each) for each in tensors],
-        "advice": [{name: value for name, value in vars(each).items() if name != "plan"} for each in advice],
+        "advice": list(map(_advice_data, advice)),
     }
-    shown = next((each.plan._picture for each in advice if each.plan), picture)
+    planned = (replace(x.plan._picture, placements=tuple(x.placements)) for x in advice if x.plan)
+    shown = next(planned, picture)
     figures = [("weights", needs.weight_bytes), ("optimizer state", needs.optimizer_bytes)]
     notes = (sentence, *(f"Incomplete: {note}." for note in trace.unverified))
     shown = replace(shown, figures=tuple(each for each in figures if each[1]), notes=(*notes, *shown.notes))
@@ -119,6 +120,12 @@ def _tensor_data(tensor: PeakTensor) -> dict[str, Any]:
     }
 
 
+def _advice_data(advice: Advice) -> dict[str, Any]:
+    data = {name: value for name, value in vars(advice).items() if name != "plan"}
+    return data | {"placements": list(map(asdict, advice.placements))}
+
+
 def _advice_lines(advice: Advice) -> list[str]:
     lines = ["", f"{advice.lever} {_HELPS[advice.helps]}. {advice.reason}"]
-    return [*lines, f"  {advice.line}"] if advice.line else lines
+    lines += [f"  {advice.line}"] if advice.line else []
+    return [*lines, "", *placement_table(advice.placements)] if advice.placements else lines

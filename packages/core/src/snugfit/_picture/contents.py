@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from snugfit._text.sizes import format_size
+from snugfit._text.tables import table
+
 # A little under one for each pixel of the widest chart.
 COLUMNS = 800
 
@@ -48,6 +51,15 @@ class Track:
     """In a training step: when the call returns, and `backward()` starts."""
 
 
+@dataclass(frozen=True)
+class Placement:
+    """The most that one kind of tensor takes on each side."""
+
+    name: str
+    device_bytes: int
+    host_bytes: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Picture:
     device: str
@@ -69,6 +81,13 @@ class Picture:
     figures: tuple[tuple[str, int], ...] = ()
     """More sizes to show, each with its label."""
     notes: tuple[str, ...] = ()
+    placements: tuple[Placement, ...] = ()
+    """What lives where. Empty for a call that is alone on its device, and keeps nothing on the host."""
+
+
+def placement_table(placements: Sequence[Placement]) -> list[str]:
+    rows = [(each.name, format_size(each.device_bytes), format_size(each.host_bytes)) for each in placements]
+    return table([("", "device", "host"), *rows], "<>>")
 
 
 def thinned(steps: Sequence[tuple[float, int]]) -> tuple[int, ...]:

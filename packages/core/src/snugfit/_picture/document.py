@@ -33,7 +33,8 @@ def page(picture: Picture, title: str) -> str:
 
 def fragment(picture: Picture, title: str, *, show_code: bool = False) -> str:
     """One element for another's page, such as a notebook. It has no ids, and its styles reach only itself."""
-    parts = [*_header(picture, title), *_timelines(picture), *_tensors(picture), *_code(picture, show_code)]
+    parts = [*_header(picture, title), *_placements(picture), *_timelines(picture), *_tensors(picture)]
+    parts += _code(picture, show_code)
     # The other two classes stop a notebook from typesetting a name with dollar signs as mathematics.
     return _as_ascii(
         f'<div class="snugfit tex2jax_ignore mathjax_ignore"><style>{_style()}</style>{"".join(parts)}</div>'
@@ -81,6 +82,28 @@ def _figure(label: str, size: int, detail: str, kind: str) -> str:
         f'<div class="sf-figure sf-{kind}"><div class="sf-key">{label}</div>'
         f'<div class="sf-value">{format_size(size)}</div><div class="sf-quiet">{detail}</div></div>'
     )
+
+
+def _placements(picture: Picture) -> Iterator[str]:
+    if not picture.placements:
+        return
+    most = max(1, *(size for each in picture.placements for size in (each.device_bytes, each.host_bytes)))
+    yield _heading("What lives where")
+    yield '<div role="table"><div class="sf-place sf-quiet" role="row">'
+    yield from (f'<div role="columnheader">{side}</div>' for side in ("", "device", "host"))
+    yield "</div>"
+    for each in picture.placements:
+        yield f'<div class="sf-place" role="row"><div role="rowheader">{escape(each.name)}</div>'
+        yield from (
+            f'<div role="cell">{_size(size, most)}</div>' for size in (each.device_bytes, each.host_bytes)
+        )
+        yield "</div>"
+    yield "</div>"
+
+
+def _size(size: int, most: int) -> str:
+    bar = f'<div style="width:{size / most:.1%}"></div>' * bool(size)
+    return f'<div class="sf-size">{format_size(size)}<div class="sf-bar">{bar}</div></div>'
 
 
 def _timelines(picture: Picture) -> Iterator[str]:
@@ -147,9 +170,7 @@ def _tensor(tensor: PeakTensor, count: int, peak: int) -> str:
 
 def _row(size: int, peak: int, what: str, where: str) -> str:
     return (
-        f'<div class="sf-tensor" role="listitem"><div class="sf-size">{format_size(size)}'
-        f'<div class="sf-bar"><div style="width:{size / peak:.1%}"></div></div></div>'
-        f"<div>{what}</div><div>{where}</div></div>"
+        f'<div class="sf-tensor" role="listitem">{_size(size, peak)}<div>{what}</div><div>{where}</div></div>'
     )
 
 

@@ -10,7 +10,7 @@ from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._memory.timeline import Timeline
 from snugfit._operators.values import TensorMetadata
-from snugfit._picture.contents import LoopSpan, PeakTensor, Picture, Span, Track, thinned
+from snugfit._picture.contents import LoopSpan, PeakTensor, Picture, Placement, Span, Track, thinned
 from snugfit._plan.traces import Trace
 
 _MOST_TENSORS, _MOST_GROUPS, _MOST_MODULES = 10, 8, 140
@@ -36,8 +36,19 @@ def picture_of(trace: Trace, fitted: FittedGraph | None = None) -> Picture:
         if loop.start_seconds is not None
     )
     return replace(
-        picture, fitted=track if fitted.timeline else replace(track, columns=()), regions=tuple(regions)
+        picture,
+        fitted=track if fitted.timeline else replace(track, columns=()),
+        regions=tuple(regions),
+        placements=_placements(trace, track.peak_bytes, fitted.host_bytes) if fitted.host_bytes else (),
     )
+
+
+def _placements(trace: Trace, peak_bytes: int, host_bytes: int) -> tuple[Placement, ...]:
+    given = (each.tensor_meta for each in trace.inputs)
+    size = sum(
+        each.nbytes for each in given if isinstance(each, TensorMetadata) and each.device == trace.device
+    )
+    return Placement("weights and inputs", int(size)), Placement("the call", peak_bytes, host_bytes)
 
 
 def _track(timeline: Timeline) -> Track:

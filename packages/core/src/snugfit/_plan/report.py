@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from snugfit._graph.fitted import FittedGraph
-from snugfit._picture import Picture, fragment
+from snugfit._picture import Picture, Placement, fragment, placement_table
 from snugfit._plan.advice import BudgetAdvice
 from snugfit._plan.budgets import Budget, HostBudget
 from snugfit._plan.choice import Chooser
@@ -77,6 +77,7 @@ def describe_plan(
         ]
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
+    lines += ["", *placement_table(picture.placements)] if picture.placements else []
     notes = list(fitted.notes) if fitted else ["The model runs as it is."]
     host_bytes = fitted.host_bytes if fitted else 0
     notes += [*[f"{format_size(host_bytes)} of activations wait on the host."] * bool(host_bytes), *remarks]
@@ -91,10 +92,12 @@ def describe_plan(
     return Plan(peak, trace.peak_bytes, seconds, code, not unverified, report, picture, advice, host_bytes)
 
 
-def with_text(plan: Plan, text: str) -> Plan:
-    """With more lines at the end, when it is printed and in its picture."""
-    picture = replace(plan._picture, notes=(*plan._picture.notes, *text.splitlines()))
-    return replace(plan, _report=f"{plan._report}\n\n{text}", _picture=picture)
+def with_state(plan: Plan, text: str, placements: Sequence[Placement], notes: Sequence[str]) -> Plan:
+    """For a call beside a model's state. `text` is printed, and the picture has the same as its own parts."""
+    own = "\n".join(["", "", *placement_table(plan._picture.placements)])
+    every = tuple(dict.fromkeys([*plan._picture.notes, *notes]))
+    picture = replace(plan._picture, notes=every, placements=tuple(placements))
+    return replace(plan, _report=f"{plan._report.replace(own, '')}\n\n{text}", _picture=picture)
 
 
 def plan_of(trace: Trace, budget: int | str, host_budget: int | str = 0) -> Plan:

@@ -12,7 +12,7 @@ from torch import nn
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
 from snugfit.internal.devices import hardware
-from snugfit.internal.planning import Budget, Chooser, FitOptions, FitRuntime, Plan, Trace, with_text
+from snugfit.internal.planning import Budget, Chooser, FitOptions, FitRuntime, Plan, Trace, with_state
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.room import LiveGraph
@@ -50,7 +50,8 @@ class RoomRuntime(Sealed):
 
     def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Plan:
         plan = self.fitted.plan(function, *self._started(function, args, kwargs))
-        return with_text(plan, repr(self.room.plan))
+        whole = self.room.plan
+        return with_state(plan, repr(whole), whole._placements, whole._notes)
 
     def _as_pass(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         if self.fitted.is_bypassed:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from snugfit.internal.memory import Memory, Timeline, Use
-from snugfit.internal.text import format_seconds, format_size, table
+from snugfit.internal.text import Placement, format_seconds, format_size, placement_table
 from snugfit_elixir_chunk._layout import ChunkLayout, Place
 from snugfit_elixir_chunk._planning.search import DISK_RATE
 
@@ -31,6 +31,8 @@ class OffloadPlan:
     verified: bool
     """False if a part of the example call could not be traced."""
     _report: str = field(compare=False)
+    _placements: Sequence[Placement] = field(compare=False, default=())
+    _notes: Sequence[str] = field(compare=False, default=())
 
     def __repr__(self) -> str:
         return self._report
@@ -39,18 +41,22 @@ class OffloadPlan:
 def describe(
     timeline: Timeline, device: torch.device, world: int, unverified: Sequence[str], notes: Sequence[str]
 ) -> OffloadPlan:
-    rows = [("", *(memory.value for memory in Memory))]
-    for name, uses in _ROWS.items():
-        rows.append((name, *(format_size(timeline.peak_bytes(*uses, memory=memory)) for memory in Memory)))
-    lines = [
-        f"Offload plan for {device}" + f", one of {world} ranks" * (world > 1),
-        *table(rows, "<>>"),
+    rows = [
+        Placement(name, timeline.peak_bytes(*uses), timeline.peak_bytes(*uses, memory=Memory.HOST))
+        for name, uses in _ROWS.items()
+    ]
+    notes = [
         *notes,
         f"Predicted step time: {format_seconds(timeline.seconds)}.",
         *(f"Unverified: {reason}." for reason in unverified),
     ]
+    lines = [
+        f"Offload plan for {device}" + f", one of {world} ranks" * (world > 1),
+        *placement_table(rows),
+        *notes,
+    ]
     peaks = timeline.peak_bytes(), timeline.peak_bytes(memory=Memory.HOST)
-    return OffloadPlan(*peaks, timeline.seconds, not unverified, "\n".join(lines))
+    return OffloadPlan(*peaks, timeline.seconds, not unverified, "\n".join(lines), rows, notes)
 
 
 def notes_on(layout: ChunkLayout) -> list[str]:
