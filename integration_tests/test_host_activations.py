@@ -265,6 +265,6 @@ def test_nothing_races(trains):
 
 
 def test_the_simulation_finds_a_missing_wait(monkeypatch):
-    monkeypatch.setattr(transfers._Copy, "wait", lambda self: setattr(self, "_pending", None))
+    monkeypatch.setattr(transfers.Copy, "wait", lambda self: setattr(self, "_pending", None))
     x = rows("cpu", 211)
     assert any("race" in each for each in races(Deep(5), x, 13 * x.nbytes))

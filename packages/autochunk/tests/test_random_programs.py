@@ -79,11 +79,12 @@ class ArbitraryLoops:
     """Fits a graph with loops drawn at random from all that the search finds, however slow or useless."""
 
     def __init__(self):
-        self.random, self.parked = random.Random(0), 0
+        self.random, self.parked, self.streamed = random.Random(0), 0, 0
 
     @hookimpl
     def snugfit_fit_graph(self, graph, device):
-        planner = Planner(Catalogue(search.Program(*prepared(graph, device, self.random.random() < 0.5))))
+        program = search.Program(*prepared(graph, device, self.random.random() < 0.5))
+        planner = Planner(Catalogue(program), host_bytes=1 << 60)
         result = emit(planner.catalogue, planner.decide(self.path(planner), 0))
         facts = analyse(result, device)
         result.set_codegen(AutoChunkCodeGen())
@@ -114,9 +115,11 @@ class ArbitraryLoops:
             ]
             weights = found.lengths**2 * (1 + 3 * found.nested) * (trips / found.chunks < 50)
             weights = weights * [1 + 5 * (use.outer > 1) for use in found.uses]
+            weights = weights * (1 + 5 * found.streams)
             (choice,) = self.random.choices(range(len(weights)), weights + 1e-9)
             edge = Hop(order, cut - int(found.lengths[choice]), cut, found, choice)
             if planner._holds(edge, 1 << 60):
+                self.streamed += edge.streams
                 return edge
         return Hop(order, cut - 1, cut)
 
@@ -136,6 +139,7 @@ def test_any_loop_that_the_search_finds_is_right(group, device, plugin, cheap_tr
     assert sum(map(bool, plans)) >= 0.8 * len(plans)
     assert any(2 in loops for loops in plans), "no loop was nested"
     assert provider.parked, "nothing waited on the host"
+    assert provider.streamed, "no loop streamed its values"
 
 
 @pytest.mark.parametrize("group", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 20))])

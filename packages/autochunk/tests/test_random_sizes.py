@@ -129,11 +129,13 @@ def test_programs_match_eager_at_every_size(group, device, bounds):
 
 
 @pytest.mark.parametrize("group", groups(1, 24))
-def test_any_loop_that_the_search_finds_is_right_at_every_size(group, device, bounds, monkeypatch):
+def test_any_loop_that_the_search_finds_is_right_at_every_size(
+    group, device, bounds, monkeypatch, cheap_transfers
+):
     loops = ArbitraryLoops()
 
     def arbitrary(may_fail, report, catalogue, budget, host_bytes):
-        planner = Planner(catalogue)
+        planner = Planner(catalogue, host_bytes=1 << 60)
         return building.built_from(catalogue, planner.decide(loops.path(planner), 0))
 
     monkeypatch.setattr(inference, "_within", arbitrary)
@@ -142,6 +144,7 @@ def test_any_loop_that_the_search_finds_is_right_at_every_size(group, device, bo
         loops.random.seed(seed)
         counts += check_inference(seed + 1000, device, bounds, is_tight=False)
     assert counts["served"] >= counts["calls"] / 4 > 0
+    assert loops.streamed
 
 
 def check_training(seed, device, bounds):

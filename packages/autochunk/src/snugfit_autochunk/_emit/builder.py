@@ -97,6 +97,8 @@ class Builder(Writer):
         super().__init__()
         self.program = program
         self.latest: dict[fx.Node, fx.Node] = {}
+        self.on_host: dict[fx.Node, fx.Node] = {}
+        """For each storage that has been there, the node that stands for its bytes."""
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
 
     def value_of(self, node: fx.Node) -> Any:

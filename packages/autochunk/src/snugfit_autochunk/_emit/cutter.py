@@ -5,7 +5,8 @@ import operator
 import torch
 from torch import fx
 
-from snugfit.internal.sizes import sizes_in
+from snugfit.internal.layouts import dense_strides, memory_order
+from snugfit.internal.sizes import largest, sizes_in
 from snugfit.plugin import Along, TensorMetadata
 from snugfit_autochunk._emit.builder import Writer
 from snugfit_autochunk._emit.index import Index
@@ -64,7 +65,16 @@ class Cutter:
         span: Span,
         at: Number = 0,
     ) -> fx.Node:
-        view = self.view(origin, tensor, whole, place, span, at)
+        return self.joined(origin, self.view(origin, tensor, whole, place, span, at), place)
+
+    def joined(self, origin: fx.Node, blocks: fx.Node, place: Along) -> fx.Node:
         if place.outer == 1:
-            return view
-        return self._writer.call(origin, aten.flatten.using_ints, view, place.dim, place.dim + 1)
+            return blocks
+        return self._writer.call(origin, aten.flatten.using_ints, blocks, place.dim, place.dim + 1)
+
+
+def piece_of(whole: TensorMetadata, place: Along, extent: int, chunk: int) -> TensorMetadata:
+    size = whole.shape[place.dim] // place.outer
+    length = place.outer * (chunk * place.inner + largest(size - extent * place.inner, 0))
+    shape = (*whole.shape[: place.dim], length, *whole.shape[place.dim + 1 :])
+    return whole._replace(shape=shape, stride=dense_strides(shape, memory_order(whole)))

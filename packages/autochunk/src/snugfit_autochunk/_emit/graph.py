@@ -21,6 +21,7 @@ from snugfit_autochunk._search.program import Program, Transfer, in_place_form
 from snugfit_autochunk._search.region import region_at
 from snugfit_autochunk._search.schedule import Schedule
 from snugfit_autochunk._search.select import Catalogue
+from snugfit_autochunk._search.streaming import streamed_by
 
 
 def emit(catalogue: Catalogue, decisions: Decisions, is_inner: bool = False) -> fx.Graph:
@@ -30,21 +31,22 @@ def emit(catalogue: Catalogue, decisions: Decisions, is_inner: bool = False) -> 
         builder.current(node)
     transfers = Transfers(builder)
     for order, start, end, loop, parked in stretches:
-        steps = schedules[order].steps
-        transfers.before(steps[start:end], parked)
-        if isinstance(step := steps[start], Transfer):
+        schedule, step = schedules[order], schedules[order].steps[start]
+        transfers.park(parked)
+        if isinstance(step, Transfer):
             transfers.add(step)
             continue
-        if loop is None:
-            builder.latest.update(builder.run(steps[start]))
+        region = loop and region_at(schedule, catalogue.flows, start, end, _use(schedule, end, loop.use))
+        for at in range(start, region.start if region else end):
+            with transfers.around(schedule, at, at + 1, {}):
+                builder.latest.update(builder.run(schedule.steps[at]))
+        if loop is None or region is None:
             continue
-        use, chunk, inner = loop
-        region = region_at(schedules[order], catalogue.flows, start, end, _use(schedules[order], end, use))
-        for step in steps[start : region.start]:
-            builder.latest.update(builder.run(step))
+        _, chunk, inner, streams = loop
         symbols = None if is_inner or inner else followed()
         chunk, rule = piece_size(symbols, region, chunk) if symbols else (chunk, None)
-        node = build_region(builder, region, chunk, partial(finish_loop, device, inner))
+        with transfers.around(schedule, region.start, end, streamed := streamed_by(region, streams)):
+            node = build_region(builder, region, chunk, partial(finish_loop, device, inner), streamed)
         cast(Loop, node.target).piece_size = rule
     graph = builder.finish()
     with only_numbers():

@@ -1,7 +1,7 @@
 """The node that stands for a loop."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import in_numbers, only_numbers
 from snugfit.plugin import Cost, GraphFacts
 from snugfit_autochunk._emit.piece_size import PieceSize
+from snugfit_autochunk._search.streaming import Streamed, overlapped
 
 PIECE_REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError)
 """What a meta kernel or a price raises for a piece that is empty, or shorter than its window."""
@@ -23,6 +24,7 @@ class Loop:
     __name__ = "loop"
     piece_size: PieceSize | None = None
     """Where `chunk` is a symbol."""
+    streams: Sequence[Streamed] = ()
 
     def __init__(self, body: fx.Graph, extent: int, chunk: int, halo: int, title: str) -> None:
         self.body, self.extent, self.chunk, self.halo, self.title = body, extent, chunk, halo, title
@@ -63,6 +65,11 @@ class Loop:
         flops, seconds = (
             sum(getattr(facts, name) * count for facts, count in trips) for name in ("flops", "seconds")
         )
+        if self.streams:
+            links, chunk = [0.0, 0.0], in_numbers(self.chunk)
+            for each in self.streams:
+                links[each.is_read] += Streamed(*in_numbers(tuple(each))).link_seconds(chunk, device)
+            seconds = float(overlapped(seconds, links[0], links[1], len(self.starts)))
         # With a halo, a last piece may be too short for its window.
         is_uneven = bool(in_numbers(self.halo)) or any(
             known.cost.is_uneven for known in trips[0][0].nodes.values()

@@ -1,6 +1,6 @@
 """Builds one region: its hoisted steps, its buffers, the loop's body, and the end of its reductions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any, cast
 
@@ -8,31 +8,40 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.layouts import dense_strides, memory_order
+from snugfit.internal.layouts import dense_strides
 from snugfit.internal.operators import named_arguments, substitute
-from snugfit.internal.sizes import largest, sizes_in
-from snugfit.plugin import Along, Cost, Part, TensorMetadata
+from snugfit.internal.sizes import sizes_in
+from snugfit.plugin import Cost, Part, TensorMetadata
 from snugfit_autochunk._emit.builder import Builder, Writer
-from snugfit_autochunk._emit.cutter import Cutter, Span
+from snugfit_autochunk._emit.cutter import Cutter, Span, piece_of
 from snugfit_autochunk._emit.index import Index
 from snugfit_autochunk._emit.loop import Loop
+from snugfit_autochunk._emit.streams import Slot
 from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.flow import Halo, Passage, Trail, added
 from snugfit_autochunk._search.program import Operand
 from snugfit_autochunk._search.region import Host, Region
+from snugfit_autochunk._search.streaming import Streamed
 
 aten = torch.ops.aten
 
 
 def build_region(
-    builder: Builder, region: Region, chunk: int, finish_loop: Callable[[Loop], Cost]
+    builder: Builder,
+    region: Region,
+    chunk: int,
+    finish_loop: Callable[[Loop], Cost],
+    streamed: Mapping[int, Streamed],
 ) -> fx.Node:
     """Returns the loop's node. `finish_loop` may improve the body, and returns the loop's `Cost`."""
-    return _RegionBuilder(builder, region, chunk).build(finish_loop)
+    return _RegionBuilder(builder, region, chunk, streamed).build(finish_loop)
 
 
 class _RegionBuilder:
-    def __init__(self, builder: Builder, region: Region, chunk: int) -> None:
+    def __init__(
+        self, builder: Builder, region: Region, chunk: int, streamed: Mapping[int, Streamed]
+    ) -> None:
+        self._streamed, self._slots = streamed, dict[int, Slot]()
         self._outer, self._region, self._chunk = builder, region, chunk
         self._schedule, self._program = region.schedule, builder.program
         self._whole: dict[int, fx.Node] = {}
@@ -52,6 +61,10 @@ class _RegionBuilder:
             if at not in region.looped:
                 made = self._outer.run(schedule.steps[at], self._base(at))
                 self._whole.update((value, made[schedule.nodes[value]]) for value in schedule.makes[at])
+        for value, streamed in self._streamed.items():
+            slot = Slot(self._outer, self._body, schedule.nodes[value], streamed, region.extent, self._chunk)
+            self._slots[value] = slot
+            self._afterwards.append(slot.close)
         for at in sorted(region.looped):
             self._step(at)
         hosts = region.hosts()
@@ -59,7 +72,7 @@ class _RegionBuilder:
             self._write(value, hosts.get(value))
         self._body.graph.output(())
         loop = Loop(self._body.graph, region.extent, self._chunk, region.widest_halo, self._title())
-        sources = self._body.sources
+        loop.streams, sources = list(self._streamed.values()), self._body.sources
         node = self._outer.add(schedule.steps[region.end - 1].node, loop, sources, {}, "loop")
         NodeInfo(node).cost = finish_loop(loop)
         NodeInfo(node).writes = [at for at, source in enumerate(sources) if PlanInfo(source).is_buffer]
@@ -69,6 +82,7 @@ class _RegionBuilder:
             action()
         for value in sorted(self._whole):
             self._outer.latest[schedule.nodes[value]] = self._whole[value]
+        self._outer.on_host.update((schedule.nodes[v], self._slots[v].on_host) for v in sorted(self._slots))
         return node
 
     def _title(self) -> str:
@@ -133,7 +147,7 @@ class _RegionBuilder:
             return self._body.input(self._outer.view(operand.node, self._base(at)))
         # A whole tensor is sliced as near to its reader as it can be without a copy.
         depth = len(trail.views)
-        if not self._region.is_looped(value):
+        if not self._region.is_looped(value) and value not in self._slots:
             depth = min(range(depth + 1), key=lambda level: trail.places[level].outer > 1)
         return self._level(at, value, operand, trail, halo, 0, depth)
 
@@ -153,6 +167,13 @@ class _RegionBuilder:
         elif self._region.is_looped(value):
             maker = self._region.looped[self._schedule.born[value]]
             piece = self._cropped(node, self._pieces[value], maker.flow.passage, maker.reads_halo, halo)
+        elif value in self._slots:
+            held = self._streamed[value].halo
+            if value not in self._pieces:
+                self._pieces[value] = self._slots[value].read(self._span(held))
+            piece, meta = self._pieces[value], self._program.value(node)
+            if held != halo:
+                piece = self._cutter.piece(node, piece, meta, place, self._span(halo), self._span(held)[0])
         else:
             whole = self._body.input(self._outer.view(node, self._base(at)))
             piece = self._cutter.piece(node, whole, self._program.value(node), place, self._span(halo))
@@ -175,19 +196,22 @@ class _RegionBuilder:
         node, maker = self._schedule.nodes[value], self._region.looped[self._schedule.born[value]]
         whole, place, cutter = self._program.value(node), maker.flow.passage.output, self._cutter
         assert place is not None
+        piece = self._cropped(node, self._pieces[value], maker.flow.passage, maker.reads_halo, (0, 0))
+        piece, span = cutter.blocks(node, piece, place)[0], self._span((0, 0))
+        if value in self._slots:
+            self._slots[value].write(piece, span)
+            return
         if host is None:
             buffer = self._outer.allocate(node, whole, f"{node.name}_all")
         else:
             buffer = self._outer.view(host.view, lambda base: self._hosting(base, host.value))
         self._whole[value] = buffer
-        piece = self._cropped(node, self._pieces[value], maker.flow.passage, maker.reads_halo, (0, 0))
-        piece, span = cutter.blocks(node, piece, place)[0], self._span((0, 0))
         emit = self._body.emitter(node)
         if host is None or not host.lags:
             emit(aten.copy_.default, cutter.view(node, self._target(buffer), whole, place, span), piece)
             return
         waiting = self._outer.allocate(
-            node, _piece_of(whole, place, self._region.extent, self._chunk), f"{node.name}_waiting"
+            node, piece_of(whole, place, self._region.extent, self._chunk), f"{node.name}_waiting"
         )
         before = self._body.arithmetic.apply(max, self._start - self._chunk, 0, "previous"), self._start
         source = cutter.view(node, self._target(waiting), whole, place, before, before[0])
@@ -241,10 +265,3 @@ class _RegionBuilder:
                 self._whole[value] = result
 
         self._afterwards.append(finish)
-
-
-def _piece_of(whole: TensorMetadata, place: Along, extent: int, chunk: int) -> TensorMetadata:
-    size = whole.shape[place.dim] // place.outer
-    length = place.outer * (chunk * place.inner + largest(size - extent * place.inner, 0))
-    shape = (*whole.shape[: place.dim], length, *whole.shape[place.dim + 1 :])
-    return whole._replace(shape=shape, stride=dense_strides(shape, memory_order(whole)))

@@ -1,8 +1,9 @@
 """Writes the copies to the host and back, and spreads each out so that it runs beside other work."""
 
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 from torch import fx
 
@@ -10,14 +11,16 @@ from snugfit.internal.graphs import NodeInfo
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._emit.builder import Builder
 from snugfit_autochunk._run.transfers import HostMemory, to_device, to_host, wait
-from snugfit_autochunk._search.program import Operation, Transfer
+from snugfit_autochunk._search.program import Transfer
+from snugfit_autochunk._search.schedule import Schedule
+from snugfit_autochunk._search.streaming import Streamed
 
 
 class Transfers:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._on_host: dict[fx.Node, fx.Node] = {}
         self._parked: set[fx.Node] = set()
+        """The storages that are only on the host. Each comes back for the first step that reads it whole."""
 
     def add(self, step: Transfer) -> None:
         """A storage that is on the host already is not sent again."""
@@ -25,22 +28,34 @@ class Transfers:
         self._parked.discard(storage)
         if step.results:
             buffer = builder.allocate(storage, builder.value_of(storage), storage.name)
-            self._copy(step, to_device, "to device", self._on_host[storage], buffer)
+            self._copy(step, to_device, "to device", builder.on_host[storage], buffer)
             builder.latest[storage] = buffer
-        elif storage not in self._on_host:
+        elif storage not in builder.on_host:
             host = HostMemory.of(builder.program.facts.device)
-            self._on_host[storage] = self._copy(step, to_host, "to host", host, builder.current(storage))
+            builder.on_host[storage] = self._copy(step, to_host, "to host", host, builder.current(storage))
 
-    def before(self, steps: Sequence[Operation], parked: Iterable[int]) -> None:
-        """Parks what these steps have no room for. It comes back only for a step that reads it."""
-        program = self._builder.program
-        for send in map(program.step_at, parked):
-            self.add(cast(Transfer, send))
-            self._parked.add(send.node)
-        for step in steps if self._parked else ():
-            for operand in () if isinstance(step, Transfer) else step.operands:
-                if operand.storage in self._parked:
-                    self.add(program.transfer(operand.storage, True))
+    def park(self, positions: Iterable[int]) -> None:
+        for send in map(self._builder.program.step_at, positions):
+            self._park(send.node)
+
+    @contextmanager
+    def around(
+        self, schedule: Schedule, start: int, end: int, streamed: Mapping[int, Streamed]
+    ) -> Iterator[None]:
+        """What these steps stream is on the host, and all else that they read is on the device."""
+        for value in (value for value, each in streamed.items() if each.is_read):
+            self._park(schedule.nodes[value])
+        for value in (value for reads in schedule.reads[start:end] for value in reads):
+            is_earlier = schedule.born[value] < start and value not in streamed
+            if is_earlier and schedule.nodes[value] in self._parked:
+                self.add(schedule.program.transfer(schedule.nodes[value], True))
+        yield
+        for value in (value for makes in schedule.makes[start:end] for value in makes):
+            (self._parked.add if value in streamed else self._parked.discard)(schedule.nodes[value])
+
+    def _park(self, storage: fx.Node) -> None:
+        self.add(self._builder.program.transfer(storage, False))
+        self._parked.add(storage)
 
     def _copy(self, step: Transfer, function: Any, kind: Any, source: Any, tensor: fx.Node) -> fx.Node:
         name = f"{step.node.name}_{function.__name__}"

@@ -71,21 +71,21 @@ def _build(planner: Planner, path: list[Hop], budget: float) -> Built:
     return built_from(planner.catalogue, planner.decide(path, budget), planner)
 
 
-def within(planner: Planner, budget: int) -> Built | None:
+def within(planner: Planner, budget: int, may_nest: bool = True) -> Built | None:
     """On CUDA: the largest plan on a fixed ladder whose reserve is near the budget, or else the smallest
     that is not much slower. As the rungs do not depend on the budget, a tighter one never gets more."""
     if not hardware(planner.device).caches_segments or budget < SMALLEST_BUDGET:
-        return fastest(planner, budget)
-    built = fastest(planner, _rung_below(budget))
+        return fastest(planner, budget, may_nest)
+    built = fastest(planner, _rung_below(budget), may_nest)
     if built is None:
-        return fastest(planner, budget)
+        return fastest(planner, budget, may_nest)
     slowest = built.facts.seconds * _MOST_SLOWDOWN
     for _ in range(_MOST_NODES_REBUILT // len(built.graph.nodes)):
         if reserved_bytes(built.graph, built.facts) <= budget * MOST_RESERVED:
             break
         if planner.selector.fastest(built.facts.peak_bytes / MOST_RESERVED) is None:
             break  # A few tensors fill this plan, and smaller pieces would hardly change its reserve.
-        smaller = fastest(planner, _rung_below(built.facts.peak_bytes - 1))
+        smaller = fastest(planner, _rung_below(built.facts.peak_bytes - 1), may_nest)
         if smaller is None or smaller.facts.seconds > slowest:
             break
         built = smaller
@@ -97,10 +97,10 @@ def _rung_below(size: int) -> int:
     return min(int(2 ** (rung / _RUNGS_PER_DOUBLING)), size)
 
 
-def fastest(planner: Planner, budget: int) -> Built | None:
+def fastest(planner: Planner, budget: int, may_nest: bool = True) -> Built | None:
     """The whole graph is analysed once more, so that the budget rests on no assumption of the search."""
     target = budget
-    while (path := planner.fastest(target)) is not None:
+    while (path := planner.fastest(target, may_nest)) is not None:
         built = _build(planner, path, target)
         if built.facts.peak_bytes <= budget:
             return built if built.is_within_host else None

@@ -68,13 +68,17 @@ def _within(
     """Unless it `may_fail`, the smallest plan is the answer to a budget that none meets."""
 
     def search() -> building.Built | None:
-        planners = [Planner(catalogue, report=report)]
-        built = None if budget is None else building.within(planners[0], budget)
+        plain = Planner(catalogue, report=report)
+        # Nested loops are slow to find and to run, so the host is tried before them.
+        built = None if budget is None else building.within(plain, budget, may_nest=not host_bytes)
+        planners = [plain]
         if host_bytes and building.is_slow(built, _SLOW):
             parking = Planner(catalogue, report=report, host_bytes=host_bytes)
             planners += [parking] * parking.selector.can_park
         if budget is not None and planners[1:]:
             built = building.better(built, building.within(planners[1], budget), budget)
+        if budget is not None and host_bytes and built is None:
+            built = building.within(plain, budget)
         return built or (None if may_fail else building.last_resort(planners, budget))
 
     return remembered(catalogue, (budget, may_fail, host_bytes), search)

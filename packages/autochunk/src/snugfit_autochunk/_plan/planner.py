@@ -15,6 +15,7 @@ from snugfit_autochunk._search.orders import orders_of
 from snugfit_autochunk._search.pieces import MOST_TRIPS
 from snugfit_autochunk._search.program import Program, Transfer
 from snugfit_autochunk._search.select import Catalogue, Hop, Selector
+from snugfit_autochunk._search.streaming import streamed_by
 
 
 class Planner:
@@ -44,13 +45,13 @@ class Planner:
         self._checks = Checks()
         self._minimum: float | None = None
 
-    def fastest(self, budget: float) -> list[Hop] | None:
+    def fastest(self, budget: float, may_nest: bool = True) -> list[Hop] | None:
         """The fastest path that fits. Loops are nested only where nothing else does."""
         if self._minimum is not None:
             self._checks.forget()
         self.selector.allows_nesting = False
         path = self._checked(budget)
-        if path is None and self._may_nest and self.minimum() <= budget:
+        if path is None and may_nest and self._may_nest and self.minimum() <= budget:
             self.selector.allows_nesting = True
             path = self._checked(budget)
         return path
@@ -83,19 +84,25 @@ class Planner:
     def _exact_peak(self, edge: Hop) -> float:
         """Of the region built alone, beyond what was alive before it."""
         builder, region = Builder(self.catalogue.program), self.selector.region(edge)
+        streamed = streamed_by(region, edge.streams)
 
         def finish(loop: Loop) -> Cost:
             return finish_loop(self.device, self._inside(loop, 0) if edge.nested else None, loop)
 
         try:
-            build_region(builder, region, edge.chunk, finish)
+            build_region(builder, region, edge.chunk, finish, streamed)
         except PIECE_REFUSALS:
             return math.inf
         schedule = region.schedule
         made = (value for at in range(edge.start, edge.end) for value in schedule.makes[at])
-        kept = [schedule.nodes[value] for value in made if schedule.dies[value] >= edge.end]
+        kept = [
+            schedule.nodes[value]
+            for value in made
+            if schedule.dies[value] >= edge.end and value not in streamed
+        ]
         builder.graph.output(tuple(builder.latest[node] for node in kept))
-        return analyse(builder.graph, self.device).peak_bytes
+        away = sum(schedule.sizes[value] for value, each in streamed.items() if each.is_read)
+        return analyse(builder.graph, self.device).peak_bytes - away
 
     def _inside(self, loop: Loop, budget: float) -> Decisions | None:
         """Loops for a body that fit it into `budget`, or else the smallest that it can have."""
@@ -109,7 +116,10 @@ class Planner:
         return inner.decide(path, budget)
 
     def decide(self, path: list[Hop], budget: float) -> Decisions:
-        loops = (LoopDecision(e.use, e.chunk, self._nested(e, budget)) if e.options else None for e in path)
+        loops = (
+            LoopDecision(e.use, e.chunk, self._nested(e, budget), e.streams) if e.options else None
+            for e in path
+        )
         stretches = [
             Stretch(e.order, e.start, e.end, loop, self._parked(e))
             for e, loop in zip(path, loops, strict=True)
@@ -131,7 +141,7 @@ class Planner:
             return least
 
         if edge.nested:
-            build_region(Builder(self.catalogue.program), self.selector.region(edge), edge.chunk, finish)
+            build_region(Builder(self.catalogue.program), self.selector.region(edge), edge.chunk, finish, {})
         return found[0] if found else None
 
 

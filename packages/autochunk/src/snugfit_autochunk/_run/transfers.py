@@ -1,7 +1,8 @@
 """Copies a plan's tensors to the host and back. On a card the copies run on a stream of their own.
 
 A copy first waits for all that the caller's stream has been given, and the caller's stream waits for the copy
-before it reads the tensor or frees it. All copies share one stream, so host memory can be reused at once.
+before it reads the tensor or frees it. Copies share one stream, so host memory can be reused at once. Only a
+loop's results go *aside*, on a second, so that they leave while its operands arrive.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor
 
 from snugfit.internal.calls import Sealed
-from snugfit.internal.devices import host_zeros, streams_of
+from snugfit.internal.devices import copy_rows, host_zeros, streams_of
 
 _HOSTS = WeakValueDictionary[torch.device, "HostMemory"]()
 
@@ -41,7 +43,6 @@ class HostMemory(Sealed):
         self.returned = deque[_Extent]()
         """A finaliser adds to these, at any moment."""
         self._free: list[_Extent] = []
-        self._stream: Any = None
 
     @classmethod
     def of(cls, device: torch.device) -> HostMemory:
@@ -62,15 +63,22 @@ class HostMemory(Sealed):
                 size -= end - start
             return taken
 
-    def copy(self, pairs: Iterable[Sequence[Tensor]]) -> tuple[Any, Any]:
+    @cached_property
+    def _streams(self) -> list[Any]:
+        return [streams_of(self.device).Stream(self.device) for _ in range(2)]
+
+    def copy(self, pairs: Iterable[Sequence[Tensor]], is_aside: bool) -> tuple[Any, Any]:
         """Starts to copy each second tensor into the first. Returns the caller's stream and an event."""
-        api = streams_of(self.device)
-        self._stream, caller = self._stream or api.Stream(self.device), api.current_stream(self.device)
-        self._stream.wait_stream(caller)
-        with api.stream(self._stream):
+        api, stream = streams_of(self.device), self._streams[is_aside]
+        stream.wait_stream(caller := api.current_stream(self.device))
+        with api.stream(stream):
             for target, source in pairs:
-                target.copy_(source, non_blocking=True)
-        return caller, self._stream.record_event()
+                copy_rows(target, source)
+        return caller, stream.record_event()
+
+    def catch_up(self) -> None:
+        """Before copies go aside into memory that an earlier one may still be reading."""
+        self._streams[True].wait_stream(self._streams[False])
 
 
 def _merged(extents: Iterable[_Extent]) -> list[_Extent]:
@@ -82,13 +90,15 @@ def _merged(extents: Iterable[_Extent]) -> list[_Extent]:
     return found
 
 
-class _Copy:
+class Copy:
     """One that may not have ended. Even a step that is abandoned waits for it before its tensor is freed."""
 
     _pending: tuple[Tensor, Any, Any] | None = None
 
-    def start(self, host: HostMemory, tensor: Tensor, pairs: Iterable[Sequence[Tensor]]) -> None:
-        self._pending = tensor, *host.copy(pairs)
+    def start(
+        self, host: HostMemory, tensor: Tensor, pairs: Iterable[Sequence[Tensor]], is_aside: bool = False
+    ) -> None:
+        self._pending = tensor, *host.copy(pairs, is_aside)
 
     def wait(self) -> None:
         if self._pending is not None:
@@ -100,41 +110,52 @@ class _Copy:
         self.wait()
 
 
-class _OnHost(_Copy):
+class OnHost(Copy):
     extents: Sequence[_Extent] = ()
 
-    def __init__(self, host: HostMemory, tensor: Tensor) -> None:
-        self.host, self.strides = host, tensor.stride()
-        self.extents = host.take(tensor.nbytes)
+    def __init__(self, host: HostMemory, nbytes: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self.host, self.nbytes, self.shape, self.strides = host, nbytes, tuple(shape), tuple(strides)
+        self.extents = host.take(nbytes)
+
+    def views(self) -> list[Tensor]:
+        return [self.host.slabs[slab][start:stop] for slab, start, stop in self.extents]
 
     def beside(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each extent, with the bytes of a dense tensor that belong there."""
-        flat = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
-        there = [self.host.slabs[slab][start:stop] for slab, start, stop in self.extents]
-        return list(zip(there, flat.split([len(each) for each in there]), strict=True))
+        there = self.views()
+        return list(zip(there, bytes_of(tensor).split([len(each) for each in there]), strict=True))
 
     def __del__(self) -> None:
         self.wait()
         self.host.returned.extend(self.extents)
 
 
-def to_host(host: HostMemory, tensor: Tensor) -> _OnHost:
+def bytes_of(dense: Tensor) -> Tensor:
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+
+
+def on_host(host: HostMemory, nbytes: int, shape: Sequence[int], strides: Sequence[int]) -> OnHost:
+    """Room for a tensor that a loop makes in pieces."""
+    return OnHost(host, nbytes, shape, strides)
+
+
+def to_host(host: HostMemory, tensor: Tensor) -> OnHost:
     """A kernel may have laid the tensor out otherwise than was planned, and in rare cases with holes."""
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     tensor = tensor if tensor.permute(order).is_contiguous() else tensor.contiguous()
     tensor = tensor.resolve_conj().resolve_neg()
-    copy = _OnHost(host, tensor)
+    copy = OnHost(host, tensor.nbytes, tensor.shape, tensor.stride())
     copy.start(host, tensor, copy.beside(tensor))
     return copy
 
 
-def to_device(source: _OnHost, buffer: Tensor) -> _Copy:
-    copy = _Copy()
+def to_device(source: OnHost, buffer: Tensor) -> Copy:
+    copy = Copy()
     buffer.as_strided_(buffer.shape, source.strides)
     copy.start(source.host, buffer, [pair[::-1] for pair in source.beside(buffer)])
     return copy
 
 
-def wait(copy: _Copy, tensor: Tensor) -> None:
+def wait(copy: Copy, tensor: Tensor) -> None:
     """It takes the tensor only so that the plan keeps that alive until here."""
     copy.wait()

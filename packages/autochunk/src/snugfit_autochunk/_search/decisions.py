@@ -16,6 +16,8 @@ class LoopDecision(NamedTuple):
     chunk: int
     inner: Decisions | None
     """Those for its body, if that has loops of its own."""
+    streams: int = 0
+    """How many groups of its values stay on the host."""
 
 
 class Stretch(NamedTuple):
@@ -41,8 +43,8 @@ class Decisions(NamedTuple):
         """From what JSON makes of them."""
         outline, orders, stretches = lists
 
-        def loop(use: Any, chunk: int, inner: Any) -> LoopDecision:
-            return LoopDecision(AxisUse(*use), chunk, inner and cls.from_lists(inner))
+        def loop(use: Any, chunk: int, inner: Any, streams: int) -> LoopDecision:
+            return LoopDecision(AxisUse(*use), chunk, inner and cls.from_lists(inner), streams)
 
         made = [
             Stretch(order, start, end, own and loop(*own), parked)

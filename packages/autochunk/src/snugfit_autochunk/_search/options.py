@@ -1,6 +1,7 @@
 """Every loop that ends at one cut, at every chunk size, with its estimated memory and time."""
 
-from collections.abc import Collection, Iterator
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 
 from snugfit_autochunk._search.flow import AxisUse, Flows, allows
 from snugfit_autochunk._search.pieces import MOST_TRIPS, Pieces, StepCosts, Vector, chunk_sizes
-from snugfit_autochunk._search.region import Region
+from snugfit_autochunk._search.region import Host, Region
 from snugfit_autochunk._search.schedule import Schedule
+from snugfit_autochunk._search.streaming import overlapped, stream_groups
 
 _MOST_USES = 12
 _TRIP_SECONDS = 2e-6
@@ -29,6 +31,8 @@ class LoopOptions:
     seconds: Vector
     chunks: NDArray[np.int64]
     nested: NDArray[np.bool_]
+    streams: NDArray[np.int64]
+    """How many groups of its values stay on the host."""
     uses: list[AxisUse]
     checked: NDArray[np.bool_]
     """Whether the need is known not to be too low."""
@@ -41,20 +45,27 @@ class _Row(NamedTuple):
     chunks: NDArray[np.int64]
     needs: Vector
     seconds: Vector
-    nested: bool
+    nested: bool = False
+    streams: int = 0
 
 
 def options_ending(
-    schedule: Schedule, flows: Flows, pieces: Pieces, end: int, only: Collection[int] | None, most_trips: int
+    schedule: Schedule,
+    flows: Flows,
+    pieces: Pieces,
+    end: int,
+    only: Collection[int] | None,
+    most_trips: int,
+    host_bytes: int,
 ) -> LoopOptions | None:
-    """`only` limits the search to those axes of the last step."""
+    """`only` limits the search to those axes of the last step. A loop may stream up to `host_bytes`."""
     axes = schedule.program.axes(schedule.steps[end - 1].node)
     uses = [AxisUse(number) for number in range(len(axes)) if only is None or number in only]
     rows: list[_Row] = []
     each_use: list[AxisUse] = []
     for use in uses:  # The list grows as coarser loops are found to reach further.
         region = Region(schedule, flows, end, use)
-        for row in _Estimate(region, pieces, most_trips).rows():
+        for row in _Estimate(region, pieces, most_trips, host_bytes).rows():
             rows.append(row)
             each_use += [use] * len(row.chunks)
         for outer, inner in sorted(region.refinements):
@@ -65,15 +76,35 @@ def options_ending(
     if not rows:
         return None
     counts = [len(row.chunks) for row in rows]
-    return LoopOptions(
-        lengths=np.repeat([row.length for row in rows], counts),
-        needs=np.ceil(np.concatenate([row.needs for row in rows])),
-        seconds=np.concatenate([row.seconds for row in rows]),
-        chunks=np.concatenate([row.chunks for row in rows]),
-        nested=np.repeat([row.nested for row in rows], counts),
-        uses=each_use,
-        checked=np.zeros(len(each_use), dtype=bool),
+    lengths, nested, streams = (
+        np.repeat([getattr(row, name) for row in rows], counts) for name in ("length", "nested", "streams")
     )
+    needs, seconds, chunks = (
+        np.concatenate([getattr(row, name) for row in rows]) for name in ("needs", "seconds", "chunks")
+    )
+    kept = (
+        np.flatnonzero((streams == 0) | _is_unbeaten(lengths, np.where(nested, np.inf, needs), seconds))
+        if streams.any()
+        else np.arange(len(needs))
+    )
+    return LoopOptions(
+        lengths=lengths[kept],
+        needs=np.ceil(needs[kept]),
+        seconds=seconds[kept],
+        chunks=chunks[kept],
+        nested=nested[kept],
+        streams=streams[kept],
+        uses=[each_use[at] for at in kept.tolist()],
+        checked=np.zeros(len(kept), dtype=bool),
+    )
+
+
+def _is_unbeaten(lengths: NDArray[np.int64], needs: Vector, seconds: Vector) -> NDArray[np.bool_]:
+    """Whether no option of the same length is both smaller and faster."""
+    order, found = np.lexsort((seconds, needs, lengths)), np.zeros(len(needs), dtype=bool)
+    for run in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
+        found[run] = seconds[run] <= np.minimum.accumulate(seconds[run])
+    return found
 
 
 def _finishing_bytes(schedule: Schedule, at: int, state_bytes: int) -> int:
@@ -88,7 +119,8 @@ def _finishing_bytes(schedule: Schedule, at: int, state_bytes: int) -> int:
 class _Estimate:
     """Follows a region as it grows. Row `r` of a profile is the moment when step `end - 1 - r` runs."""
 
-    def __init__(self, region: Region, pieces: Pieces, most_trips: int) -> None:
+    def __init__(self, region: Region, pieces: Pieces, most_trips: int, host_bytes: int) -> None:
+        self._host_bytes = host_bytes
         self._region, self._pieces, self._schedule = region, pieces, region.schedule
         self._chunks, self._least_chunk = chunk_sizes(region.extent), -(-region.extent // most_trips)
         self._trips = (np.ceil(region.extent / self._chunks) + region.extent / self._chunks) / 2
@@ -192,10 +224,33 @@ class _Estimate:
         needs = np.maximum(fixed + np.maximum(body, self._finishing), hoisted) + offset
         seconds = self._once_seconds + self._trips * per_trip
         # A write may lag by one piece only, so a piece is at least as long as the halo.
-        first = int(np.searchsorted(self._chunks, max(region.widest_halo, self._least_chunk)))
+        first = bisect_left(self._chunks, max(halo := region.widest_halo, self._least_chunk))
         if first < len(self._chunks):
-            yield _Row(length, self._chunks[first:], needs[first:], seconds[first:], False)
+            yield _Row(length, self._chunks[first:], needs[first:], seconds[first:])
         gain = min(_NESTING_GAIN, MOST_TRIPS // region.extent)
-        if gain > 1 and not region.widest_halo and body[0] >= max(_NESTING_BYTES, fixed / 3):
+        if gain > 1 and not halo and body[0] >= max(_NESTING_BYTES, fixed / 3):
             need = max(fixed + body[0] / gain, hoisted) + offset
             yield _Row(length, self._chunks[:1], np.array([need]), seconds[:1] * _NESTING_SLOWDOWN, True)
+        if self._host_bytes and first < len(self._chunks):
+            yield from self._streaming_rows(hosts, fixed, np.maximum(body, self._finishing), per_trip, first)
+
+    def _streaming_rows(
+        self, hosts: Mapping[int, Host], fixed: int, body: Vector, per_trip: Vector, first: int
+    ) -> Iterator[_Row]:
+        """Each is the loop before it, with one more group of values on the host."""
+        schedule, region, extent = self._schedule, self._region, self._region.extent
+        length, offset = region.end - region.start, schedule.live[region.start] - schedule.live[region.end]
+        hoisted, left, links = self._hoisted[:length].max(), self._host_bytes, [0.0, 0.0]
+        for count, group in enumerate(stream_groups(region, hosts), 1):
+            for value, each in group.items():
+                left -= (size := schedule.sizes[value])
+                offset -= size * each.is_read
+                fixed -= size * (not each.is_read and value not in hosts)
+                costs = self._pieces.streaming(each, extent)
+                body, per_trip = body + costs.nbytes, per_trip + costs.trip_seconds
+                links[each.is_read] = links[each.is_read] + costs.link_seconds
+            if left < 0:
+                return
+            needs = np.maximum(fixed + body, hoisted) + offset
+            seconds = self._once_seconds + overlapped(self._trips * per_trip, links[0], links[1], self._trips)
+            yield _Row(length, self._chunks[first:], needs[first:], seconds[first:], streams=count)

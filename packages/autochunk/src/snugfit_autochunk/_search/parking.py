@@ -27,14 +27,10 @@ class Parking:
         for at, reads in enumerate(schedule.reads):
             for value in dict.fromkeys(reads):
                 touches[value].append(at)
-        # What outlives the schedule is the caller's, or would only have to come back.
-        values = (
-            v for v, at in enumerate(schedule.born) if at >= 0 and schedule.dies[v] < len(schedule.steps)
-        )
+        values = [v for v, size in enumerate(schedule.sizes) if size <= most_bytes and schedule.can_leave(v)]
         spans = [
             (value, since, until)
             for value in values
-            if schedule.sizes[value] <= most_bytes and schedule.program.can_move(schedule.nodes[value])
             for since, until in pairwise(touches[value])
             if until > since + 1
         ]
@@ -44,10 +40,16 @@ class Parking:
         self._idle_seconds = np.maximum(clock[self._until] - clock[self._since + 1], 1e-9)
         rate = hardware(schedule.program.facts.device).link_bytes_per_second if spans else math.inf
         self._travel_seconds = 2 * self._sizes / rate
-        self._candidates = cache(self._idle_at)
+        self._candidates, self._can_move = cache(self._idle_at), bool(values)
+        changes = np.zeros(len(schedule.steps) + 1)
+        for value in values:
+            changes[schedule.born[value] + 1] += schedule.sizes[value]
+            changes[schedule.dies[value] + 1] -= schedule.sizes[value]
+        self.movable_bytes = np.minimum(changes.cumsum(), most_bytes)
+        """At each cut: the most that could be on the host, parked or streamed."""
 
     def __bool__(self) -> bool:
-        return bool(len(self._values))
+        return self._can_move
 
     def _idle_at(self, cut: int) -> NDArray[np.int64]:
         """Those that are idle during the step before it: the largest, with the longest idle first."""
@@ -72,10 +74,13 @@ class Parking:
 
     def seconds(self, cut: int, lengths: NDArray[np.int64], excess: Vector, seconds: Vector) -> Vector:
         """What it costs each edge to shed its `excess` bytes. Infinite where it cannot."""
-        found, taken = self._candidates(cut), self._taken(cut, lengths, excess)
-        shares = np.minimum(seconds[:, None] / self._idle_seconds[found], 1)
-        costs = (taken * shares * self._travel_seconds[found]).sum(1)
-        return np.where(taken @ self._sizes[found] >= excess, costs, math.inf)
+        found, result = self._candidates(cut), np.where(excess > 0, math.inf, 0.0)
+        if len(open_ := np.flatnonzero((excess > 0) & (excess <= self._sizes[found].sum()))):
+            taken = self._taken(cut, lengths[open_], excess[open_])
+            shares = np.minimum(seconds[open_, None] / self._idle_seconds[found], 1)
+            costs = (taken * shares) @ self._travel_seconds[found]
+            result[open_] = np.where(taken @ self._sizes[found] >= excess[open_], costs, math.inf)
+        return result
 
     def parked(self, cut: int, length: int, excess: float) -> tuple[int, ...]:
         """The values that one edge parks."""

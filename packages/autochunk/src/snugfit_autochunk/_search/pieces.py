@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from snugfit.internal.operators import infer, instances, named_arguments, substi
 from snugfit.plugin import Along, GraphFacts, OpCall, Part, TensorMetadata
 from snugfit_autochunk._search.flow import Flow, Passage, Trail
 from snugfit_autochunk._search.program import Operand, Operation, Program
+from snugfit_autochunk._search.streaming import Streamed
 
 Vector = NDArray[np.float64]
 """One figure for each chunk size."""
@@ -52,6 +53,12 @@ class StepCosts:
     state_bytes: int
 
 
+class StreamCosts(NamedTuple):
+    nbytes: Vector
+    trip_seconds: Vector
+    link_seconds: Vector
+
+
 class Pieces:
     def __init__(self, program: Program) -> None:
         self._program, self._facts = program, program.facts
@@ -59,6 +66,7 @@ class Pieces:
         self._costs: dict[tuple[Flow, int, int, bool], StepCosts | None] = {}
         self._probes: dict[tuple[Flow, int, int, bool], tuple[int, float]] = {}
         self._writes: dict[tuple[TensorMetadata, Along, int], Vector] = {}
+        self._streams: dict[tuple[Streamed, int], StreamCosts] = {}
 
     def nbytes(self, value: TensorMetadata, place: Along, extent: int, halo: int) -> Vector:
         """The largest piece of `value`."""
@@ -80,6 +88,17 @@ class Pieces:
             seconds = [self._facts.price(call).seconds + _VIEW_SECONDS for call in calls]
             self._writes[value, place, extent] = np.interp(sizes, points, seconds)
         return self._writes[value, place, extent]
+
+    def streaming(self, streamed: Streamed, extent: int) -> StreamCosts:
+        """A value that is read has a slot and a piece that is copied out of it. A result only has a slot."""
+        if (streamed, extent) not in self._streams:
+            whole, place, halo, is_read = streamed
+            self._streams[streamed, extent] = StreamCosts(
+                self.nbytes(whole, place, extent, sum(halo)) * (1 + is_read),
+                self._program.transfer_seconds + self.write_seconds(whole, place, extent) * is_read,
+                streamed.link_seconds(chunk_sizes(extent), self._facts.device),
+            )
+        return self._streams[streamed, extent]
 
     def costs(self, step: Operation, flow: Flow, extent: int, halo: int, sliced: bool) -> StepCosts | None:
         """`sliced`: its operands are slices of whole tensors, with gaps, not pieces made in the loop."""

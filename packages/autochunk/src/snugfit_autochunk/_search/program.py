@@ -129,9 +129,14 @@ class Program:
             return False
         return is_dense(known.value) and not any(known.lazy_bits)
 
+    @cached_property
+    def transfer_seconds(self) -> float:
+        """What a copy costs the compute stream."""
+        return _TRANSFER_LAUNCHES * hardware(self.facts.device).rates.launch_seconds
+
     def transfer(self, storage: fx.Node, back: int) -> Transfer:
         if (storage, back) not in self._transfers:
-            cost = Cost(seconds=_TRANSFER_LAUNCHES * hardware(self.facts.device).rates.launch_seconds)
+            cost = Cost(seconds=self.transfer_seconds)
             facts = NodeFacts(self.value(storage), None, storage, self.size(storage) * back, (), cost)
             operands, results = ((), (storage,)) if back else ((self.operand(storage),), ())
             kind = self.number((Transfer, back, self.size(storage)))

@@ -6,7 +6,7 @@ computed whole, before the loop. So every start gives a valid loop, and one walk
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import fx
@@ -81,6 +81,10 @@ class Region:
 
     def is_looped(self, value: int) -> bool:
         return self.schedule.born[value] in self.looped
+
+    def read_only_in_pieces(self) -> Iterator[tuple[int, tuple[Along, Halo]]]:
+        """The values that no step of the region reads whole, or along another axis."""
+        return ((v, read) for v, read in self.read_in_loop.items() if read and self._demands[v])
 
     def _on_demand(self, at: int, demands: list[Demand]) -> tuple[Flow | None, Halo]:
         halo = (0, 0)

@@ -1,6 +1,7 @@
 """One order of a program's operations, in which some may run more than once, and its memory."""
 
 from collections.abc import Collection, Hashable, Sequence
+from functools import cached_property
 
 from torch import fx
 
@@ -69,6 +70,15 @@ class Schedule:
             (slot for slot in self.steps[at].overwrites if self.dies[self.reads[at][slot]] == at), None
         )
 
+    def can_leave(self, value: int) -> bool:
+        """Whether it may be on the host. What outlives the schedule would only have to come back."""
+        return self._can_leave[value]
+
+    @cached_property
+    def _can_leave(self) -> list[bool]:
+        lives = zip(self.nodes, self.born, self.dies, strict=True)
+        return [born >= 0 and dies < len(self.steps) and self.program.can_move(n) for n, born, dies in lives]
+
     def _add_up(self) -> None:
         self.peaks: list[int] = []
         for at, step in enumerate(self.steps):
@@ -79,7 +89,7 @@ class Schedule:
             freed = sum(self.sizes[v] for v in {*self.reads[at], *self.makes[at]} if self.dies[v] == at)
             self.live.append(self.live[at] + made - freed)
 
-    def signatures(self) -> list[int]:
+    def signatures(self, streams: bool = False) -> list[int]:
         """Runs of steps with equal signatures allow the same loops, so repeated layers are searched once."""
         last_read: dict[int, int] = {}
         signatures = []
@@ -96,7 +106,8 @@ class Schedule:
                 operands.append((origin, again, slot, traits))
                 last_read[value] = at
             lives = tuple(min(self.dies[value] - at, LONGEST_LOOP + 1) for value in self.makes[at])
-            signatures.append(self.program.number((step.kind, tuple(operands), lives)))
+            leave = streams and tuple(map(self.can_leave, (*self.reads[at], *self.makes[at])))
+            signatures.append(self.program.number((step.kind, tuple(operands), lives, leave)))
         return signatures
 
     def states(self) -> list[tuple[int, int, Hashable]]:

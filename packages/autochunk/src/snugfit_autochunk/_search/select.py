@@ -6,7 +6,7 @@
 An edge is one plain step, or one loop at one chunk size. The bytes alive at a cut do not depend on how the
 cut was reached, so the edges are independent and dynamic programming gives the optimum. The smallest budget
 is the same program with the largest peak in place of the sum. An edge that needs too much may park idle
-values on the host.
+values on the host, and a loop may stream its own.
 """
 
 import math
@@ -54,6 +54,10 @@ class Hop:
     def nested(self) -> bool:
         return bool(self.options and self.options.nested[self.choice])
 
+    @property
+    def streams(self) -> int:
+        return int(self.options.streams[self.choice]) if self.options else 0
+
 
 class Catalogue:
     """What searching one program has found, for every selector of that program to use."""
@@ -78,8 +82,8 @@ class Selector:
         report: Callable[[float], None] | None = None,
         parked_bytes: int = 0,
     ) -> None:
-        """An edge may park up to `parked_bytes`."""
-        self.schedules = schedules
+        """An edge may park up to `parked_bytes`, and stream as many."""
+        self.schedules, self._host_bytes = schedules, max(parked_bytes, 0)
         self._parking = [Parking(each, parked_bytes) if parked_bytes > 0 else None for each in schedules]
         self.can_park = any(self._parking)
         self.allows_nesting = False
@@ -87,7 +91,7 @@ class Selector:
         """May be lowered before the first search."""
         self._flows, self._pieces, self._structure = catalogue.flows, catalogue.pieces, structure
         self._report = report
-        self._signatures = [schedule.signatures() for schedule in self.schedules]
+        self._signatures = [schedule.signatures(parked_bytes > 0) for schedule in self.schedules]
         self._families = catalogue.families
         self._options: dict[tuple[int, int], LoopOptions | None] = {}
         numbers: dict[object, int] = {}
@@ -213,10 +217,8 @@ class Selector:
     def _ending(self, order: int, cut: int, above: float, cap: float) -> LoopOptions | None:
         """The loops that end at a cut with at most `cap` alive, if a step before it needs over `above`."""
         schedule = self.schedules[order]
-        if (
-            schedule.live[cut] - self._spare_bytes(order, cut) > cap
-            or self._recent_peaks[order][cut - 1] <= above
-        ):
+        movable = parking.movable_bytes[cut] if (parking := self._parking[order]) else 0
+        if schedule.live[cut] - movable > cap or self._recent_peaks[order][cut - 1] <= above:
             return None
         if (order, cut) not in self._options:
             self._options[order, cut] = self._search(order, cut)
@@ -231,12 +233,12 @@ class Selector:
         if schedule.steps[cut - 1].is_barrier or (slot is not None and _extends(schedule, cut, slot)):
             return None
         first = self.schedules[order].earliest_start(cut)
-        key: object = tuple(self._signatures[order][first:cut]), only
+        key: object = tuple(self._signatures[order][first:cut]), only, self._host_bytes
         if cut - first > LONGEST_LOOP:  # Signatures do not tell such long runs apart.
-            key = self.schedules[order], cut, only
+            key = self.schedules[order], cut, only, self._host_bytes
         if key not in self._families:
             self._families[key] = options_ending(
-                schedule, self._flows, self._pieces, cut, only, self.most_trips
+                schedule, self._flows, self._pieces, cut, only, self.most_trips, self._host_bytes
             )
         return self._families[key]
 

@@ -137,9 +137,10 @@ class NodeInfo:
     repeatable: bool = False
     """It can be rematerialised: it has no effect but, if it `draws`, on the RNG state."""
     draws: bool = False
-    transfer: Literal["to host", "to device", "wait", None] = None
+    transfer: Literal["to host", "to device", "wait", "on host", None] = None
     """It starts to copy its last argument, beside the other work. A wait's first argument is such a node.
-    What was copied to the host is held there until the last use of the node that copied it."""
+    "on host" only takes as many bytes there as its second argument says. They are held, as what was copied
+    to the host is, until the last use of the node, or of a loop's pieces of it."""
 
     # A training step.
     needs_gradient: bool = False

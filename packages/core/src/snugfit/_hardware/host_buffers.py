@@ -1,8 +1,12 @@
 """Host memory that a device can copy to and from while it computes."""
 
+import ctypes
 import mmap
+import sys
 from contextlib import suppress
+from ctypes import c_int, c_size_t, c_void_p
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -11,6 +15,8 @@ from snugfit._text.sizes import format_size
 from snugfit._torch_private import plain_dispatch
 
 _PORTABLE = 1  # cudaHostRegisterPortable
+_BY_ADDRESS = 4  # cudaMemcpyDefault
+_MOST_PITCH = 2**31 - 1
 # The probe counts against a budget, so it is small, and repeated until a copy's start-up hardly matters.
 _PROBE_BYTES, _COPIES, _RUNS = 1 << 20, 8, 4
 
@@ -57,6 +63,31 @@ def _pin(pages: _Pages, address: int, device: torch.device) -> None:
             "Give a smaller host_budget."
         )
     pages.pinned = address, device
+
+
+def copy_rows(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Starts to copy bytes, or rows of bytes with gaps between them, to or from the host.
+
+    torch would gather such rows on the CPU and wait for the copy, whereas the card's engine skips the gaps.
+    """
+    card = target if target.is_cuda else source
+    if target.ndim == 1 or len(target) == 1 or not card.is_cuda or torch.version.cuda is None:
+        target.copy_(source, non_blocking=True)
+    elif max(target.stride(0), source.stride(0)) > _MOST_PITCH:
+        for pair in zip(target, source, strict=True):
+            copy_rows(*pair)
+    else:
+        ends = target.data_ptr(), target.stride(0), source.data_ptr(), source.stride(0)
+        stream = torch.cuda.current_stream(card.device).cuda_stream
+        torch.cuda.check_error(_memcpy_2d()(*ends, *reversed(target.shape), _BY_ADDRESS, stream))
+
+
+@cache
+def _memcpy_2d() -> Any:
+    major = str(torch.version.cuda).split(".")[0]
+    runtime = ctypes.CDLL(f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}")
+    runtime.cudaMemcpy2DAsync.argtypes = *(c_void_p, c_size_t) * 2, c_size_t, c_size_t, c_int, c_void_p
+    return runtime.cudaMemcpy2DAsync
 
 
 @cache

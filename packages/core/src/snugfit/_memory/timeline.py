@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import reduce
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import fx
 
@@ -155,9 +155,15 @@ def _with_transfers(facts: GraphFacts) -> tuple[list[Task], list[int]]:
         if kind == "wait":
             tasks[at] = tasks[at]._replace(after=[at - places[sources[0]]])
             continue
-        size = in_numbers(facts.nodes[sources[-1]].value).nbytes
-        tasks[at] = Task(size / hardware(facts.device).link_bytes_per_second, Stream.TRANSFER, [1] * bool(at))
-        if kind == "to host":
+        if kind == "on host":
+            size = in_numbers(cast(int, node.args[1]))
+        else:
+            size = in_numbers(facts.nodes[sources[-1]].value).nbytes
+            seconds = size / hardware(facts.device).link_bytes_per_second
+            tasks[at] = Task(seconds, Stream.TRANSFER, [1] * bool(at))
+        if kind != "to device":
+            pieces = (user for user in node.users if NodeInfo(user).transfer is None)
+            holders = (user for each in (node, *pieces) for user in each.users)
             changes[at] += size
-            changes[max(map(places.__getitem__, node.users)) + 1] -= size
+            changes[max(map(places.__getitem__, holders)) + 1] -= size
     return tasks, list(accumulate(changes[:-1]))
