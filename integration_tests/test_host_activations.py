@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import snugfit
+from host_memory import pinned_bytes
 from simulated_streams import Side, simulated_card
 from snugfit._hardware.devices import CPU, Hardware, hardware
 from snugfit_autochunk._run import transfers
@@ -17,7 +18,7 @@ from snugfit_autochunk._run import transfers
 AMPLE = "1GiB"
 pytestmark = [
     pytest.mark.filterwarnings("error::snugfit._errors.SnugfitWarning"),
-    pytest.mark.usefixtures("cheap_transfers"),
+    pytest.mark.usefixtures("cheap_transfers", "host_of_its_own"),
 ]
 
 
@@ -68,18 +69,6 @@ def step(function, model, x):
         if (loss := function(x)).requires_grad:
             loss.backward()
     return [loss.detach(), *(each.grad for each in model.parameters())], usage.peak_bytes
-
-
-def pinned_bytes():
-    return sum(slab.nbytes for host in transfers._HOSTS.values() for slab in host.slabs)
-
-
-@pytest.fixture(autouse=True)
-def host_of_its_own():
-    """Other tests' plans share no memory with this one's, and no simulated stream."""
-    transfers._HOSTS.clear()
-    yield
-    transfers._HOSTS.clear()
 
 
 def minimum(model, x, host_budget):

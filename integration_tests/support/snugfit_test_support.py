@@ -151,6 +151,16 @@ def cheap_transfers(monkeypatch):
 
 
 @pytest.fixture
+def host_of_its_own():
+    """Other tests' plans share no host memory with this one's, and no simulated stream."""
+    from snugfit_autochunk._run import transfers
+
+    transfers._HOSTS.clear()
+    yield
+    transfers._HOSTS.clear()
+
+
+@pytest.fixture
 def plugin():
     """Registers an object as a third party's plugin until the test ends."""
     from snugfit._registry import manager
