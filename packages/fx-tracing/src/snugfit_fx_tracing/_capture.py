@@ -121,7 +121,12 @@ class RecordedCall:
         tensors = [*call.tensors, *self._guard.tensors()]
         self._names = self.gap and (names, [names.get(id(each)) for each in self._guard.tensors()])
         self._note_inputs(recorder, tensors)
-        NodeInfo(recorder.graph.output(tuple(outputs))).takes_gradients = has_autograd
+        info, stored = (
+            NodeInfo(recorder.graph.output(tuple(outputs))),
+            self._effects.in_arguments if outputs else (),
+        )
+        info.takes_gradients = has_autograd
+        info.cached = tuple(at for at in sorted(stored) if not NodeInfo(outputs[at]).requires_grad)
         if has_autograd and not self._gives_gradients:
             drop_unused_gradients(recorder.graph)
         spell_out_grad_mode(recorder.graph)

@@ -68,7 +68,7 @@ class Loop:
         if self.streams:
             links, chunk = [0.0, 0.0], in_numbers(self.chunk)
             for each in self.streams:
-                links[each.is_read] += Streamed(*in_numbers(tuple(each))).link_seconds(chunk, device)
+                links[each.is_read] += each.link_seconds(chunk, device)
             seconds = float(overlapped(seconds, links[0], links[1], len(self.starts)))
         # With a halo, a last piece may be too short for its window.
         is_uneven = bool(in_numbers(self.halo)) or any(

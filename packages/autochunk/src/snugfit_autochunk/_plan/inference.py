@@ -1,16 +1,20 @@
 """Fits a graph that needs no gradients: rewrite, select loops, generate code."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit.internal.memory import Memory
-from snugfit.internal.sizes import followed, only_numbers
+from snugfit import BudgetError
+from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.memory import Memory, Timeline
+from snugfit.internal.sizes import followed, in_numbers, only_numbers
 from snugfit.internal.text import progress
-from snugfit.plugin import FittedGraph
+from snugfit.plugin import FittedGraph, GraphFacts
 from snugfit_autochunk._emit.fetches import insert_fetches
 from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.compiling import compiled
@@ -19,6 +23,7 @@ from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import SizedGraph, SizedPlan, searched
 from snugfit_autochunk._plan.stored import remembered
 from snugfit_autochunk._rewrite import prepared, with_kernels
+from snugfit_autochunk._rewrite.caches import leave_cache_on_host
 from snugfit_autochunk._run.fetches import releasing
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
@@ -29,20 +34,15 @@ _WORKSPACE_SHARE, _SLOW = 16, 1.25
 def fit_inference(
     source: fx.Graph, budget: int | None, device: torch.device, fuse: bool, compile: bool, host_bytes: int = 0
 ) -> FittedGraph:
-    # A workspace raises the smallest budget a little, so near that the plan does without.
-    workspaces = [budget // _WORKSPACE_SHARE, 0] if budget and fuse else [0]
-    with progress("snugfit: planning") as report:
-        for workspace_bytes in workspaces:
-            graph, facts = prepared(source, device, fuse)
-            facts, has_workspace = (
-                with_kernels(graph, facts, workspace_bytes, compile) if fuse else (facts, False)
-            )
-            may_fail = has_workspace and workspace_bytes > 0
-            if built := searched(
-                graph, facts, budget, partial(_within, may_fail, report, host_bytes=host_bytes)
-            ):
-                break
-    assert built is not None, "the last try takes no workspace"
+    refusals = []
+    for cached in _caches_to_try(source, budget) if host_bytes and budget else [()]:
+        try:
+            built, facts = _search(source, budget, device, fuse, compile, host_bytes, cached)
+            break
+        except BudgetError as refusal:
+            refusals.append(refusal.with_traceback(None))
+    else:
+        raise min(refusals, key=lambda each: each.minimum_bytes or math.inf)
     built = compiled(built, budget) if compile else built
     sized = SizedPlan(built, symbols, budget, int, host_bytes) if (symbols := followed()) else None
     timeline = built.timeline
@@ -56,6 +56,44 @@ def fit_inference(
     fitted = FittedGraph(module, *figures, built.decisions, timeline=timeline.steps(), unknown=facts.unknown)
     fitted = replace(fitted, host_bytes=timeline.peak_bytes(memory=Memory.HOST), fetches=fetches)
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
+
+
+def _caches_to_try(source: fx.Graph, budget: int) -> list[Sequence[int]]:
+    """Each later call would read a cache over the link, so it leaves only where nothing else fits."""
+    output: Any = source.output_node()
+    if not (cached := NodeInfo(output).cached):
+        return [()]
+    size = sum(in_numbers(NodeInfo(output.args[0][at]).tensor_meta).nbytes for at in cached)
+    return [cached, ()] if size > budget else [(), cached]
+
+
+def _search(
+    source: fx.Graph,
+    budget: int | None,
+    device: torch.device,
+    fuse: bool,
+    compile: bool,
+    host_bytes: int,
+    cached: Sequence[int],
+) -> tuple[building.Built, GraphFacts]:
+    # A workspace raises the smallest budget a little, so near that the plan does without.
+    workspaces = [budget // _WORKSPACE_SHARE, 0] if budget and fuse else [0]
+    with progress("snugfit: planning") as report:
+        for workspace_bytes in workspaces:
+            graph, facts = prepared(source, device, fuse)
+            facts, has_workspace = (
+                with_kernels(graph, facts, workspace_bytes, compile) if fuse else (facts, False)
+            )
+            if cached:
+                facts = leave_cache_on_host(graph, facts, cached)
+                if Timeline.of_graph(facts).peak_bytes(memory=Memory.HOST) > host_bytes:
+                    raise BudgetError("The host has no room for the cache.")
+            may_fail = has_workspace and workspace_bytes > 0
+            if built := searched(
+                graph, facts, budget, partial(_within, may_fail, report, host_bytes=host_bytes)
+            ):
+                return built, facts
+    raise AssertionError("the last try takes no workspace")
 
 
 def _within(

@@ -130,8 +130,9 @@ class OnHost(Copy):
         self.host.returned.extend(self.extents)
 
 
-def bytes_of(dense: Tensor) -> Tensor:
-    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Of a dense one."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def on_host(host: HostMemory, nbytes: int, shape: Sequence[int], strides: Sequence[int]) -> OnHost:
@@ -139,11 +140,15 @@ def on_host(host: HostMemory, nbytes: int, shape: Sequence[int], strides: Sequen
     return OnHost(host, nbytes, shape, strides)
 
 
-def to_host(host: HostMemory, tensor: Tensor) -> OnHost:
+def dense(tensor: Tensor) -> Tensor:
     """A kernel may have laid the tensor out otherwise than was planned, and in rare cases with holes."""
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     tensor = tensor if tensor.permute(order).is_contiguous() else tensor.contiguous()
-    tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.resolve_conj().resolve_neg()
+
+
+def to_host(host: HostMemory, tensor: Tensor) -> OnHost:
+    tensor = dense(tensor)
     copy = OnHost(host, tensor.nbytes, tensor.shape, tensor.stride())
     copy.start(host, tensor, copy.beside(tensor))
     return copy

@@ -240,7 +240,7 @@ class _Estimate:
         """Each is the loop before it, with one more group of values on the host."""
         schedule, region, extent = self._schedule, self._region, self._region.extent
         length, offset = region.end - region.start, schedule.live[region.start] - schedule.live[region.end]
-        hoisted, left, links = self._hoisted[:length].max(), self._host_bytes, [0.0, 0.0]
+        hoisted, left, links = self._hoisted[:length].max(), self._host_bytes, [0 * body] * 2
         for count, group in enumerate(stream_groups(region, hosts), 1):
             for value, each in group.items():
                 left -= (size := schedule.sizes[value])

@@ -12,6 +12,7 @@ import torch
 
 from snugfit.internal.devices import hardware
 from snugfit.internal.memory import HIDDEN_COST
+from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import Along, TensorMetadata
 from snugfit_autochunk._search.flow import Halo
 from snugfit_autochunk._search.region import Host, Region
@@ -31,8 +32,9 @@ class Streamed(NamedTuple):
 
     def link_seconds(self, chunk: Any, device: torch.device) -> Any:
         """Of all its pieces. `chunk` may be an array."""
-        unit_bytes = self.whole.stride[self.place.dim] * self.place.inner * self.whole.dtype.itemsize
-        moved = self.whole.nbytes * (chunk + sum(self.halo) + _ROW_BYTES / unit_bytes) / chunk
+        whole, place, halo = in_numbers((self.whole, self.place, self.halo))
+        unit_bytes = whole.stride[place.dim] * place.inner * whole.dtype.itemsize
+        moved = whole.nbytes * (chunk + sum(halo) + _ROW_BYTES / unit_bytes) / chunk
         return moved / hardware(device).link_bytes_per_second
 
 

@@ -137,10 +137,11 @@ class NodeInfo:
     repeatable: bool = False
     """It can be rematerialised: it has no effect but, if it `draws`, on the RNG state."""
     draws: bool = False
-    transfer: Literal["to host", "to device", "wait", "on host", None] = None
+    transfer: Literal["to host", "to device", "to stay", "wait", "on host", None] = None
     """It starts to copy its last argument, beside the other work. A wait's first argument is such a node.
     "on host" only takes as many bytes there as its second argument says. They are held, as what was copied
-    to the host is, until the last use of the node, or of a loop's pieces of it."""
+    to the host is, until the last use of the node, or of a loop's pieces of it.
+    "to stay" copies a part of a cache, which is held there beside that of the call before."""
 
     # A training step.
     needs_gradient: bool = False
@@ -163,6 +164,8 @@ class NodeInfo:
     # The output node.
     takes_gradients: bool = False
     """The call takes a derivative itself, whose operators are among the graph's."""
+    cached: Sequence[int] = ()
+    """The positions of the results that the call stores in its arguments, and that need no gradient."""
     forward_only: bool = False
     """No backward pass is to be analysed."""
 

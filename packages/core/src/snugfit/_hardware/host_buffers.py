@@ -3,18 +3,24 @@
 import ctypes
 import mmap
 import sys
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_int, c_size_t, c_void_p
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from snugfit._errors import SnugfitError
 from snugfit._text.sizes import format_size
-from snugfit._torch_private import plain_dispatch
+from snugfit._torch_private import has_storage, plain_dispatch
 
-_PORTABLE = 1  # cudaHostRegisterPortable
+CACHE_SLACK = 1.125
+"""How much larger than a tensor of a cache its buffer on the host may be."""
+_ADDRESSABLE = weakref.WeakSet[torch.UntypedStorage]()
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 _BY_ADDRESS = 4  # cudaMemcpyDefault
 _MOST_PITCH = 2**31 - 1
 # The probe counts against a budget, so it is small, and repeated until a copy's start-up hardly matters.
@@ -54,7 +60,7 @@ def _pin(pages: _Pages, address: int, device: torch.device) -> None:
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_DONTFORK)
     with torch.cuda.device(device):
-        code = int(torch.cuda.cudart().cudaHostRegister(address, len(pages), _PORTABLE))
+        code = int(torch.cuda.cudart().cudaHostRegister(address, len(pages), _PORTABLE_AND_MAPPED))
     if code:
         with suppress(RuntimeError):  # CUDA keeps the error, and torch raises it at the next launch.
             torch.ones(1, device=device)
@@ -79,15 +85,44 @@ def copy_rows(target: torch.Tensor, source: torch.Tensor) -> None:
     else:
         ends = target.data_ptr(), target.stride(0), source.data_ptr(), source.stride(0)
         stream = torch.cuda.current_stream(card.device).cuda_stream
-        torch.cuda.check_error(_memcpy_2d()(*ends, *reversed(target.shape), _BY_ADDRESS, stream))
+        torch.cuda.check_error(
+            _runtime().cudaMemcpy2DAsync(*ends, *reversed(target.shape), _BY_ADDRESS, stream)
+        )
 
 
 @cache
-def _memcpy_2d() -> Any:
+def _runtime() -> Any:
     major = str(torch.version.cuda).split(".")[0]
     runtime = ctypes.CDLL(f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}")
     runtime.cudaMemcpy2DAsync.argtypes = *(c_void_p, c_size_t) * 2, c_size_t, c_size_t, c_int, c_void_p
-    return runtime.cudaMemcpy2DAsync
+    runtime.cudaHostGetDevicePointer.argtypes = c_void_p, c_void_p, c_int
+    return runtime
+
+
+def addressable(
+    pinned: torch.Tensor, device: torch.device, on_free: Callable[[], None]
+) -> torch.UntypedStorage:
+    """Those bytes as a storage of the device, whose kernels then reach them over the link."""
+    weakref.finalize(array := pinned.numpy(), on_free)
+    if device.type == "cpu":
+        storage = torch.from_numpy(array).untyped_storage()
+    else:
+        with torch.cuda.device(device):
+            address = c_void_p()
+            torch.cuda.check_error(
+                _runtime().cudaHostGetDevicePointer(ctypes.byref(address), pinned.data_ptr(), 0)
+            )
+            interface = {"shape": array.shape, "typestr": "|u1", "data": (address.value, False), "version": 2}
+            storage = torch.as_tensor(
+                SimpleNamespace(__cuda_array_interface__=interface, array=array), device=device
+            ).untyped_storage()
+    _ADDRESSABLE.add(storage)
+    return storage
+
+
+def is_left_on_host(tensor: torch.Tensor) -> bool:
+    """Whether it takes none of its device's memory."""
+    return bool(_ADDRESSABLE) and has_storage(tensor) and tensor.untyped_storage() in _ADDRESSABLE
 
 
 @cache

@@ -6,6 +6,7 @@ allocator counts it. Time is not: each stream works through its own tasks, besid
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -20,6 +21,7 @@ from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._graph.steps import give_results
 from snugfit._hardware.devices import hardware
+from snugfit._hardware.host_buffers import CACHE_SLACK
 from snugfit._sizes.symbols import in_numbers
 
 # Work that is hidden under another stream's still competes with it for memory and for the host's threads.
@@ -161,7 +163,9 @@ def _with_transfers(facts: GraphFacts) -> tuple[list[Task], list[int]]:
             size = in_numbers(facts.nodes[sources[-1]].value).nbytes
             seconds = size / hardware(facts.device).link_bytes_per_second
             tasks[at] = Task(seconds, Stream.TRANSFER, [1] * bool(at))
-        if kind != "to device":
+        if kind == "to stay":
+            changes[0] += 2 * math.ceil(CACHE_SLACK * size)
+        elif kind != "to device":
             pieces = (user for user in node.users if NodeInfo(user).transfer is None)
             holders = (user for each in (node, *pieces) for user in each.users)
             changes[at] += size

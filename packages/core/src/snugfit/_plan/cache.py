@@ -85,7 +85,7 @@ def contents_of(graph: fx.Graph, args_of: Callable[[fx.Node], Any] = attrgetter(
             gradient = differentiable and (info.requires_grad, info.is_leaf, info.has_gradient)
             return info.tensor_meta, info.lazy_bits, info.is_fetched, gradient
         arguments = substitute((args_of(node), node.kwargs), fx.Node, position.__getitem__)
-        return _callee_of(node), freeze(arguments), differentiable and info.grad_enabled
+        return _callee_of(node), freeze(arguments), differentiable and info.grad_enabled, info.cached
 
     return tuple(map(describe, graph.nodes))
 

@@ -150,9 +150,12 @@ class Trace(Analysed):
     @cached_property
     def caller_bytes(self) -> int:
         """What a loop holds beside the call: the previous results and, if none is a loss, a loss of them."""
-        results = self.graph.output_node().all_input_nodes
+        results: Any = (output := self.graph.output_node()).args[0]
         sizes = [self.facts.nodes[each].value.numel for each in results if NodeInfo(each).requires_grad]
-        return self.result_bytes * (1 + _FOR_AN_OUTER_LOSS * (min(sizes, default=0) > 1))
+        # What the previous call stored in its arguments is among this one's inputs.
+        cached = {self.facts.nodes[results[at]].storage for at in NodeInfo(output).cached}
+        held = self.result_bytes - sum(self.facts.nodes[each].allocated_bytes for each in cached)
+        return held * (1 + _FOR_AN_OUTER_LOSS * (min(sizes, default=0) > 1))
 
     def unverified_with(self, fitted: FittedGraph | None) -> list[str]:
         if fitted is None and self.is_in_doubt:

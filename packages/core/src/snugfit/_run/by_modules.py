@@ -8,6 +8,7 @@ import torch
 
 from snugfit._call.call import Call
 from snugfit._hardware.devices import hardware
+from snugfit._hardware.host_buffers import is_left_on_host
 from snugfit._plan.ledger import Ledger
 from snugfit._python import objects
 from snugfit._python.patches import MODULE_CALLS
@@ -58,4 +59,6 @@ def tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in tensors if has_storage(tensor)]
+    return [
+        tensor.untyped_storage() for tensor in tensors if has_storage(tensor) and not is_left_on_host(tensor)
+    ]

@@ -11,7 +11,7 @@ from torch import nn
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
-from snugfit.internal.devices import hardware
+from snugfit.internal.devices import hardware, is_left_on_host
 from snugfit.internal.planning import Budget, Chooser, FitOptions, FitRuntime, Plan, Trace, with_state
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.inputs import Inputs
@@ -77,7 +77,11 @@ class RoomRuntime(Sealed):
         return args, kwargs
 
     def bytes_of(self, function: Any, args: Any, kwargs: Any) -> int:
-        here = (each for each in Call(function, args, kwargs).tensors if each.device == self.device)
+        here = (
+            each
+            for each in Call(function, args, kwargs).tensors
+            if each.device == self.device and not is_left_on_host(each)
+        )
         return sum(hardware(self.device).in_blocks(each.numel() * each.itemsize) for each in here)
 
 

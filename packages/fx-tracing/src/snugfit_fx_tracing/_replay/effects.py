@@ -40,6 +40,9 @@ class Undo:
     def gap(self) -> str | None:
         return next((each.gap for each in self._snapshots if each.gap), None)
 
+    def is_argument(self, container: Any) -> bool:
+        return any(each is container for each, _ in self._arguments)
+
     def include(self, reach: Reach) -> None:
         """State that the trace has not been able to touch so far."""
         self._snapshots.append(Snapshot(reach))
@@ -115,6 +118,10 @@ class Effects:
             for at, new in undo.changes
             if not isinstance(at, Binding)
         ]
+        refilled = (at for at, _ in undo.changes if not isinstance(at, Binding))
+        pairs = zip(refilled, self._refills, strict=True)
+        self.in_arguments = {n for at, (_, new) in pairs if undo.is_argument(at) for n in outputs_in(new)}
+        """The graph's outputs that the call stores there."""
 
     def replaced(self, writer: TemplateWriter) -> list[Binding]:
         """Those that hold a container that the call drops, and has neither changed nor kept elsewhere."""

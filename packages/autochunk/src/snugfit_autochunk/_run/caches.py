@@ -1,0 +1,62 @@
+"""Leaves a call's cache on the host, as tensors that the device's kernels read over the link."""
+
+import math
+import threading
+from collections import deque
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from snugfit.internal.calls import Sealed
+from snugfit.internal.devices import CACHE_SLACK, addressable, host_zeros
+from snugfit.internal.layouts import dense_strides, memory_order
+from snugfit.plugin import TensorMetadata
+from snugfit_autochunk._run.transfers import Copy, HostMemory, bytes_of, dense
+
+_POOLS = WeakValueDictionary[torch.device, "CachePool"]()
+
+
+class CachePool(Sealed):
+    """Pinning is slow and a cache grows with each call, so a buffer has room to spare and is used again."""
+
+    __name__ = "cache_pool"
+
+    def __init__(self, device: torch.device) -> None:
+        self.host, self._lock = HostMemory.of(device), threading.Lock()
+        self.returned = deque[Tensor]()
+        """A finaliser adds to these, at any moment."""
+        self._free: list[Tensor] = []
+
+    @classmethod
+    def of(cls, device: torch.device) -> "CachePool":
+        return _POOLS.setdefault(device, cls(device))
+
+    def take(self, size: int) -> Tensor:
+        most = math.ceil(size * CACHE_SLACK)
+        with self._lock, torch.inference_mode(False):
+            self._free += [self.returned.pop() for _ in range(len(self.returned))]
+            for at, buffer in enumerate(self._free):
+                if size <= len(buffer) <= most:
+                    return self._free.pop(at)
+            self._free.clear()
+            return host_zeros(most, torch.uint8, self.host.device)
+
+
+class _Leaving(Copy):
+    result: Tensor
+
+
+def leave(pool: CachePool, tensor: Tensor) -> _Leaving:
+    copy, tensor = _Leaving(), dense(tensor)
+    buffer, meta = pool.take(tensor.nbytes), TensorMetadata.of(tensor)
+    storage = addressable(buffer[: tensor.nbytes], tensor.device, lambda: pool.returned.append(buffer))
+    copy.result = tensor.new_empty(0).set_(
+        storage, 0, meta.shape, dense_strides(meta.shape, memory_order(meta))
+    )
+    copy.start(pool.host, tensor, [(buffer[: tensor.nbytes], bytes_of(tensor))])
+    return copy
+
+
+def left(copy: _Leaving) -> Tensor:
+    return copy.result
