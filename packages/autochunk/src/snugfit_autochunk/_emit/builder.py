@@ -13,6 +13,7 @@ from snugfit.internal.operators import substitute
 from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._emit.index import Arithmetic, Index
 from snugfit_autochunk._graphs import PlanInfo, label
+from snugfit_autochunk._run.transfers import HostMemory
 from snugfit_autochunk._search.program import Operation, Program
 
 Resolve = Callable[[fx.Node], fx.Node]
@@ -103,6 +104,14 @@ class Builder(Writer):
 
     def value_of(self, node: fx.Node) -> Any:
         return self.program.value(node)
+
+    def to_host(self, storage: fx.Node, function: Any, kind: Any, *args: Any) -> fx.Node:
+        """Adds a node that takes host memory for the storage."""
+        is_whole = storage in self.program.taken_from_host
+        host = HostMemory.of(self.program.facts.device, is_whole)
+        node = self.add(storage, function, (host, *args), {}, f"{storage.name}_{function.__name__}")
+        NodeInfo(node).transfer, NodeInfo(node).host_share = kind, is_whole
+        return node
 
     def current(self, node: fx.Node) -> fx.Node:
         """What is not in the new graph yet becomes its input, so a part of a program can be built alone."""

@@ -11,7 +11,7 @@ from snugfit_autochunk._emit.builder import Builder, Writer
 from snugfit_autochunk._emit.cutter import Cutter, Span, piece_of
 from snugfit_autochunk._graphs import PlanInfo
 from snugfit_autochunk._run.pieces import copy_next, pieces_from, pieces_to
-from snugfit_autochunk._run.transfers import HostMemory, on_host, wait
+from snugfit_autochunk._run.transfers import on_host, wait
 from snugfit_autochunk._search.streaming import Streamed
 
 aten = torch.ops.aten
@@ -28,15 +28,13 @@ class Slot:
         if is_read:  # A region that is built alone, to be priced, has no earlier copy.
             there = outer.on_host[node] if node in outer.on_host else outer.placeholder(node.name, None)
         else:
-            arguments = HostMemory.of(outer.program.facts.device), whole.nbytes, whole.shape, whole.stride
-            there = outer.add(node, on_host, arguments, {}, f"{node.name}_on_host")
-            NodeInfo(there).transfer = "on host"
+            there = outer.to_host(node, on_host, "on host", whole.nbytes, whole.shape, whole.stride)
         self.on_host = there
         self._slot = outer.allocate(
             node, piece_of(whole, place, extent, chunk + sum(halo)), f"{node.name}_slot"
         )
         PlanInfo(self._slot).is_buffer = True
-        arguments = there, self._slot, tuple(place), (extent, chunk, *halo)  # type: ignore[assignment]
+        arguments = there, self._slot, tuple(place), (extent, chunk, *halo)
         self._pieces = self._call(outer, pieces_from if is_read else pieces_to, arguments, "pieces")
 
     def read(self, span: Span) -> fx.Node:

@@ -3,14 +3,13 @@
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._emit.builder import Builder
-from snugfit_autochunk._run.transfers import HostMemory, to_device, to_host, wait
+from snugfit_autochunk._run.transfers import addressed, to_device, to_host, wait
 from snugfit_autochunk._search.program import Transfer
 from snugfit_autochunk._search.schedule import Schedule
 from snugfit_autochunk._search.streaming import Streamed
@@ -28,11 +27,16 @@ class Transfers:
         self._parked.discard(storage)
         if step.results:
             buffer = builder.allocate(storage, builder.value_of(storage), storage.name)
-            self._copy(step, to_device, "to device", builder.on_host[storage], buffer)
+            start = builder.add(
+                storage, to_device, (builder.on_host[storage], buffer), {}, f"{storage.name}_to_device"
+            )
+            NodeInfo(start).transfer = "to device"
+            self._wait(step, start, buffer)
             builder.latest[storage] = buffer
         elif storage not in builder.on_host:
-            host = HostMemory.of(builder.program.facts.device)
-            builder.on_host[storage] = self._copy(step, to_host, "to host", host, builder.current(storage))
+            tensor = builder.current(storage)
+            builder.on_host[storage] = builder.to_host(storage, to_host, "to host", tensor)
+            self._wait(step, builder.on_host[storage], tensor)
 
     def park(self, positions: Iterable[int]) -> None:
         for send in map(self._builder.program.step_at, positions):
@@ -48,7 +52,10 @@ class Transfers:
         for value in (value for reads in schedule.reads[start:end] for value in reads):
             is_earlier = schedule.born[value] < start and value not in streamed
             if is_earlier and schedule.nodes[value] in self._parked:
-                self.add(schedule.program.transfer(schedule.nodes[value], True))
+                if NodeInfo(schedule.steps[start].node).takes_from_host:
+                    self._address(schedule.nodes[value])
+                else:
+                    self.add(schedule.program.transfer(schedule.nodes[value], True))
         yield
         for value in (value for makes in schedule.makes[start:end] for value in makes):
             (self._parked.add if value in streamed else self._parked.discard)(schedule.nodes[value])
@@ -57,13 +64,15 @@ class Transfers:
         self.add(self._builder.program.transfer(storage, False))
         self._parked.add(storage)
 
-    def _copy(self, step: Transfer, function: Any, kind: Any, source: Any, tensor: fx.Node) -> fx.Node:
-        name = f"{step.node.name}_{function.__name__}"
-        start = self._builder.add(step.node, function, (source, tensor), {}, name)
+    def _address(self, storage: fx.Node) -> None:
+        builder, value = self._builder, self._builder.value_of(storage)
+        node = builder.add(storage, addressed, (builder.on_host[storage], value.dtype), {}, storage.name)
+        builder.latest[storage], NodeInfo(node).tensor_meta = node, value
+
+    def _wait(self, step: Transfer, start: fx.Node, tensor: fx.Node) -> None:
         end = self._builder.add(step.node, wait, (start, tensor), {}, "wait")
-        NodeInfo(start).transfer, NodeInfo(end).transfer, NodeInfo(end).cost = kind, "wait", step.facts.cost
+        NodeInfo(end).transfer, NodeInfo(end).cost = "wait", step.facts.cost
         NodeInfo(start).writes = NodeInfo(end).writes = [1] * bool(step.results)
-        return start
 
 
 def overlap_transfers(graph: fx.Graph, facts: GraphFacts) -> None:

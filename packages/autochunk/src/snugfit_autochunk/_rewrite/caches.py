@@ -12,7 +12,7 @@ from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.layouts import dense_like, is_dense
 from snugfit.internal.planning import analyse
 from snugfit.plugin import Cost, GraphFacts
-from snugfit_autochunk._run.caches import CachePool, leave, left
+from snugfit_autochunk._run.caches import SLACK, CachePool, leave, left
 from snugfit_autochunk._run.transfers import wait
 from snugfit_autochunk._search.program import Program
 
@@ -44,7 +44,8 @@ def leave_cache_on_host(graph: fx.Graph, facts: GraphFacts, cached: Sequence[int
         start = add(whole, leave, CachePool.of(facts.device), whole)
         end = add(start if reader is tensor else reader, wait, start, whole)
         results[at] = add(output.prev, left, start)
-        NodeInfo(start).transfer, NodeInfo(end).transfer = "to stay", "wait"
+        NodeInfo(start).transfer, NodeInfo(end).transfer = "to host", "wait"
+        NodeInfo(start).host_share = 2 * SLACK  # The caller holds the previous call's until this one ends.
         NodeInfo(end).cost, NodeInfo(results[at]).tensor_meta = Cost(seconds=program.transfer_seconds), value
     output.args = (tuple(results),)
     return analyse(graph, facts.device)

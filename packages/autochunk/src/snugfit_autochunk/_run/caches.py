@@ -1,6 +1,5 @@
 """Leaves a call's cache on the host, as tensors that the device's kernels read over the link."""
 
-import math
 import threading
 from collections import deque
 from weakref import WeakValueDictionary
@@ -9,11 +8,13 @@ import torch
 from torch import Tensor
 
 from snugfit.internal.calls import Sealed
-from snugfit.internal.devices import CACHE_SLACK, addressable, host_zeros
+from snugfit.internal.devices import addressable, host_zeros
 from snugfit.internal.layouts import dense_strides, memory_order
 from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._run.transfers import Copy, HostMemory, bytes_of, dense
 
+SLACK = 1.125
+"""How much larger than its tensor a buffer may be."""
 _POOLS = WeakValueDictionary[torch.device, "CachePool"]()
 
 
@@ -33,7 +34,7 @@ class CachePool(Sealed):
         return _POOLS.setdefault(device, cls(device))
 
     def take(self, size: int) -> Tensor:
-        most = math.ceil(size * CACHE_SLACK)
+        most = int(size * SLACK)
         with self._lock, torch.inference_mode(False):
             self._free += [self.returned.pop() for _ in range(len(self.returned))]
             for at, buffer in enumerate(self._free):

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from snugfit.internal.calls import Sealed
-from snugfit.internal.devices import copy_rows, host_zeros, streams_of
+from snugfit.internal.devices import addressable, copy_rows, host_zeros, streams_of
 
-_HOSTS = WeakValueDictionary[torch.device, "HostMemory"]()
+_HOSTS = WeakValueDictionary[tuple[torch.device, bool], "HostMemory"]()
 
 
 class _Extent(NamedTuple):
@@ -28,33 +28,44 @@ class _Extent(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
 
 class HostMemory(Sealed):
     """The host memory of a device's plans. Pinning is slow, so it is kept for as long as any of them lives.
 
-    A tensor may lie in several extents, so no more is ever pinned than was in use at once.
+    A tensor may lie in several extents, so no more is ever pinned than was in use at once. Only those that
+    are read where they lie are kept *whole*, in memory of their own.
     """
 
     __name__ = "host"
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._lock = device, threading.Lock()
+    def __init__(self, device: torch.device, keeps_whole: bool = False) -> None:
+        self.device, self._keeps_whole, self._lock = device, keeps_whole, threading.Lock()
         self.slabs: list[Tensor] = []
         self.returned = deque[_Extent]()
         """A finaliser adds to these, at any moment."""
         self._free: list[_Extent] = []
 
     @classmethod
-    def of(cls, device: torch.device) -> HostMemory:
-        return _HOSTS.setdefault(device, cls(device))
+    def of(cls, device: torch.device, keeps_whole: bool = False) -> HostMemory:
+        return _HOSTS.setdefault((device, keeps_whole), cls(device, keeps_whole))
 
     def take(self, size: int) -> list[_Extent]:
         with self._lock:
             self._free = _merged([*self._free, *(self.returned.pop() for _ in range(len(self.returned)))])
-            if (missing := size - sum(each.stop - each.start for each in self._free)) > 0:
+            if self._keeps_whole:
+                self._free.sort(key=lambda each: (each.nbytes < size, each.nbytes))
+                missing = 0 if self._free and self._free[0].nbytes >= size else size
+            else:
+                missing = size - sum(each.nbytes for each in self._free)
+            if missing > 0:
                 with torch.inference_mode(False):
-                    self.slabs.append(host_zeros(missing, torch.uint8, self.device, False))
-                self._free.append(_Extent(len(self.slabs) - 1, 0, missing))
+                    self.slabs.append(host_zeros(missing, torch.uint8, self.device, self._keeps_whole))
+                new = _Extent(len(self.slabs) - 1, 0, missing)
+                self._free.insert(0 if self._keeps_whole else len(self._free), new)
             taken = []
             while size:
                 slab, start, stop = self._free.pop(0)
@@ -159,6 +170,14 @@ def to_device(source: OnHost, buffer: Tensor) -> Copy:
     buffer.as_strided_(buffer.shape, source.strides)
     copy.start(source.host, buffer, [pair[::-1] for pair in source.beside(buffer)])
     return copy
+
+
+def addressed(source: OnHost, dtype: torch.dtype) -> Tensor:
+    """The tensor where it lies. Its memory is not used again while it lives."""
+    storage = addressable(source.views()[0], source.host.device, source.wait)
+    return torch.empty(0, dtype=dtype, device=source.host.device).set_(
+        storage, 0, source.shape, source.strides
+    )
 
 
 def wait(copy: Copy, tensor: Tensor) -> None:

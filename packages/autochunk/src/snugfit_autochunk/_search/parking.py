@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.internal.devices import hardware
+from snugfit.internal.graphs import NodeInfo
 from snugfit_autochunk._search.pieces import Vector
 from snugfit_autochunk._search.schedule import Schedule
 
@@ -26,7 +27,8 @@ class Parking:
         touches = [[born] for born in schedule.born]
         for at, reads in enumerate(schedule.reads):
             for value in dict.fromkeys(reads):
-                touches[value].append(at)
+                # A gradient that is taken from the host is idle until that has happened.
+                touches[value].append(at + NodeInfo(schedule.steps[at].node).takes_from_host)
         values = [v for v, size in enumerate(schedule.sizes) if size <= most_bytes and schedule.can_leave(v)]
         spans = [
             (value, since, until)

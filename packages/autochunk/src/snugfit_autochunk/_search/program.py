@@ -115,9 +115,17 @@ class Program:
                 own.update(filter(self.is_owned, step.results))
             elif tapes and not NodeInfo(tapes[0]).holds_operands:
                 own.update(set(step.results) - set(tapes))
+            elif NodeInfo(step.node).takes_from_host:
+                continue
             elif tapes or NodeInfo(step.node).outcome is None:  # The caller or a hook may keep them.
                 held.update(operand.storage for operand in step.operands)
         return own - held
+
+    @cached_property
+    def taken_from_host(self) -> set[fx.Node]:
+        """The gradients that are handed over where they are."""
+        steps = (step for step in self.operations if NodeInfo(step.node).takes_from_host)
+        return {operand.storage for step in steps for operand in step.operands}
 
     def can_move(self, storage: fx.Node) -> bool:
         """Whether a copy of its bytes can take its place, so that its own memory is freed."""

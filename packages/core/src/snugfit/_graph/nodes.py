@@ -137,14 +137,17 @@ class NodeInfo:
     repeatable: bool = False
     """It can be rematerialised: it has no effect but, if it `draws`, on the RNG state."""
     draws: bool = False
-    transfer: Literal["to host", "to device", "to stay", "wait", "on host", None] = None
+    transfer: Literal["to host", "to device", "wait", "on host", None] = None
     """It starts to copy its last argument, beside the other work. A wait's first argument is such a node.
     "on host" only takes as many bytes there as its second argument says. They are held, as what was copied
-    to the host is, until the last use of the node, or of a loop's pieces of it.
-    "to stay" copies a part of a cache, which is held there beside that of the call before."""
+    to the host is, until the last use of the node, or of a loop's pieces of it."""
+    host_share: float = 0
+    """If not 0, those bytes are no part of the shared memory: so many times as many are held throughout."""
 
     # A training step.
     needs_gradient: bool = False
+    takes_from_host: bool = False
+    """It hands over an offloaded weight's gradient, which need not be on the device for that."""
     in_place: bool = False
     """The model made this call in place."""
     watcher: Callable[[Any], object] | int | None = None

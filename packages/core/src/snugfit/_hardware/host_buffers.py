@@ -17,8 +17,6 @@ from snugfit._errors import SnugfitError
 from snugfit._text.sizes import format_size
 from snugfit._torch_private import has_storage, plain_dispatch
 
-CACHE_SLACK = 1.125
-"""How much larger than a tensor of a cache its buffer on the host may be."""
 _ADDRESSABLE = weakref.WeakSet[torch.UntypedStorage]()
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 _BY_ADDRESS = 4  # cudaMemcpyDefault

@@ -21,7 +21,6 @@ from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._graph.steps import give_results
 from snugfit._hardware.devices import hardware
-from snugfit._hardware.host_buffers import CACHE_SLACK
 from snugfit._sizes.symbols import in_numbers
 
 # Work that is hidden under another stream's still competes with it for memory and for the host's threads.
@@ -163,8 +162,8 @@ def _with_transfers(facts: GraphFacts) -> tuple[list[Task], list[int]]:
             size = in_numbers(facts.nodes[sources[-1]].value).nbytes
             seconds = size / hardware(facts.device).link_bytes_per_second
             tasks[at] = Task(seconds, Stream.TRANSFER, [1] * bool(at))
-        if kind == "to stay":
-            changes[0] += 2 * math.ceil(CACHE_SLACK * size)
+        if share := NodeInfo(node).host_share:
+            changes[0] += math.ceil(share * size)
         elif kind != "to device":
             pieces = (user for user in node.users if NodeInfo(user).transfer is None)
             holders = (user for each in (node, *pieces) for user in each.users)

@@ -322,6 +322,7 @@ class _Joint:
     def _give(self, target: int, gradient: fx.Node) -> None:
         node = self._emit.add(give_gradient, (target, gradient), {}, "gradient", None)
         NodeInfo(node).late, NodeInfo(node).kind = True, give_gradient
+        NodeInfo(node).takes_from_host = target >= 0 and NodeInfo(self._inputs[target]).is_fetched
 
 
 def _cloned(node: fx.Node) -> TensorMetadata:
