@@ -94,8 +94,8 @@ class Orders:
             at = bounds.index(best)
             chain = Chain(self._chains[at].links, cell_bytes, cells, host_price)
             bounds[at] = float(chain.seconds[cells])
-            if bounds[at] == min(bounds) < to_beat and _all_known(chain.visits(cells)):
-                return _order(self._program, self._chains[at], chain, cells)
+            if bounds[at] == min(bounds) < to_beat and _all_known(visits := chain.visits(cells)):
+                return _order(self._program, self._chains[at], chain, cells, visits)
         return None
 
     def smallest(self) -> Order:
@@ -128,8 +128,8 @@ class Orders:
                 ceilings[at] = 2 * (cells + 1) * cell_bytes
                 continue
             bounds[at] = cells * cell_bytes
-            if bounds[at] == min(bounds) and _all_known(chain.visits(cells)):
-                return bounds[at], _order(self._program, self._chains[at], chain, cells)
+            if bounds[at] == min(bounds) and _all_known(visits := chain.visits(cells)):
+                return bounds[at], _order(self._program, self._chains[at], chain, cells, visits)
 
 
 def _seconds(steps: Sequence[Operation]) -> float:
@@ -149,10 +149,16 @@ def _all_known(visits: Sequence[Visit | SetTransfer]) -> bool:
     return not unknown
 
 
-def _order(program: Program, segmentation: _Segmentation, chain: Chain, cells: int) -> Order:
+def _order(
+    program: Program,
+    segmentation: _Segmentation,
+    chain: Chain,
+    cells: int,
+    visits: Sequence[Visit | SetTransfer],
+) -> Order:
     steps: list[Operation] = []
     structure, seconds, moved = {}, float(chain.seconds[cells]), set[fx.Node]()
-    for visit in chain.visits(cells):
+    for visit in visits:
         segment, windows = segmentation.segments[visit.segment], segmentation.windows[visit.segment]
         if isinstance(visit, SetTransfer):
             storages = list(map(storages_in(segment).__getitem__, windows.movable[visit.saved_set]))

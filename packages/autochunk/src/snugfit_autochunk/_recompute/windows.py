@@ -96,7 +96,7 @@ class Windows:
         sets = dict.fromkeys([tuple(segment.inputs), *self._worth_saving()])
         numbers, moved = (
             {s: at for at, s in enumerate(storages_in(segment))},
-            [self._worth_moving(k) * may_move for k in sets],
+            [self._worth_moving(k) if may_move else [] for k in sets],
         )
         self.saved_sets = [self._saved_set(*pair) for pair in zip(sets, moved, strict=True)]
         self.movable = [[numbers[storage] for storage in each] for each in moved]
