@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from snugfit._errors import SnugfitWarning
 from snugfit_elixir_chunk import load_training_state, save_training_state
 from snugfit_elixir_chunk._layout import Place
 from snugfit_fx_tracing import LazyInitContext
+from snugfit_fx_tracing._lazy import catalogue
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5, "check_device": False}
 TIGHT, ROOMY = 700_000, 50_000_000
@@ -117,6 +119,14 @@ def test_files_that_do_not_suit_the_model_are_named(tmp_path):
     assert caught[0].filename == __file__
     snugfit.fit(model.eval(), device="cpu")(torch.ones(2, 3))
     assert_close(model.state_dict(), good)
+
+
+def test_a_tie_that_the_file_lacks_is_refused_at_once(tmp_path):
+    save_model(net(), tmp_path / "model.safetensors")
+    with pytest.raises(
+        SnugfitError, match=r"embed\.weight and head\.weight are tied in the model, but differ"
+    ):
+        snugfit.load_safetensors(on_meta(net, "tied"), tmp_path)
 
 
 @pytest.mark.parametrize("budget", [TIGHT // 4, ROOMY])
@@ -258,7 +268,7 @@ def test_adapters_train_on_mapped_weights_and_resume(device, tmp_path):
     load_training_state(tmp_path / "run", *(second := start()))
     assert_close(train(*second, device), train(plain, sgd(plain), device), **CLOSE)
     weights = [each for each in engine_of(second[0]).weights.values() if each.spec.kind.is_in_file]
-    assert disk_bytes(second[0]) and not any(each.mapped._is_changed for each in weights)
+    assert disk_bytes(second[0]) and not any(each.mapped[0]._is_changed for each in weights)
     assert digests(tmp_path) == before
 
 
@@ -331,4 +341,57 @@ def test_lora_on_a_folder_that_transformers_saved(budget, device, tmp_path):
         [w.grad.clone() for w in each.parameters() if w.requires_grad] for each in (model, plain)
     )
     assert_close((loss, found), (expected, wanted), **CLOSE)
+    assert ("on the disk" in repr(fitted.offload_plan)) == (budget < ROOMY)
+
+
+def test_a_large_tensor_is_not_held_twice_as_it_loads(tmp_path):
+    def build():
+        return nn.Sequential(nn.Embedding(4001, WIDTH), *layers())
+
+    save_model(plain := build(), tmp_path / "model.safetensors")
+    model = snugfit.load_safetensors(on_meta(build), tmp_path)
+    with snugfit.watch(budget := plain[0].weight.nbytes + WEIGHT_BYTES // 2):
+        found = snugfit.fit(model, device_budget=budget)(tokens())
+    assert_close(found, plain(tokens()))
+
+
+def test_a_plugin_may_rename_join_and_drop_what_is_stored(tmp_path, monkeypatch):
+    """Each weight is stored in four parts. The first is then reshaped, so that it has to be read in."""
+
+    def joined(name, parts):
+        halves = [torch.stack(parts[:2], dim=0), torch.stack(parts[2:], 0)]
+        return {name: torch.cat(halves, dim=1).view(WIDTH, WIDTH)}
+
+    def beside(name, parts):
+        return {name: torch.cat([torch.cat(parts[:2], dim=0), torch.cat(parts[2:], 0)], dim=-1)}
+
+    plain, state, conversions = layers(), {"junk": torch.ones(1)}, {("junk",): lambda _: {}}
+    for at, layer in enumerate(plain):
+        state[f"b{at}"] = layer.bias.detach()
+        conversions[f"b{at}",] = lambda parts, at=at: {f"{at}.bias": parts[0]}
+        parts = {f"w{at}.{n}": torch.randn(WIDTH // 2, WIDTH // 2) / 9 for n in range(4)}
+        conversions[tuple(parts)] = partial(beside if at else joined, f"{at}.weight")
+        layer.weight.data = conversions[tuple(parts)](list(parts.values()))[f"{at}.weight"]
+        state |= parts
+    save_in_shards(state, tmp_path)
+    monkeypatch.setattr(catalogue, "first_answer", lambda hook, model, keys: conversions)
+    fitted = mapped(tmp_path, host_budget=WEIGHT_BYTES // 8)
+    assert_close(fitted(batch()), plain(batch()))
+    assert_close(fitted.state_dict(), plain.state_dict())
+    assert disk_bytes(fitted) > WEIGHT_BYTES // 2
+    save_in_shards(state | {"w3.1": torch.ones(2, 2)}, tmp_path)
+    with pytest.raises(SnugfitError, match=r"w3\.0, w3\.1, .* cannot be converted for this model"):
+        mapped(tmp_path)
+
+
+@pytest.mark.parametrize("budget", [ROOMY, 1_200_000])
+def test_experts_that_transformers_stores_apart(budget, device, tmp_path):
+    hf = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 6}
+    config = hf.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=12)
+    (plain := hf.MixtralForCausalLM(config).eval()).save_pretrained(tmp_path, max_shard_size="500KB")
+    model = snugfit.load_safetensors(on_meta(hf.MixtralForCausalLM, config).eval(), tmp_path)
+    fitted = snugfit.fit(model, device=device, device_budget=budget, host_budget=0)
+    assert_close(fitted(tokens()).logits, plain(tokens()).logits, **CLOSE)
+    assert_close(fitted.state_dict(), plain.state_dict(), rtol=0, atol=0, check_device=False)
     assert ("on the disk" in repr(fitted.offload_plan)) == (budget < ROOMY)

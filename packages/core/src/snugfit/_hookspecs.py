@@ -190,6 +190,17 @@ def snugfit_load_safetensors(model: torch.nn.Module, path: Path, strict: bool) -
 
 
 @hookspec(firstresult=True)
+def snugfit_checkpoint_conversions(
+    model: torch.nn.Module, keys: Sequence[str]
+) -> Mapping[tuple[str, ...], Callable[[Sequence[torch.Tensor]], Mapping[str, torch.Tensor]]] | None:
+    """For groups of a checkpoint's keys, a function from their tensors to those of `model`, by name.
+
+    Other keys keep their names. Each function is first given meta tensors. One that returns a tensor that it
+    was given only renames it, and one that returns none drops its keys.
+    """
+
+
+@hookspec(firstresult=True)
 def snugfit_quantised_layer(module: torch.nn.Module) -> QuantisedLayer | None:
     """What `module` itself keeps of a quantised weight; None for a module that this plugin does not know.
 

@@ -1,6 +1,6 @@
 """The values of a model that was built on the meta device, for the packages that take such a model over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -20,18 +20,19 @@ _MODULES_OWN = frozenset(vars(nn.Module()))
 
 @dataclass(frozen=True)
 class FileRange:
-    """Where a file has the elements of a tensor, in order."""
+    """Where a file has some of a tensor's elements, in order."""
 
     file: Path
     stamp: tuple[int, int] | None
     """The file's size and its time of change, in nanoseconds."""
     start_byte: int
+    numel: int
     dtype: torch.dtype
 
 
-def file_range(make: Callable[[], torch.Tensor]) -> FileRange | None:
-    """Of a lazy value that is only read from a file, and perhaps converted."""
-    return getattr(make, "file_range", None)
+def file_ranges(make: Callable[[], torch.Tensor]) -> Sequence[FileRange]:
+    """Those of all its elements, if a lazy value is only read from files and given its dtype."""
+    return getattr(make, "file_ranges", ())
 
 
 def take_lazy_values(model: nn.Module) -> dict[str, Callable[[], torch.Tensor]]:

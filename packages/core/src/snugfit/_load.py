@@ -18,7 +18,7 @@ def load_safetensors(model: M, path: str | os.PathLike[str], *, strict: bool = T
     """Points a model on the meta device at its weights, and returns it.
 
     `fit` with a `device_budget`, a `device` or an `optimizer` then reads them one at a time, each to where it
-    will live. Only tensors that are real already are read now. `path` is a .safetensors file, an
+    will live. Tensors that are real already are read now. `path` is a .safetensors file, an
     `*.index.json`, or a folder with either. It must stay as it is.
 
     A `SnugfitError` names what is missing, left over, misshapen or damaged, and nothing changes. With

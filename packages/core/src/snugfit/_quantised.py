@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from snugfit._registry import manager
-
 if TYPE_CHECKING:
     import torch
 
@@ -28,7 +26,3 @@ class QuantisedLayer:
     """The values that attributes must have while the module is offloaded, by their paths."""
     refusal: str | None = None
     """Why the module cannot be offloaded as it is now, and what to try."""
-
-
-def quantised_layer(module: torch.nn.Module) -> QuantisedLayer | None:
-    return manager().hook.snugfit_quantised_layer(module=module)  # type: ignore[no-any-return]

@@ -92,9 +92,14 @@ def inventory() -> Inventory:
     return _inventory
 
 
+def first_answer(hook_name: str, **kwargs: object) -> Any:
+    """To a firstresult hook; None if no plugin has one."""
+    return getattr(manager().hook, hook_name)(**kwargs)
+
+
 def ask(hook_name: str, **kwargs: object) -> Any:
     """The first answer to a firstresult hook. With no answer, the error says what to install."""
-    answer = getattr(manager().hook, hook_name)(**kwargs)
+    answer = first_answer(hook_name, **kwargs)
     if answer is None:
         raise SnugfitError(_no_answer(hook_name, kwargs))
     return answer

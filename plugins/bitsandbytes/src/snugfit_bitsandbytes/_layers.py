@@ -22,20 +22,22 @@ def describe(module: Any, bnb: Any) -> QuantisedLayer | None:
         return _eight_bit(weight)
     # A parametrisation that unpacks a plain parameter, as for a mixture's experts.
     if isinstance(state := vars(module).get("quant_state"), bnb.functional.QuantState):
-        return QuantisedLayer(tensors=_scales("quant_state", state))
+        return QuantisedLayer(tensors=_scales("quant_state", state.quant_type))
     return None
 
 
-def _scales(path: str, state: Any) -> dict[str, str]:
-    return {f"{path}.{each}": f"{state.quant_type}.{each}" for each in _SCALES}
+def _scales(path: str, form: str) -> dict[str, str]:
+    return {f"{path}.{each}": f"{form}.{each}" for each in _SCALES}
 
 
 def _four_bit(module: Any, weight: Any) -> QuantisedLayer:
     if (state := weight.quant_state) is None:
         return QuantisedLayer(tensors={}, refusal=_UNQUANTISED)
-    tensors = {"weight": "weight", **_scales("weight.quant_state", state)}
+    # A checkpoint would convert between floating dtypes, which here only carry the codes' bits.
+    form = state.quant_type + str(weight.dtype).removeprefix("torch") * weight.is_floating_point()
+    tensors = {"weight": "weight", **_scales("weight.quant_state", form)}
     if getattr(module, "quant_state", None) is state:
-        tensors |= _scales("quant_state", state)
+        tensors |= _scales("quant_state", form)
     repacks = getattr(module, "support_avx512bf16_for_cpu", False)
     return QuantisedLayer(
         tensors=tensors,

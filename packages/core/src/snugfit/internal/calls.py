@@ -3,14 +3,14 @@
 from snugfit._call.call import example_call, with_leaves
 from snugfit._call.capture import RunPart
 from snugfit._call.varying import with_sizes
-from snugfit._lazy_model import FileRange, file_range, take_lazy_values
+from snugfit._lazy_model import FileRange, file_ranges, take_lazy_values
 from snugfit._python import objects
 from snugfit._python.collector import without_collections
 from snugfit._python.interrupts import ACTIVITY, between, interrupt_behind, interruptible, set_profiler
 from snugfit._python.objects import Fetched, Lease, Sealed, lease_of
 from snugfit._python.patches import MODULE_CALLS, ThreadPatch, patched_names
 from snugfit._python.switches import Switch
-from snugfit._quantised import quantised_layer
+from snugfit._registry import first_answer
 from snugfit._torch_private import (
     DispatchMode,
     after_backward,

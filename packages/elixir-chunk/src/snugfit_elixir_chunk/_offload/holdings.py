@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from snugfit.internal.calls import dispatches_itself, quantised_layer
+from snugfit.internal.calls import dispatches_itself, first_answer
 from snugfit.plugin import QuantisedLayer
 
 
@@ -78,7 +78,7 @@ class Holdings:
                 self.packed.add(name)
                 self._add_wrapper(alias, self.parameters[name])
         for path, module in model.named_modules():
-            if layer := quantised_layer(module):
+            if layer := first_answer("snugfit_quantised_layer", module=module):
                 self._add_layer(f"{path}." if path else "", module, layer)
         weights = self.weights
         self.aliases = {alias: name for alias, name in self.aliases.items() if name in weights}

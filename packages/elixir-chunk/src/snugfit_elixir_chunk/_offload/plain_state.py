@@ -31,7 +31,7 @@ def _copy(handle: Handle, state: dict[str, Any]) -> torch.Tensor:
     latest = None if weight.latest_copy is None else weight.latest_copy()
     if latest is not None and any(each is latest for each in state.values()):
         return latest
-    if (flat := weight.mapped.copy_for(state, weight.given_dtype)) is None:
+    if len(weight.mapped) > 1 or (flat := weight.mapped[0].copy_for(state, weight.given_dtype)) is None:
         return handle.copy_for(state)
     weight.latest_copy = weakref.ref(copy := flat.view(weight.spec.shape))
     return copy

@@ -106,7 +106,13 @@ class Takeover:
         """Rank 0's, in that order."""
         if ranks.rank:
             return (ranks.from_first(torch.empty_like(self.originals[name], device="cpu")) for name in names)
-        sources = deque((self.parameters[name]._handle.source, self.originals[name].nbytes) for name in names)
+        # Where the CPU is the device, a tensor that is read in would count against its budget.
+        in_place = names if self._device.type == "cpu" and ranks.size == 1 else ()
+        viewers = {name: self.files.viewer(self.weights[name]) for name in in_place}
+        sources = deque(
+            (viewers.get(name) or self.parameters[name]._handle.source, self.originals[name].nbytes)
+            for name in names
+        )
         lazy_bytes = sum(self.originals[name].nbytes for name in names if name in self._lazy)
         return map(ranks.from_first, made_ahead(sources, _room_ahead(lazy_bytes, self._device)))
 

@@ -36,8 +36,7 @@ class MappedFile:
         except OSError as error:
             raise self._changed() from error
         weakref.finalize(self, os.close, self._descriptor)
-        self.check()
-        self.pages = self._map()
+        self.pages = self.new_pages()
         self._lent: tuple[weakref.ref[Any], weakref.ref[mmap.mmap]] | None = None
 
     def check(self) -> None:
@@ -49,11 +48,11 @@ class MappedFile:
         """A mapping that only `user` has. There is one for all of its tensors, as each takes a descriptor."""
         pages = self._lent[1]() if self._lent and self._lent[0]() is user else None
         if pages is None:
-            self.check()
-            self._lent = weakref.ref(user), weakref.ref(pages := self._map())
+            self._lent = weakref.ref(user), weakref.ref(pages := self.new_pages())
         return pages
 
-    def _map(self) -> mmap.mmap:
+    def new_pages(self) -> mmap.mmap:
+        self.check()
         if sys.platform == "linux":
             return mmap.mmap(self._descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
@@ -65,16 +64,12 @@ class MappedFile:
         )
 
 
-class MappedWeight:
-    """A flat weight of `dtype`, which its file may hold in another."""
+class MappedRange:
+    """A flat weight of `dtype`, or a stretch of one. Its file may hold it in another dtype."""
 
-    def __init__(self, file: MappedFile, where: FileRange, numel: int, dtype: torch.dtype) -> None:
-        self.file, self.numel, self._where, self._dtype = file, numel, where, dtype
-        self._values, self._is_changed = self._in(file.pages), False
-
-    def _in(self, pages: mmap.mmap) -> torch.Tensor:
-        where = self._where
-        return torch.frombuffer(pages, dtype=where.dtype, count=self.numel, offset=where.start_byte)
+    def __init__(self, file: MappedFile, where: FileRange, dtype: torch.dtype) -> None:
+        self.file, self.numel, self._where, self._dtype = file, where.numel, where, dtype
+        self._values, self._is_changed = values_in(file.pages, where), False
 
     def expect(self) -> None:
         """The system reads ahead, while the card ends the work that a copy has to wait for."""
@@ -104,7 +99,9 @@ class MappedWeight:
         """One that takes no memory until it is written into, if the file has just those values."""
         if self._is_changed or not isinstance(state, OrderedDict) or dtype != self._where.dtype:
             return None
-        return self._in(self.file.pages_for(state)) if holds_exactly(self._dtype, dtype) else None
+        return (
+            values_in(self.file.pages_for(state), self._where) if holds_exactly(self._dtype, dtype) else None
+        )
 
     def _pairs(self, start: int, other: torch.Tensor, length: int) -> Iterator[tuple[torch.Tensor, ...]]:
         return zip(self._values[start : start + len(other)].split(length), other.split(length), strict=True)
@@ -113,16 +110,20 @@ class MappedWeight:
         return values.to(CPU).to(self._dtype).contiguous().view(torch.uint8)
 
 
+def values_in(pages: mmap.mmap, where: FileRange) -> torch.Tensor:
+    return torch.frombuffer(pages, dtype=where.dtype, count=where.numel, offset=where.start_byte)
+
+
 def holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
     are_floats = wide.is_floating_point and narrow.is_floating_point
     return wide == narrow or (are_floats and wide.itemsize > narrow.itemsize)
 
 
 class _Members(Sealed):
-    def __init__(self, weights: Sequence[tuple[int, MappedWeight]]) -> None:
+    def __init__(self, weights: Sequence[tuple[int, MappedRange]]) -> None:
         self._weights, self._files = weights, {weight.file for _, weight in weights}
 
-    def within(self, start: int, flat: torch.Tensor) -> list[tuple[MappedWeight, int, torch.Tensor]]:
+    def within(self, start: int, flat: torch.Tensor) -> list[tuple[MappedRange, int, torch.Tensor]]:
         """Each weight that meets `flat` when that lies at `start`: with where in it, and that part."""
         for file in self._files:
             file.check()
@@ -138,7 +139,7 @@ class MappedShard(torch.Tensor):
     __torch_function__ = private.NO_TORCH_FUNCTION
 
     @staticmethod
-    def of(weights: Sequence[tuple[int, MappedWeight]], size: int, dtype: torch.dtype) -> "MappedShard":
+    def of(weights: Sequence[tuple[int, MappedRange]], size: int, dtype: torch.dtype) -> "MappedShard":
         """Each weight comes with its offset from the shard's start."""
         return _part(_Members(weights), 0, (size,), dtype)
 

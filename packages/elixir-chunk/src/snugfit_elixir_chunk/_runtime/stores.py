@@ -13,7 +13,7 @@ from snugfit_elixir_chunk._chunks.chunk import Chunk
 from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec, MemoryPool
 from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._layout import ChunkSpec, Place, Places, WeightSpec
-from snugfit_elixir_chunk._runtime.disk import MappedShard, MappedWeight
+from snugfit_elixir_chunk._runtime.disk import MappedRange, MappedShard
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lanes
 from snugfit_elixir_chunk._runtime.own_state import on_device, on_host
 
@@ -21,8 +21,8 @@ from snugfit_elixir_chunk._runtime.own_state import on_device, on_host
 class Weight:
     bundle: Bundle
     offset: int
-    mapped: MappedWeight
-    """Only if its chunk may ever be left on the disk."""
+    mapped: Mapping[int, MappedRange]
+    """By their offsets in it. Only if its chunk may ever be left on the disk."""
 
     def __init__(self, spec: WeightSpec, given_dtype: torch.dtype) -> None:
         self.spec, self.given_dtype, self.numel = spec, given_dtype, spec.numel
@@ -59,7 +59,7 @@ class StoredChunk(Chunk):
         self.shard: torch.Tensor
         if place is Place.DISK:
             first = bundle.group.rank * self.shard_size
-            members = [(each.offset - first, each.mapped) for each in bundle.weights]
+            members = [(w.offset + at - first, each) for w in bundle.weights for at, each in w.mapped.items()]
             self.shard = MappedShard.of(members, self.shard_size, self.chunk_dtype)
         elif self._block is None:
             self.shard = lanes.zeros(self.shard_size, self.chunk_dtype, on_host=place is Place.HOST)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import FileRange, file_range, objects
+from snugfit.internal.calls import FileRange, file_ranges, objects
 from snugfit_fx_tracing._lazy import _torch_private as private
 
 Span = tuple[int, int]
@@ -103,9 +103,9 @@ class InitRecipe:
         return self.contents.why if lost else None
 
     @property
-    def file_range(self) -> FileRange | None:
+    def file_ranges(self) -> Sequence[FileRange]:
         step = self.contents.step
-        return file_range(step.function) if step and step.returns == (self.layout,) else None
+        return file_ranges(step.function) if step and step.returns == (self.layout,) else ()
 
     def __call__(self) -> torch.Tensor:
         """The value, on the CPU, in memory of its own."""
