@@ -55,7 +55,9 @@ def is_free(engine):
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_neither_pass_dispatches_on_a_weight_and_the_budget_holds(device, compile):
     plain, batch = net("tied", layers=2).to(device), tokens(rows=16, length=32, device=device)
-    model, budget = copy.deepcopy(plain).cpu(), 1_000_000 if device == "cpu" else 1_400_000
+    model, budget = copy.deepcopy(plain).cpu(), 1_000_000
+    if device == "cuda":
+        budget = tight_budget(model, torch.optim.AdamW(model.parameters()), (batch,), 1.2)
     plain(batch).backward()
     with snugfit.watch(budget, device=device):
         fitted = snugfit.fit(model, compile=compile)

@@ -11,7 +11,7 @@ import torch
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed, after_backward
 from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec
-from snugfit_elixir_chunk._layout import ChunkLayout, Places
+from snugfit_elixir_chunk._layout import ChunkLayout, Place, Places
 from snugfit_elixir_chunk._runtime.cache import Cache
 from snugfit_elixir_chunk._runtime.gradients import Gradients
 from snugfit_elixir_chunk._runtime.lanes import Lanes
@@ -208,7 +208,8 @@ class Engine(Sealed):
         self, rule: Rule, groups: Sequence[Settings], bundles: Sequence[Bundle], clip: float
     ) -> None:
         self._updates.balance.start_step(bundles)
-        for bundle in bundles:
+        # The link bounds the step, and a job waits for the kernels that were launched before it.
+        for bundle in sorted(bundles, key=lambda each: each.places.state is not Place.HOST):
             self._update(bundle, rule, groups, clip / bundle.gradient_scale)
 
     def _clip_factor(self, bundles: Sequence[Bundle]) -> float | None:
