@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import snugfit
 from offload_models import Lora, engine_of
+from real_ranks import on_ranks
 from snugfit import BudgetError, SnugfitError
 from snugfit.internal.memory import plain_tensors
 from snugfit_elixir_chunk import load_training_state, save_training_state
@@ -96,7 +97,7 @@ KINDS = {
     "torchao float8": lambda layer: by_torchao(layer, "Float8WeightOnlyConfig"),
     "torchao nf4": lambda layer: by_torchao(layer, "nf4"),
 }
-EACH_KIND = [pytest.param(kind, marks=[slow] * kind.startswith("torchao")) for kind in KINDS]
+EACH_KIND = [pytest.param(kind, marks=[slow] * kind.startswith(("torchao", "fp4"))) for kind in KINDS]
 
 
 def stack(kind, layers=4, seed=0):
@@ -253,6 +254,20 @@ def test_a_resident_model_counts_its_scales():
         (fitted := snugfit.fit(model, device="cpu"))(x)
         del copies
     assert usage.peak_bytes <= fitted.offload_plan.device_bytes and not fitted.offload_plan.host_bytes
+
+
+def _on_a_rank():
+    """Each starts with weights of its own, and takes rank 0's."""
+    for kind in ("nf4, nested", "int8", "wrappers", "float8"):
+        model, plain = stack(kind, seed=torch.distributed.get_rank()), stack(kind)
+        fitted, optimizer = snugfit.offload(model, sgd(model), (batch(),))
+        assert stored(fitted.state_dict()) == stored(plain.state_dict())
+        assert_close(train(fitted, optimizer), train(plain, sgd(plain)), **CLOSE)
+
+
+@slow
+def test_ranks_share_the_codes_and_the_scales():
+    on_ranks(2, _on_a_rank)
 
 
 def test_what_cannot_be_streamed_is_named():

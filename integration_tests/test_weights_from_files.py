@@ -384,7 +384,7 @@ def test_a_plugin_may_rename_join_and_drop_what_is_stored(tmp_path, monkeypatch)
         mapped(tmp_path)
 
 
-@pytest.mark.parametrize("budget", [ROOMY, 1_200_000])
+@pytest.mark.parametrize("budget", [pytest.param(ROOMY, marks=slow), 1_200_000])
 def test_experts_that_transformers_stores_apart(budget, device, tmp_path):
     hf = pytest.importorskip("transformers")
     sizes = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 6}
