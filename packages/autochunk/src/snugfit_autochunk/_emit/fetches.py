@@ -20,6 +20,10 @@ from snugfit.plugin import GraphFacts, TensorMetadata
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._graphs import PlanInfo, operator_of, written_storages
 from snugfit_autochunk._run.fetches import fetch, fetch_for_loop, release, release_after_loop, unshared
+from snugfit_autochunk._run.pieces import copy_next
+from snugfit_autochunk._run.transfers import wait
+
+_INERT = (operator.getitem, wait, copy_next)
 
 
 def insert_fetches(graph: fx.Graph, facts: GraphFacts) -> set[frozenset[int]]:
@@ -107,7 +111,7 @@ class _FetchWriter:
         if is_operator(node.target):
             return not is_foreign(node.target)
         is_arithmetic = isinstance(self._facts.nodes[node].value, int)
-        is_inert = is_arithmetic or node.target is operator.getitem or NodeInfo(node).transfer is not None
+        is_inert = is_arithmetic or node.target in _INERT or NodeInfo(node).transfer is not None
         return PlanInfo(node).is_compiled or (is_inert and not read)
 
     def _loop(self, node: fx.Node, loop: Loop, read: Sequence[fx.Node]) -> None:
