@@ -37,6 +37,8 @@ def outcome(case, model, run, trains):
         torch.manual_seed(call)
         if not case.accumulates:
             model.zero_grad()
+        for weight in (x for x in model.parameters() if run is model and x.grad is not None):
+            weight.grad = weight.grad.clone()  # Eager may have left zeros that it cannot add to.
         with torch.set_grad_enabled(trains):
             outputs = run(**arguments)
         found |= {f"output {at} of {call}": each.detach().clone() for at, each in enumerate(outputs)}
