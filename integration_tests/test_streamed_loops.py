@@ -151,5 +151,5 @@ def test_no_piece_races():
 
 
 def test_the_simulation_finds_a_piece_that_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr(pieces.Pieces, "wait", lambda self: setattr(self, "_pending", None))
+    monkeypatch.setattr(pieces.PieceCopies, "wait", lambda self: setattr(self, "_pending", None))
     assert any("race" in each for each in races())

@@ -16,7 +16,7 @@ from snugfit_autochunk._emit.builder import Builder, Writer
 from snugfit_autochunk._emit.cutter import Cutter, Span, piece_of
 from snugfit_autochunk._emit.index import Index
 from snugfit_autochunk._emit.loop import Loop
-from snugfit_autochunk._emit.streams import Slot
+from snugfit_autochunk._emit.streams import StreamSlot
 from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.flow import Halo, Passage, Trail, added
 from snugfit_autochunk._search.program import Operand
@@ -41,7 +41,7 @@ class _RegionBuilder:
     def __init__(
         self, builder: Builder, region: Region, chunk: int, streamed: Mapping[int, Streamed]
     ) -> None:
-        self._streamed, self._slots = streamed, dict[int, Slot]()
+        self._streamed, self._slots = streamed, dict[int, StreamSlot]()
         self._outer, self._region, self._chunk = builder, region, chunk
         self._schedule, self._program = region.schedule, builder.program
         self._whole: dict[int, fx.Node] = {}
@@ -62,7 +62,9 @@ class _RegionBuilder:
                 made = self._outer.run(schedule.steps[at], self._base(at))
                 self._whole.update((value, made[schedule.nodes[value]]) for value in schedule.makes[at])
         for value, streamed in self._streamed.items():
-            slot = Slot(self._outer, self._body, schedule.nodes[value], streamed, region.extent, self._chunk)
+            slot = StreamSlot(
+                self._outer, self._body, schedule.nodes[value], streamed, region.extent, self._chunk
+            )
             self._slots[value] = slot
             self._afterwards.append(slot.close)
         for at in sorted(region.looped):

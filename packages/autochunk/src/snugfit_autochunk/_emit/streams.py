@@ -17,7 +17,7 @@ from snugfit_autochunk._search.streaming import Streamed
 aten = torch.ops.aten
 
 
-class Slot:
+class StreamSlot:
     """The device's end of one streamed value. It is made just before the loop."""
 
     def __init__(

@@ -15,7 +15,7 @@ Trips = tuple[int, int, int, int]
 """In units: the loop's extent, a piece, and the halo before and after it."""
 
 
-class Pieces(Copy):
+class PieceCopies(Copy):
     """In a dense tensor, a range of one dimension is a set of rows of equal length and equal distance."""
 
     def __init__(self, whole: OnHost, slot: Tensor, place: Place, trips: Trips, is_read: bool) -> None:
@@ -46,18 +46,18 @@ class Pieces(Copy):
                     yield extent[top * pitch + left - begin :].as_strided(here.shape, (pitch, 1)), here
 
 
-def pieces_from(whole: OnHost, slot: Tensor, place: Place, trips: Trips) -> Pieces:
+def pieces_from(whole: OnHost, slot: Tensor, place: Place, trips: Trips) -> PieceCopies:
     """The first piece starts to arrive. The slot is laid out as the tensor really was."""
     order = memory_order(TensorMetadata.of(slot)._replace(shape=whole.shape, stride=whole.strides))
     slot.as_strided_(slot.shape, dense_strides(slot.shape, order))
-    (pieces := Pieces(whole, slot, place, trips, is_read=True)).copy_next(slot)
+    (pieces := PieceCopies(whole, slot, place, trips, is_read=True)).copy_next(slot)
     return pieces
 
 
-def pieces_to(whole: OnHost, slot: Tensor, place: Place, trips: Trips) -> Pieces:
+def pieces_to(whole: OnHost, slot: Tensor, place: Place, trips: Trips) -> PieceCopies:
     whole.host.catch_up()
-    return Pieces(whole, slot, place, trips, is_read=False)
+    return PieceCopies(whole, slot, place, trips, is_read=False)
 
 
-def copy_next(pieces: Pieces, slot: Tensor) -> None:
+def copy_next(pieces: PieceCopies, slot: Tensor) -> None:
     pieces.copy_next(slot)

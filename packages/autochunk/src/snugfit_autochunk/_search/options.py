@@ -138,7 +138,12 @@ class _Estimate:
             if region.start not in region.looped:
                 self._hoist(region.start)
             elif self._loop(region.start):
-                yield from self._row()
+                if (
+                    not self._host_bytes
+                    or region.start == region.first
+                    or self._schedule.is_waist[region.start]
+                ):
+                    yield from self._row()
             else:
                 return
             if not region.grow():

@@ -104,16 +104,16 @@ class Pieces:
         """`sliced`: its operands are slices of whole tensors, with gaps, not pieces made in the loop."""
         key = flow, extent, halo, sliced
         if key not in self._costs:
-            points = _probe_points(extent)
+            # A window needs room, whatever the chunk. The longer probes serve every halo.
+            least, *others = _probe_points(extent)
+            least = min(least + halo, extent)
+            points = [least, *(each for each in (*others, *[extent] * bool(halo)) if each > least)]
             try:
-                # A window needs room, whatever the chunk; the largest halo is probed for all.
-                found = [
-                    self._probe(step, flow, extent, min(units + halo, extent), sliced) for units in points
-                ]
+                found = [self._probe(step, flow, extent, units, sliced) for units in points]
             except (RuntimeError, ValueError, IndexError):
                 self._costs[key] = None
                 return None
-            sizes, reduction = chunk_sizes(extent), flow.passage.axis.reduction
+            sizes, reduction = chunk_sizes(extent) + halo, flow.passage.axis.reduction
             temporary, seconds = (np.interp(sizes, points, column) for column in zip(*found, strict=True))
             state = sum(self._facts.rounded(meta.nbytes) for meta, _ in reduction.state) if reduction else 0
             self._costs[key] = StepCosts(temporary, seconds, state)

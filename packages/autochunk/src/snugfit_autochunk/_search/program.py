@@ -24,6 +24,7 @@ aten = torch.ops.aten
 _TRANSFER_LAUNCHES = 8
 # On a card, a shorter copy takes less time than the Python that starts it.
 _LEAST_MOVED_BYTES = 1 << 21
+_CHEAP_FLOPS = 16
 _COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
 _ACTIVATIONS = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu"}
 _ALSO_IN_PLACE = {*_ACTIVATIONS, "masked_fill", "tril", "triu"}
@@ -185,6 +186,19 @@ class Program:
                 a for a in axes if not symbolic or (a.apply is None and a.halo is None)
             ]
         return self._axes[call, symbolic]
+
+    def passes_loops(self, step: Operation) -> bool:
+        """Whether it is cheap, and can be looped along every dimension of its result and no other axis."""
+        if step.is_barrier or not isinstance(value := step.facts.value, TensorMetadata):
+            return False
+        axes = self.axes(step.node)
+        dims = {axis.output.dim for axis in axes if axis.output and axis.halo is None}
+        is_open = all(size == 1 or dim in dims for dim, size in enumerate(value.shape))
+        return (
+            is_open
+            and all(axis.output for axis in axes)
+            and step.facts.cost.flops <= _CHEAP_FLOPS * value.numel
+        )
 
     def tensors_of(self, node: fx.Node) -> list[fx.Node]:
         found = instances((node.args, node.kwargs), fx.Node)

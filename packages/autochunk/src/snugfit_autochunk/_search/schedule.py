@@ -12,6 +12,8 @@ LONGEST_LOOP = 64
 # In a call that takes derivatives, a loop may be longer if it could start nowhere nearer without leaving much
 # whole. For other calls that search took up to twice as long, and found the same plans.
 _LONGEST_WITH_NO_REST, _WIDE = 512, 3
+# A result that is this many times smaller than the operands around it is not what a loop follows.
+_NARROWING = 4
 
 
 class Schedule:
@@ -78,6 +80,22 @@ class Schedule:
     def _can_leave(self) -> list[bool]:
         lives = zip(self.nodes, self.born, self.dies, strict=True)
         return [born >= 0 and dies < len(self.steps) and self.program.can_move(n) for n, born, dies in lives]
+
+    @cached_property
+    def is_waist(self) -> list[bool]:
+        """For each cut: that an element-wise step beside it does not lead to a better one."""
+        return [True, *map(self._is_waist, range(1, len(self.steps))), True]
+
+    def _is_waist(self, cut: int) -> bool:
+        handed = [self.sizes[value] for value in self.makes[cut - 1] if value in self.reads[cut]]
+        operands = [self.sizes[value] for value in (*self.reads[cut - 1], *self.reads[cut])]
+        if max(handed, default=0) * _NARROWING <= max(operands, default=0):
+            return True
+        before, here, after = self.live[cut - 1 : cut + 2]
+        passes = self.program.passes_loops
+        return not (
+            (after <= here and passes(self.steps[cut])) or (before < here and passes(self.steps[cut - 1]))
+        )
 
     def _add_up(self) -> None:
         self.peaks: list[int] = []

@@ -220,6 +220,8 @@ class Selector:
         movable = parking.movable_bytes[cut] if (parking := self._parking[order]) else 0
         if schedule.live[cut] - movable > cap or self._recent_peaks[order][cut - 1] <= above:
             return None
+        if parking and not schedule.is_waist[cut]:  # With the host nearly every cut would be searched.
+            return None
         if (order, cut) not in self._options:
             self._options[order, cut] = self._search(order, cut)
         return self._options[order, cut]
