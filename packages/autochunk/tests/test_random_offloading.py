@@ -23,7 +23,9 @@ def case_with_weights(seed, device):
     draw = random.Random(seed)
     while True:
         case = random_case(draw.getrandbits(32), device, *[UnusualTrainingGrower] * (seed % 2))
-        weights = {name: (role, x.contiguous()) for name, (role, x) in case.tensors.items() if role in WEIGHTS}
+        weights = {
+            name: (role, x.contiguous()) for name, (role, x) in case.tensors.items() if role in WEIGHTS
+        }
         is_real = all(x.is_floating_point() and not x.is_neg() for _, x in weights.values())
         if not case.views and is_real and any(role == "weight" for role, _ in weights.values()):
             return replace(case, tensors=case.tensors | weights)
@@ -45,7 +47,9 @@ def outcome(case, model, run, trains):
         if roots := [each for each in outputs if each.requires_grad and trains]:
             torch.autograd.backward(roots, list(map(_cotangent, roots)))
         learning = {name: leaves[name] for name in arguments} | dict(model.named_parameters())
-        found |= {f"{name}.grad of {call}": x.grad.clone() for name, x in learning.items() if x.grad is not None}
+        found |= {
+            f"{name}.grad of {call}": x.grad.clone() for name, x in learning.items() if x.grad is not None
+        }
     return found | {name: each.to(case.device) for name, each in model.state_dict().items()}
 
 
@@ -66,7 +70,9 @@ def check(seed, device, trains, **options):
         assert found.keys() == expected.keys() and not engine.cache.holds
         for name in () if "Dropout is split" in plan._report else found:
             pair = found[name], expected[name]
-            assert_close(*(x.float() if ".float()" in case.source and x.is_floating_point() else x for x in pair))
+            assert_close(
+                *(x.float() if ".float()" in case.source and x.is_floating_point() else x for x in pair)
+            )
     except Exception as error:
         error.add_note(f"{options}\n{case}\n{plan.code}")
         raise
