@@ -50,6 +50,11 @@ class Kind:
     def has_master(self) -> bool:
         return "master" in (self.state or ())
 
+    @property
+    def has_remainder(self) -> bool:
+        """Its values are the upper half of its master, so only the lower half needs to travel."""
+        return self.has_master and self.dtype is torch.bfloat16
+
 
 @dataclass(frozen=True)
 class WeightSpec:

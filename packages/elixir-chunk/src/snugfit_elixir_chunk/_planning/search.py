@@ -200,7 +200,10 @@ class Table:
         up = self._is_trained * self._shard * (1 * gradients_away + (values_away & ~self._has_master))
         moved = np.maximum(up, self._is_trained * self._shard * values_away)
         pieces = -(-self._shard // self._itemsize // self.packing.piece)
-        self._streamed = (moved + self._state) / rates.both_ways + pieces * rates.latency_seconds
+        halved = np.array([chunk.kind.has_remainder for chunk in self.packing.chunks]) & ~values_away
+        self._streamed = (
+            moved + self._state - halved * self._shard
+        ) / rates.both_ways + pieces * rates.latency_seconds
         bounced = self._shard * (
             ~gradients_away / rates.down + ~values_away * (2 - self._has_master) / rates.up
         )

@@ -189,8 +189,7 @@ def _can_halve(bundle: Bundle) -> bool:
     """A rare master changes in its last bit, and deterministic results must not depend on the layout."""
     kind, at = bundle.spec.kind, bundle.places
     is_apart = at.state is Place.HOST and at.values is not Place.HOST
-    is_suitable = kind.has_master and kind.dtype is torch.bfloat16
-    return is_apart and is_suitable and not torch.are_deterministic_algorithms_enabled()
+    return is_apart and kind.has_remainder and not torch.are_deterministic_algorithms_enabled()
 
 
 def _read(rows: Rows, names: Sequence[str]) -> list[str]:
