@@ -85,6 +85,8 @@ class ChunkSpec:
     """By the weights' names, rising."""
     size: int
     own_state_bytes: int = 0
+    longest: int = 0
+    """The longest dimension of any of its weights."""
 
     @property
     def nbytes(self) -> int:
@@ -94,7 +96,7 @@ class ChunkSpec:
 @dataclass(frozen=True)
 class Packing:
     block_bytes: int
-    """A larger chunk holds one weight, and is always fused."""
+    """A larger chunk holds one weight, and is always fused: on the device, or where it lies on the host."""
     chunks: tuple[ChunkSpec, ...]
     """In the order of their first use."""
     piece: int
@@ -115,6 +117,13 @@ class ChunkLayout:
     places: tuple[Places, ...]
     blocks: int
     """Of the cache."""
+
+    @property
+    def oversize_bytes(self) -> int:
+        """Of the weights on the host that fit no block."""
+        pairs = zip(self.packing.chunks, self.places, strict=True)
+        away = (chunk.nbytes for chunk, at in pairs if at.values is Place.HOST)
+        return sum(size for size in away if size > self.packing.block_bytes)
 
 
 def padded_bytes(weight: WeightSpec, world: int) -> int:
@@ -147,7 +156,8 @@ def _chunk_of(members: Sequence[WeightSpec], world: int) -> ChunkSpec:
     for weight in sorted(members, key=lambda each: each.group or 0):
         offsets[weight.name], used = used, used + _rounded_up(weight.numel, _ALIGNMENT)
     own = sum(each.own_step.state_bytes + _OWN_STATE_SLACK for each in members if each.own_step)
-    return ChunkSpec(members[0].kind, offsets, _rounded_up(max(used, 1), _ALIGNMENT * world), own)
+    longest = max((size for each in members for size in each.shape), default=1)
+    return ChunkSpec(members[0].kind, offsets, _rounded_up(max(used, 1), _ALIGNMENT * world), own, longest)
 
 
 def slot_bytes(packing: Packing) -> int:

@@ -32,6 +32,11 @@ def without_data(
     return tensor
 
 
+def with_class(cls: type[T], plain: torch.Tensor) -> T:
+    """In the same memory."""
+    return torch.Tensor._make_subclass(cls, plain)
+
+
 def shell_of(wrapper: T, device: torch.device) -> T:
     """A tensor of the same class and geometry that says it is on `device`. It has no attributes yet."""
     with as_plain_tensors():

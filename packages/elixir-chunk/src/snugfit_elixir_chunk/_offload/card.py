@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 
 from snugfit import BudgetError
 from snugfit.internal.memory import Memory, Use
@@ -130,17 +131,23 @@ class OffloadedDevice(Room):
 
     def _change_to(self, choice: Choice) -> None:
         self._engine.rearrange(choice.layout)
-        self._choice = choice
+        self._choice = replace(
+            choice, table=choice.table.allowing_oversize(bool(choice.layout.oversize_bytes))
+        )
 
     def _free(self, needed: int) -> None:
-        if (
-            self._free_bytes(needed) < 0
-            and (minimum := self._least_state_bytes() + needed) > self._device.nbytes
-        ):
+        if self._free_bytes(needed) < 0 and self._least_state_bytes() + needed > self._device.nbytes:
+            table = self._choice.table.allowing_oversize()
+            minimum = int(table.least_device_bytes(self._host.nbytes, self._choice.layout)) + needed
+            self._refuse_unless_within(minimum, needed)
+            self._choice = replace(self._choice, table=table)
+        self._move_state_out(needed)
+
+    def _refuse_unless_within(self, minimum: int, needed: int) -> None:
+        if minimum > self._device.nbytes:
             raise BudgetError(
                 f"The call does not fit in a {self._device}, even with all the state on the host that a "
                 f"{self._host} allows. It needs {format_size(minimum)} ({minimum:,} bytes), of which "
                 f"{format_size(needed)} are activations, inputs and results.",
                 minimum_bytes=minimum,
             ) from None
-        self._move_state_out(needed)

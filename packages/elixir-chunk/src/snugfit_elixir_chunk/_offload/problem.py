@@ -112,7 +112,10 @@ def _curve(chooser: Chooser, trace: Trace, limit: int) -> Curve[None]:
 def divided(
     setup: Setup, runtime: OffloadRuntime, problem: OffloadProblem, trace: Trace | None
 ) -> tuple[OffloadProblem, Division]:
-    """A call's plan takes the link to be free. If the state keeps it busy, activations avoid the host."""
+    """A call's plan takes the link to be free. If the state keeps it busy, activations avoid the host.
+
+    Weights that fit no block leave the device last of all.
+    """
     state_bytes = _state_bytes(problem.tables)
     host_bytes, away = (
         setup.limits.for_activations(setup.device, state_bytes),
@@ -126,7 +129,9 @@ def divided(
             with suppress(BudgetError):
                 return _agree(setup.ranks, problem)
     runtime.host_bytes = host_bytes
-    return _agree(setup.ranks, problem)
+    with suppress(*[BudgetError] * (setup.ranks.size == 1)):
+        return _agree(setup.ranks, problem)
+    return _agree(setup.ranks, replace(problem, tables=[each.allowing_oversize() for each in problem.tables]))
 
 
 def _agree(ranks: Ranks, problem: OffloadProblem) -> tuple[OffloadProblem, Division]:

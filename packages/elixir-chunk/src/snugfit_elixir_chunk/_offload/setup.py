@@ -138,7 +138,15 @@ def _build(
     )
     with torch.no_grad():
         for index, chunk in filled:
-            bundles[index] = Bundle(index, chunk, takeover.weights, lanes, ranks.data, layout.places[index])
+            bundles[index] = Bundle(
+                index,
+                chunk,
+                takeover.weights,
+                lanes,
+                ranks.data,
+                layout.places[index],
+                layout.packing.block_bytes,
+            )
             takeover.fill(bundles[index], None if index in ready else values)
         numbers = [takeover.weights[name].bundle.values.number for use in uses for name in use]
         forward = [number for at, number in enumerate(numbers) if numbers[at - 1 : at] != [number]]

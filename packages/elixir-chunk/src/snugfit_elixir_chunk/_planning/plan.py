@@ -73,4 +73,6 @@ def notes_on(layout: ChunkLayout) -> list[str]:
             f"They are taken to be read at {format_size(DISK_RATE)}/s."
         ]
         * bool(mapped),
+        *[f"Large weights that are read from the host in pieces: {format_size(layout.oversize_bytes)}."]
+        * bool(layout.oversize_bytes),
     ]

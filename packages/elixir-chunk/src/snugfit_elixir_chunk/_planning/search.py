@@ -6,6 +6,9 @@ optimizer state there. The first chunks gain most: the forward pass waits for th
 their gradients. Every layout on a grid is priced, and the grid does not depend on the budgets, so a reported
 minimum works.
 
+A weight that is larger than a block stays on the device. As a last resort on one rank, all such *oversize*
+weights and their gradients stay on the host instead, where operators read them in pieces.
+
 Where the host cannot hold all of the state, a sixth number says how many of the last chunks that have a file
 are left in it. Their reads overlap with nothing.
 
@@ -17,6 +20,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -47,6 +51,8 @@ _BLOCKS_TO_OVERLAP = 3
 _FORWARD_SHARE = 1 / 4
 # An update's two temporaries of up to eight bytes an element, where no fused kernel runs.
 _SCRATCH_BYTES = 16
+# How often a step is taken to move an oversize weight. A loop moves it once for each trip.
+_OVERSIZE_COPIES = 8
 DISK_RATE = 2 << 30
 """In bytes a second. It is assumed, as a probe would time the system's cache, and the plan says so."""
 
@@ -117,7 +123,11 @@ class Table:
         self._has_gradient = np.array([chunk.kind.has_gradient for chunk in chunks])
         self._is_trained = np.array([chunk.kind.state is not None for chunk in chunks])
         self._has_master = np.array([chunk.kind.has_master for chunk in chunks])
+        self._is_large, self.allows_oversize = self._whole > packing.block_bytes, False
         self._values, self._gradients = self._grid()
+        self._oversize_bytes = (self._whole * (self._is_large & (self._values == Place.HOST))).sum(-1)[
+            :, None
+        ]
         owner = {
             name: at
             for at, chunk in enumerate(chunks)
@@ -127,7 +137,7 @@ class Table:
         together = max(
             (len({owner[name] for name in use if name in owner}) for use in setting.uses), default=1
         )
-        is_cached = (self._values != Place.WHOLE) | (self._gradients != Place.WHOLE)
+        is_cached = ((self._values != Place.WHOLE) | (self._gradients != Place.WHOLE)) & ~self._is_large
         self.chunks_together = max(together, 1)
         """Every layout's cache has room for so many."""
         least = self.chunks_together + (world > 1)
@@ -145,10 +155,23 @@ class Table:
         rows = {(f, d, g) for f in fused for d in ([f] if is_alone else [f, count]) for g in gradients}
         rows |= {(0, d, g) for d in fused for g in gradients if not is_alone}
         first = self._order < np.array(sorted(rows)).T[..., None]
-        is_large = self._whole > self.packing.block_bytes
+        is_large = self._is_large
         values = np.where(first[0] | is_large, Place.WHOLE, np.where(first[1], Place.DEVICE, Place.HOST))
         kept = np.where(first[2], Place.WHOLE if is_alone else Place.DEVICE, Place.HOST)
-        return self._with_disk(values, np.where(is_large | ~self._has_gradient, Place.WHOLE, kept))
+        values, gradients = self._with_disk(
+            values, np.where(is_large | ~self._has_gradient, Place.WHOLE, kept)
+        )
+        if not (is_alone and is_large.any()):
+            return values, gradients
+        away = (
+            np.where(is_large, Place.HOST, values),
+            np.where(is_large & self._has_gradient, Place.HOST, gradients),
+        )
+        return np.concatenate([values, away[0]]), np.concatenate([gradients, away[1]])
+
+    def allowing_oversize(self, allows: bool = True) -> Table:
+        (table := copy(self)).allows_oversize = allows
+        return table
 
     def _with_disk(self, values: Array, gradients: Array) -> tuple[Array, Array]:
         """More rows, for those that have chunks on the host that could stay in their files."""
@@ -182,6 +205,9 @@ class Table:
         slot, scratch = slot_bytes(packing), rounded(_SCRATCH_BYTES * packing.piece) * self._is_trained.any()
         staging = is_staged * STAGING_SLOTS * rounded(slot) + scratch
         cache = self._blocks[..., None] * rounded(packing.block_bytes)
+        # A piece of an oversize weight is as large as a block, or else is one row.
+        rows = np.array([chunk.longest for chunk in packing.chunks]) * self._itemsize * self._is_large
+        cache = cache + (self._oversize_bytes > 0) * rounded(max(packing.block_bytes, int(rows.max())))
         self.device_bytes = self._by_state(device + state, device) + staging + cache
         self.host_bytes = self._by_state(host, host + self._state) + is_staged * STAGING_SLOTS * slot
 
@@ -196,6 +222,7 @@ class Table:
         transfers = is_cached * fetches + self._has_gradient
         self._latency = transfers.sum(-1)[:, None] * rates.latency_seconds
         self._reads = (fetches * self._shard * (self._values == Place.DISK)).sum(-1)[:, None] / DISK_RATE
+        self._reads = self._reads + _OVERSIZE_COPIES * self._oversize_bytes / rates.up
         touched = self._is_trained * (self._state + 2 * self._shard)
         up = self._is_trained * self._shard * (1 * gradients_away + (values_away & ~self._has_master))
         moved = np.maximum(up, self._is_trained * self._shard * values_away)
@@ -274,10 +301,11 @@ class Table:
         return float(np.where(self._allowed(host_bytes, below), self.device_bytes, np.inf).min())
 
     def least_host_bytes(self, device_bytes: int) -> float:
-        return float(np.where(self.device_bytes <= device_bytes, self.host_bytes, np.inf).min())
+        fits = (self.device_bytes <= device_bytes) & self._allowed(np.inf, None)
+        return float(np.where(fits, self.host_bytes, np.inf).min())
 
     def _allowed(self, host_bytes: float, below: ChunkLayout | None) -> Array:
-        allowed = self.host_bytes <= host_bytes
+        allowed = (self.host_bytes <= host_bytes) & (self.allows_oversize | (self._oversize_bytes == 0))
         if below is None:
             return allowed
         values, gradients, state = np.array(

@@ -15,6 +15,7 @@ from snugfit_elixir_chunk._collectives import Group
 from snugfit_elixir_chunk._layout import ChunkSpec, Place, Places, WeightSpec
 from snugfit_elixir_chunk._runtime.disk import MappedRange, MappedShard
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lanes
+from snugfit_elixir_chunk._runtime.oversize import HostBlock, OversizeWeight
 from snugfit_elixir_chunk._runtime.own_state import on_device, on_host
 
 
@@ -66,6 +67,9 @@ class StoredChunk(Chunk):
         else:
             self.shard = self._group.own(lanes.share(self._block.payload))
         self._shard = self.shard
+        if place is Place.HOST and spec.nbytes > bundle.block_bytes:
+            self._block, self.rcache_fused = HostBlock(self.shard, lanes.device), True
+            self._shard = self._block.payload
         with torch.inference_mode(False):
             self.tensors = {each: self._absent.expand(each.spec.shape).detach() for each in bundle.weights}
         for weight, tensor in self.tensors.items():
@@ -78,7 +82,9 @@ class StoredChunk(Chunk):
     def view_of(self, weight: Weight) -> torch.Tensor:
         """In the replica, which starts its block."""
         assert self._whole is not None
-        return self._whole.as_strided(weight.spec.shape, weight.strides, weight.offset)
+        view = self._whole.as_strided(weight.spec.shape, weight.strides, weight.offset)
+        is_oversize = type(self._block) is HostBlock and self is self.bundle.values
+        return OversizeWeight.of(view, self.bundle.block_bytes) if is_oversize else view
 
     def lend_shard(self, block: Block | None) -> None:
         """Takes part in a gather that only other ranks need. None is the chunk's own block."""
@@ -117,7 +123,9 @@ class Bundle:
         lanes: Lanes,
         group: Group,
         at: Places,
+        block_bytes: int,
     ) -> None:
+        self.block_bytes = block_bytes
         self.index, self.spec, self.lanes, self.group, self.places = index, spec, lanes, group, at
         self.shard_size = spec.size // group.size
         self.weights = [weights[name] for name in spec.offsets]
