@@ -72,5 +72,6 @@ def snugfit_budget_for_time(
 def snugfit_patterns() -> list[Rewrite]:
     from snugfit_autochunk._rewrite.fused_activations import ACTIVATION
     from snugfit_autochunk._rewrite.fused_norms import RMS_NORM
+    from snugfit_autochunk._rewrite.gathers import JOINED_GATHERS
 
-    return [RMS_NORM, ACTIVATION]
+    return [RMS_NORM, ACTIVATION, JOINED_GATHERS]

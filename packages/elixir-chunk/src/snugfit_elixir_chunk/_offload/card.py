@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import replace
 
 from snugfit import BudgetError
 from snugfit.internal.memory import Memory, Use
@@ -42,6 +41,8 @@ class OffloadedDevice(Room):
             division.activations,
             problem.step_bytes,
         )
+        self._table = division.choice.table
+        """The layouts that state may leave for. Oversize weights go only once a call has required it."""
         self._unverified, self._beside_bytes = trace.unverified if trace else [], 0
         self._most_bytes = problem.other_bytes + max(self._example.nbytes, self._step_bytes)
         self._allowed_bytes, self._chunked_share = self._device.nbytes, 1.0
@@ -108,7 +109,7 @@ class OffloadedDevice(Room):
         return self._device.nbytes - self._choice.timeline.beside({Use.INPUTS: beside_bytes}).peak_bytes()
 
     def _least_state_bytes(self) -> int:
-        return int(self._choice.table.least_device_bytes(self._host.nbytes, self._choice.layout))
+        return int(self._table.least_device_bytes(self._host.nbytes, self._choice.layout))
 
     def _move_state_out(self, wanted: int) -> None:
         """Until `wanted` bytes are free, or as many as can be."""
@@ -117,7 +118,9 @@ class OffloadedDevice(Room):
             return
         state, now = max(self._device.nbytes - wanted, self._least_state_bytes()), self._choice
         if state < now.device_bytes:
-            self._change_to(next(now.table.curve(state, self._host.nbytes, self._seconds, now.layout)).choice)
+            self._change_to(
+                next(self._table.curve(state, self._host.nbytes, self._seconds, now.layout)).choice
+            )
             if self._has_come_back:  # That was too early, so the next time waits twice as long.
                 self._wishes, self._has_come_back = deque(self._wishes, 2 * (self._wishes.maxlen or 1)), False
 
@@ -131,16 +134,14 @@ class OffloadedDevice(Room):
 
     def _change_to(self, choice: Choice) -> None:
         self._engine.rearrange(choice.layout)
-        self._choice = replace(
-            choice, table=choice.table.allowing_oversize(bool(choice.layout.oversize_bytes))
-        )
+        self._choice, self._table = choice, choice.table.allowing_oversize(bool(choice.layout.oversize_bytes))
 
     def _free(self, needed: int) -> None:
         if self._free_bytes(needed) < 0 and self._least_state_bytes() + needed > self._device.nbytes:
-            table = self._choice.table.allowing_oversize()
+            table = self._table.allowing_oversize()
             minimum = int(table.least_device_bytes(self._host.nbytes, self._choice.layout)) + needed
             self._refuse_unless_within(minimum, needed)
-            self._choice = replace(self._choice, table=table)
+            self._table = table
         self._move_state_out(needed)
 
     def _refuse_unless_within(self, minimum: int, needed: int) -> None:
