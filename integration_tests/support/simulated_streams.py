@@ -15,6 +15,7 @@ from collections import Counter, deque
 from concurrent.futures import Future
 from contextlib import contextmanager
 from enum import Enum, auto
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -277,6 +278,11 @@ def simulated_card(has_slow_worker=True):
     """Lanes and plans inside it work on the `Card` that it gives. Read its `findings` afterwards."""
     card, base, host_zeros = Card(has_slow_worker), torch._C.TensorBase, lanes.host_zeros
 
+    @cache
+    def streams_of_host(host):
+        """A host that outlives the simulation must not keep them."""
+        return [card.Stream(host.device) for _ in "12"]
+
     def device(tensor):
         return HOST_DEVICE if card.is_on_host(tensor) else base.device.__get__(tensor)
 
@@ -295,6 +301,7 @@ def simulated_card(has_slow_worker=True):
         patch.object(lanes, "ThreadPoolExecutor", lambda *args: Worker(card)),
         patch.object(lanes, "host_zeros", lambda *args: card.adopt(host_zeros(*args), Side.HOST)),
         patch.object(transfers, "streams_of", lambda device: card),
+        patch.object(transfers.HostMemory, "_streams", property(streams_of_host)),
         patch.object(transfers, "host_zeros", lambda *args: card.adopt(host_zeros(*args), Side.HOST)),
         patch.object(lanes.Lanes, "share", lambda self, buffer: card.adopt(buffer, Side.CARD)),
         patch.object(torch.Tensor, "device", property(device)),

@@ -122,9 +122,7 @@ def divided(
         state_bytes - problem.device.nbytes,
     )
     if host_bytes and away > 0:
-        is_busy = (
-            trace is None or away > _BUSY_SHARE * trace.seconds * hardware(setup.device).link_bytes_per_second
-        )
+        is_busy = trace is None or away > _BUSY_SHARE * trace.seconds * problem.tables[0].rates.up
         if any(setup.ranks.collect(is_busy)):
             with suppress(BudgetError):
                 return _agree(setup.ranks, problem)

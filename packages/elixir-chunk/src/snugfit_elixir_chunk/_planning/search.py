@@ -112,7 +112,7 @@ class Table:
 
     def __init__(self, packing: Packing, setting: Setting) -> None:
         self.packing, self._setting, self.uses_disk = packing, setting, setting.uses_disk
-        chunks, world = packing.chunks, setting.world
+        self.rates, chunks, world = setting.rates, packing.chunks, setting.world
         self._order = np.arange(len(chunks))
         self._whole = np.array([chunk.nbytes for chunk in chunks])
         self._shard = self._whole // world
@@ -212,7 +212,7 @@ class Table:
         self.host_bytes = self._by_state(host, host + self._state) + is_staged * STAGING_SLOTS * slot
 
     def _count_seconds(self, is_cached: Array) -> None:
-        rates, trains = self._setting.rates, bool(self._has_gradient.any())
+        rates, trains = self.rates, bool(self._has_gradient.any())
         values_away, gradients_away = self._values <= Place.HOST, self._gradients == Place.HOST
         fetches = np.where(self._values == Place.WHOLE, self._is_trained, 1 + trains)
         collectives = (fetches + self._has_gradient) * self._whole / rates.gather
