@@ -67,7 +67,7 @@ class Packed(torch.Tensor):
         own = args[0]
         if func is torch.ops.aten.detach.default:
             return cls(own.codes.detach(), own.scale.detach())
-        if func is torch.ops.aten._to_copy.default:
+        if func.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.to):
             return cls(own.codes.to(kwargs["device"]), own.scale.to(kwargs["device"]))
         assert func is torch.ops.aten.mul.Tensor and (type(own.codes) is cls or own.codes.stride(0) == 1)
         return (own.codes * 1) * own.scale * args[1]

@@ -30,6 +30,9 @@ from snugfit_autochunk._search.select import Catalogue, Hop
 _MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.04, 16
 # Building a deep graph again takes seconds.
 _MOST_NODES_REBUILT = 8000
+# A plan that the link bounds is hardly slower in much less, so it takes a few long steps. One for a video
+# decoder was predicted to take 1.45 s in 1,909 MiB, 1.28 s in 1,584 and 1.31 s in 1,096.
+_HOST_STEPS, _HOST_STEP = 3, 0.75
 
 
 CURVE_RATIO = 0.8
@@ -79,14 +82,20 @@ def within(planner: Planner, budget: int, may_nest: bool = True) -> Built | None
     built = fastest(planner, _rung_below(budget), may_nest)
     if built is None:
         return fastest(planner, budget, may_nest)
-    slowest = built.facts.seconds * _MOST_SLOWDOWN
-    for _ in range(_MOST_NODES_REBUILT // len(built.graph.nodes)):
+    slowest, steps, share = (
+        built.timeline.seconds * _MOST_SLOWDOWN,
+        _MOST_NODES_REBUILT // len(built.graph.nodes),
+        1.0,
+    )
+    if built.timeline.peak_bytes(memory=Memory.HOST):
+        steps, share = _HOST_STEPS, _HOST_STEP
+    for _ in range(steps):
         if reserved_bytes(built.graph, built.facts) <= budget * MOST_RESERVED:
             break
         if planner.selector.fastest(built.facts.peak_bytes / MOST_RESERVED) is None:
             break  # A few tensors fill this plan, and smaller pieces would hardly change its reserve.
-        smaller = fastest(planner, _rung_below(built.facts.peak_bytes - 1), may_nest)
-        if smaller is None or smaller.facts.seconds > slowest:
+        smaller = fastest(planner, _rung_below(int(built.facts.peak_bytes * share) - 1), may_nest)
+        if smaller is None or smaller.timeline.seconds > slowest:
             break
         built = smaller
     return built
