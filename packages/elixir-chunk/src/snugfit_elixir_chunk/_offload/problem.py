@@ -129,7 +129,15 @@ def divided(
     runtime.host_bytes = host_bytes
     with suppress(*[BudgetError] * (setup.ranks.size == 1)):
         return _agree(setup.ranks, problem)
-    return _agree(setup.ranks, replace(problem, tables=[each.allowing_oversize() for each in problem.tables]))
+    tables = [each.allowing_oversize() for each in problem.tables]
+    # The call takes all that the smallest blocks leave, and nearly every weight is too large for those.
+    roomy = [
+        each for each in tables if 2 * each.least_device_bytes(problem.host.nbytes) <= problem.device.nbytes
+    ]
+    if roomy[1:]:
+        with suppress(BudgetError):
+            return _agree(setup.ranks, replace(problem, tables=roomy[-1:]))
+    return _agree(setup.ranks, replace(problem, tables=tables))
 
 
 def _agree(ranks: Ranks, problem: OffloadProblem) -> tuple[OffloadProblem, Division]:
