@@ -44,8 +44,9 @@ def emit(catalogue: Catalogue, decisions: Decisions, is_inner: bool = False) -> 
             continue
         _, chunk, inner, streams = loop
         symbols = None if is_inner or inner else followed()
-        chunk, rule = piece_size(symbols, region, chunk) if symbols else (chunk, None)
-        with transfers.around(schedule, region.start, end, streamed := streamed_by(region, streams)):
+        streamed = streamed_by(region, streams)
+        chunk, rule = piece_size(symbols, region, chunk, streamed) if symbols else (chunk, None)
+        with transfers.around(schedule, region.start, end, streamed):
             node = build_region(builder, region, chunk, partial(finish_loop, device, inner), streamed)
         cast(Loop, node.target).piece_size = rule
     graph = builder.finish()

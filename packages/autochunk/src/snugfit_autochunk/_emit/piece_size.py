@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from snugfit.internal.sizes import Symbols, Values, always_divides, in_numbers, sizes_in, with_values
@@ -44,7 +45,9 @@ def is_piece_size(name: str) -> bool:
     return re.fullmatch(r"piece\d+", name) is not None
 
 
-def piece_size(symbols: Symbols, region: Region, chunk: int) -> tuple[int, PieceSize | None]:
+def piece_size(
+    symbols: Symbols, region: Region, chunk: int, streamed: Iterable[int]
+) -> tuple[int, PieceSize | None]:
     """A symbol whose value is `chunk`, and its rule; or `chunk` itself, where a unit's size never changes."""
     schedule, elements = region.schedule, dict[int, None]()
     for at, looped in region.looped.items():
@@ -54,6 +57,11 @@ def piece_size(symbols: Symbols, region: Region, chunk: int) -> tuple[int, Piece
             elements[schedule.program.value(node).numel] = None
     largest = max(in_numbers(list(elements)), default=0)
     major = [each for each in elements if in_numbers(each) * _MINOR >= largest]
+    # Their buffers of one piece lie outside the loop, where nothing would price them again.
+    buffered = (*streamed, *(value for value, host in region.hosts().items() if host.lags))
+    major = list(
+        dict.fromkeys([*major, *(schedule.program.value(schedule.nodes[v]).numel for v in buffered)])
+    )
     if not any(sizes_in(each // region.extent) for each in major):
         return chunk, None
     growths = [math.prod(symbols.factors_of(each)[1]) for each in major]
