@@ -151,6 +151,16 @@ def cheap_transfers(monkeypatch):
 
 
 @pytest.fixture
+def in_parts(monkeypatch):
+    """It has an entry for each call that ran in parts."""
+    from snugfit_fx_tracing._capture import RecordedCall
+
+    calls, original = [], RecordedCall.run_in_parts
+    monkeypatch.setattr(RecordedCall, "run_in_parts", lambda *args: calls.append(1) or original(*args))
+    return calls
+
+
+@pytest.fixture
 def host_of_its_own():
     """Other tests' plans share no host memory with this one's, and no simulated stream."""
     from snugfit_autochunk._run import transfers

@@ -49,6 +49,8 @@ def _rebuilt(catalogue: Catalogue, entry: dict[str, Any]) -> Built | None:
 
 
 def key_for(program: Program, request: object) -> str:
+    if not store.is_on():  # Hashing a deep graph takes a while.
+        return ""
     device = program.facts.device
     versions = [(each.name, each.version) for each in inventory().plugins if each.status == "loaded"]
     machine = Settings.now(), card_of(device) if device.type == "cuda" else None
