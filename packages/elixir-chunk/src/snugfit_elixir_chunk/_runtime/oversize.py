@@ -68,7 +68,7 @@ def _by_columns(op: Any, operands: Any, options: Any, piece_bytes: int, is_flipp
     """Each column of the result is one whole sum, so pieces add no rounding."""
     *biases, left, weight = operands
     shape = len(left), weight.shape[1]
-    result = left.new_empty(shape[::-1]).T if is_flipped else left.new_empty(shape)
+    result: Tensor = left.new_empty(shape[::-1]).T if is_flipped else left.new_empty(shape)
     count = max(piece_bytes // max(len(weight) * weight.itemsize, 1), 1)
     count = count // _ALIGNMENT * _ALIGNMENT or count
     for start in range(0, shape[1], count):
