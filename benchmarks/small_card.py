@@ -110,17 +110,17 @@ def lora():
     )
 
 
-def decoding(model, latent, budget_mib, calls):
+def decoding(model, latent, budget_mib):
     def decode(z):
         return model.decode(z).sample
 
     # A gradient across the picture gives each tile other statistics, as a real one has.
     latent = (latent + torch.linspace(-1, 1, latent.shape[-1])).to("cuda", torch.bfloat16)
     torch.nn.Module.to(model.eval().requires_grad_(False), "cuda", torch.bfloat16)
-    yield within(budget_mib, decode, latent, calls=calls)
-    yield Way("eager", partial(decode, latent), calls=calls)
+    yield within(budget_mib, decode, latent)
+    yield Way("eager", partial(decode, latent))
     model.enable_tiling()
-    yield Way("`enable_tiling()`", partial(decode, latent), calls=calls)
+    yield Way("`enable_tiling()`", partial(decode, latent))
 
 
 def vae():
@@ -131,14 +131,14 @@ def vae():
     model = AutoencoderKL(
         **blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2, sample_size=512
     )
-    return decoding(model, torch.randn(1, 4, 256, 256), 1000, calls=3)
+    return decoding(model, torch.randn(1, 4, 256, 256), 1000)
 
 
 def video():
     """The shape of Wan's video VAE decodes 33 frames at 720p in bf16."""
     from diffusers import AutoencoderKLWan
 
-    return decoding(AutoencoderKLWan(), torch.randn(1, 16, 9, 90, 160), 2000, calls=2)
+    return decoding(AutoencoderKLWan(), torch.randn(1, 16, 9, 90, 160), 2000)
 
 
 def measured(way):

@@ -13,6 +13,7 @@ import snugfit
 from host_memory import pinned_bytes
 from simulated_streams import Side, simulated_card
 from snugfit._hardware.devices import CPU, Hardware, hardware
+from snugfit._hardware.host_buffers import measured_link
 from snugfit_autochunk._run import transfers
 
 AMPLE = "1GiB"
@@ -139,6 +140,12 @@ def test_a_card_uses_the_host_unless_that_is_forbidden(monkeypatch, host_budget,
     model, x = Skips().cuda(), rows("cuda")
     assert bool(check(model, x, minimum(model, x, host_budget), host_budget).host_bytes) == is_used
     assert 1e9 < hardware(x.device).link_bytes_per_second < 1e12
+
+
+@pytest.mark.gpu
+def test_measuring_the_link_takes_next_to_nothing_of_a_budget():
+    with snugfit.watch("32KiB", device="cuda"):
+        assert 1e9 < measured_link.__wrapped__(torch.device("cuda", 0)) < 1e12
 
 
 @pytest.mark.gpu

@@ -93,7 +93,7 @@ class _Cuda(Hardware):
     def link_bytes_per_second(self) -> float:
         """A plan that is chosen by the clock may round differently in the next process."""
         is_measured = is_real(self.device) and not torch.are_deterministic_algorithms_enabled()
-        return measured_link(self.device) if is_measured else LINKS["pcie"][1]
+        return (measured_link(self.device) if is_measured else None) or LINKS["pcie"][1]
 
     def in_blocks(self, size: int) -> int:
         return -(-size // 512) * 512

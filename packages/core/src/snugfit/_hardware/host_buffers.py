@@ -21,8 +21,7 @@ _ADDRESSABLE = weakref.WeakSet[torch.UntypedStorage]()
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 _BY_ADDRESS = 4  # cudaMemcpyDefault
 _MOST_PITCH = 2**31 - 1
-# The probe counts against a budget, so it is small, and repeated until a copy's start-up hardly matters.
-_PROBE_BYTES, _COPIES, _RUNS = 1 << 20, 8, 4
+_PROBE_BYTES, _RUNS = 8 << 20, 4
 
 
 class _Pages(mmap.mmap):
@@ -124,17 +123,20 @@ def is_left_on_host(tensor: torch.Tensor) -> bool:
 
 
 @cache
-def measured_link(device: torch.device) -> float:
-    """In bytes a second, as the mean of the two directions. Hosts differ by a factor of two."""
-    with plain_dispatch(), torch.cuda.device(device):
-        there = host_zeros(_PROBE_BYTES, torch.uint8, device, must_pin=False)
-        here, times = torch.empty_like(there, device=device), []
-        for _ in range(_RUNS):
+def measured_link(device: torch.device) -> float | None:
+    """In bytes a second; None if nothing can be pinned. Hosts differ by a factor of two.
+
+    A copy would take room from the budget, so a kernel reads the host's memory where it lies.
+    """
+    with plain_dispatch(), torch.cuda.device(device), suppress(SnugfitError):
+        storage = addressable(host_zeros(_RUNS * _PROBE_BYTES, torch.uint8, device), device, lambda: None)
+        times = []
+        for part in torch.empty(0, dtype=torch.float32, device=device).set_(storage).chunk(_RUNS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")
             start.record()
-            for target, source in [(here, there)] * _COPIES + [(there, here)] * _COPIES:
-                target.copy_(source, non_blocking=True)
+            part.sum()
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) / 1e3)
-    return float(2 * _COPIES * _PROBE_BYTES / min(times))
+        return float(_PROBE_BYTES / min(times))
+    return None
