@@ -76,3 +76,17 @@ def test_offsets_past_32_bits(maker):
     torch.testing.assert_close(
         *both_ways(lambda op, *args: op(*args), logits, torch.arange(3, device="cuda"))
     )
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_padded_logits_and_their_gradient_have_aligned_rows(has_bias, device):
+    torch.manual_seed(0)
+    source, weight, bias = (torch.randn(shape, device=device) for shape in ((2, 3, 5), (67, 5), (67,)))
+    operands = source, weight, bias if has_bias else None
+    logits, labels = ours.padded_linear(*operands), torch.randint(67, (6,), device=device)
+    torch.testing.assert_close(logits, torch.nn.functional.linear(*operands))
+    rows = logits.view(6, 67)
+    _, *statistics = ours.cross_entropy_rows(rows, labels, 1.0, 0.0, False)
+    gradient = ours.cross_entropy_gradient(rows, labels, *statistics, torch.ones(6, device=device), 1.0, 0.0)
+    torch.testing.assert_close(gradient, rows.softmax(1) - torch.nn.functional.one_hot(labels, 67))
+    assert rows.stride() == gradient.stride() == (72, 1)

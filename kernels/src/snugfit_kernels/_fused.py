@@ -11,9 +11,11 @@ from snugfit_kernels._cross_entropy import rules as cross_entropy
 from snugfit_kernels._dense_copy import rules as dense_copy
 from snugfit_kernels._layer_norm import rules as layer_norm
 from snugfit_kernels._linear import rules as linear
+from snugfit_kernels._padded_linear import pattern as padded_linear
 
 REWRITES = [
-    each.REWRITE for each in (attention_pattern, cross_entropy_pattern, linear, layer_norm, dense_copy)
+    each.REWRITE
+    for each in (attention_pattern, cross_entropy_pattern, linear, padded_linear, layer_norm, dense_copy)
 ]
 RULES: dict[Any, Rules] = (
     attention.RULES | cross_entropy.RULES | linear.RULES | layer_norm.RULES | dense_copy.RULES

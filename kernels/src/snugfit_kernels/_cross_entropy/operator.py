@@ -4,7 +4,7 @@ A row's target is `on` at its label, if that is one of the columns, plus `off` e
 
 - `cross_entropy_rows` gives each row's loss, highest logit and log of its sum of `exp(logit - highest)`.
   With `partial`, for some of the classes, the first is `sum(target * logits)` instead.
-- `cross_entropy_gradient` gives `(softmax - target) * scale` in the logits' dtype.
+- `cross_entropy_gradient` gives `(softmax - target) * scale` in the logits' dtype, with their rows' padding.
 - `weigh_labels` multiplies a number for each row by its class's weight, or gives 0 if its label is ignored.
   It is what checks the labels.
 """
@@ -15,7 +15,14 @@ import torch
 from torch import Tensor
 
 from snugfit_kernels._common.operator import block_limit_bytes, define, shaped
-from snugfit_kernels._common.sizes import FLOAT_DTYPES, SCALAR_BYTES, Sizes, allocated_bytes, wide_dtype
+from snugfit_kernels._common.sizes import (
+    ALIGNED_ELEMENTS,
+    FLOAT_DTYPES,
+    SCALAR_BYTES,
+    Sizes,
+    allocated_bytes,
+    wide_dtype,
+)
 from snugfit_kernels._common.switch import UnlessItFails, uses_triton
 
 _TILE, _STRIDED_ROWS, _WARPS = 4096, 32, 8
@@ -59,6 +66,10 @@ def _block_rows(shape: Sizes, dtype: torch.dtype, device_type: str) -> int:
 
 def _is_transposed(logits: Tensor) -> bool:
     return logits.stride(0) == 1 and logits.stride(1) > 1
+
+
+def _is_padded(logits: Tensor) -> bool:
+    return logits.stride(1) == 1 and 0 < logits.stride(0) - logits.shape[1] < ALIGNED_ELEMENTS
 
 
 def _like(part: Tensor, buffer: Tensor) -> Tensor:
@@ -166,7 +177,8 @@ def _new_gradient(
 ) -> Tensor:
     _check(logits, labels, highest, log_total, scale)
     rows, classes = logits.shape
-    return logits.new_empty_strided((rows, classes), (1, rows) if _is_transposed(logits) else (classes, 1))
+    pitch = logits.stride(0) if _is_padded(logits) else classes
+    return logits.new_empty_strided((rows, classes), (1, rows) if _is_transposed(logits) else (pitch, 1))
 
 
 def _weigh(values: Tensor, labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int) -> Tensor:

@@ -58,7 +58,7 @@ def _launchers(
 
 
 def _run(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    shape = _checked_shape(source, weight, bias)
+    shape = checked_shape(source, weight, bias)
     if source.numel() and weight.numel() and has_linear_kernel(source.dtype, source.device.type):
         with UnlessItFails():
             return _in_tiles(source, weight, bias, shape)
@@ -74,7 +74,7 @@ def _in_tiles(source: Tensor, weight: Tensor, bias: Tensor | None, shape: Sizes)
     return result
 
 
-def _checked_shape(source: Tensor, weight: Tensor, bias: Tensor | None) -> Sizes:
+def checked_shape(source: Tensor, weight: Tensor, bias: Tensor | None) -> Sizes:
     suits = weight.ndim == 2 and source.shape[-1:] == weight.shape[1:] and source.dtype == weight.dtype
     if not suits or (bias is not None and (bias.shape, bias.dtype) != (weight.shape[:1], weight.dtype)):
         found = [(tuple(each.shape), each.dtype) for each in (source, weight, bias) if each is not None]
@@ -85,5 +85,5 @@ def _checked_shape(source: Tensor, weight: Tensor, bias: Tensor | None) -> Sizes
 define(
     "linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
     _run,
-    lambda source, weight, bias: source.new_empty(_checked_shape(source, weight, bias)),
+    lambda source, weight, bias: source.new_empty(checked_shape(source, weight, bias)),
 )

@@ -58,10 +58,12 @@ def _cost(call: OpCall, result: TensorMetadata, rates: Rates) -> Cost:
     )
 
 
-_PRODUCTS = (
-    Op([aten.linear.default], ["source", "right", "bias"], "linear"),
-    Op([aten.addmm.default], ["bias", "source", "right"]),
-    Op([aten.matmul.default, aten.mm.default], ["source", "right"]),
+PRODUCTS = OneOf(
+    (
+        Op([aten.linear.default], ["source", "right", "bias"], "linear"),
+        Op([aten.addmm.default], ["bias", "source", "right"]),
+        Op([aten.matmul.default, aten.mm.default], ["source", "right"]),
+    )
 )
-REWRITE = Rewrite(OneOf(_PRODUCTS), _replace, stage="inference")
+REWRITE = Rewrite(PRODUCTS, _replace, stage="inference")
 RULES = {ours.linear.default: Rules(_axes, _cost)}

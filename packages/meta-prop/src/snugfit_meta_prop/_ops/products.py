@@ -23,7 +23,7 @@ from snugfit_meta_prop._ops.libraries.blas import blas_reads, gemm_temporaries
 from snugfit_meta_prop._tables.axes import Labels, again, batch_labels, label_places, labelled, rule
 from snugfit_meta_prop._tables.costs import FLOPS, TEMPORARIES, WORK, Outputs, Perhaps, peak_flops, perhaps
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
-from snugfit_meta_prop._tables.operators import MATRIX_PRODUCTS, entry
+from snugfit_meta_prop._tables.operators import LINEAR_LAYERS, MATRIX_PRODUCTS, entry
 
 aten = torch.ops.aten
 
@@ -112,7 +112,7 @@ def _addmm_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     return labelled(call, [addend, [*batch, "rows", "inner"], [*batch, "inner", "columns"]], result, output)
 
 
-@rule("linear.default")
+@rule(LINEAR_LAYERS)
 def linear_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
     source, weight, *bias = call.inputs
 
@@ -155,7 +155,7 @@ def _einsum_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 ACCUMULATING_PRODUCTS = [*operators("addmm_.default baddbmm_.default"), WIDENING_PRODUCT]
 
 
-@entry(FLOPS, "mm bmm mv dot linear.default matmul.default")
+@entry(FLOPS, [*operators("mm bmm mv dot matmul.default"), *LINEAR_LAYERS])
 def _product_flops(call: OpCall, output: TensorMetadata) -> int:
     return 2 * output.numel * call.inputs[0].shape[-1]
 
@@ -217,7 +217,7 @@ def _product_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     return gemm_temporaries(call.inputs[-2:], outputs[0])
 
 
-@entry(TEMPORARIES, "linear.default matmul.default")
+@entry(TEMPORARIES, [aten.matmul.default, *LINEAR_LAYERS])
 def _linear_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
     source, weight = call.inputs[:2]
     if source.ndim == 2 and weight.ndim > 2:

@@ -49,7 +49,8 @@ def is_pointwise(op: Any) -> bool:
     return op in _ALSO_POINTWISE or torch.Tag.pointwise in (*op.tags, *tags)
 
 
-MATRIX_PRODUCTS = set(operators("mm bmm addmm baddbmm linear.default matmul.default"))
+LINEAR_LAYERS = torch.ops.aten.linear.default, torch.ops.snugfit.padded_linear.default
+MATRIX_PRODUCTS = {*operators("mm bmm addmm baddbmm matmul.default"), *LINEAR_LAYERS}
 REDUCTIONS = set(
     operators(
         "sum nansum mean prod amax amin any all argmax argmin var.correction std.correction "

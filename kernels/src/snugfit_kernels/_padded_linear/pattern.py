@@ -1,0 +1,51 @@
+"""Where `padded_linear` goes. It divides and is priced as any linear layer.
+
+It makes logits that only the fused cross-entropy reads. That gives their gradient the same gaps, so both
+products of the backward pass are aligned too.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from snugfit.plugin import Match, Rewrite
+from snugfit_kernels._common.sizes import ALIGNED_ELEMENTS, HALF_DTYPES
+from snugfit_kernels._linear.rules import PRODUCTS
+
+aten, ours = torch.ops.aten, torch.ops.snugfit
+
+_PADDED_ON = ("cuda",)
+_LOSS = (ours.cross_entropy_rows.default, ours.cross_entropy_gradient.default)
+
+
+def _replace(match: Match) -> Any:
+    result, right, bias = match.value(match.node), match["right"], match["bias"]
+    if result.device.type not in _PADDED_ON or result.dtype not in HALF_DTYPES:
+        return None
+    if match.value(right).ndim != 2 or match.value(match["source"]).ndim < 2:
+        return None
+    # A symbolic count would limit the plan to the sizes with one remainder.
+    if not isinstance(classes := result.shape[-1], int) or not classes % ALIGNED_ELEMENTS:
+        return None
+    if (bias is not None and match.value(bias).shape != (classes,)) or not _is_for_loss(match, match.node):
+        return None
+    weight = right if match["linear"] is not None else match.transpose(right)
+    return match(ours.padded_linear.default, match["source"], weight, bias)
+
+
+def _is_for_loss(match: Match, logits: fx.Node) -> bool:
+    """A `reshape` that keeps the rows whole is a view, gaps or none."""
+    classes = match.value(logits).shape[-1]
+    return all(
+        user.target in _LOSS
+        or (
+            user.target is aten.reshape.default
+            and match.value(user).shape[-1:] == (classes,)
+            and _is_for_loss(match, user)
+        )
+        for user in logits.users
+    )
+
+
+REWRITE = Rewrite(PRODUCTS, _replace, stage="last")
