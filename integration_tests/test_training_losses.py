@@ -68,6 +68,15 @@ def test_a_loss_in_pieces_gives_eagers_gradients(loss, fuse, device):
     assert "for start in" in plan.code
 
 
+@pytest.mark.parametrize("share", [0.6, 0.1])
+@pytest.mark.parametrize("loss", ["mean", "classes second"])
+def test_logits_of_an_odd_vocabulary_are_padded_and_give_eagers_gradients(loss, share, device, monkeypatch):
+    monkeypatch.setattr("snugfit_kernels._padded_linear.pattern._PADDED_ON", (device,))
+    model = Scored(lambda logits, *rest: LOSSES[loss](logits.float(), *rest), device, torch.bfloat16)
+    plan = check_step(model, *batch(device), share=share, tolerance=2e-2)
+    assert loss != "mean" or "snugfit.padded_linear" in plan.code
+
+
 def test_a_tied_tables_two_gradients_share_their_memory():
     torch.manual_seed(0)
     model, tokens = Scored(LOSSES["mean"]), torch.randint(CLASSES, (1, 64))
@@ -229,3 +238,34 @@ def test_compiled(device):
         tolerance=1e-4,
         compile=True,
     )
+
+
+@pytest.mark.parametrize("budget", [1 << 20, 4 << 20])
+def test_padded_logits_serve_changing_lengths(budget, monkeypatch):
+    monkeypatch.setattr("snugfit_kernels._padded_linear.pattern._PADDED_ON", ("cpu",))
+    model = Scored(lambda logits, labels, _: rows(logits.float(), labels), dtype=torch.bfloat16)
+    fitted = snugfit.fit(model, budget)
+    for length in (499, 613, 777, 500, 1021):
+        inputs = *torch.randint(CLASSES, (2, 2, length)), None
+        expected, found = (take_step(each, model, *inputs) for each in (model, fitted))
+        assert found.peak_bytes <= budget
+        assert_same_gradients(found.gradients, expected.gradients, 2e-2)
+        assert "snugfit.padded_linear" in fitted.plan(*inputs).code
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("factor", [1.0, 0.3])
+@pytest.mark.parametrize("busy_cycles", [0, 10**9])
+def test_a_losss_factor_counts_however_late_the_card_tells_it(factor, busy_cycles):
+    model, inputs = Scored(LOSSES["mean"], "cuda"), batch("cuda")
+
+    def scaled(run):
+        def loss(*inputs):
+            result = run(*inputs) * factor
+            result.register_hook(lambda _: torch.cuda._sleep(busy_cycles))
+            return result
+
+        return take_step(loss, model, *inputs)
+
+    expected = scaled(model)
+    assert_same_gradients(scaled(snugfit.fit(model, expected.peak_bytes // 10)).gradients, expected.gradients)

@@ -34,8 +34,8 @@ from snugfit_autochunk._autograd_private import (
 )
 from snugfit_autochunk._run.checksums import Checksums
 from snugfit_autochunk._run.rng import random_state, rewound
+from snugfit_autochunk._run.scaling import Scaling
 from snugfit_autochunk._run.step import Plans, StepPlan, inputs_read_later
-from snugfit_kernels.internal import scale_
 
 _OTHERWISE = "A call whose budget lets it run as it is has no such limit."
 
@@ -162,7 +162,7 @@ class _Call:
         self._outputs: list[weakref.ref[Tensor]] = []
         self._inner: list[tuple[int, dict[int, Any], int | None]] = []
         self._sending: _Once | None = None
-        self._scale: Tensor | None = None
+        self._scale: Scaling | None = None
         self._ready: dict[int, Tensor] = {}
         self._coming: set[int] = set()
         self._absences: set[Absence] = set()
@@ -218,7 +218,7 @@ class _Call:
         self._is_fresh, layouts = False, self._plan.cotangent_layouts
         self._coming = {target for group in self._plan.groups for target in group}
         self._read_later = self._coming.intersection(self._plan.inputs_read_later)
-        self._scale = None if layouts is not None else next(iter(given.values()))
+        self._scale = None if layouts is not None else plainly(partial(Scaling, *given.values()))
         with with_values(self._plan.values):
             self._sending = _Once(map(_laid_out, given.values(), in_numbers(layouts or ())))
 
@@ -322,7 +322,7 @@ class _Call:
         if self._absences and target in self._plan.absent(frozenset(self._absences)):
             return
         if self._scale is not None:
-            _scale(gradient, self._scale)
+            self._scale.apply(gradient)
         if target >= 0:
             # Autograd takes a tensor for `.grad` without a copy only if nothing else refers to it.
             self._ready[target] = gradient.detach()
@@ -352,11 +352,3 @@ def _laid_out(gradient: Tensor, layout: TensorMetadata) -> Tensor:
         return gradient
     shape, stride, dtype, device = layout
     return torch.empty_strided(shape, stride, dtype=dtype, device=device).copy_(gradient.to_dense())
-
-
-def _scale(gradient: Tensor, factor: Tensor) -> None:
-    if factor.is_cpu or gradient.device != factor.device:
-        if (number := factor.item()) != 1:
-            gradient.mul_(number)
-    else:
-        scale_(gradient, factor)

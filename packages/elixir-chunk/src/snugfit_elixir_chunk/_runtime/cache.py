@@ -28,7 +28,7 @@ class Cache:
         """None outside any pass."""
         self.reclaim: Callable[[], bool] = lambda: False
         """Frees a block that gradients are being added up in, if there is one."""
-        self.evictions, self._has_gradients = 0, False
+        self.evictions, self._has_gradients, self._fetches_values = 0, False, True
 
     def resize(self, blocks: int, block_bytes: int) -> None:
         """No gradients may be in it."""
@@ -48,13 +48,15 @@ class Cache:
     def follow_layout(self) -> None:
         """Once the chunks have their places."""
         values = (each.values for each in self._bundles)
-        self.schedule.follow([x.number for x in values if not x.rcache_fused or self._ranks.size > 1])
+        travelling = [x.number for x in values if not x.rcache_fused or self._ranks.size > 1]
+        self.schedule.follow(travelling)
+        self._fetches_values = bool(travelling)
         self._has_gradients = any(x.gradients and not x.gradients.rcache_fused for x in self._bundles)
 
     @property
-    def is_idle(self) -> bool:
-        """A pass is running, and there is no block to fill or rank to serve."""
-        return self.stage is not None and not self.capacity and self._ranks.size == 1
+    def keeps_values(self) -> bool:
+        """A pass is running, and there are no values to fetch or ranks to serve."""
+        return self.stage is not None and not self._fetches_values
 
     def chunk(self, number: int) -> StoredChunk:
         return self._bundles[number // 2].chunks[number % 2]

@@ -66,7 +66,7 @@ class Handle(Sealed):
 
     def resident(self) -> torch.Tensor | None:
         """The weight on the device, if a pass has it ready there and nothing is ever fetched."""
-        if self.source is not None or self.epoch is not None or not self.engine.cache.is_idle:
+        if self.source is not None or self.epoch is not None or not self.engine.cache.keeps_values:
             return None
         chunk = self.weight.bundle.values
         return chunk.view_of(self.weight) if chunk.is_replica and chunk.fence.pending is None else None

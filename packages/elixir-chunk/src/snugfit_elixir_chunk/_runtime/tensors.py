@@ -353,7 +353,9 @@ class _Lease(Residence):
 
     def fetch(self) -> list[torch.Tensor]:
         """Each keeps its `requires_grad`, by which `matmul` decides whether to copy it for each batch."""
-        self.take(self._handles)
+        self.values = {each: held for each in self._handles if (held := each.resident()) is not None}
+        if len(self.values) < len(self._handles):
+            self.take(self._handles)
         return [
             _inside(self.values[x._handle], x).requires_grad_(x.requires_grad)
             if isinstance(x, OffloadedTensor)
