@@ -1,5 +1,7 @@
 """add_product_ against its twin."""
 
+import functools
+
 import pytest
 import torch
 
@@ -32,3 +34,18 @@ def test_bad_operands_are_named():
         add_product_(half, half, half)
     with pytest.raises(ValueError, match=r"got \(3, 3\), \(3, 3\) and \(2, 3\)"):
         add_product_(total, half, half[:2])
+
+
+@pytest.mark.parametrize("padded", ["rows", "depth", "columns"])
+def test_padded_lines_are_added_whole(padded, device):
+    torch.manual_seed(0)
+    random = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
+    lines = random(19, 72)[:, :67]
+    left, right = {
+        "rows": (lines.T, random(19, 24)),
+        "depth": (lines, random(67, 24)),
+        "columns": (random(24, 19), lines),
+    }[padded]
+    total = torch.ones(len(left), right.shape[1], device=device)
+    torch.ops.snugfit.add_product_(total, left, right)
+    torch.testing.assert_close(total, 1 + left.float() @ right.float(), rtol=1e-4, atol=1e-4)

@@ -90,3 +90,5 @@ def test_padded_logits_and_their_gradient_have_aligned_rows(has_bias, device):
     gradient = ours.cross_entropy_gradient(rows, labels, *statistics, torch.ones(6, device=device), 1.0, 0.0)
     torch.testing.assert_close(gradient, rows.softmax(1) - torch.nn.functional.one_hot(labels, 67))
     assert rows.stride() == gradient.stride() == (72, 1)
+    for left, right in ((gradient, weight), (gradient.T, source.view(6, 5))):
+        torch.testing.assert_close(ours.padded_linear(left, right.T, None), left @ right)

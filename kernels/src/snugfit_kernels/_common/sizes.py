@@ -4,7 +4,6 @@ import torch
 
 Sizes = tuple[int, ...]
 SCALAR_BYTES = 16  # a Python number passed to a CPU operator becomes a float64 tensor, which is then cast
-ALIGNED_ELEMENTS = 8  # of half precision, in the 16 bytes that tensor cores load at once
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 

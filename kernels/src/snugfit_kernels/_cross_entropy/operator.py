@@ -14,9 +14,9 @@ import math
 import torch
 from torch import Tensor
 
+from snugfit_kernels._common.alignment import is_padded
 from snugfit_kernels._common.operator import block_limit_bytes, define, shaped
 from snugfit_kernels._common.sizes import (
-    ALIGNED_ELEMENTS,
     FLOAT_DTYPES,
     SCALAR_BYTES,
     Sizes,
@@ -66,10 +66,6 @@ def _block_rows(shape: Sizes, dtype: torch.dtype, device_type: str) -> int:
 
 def _is_transposed(logits: Tensor) -> bool:
     return logits.stride(0) == 1 and logits.stride(1) > 1
-
-
-def _is_padded(logits: Tensor) -> bool:
-    return logits.stride(1) == 1 and 0 < logits.stride(0) - logits.shape[1] < ALIGNED_ELEMENTS
 
 
 def _like(part: Tensor, buffer: Tensor) -> Tensor:
@@ -177,7 +173,7 @@ def _new_gradient(
 ) -> Tensor:
     _check(logits, labels, highest, log_total, scale)
     rows, classes = logits.shape
-    pitch = logits.stride(0) if _is_padded(logits) else classes
+    pitch = logits.stride(0) if is_padded(logits, 1) else classes
     return logits.new_empty_strided((rows, classes), (1, rows) if _is_transposed(logits) else (pitch, 1))
 
 

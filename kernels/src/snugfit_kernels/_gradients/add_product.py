@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from snugfit_kernels._common.alignment import aligned_parts
 from snugfit_kernels._common.operator import block_limit_bytes, blocks_of, define, shaped
 from snugfit_kernels._common.sizes import HALF_DTYPES, Sizes, allocated_bytes
 from snugfit_kernels._common.switch import capabilities
@@ -92,11 +93,16 @@ def _checked(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def _run(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     _checked(total, left, right)
-    if cublas_widens(left.dtype, total.device.type):
-        product = torch.addmm if total.ndim == 2 else torch.baddbmm
-        product(total, left, right, out_dtype=torch.float32, out=total)
-    else:
+    if not cublas_widens(left.dtype, total.device.type):
         _add_in_blocks(*(each[None] if each.ndim == 2 else each for each in (total, left, right)))
+    elif total.ndim == 3:
+        torch.baddbmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif len(parts := aligned_parts(total, left, right)) == 1:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        for rows, columns, depth in parts:
+            part = total[rows, columns]
+            torch.addmm(part, left[rows, depth], right[depth, columns], out_dtype=torch.float32, out=part)
     return total
 
 

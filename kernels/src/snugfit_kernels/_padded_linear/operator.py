@@ -1,7 +1,6 @@
-"""The operator `snugfit::padded_linear`: a linear layer with a gap of a few elements after each result row.
+"""The operator `snugfit::padded_linear`: a linear layer that pads the rows of its result to 16 bytes.
 
-cuBLAS's fast kernels for half precision need each row to start on 16 bytes. With 50,257 logits a row, an H200
-takes six times as long without them.
+It is as fast on a padded source as on an aligned one.
 """
 
 import math
@@ -9,8 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from snugfit_kernels._common.alignment import ALIGNED_ELEMENTS, aligned_parts
 from snugfit_kernels._common.operator import define
-from snugfit_kernels._common.sizes import ALIGNED_ELEMENTS
 from snugfit_kernels._linear.operator import checked_shape
 
 
@@ -22,12 +21,16 @@ def _new_result(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _run(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     result = _new_result(source, weight, bias)
-    rows = math.prod(source.shape[:-1])
-    left, out = source.reshape(rows, source.shape[-1]), result.view(rows, len(weight))
-    if bias is None:
-        torch.mm(left, weight.T, out=out)
-    else:
-        torch.addmm(bias, left, weight.T, out=out)
+    count, right = math.prod(source.shape[:-1]), weight.T
+    left, out = source.reshape(count, source.shape[-1]), result.view(count, len(weight))
+    for rows, columns, depth in aligned_parts(out, left, right):
+        part, operands = out[rows, columns], (left[rows, depth], right[depth, columns])
+        if depth.start:
+            part.addmm_(*operands)
+        elif bias is None:
+            torch.mm(*operands, out=part)
+        else:
+            torch.addmm(bias[columns], *operands, out=part)
     return result
 
 

@@ -1,7 +1,7 @@
 """Where `padded_linear` goes. It divides and is priced as any linear layer.
 
-It makes logits that only the fused cross-entropy reads. That gives their gradient the same gaps, so both
-products of the backward pass are aligned too.
+It makes logits that only the fused cross-entropy reads. That pads their gradient too, and it then also does
+the two products that read the gradient.
 """
 
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from snugfit.plugin import Match, Rewrite
-from snugfit_kernels._common.sizes import ALIGNED_ELEMENTS, HALF_DTYPES
+from snugfit_kernels._common.alignment import ALIGNED_ELEMENTS
+from snugfit_kernels._common.sizes import HALF_DTYPES
 from snugfit_kernels._linear.rules import PRODUCTS
 
 aten, ours = torch.ops.aten, torch.ops.snugfit
@@ -25,13 +26,25 @@ def _replace(match: Match) -> Any:
         return None
     if match.value(right).ndim != 2 or match.value(match["source"]).ndim < 2:
         return None
-    # A symbolic count would limit the plan to the sizes with one remainder.
-    if not isinstance(classes := result.shape[-1], int) or not classes % ALIGNED_ELEMENTS:
+    if bias is not None and match.value(bias).shape != result.shape[-1:]:
         return None
-    if (bias is not None and match.value(bias).shape != (classes,)) or not _is_for_loss(match, match.node):
+    if not (_is_for_loss(match, match.node) if _is_odd(result.shape[-1]) else _reads_gradient(match)):
         return None
     weight = right if match["linear"] is not None else match.transpose(right)
     return match(ours.padded_linear.default, match["source"], weight, bias)
+
+
+def _is_odd(size: int) -> bool:
+    """A test of a symbolic size would limit the plan to the sizes with one remainder."""
+    return isinstance(size, int) and size % ALIGNED_ELEMENTS > 0
+
+
+def _reads_gradient(match: Match) -> bool:
+    source, result = match["source"], match.value(match.node)
+    while source.target in (aten.reshape.default, aten.permute.default):
+        source = source.args[0]
+    is_gradient = source.target is ours.cross_entropy_gradient.default
+    return is_gradient and _is_odd(match.value(source).shape[1]) and isinstance(result.shape[-1], int)
 
 
 def _is_for_loss(match: Match, logits: fx.Node) -> bool:

@@ -183,14 +183,18 @@ def _product_seconds(call: OpCall, output: TensorMetadata, rates: Rates, flops: 
         busy = max(busy, min(busy * depth / _SPLIT_DEPTH, _SPLIT_BUSY))
     # A short inner axis leaves little work to hide each tile's loads and stores behind.
     rate = peak_flops(rates, call.inputs[-1], "matmul") * busy * max(depth, 1) / (depth + rates.tile / 4)
-    if output.device.type == "cuda" and any(map(_is_misaligned, (*call.inputs[-2:], output))):
+    matrices_of = (*call.inputs[-2:], output)
+    if output.device.type == "cuda" and any(_is_misaligned(call, each) for each in matrices_of):
         rate *= _MISALIGNED_SHARE
     return math.hypot(flops / rate, moving)
 
 
-def _is_misaligned(matrix: TensorMetadata) -> bool:
-    pitches = (step for size, step in zip(matrix.shape[-2:], matrix.stride[-2:], strict=True) if size > 1)
-    return matrix.dtype in HALF and any(step > 1 and step % 8 for step in pitches)
+def _is_misaligned(call: OpCall, matrix: TensorMetadata) -> bool:
+    """By where its lines start, or by their length. Our own products cut padded lines to suit."""
+    dims = zip(matrix.shape[-2:], matrix.stride[-2:], strict=True)
+    is_cut = call.op.namespace == "snugfit" or matrix.ndim < 2
+    counts = (step if step > 1 else 0 if is_cut or not step else size for size, step in dims if size > 1)
+    return matrix.dtype in HALF and any(count % 8 for count in counts)
 
 
 @entry(TEMPORARIES, ACCUMULATING_PRODUCTS)
