@@ -1,5 +1,7 @@
 """`fit` with a `device_budget`, a `device` or an `optimizer`: one call answers for all of the device."""
 
+import random
+
 import pytest
 import torch
 import transformers as hf
@@ -10,6 +12,7 @@ import snugfit
 from offload_models import engine_of, net, take_steps, tokens
 from real_ranks import on_ranks
 from snugfit import BudgetError, SnugfitError
+from snugfit.internal.text import SnugfitWarning
 from snugfit_elixir_chunk import load_training_state, save_training_state
 from snugfit_fx_tracing import LazyInitContext
 
@@ -101,6 +104,73 @@ def test_a_larger_call_drives_plain_state_to_the_host(device):
     steps(plain, adamw(plain), batches, 1)
     assert not is_plain(model) and fitted.offload_plan.host_bytes
     assert_close(model.state_dict(), plain.state_dict(), **CLOSE)
+
+
+class PastAGap(nn.Module):
+    """It changes state of each kind and reads a value in NumPy. Only then does it need much memory."""
+
+    def __init__(self, before_gap=lambda: None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(*(nn.Linear(128, 128) for _ in range(16)))
+        self.norm, self.calls, self.before_gap = nn.BatchNorm1d(128), 0, before_gap
+        self.register_buffer("sums", torch.zeros(2, 128))
+
+    def forward(self, x, copies, log):
+        self.calls += 1
+        log.append(random.random())
+        self.sums[1].add_(x.sum(0))
+        x = self.layers(self.norm(x + torch.rand_like(x)))
+        self.before_gap()
+        x = x * float(x.detach().cpu().numpy().std())
+        return x.repeat(copies, 1).flatten().sort().values.sin().mean()
+
+
+GAP_BUDGET, MANY_COPIES = 9_000_000, 280
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+@pytest.mark.parametrize("copies", [[MANY_COPIES, 1], [1, MANY_COPIES, 1]], ids=["first", "later"])
+def test_a_part_that_does_not_fit_drives_plain_state_to_the_host(copies, device):
+    def trained(model, optimizer):
+        torch.manual_seed(1), random.seed(1)
+        log, losses, kinds = [], [], []
+        for count in copies:
+            (loss := model(torch.randn(8, 128, device=device), count, log)).backward()
+            optimizer.step(), optimizer.zero_grad()
+            losses.append(loss.item()), kinds.append(is_plain(model))
+        return (losses, log, model.calls), kinds
+
+    model, plain = PastAGap(), PastAGap().to(device)
+    with snugfit.watch(GAP_BUDGET, device=device), pytest.warns(SnugfitWarning, match="starts again"):
+        fitted = snugfit.fit(model, device_budget=GAP_BUDGET, optimizer=(optimizer := adamw(model)))
+        found, kinds = trained(fitted, optimizer)
+    assert kinds == [True] * copies.index(MANY_COPIES) + [False] * 2
+    assert_close(found, trained(plain, adamw(plain))[0], **CLOSE)
+    assert_close(model.state_dict(), plain.state_dict(), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified", "ignore:The call starts again")
+def test_a_part_is_refused_only_if_it_does_not_fit_beside_offloaded_state_either():
+    fitted = snugfit.fit(model := PastAGap(), device_budget=GAP_BUDGET, optimizer=adamw(model))
+    with pytest.raises(BudgetError, match="even with all the state on the host"):
+        fitted(torch.randn(8, 128), 10 * MANY_COPIES, [])
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+def test_a_call_that_cannot_be_taken_back_does_not_start_again(tmp_path):
+    def write():
+        with (tmp_path / "log").open("a") as file:
+            file.write("once")
+
+    model, arguments = PastAGap(write), (torch.randn(8, 128), MANY_COPIES, [])
+    fitted = snugfit.fit(model, device_budget=GAP_BUDGET, optimizer=(optimizer := adamw(model)))
+    with pytest.raises(BudgetError, match=r"a file is written\. Use snugfit\.offload"):
+        fitted(*arguments)
+    assert (tmp_path / "log").read_text() == "once"
+    fitted, _ = snugfit.offload(model, optimizer, arguments, device_budget=GAP_BUDGET)
+    with snugfit.watch(GAP_BUDGET):
+        fitted(*arguments).backward()
 
 
 def test_state_moves_back_once_the_calls_are_small(device):

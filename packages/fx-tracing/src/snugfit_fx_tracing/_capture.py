@@ -24,7 +24,9 @@ from snugfit.internal.calls import (
 from snugfit.internal.devices import CPU
 from snugfit.internal.effects import is_differentiable
 from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.planning import Crowded
 from snugfit.internal.sizes import followed, sizes_in, with_numbers
+from snugfit.internal.text import SnugfitWarning
 from snugfit.plugin import Call, Gap
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._arguments import same_attributes, with_placeholders
@@ -42,8 +44,15 @@ from snugfit_fx_tracing._record.tensors import first_obstacle, gradient_state
 from snugfit_fx_tracing._replay.effects import Effects
 from snugfit_fx_tracing._replay.template import TemplateReader, TemplateWriter, outputs_in
 from snugfit_fx_tracing._resizing import resized
+from snugfit_fx_tracing._rewind import Rewind
 from snugfit_fx_tracing._traced import NeedsAutograd, NeedsValues, Untraceable, become, traced_of
 from snugfit_fx_tracing._traced_state import TracedState
+
+_STARTS_AGAIN = (
+    "The call starts again, as a part after its gap does not fit beside the model's state. What it has done "
+    "is taken back, except for prints, and changes to globals and closures that it first reached after "
+    "the gap."
+)
 
 
 class RecordedCall:
@@ -116,6 +125,7 @@ class RecordedCall:
         self._single_use |= self.gap is None and not state.is_repeatable
         self.blind_spots = state.blind_spots if self.gap is None else []
         self._backwards = self._trace_backwards(recorder)
+        self._undoable = state.undoable() if self.gap else None
         with private.without_torch_function():
             self._guard = state.guard(self._replaced)
         tensors = [*call.tensors, *self._guard.tensors()]
@@ -353,9 +363,21 @@ class RecordedCall:
             return other if other.gap is None else None
         return None
 
-    def run_in_parts(self, call: Call, run: RunPart) -> Any:
+    def run_in_parts(self, call: Call, run: RunPart, rewind: Rewind | None = None) -> Any:
         self.answers = []
-        return run_in_parts(call, run, self.answers, self._known_state(), self._trace_backwards)
+        return run_in_parts(call, run, self.answers, self._known_state(), self._trace_backwards, rewind)
+
+    def run_or_take_back(self, call: Call, run: RunPart) -> Any:
+        """As `run_in_parts`. A `Crowded` from `run` passes only once the earlier parts are taken back."""
+        assert self._undoable is not None
+        rewind = Rewind(self._undoable, call, self._device)
+        try:
+            return self.run_in_parts(call, run, rewind)
+        except Crowded as refusal:
+            if not rewind.take_back():
+                raise refusal.for_good(f"The call cannot start again, as {rewind.obstacle}.") from None
+            warnings.warn(_STARTS_AGAIN, SnugfitWarning, stacklevel=1)
+            raise
 
     def _known_state(self) -> KnownState | None:
         """While the guard holds, the model need not be walked again."""

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,12 +16,13 @@ from snugfit.internal.calls import (
     Fetched,
     RunPart,
     allow_writes_with_gradients,
+    has_storage,
     interruptible,
     storage_id,
     unobserved,
 )
 from snugfit.internal.devices import hardware
-from snugfit.internal.effects import is_differentiable, written_arguments
+from snugfit.internal.effects import is_differentiable, is_operator, written_arguments
 from snugfit.internal.operators import apart, instances, substitute
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
@@ -34,6 +35,7 @@ from snugfit_fx_tracing._record.selections import COUNTED
 from snugfit_fx_tracing._record.session import run_recorded
 from snugfit_fx_tracing._record.statements import real_autograd
 from snugfit_fx_tracing._record.tensors import gradient_state, is_ordinary
+from snugfit_fx_tracing._rewind import Rewind
 from snugfit_fx_tracing._traced import Traced, become, drop_disguises, traced_of, value_of, without_data
 
 _EXPOSE_MEMORY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
@@ -57,9 +59,10 @@ class _PartRecorder(Recorder):
         weights: Sequence[torch.Tensor],
         answers: list[Any],
         trace_backwards: Callable[[Recorder], object],
+        rewind: Rewind | None,
     ) -> None:
         super().__init__(name_of)
-        self._trace_backwards = trace_backwards
+        self._trace_backwards, self._rewind = trace_backwards, rewind
         self._run, self.answers = run, answers
         self._unused = {id(each): each.nbytes for each in weights if gradient_state(each) == (True, False)}
         """The weights that will get new gradients if later parts use them."""
@@ -69,6 +72,16 @@ class _PartRecorder(Recorder):
 
     def share_with_numpy(self, tensor: torch.Tensor) -> None:
         self._exposed.add(tensor.untyped_storage())
+
+    def note_irreversible(self, reason: str) -> None:
+        if self._rewind:
+            self._rewind.obstacle = reason
+
+    def _before_writing(self, written: Iterable[torch.Tensor]) -> None:
+        if self._rewind:
+            with self.outside():
+                storages = (each.untyped_storage() for each in written if has_storage(each))
+                self._rewind.keep(each for each in storages if each not in self._held)
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _gives_a_value_a_gradient(op, args, kwargs):
@@ -102,6 +115,8 @@ class _PartRecorder(Recorder):
         self.flush()
         given = [each for each in instances((args, kwargs), torch.Tensor) if traced_of(each)]
         real_args, real_kwargs = substitute((tuple(args), kwargs), torch.Tensor, value_of)
+        if is_operator(function):
+            self._before_writing(instances(written_arguments(function, real_args, real_kwargs), torch.Tensor))
         # An operator that has reached the dispatch mode is past autocast and `__torch_function__` already.
         with self._aside() if self.mode.is_active else self.outside():
             result = function(*real_args, **real_kwargs)
@@ -139,7 +154,9 @@ class _PartRecorder(Recorder):
         goals = instances((kwargs.get("inputs"), args[1:2]), torch.Tensor)
         if kwargs.get("create_graph") or any(each.node for each in filter(None, map(traced_of, goals))):
             self.flush(_as_it_is)
-        return self.interrupt("", function, args, kwargs)
+        result = self.interrupt("", function, args, kwargs)
+        self.note_irreversible("it runs a backward pass")
+        return result
 
     def step_aside(self, reason: str) -> None:
         self.interrupt(reason, self.make_real, (), {})
@@ -161,6 +178,7 @@ class _PartRecorder(Recorder):
             self.start_graph()
             return
         pending = [traced for traced in map(self.record_of, self.alive.values()) if traced.computed is None]
+        self._before_writing(each for node, each in self.inputs.items() if RecordInfo(node).storage_writes)
         self._unfinished = graph, inputs, pending
         self.start_graph()
         self._compute(graph, inputs, pending, run or self._run)
@@ -246,12 +264,14 @@ def run_in_parts(
     answers: list[Any],
     known: KnownState | None,
     trace_backwards: Callable[[Recorder], object],
+    rewind: Rewind | None,
 ) -> Any:
     """What Python reads from tensors is added to `answers`."""
     roots = [inspect.unwrap(call.function), call.function, *call._foreign]
     names, tensors = known or _walked(roots)
+    tensors[:] = filter(is_ordinary, tensors)
     recorder = _PartRecorder(
-        lambda value: names.get(id(value)), run, [*filter(is_ordinary, tensors)], answers, trace_backwards
+        lambda value: names.get(id(value)), run, tensors, answers, trace_backwards, rewind
     )
     tensors.clear()  # They would keep alive what the call replaces.
     try:

@@ -103,6 +103,11 @@ class TracedState:
                         self._stand_ins[id(value)] = stand_in(value)
                     table[key] = self._stand_ins[id(value)]
 
+    def undoable(self) -> Reach:
+        """What a trace's changes are undone in. Ask before `guard`, which adds the libraries' state."""
+        (reach := Reach()).include(self._own)
+        return reach
+
     def guard(self, replaced: Sequence[Binding]) -> StateGuard:
         self._dependencies.finish()
         for more in (self._watched, *self._dependencies.found()):

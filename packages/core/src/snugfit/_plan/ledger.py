@@ -4,9 +4,19 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from snugfit._errors import BudgetError
 from snugfit._graph.fitted import FittedGraph
 from snugfit._hardware.cuda_settings import CudaSettings
 from snugfit._plan.traces import Analysed, Trace
+
+
+class Crowded(BudgetError):
+    """Nothing of the call stands, so it can start again once the model's state has made way."""
+
+    def for_good(self, reason: str) -> BudgetError:
+        """The refusal for the user, if the call cannot start again after all."""
+        advice = "Use snugfit.offload in place of fit: its state can make way in the middle of a call."
+        return BudgetError(f"{self} {reason} {advice}", minimum_bytes=self.minimum_bytes)
 
 
 @dataclass
@@ -18,6 +28,8 @@ class Ledger:
     saved_bytes: int = 0
     """What autograd holds for earlier parts that ran as they are."""
     is_part: bool = False
+    can_take_back: bool = False
+    """The parts that have run are taken back if a later one is `Crowded`."""
     high_water_bytes: int = 0
     """The most that any part has needed. Under "min" there is no gain in staying below that."""
     returned: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
@@ -42,6 +54,9 @@ class SharedDevice(Protocol):
 
     For each graph it is asked to `offer`, then to `require` if that proved too little, and then to `commit`.
     """
+
+    restarts_calls: bool
+    """It can make way only between calls, so `require` raises `Crowded`."""
 
     def available_bytes(self, source: Analysed, ledger: Ledger, need: int | None) -> int:
         """What `source` may allocate now. `need` is given for a call that is like it, and was not traced."""

@@ -49,7 +49,10 @@ class PartRunner:
         def run_part(graph: fx.Graph, inputs: Sequence[torch.Tensor], held: int) -> Any:
             return (self._net.attempt(partial(prepare, graph, inputs, held)) or runnable(graph))(*inputs)
 
-        result = trace.capture.run_in_parts(call, run_part)
+        device, undoably = self._chooser.shared_device, getattr(trace.capture, "run_or_take_back", None)
+        undoably = undoably if device and device.restarts_calls and not ledger.is_part else None
+        ledger.can_take_back = undoably is not None
+        result = (undoably or trace.capture.run_in_parts)(call, run_part)
         trace.seen_peak = max(seen)
         return result
 

@@ -4,7 +4,7 @@ from snugfit._plan.budgets import USABLE, Budget, rounded_down
 from snugfit._plan.cache import contents_of
 from snugfit._plan.choice import Chooser
 from snugfit._plan.hooks import analyse, capture_of, fit_graph
-from snugfit._plan.ledger import Ledger
+from snugfit._plan.ledger import Crowded, Ledger
 from snugfit._plan.picture import picture_of
 from snugfit._plan.report import Plan, plan_of, with_state
 from snugfit._plan.traces import Analysed, Trace, TraceCache

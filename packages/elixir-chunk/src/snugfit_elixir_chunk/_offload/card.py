@@ -24,6 +24,8 @@ _PATIENCE, _WORTHWHILE = 8, 0.97
 class OffloadedDevice(Room):
     """The `SharedDevice` of an offloaded model."""
 
+    restarts_calls = False
+
     def __init__(
         self,
         engine: Engine,

@@ -5,6 +5,7 @@ waiting ─▶ resident: plain weights and the plain optimizer, at no cost
    └──────────┴─▶ offloaded: state in chunks, wherever they serve best
 """
 
+import gc
 import threading
 import types
 from collections.abc import Callable
@@ -17,13 +18,12 @@ from torch import nn
 from snugfit import BudgetError, SnugfitError
 from snugfit.internal.calls import ACTIVITY, Sealed
 from snugfit.internal.devices import CPU, concrete_device
-from snugfit.internal.planning import DeviceOptions, FitOptions, Plan, Trace, unfitted, unwrapped
+from snugfit.internal.planning import Crowded, DeviceOptions, FitOptions, Plan, Trace, unfitted, unwrapped
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
 from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.resident import ResidentRuntime, can_be_resident, move, stop_clipping
-from snugfit_elixir_chunk._offload.resident_room import Crowded
 from snugfit_elixir_chunk._offload.setup import offload, suited_trace
 from snugfit_elixir_chunk._offload.weights import check_optimizer
 from snugfit_elixir_chunk._planning import budgets
@@ -74,23 +74,29 @@ class DeviceOwner(Sealed):
             self._meet(Call(function, args, kwargs))
         try:
             result = run(runtime := self._runtime, function, args, kwargs)
-        except Crowded as refusal:
-            assert isinstance(runtime, ResidentRuntime)
-            try:
-                with self._lock:
-                    if is_first and runtime.made:  # From the meta device, no weight has to pass the host.
-                        runtime.undo()
-                        self._runtime = None
-                    self._leave_device(Call(function, args, kwargs))
-            except SnugfitError as obstacle:
-                if is_first:
+        except Crowded as error:
+            refusal = BudgetError(str(error), minimum_bytes=error.minimum_bytes)
+        else:
+            if isinstance(runtime, ResidentRuntime):
+                runtime.made = None
+            return result
+        gc.collect()  # Only now is the traceback gone, and with it the tensors of the parts that ran.
+        assert isinstance(runtime, ResidentRuntime)
+        self._make_way(runtime, Call(function, args, kwargs), refusal, is_first)
+        return run(self._runtime, function, args, kwargs)
+
+    def _make_way(self, runtime: ResidentRuntime, call: Call, refusal: BudgetError, is_first: bool) -> None:
+        try:
+            with self._lock:
+                if is_first and runtime.made:  # From the meta device, no weight has to pass the host.
                     runtime.undo()
-                    self._runtime, self._has_seen_a_call = None, False
-                raise _with_cause(refusal, obstacle) from None
-            return run(self._runtime, function, args, kwargs)
-        if isinstance(runtime, ResidentRuntime):
-            runtime.made = None
-        return result
+                    self._runtime = None
+                self._leave_device(call)
+        except SnugfitError as obstacle:
+            if is_first:
+                runtime.undo()
+                self._runtime, self._has_seen_a_call = None, False
+            raise _with_cause(refusal, obstacle) from None
 
     def _meet(self, example: Call) -> None:
         if ACTIVITY.tracing:
@@ -174,7 +180,7 @@ class DeviceOwner(Sealed):
         return wrapper
 
 
-def _with_cause(refusal: Crowded, obstacle: SnugfitError) -> BudgetError:
+def _with_cause(refusal: BudgetError, obstacle: SnugfitError) -> BudgetError:
     """Where offloading would help, its refusal has the smallest budgets."""
     if isinstance(obstacle, BudgetError) and (obstacle.minimum_bytes or 0) <= (refusal.minimum_bytes or 0):
         return obstacle

@@ -5,10 +5,9 @@ from itertools import pairwise
 
 import torch
 
-from snugfit import BudgetError
 from snugfit.internal.devices import hardware
 from snugfit.internal.memory import Memory, Task, Timeline, Use, plain_tensors, step_memory
-from snugfit.internal.planning import Analysed, Ledger, Trace
+from snugfit.internal.planning import Analysed, Crowded, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
 from snugfit_elixir_chunk._offload.holdings import Holdings
@@ -16,13 +15,13 @@ from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.room import Room
 from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe
 
-
-class Crowded(BudgetError):
-    """Nothing of the call has run, so it can start again once the state has made way."""
+_BY_MODULES = "The call runs module by module, so it cannot start again."
 
 
 class ResidentDevice(Room):
     """The `SharedDevice` of a resident model. Making one moves nothing."""
+
+    restarts_calls = True
 
     def __init__(self, setup: Setup) -> None:
         model, optimizer, self._setup = setup.model, setup.asked.optimizer, setup
@@ -38,7 +37,7 @@ class ResidentDevice(Room):
             self._state[Use.OPTIMIZER_STATE], self._step[Use.OPTIMIZER_TEMPORARIES] = _optimizer_bytes(
                 setup, optimizer
             )
-        self._call, self._unverified, self._is_whole = Timeline(), list[str](), False
+        self._call, self._unverified, self._can_restart = Timeline(), list[str](), False
         self._gradient_bytes = self._beside_bytes = 0
 
     def holds(self, trace: Trace | None, input_bytes: int, call_bytes: int) -> bool:
@@ -69,16 +68,18 @@ class ResidentDevice(Room):
         )
 
     def offer(self, source: Analysed, ledger: Ledger, wanted_bytes: int) -> None:
-        self._beside_bytes, self._is_whole = self._beside(source, ledger), ledger.is_whole(source)
+        self._beside_bytes = self._beside(source, ledger)
+        self._can_restart = ledger.is_whole(source) or ledger.can_take_back
 
     def require(self, least_bytes: int) -> None:
         if (excess := least_bytes - self._free_bytes(self._beside_bytes)) > 0:
             minimum = (limit := self._setup.limits.device).nbytes + excess
-            raise (Crowded if self._is_whole else BudgetError)(
+            refusal = Crowded(
                 f"The call does not fit in a {limit}, beside all of the model's state. That needs "
                 f"{format_size(minimum)} ({minimum:,} bytes).",
                 minimum_bytes=minimum,
-            ) from None
+            )
+            raise (refusal if self._can_restart else refusal.for_good(_BY_MODULES)) from None
 
     def commit(self, source: Analysed, ledger: Ledger, fitted: FittedGraph | None) -> None:
         self.require(peak := self._note_run(source, ledger, fitted))

@@ -59,7 +59,10 @@ def stopping_at_irreversible_calls(recorder: Recorder) -> Iterator[None]:
             # Another thread's autograd would take a traced tensor for a leaf, and lose its history.
             if reason in (_QUEUES, _SUBMITS):
                 recorder.interrupt(reason, recorder.make_real, (), {})
-            return recorder.interrupt(reason, original, args, kwargs)
+            result = recorder.interrupt(reason, original, args, kwargs)
+            if reason not in (_SEEDS, _READS_SEED):
+                recorder.note_irreversible(reason)
+            return result
         return original(*args, **kwargs)
 
     with ExitStack() as stack:

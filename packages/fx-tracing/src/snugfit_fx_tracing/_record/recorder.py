@@ -135,6 +135,9 @@ class Recorder:
     def make_real(self) -> None:
         """Turns each tensor that has been computed into its value."""
 
+    def note_irreversible(self, reason: str) -> None:
+        """The call has done something that cannot be taken back."""
+
     def step_aside(self, reason: str) -> None:
         """Nothing of the call can be recorded from here on."""
         self._stop(Untraceable(reason))

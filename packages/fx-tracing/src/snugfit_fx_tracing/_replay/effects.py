@@ -32,6 +32,7 @@ class Undo:
     def __init__(self, reach: Reach, arguments: Sequence[Any]) -> None:
         self._snapshots = [Snapshot(reach)]
         self._arguments = [(value, objects.read(value)) for value in arguments]
+        self._random_before = _random_state()
         self.changes: list[Change] = []
         self.printed: list[tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]] = []
         self.random_after: tuple[Any, Any] | None = None
@@ -49,7 +50,6 @@ class Undo:
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        before = _random_state()
         try:
             with _PRINT.handled_by(self._print), ExitStack() as stack:
                 if followed():
@@ -59,14 +59,15 @@ class Undo:
                 yield
         finally:
             try:
-                self._restore_all(before)
+                self.restore_all()
             except BaseException:  # An interrupt would leave tensors with no data in the model.
-                self._restore_all(before)
+                self.restore_all()
                 raise
 
-    def _restore_all(self, before: tuple[Any, Any]) -> None:
+    def restore_all(self) -> None:
+        """With Python's and NumPy's RNG state."""
         self.restore()
-        after = _random_state()
+        before, after = self._random_before, _random_state()
         if after[0] != before[0] or not all(map(np.array_equal, after[1], before[1])):
             self.random_after = after
             _set_random_state(before)
