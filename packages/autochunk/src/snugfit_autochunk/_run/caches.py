@@ -51,11 +51,9 @@ class _Leaving(Copy):
 def leave(pool: CachePool, tensor: Tensor) -> _Leaving:
     copy, tensor = _Leaving(), dense(tensor)
     buffer, meta = pool.take(tensor.nbytes), TensorMetadata.of(tensor)
-    storage = addressable(buffer[: tensor.nbytes], tensor.device, lambda: pool.returned.append(buffer))
-    copy.result = tensor.new_empty(0).set_(
-        storage, 0, meta.shape, dense_strides(meta.shape, memory_order(meta))
-    )
-    copy.start(pool.host, tensor, [(buffer[: tensor.nbytes], bytes_of(tensor))])
+    used, layout = buffer[: tensor.nbytes], (meta.shape, dense_strides(meta.shape, memory_order(meta)))
+    copy.result = addressable(used, tensor.device, tensor.dtype, layout, lambda: pool.returned.append(buffer))
+    copy.start(pool.host, tensor, [(used, bytes_of(tensor))])
     return copy
 
 

@@ -174,10 +174,8 @@ def to_device(source: OnHost, buffer: Tensor) -> Copy:
 
 def addressed(source: OnHost, dtype: torch.dtype) -> Tensor:
     """The tensor where it lies. Its memory is not used again while it lives."""
-    storage = addressable(source.views()[0], source.host.device, source.wait)
-    return torch.empty(0, dtype=dtype, device=source.host.device).set_(
-        storage, 0, source.shape, source.strides
-    )
+    layout = source.shape, source.strides
+    return addressable(source.views()[0], source.host.device, dtype, layout, source.wait)
 
 
 def wait(copy: Copy, tensor: Tensor) -> None:

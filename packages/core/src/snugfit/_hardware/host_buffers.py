@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ctypes import c_int, c_size_t, c_void_p
 from functools import cache
@@ -97,9 +97,16 @@ def _runtime() -> Any:
 
 
 def addressable(
-    pinned: torch.Tensor, device: torch.device, on_free: Callable[[], None]
-) -> torch.UntypedStorage:
-    """Those bytes as a storage of the device, whose kernels then reach them over the link."""
+    pinned: torch.Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
+    layout: tuple[Sequence[int], Sequence[int]] | None = None,
+    on_free: Callable[[], None] = lambda: None,
+) -> torch.Tensor:
+    """Those bytes as a tensor of the device, whose kernels then reach them over the link.
+
+    It is flat, unless `layout` gives a shape and strides.
+    """
     weakref.finalize(array := pinned.numpy(), on_free)
     if device.type == "cpu":
         storage = torch.from_numpy(array).untyped_storage()
@@ -114,7 +121,8 @@ def addressable(
                 SimpleNamespace(__cuda_array_interface__=interface, array=array), device=device
             ).untyped_storage()
     _ADDRESSABLE.add(storage)
-    return storage
+    shape, strides = layout or ([len(pinned) // dtype.itemsize], [1])
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
 def is_left_on_host(tensor: torch.Tensor) -> bool:
@@ -129,9 +137,9 @@ def measured_link(device: torch.device) -> float | None:
     A copy would take room from the budget, so a kernel reads the host's memory where it lies.
     """
     with plain_dispatch(), torch.cuda.device(device), suppress(SnugfitError):
-        storage = addressable(host_zeros(_RUNS * _PROBE_BYTES, torch.uint8, device), device, lambda: None)
+        probe = addressable(host_zeros(_RUNS * _PROBE_BYTES, torch.uint8, device), device, torch.float32)
         times = []
-        for part in torch.empty(0, dtype=torch.float32, device=device).set_(storage).chunk(_RUNS):
+        for part in probe.chunk(_RUNS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")
             start.record()
             part.sum()

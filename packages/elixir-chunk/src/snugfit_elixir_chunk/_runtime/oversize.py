@@ -28,8 +28,7 @@ class HostBlock(Block):
     def __init__(self, shard: Tensor, device: torch.device) -> None:
         self.spec, self._is_occupied = BlockSpec(len(shard), shard.dtype), False
         with torch.inference_mode(False):
-            storage = addressable(shard.view(torch.uint8), device, lambda: None)
-            self.payload = torch.empty(0, dtype=shard.dtype, device=device).set_(storage)
+            self.payload = addressable(shard.view(torch.uint8), device, shard.dtype)
 
 
 class OversizeWeight(Tensor):
