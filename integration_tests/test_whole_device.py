@@ -12,6 +12,7 @@ import snugfit
 from offload_models import engine_of, net, take_steps, tokens
 from real_ranks import on_ranks
 from snugfit import BudgetError, SnugfitError
+from snugfit.internal.devices import CPU, addressable, host_zeros
 from snugfit.internal.text import SnugfitWarning
 from snugfit_elixir_chunk import load_training_state, save_training_state
 from snugfit_fx_tracing import LazyInitContext
@@ -76,6 +77,31 @@ def test_what_all_fits_is_left_alone(make, device):
     assert take_steps(fitted, optimizer) == take_steps(plain, reference := make(plain), device=device)
     assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert is_plain(model) and type(optimizer) is type(reference)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_resident_model_is_traced_as_often_as_a_fitted_one(trains, asked):
+    def captures(fitted):
+        counts, asked.captures = [], 0
+        for length in (11, 11, 13, 12):
+            fitted(tokens(length=length))
+            counts.append(asked.captures)
+        return counts
+
+    model, plain = net(layers=1), net(layers=1).requires_grad_(trains)
+    found = captures(snugfit.fit(model, device_budget=ROOMY, optimizer=adamw(model) if trains else None))
+    assert found == captures(snugfit.fit(plain, ROOMY)) and found[0] == 1 and is_plain(model)
+
+
+def test_an_argument_on_the_host_takes_no_room_from_plain_state():
+    class Reading(nn.Linear):
+        def forward(self, x, cache):
+            return super().forward(x) + cache[:8]
+
+    cache = addressable(host_zeros(4 * TIGHT, torch.uint8, CPU), CPU, torch.float32)
+    with snugfit.watch(TIGHT):
+        snugfit.fit(model := Reading(8, 8), device_budget=TIGHT)(torch.ones(8), cache)
+    assert is_plain(model)
 
 
 @pytest.mark.parametrize("accumulates", [pytest.param(False, marks=pytest.mark.slow), True])

@@ -89,6 +89,12 @@ class Families:
     def notes(self, call: Call) -> list[str]:
         return self._families.get(_key(call)[0], _Family()).notes
 
+    def note_first(self, call: Call, capture: Capture) -> None:
+        """For a call that was traced whole before it was made, and so does not come to `add`."""
+        key, numbers = _key(call)
+        self._families.setdefault(key, family := _Family(answers=getattr(capture, "answers", None)))
+        family.seen.append(numbers)
+
     def add(self, call: Call, capture: Capture) -> Member | None:
         """`capture` is of a call that is in no range so far."""
         key, numbers = _key(call)

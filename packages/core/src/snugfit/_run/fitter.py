@@ -82,6 +82,12 @@ class Fitter(Sealed):
     def trace(self, call: Call) -> Trace:
         return self._outermost(lambda call, _: self._trace(call), call)  # type: ignore[no-any-return]
 
+    def trace_first(self, call: Call) -> Trace:
+        """Of the first call, which is about to be made. Unlike an example's, its sizes count as seen."""
+        if (trace := self.trace(call)).capture.gap is None:
+            self._families.note_first(call, trace.capture)
+        return trace
+
     def call(self, call: Call) -> Any:
         return self._outermost(self._call, call)
 

@@ -1,7 +1,7 @@
 """A model whose state all fits: its weights and its optimizer stay plain, and only the calls are held."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -37,10 +37,10 @@ class ResidentRuntime(RoomRuntime):
         super().__init__(model, options, device, Inputs({}, device))
         self.room = self.chooser.shared_device = ResidentDevice(setup)
         self._device_bytes = limits.device.nbytes
-        self.host_bytes, self._input_bytes = (
-            limits.for_activations(device, 0),
-            sum(x.numel() * x.itemsize for x in example.tensors),
-        )
+        self.host_bytes = limits.for_activations(device, 0)
+        function = example.function
+        arguments = self.inputs.cast(function, example.args, example.kwargs)
+        self._input_bytes = self.bytes_of(function, *arguments)
         devices = [each.device for each in model.parameters()] or [device]
         self._home = home = next((each for each in devices if each.type != "meta"), CPU)
         self._trained = [each for each in model.parameters() if each.requires_grad]
@@ -50,10 +50,26 @@ class ResidentRuntime(RoomRuntime):
         """Puts those back on the meta device, until a first call has run."""
         if is_absent(model):
             return
-        if home != device and any(each.device != home for each in example.tensors):
-            example = with_leaves(example, lambda tensor: tensor.to(home))
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self._asked.optimizer is not None):
-            self.trace = Trace(self.fitted.call_of(example.function, example.args, example.kwargs), device)
+        with self._as_it_will_run():
+            if all(each.device == device for each in (*model.parameters(), *model.buffers())):
+                self.trace = self.fitted.trace_first(function, *arguments)
+                return
+            # A trace holds only for the devices that it saw, so the model needs another once it has moved.
+            if home != device and any(each.device != home for each in example.tensors):
+                example = with_leaves(example, lambda tensor: tensor.to(home))
+            self.trace = Trace(self.fitted.call_of(function, example.args, example.kwargs), device)
+
+    @contextmanager
+    def _as_it_will_run(self) -> Iterator[None]:
+        """With no optimizer, `enter` freezes the model."""
+        frozen = self._trained if self._asked.optimizer is None else []
+        try:
+            for each in frozen:
+                each.requires_grad_(False)
+            yield
+        finally:
+            for each in frozen:
+                each.requires_grad_()
 
     def holds(self, call_bytes: int) -> bool:
         return self.room.holds(self.trace, self._input_bytes, call_bytes)
