@@ -52,14 +52,17 @@ class HostBudget:
         return cls(value, None if word == "auto" else parse_size(value, what="host_budget"))
 
     def for_activations(self, device: torch.device) -> int:
-        """In bytes, now. Where the device's memory is the host's, they move only if a size was given."""
+        """In bytes, now."""
         if self.fixed_bytes is not None:
             return self.fixed_bytes
-        if not hardware(device).has_own_memory:
-            return 0
         free = (free_host_bytes() or 0) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        # What is free differs in each process, and a stored plan is found by its budgets.
-        return rounded_down(max(int(free * USABLE), 0), 2)
+        return auto_host_bytes(device, int(free * USABLE))
+
+
+def auto_host_bytes(device: torch.device, spare_bytes: int) -> int:
+    """What a `host_budget` of "auto" gives activations: nothing where the device's memory is the host's."""
+    # What is free differs in each process, and a stored plan is found by its budgets.
+    return rounded_down(max(spare_bytes, 0), 2) if hardware(device).has_own_memory else 0
 
 
 def rounded_down(size: int, leading_bits: int) -> int:

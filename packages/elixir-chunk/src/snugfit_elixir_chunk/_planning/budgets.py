@@ -9,7 +9,7 @@ import torch
 
 from snugfit import SnugfitError
 from snugfit.internal.devices import CPU, free_host_bytes, hardware
-from snugfit.internal.planning import USABLE, DeviceOptions, rounded_down
+from snugfit.internal.planning import USABLE, DeviceOptions, auto_host_bytes
 from snugfit.internal.text import forgotten_unit_hint, format_size
 from snugfit_elixir_chunk._runtime.ranks import Ranks
 
@@ -39,10 +39,8 @@ class Limits(NamedTuple):
 
     def for_activations(self, device: torch.device, state_bytes: int) -> int:
         """On the host, beside all the state that may ever have to go there."""
-        if not hardware(device).has_own_memory and self.host.given_bytes is None:
-            return 0
         left = max(self.host.nbytes - state_bytes, 0)
-        return rounded_down(left, 2) if self.host.given_bytes is None else left
+        return auto_host_bytes(device, left) if self.host.given_bytes is None else left
 
 
 def limits(
