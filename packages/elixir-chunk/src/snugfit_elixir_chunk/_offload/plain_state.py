@@ -24,17 +24,23 @@ def give_plain_state(module: nn.Module, state: dict[str, Any], prefix: str, meta
 
 
 def _copy(handle: Handle, state: dict[str, Any]) -> torch.Tensor:
+    """The copy that `state` has already, under the name of a tied weight, or a new one."""
+    weight = handle.weight
+    copy = None if weight.latest_copy is None else weight.latest_copy()
+    if copy is None or not any(each is copy for each in state.values()):
+        weight.latest_copy = weakref.ref(copy := _new_copy(handle, state))
+    return copy
+
+
+def _new_copy(handle: Handle, state: dict[str, Any]) -> torch.Tensor:
     """Of a weight on the disk it is one more mapping: saving an adapter must not read in the whole model."""
     weight = handle.weight
-    if weight.bundle.places.values is not Place.DISK or handle.engine.ranks.size > 1:
-        return handle.copy_for(state)
-    latest = None if weight.latest_copy is None else weight.latest_copy()
-    if latest is not None and any(each is latest for each in state.values()):
-        return latest
-    if len(weight.mapped) > 1 or (flat := weight.mapped[0].copy_for(state, weight.given_dtype)) is None:
-        return handle.copy_for(state)
-    weight.latest_copy = weakref.ref(copy := flat.view(weight.spec.shape))
-    return copy
+    is_mapped = weight.bundle.places.values is Place.DISK and handle.engine.ranks.size == 1
+    if is_mapped and len(weight.mapped) == 1:
+        flat = weight.mapped[0].copy_for(state, weight.given_dtype)
+        if flat is not None:
+            return flat.view(weight.spec.shape)
+    return handle.on_cpu(weight.given_dtype)
 
 
 def _plain(entry: torch.Tensor, state: dict[str, Any]) -> torch.Tensor:

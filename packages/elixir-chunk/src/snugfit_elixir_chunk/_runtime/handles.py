@@ -124,13 +124,6 @@ class Handle(Sealed):
             self.engine.notice_pass()
             self.engine.gradients.clear([self.weight], set_to_none)
 
-    def copy_for(self, state: dict[str, Any]) -> torch.Tensor:
-        """The copy that `state` has already, under the name of a tied weight, or a new one."""
-        copy = None if self.weight.latest_copy is None else self.weight.latest_copy()
-        if copy is None or not any(each is copy for each in state.values()):
-            self.weight.latest_copy = weakref.ref(copy := self.on_cpu(self.weight.given_dtype))
-        return copy
-
     def on_cpu(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A copy of the weight's most precise values."""
         master = self.weight.bundle.master
