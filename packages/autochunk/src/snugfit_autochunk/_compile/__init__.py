@@ -16,12 +16,12 @@ from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import Values, followed, only_numbers, with_values
 from snugfit.plugin import Cost, GraphFacts, TensorMetadata
 from snugfit_autochunk._compile.dynamic import DynamicPiece, spell_out_sizes
-from snugfit_autochunk._compile.grouping import can_compile, groups_of, is_product, stays_outside
+from snugfit_autochunk._compile.grouping import can_compile, groups_of, stays_outside
 from snugfit_autochunk._compile.piece import Piece, has_compiler, report_failure
 from snugfit_autochunk._emit.builder import Builder, Resolve
 from snugfit_autochunk._emit.loop import Loop, loops_in
 from snugfit_autochunk._graphs import PlanInfo, label
-from snugfit_autochunk._search.program import Operation, Program
+from snugfit_autochunk._search.program import Operation, Program, is_product
 
 _ALIGNMENT = 16
 # A symbol that must be a multiple of a larger number than this is compiled as a constant.

@@ -10,14 +10,13 @@ from snugfit.internal.effects import is_foreign, is_random
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.sizes import LEARNING, sizes_in
 from snugfit.plugin import TensorMetadata
-from snugfit_autochunk._search.program import Operand, Operation, Program
+from snugfit_autochunk._search.program import Operand, Operation, Program, is_product
 from snugfit_autochunk._search.schedule import Schedule
 
 aten = torch.ops.aten
 
 # An input that holds less than this share of the peak may outlive its last use inside a piece.
 _NEGLIGIBLE = 50
-_FLOPS_PER_ELEMENT = 16
 
 
 def stays_outside(program: Program, view: fx.Node) -> bool:
@@ -110,10 +109,6 @@ def _rounds(program: Program, step: Operation) -> bool:
     before, after = program.value(step.operands[0].node).dtype, program.value(step.node).dtype
     widens = before.is_floating_point and after.itemsize > before.itemsize
     return bool(after.is_floating_point and before not in (after, torch.bool) and not widens)
-
-
-def is_product(step: Operation) -> bool:
-    return step.facts.cost.flops > _FLOPS_PER_ELEMENT * getattr(step.facts.value, "numel", 0)
 
 
 def can_compile(program: Program, step: Operation, varying: Collection[fx.Node]) -> bool:

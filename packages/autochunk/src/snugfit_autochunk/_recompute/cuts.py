@@ -7,14 +7,13 @@ from itertools import accumulate, pairwise
 from snugfit.internal.graphs import NodeInfo
 from snugfit_autochunk._recompute.chain import LONGEST_REVISIT
 from snugfit_autochunk._recompute.segments import Segment, segments_of, storages_of
-from snugfit_autochunk._search.program import Operation, Program
+from snugfit_autochunk._search.program import CHEAP_FLOPS_PER_ELEMENT, Operation, Program
 
 # A cut is dropped if narrower ones lie on both sides, within so many operations of each other. The widths
 # suit a feed-forward block, an attention block and a stage of a small network.
 _REACHES = (8, 24, 72)
 _NARROWER = 0.85
 _MOST_SEGMENTS, _MOST_UNCUT = 140, 200
-_FLOPS_PER_ELEMENT = 16
 _LARGE = 0.25
 
 
@@ -73,7 +72,7 @@ def _is_product(program: Program, step: Operation) -> bool:
     sizes = [
         getattr(program.value(node), "numel", 0) for node in (*step.results, *(o.node for o in step.operands))
     ]
-    return step.facts.cost.flops > _FLOPS_PER_ELEMENT * max(sizes, default=0)
+    return step.facts.cost.flops > CHEAP_FLOPS_PER_ELEMENT * max(sizes, default=0)
 
 
 def _is_dominated(cut: int, widths: Sequence[int], reach: int) -> bool:

@@ -8,11 +8,11 @@ from collections import defaultdict
 
 from torch import fx
 
-from snugfit_autochunk._search.program import Operation, Program
+from snugfit_autochunk._search.program import Operation, Program, is_product
 
 # A tensor that is this many times smaller than another does not count beside it.
 _SMALL = 8
-_CHEAP_FLOPS_PER_ELEMENT, _MOST_REMATERIALISED, _MOST_DEFERRED = 16, 32, 100
+_MOST_REMATERIALISED, _MOST_DEFERRED = 32, 100
 
 
 def orders_of(program: Program) -> list[list[Operation]]:
@@ -92,7 +92,7 @@ class _Laziness:
         """The operations that making it again takes, and until when their large inputs live anyway."""
         size = step.facts.allocated_bytes
         large = [each.storage for each in step.operands if self._counts_beside(each.storage, step)]
-        if step.facts.cost.flops > _CHEAP_FLOPS_PER_ELEMENT * step.facts.value.numel:
+        if is_product(step):
             # A product is made twice only if it dwarfs its inputs, as logits do.
             inputs = (
                 self.program.value(each.node).nbytes for each in step.operands if each.storage in self.maker

@@ -24,7 +24,8 @@ aten = torch.ops.aten
 _TRANSFER_LAUNCHES = 8
 # On a card, a shorter copy takes less time than the Python that starts it.
 _LEAST_MOVED_BYTES = 1 << 21
-_CHEAP_FLOPS = 16
+CHEAP_FLOPS_PER_ELEMENT = 16
+"""An operation that does more is taken for a product."""
 _COMMUTES = {aten.add.Tensor, aten.mul.Tensor}
 _ACTIVATIONS = {"gelu", "silu", "mish", "elu", "hardswish", "hardtanh", "leaky_relu"}
 _ALSO_IN_PLACE = {*_ACTIVATIONS, "masked_fill", "tril", "triu"}
@@ -60,6 +61,10 @@ class Operation:
 
 class Transfer(Operation):
     """The storage `node` leaves the device, once it has been copied to the host; or it comes back."""
+
+
+def is_product(step: Operation) -> bool:
+    return step.facts.cost.flops > CHEAP_FLOPS_PER_ELEMENT * getattr(step.facts.value, "numel", 0)
 
 
 class Program:
@@ -194,11 +199,7 @@ class Program:
         axes = self.axes(step.node)
         dims = {axis.output.dim for axis in axes if axis.output and axis.halo is None}
         is_open = all(size == 1 or dim in dims for dim, size in enumerate(value.shape))
-        return (
-            is_open
-            and all(axis.output for axis in axes)
-            and step.facts.cost.flops <= _CHEAP_FLOPS * value.numel
-        )
+        return is_open and all(axis.output for axis in axes) and not is_product(step)
 
     def tensors_of(self, node: fx.Node) -> list[fx.Node]:
         found = instances((node.args, node.kwargs), fx.Node)
