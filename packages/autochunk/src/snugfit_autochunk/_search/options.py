@@ -237,25 +237,28 @@ class _Estimate:
             need = max(fixed + body[0] / gain, hoisted) + offset
             yield _Row(length, self._chunks[:1], np.array([need]), seconds[:1] * _NESTING_SLOWDOWN, True)
         if self._host_bytes and first < len(self._chunks):
-            yield from self._streaming_rows(hosts, fixed, np.maximum(body, self._finishing), per_trip, first)
+            streamed = self._streamed(hosts, fixed, np.maximum(body, self._finishing), per_trip)
+            for count, (in_loop, left_bytes, seconds) in enumerate(streamed, 1):
+                needs = np.maximum(in_loop, hoisted) + offset - left_bytes
+                yield _Row(length, self._chunks[first:], needs[first:], seconds[first:], streams=count)
 
-    def _streaming_rows(
-        self, hosts: Mapping[int, Host], fixed: int, body: Vector, per_trip: Vector, first: int
-    ) -> Iterator[_Row]:
-        """Each is the loop before it, with one more group of values on the host."""
-        schedule, region, extent = self._schedule, self._region, self._region.extent
-        length, offset = region.end - region.start, schedule.live[region.start] - schedule.live[region.end]
-        hoisted, left, links = self._hoisted[:length].max(), self._host_bytes, [0 * body] * 2
-        for count, group in enumerate(stream_groups(region, hosts), 1):
+    def _streamed(
+        self, hosts: Mapping[int, Host], fixed: int, body: Vector, per_trip: Vector
+    ) -> Iterator[tuple[Vector, int, Vector]]:
+        """With one more group of values on the host each time.
+
+        It gives the loop's own bytes, those of the operands that have left the device, and its seconds.
+        """
+        room, left_bytes, links = self._host_bytes, 0, [0 * body] * 2
+        for group in stream_groups(self._region, hosts):
             for value, each in group.items():
-                left -= (size := schedule.sizes[value])
-                offset -= size * each.is_read
+                room -= (size := self._schedule.sizes[value])
+                left_bytes += size * each.is_read
                 fixed -= size * (not each.is_read and value not in hosts)
-                costs = self._pieces.streaming(each, extent)
+                costs = self._pieces.streaming(each, self._region.extent)
                 body, per_trip = body + costs.nbytes, per_trip + costs.trip_seconds
                 links[each.is_read] = links[each.is_read] + costs.link_seconds
-            if left < 0:
+            if room < 0:
                 return
-            needs = np.maximum(fixed + body, hoisted) + offset
             seconds = self._once_seconds + overlapped(self._trips * per_trip, links[0], links[1], self._trips)
-            yield _Row(length, self._chunks[first:], needs[first:], seconds[first:], streams=count)
+            yield fixed + body, left_bytes, seconds
