@@ -33,6 +33,8 @@ class Plan:
     """It takes a search of its own, so it waits until the plan is printed."""
     host_bytes: int = 0
     """The most that the call keeps on the host at once."""
+    _figures: str = field(compare=False, default="")
+    """The start of the report, before the table of what lives where."""
 
     def __repr__(self) -> str:
         return f"{self._report}\n{self._advice.text()}".rstrip() if self._advice else self._report
@@ -77,7 +79,6 @@ def describe_plan(
         ]
         lines += ["", *table([("loop", "piece", "peak", "time"), *loops[:_LOOPS_SHOWN]], "<>>>")]
         lines += [f"  and {len(loops) - _LOOPS_SHOWN} more"] * (len(loops) > _LOOPS_SHOWN)
-    lines += ["", *placement_table(picture.placements)] if picture.placements else []
     notes = list(fitted.notes) if fitted else ["The model runs as it is."]
     host_bytes = fitted.host_bytes if fitted else 0
     notes += [*[f"{format_size(host_bytes)} of activations wait on the host."] * bool(host_bytes), *remarks]
@@ -87,17 +88,20 @@ def describe_plan(
         notes.append("These figures end at that gap. What follows it is fitted as the call runs.")
     code = "# The model runs as it is.\n" if fitted is None else fitted.listing or fitted.module.code
     picture = replace(picture, budget_bytes=budget, code=code, notes=tuple(notes))
-    report = "\n".join(lines + notes)
+    placed = ["", *placement_table(picture.placements)] if picture.placements else []
+    report, figures = "\n".join(lines + placed + notes), "\n".join(lines)
     advice = advice if fitted else None
-    return Plan(peak, trace.peak_bytes, seconds, code, not unverified, report, picture, advice, host_bytes)
+    return Plan(
+        peak, trace.peak_bytes, seconds, code, not unverified, report, picture, advice, host_bytes, figures
+    )
 
 
 def with_state(plan: Plan, text: str, placements: Sequence[Placement], notes: Sequence[str]) -> Plan:
     """For a call beside a model's state. `text` is printed, and the picture has the same as its own parts."""
-    own = "\n".join(["", "", *placement_table(plan._picture.placements)])
     every = tuple(dict.fromkeys([*plan._picture.notes, *notes]))
     picture = replace(plan._picture, notes=every, placements=tuple(placements))
-    return replace(plan, _report=f"{plan._report.replace(own, '')}\n\n{text}", _picture=picture)
+    report = "\n".join([plan._figures, *plan._picture.notes, "", text])
+    return replace(plan, _report=report, _picture=picture)
 
 
 def plan_of(trace: Trace, budget: int | str, host_budget: int | str = 0) -> Plan:
