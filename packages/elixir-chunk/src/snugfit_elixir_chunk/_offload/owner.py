@@ -108,18 +108,22 @@ class DeviceOwner(Sealed):
                 suited_trace(self._runtime, example, self._asked.dtype)
             self._has_seen_a_call |= bool(example.tensors)
 
-    def _set_up(self, example: Call | None) -> Setup:
+    def _holdings(self) -> Holdings:
+        """They hold only until the model moves."""
+        return Holdings(self.model, self._asked.optimizer is not None)
+
+    def _set_up(self, example: Call | None, held: Holdings) -> Setup:
         if self._setup is None or self._runtime is None:
             device = self._device or _device_of(example, self.model)
             ranks = Ranks(device)
-            limits = budgets.limits(self._asked, device, Holdings(self.model, False).tensors, ranks)
+            limits = budgets.limits(self._asked, device, held.tensors, ranks)
             self._setup = Setup(self.model, self._options, self._asked, device, ranks, limits)
         return self._setup
 
     def _settled(self, example: Call) -> RoomRuntime:
         """Resident, unless moving state is needed or makes the step faster."""
-        setup = self._set_up(example)
-        resident = ResidentRuntime(setup, example) if can_be_resident(setup) else None
+        setup = self._set_up(example, held := self._holdings())
+        resident = ResidentRuntime(setup, held, example) if can_be_resident(setup) else None
 
         def is_wanted(division: Division, trace: Trace | None) -> bool:
             if resident is None:
@@ -129,7 +133,8 @@ class DeviceOwner(Sealed):
             return not (is_as_good or resident.holds_example())
 
         try:
-            if not (resident and resident.holds_example()) and (found := offload(setup, example, is_wanted)):
+            stays = resident is not None and resident.holds_example()
+            if not stays and (found := offload(setup, held, example, is_wanted)):
                 stop_clipping(self._asked.optimizer)
                 return found
         except SnugfitError:  # The call may yet fit beside the plain state.
@@ -154,15 +159,15 @@ class DeviceOwner(Sealed):
         """A resident model's card is full, so its state goes by way of the host."""
         if self._runtime and self._runtime.room.waiting_bytes:
             raise SnugfitError("An earlier call still waits for its backward pass, so no state can move.")
-        setup, optimizer = self._set_up(example), self._asked.optimizer
-        is_resident = self._runtime is not None
+        resident, optimizer = self._runtime, self._asked.optimizer
         try:
-            if is_resident:
+            if resident:
                 move(self.model, optimizer, CPU)
-            self._runtime = offload(setup, example)
+            held = self._holdings()
+            self._runtime = offload(self._set_up(example, held), held, example)
         except BaseException:
-            if is_resident:
-                move(self.model, optimizer, setup.device)
+            if resident:
+                move(self.model, optimizer, resident.device)
             raise
         stop_clipping(optimizer)
 

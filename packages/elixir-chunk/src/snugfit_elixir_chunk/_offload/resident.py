@@ -32,10 +32,10 @@ class ResidentRuntime(RoomRuntime):
 
     room: ResidentDevice
 
-    def __init__(self, setup: Setup, example: Call) -> None:
+    def __init__(self, setup: Setup, held: Holdings, example: Call) -> None:
         model, options, self._asked, device, _, limits = setup
         super().__init__(model, options, device, Inputs({}, device))
-        self.room = self.chooser.shared_device = ResidentDevice(setup)
+        self.room = self.chooser.shared_device = ResidentDevice(setup, held)
         self._device_bytes = limits.device.nbytes
         self.host_bytes = limits.for_activations(device, 0)
         function = example.function

@@ -23,15 +23,14 @@ class ResidentDevice(Room):
 
     restarts_calls = True
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, held: Holdings) -> None:
         model, optimizer, self._setup = setup.model, setup.asked.optimizer, setup
         size = partial(_size, setup.device)
         super().__init__(sum(map(size, model.buffers())))
         self._trained = [
             (each, size(each)) for each in model.parameters() if each.requires_grad and optimizer
         ]
-        weights = Holdings(model, optimizer is not None).tensors
-        self._state = {Use.WEIGHTS: sum(map(size, weights)), Use.OPTIMIZER_STATE: 0}
+        self._state = {Use.WEIGHTS: sum(map(size, held.tensors)), Use.OPTIMIZER_STATE: 0}
         self._step = {Use.GRADIENTS: sum(each for _, each in self._trained), Use.OPTIMIZER_TEMPORARIES: 0}
         if optimizer is not None:
             self._state[Use.OPTIMIZER_STATE], self._step[Use.OPTIMIZER_TEMPORARIES] = _optimizer_bytes(

@@ -33,12 +33,14 @@ from snugfit_elixir_chunk._runtime.stores import Bundle
 
 
 def offload(
-    setup: Setup, example: Call | None, is_wanted: Callable[[Division, Trace | None], bool] = lambda *_: True
+    setup: Setup,
+    held: Holdings,
+    example: Call | None,
+    is_wanted: Callable[[Division, Trace | None], bool] = lambda *_: True,
 ) -> OffloadRuntime | None:
     """If it raises, or the layout is not wanted, the model and the optimizer are as they were."""
     model, options, asked, device, ranks, _ = setup
     optimizer, dtype = asked.optimizer, asked.dtype
-    held = Holdings(model, optimizer is not None)
     specs, state_on_cpu = describe_weights(model, held, optimizer, dtype, device)
     _check_that_ranks_agree(ranks, model, specs)
     gradients = {
