@@ -129,6 +129,38 @@ def test_a_tie_that_the_file_lacks_is_refused_at_once(tmp_path):
         snugfit.load_safetensors(on_meta(net, "tied"), tmp_path)
 
 
+def test_the_line_that_the_refusal_gives_unties_a_head(tmp_path):
+    """As in Flan-T5, whose head is tied by its config and not in its file."""
+    hf = pytest.importorskip("transformers")
+    config = hf.T5Config(vocab_size=101, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+    plain, ids = hf.T5ForConditionalGeneration(config).eval(), tokens()
+    plain.lm_head.weight = nn.Parameter(torch.randn_like(plain.lm_head.weight))
+    save_file({key: each.clone() for key, each in plain.state_dict().items()}, tmp_path / "model.safetensors")
+    model = on_meta(hf.T5ForConditionalGeneration, config).eval()
+    with pytest.raises(SnugfitError, match=r"model\.lm_head\.weight = ") as refusal:
+        snugfit.load_safetensors(model, tmp_path)
+    exec(str(refusal.value).splitlines()[-1].strip(), {"model": model, "torch": torch})
+    fitted = snugfit.fit(snugfit.load_safetensors(model, tmp_path), device="cpu")
+    assert_close(fitted(ids, decoder_input_ids=ids).logits, plain(ids, decoder_input_ids=ids).logits)
+    assert model.encoder.embed_tokens.weight is model.shared.weight
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("kind", ["4-bit", "4-bit in bfloat16", "8-bit"])
+def test_a_quantised_checkpoint_is_refused_as_such(kind, strict, tmp_path):
+    layers = pytest.importorskip("bitsandbytes").nn
+    build = {
+        "4-bit": lambda: layers.Linear4bit(64, 64),
+        "4-bit in bfloat16": lambda: layers.Linear4bit(64, 64, quant_storage=torch.bfloat16),
+        "8-bit": lambda: layers.Linear8bitLt(64, 64, has_fp16_weights=False),
+    }[kind]
+    save_file(build().to("cpu").state_dict(), tmp_path / "model.safetensors")
+    for model in (on_meta(build), on_meta(nn.Linear, 64, 64).requires_grad_(False)):
+        with pytest.raises(SnugfitError, match=r"It is quantised there.* from_pretrained") as refusal:
+            snugfit.load_safetensors(model, tmp_path, strict=strict)
+        assert "strict=False" not in str(refusal.value) and model.weight.is_meta
+
+
 @pytest.mark.parametrize("budget", [TIGHT // 4, ROOMY])
 def test_a_file_that_changes_before_the_first_call_changes_nothing(budget, tmp_path):
     save_model(net(), path := tmp_path / "model.safetensors")

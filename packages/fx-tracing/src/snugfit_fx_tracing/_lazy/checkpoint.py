@@ -1,5 +1,6 @@
 """Points the meta tensors of a model at their entries in safetensors files."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,11 @@ from snugfit_fx_tracing._lazy.initialisers import initial_recipes
 from snugfit_fx_tracing._lazy.recipes import ViewLayout, made_by
 from snugfit_fx_tracing._lazy.values import Slot, listed, refuse, slots, was_recorded, whole_tensors
 
+_QUANTISED = (
+    "It is quantised there, and load_safetensors does not rebuild quantised layers. Use an unquantised "
+    "checkpoint, or load this one on the CPU with its own library, as by from_pretrained, and fit that model"
+)
+
 
 @dataclass(frozen=True)
 class _Reading:
@@ -23,6 +29,8 @@ class _Reading:
 
     entries: tuple[StoredEntry, ...]
     dtype: torch.dtype
+    remedies: tuple[str, ...] = ()
+    """For each entry, what to do if it differs from the first."""
 
     @property
     def file_ranges(self) -> Sequence[FileRange]:
@@ -40,12 +48,11 @@ class _Reading:
     def __call__(self) -> torch.Tensor:
         first, *rest = self.entries
         value = first.read()
-        for other in rest:
+        for other, remedy in zip(rest, self.remedies[1:], strict=True):
             again = other.read().to(value.dtype)
             if private.bytes_of(again) != private.bytes_of(value):
                 raise SnugfitError(
-                    f"{first.key} and {other.key} are tied in the model, but differ in {other.file}. "
-                    "Build the model without that tie."
+                    f"{first.key} and {other.key} are tied in the model, but differ in {other.file}. {remedy}"
                 )
         return value.to(self.dtype)
 
@@ -54,21 +61,26 @@ def point_at(model: nn.Module, path: Path, strict: bool | None) -> list[str]:
     """Returns warnings. With a `strict` of None only meta tensors count, and all must be there."""
     wholes, stored = whole_tensors(model), catalogue(path.absolute())
     stored = stored if strict is None else as_in_model(model, stored)
-    keys = _keys(model, stored)
+    keys, with_scales = _keys(model, stored), {key.rpartition(".")[0] for key in stored}
     real = {slot: slot.tensor for slot in slots(model) if not private.is_meta(slot.tensor)}
     skipped = [slot.name for slot in real if strict is None and keys[slot.name] in stored]
     sources, others, missing, problems = [], [], [], dict[str, str | None]()
     for tensor, tied in [*_ties(wholes), *_same_objects({} if strict is None else real)]:
         names = [slot.name for slot in tied if private.is_persistent(slot.module, slot.attribute)]
-        entries = tuple(dict.fromkeys(stored[keys[name]] for name in names if keys[name] in stored))
+        found = {
+            stored[keys[each.name]]: each for each in tied if each.name in names and keys[each.name] in stored
+        }
+        entries, remedies = tuple(found), tuple(_untying(each, tied) for each in found.values())
         if entries or (names and strict is not False):
-            problems[names[0]] = _problem(tensor, entries, path)
-            sources.append((tensor, _Reading(entries, tensor.dtype)))
+            problems[names[0]] = _problem(tensor, entries, path, with_scales)
+            sources.append((tensor, _Reading(entries, tensor.dtype, remedies)))
         else:
             others += [tensor] * private.is_meta(tensor)
             missing += names[:1]
     left_over = f"is in {path}, but not in the model. To leave it out, pass strict=False"
-    refuse(problems | dict.fromkeys(sorted(stored.keys() - keys.values()) if strict else (), left_over))
+    has_scales = any(_QUANTISED in each for each in problems.values() if each)  # They are not to be left out.
+    unused = sorted(stored.keys() - keys.values()) if strict and not has_scales else ()
+    refuse(problems | dict.fromkeys(unused, left_over))
     if strict is not None:
         sources = [(tensor, reading.compared()) for tensor, reading in sources]
     # Once it has a checkpoint the model counts as recorded, so its other buffers need their recipes now.
@@ -109,20 +121,38 @@ def _ties(wholes: dict[Slot, torch.Tensor]) -> list[tuple[torch.Tensor, list[Slo
     return list(ties.values())
 
 
-def _problem(tensor: torch.Tensor, entries: tuple[StoredEntry, ...], path: Path) -> str | None:
+def _untying(slot: Slot, tied: Sequence[Slot]) -> str:
+    """It is left to the user, as an optimizer that exists already would not train the new parameter."""
+    shares_module = sum((each.module, each.attribute) == (slot.module, slot.attribute) for each in tied) > 1
+    if shares_module or type(slot.tensor) is not nn.Parameter:
+        return "Build the model without that tie."
+    name = re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", f"model.{slot.name}")
+    frozen = ", requires_grad=False" * (not slot.tensor.requires_grad)
+    return (
+        "To load both, untie them before load_safetensors, and before you make an optimizer:\n"
+        f"    {name} = torch.nn.Parameter(torch.empty_like({name}){frozen})"
+    )
+
+
+def _problem(
+    tensor: torch.Tensor, entries: tuple[StoredEntry, ...], path: Path, with_scales: Collection[str]
+) -> str | None:
+    """`with_scales` has the keys that others begin with, as `weight.absmax` does with `weight`."""
     if not entries:
         return f"is missing from {path}. Check that the checkpoint is of this model"
     if not private.is_meta(tensor) and type(tensor) not in (torch.Tensor, nn.Parameter):
         return f"is a {type(tensor).__name__} that has values already. Use load_state_dict"
     for entry in entries:
-        if entry.shape != tuple(tensor.shape):
+        dtype, is_misshapen = DTYPES.get(entry.dtype), entry.shape != tuple(tensor.shape)
+        is_weight = tensor.requires_grad or (isinstance(tensor, nn.Parameter) and tensor.is_floating_point())
+        # Integers for a float weight are quantised, and mean nothing without their scales.
+        is_codes = dtype is None or (is_weight and not (dtype.is_floating_point or dtype.is_complex))
+        if is_codes or (is_misshapen and entry.key in with_scales):
+            return f"is {tensor.dtype}, but {entry.dtype} in {entry.file}. {_QUANTISED}"
+        if is_misshapen:
             return (
                 f"has shape {tuple(tensor.shape)}, but {entry.shape} in {entry.file}. Check the model's sizes"
             )
-        dtype = DTYPES.get(entry.dtype)
-        # Integers for a float weight are quantised, and mean nothing without their scales.
-        if dtype is None or (tensor.requires_grad and not (dtype.is_floating_point or dtype.is_complex)):
-            return f"is {tensor.dtype}, but {entry.dtype} in {entry.file}. Use an unquantised checkpoint"
     return None
 
 
