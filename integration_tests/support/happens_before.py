@@ -38,6 +38,9 @@ class History:
     def __init__(self):
         self._ticks = {}
 
+    def clear(self):
+        self._ticks.clear()
+
     def unordered(self, clock):
         return [access for access, tick in self._ticks.items() if clock.get(access.actor, 0) < tick]
 

@@ -5,7 +5,8 @@ run it on, and its bytes are checked against earlier accesses by happens-before.
 on timing.
 
 Memory from `host_zeros` is on the host, memory given to `Lanes.share` is on the card, and a result is where
-its inputs are. Anything else could be either, so it is never the reason for a synchronisation.
+its inputs are. Anything else could be either, so it is never the reason for a synchronisation. A tensor from
+`addressable` is the card's, but its accesses are checked against those of the host memory that it lies in.
 """
 
 import ctypes
@@ -26,8 +27,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from happens_before import Access, Actor, History
 from snugfit._graph.effects import written_arguments
 from snugfit._operators.values import instances
+from snugfit.internal.devices import addressable
 from snugfit_autochunk._run import transfers
-from snugfit_elixir_chunk._runtime import lanes
+from snugfit_elixir_chunk._runtime import lanes, oversize
 from snugfit_elixir_chunk._runtime.tensors import OffloadedTensor
 from snugfit_elixir_chunk._torch_private import is_pure_view
 from snugfit_fx_tracing._traced import traced_of
@@ -50,6 +52,8 @@ class Side(Enum):
 class Memory:
     def __init__(self, storage):
         self.side, self.history, self.address = Side.UNKNOWN, History(), storage.data_ptr()
+        self.offset = 0
+        """Where it starts in the memory whose history it shares."""
         self.home = None
         """The stream whose later allocations may reuse it at once. None if the allocator waits for all."""
         self.expected = None
@@ -165,7 +169,7 @@ class Card(TorchDispatchMode):
         """As if all work had ended, with nothing found."""
         self.findings.clear()
         for memory in list(self._memories.values()):
-            memory.history = History()
+            memory.history.clear()
 
     def adopt(self, buffer, side):
         if buffer.numel():
@@ -174,12 +178,19 @@ class Card(TorchDispatchMode):
             memory.expected = bytearray(memory.read(0, buffer.untyped_storage().nbytes()))
         return buffer
 
+    def address(self, pinned, *args):
+        tensor, host, start = addressable(pinned, *args), self._memory(pinned), pinned.storage_offset()
+        memory = self._memory(tensor)
+        memory.side, memory.home, memory.history, memory.offset = Side.CARD, None, host.history, start
+        memory.expected = host.expected and memoryview(host.expected)[start : start + len(pinned)]
+        return tensor
+
     def is_on_host(self, tensor):
         memory = _has_memory(tensor) and self._memories.get(id(tensor.untyped_storage()))
         return bool(memory) and memory.side is Side.HOST
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(issubclass(each, OffloadedTensor) for each in types):
+        if any(issubclass(each, OffloadedTensor | oversize.OversizeWeight) for each in types):
             return NotImplemented  # The weight's own dispatch then runs with this mode still on.
         kwargs = kwargs or {}
         if is_pure_view(op) or op is aten._has_compatible_shallow_copy_type.default:
@@ -226,7 +237,7 @@ class Card(TorchDispatchMode):
         for tensors, is_write in ((read, False), (written, True)):
             for tensor in tensors:
                 memory, (start, stop) = self._memory(tensor), _span(tensor)
-                access = Access(actor, start, stop, is_write, op)
+                access = Access(actor, memory.offset + start, memory.offset + stop, is_write, op)
                 for earlier in memory.history.add(access):
                     self._report(f"race: {access}, unordered after {earlier}")
                 if memory.expected is not None:
@@ -303,6 +314,8 @@ def simulated_card(has_slow_worker=True):
         patch.object(transfers, "streams_of", lambda device: card),
         patch.object(transfers.HostMemory, "_streams", property(streams_of_host)),
         patch.object(transfers, "host_zeros", lambda *args: card.adopt(host_zeros(*args), Side.HOST)),
+        patch.object(transfers, "addressable", card.address),
+        patch.object(oversize, "addressable", card.address),
         patch.object(lanes.Lanes, "share", lambda self, buffer: card.adopt(buffer, Side.CARD)),
         patch.object(torch.Tensor, "device", property(device)),
         patch.object(torch.Tensor, "to", to),

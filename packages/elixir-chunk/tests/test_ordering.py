@@ -16,13 +16,17 @@ from real_ranks import on_ranks
 from simulated_streams import simulated_card
 from snugfit._memory.curves import Point
 from snugfit._memory.timeline import Timeline, Use
+from snugfit_autochunk._run.pieces import PieceCopies
 from snugfit_elixir_chunk._layout import ChunkLayout, Place, Places
 from snugfit_elixir_chunk._offload.card import OffloadedDevice
 from snugfit_elixir_chunk._planning import rates
 from snugfit_elixir_chunk._planning.choice import OffloadProblem
 from snugfit_elixir_chunk._planning.search import Table
+from snugfit_elixir_chunk._runtime import lanes
+from snugfit_elixir_chunk._runtime.balance import Balance
 from snugfit_elixir_chunk._runtime.cache import Cache
 from snugfit_elixir_chunk._runtime.lanes import Fence, Lane, Lanes
+from snugfit_elixir_chunk._runtime.oversize import HostBlock
 from spoiled_blocks import dispatches
 
 CPU = torch.device("cpu")
@@ -272,6 +276,100 @@ def test_each_dropped_wait_is_noticed():
                     unnoticed.pop(name, None)
         assert not card.findings, "\n".join(card.findings)
     assert list(unnoticed) == []
+
+
+def _is_oversize(chunk):
+    return type(chunk._block) is HostBlock
+
+
+def _oversize_reads_ignore_the_update(self, replica, wait_for=Cache.wait_for):
+    if not _is_oversize(replica):
+        wait_for(self, replica)
+
+
+def _pieces_are_not_waited_for(self):
+    self._pending = None
+
+
+class Words(torch.nn.Module):
+    def __init__(self, is_tied):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = torch.nn.Embedding(3001, 96), torch.nn.Linear(96, 3001, bias=False)
+        self.middle = torch.nn.Linear(96, 96)
+        self.head.weight = self.table.weight if is_tied else self.head.weight
+
+    def forward(self, ids):
+        return torch.nn.functional.cross_entropy(self.head(self.middle(self.table(ids))), ids.roll(1))
+
+
+@contextmanager
+def with_oversize_weights(is_tied, has_slow_worker, is_streamed=False, **options):
+    """The budget is smaller than the table, and so than its gradient."""
+    model, ids = Words(is_tied), tokens(rows=1).flatten()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    budgets = {"device_budget": int(0.9 * model.table.weight.nbytes), "host_budget": "1GiB"}
+    with (
+        simulated_card(has_slow_worker) as card,
+        patch.object(Balance, "is_by_cpu", lambda *_: not is_streamed),
+    ):
+        model, _ = snugfit.offload(model, optimizer, (ids,), **budgets, **options)
+        assert all(map(_is_oversize, engine_of(model).weights["table.weight"].bundle.chunks))
+        assert "addressed" in model.plan(ids).code
+
+        def step(batches=1):
+            for _ in range(batches):
+                model(ids).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        yield model, step, card
+
+
+@pytest.mark.usefixtures("host_of_its_own")
+@pytest.mark.parametrize(
+    ("is_tied", "has_slow_worker", "is_streamed", "options"),
+    [(True, True, False, {"max_grad_norm": 0.1}), (False, False, False, {}), (True, False, True, {})],
+)
+def test_nothing_races_on_weights_and_gradients_that_go_in_pieces(
+    is_tied, has_slow_worker, is_streamed, options
+):
+    with with_oversize_weights(is_tied, has_slow_worker, is_streamed, **options) as (model, step, card):
+        step()
+        step(batches=2)
+        with torch.no_grad():
+            model(tokens(rows=1).flatten())
+        step()
+        with torch.no_grad():
+            model.table.weight[:3].mul_(0.9)
+        step()
+        model.load_state_dict(model.state_dict())
+        step()
+    assert not card.findings, "\n".join(card.findings)
+    assert set(card.accesses) >= {
+        "the default stream",
+        *(Lane.__members__ if is_streamed else ["the worker"]),
+    }
+
+
+OVERSIZE_MUTATIONS = {
+    "a read ignores the update": patch.object(Cache, "wait_for", _oversize_reads_ignore_the_update),
+    "its update ignores the sum": patch.object(lanes, "_sleep", lambda pending: None),
+    "a gradient's pieces are not waited for": patch.object(PieceCopies, "wait", _pieces_are_not_waited_for),
+}
+
+
+@pytest.mark.usefixtures("host_of_its_own")
+def test_each_dropped_wait_for_such_a_weight_is_noticed():
+    noticed = []
+    with with_oversize_weights(is_tied=True, has_slow_worker=False) as (_, step, card):
+        for name, mutation in [("none", nullcontext()), *OVERSIZE_MUTATIONS.items()]:
+            card.drain()
+            with mutation:
+                step()
+                step()
+            noticed += [name] * any(each.startswith("race") for each in card.findings)
+    assert noticed == list(OVERSIZE_MUTATIONS)
 
 
 def test_other_faults_are_noticed():
