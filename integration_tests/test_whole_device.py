@@ -93,6 +93,12 @@ def test_a_resident_model_is_traced_as_often_as_a_fitted_one(trains, asked):
     assert found == captures(snugfit.fit(plain, ROOMY)) and found[0] == 1 and is_plain(model)
 
 
+def test_a_model_that_was_built_in_inference_mode_runs_outside_it():
+    with torch.inference_mode():
+        expected = (model := net(layers=1))(tokens())
+    assert_close(snugfit.fit(model, device_budget=ROOMY)(tokens()), expected)
+
+
 def test_an_argument_on_the_host_takes_no_room_from_plain_state():
     class Reading(nn.Linear):
         def forward(self, x, cache):
