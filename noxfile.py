@@ -25,7 +25,7 @@ SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 OLDEST = ("torch==2.11.*", "torchvision==0.26.*")
 # PyPI's torch for Linux is built with CUDA. conda-forge's has none, like torch on macOS.
 CPU_BUILD = ("pytorch>=2.11", "pytorch=*=cpu*", "torchvision")
-LIBRARIES = ("gpytorch", "mace-torch", "torchao", "trl", "einops", "einx")
+LIBRARIES = ("gpytorch", "mace-torch", "torchao", "einops", "einx")
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 
@@ -115,7 +115,7 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def libraries(session: nox.Session) -> None:
-    """Install TRL, torchao, MACE, GPyTorch and Boltz, and fit their models and those of the quick tests."""
+    """Install torchao, MACE, GPyTorch and Boltz, and fit their models and those of the quick tests."""
     run(session, "python", "-m", "pip", "install", "--quiet", *LIBRARIES)
     # Boltz pins old versions of much that its layers do not use.
     run(session, "python", "-m", "pip", "install", "--quiet", "--no-deps", "boltz")

@@ -20,6 +20,7 @@ MODULES = [
     *("snugfit", "snugfit.plugin", "snugfit_autochunk", "snugfit_autoparallel", "snugfit_cli"),
     *("snugfit_elixir_chunk", "snugfit_fx_tracing", "snugfit_kernels", "snugfit_meta_prop", "snugfit_models"),
     *("snugfit_bitsandbytes", "snugfit_monitor", "snugfit_transformers", "pytest_snugfit"),
+    *("snugfit_accelerate", "snugfit_diffusers", "snugfit_lightning"),
 ]
 # Users get these from the public functions, and never make them.
 RESULTS = [

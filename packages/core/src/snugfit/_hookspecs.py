@@ -33,6 +33,15 @@ hookspec = pluggy.HookspecMarker("snugfit")
 
 
 @hookspec(firstresult=True)
+def snugfit_fit_object(target: object, options: Mapping[str, Any]) -> Any:
+    """What `snugfit.fit` returns for a library's own object, such as a trainer; None for any other.
+
+    It is asked first, about modules too. `options` has each of `fit`'s other arguments by name, so a plugin
+    fits what `target` holds with `snugfit.fit(part, **options)`.
+    """
+
+
+@hookspec(firstresult=True)
 def snugfit_capture(call: Call) -> Capture | None:
     """`call` as a graph, with no activations allocated and the model left as it was."""
 

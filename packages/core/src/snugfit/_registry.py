@@ -31,9 +31,12 @@ _PROVIDERS = {
     "snugfit_model_source": ("snugfit-models", "plugins/models"),
 }
 _BUILT_IN = {distribution for distribution, _ in _PROVIDERS.values()} | {
+    "snugfit-accelerate",
     "snugfit-bitsandbytes",
     "snugfit-cli",
+    "snugfit-diffusers",
     "snugfit-kernels",
+    "snugfit-lightning",
     "snugfit-transformers",
 }
 

@@ -15,7 +15,7 @@ from snugfit._plan.choice import Chooser
 from snugfit._plan.report import Plan
 from snugfit._plan.traces import Trace
 from snugfit._python.objects import Sealed
-from snugfit._registry import ask
+from snugfit._registry import absent_note, ask, first_answer
 from snugfit._run.fitter import Fitter
 from snugfit._run.outputs import Selecting, parse_outputs
 from snugfit._run.wrappers import FittedFunction, unwrapped, window_onto
@@ -23,7 +23,7 @@ from snugfit._whole_device import DeviceOptions
 
 
 def fit(
-    model: Callable[..., Any],
+    model: Any,
     budget: int | float | str = "auto",
     *,
     outputs: Sequence[str] | None = None,
@@ -50,9 +50,10 @@ def fit(
     and moves weights, gradients and optimizer state to the host as needed. `device_budget` is then "auto"
     unless it is given. `optimizer` is changed in place; with none, the model is frozen. `dtype` is the one to
     compute in, and `max_grad_norm` clips each step by the global norm.
+
+    Through plugins, `model` may also be a trainer, a diffusers pipeline or a `LightningModule`.
     """
-    if not callable(model):
-        raise TypeError(f"model must be a module or another callable, but got {type(model).__name__}.")
+    given = {name: value for name, value in locals().items() if name != "model"}
     if not isinstance(fuse, bool | None) or not isinstance(compile, bool):
         raise TypeError(
             f"fuse must be True, False or None and compile a bool, but got {fuse!r} and {compile!r}."
@@ -61,6 +62,13 @@ def fit(
         FitOptions(Budget.parse(budget), parse_outputs(outputs), fuse, compile, HostBudget.parse(host_budget))
     )
     model = unfitted(model)[0]  # Fitting a fitted model again replaces its options.
+    if (answer := first_answer("snugfit_fit_object", target=model, options=given)) is not None:
+        return answer
+    if not callable(model):
+        raise TypeError(
+            "model must be a module, another callable, or an object that a plugin fits, such as a trainer, "
+            f"but got {type(model).__name__}. `snugfit plugins` lists those installed.{absent_note()}"
+        )
     is_module = isinstance(model, torch.nn.Module)
     fitted = window_onto(model, runtime) if is_module else FittedFunction(model, runtime)
     if device_budget is None and device is None and optimizer is None:

@@ -1,0 +1,3 @@
+"""Lets snugfit fit a training loop under accelerate."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Lets snugfit fit a diffusers pipeline."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Lets snugfit fit a LightningModule."""
+
+__all__: list[str] = []
