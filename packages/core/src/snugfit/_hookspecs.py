@@ -38,6 +38,10 @@ def snugfit_fit_object(target: object, options: Mapping[str, Any]) -> Any:
 
     It is asked first, about modules too. `options` has each of `fit`'s other arguments by name, so a plugin
     fits what `target` holds with `snugfit.fit(part, **options)`.
+
+    `snugfit.report` finds the fitted parts by looking through the object, so they may be fitted later. Keep
+    what `snugfit.fit` returned within a few steps of it, also once the work is over: in an attribute, a
+    container, a submodule, or a method or closure that you set on it. A global table is not looked in.
     """
 
 
