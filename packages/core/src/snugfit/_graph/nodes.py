@@ -99,6 +99,8 @@ class NodeInfo:
     is_parameter: bool = False
     is_fetched: bool = False
     """It is an offloaded weight, or a view of one."""
+    weight_name: str | None = None
+    """What its owner then calls it, whichever path the call took to it."""
     is_leaf: bool = False
     has_gradient: bool = False
     is_made_a_leaf: bool = False

@@ -53,6 +53,9 @@ class Fetched(torch.Tensor):
     A graph takes it like any other tensor. Its gradient is added to one that exists already.
     """
 
+    def _weight_name(self) -> str:
+        raise NotImplementedError
+
     @staticmethod
     def _lease(tensors: Sequence[torch.Tensor]) -> Lease:
         """Those that are plain already are given back as they are."""

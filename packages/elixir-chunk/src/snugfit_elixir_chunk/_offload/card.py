@@ -1,7 +1,6 @@
 """Holds each call within what the model state leaves of the device, and moves state out and back."""
 
 from collections import deque
-from collections.abc import Mapping
 
 from snugfit import BudgetError
 from snugfit.internal.memory import Memory, Use
@@ -33,10 +32,9 @@ class OffloadedDevice(Room):
         division: Division,
         trace: Trace | None,
         buffer_bytes: int,
-        aliases: Mapping[str, str],
     ) -> None:
         super().__init__(buffer_bytes)
-        self._copies = Copies(engine, aliases, division.choice.table.chunks_together)
+        self._copies = Copies(engine, division.choice.table.chunks_together)
         self._engine, self._device, self._host = engine, problem.device, problem.host
         self._choice, self._example, self._step_bytes = (
             division.choice,

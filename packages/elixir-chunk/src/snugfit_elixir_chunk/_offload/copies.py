@@ -3,7 +3,7 @@
 The cache has room for each operator of the example call. Another call, or a fused operator, may read more.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 from snugfit.internal.devices import hardware
@@ -16,18 +16,18 @@ from snugfit_elixir_chunk._runtime.engine import Engine
 class Copies:
     """It counts for the smallest cache, as the layout may change between a call and its backward pass."""
 
-    def __init__(self, engine: Engine, aliases: Mapping[str, str], chunks_together: int) -> None:
-        self._engine, self._aliases, self._chunks_together = engine, aliases, chunks_together
+    def __init__(self, engine: Engine, chunks_together: int) -> None:
+        self._engine, self._chunks_together = engine, chunks_together
         self._known = WeakKeyDictionary[Analysed, tuple[FittedGraph | None, int]]()
 
     def most_bytes(self, source: Analysed, fitted: FittedGraph | None = None) -> int:
         """With no `fitted` graph, it is for the one that was last given, or else for `source` as it is."""
         known = self._known.get(source)
         if known is None or not (fitted is None or fitted is known[0]):
-            paths = [each.state or "" for each in source.inputs]
-            fetches = ([paths[at] for at in each] for each in (fitted.fetches if fitted else ()))
-            planned = ([self._aliases[path] for path in each if path in self._aliases] for each in fetches)
-            uses = [*weight_uses(source, self._aliases), *planned]
+            names, own = [each.weight_name or "" for each in source.inputs], self._engine.weights
+            fetches = fitted.fetches if fitted else ()
+            planned = ([names[at] for at in each if names[at] in own] for each in fetches)
+            uses = [*weight_uses(source, own), *planned]
             known = self._known[source] = fitted, max(map(self._bytes, uses), default=0)
         return known[1]
 

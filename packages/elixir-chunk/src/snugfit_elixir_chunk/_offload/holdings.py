@@ -56,10 +56,6 @@ class Holdings:
     def __init__(self, model: nn.Module, trains: bool) -> None:
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         self._names = {id(each): name for name, each in self.parameters.items()}
-        self.aliases = {
-            alias: self._names[id(each)] for alias, each in model.named_parameters(remove_duplicate=False)
-        }
-        """For each path that leads to a weight, its name."""
         self.parts: dict[str, torch.Tensor] = {}
         """The weights that are no parameters."""
         self.spots: dict[str, list[Spot]] = defaultdict(list)
@@ -73,15 +69,13 @@ class Holdings:
         self.kept: dict[str, nn.Parameter] = {}
         """Frozen ones that change their dtype with the input. They stay on the device, as buffers do."""
         self._trains, self._seen = trains, dict[tuple[int, str], str]()
-        for alias, name in list(self.aliases.items()):
-            if is_wrapper(self.parameters[name]):
+        for name, each in self.parameters.items():
+            if is_wrapper(each):
                 self.packed.add(name)
-                self._add_wrapper(alias, self.parameters[name])
+                self._add_wrapper(name, each)
         for path, module in model.named_modules():
             if layer := first_answer("snugfit_quantised_layer", module=module):
                 self._add_layer(f"{path}." if path else "", module, layer)
-        weights = self.weights
-        self.aliases = {alias: name for alias, name in self.aliases.items() if name in weights}
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
@@ -136,7 +130,6 @@ class Holdings:
         name = next((self._seen[key] for key in keys if key in self._seen), name)
         self.spots[name] += [spot for key, spot in keys.items() if key not in self._seen]
         self._seen.update(dict.fromkeys(keys, name))
-        self.aliases.update(dict.fromkeys(spots, name))
         if name not in self.parameters:
             values = (spot.get() for spot in self.spots[name])
             self.parts[name] = next(each for each in values if each is not None)

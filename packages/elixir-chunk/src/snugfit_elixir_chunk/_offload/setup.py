@@ -65,7 +65,7 @@ def offload(
         takeover.place_buffers()
         specs = takeover.files.marked(list(takeover.weights.values()), ranks)
         trace = None if example is None else suited_trace(runtime, example, dtype)
-        uses = ranks.collect(profile.weight_uses(trace, held.aliases) if trace else [])[0]
+        uses = ranks.collect(profile.weight_uses(trace, takeover.weights) if trace else [])[0]
         staying = (*model.buffers(), *held.kept.values())
         buffer_bytes = sum(hardware(device).rounded(each.numel() * each.itemsize) for each in staying)
         other_bytes = buffer_bytes
@@ -83,7 +83,7 @@ def offload(
             takeover, division.choice.layout, uses, Lanes(device), ranks, asked.max_grad_norm
         )
         runtime.room = runtime.chooser.shared_device = OffloadedDevice(
-            runtime.engine, problem, division, trace, buffer_bytes, held.aliases
+            runtime.engine, problem, division, trace, buffer_bytes
         )
         runtime.nodes, runtime.state_on_cpu = collect_gradients(takeover.parameters), state_on_cpu
     if optimizer is not None:

@@ -1,6 +1,6 @@
 """What a trace of the example call says about the model."""
 
-from collections.abc import Mapping
+from collections.abc import Container
 
 import torch
 from torch import fx
@@ -9,13 +9,13 @@ from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.planning import Analysed, Trace
 
 
-def weight_uses(trace: Analysed, names: Mapping[str, str]) -> list[list[str]]:
-    """For each operator that reads weights, in order, their names. `names` maps aliases to those."""
+def weight_uses(trace: Analysed, names: Container[str]) -> list[list[str]]:
+    """For each operator that reads any of these weights, in order, their names."""
     facts, uses = trace.facts.nodes, []
     for node in trace.graph.nodes:
         if node.op == "call_function" and facts[node].storage.op != "placeholder":
-            paths = (NodeInfo(facts[each].storage).state or "" for each in node.all_input_nodes)
-            if used := [names[path] for path in paths if path in names]:
+            read = (NodeInfo(facts[each].storage).weight_name or "" for each in node.all_input_nodes)
+            if used := [name for name in read if name in names]:
                 uses.append(used)
     return uses
 

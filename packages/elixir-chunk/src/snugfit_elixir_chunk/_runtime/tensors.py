@@ -55,6 +55,9 @@ class OffloadedTensor(Fetched):
     def _lease(tensors: Sequence[torch.Tensor]) -> Lease:
         return _Lease(tensors)
 
+    def _weight_name(self) -> str:
+        return self._handle.name
+
     def _plain(self) -> torch.Tensor:
         return self.detach().clone()
 

@@ -205,7 +205,8 @@ class Recorder:
         info.requires_grad, info.lazy_bits = tensor.requires_grad, lazy_bits(tensor)
         info.is_leaf, info.has_gradient = gradient_state(tensor)
         info.is_parameter = isinstance(tensor, torch.nn.Parameter)
-        info.is_fetched = isinstance(tensor, Fetched)
+        if isinstance(tensor, Fetched):
+            info.is_fetched, info.weight_name = True, tensor._weight_name()
         self._last_placeholder, self.inputs[node] = node, tensor
         return node
 
