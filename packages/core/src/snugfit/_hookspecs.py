@@ -45,6 +45,15 @@ def snugfit_fit_object(target: object, options: Mapping[str, Any]) -> Any:
     """
 
 
+@hookspec
+def snugfit_context_types() -> Sequence[type] | None:
+    """Classes, such as a trainer's, whose instances hold much that a call does not read.
+
+    A plan is normally dropped if anything changes that the call can reach. Of these instances only the
+    attributes count that the call's code names, so a step counter or a log may change. Every plugin is asked.
+    """
+
+
 @hookspec(firstresult=True)
 def snugfit_capture(call: Call) -> Capture | None:
     """`call` as a graph, with no activations allocated and the model left as it was."""

@@ -18,7 +18,7 @@ from snugfit._python.objects import Sealed
 from snugfit._registry import absent_note, ask, first_answer
 from snugfit._run.fitter import Fitter
 from snugfit._run.outputs import Selecting, parse_outputs
-from snugfit._run.wrappers import FittedFunction, unwrapped, window_onto
+from snugfit._run.wrappers import FittedFunction, Runtime, unwrapped, window_onto
 from snugfit._whole_device import DeviceOptions
 
 
@@ -51,6 +51,9 @@ def fit(
     unless it is given. `optimizer` is changed in place; with none, the model is frozen. `dtype` is the one to
     compute in, and `max_grad_norm` clips each step by the global norm.
 
+    A list of modules and functions gives a tuple of fitted ones. They share one `device_budget`, and one that
+    another calls is part of that call.
+
     Through plugins, `model` may also be a trainer, a diffusers pipeline or a `LightningModule`.
     """
     given = {name: value for name, value in locals().items() if name != "model"}
@@ -58,32 +61,53 @@ def fit(
         raise TypeError(
             f"fuse must be True, False or None and compile a bool, but got {fuse!r} and {compile!r}."
         )
-    runtime = FitRuntime(
+    runtime: Runtime = FitRuntime(
         FitOptions(Budget.parse(budget), parse_outputs(outputs), fuse, compile, HostBudget.parse(host_budget))
     )
     model = unfitted(model)[0]  # Fitting a fitted model again replaces its options.
     if (answer := first_answer("snugfit_fit_object", target=model, options=given)) is not None:
         return answer
-    if not callable(model):
+    is_group = isinstance(model, list | tuple)
+    members = [unfitted(each)[0] for each in model] if is_group else [model]
+    _check_callable(members)
+    modules = [each for each in members if isinstance(each, torch.nn.Module)]
+    if device_budget is not None or device is not None or optimizer is not None:
+        device_budget = "auto" if device_budget is None else device_budget
+        options = DeviceOptions(optimizer, device_budget, host_budget, dtype, max_grad_norm)
+        target = None if device is None else torch.device(device)
+        owner = window_onto(_owner_of(modules, members), runtime)
+        whole = ask("snugfit_fit_device", model=owner, device=target, **vars(options))
+        if not is_group:
+            return whole
+        if (shared := unwrapped(whole)[1]) is None:
+            raise SnugfitError("The plugin that answers snugfit_fit_device cannot fit a list of models.")
+        runtime = shared
+    elif dtype is not None or max_grad_norm is not None:
+        raise ValueError("dtype and max_grad_norm need a device_budget, a device or an optimizer.")
+    fitted = [
+        window_onto(each, runtime) if isinstance(each, torch.nn.Module) else FittedFunction(each, runtime)
+        for each in members
+    ]
+    return tuple(fitted) if is_group else fitted[0]
+
+
+def _check_callable(members: Sequence[object]) -> None:
+    found = [type(each).__name__ for each in members if not callable(each)] if members else ["an empty list"]
+    if found:
         raise TypeError(
-            "model must be a module, another callable, or an object that a plugin fits, such as a trainer, "
-            f"but got {type(model).__name__}. `snugfit plugins` lists those installed.{absent_note()}"
+            "model must be a module, another callable, a list of those, or an object that a plugin fits, "
+            f"such as a trainer, but got {found[0]}. `snugfit plugins` lists those installed.{absent_note()}"
         )
-    is_module = isinstance(model, torch.nn.Module)
-    fitted = window_onto(model, runtime) if is_module else FittedFunction(model, runtime)
-    if device_budget is None and device is None and optimizer is None:
-        if dtype is not None or max_grad_norm is not None:
-            raise ValueError("dtype and max_grad_norm need a device_budget, a device or an optimizer.")
-        return fitted
-    if not is_module:
+
+
+def _owner_of(modules: Sequence[torch.nn.Module], members: Sequence[object]) -> torch.nn.Module:
+    """The module that has all the weights."""
+    if not modules:
         raise TypeError(
             "With device_budget, device or optimizer, model must be the nn.Module that has the weights, "
-            f"but got {type(model).__name__}. Put the function in a module's forward."
+            f"but got {type(members[0]).__name__}. Pass both, as in snugfit.fit([module, function], ...)."
         )
-    device_budget = "auto" if device_budget is None else device_budget
-    options = DeviceOptions(optimizer, device_budget, host_budget, dtype, max_grad_norm)
-    target = None if device is None else torch.device(device)
-    return ask("snugfit_fit_device", model=fitted, device=target, **vars(options))
+    return torch.nn.ModuleList(modules) if modules[1:] else modules[0]
 
 
 # Pickles name the function by this path.

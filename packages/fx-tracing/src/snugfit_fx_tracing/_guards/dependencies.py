@@ -9,6 +9,8 @@ change them, so they can still be undone.
 | The user's | All that its variables lead to. A trace's changes are undone |
 | An installed package's | Its variables, and a few levels below them |
 | Torch's | Which functions and classes its variables name, as they may be patched |
+
+Of a Python module, or of a *context* such as a trainer, only the attributes that such code names are watched.
 """
 
 import gc
@@ -18,11 +20,13 @@ import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
 
 from snugfit.internal.calls import objects, patched_names
+from snugfit.internal.plugins import manager
 from snugfit_fx_tracing._guards.code import names_in, with_nested
 from snugfit_fx_tracing._guards.reach import MISSING, Reach, View
 from snugfit_fx_tracing._guards.walk import UNLIMITED, AccessPath, Walk
@@ -57,6 +61,8 @@ class Dependencies(Walk):
         self._computes_names = False
         self._imports: set[str] = set()
         self._modules: list[tuple[dict[str, Any], AccessPath]] = []
+        self._context_types = tuple(chain.from_iterable(manager().hook.snugfit_context_types()))
+        self._contexts: list[tuple[dict[str, Any], AccessPath]] = []
         self._library_classes: list[type] = []
         self._if_used: list[tuple[Callable[[], bool], Callable[[], None]]] = []
         self._torch_code: list[tuple[types.CodeType, dict[str, Any]]] = []
@@ -87,6 +93,7 @@ class Dependencies(Walk):
     def found(self) -> tuple[Reach, Reach]:
         while True:
             self._follow_modules()
+            self._follow_contexts()
             for entry in [entry for entry in self._if_used if entry[0]()]:
                 self._if_used.remove(entry)
                 entry[1]()
@@ -257,6 +264,20 @@ class Dependencies(Walk):
             for name in sorted(names):
                 if not name.startswith("__"):
                     self.bind(table, name, route.variable(name))
+
+    def _attributes(self, value: Any, route: AccessPath) -> None:
+        if not issubclass(type(value), self._context_types) or objects.slots_of(type(value)):
+            super()._attributes(value, route)
+            return
+        self.visit(type(value), route.variable(""))
+        self._found[route.is_own].instances.append(value)
+        self._found[route.is_own].namespaces.append(vars(value))
+        self._contexts.append((vars(value), route))
+
+    def _follow_contexts(self) -> None:
+        for table, route in self._contexts:
+            for name in sorted(table.keys() if self._computes_names else table.keys() & self._words):
+                self.bind(table, name, route.item(name)._replace(handle=name))
 
     def _standard(self, value: Any, route: AccessPath) -> None:
         """Other threads keep changing a queue or an executor, so it counts only if the call uses it."""
