@@ -155,6 +155,14 @@ def build(session: nox.Session) -> None:
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, and fail on a broken link. `-- serve` shows it in a browser."""
+    # Only this session needs them, so they are not in the `dev` extra, which every test run installs.
+    run(session, "python", "-m", "pip", "install", "--quiet", *PROJECT["dependency-groups"]["docs"])
+    run(session, "mkdocs", *(session.posargs or ["build"]), "--config-file", ROOT / ".mkdocs/mkdocs.yml")
+
+
+@nox.session
 def demo(session: nox.Session) -> None:
     """Run `snugfit demo`."""
     run(session, "snugfit", "demo", *session.posargs)

@@ -12,7 +12,7 @@ PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text("utf-8")
     for pattern in (
         "README.md",
-        "docs/*.md",
+        "docs/**/*.md",
         "kernels/README.md",
         "packages/*/README.md",
         "plugins/*/README.md",

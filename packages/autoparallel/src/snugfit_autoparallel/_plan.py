@@ -90,7 +90,10 @@ class ShardingPlan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: torch.nn.Module) -> ShardingPlan:
-        """Raises `SnugfitError` if the file is no plan, or is one for another model."""
+        """Raises `SnugfitError` if the file is no plan, or is one for another model.
+
+        A file of over 32 MiB, or nested over 32 levels deep, is refused before it is parsed.
+        """
         try:
             content = json_files.parse(json_files.read_bytes(Path(path)))
             if content["format"] != _FORMAT:

@@ -23,6 +23,9 @@ def load_safetensors(model: M, path: str | os.PathLike[str], *, strict: bool = T
 
     A `SnugfitError` names what is missing, left over, misshapen or damaged, and nothing changes. With
     `strict=False`, a missing tensor keeps its initial value, with a warning, and those left over are ignored.
+
+    One name is enough for tied weights, and `base_model_prefix` may be missing on either side. Non-persistent
+    buffers keep their initial values. An index may have at most 128 MiB and 32 levels of nesting.
     """
     check_module(model)
     for message in ask("snugfit_load_safetensors", model=model, path=Path(path), strict=bool(strict)):

@@ -1,4 +1,8 @@
-"""Keeps a search's decisions between processes, under a hash of all that the search reads."""
+"""Keeps a search's decisions between processes, under a hash of all that the search reads.
+
+That is the graph with its sizes and prices, the budget, torch's settings, the card, and the versions of
+torch, snugfit and its plugins. A plan that is read back is built again, and must have the same peak.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator

@@ -18,7 +18,10 @@ def transformer_mlp_pass(graph_module: fx.GraphModule, device_mesh: DeviceMesh) 
     Every rank makes this call, and then runs the same inputs from the same seed.
 
     A pair of linears stays dense unless its hidden value meets only element-wise operators and goes nowhere
-    else, and both are plain `nn.Linear`s that are called once, with no hooks and no tied weights.
+    else, and both are plain `nn.Linear`s that are called once, with no hooks and no tied weights. It also
+    stays dense inside a layer that is not traced into, such as `nn.TransformerEncoderLayer`, with a hidden
+    dropout that is functional or shared, and if a rank's shard would be empty. Only what the trace saw is
+    checked. A hidden `nn.Dropout` draws its full-width mask for a moment.
     """
     _check(graph_module, device_mesh)
     if not any(isinstance(module, nn.Linear) for module in graph_module.modules()):

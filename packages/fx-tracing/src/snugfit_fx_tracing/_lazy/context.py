@@ -22,6 +22,15 @@ class LazyInitContext:
     """Tensors made inside it are on the meta device, with a record of how to make each one's value.
 
     It records only its own thread. Enter it again to change the model, as in `with context: model.half()`.
+
+    Inside it a recorded tensor says that it is on the CPU, as libraries skip initialisation on the meta
+    device. A constructor may read values, which are then computed; `.numpy()` gives a read-only copy. Tensors
+    made from NumPy arrays and sparse tensors stay real, and one that the model does not hold stays on the
+    meta device. An initialisation that is overwritten never runs, and what `torch.empty` leaves is zero.
+
+    Outside it, tying, views, `requires_grad_` and `nn.init.trunc_normal_` are honoured. Any other write, or a
+    new meta tensor, is refused when the values are made. To see those, a few attributes of torch are wrapped
+    for as long as a recorded tensor is alive.
     """
 
     __module__ = "snugfit_fx_tracing"
@@ -42,8 +51,9 @@ class LazyInitContext:
         """Gives the model's meta tensors their values on `device`, in place and one at a time.
 
         Parameters stay the same objects. One that `fully_shard` or `transformer_mlp_pass` has sharded gets
-        this rank's shard, on the device of its mesh. If any value cannot be had, a `SnugfitError` names it
-        and nothing changes.
+        this rank's shard, on the device of its mesh. So does a `DTensor.from_local` of a view of this rank's
+        part. Tensors in plain attributes get values too, and the RNG state is left as it was. If any value
+        cannot be had, a `SnugfitError` names it and nothing changes.
         """
         with private.unobserved():
             target = torch.empty(0, device=device).device  # Fails now if there is no such device.
@@ -57,6 +67,9 @@ class LazyInitContext:
 
         `path` is a .safetensors file, an `*.index.json`, or a folder with either. It must stay in place until
         the values are made. If it does not fit the model, a `SnugfitError` says how and nothing changes.
+
+        Unlike `snugfit.load_safetensors`, it ignores keys that are left over, only warns about real tensors,
+        asks no plugin to rename keys, and compares tied entries when they are read.
         """
         for message in point_at(model, Path(path), strict=None):
             warnings.warn(message, SnugfitWarning, stacklevel=2)
