@@ -2,7 +2,7 @@
 
 torch takes gigabytes, so the sessions share one environment: the active virtual environment, or else
 `.venv`. Every package is installed there in editable mode, again whenever a `pyproject.toml` changes.
-Only `oldest` and `cpu_build` have environments of their own.
+`oldest` and `cpu_build` need another torch, and `docs` and `build` none, so those have their own.
 """
 
 import hashlib
@@ -146,20 +146,21 @@ def gpu(session: nox.Session) -> None:
     run(session, "pytest", "--gpu", "-m", "gpu", *session.posargs)
 
 
-@nox.session
+@nox.session(venv_backend="venv", reuse_venv=True)
 def build(session: nox.Session) -> None:
-    """Build every package's sdist, and a wheel from it, into dist/."""
+    """Build every package's sdist, and a wheel from it, into dist/, and check them with twine."""
+    session.install("--quiet", *PROJECT["build-system"]["requires"], *PROJECT["dependency-groups"]["build"])
     shutil.rmtree(ROOT / "dist", ignore_errors=True)
     for folder in (*PACKAGES, ROOT):
-        run(session, "python", "-m", "build", "--no-isolation", "--outdir", ROOT / "dist", folder)
+        session.run("python", "-m", "build", "--no-isolation", "--outdir", ROOT / "dist", folder, silent=True)
+    session.run("twine", "check", "--strict", *sorted((ROOT / "dist").iterdir()))
 
 
-@nox.session
+@nox.session(venv_backend="venv", reuse_venv=True)
 def docs(session: nox.Session) -> None:
     """Build the manual into site/, and fail on a broken link. `-- serve` shows it in a browser."""
-    # Only this session needs them, so they are not in the `dev` extra, which every test run installs.
-    run(session, "python", "-m", "pip", "install", "--quiet", *PROJECT["dependency-groups"]["docs"])
-    run(session, "mkdocs", *(session.posargs or ["build"]), "--config-file", ROOT / ".mkdocs/mkdocs.yml")
+    session.install("--quiet", *PROJECT["dependency-groups"]["docs"])
+    session.run("mkdocs", *(session.posargs or ["build"]), "--config-file", ROOT / ".mkdocs/mkdocs.yml")
 
 
 @nox.session

@@ -26,7 +26,7 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[1].resolve()
 SOURCES = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["uv"]["sources"]
 FOLDERS = {"snugfit-all": ".", **{name: source["path"] for name, source in SOURCES.items()}}
-WAYS = ("path", "git", "wheel")
+WAYS = ("path", "git", "wheel", "sdist")
 
 # What each install may pull in. It is written out, so that a new dependency is a decision.
 _ANALYSIS = {"snugfit", "snugfit-fx-tracing", "snugfit-kernels", "snugfit-meta-prop"}
@@ -139,7 +139,9 @@ def request(package: str, way: str, clone: Path) -> list[str]:
         return [str(clone / folder)]
     if way == "git":
         return [f"git+{clone.as_uri()}" + (f"#subdirectory={folder}" if folder != "." else "")]
-    return ["--no-index", "--only-binary=:all:", f"--find-links={wheelhouse(clone)}", package]
+    # With no index, an sdist is built by the hatchling that the environment borrows.
+    kind = ["--only-binary=:all:"] if way == "wheel" else ["--no-binary=:all:", "--no-build-isolation"]
+    return ["--no-index", *kind, f"--find-links={wheelhouse(clone)}", package]
 
 
 def check_what_came(package: str, way: str, installed: dict[str, Distribution]) -> None:
@@ -147,7 +149,7 @@ def check_what_came(package: str, way: str, installed: dict[str, Distribution]) 
     if set(ours) != (expected := NEEDS[package] | {package}):
         raise Failure(f"It installed {sorted(ours)}, and should have installed {sorted(expected)}.")
     for name, each in ours.items():
-        if way != "wheel" and each.read_text("direct_url.json") is None:
+        if way in ("path", "git") and each.read_text("direct_url.json") is None:
             raise Failure(f"{name} came from an index, and not from the checkout.")
         if paths := [line for line in each.requires or () if Requirement(line).url]:
             raise Failure(f"{name} requires {paths}, which will be gone once the clone is.")
