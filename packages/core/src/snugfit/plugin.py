@@ -12,6 +12,7 @@ from snugfit._sources import ModelSource
 if TYPE_CHECKING:
     from snugfit._call.call import Call
     from snugfit._call.capture import Capture, Gap
+    from snugfit._call.gaps import run_untraced
     from snugfit._graph.facts import GraphFacts, NodeFacts, TrainingStep
     from snugfit._graph.fitted import FittedGraph, LoopSummary
     from snugfit._graph.infer import results_of
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from snugfit._operators.derivatives import Derivative
     from snugfit._operators.values import OpCall, TensorMetadata
     from snugfit._oracle import axes_of, check_axis_rules
+    from snugfit._python.objects import Sealed
 
 hookimpl = pluggy.HookimplMarker("snugfit")
 
@@ -50,6 +52,7 @@ __all__ = [
     "Reading",
     "Reduction",
     "Rewrite",
+    "Sealed",
     "Steps",
     "TensorMetadata",
     "TrainingStep",
@@ -57,6 +60,7 @@ __all__ = [
     "check_axis_rules",
     "hookimpl",
     "results_of",
+    "run_untraced",
 ]
 
 
@@ -65,6 +69,7 @@ __getattr__ = _lazy_exports(
     {
         "_call.call": "Call",
         "_call.capture": "Capture Gap",
+        "_call.gaps": "run_untraced",
         "_graph.facts": "GraphFacts NodeFacts TrainingStep",
         "_graph.fitted": "FittedGraph LoopSummary",
         "_graph.infer": "results_of",
@@ -75,5 +80,6 @@ __getattr__ = _lazy_exports(
         "_operators.derivatives": "Derivative",
         "_operators.values": "OpCall TensorMetadata",
         "_oracle": "axes_of check_axis_rules",
+        "_python.objects": "Sealed",
     },
 )

@@ -31,7 +31,10 @@ SCALARS += (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Sealed:
-    """Snugfit's own bookkeeping, which is no part of a model's state."""
+    """Bookkeeping, snugfit's or a plugin's, which is no part of a model's state.
+
+    Tracing does not look inside an instance. A change there is not undone, replayed or noticed by a guard.
+    """
 
 
 class Lease(Protocol):

@@ -2,6 +2,7 @@
 
 from snugfit._call.call import example_call, with_leaves
 from snugfit._call.capture import RunPart
+from snugfit._call.gaps import UNTRACED_CALLS
 from snugfit._call.varying import with_sizes
 from snugfit._lazy_model import FileRange, file_ranges, take_lazy_values
 from snugfit._python import objects

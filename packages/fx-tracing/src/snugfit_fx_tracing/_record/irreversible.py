@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from snugfit.internal.calls import ThreadPatch
+from snugfit.internal.calls import UNTRACED_CALLS, ThreadPatch
 from snugfit.internal.graphs import NodeInfo
 from snugfit_fx_tracing._record.recorder import Recorder
 from snugfit_fx_tracing._torch_private import is_checkpoint
@@ -65,7 +65,13 @@ def stopping_at_irreversible_calls(recorder: Recorder) -> Iterator[None]:
             return result
         return original(*args, **kwargs)
 
+    def untraced(original: Any, reason: str, function: Callable[[], Any]) -> Any:
+        if recorder.mode.is_active and not recorder.is_aside:
+            recorder.interrupt(reason, recorder.make_real, (), {})
+        return handle(reason, _always, function)
+
     with ExitStack() as stack:
+        stack.enter_context(UNTRACED_CALLS.handled_by(untraced))
         for patch, reason, applies in _CALLS:
             stack.enter_context(patch.handled_by(partial(handle, reason, applies)))
         yield
