@@ -171,6 +171,15 @@ def test_adapters_train_as_plainly(kind, device):
     assert list(after) == list(before) and [key for key in after if after[key] != before[key]] == trained
 
 
+@pytest.mark.parametrize("kind", ["nf4, nested", "int8", "wrappers"])
+def test_a_released_model_has_its_codes_again(kind):
+    model, plain = stack(kind), plainly(stack(kind), "cpu")
+    before, types = stored(model.state_dict()), list(map(type, model.parameters()))
+    snugfit.offload(model, sgd(model), (batch(),))[0].release_device()
+    assert stored(model.state_dict()) == before and list(map(type, model.parameters())) == types
+    assert_close(train(model, sgd(model)), train(plain, sgd(plain)), **CLOSE)
+
+
 @pytest.mark.parametrize("kind", ["nf4, nested", "int8", pytest.param("torchao int8", marks=slow)])
 def test_inference_in_less_than_the_codes_take(kind):
     x, plain = batch(), stack(kind, 48).eval()

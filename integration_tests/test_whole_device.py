@@ -54,6 +54,35 @@ def steps(model, optimizer, batches, max_grad_norm=None):
     return norm
 
 
+@pytest.mark.parametrize(
+    ("budget", "kind"), [(TIGHT, optim.AdamW), (1_000_000, optim.RMSprop), (ROOMY, optim.AdamW)]
+)
+def test_a_released_model_goes_on_plainly(budget, kind, device):
+    model, plain, batches = net(), net(), [tokens(at) for at in range(4)]
+    optimizer, reference = (kind(each.parameters(), 1e-3, eps=1e-4) for each in (model, plain))
+    fitted = snugfit.fit(model, device_budget=budget, device=device, optimizer=optimizer)
+    steps(fitted, optimizer, batches[:2])
+    fitted(batches[2]).backward()
+    assert is_plain(model) == (budget == ROOMY)
+    fitted.release_device()
+    assert is_plain(model) and type(optimizer) is kind and all(each.is_cpu for each in model.parameters())
+    steps(model, optimizer, batches[3:])
+    steps(fitted, optimizer, batches[:1])
+    steps(plain, reference, batches[:2])
+    plain(batches[2]).backward()
+    steps(plain, reference, [batches[3], batches[0]])
+    assert_close(model.state_dict(), plain.state_dict(), **CLOSE)
+
+
+@pytest.mark.parametrize("budget", [TIGHT, ROOMY])
+def test_a_model_that_was_frozen_for_inference_trains_once_it_is_released(budget):
+    fitted = snugfit.fit(model := net(), device_budget=budget // 3)
+    fitted(tokens(0))
+    assert not any(each.requires_grad for each in model.parameters())
+    fitted.release_device()
+    assert is_plain(model) and all(each.requires_grad for each in model.parameters())
+
+
 @pytest.mark.parametrize("budget", [TIGHT, 2_800_000, ROOMY])
 def test_the_loop_stays_as_it_is(budget, device):
     model, plain, batches = net(), net().to(device), [tokens(at, device=device) for at in range(4)]

@@ -95,6 +95,8 @@ class OffloadRuntime(RoomRuntime):
     engine: Engine
     nodes: list[Any]
     """Those of autograd that divert the gradients."""
+    returns: list[Callable[[], object]]
+    """They make the weights plain again."""
     state_on_cpu: Collection[str] = ()
     """What an optimizer's own step wants there."""
 

@@ -23,6 +23,7 @@ from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
 from snugfit_elixir_chunk._offload.problem import Setup
+from snugfit_elixir_chunk._offload.release import release
 from snugfit_elixir_chunk._offload.resident import ResidentRuntime, can_be_resident, move, stop_clipping
 from snugfit_elixir_chunk._offload.setup import offload, suited_trace
 from snugfit_elixir_chunk._offload.weights import check_optimizer
@@ -59,9 +60,24 @@ class DeviceOwner(Sealed):
     def attribute(self, wrapper: Any, name: str) -> Any:
         if name in _CONVERSIONS:
             return partial(self._convert, wrapper, name)
+        if name == "release_device":
+            return self.release
         if name == "offload_plan" and self._runtime is None:
             raise SnugfitError("The model is laid out by its first call. Call it, or its plan(...), first.")
         return self._runtime.room.plan if self._runtime and name == "offload_plan" else None
+
+    def release(self) -> None:
+        """Makes the model and its optimizer plain again, on the CPU. A later call lays them out anew."""
+        with self._lock:
+            if isinstance(self._runtime, ResidentRuntime):
+                self._runtime.made = None
+                self._runtime.undo()
+                move(self.model, self._asked.optimizer, CPU)
+            elif isinstance(self._runtime, OffloadRuntime):
+                release(self._runtime, self._asked.optimizer)
+            was_laid_out, self._runtime, self._has_seen_a_call = self._runtime is not None, None, False
+        if was_laid_out:
+            gc.collect()  # The chunks refer to one another, and the next owner counts what is free.
 
     def remake(self) -> NoReturn:
         raise SnugfitError(

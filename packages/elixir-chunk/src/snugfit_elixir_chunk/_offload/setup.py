@@ -85,6 +85,7 @@ def offload(
         runtime.room = runtime.chooser.shared_device = OffloadedDevice(
             runtime.engine, problem, division, trace, buffer_bytes
         )
+        runtime.returns = takeover.returns
         runtime.nodes, runtime.state_on_cpu = collect_gradients(takeover.parameters), state_on_cpu
     if optimizer is not None:
         hand_over(optimizer, FusedOptimizer if rule_for(optimizer) else StreamedOptimizer, runtime)

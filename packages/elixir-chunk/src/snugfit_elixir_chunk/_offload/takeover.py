@@ -11,6 +11,7 @@ from torch import nn
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import take_lazy_values
+from snugfit.internal.devices import CPU
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._layout import WeightSpec
 from snugfit_elixir_chunk._offload.ahead import made_ahead
@@ -41,6 +42,8 @@ class Takeover:
         """What stands for each weight. That of a part is no parameter of the model."""
         self.weights: dict[str, Weight] = {}
         self.originals: dict[str, torch.Tensor] = {}
+        self.returns: list[Callable[[], object]] = []
+        """Together they make the weights plain again, on the CPU, with the values that they have by then."""
         self._buffers = [
             (module, name, each) for module in model.modules() for name, each in _buffers_of(module)
         ]
@@ -66,8 +69,13 @@ class Takeover:
             stand_in = stand_in if order == sorted(order) else stand_in.permute(order)
             for spot in held.spots.get(name, ()):
                 self._set(spot, stand_in)
+            own = None if name in held.parts else (type(original), original.requires_grad)
+            self.returns.append(
+                partial(_make_plain, self.parameters[name], own, order, held.spots.get(name, ()))
+            )
         for wrapper in held.wrappers:
             self._exchange(wrapper, private.shell_of(wrapper, self._device))
+            self.returns.append(partial(private.exchange, wrapper, private.shell_of(wrapper, CPU)))
         for name, parameter in held.kept.items():
             value = self._lazy.get(name, parameter.detach)().to(self._device)
             self._exchange(parameter, nn.Parameter(value, requires_grad=False))
@@ -133,6 +141,19 @@ class Takeover:
             parameter._handle.engine = engine
         for buffer in (*self._model.buffers(), *self._held.kept.values()) if engine.ranks.size > 1 else ():
             buffer.copy_(engine.ranks.from_first(buffer))
+
+
+def _make_plain(
+    offloaded: Any, own: tuple[type, bool] | None, order: list[int], spots: Sequence[Spot]
+) -> None:
+    """`own` is the class that a parameter had, and whether it was trained."""
+    value = offloaded._handle.on_cpu(offloaded._handle.weight.given_dtype)
+    for spot in spots:
+        spot.set(value.permute(order) if order else value.detach())
+    if own is not None:
+        value.requires_grad_(own[1]).__class__ = own[0]
+        private.exchange(offloaded, value)
+        vars(value)["_handle"] = vars(offloaded).pop("_handle")
 
 
 def cast_buffers(model: nn.Module, dtype: torch.dtype) -> None:
