@@ -90,7 +90,7 @@ def _warn(error: Exception, consequence: str = "") -> None:
     cause = str(error).strip().rpartition("\n")[2]
     warnings.warn(
         f"snugfit's Triton kernels cannot be built or launched here ({type(error).__name__}: {cause}). "
-        f"Their slower twins in plain PyTorch run instead.{consequence} Triton needs a C compiler and "
-        f"Python's headers. Set {OFF_VARIABLE}=1 to choose the twins with no warning.",
+        f"Slower versions in plain PyTorch run instead.{consequence} Triton needs a C compiler and "
+        f"Python's headers. Set {OFF_VARIABLE}=1 to choose those with no warning.",
         stacklevel=3,
     )

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from snugfit._estimate import estimate
     from snugfit._load import load_safetensors
     from snugfit._offload import offload
+    from snugfit._report.report import report
     from snugfit._run.fit import fit
     from snugfit._sharding import plan_sharding, shard
 
@@ -25,6 +26,7 @@ __all__ = [
     "offload",
     "plan_sharding",
     "plugin",
+    "report",
     "shard",
     "watch",
 ]
@@ -39,6 +41,7 @@ __getattr__ = _lazy_exports(
         "_estimate": "estimate",
         "_load": "load_safetensors",
         "_offload": "offload",
+        "_report.report": "report",
         "_run.fit": "fit",
         "_sharding": "plan_sharding shard",
     },

@@ -1,6 +1,5 @@
 """`snugfit.estimate`: what a call needs, found without making it."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from snugfit._call.call import example_call
-from snugfit._errors import SnugfitError, SnugfitWarning
+from snugfit._errors import SnugfitError
 from snugfit._graph.facts import GraphFacts, describe_tensor
 from snugfit._graph.nodes import place_of
 from snugfit._hardware.cards import assuming, assumption, card_named, is_real
@@ -19,6 +18,7 @@ from snugfit._plan.picture import picture_of
 from snugfit._plan.traces import Trace
 from snugfit._text.sizes import format_size
 from snugfit._text.tables import format_seconds, table
+from snugfit._text.warning import warn
 
 _TENSORS_SHOWN = 5
 _ITEMS = ("  saved for backward", "  new gradients", "  backward's temporaries")
@@ -83,8 +83,12 @@ def _estimate(model: Callable[..., Any], trace: Trace, optimizer: OptimizerLike 
     if gap is not None and not gap.resumable:
         raise SnugfitError(f"The call cannot be estimated: {gap}.")
     notes = trace.unverified
-    for note in notes:
-        warnings.warn(f"The estimate is incomplete: {note}.", SnugfitWarning, stacklevel=3)
+    if notes:
+        rest = "what follows that graph break" if gap else "that temporary memory"
+        warn(
+            f"The estimate is incomplete: {'; '.join(notes)}. It leaves out {rest}. "
+            "For the true peak, measure a real call with snugfit.watch."
+        )
     weights, picture = _parameter_bytes(model, trace), picture_of(trace)
     items = (step.saved_bytes, step.gradient_bytes, step.backward_bytes) if step else (0, 0, 0)
     trained = [each.tensor_meta for each in trace.inputs if each.is_parameter and each.requires_grad]

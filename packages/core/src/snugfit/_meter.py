@@ -1,8 +1,8 @@
 """The types that cross the `snugfit_meter` and `snugfit_watch_command` hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,37 @@ class Meter(Protocol):
     def start(self) -> None: ...
 
     def stop(self) -> Reading: ...
+
+
+class Level(NamedTuple):
+    """A device's bytes when a window opened, and the most since."""
+
+    start_bytes: int
+    peak_bytes: int
+    is_exact: bool = True
+    """If not, `peak_bytes` is only an upper bound."""
+
+
+class CountedWindow(Protocol):
+    """A stretch of time that is being counted anyway. It changes no counter, and needs no closing."""
+
+    def read(self, receive: Callable[[Level], None]) -> None:
+        """Gives `receive` the level up to now: at once or later, or never if it is not known."""
+
+
+@runtime_checkable
+class WindowedMeter(Protocol):
+    """A meter that can also tell the peak of any stretch of its block."""
+
+    def window(self) -> CountedWindow | None:
+        """From now on. None if it does not see what this thread allocates."""
+
+    def catch_up(self) -> None:
+        """Answers the reads that are waiting, if it can."""
+
+
+RUNNING: dict[WindowedMeter, object] = {}
+"""Those of the open watches, outermost first, with their devices."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,14 @@
 import os
 import re
 import threading
-import warnings
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal
 
 import pluggy
 
-from snugfit._errors import SnugfitError, SnugfitWarning
+from snugfit._errors import SnugfitError
+from snugfit._text.warning import warn
 
 _GROUP = "snugfit"
 OFF_VARIABLE = "SNUGFIT_DISABLE_PLUGINS"
@@ -86,7 +86,7 @@ def manager() -> pluggy.PluginManager:
             _manager = None
             raise
     for problem in _problems(_inventory):
-        warnings.warn(problem, SnugfitWarning, stacklevel=2)
+        warn(problem)
     return plugins
 
 
@@ -136,6 +136,8 @@ def _misspelt(name: str, known: list[str]) -> str:
 def _problems(found: Inventory) -> list[str]:
     return [
         f"The snugfit plugin {each.name!r} of {each.distribution} was not loaded: {each.reason}"
+        + f" (Reinstall it, or set {OFF_VARIABLE}={each.name} to do without it.)"
+        * (OFF_VARIABLE not in (each.reason or ""))
         for each in found.plugins
         if each.status == "failed"
     ] + found.misspelt

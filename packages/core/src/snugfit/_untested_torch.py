@@ -6,13 +6,13 @@ Each of our modules is checked as it is imported, which is at its first use. So 
 
 import functools
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-from snugfit._errors import SnugfitError, SnugfitWarning
+from snugfit._errors import SnugfitError
+from snugfit._text.warning import warn
 
 TESTED = ("2.11", "2.12", "2.13", "2.14")
 
@@ -49,9 +49,7 @@ class _CheckingLoader(SourceFileLoader):
             raise
         if missing := [name for name in self._missing() if name not in _told]:
             _told.update(missing)
-            warnings.warn(
-                self._message(missing, "will fail where it is needed"), SnugfitWarning, stacklevel=1
-            )
+            warn(self._message(missing, "will fail where it is needed"))
 
     def _missing(self) -> list[str]:
         from snugfit._torch_names import missing_names

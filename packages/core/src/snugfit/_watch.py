@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from snugfit._errors import BudgetError, SnugfitError
-from snugfit._meter import Meter, Reading
+from snugfit._meter import RUNNING, Meter, Reading, WindowedMeter
 from snugfit._registry import ask
 from snugfit._text.sizes import forgotten_unit_hint, format_size, parse_size
 
@@ -84,6 +84,8 @@ class Usage:
         meter: Meter = ask("snugfit_meter", device=self.device)
         meter.start()
         self._meter, self._reading = meter, None
+        if isinstance(meter, WindowedMeter):
+            RUNNING[meter] = self.device
         return self
 
     def __exit__(
@@ -92,6 +94,8 @@ class Usage:
         meter, self._meter = self._meter, None
         if meter is None:
             raise SnugfitError("This watch was never started. Use it as `with snugfit.watch() as usage:`.")
+        if isinstance(meter, WindowedMeter):
+            RUNNING.pop(meter, None)
         try:
             self._reading = meter.stop()
         except SnugfitError:

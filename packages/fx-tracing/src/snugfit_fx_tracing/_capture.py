@@ -26,12 +26,13 @@ from snugfit.internal.effects import is_differentiable
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.planning import Crowded
 from snugfit.internal.sizes import followed, sizes_in, with_numbers
-from snugfit.internal.text import SnugfitWarning
+from snugfit.internal.text import warn
 from snugfit.plugin import Call, Gap
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._arguments import same_attributes, with_placeholders
 from snugfit_fx_tracing._backwards import Backwards
 from snugfit_fx_tracing._comparison import first_difference
+from snugfit_fx_tracing._guards.changes import change_in
 from snugfit_fx_tracing._in_parts import KnownState, run_in_parts
 from snugfit_fx_tracing._record.autograd import spell_out_grad_mode
 from snugfit_fx_tracing._record.derivatives import drop_unused_gradients
@@ -49,9 +50,9 @@ from snugfit_fx_tracing._traced import NeedsAutograd, NeedsValues, Untraceable, 
 from snugfit_fx_tracing._traced_state import TracedState
 
 _STARTS_AGAIN = (
-    "The call starts again, as a part after its gap does not fit beside the model's state. What it has done "
-    "is taken back, except for prints, and changes to globals and closures that it first reached after "
-    "the gap."
+    "The call starts again with the model's state offloaded, because the part after its graph break does not "
+    "fit beside that state. What it has done is undone, except for prints, and for changes to globals and "
+    "closures that it first reached after the break. To avoid the restart, use snugfit.offload."
 )
 
 
@@ -295,6 +296,21 @@ class RecordedCall:
         self._effects.apply(reader)
         return reader.fill(self._result)
 
+    def why_stale(self, call: Call, has_same_sizes: bool) -> str | None:
+        """For the report: why this does not serve a call that differs at most in its sizes."""
+        if self.blind_spots:
+            return f"reading {self.blind_spots[0]}"
+        with private.without_torch_function():
+            if self._guard.check() is None:
+                return change_in(self._guard, self._kept)
+            if self._single_use or self._spent:
+                return "a trace that could serve only once, as when a call fills a library's cache"
+            if self._inputs(call) is None:
+                has_gradients = self._gradients is not None
+                return "a change in which weights have a .grad" if has_gradients else "newly shared tensors"
+        is_branch = has_same_sizes and self.guards and not self._has_symbols
+        return "a branch on a tensor that went another way" if is_branch else None
+
     def reads_other_numbers(self, answers: Sequence[Any] | None, exact: Collection[int]) -> bool:
         pairs = enumerate(zip(answers or (), self.answers, strict=False))
         return any(has_changed(*pair) for at, pair in pairs if at not in exact)
@@ -376,7 +392,7 @@ class RecordedCall:
         except Crowded as refusal:
             if not rewind.take_back():
                 raise refusal.for_good(f"The call cannot start again, as {rewind.obstacle}.") from None
-            warnings.warn(_STARTS_AGAIN, SnugfitWarning, stacklevel=1)
+            warn(_STARTS_AGAIN)
             raise
 
     def _known_state(self) -> KnownState | None:

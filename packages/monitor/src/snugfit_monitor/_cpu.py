@@ -5,9 +5,14 @@ meter ends the running record, gives its events to every open meter, and begins 
 """
 
 import threading
-from collections.abc import Iterable
+import time
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from snugfit import SnugfitError
+from snugfit.internal.meters import Level
 from snugfit.plugin import Reading
 from snugfit_monitor import _torch_private
 from snugfit_monitor._resident import resident_reader
@@ -24,6 +29,7 @@ class CpuMeter:
         self._missed_events = False
         self._owner = threading.get_ident()
         self._resident = Sampler(resident_reader())
+        self._history = _History()
 
     def start(self) -> None:
         with _lock:
@@ -42,6 +48,7 @@ class CpuMeter:
                 _drain()
             finally:
                 _open.remove(self)
+                self._history.close()
             if _open and not _torch_private.profiler_is_running():
                 _torch_private.start_recording()
         if self._missed_events:
@@ -51,8 +58,19 @@ class CpuMeter:
             )
         return Reading(peak_bytes=self._peak_bytes, resident_bytes=resident_bytes, notes=notes)
 
-    def _count(self, events: Iterable[tuple[int, int]]) -> None:
-        for address, size_bytes in events:
+    def window(self) -> "_Window | None":
+        is_seen = self._history.owner == threading.get_ident()
+        return _Window(self._history, time.time_ns()) if is_seen else None
+
+    def catch_up(self) -> None:
+        with _lock:
+            is_able = self._owner == threading.get_ident() and not _torch_private.in_backward()
+            if self._history.waiting and is_able and _torch_private.is_recording():
+                _drain()
+                _torch_private.start_recording()
+
+    def _count(self, events: Iterable[tuple[int, int, int]]) -> None:
+        for address, size_bytes, at in events:
             # A free counts only for a block that this meter saw allocated, at the size that it saw. An
             # address that is allocated twice was freed in between, by a thread that is not recorded.
             self._live_bytes -= self._blocks.pop(address, 0)
@@ -60,6 +78,38 @@ class CpuMeter:
                 self._blocks[address] = size_bytes
                 self._live_bytes += size_bytes
                 self._peak_bytes = max(self._peak_bytes, self._live_bytes)
+            self._history.times.append(at)
+            self._history.levels.append(self._live_bytes)
+
+
+class _History:
+    """A meter's live bytes after each event. A read waits until the events before it have been counted."""
+
+    def __init__(self) -> None:
+        self.times, self.levels = array("q", [0]), array("q", [0])
+        self.waiting: list[tuple[int, int, Callable[[Level], None]]] = []
+        self.owner: int | None = threading.get_ident()
+
+    def answer(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        for start, end, receive in waiting:
+            first, last = bisect_right(self.times, start) - 1, bisect_right(self.times, end)
+            if levels := self.levels[first:last]:  # There are none if the clock was set back.
+                receive(Level(levels[0], max(levels)))
+
+    def close(self) -> None:
+        """A call's autograd graph may keep its window long after the watch."""
+        self.owner, self.waiting = None, []
+        del self.times[:], self.levels[:]
+
+
+class _Window(NamedTuple):
+    history: _History
+    start: int
+
+    def read(self, receive: Callable[[Level], None]) -> None:
+        if self.history.owner == threading.get_ident():
+            self.history.waiting.append((self.start, time.time_ns(), receive))
 
 
 def _check_can_start() -> None:
@@ -84,3 +134,6 @@ def _drain() -> None:
         for meter in _open:
             meter._count(events or ())
             meter._missed_events |= events is None
+            if meter._missed_events:
+                meter._history.close()
+            meter._history.answer()

@@ -56,10 +56,10 @@ def start_recording() -> None:
     level.value = max(usual, _C10_ERROR_LEVEL)
 
 
-def stop_recording() -> list[tuple[int, int]] | None:
-    """The CPU allocator's `(address, bytes)` events in order, or None if another profiler took over.
+def stop_recording() -> list[tuple[int, int, int]] | None:
+    """The CPU allocator's `(address, bytes, time)` events in order, or None if another profiler took over.
 
-    A free has negative bytes.
+    A free has negative bytes. Times are those of `time.time_ns`, to within a microsecond.
     """
     level, usual = _c10_log_level()
     level.value = usual
@@ -69,8 +69,8 @@ def stop_recording() -> list[tuple[int, int]] | None:
             torch.autograd.profiler._set_is_profiler_enabled(False)
         return None
     events = _autograd._disable_profiler().experimental_event_tree()
-    allocations = (event.extra_fields for event in events if event.tag == _EventType.Allocation)
-    return [(each.ptr, each.alloc_size) for each in allocations if each.device.type == "cpu"]
+    allocations = ((e.extra_fields, e.start_time_ns) for e in events if e.tag == _EventType.Allocation)
+    return [(each.ptr, each.alloc_size, at) for each, at in allocations if each.device.type == "cpu"]
 
 
 @functools.cache

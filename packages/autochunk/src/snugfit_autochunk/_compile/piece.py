@@ -1,6 +1,6 @@
 """A run of operators as one call, compiled for each shape that it will meet."""
 
-import warnings
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch import fx
 from snugfit.internal.calls import Fetched
 from snugfit.internal.devices import Settings
 from snugfit.internal.operators import substitute
-from snugfit.internal.text import SnugfitWarning
+from snugfit.internal.text import warn
 from snugfit.plugin import GraphFacts, TensorMetadata
 from snugfit_autochunk._compile.footprint import footprint
 from snugfit_autochunk._torch_private import inductor
@@ -52,7 +52,7 @@ def has_compiler(device: torch.device) -> bool:
 
 def report_failure(error: Exception, device: torch.device) -> None:
     """Warns of a piece that did not compile. If the simplest does not either, no more will be tried."""
-    cause = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+    cause = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0].rstrip(".")
     graph = fx.Graph()
     graph.output((graph.call_function(torch.ops.aten.neg.default, (graph.placeholder("source"),)),))
     source = TensorMetadata((64,), (1,), torch.float32, device)
@@ -61,10 +61,17 @@ def report_failure(error: Exception, device: torch.device) -> None:
     except Exception:
         _variants[device] = None
         needs = "a C++ compiler" if device.type == "cpu" else "Triton and a C compiler"
-        message = f"Inductor, which needs {needs}, does not work here. Plans run uncompiled: {cause}"
+        warn(
+            f"Inductor, which needs {needs}, does not work here. Plans run uncompiled: {cause}. "
+            "The results are the same. Install what it needs, or leave out compile=True."
+        )
     else:
-        message = f"A part of the plan runs uncompiled: {cause}"
-    warnings.warn(message, SnugfitWarning, stacklevel=3)
+        message = (
+            f"A part of the plan runs uncompiled: {cause}. The results are the same, and only its speed "
+            "suffers. Another version of torch may compile it; leave out compile=True to skip the attempt."
+        )
+        # The same fault comes up for each layer and size.
+        compiled_once(("failed", re.sub(r"\d+", "", cause)), lambda: warn(message))
 
 
 class Piece:

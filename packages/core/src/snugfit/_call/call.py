@@ -171,6 +171,12 @@ def _copied(copies: dict[int, Any], tensor_for: Any, size_for: Any, value: Any) 
     return copies[id(value)]
 
 
+AMBIENT_NAMES = (
+    *("grad mode", "inference mode", "autocast", "autocast"),
+    *("the default device", "the current CUDA device", "torch's settings"),
+)
+
+
 def _ambient() -> Hashable:
     """The settings of torch that change which operators run, or what they allocate."""
     return (

@@ -25,7 +25,7 @@ class Gap:
     """Tracing can go on past it once the tensors there have their values."""
 
     def __str__(self) -> str:
-        return f"{self.reason} {self.place}"
+        return f"{self.reason} {self.place}".rstrip()
 
 
 class Capture(Protocol):

@@ -74,3 +74,5 @@ class FittedGraph:
     """The most that it keeps on the host at once."""
     fetches: Collection[frozenset[int]] = ()
     """The positions of the offloaded inputs that it needs on the device together."""
+    recomputed: int = 0
+    """How many operators of a training step run a second time."""

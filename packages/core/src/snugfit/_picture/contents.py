@@ -85,6 +85,17 @@ class Picture:
     """What lives where. Empty for a call that is alone on its device, and keeps nothing on the host."""
 
 
+@dataclass(frozen=True)
+class Section:
+    """What a report says of one fitted model."""
+
+    title: str
+    sentences: Sequence[str]
+    peak_bytes: int | None
+    """Measured."""
+    budget_bytes: int | None
+
+
 def placement_table(placements: Sequence[Placement]) -> list[str]:
     rows = [(each.name, format_size(each.device_bytes), format_size(each.host_bytes)) for each in placements]
     return table([("", "device", "host"), *rows], "<>>")

@@ -2,14 +2,14 @@
 
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from html import escape
 from importlib.resources import files
 from pathlib import PurePath
 
 from snugfit._picture.chart import chart
-from snugfit._picture.contents import LoopSpan, PeakTensor, Picture, Track
+from snugfit._picture.contents import LoopSpan, PeakTensor, Picture, Section, Track
 from snugfit._text.sizes import format_size
 from snugfit._text.tables import format_seconds
 
@@ -34,7 +34,21 @@ def page(picture: Picture, title: str) -> str:
 def fragment(picture: Picture, title: str, *, show_code: bool = False) -> str:
     """One element for another's page, such as a notebook. It has no ids, and its styles reach only itself."""
     parts = [*_header(picture, title), *_placements(picture), *_timelines(picture), *_tensors(picture)]
-    parts += _code(picture, show_code)
+    return _element([*parts, *_code(picture, show_code)])
+
+
+def sections_fragment(sections: Sequence[Section], footnotes: Sequence[str]) -> str:
+    """The same for a report."""
+    parts = []
+    for each in sections:
+        parts += [_title(each.title), '<div class="sf-figures">']
+        parts += [_figure("measured peak", each.peak_bytes, "", "fitted")]
+        parts += [_figure("budget", each.budget_bytes, "", "budget")] * (each.budget_bytes is not None)
+        parts += ["</div>", *(f'<div class="sf-line">{escape(line)}</div>' for line in each.sentences)]
+    return _element([*parts, *_notes(footnotes)])
+
+
+def _element(parts: Iterable[str]) -> str:
     # The other two classes stop a notebook from typesetting a name with dollar signs as mathematics.
     return _as_ascii(
         f'<div class="snugfit tex2jax_ignore mathjax_ignore"><style>{_style()}</style>{"".join(parts)}</div>'
@@ -54,10 +68,18 @@ def _heading(text: str, aside: str = "") -> str:
     return f'<div class="sf-heading" role="heading" aria-level="2">{text} <span>{aside}</span></div>'
 
 
+def _title(text: str) -> str:
+    return f'<div class="sf-title" role="heading" aria-level="1">{escape(text)}</div>'
+
+
+def _notes(notes: Iterable[str]) -> Iterator[str]:
+    return (f'<div class="sf-note">{escape(note)}</div>' for note in notes)
+
+
 def _header(picture: Picture, title: str) -> Iterator[str]:
     eager, fitted, budget = picture.eager, picture.fitted, picture.budget_bytes
     what = "one call" if eager.forward_seconds is None else "a forward and a backward pass"
-    yield f'<div class="sf-title" role="heading" aria-level="1">{escape(title)}</div>'
+    yield _title(title)
     yield (
         f'<div class="sf-quiet">Predicted for {what} on {escape(picture.device)}. '
         "Peaks leave out weights and inputs.</div>"
@@ -74,13 +96,14 @@ def _header(picture: Picture, title: str) -> Iterator[str]:
         yield _figure("budget", budget, detail, "budget")
     yield from (_figure(escape(label), size, "", "plain") for label, size in picture.figures)
     yield "</div>"
-    yield from (f'<div class="sf-note">{escape(note)}</div>' for note in picture.notes)
+    yield from _notes(picture.notes)
 
 
-def _figure(label: str, size: int, detail: str, kind: str) -> str:
+def _figure(label: str, size: int | None, detail: str, kind: str) -> str:
+    value = "unknown" if size is None else format_size(size)
     return (
         f'<div class="sf-figure sf-{kind}"><div class="sf-key">{label}</div>'
-        f'<div class="sf-value">{format_size(size)}</div><div class="sf-quiet">{detail}</div></div>'
+        f'<div class="sf-value">{value}</div><div class="sf-quiet">{detail}</div></div>'
     )
 
 

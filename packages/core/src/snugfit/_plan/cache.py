@@ -42,6 +42,7 @@ class PlanCache:
         self.fuse, self._compile, self.host_bytes = fuse, compile, host_bytes
         self._lock = threading.RLock()
         self._made: OrderedDict[Hashable, FittedGraph] = OrderedDict()
+        self.on_plan: Callable[[str], None] = lambda cause: None
 
     @without_collections()
     def get(self, source: Analysed, budget: int | None, saves_nothing: bool = False) -> FittedGraph:
@@ -64,7 +65,9 @@ class PlanCache:
     @interruptible
     def _fit(self, source: Analysed, budget: int | None, saves_nothing: bool) -> FittedGraph:
         options = self.fuse, self._compile, saves_nothing, source.symbolic, self.host_bytes(source.device)
-        return fit_graph(source.graph, source.facts, budget, *options)
+        fitted = fit_graph(source.graph, source.facts, budget, *options)
+        self.on_plan(source.cause)
+        return fitted
 
 
 def _contents(source: Analysed) -> Hashable:

@@ -48,6 +48,14 @@ class Chooser:
         self._readings: dict[torch.device, tuple[float, int | None]] = {}
         self.shared_device: SharedDevice | None = None
 
+    def tell_of_plans(self, on_plan: Callable[[str], None]) -> None:
+        """`on_plan` is given the cause of each plan that is made."""
+        self._plans.on_plan = on_plan
+
+    def latest_budget(self, device: torch.device | None) -> int | None:
+        """In bytes, as it was last read."""
+        return self._readings[device][1] if device in self._readings else self.budget.fixed_bytes
+
     def limit(self, source: Analysed, ledger: Ledger, need: int | None = None) -> int | None:
         """The bytes that `source` may allocate now; None for "min". It asks for `need`, or its own peak."""
         own = self._own_limit(source, ledger, need)

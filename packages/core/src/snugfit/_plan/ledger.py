@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from snugfit._errors import BudgetError
 from snugfit._graph.fitted import FittedGraph
 from snugfit._hardware.cuda_settings import CudaSettings
+from snugfit._journal.entry import CallEntry
 from snugfit._plan.traces import Analysed, Trace
 
 
@@ -34,6 +35,7 @@ class Ledger:
     """The most that any part has needed. Under "min" there is no gain in staying below that."""
     returned: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
     cuda: CudaSettings = field(default_factory=CudaSettings)
+    entry: CallEntry = field(default_factory=CallEntry)
 
     def fits(self, peak: int, limit: int | None) -> bool:
         return peak <= (self.high_water_bytes - self.held_bytes if limit is None else limit)

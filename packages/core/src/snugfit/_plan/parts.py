@@ -28,6 +28,8 @@ _MOST_KEPT = 20_000
 
 
 class Subgraph(Analysed):
+    cause = "a part between graph breaks"
+
     def __init__(self, graph: fx.Graph, varying: Collection[str] = ()) -> None:
         super().__init__(graph)
         self.numbers, self.varying = floats_in(graph), varying

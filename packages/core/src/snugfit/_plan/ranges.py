@@ -31,7 +31,7 @@ _MOST_PRICED = 4096
 class Corner(Trace):
     """A trace with symbols, analysed at some values. What it needs bounds what any call within it needs."""
 
-    keeps_its_plan = True
+    keeps_its_plan, cause = True, "a new range of sizes"
 
     def __init__(self, call: Call, capture: Any, values: Values, extent: Extent, free: Sequence[str]) -> None:
         with with_values(values):

@@ -9,14 +9,15 @@ import torch
 from torch import fx
 
 from snugfit._call.call import Call
-from snugfit._call.capture import Capture, Gap
+from snugfit._call.capture import Capture
 from snugfit._graph.devices import main_device, retargeted
 from snugfit._graph.effects import is_differentiable, is_foreign, is_operator, is_random
 from snugfit._graph.fitted import FittedGraph, SymbolicGraph
-from snugfit._graph.nodes import NodeInfo, place_of
+from snugfit._graph.nodes import NodeInfo
 from snugfit._hardware.devices import CPU
 from snugfit._memory.timeline import Timeline, Use
 from snugfit._operators.values import instances
+from snugfit._plan.doubts import CHECK, Doubt, doubts_about
 from snugfit._plan.hooks import analyse, capture_of
 from snugfit._python.collector import without_collections
 from snugfit._python.interrupts import interruptible
@@ -35,6 +36,8 @@ class Analysed:
     """The same graph with symbols, if its plan is to serve other sizes too."""
     keeps_its_plan = False
     """No other graph can share it, so the cache of plans need not hold it."""
+    cause = "the first call"
+    """For the report: why it is planned, if it is."""
 
     @interruptible
     def __init__(self, graph: fx.Graph, device: torch.device | None = None) -> None:
@@ -123,7 +126,8 @@ class Trace(Analysed):
         self.capture = capture or capture_of(call)
         super().__init__(self.capture.graph, device)
         self.peak_bytes = self.with_overheads(self.peak_bytes)
-        self.unverified = _unverified_because(self.capture.gap, self.facts.unknown)
+        self.doubts = doubts_about(self.capture.gap, self.facts.unknown)
+        self.unverified = [each.text for each in self.doubts]
         self.plan: tuple[int | None, FittedGraph] | None = None
         """The latest plan, and the budget that it was made for."""
         self.unplannable_bytes = 0
@@ -158,28 +162,18 @@ class Trace(Analysed):
         return held * (1 + _FOR_AN_OUTER_LOSS * (min(sizes, default=0) > 1))
 
     def unverified_with(self, fitted: FittedGraph | None) -> list[str]:
+        return [each.text for each in self.doubts_with(fitted)]
+
+    def doubts_with(self, fitted: FittedGraph | None) -> list[Doubt]:
         if fitted is None and self.is_in_doubt:
             least, most = map(format_size, (self.least_peak_bytes, self.peak_bytes))
-            return [
-                *self.unverified,
-                f"as it is, the call needs between {least} and {most}, and no plan is sure to fit",
-            ]
+            text = f"as it is, the call needs between {least} and {most}, and no plan is sure to fit"
+            advice = f"It runs unchanged. {CHECK}, or give it the larger of those two sizes."
+            return [*self.doubts, Doubt("in doubt", text, advice)]
         if fitted is None or not fitted.unknown:
-            return self.unverified
+            return self.doubts
         added = (node for node in fitted.unknown if is_operator(node.target))
-        return _unverified_because(self.capture.gap, [*self.facts.unknown, *added])
-
-
-def _unverified_because(gap: Gap | None, nodes: Sequence[fx.Node]) -> list[str]:
-    reasons = [str(gap)] if gap else []
-    unknown = {_name_of(node.target): node for node in reversed(nodes)}
-    return reasons + [
-        f"the workspace of {target} is not known, {place_of(node)}" for target, node in unknown.items()
-    ]
-
-
-def _name_of(target: Any) -> str:
-    return str(target) if is_operator(target) else f"the autograd Function {target.__name__}"
+        return doubts_about(self.capture.gap, [*self.facts.unknown, *added])
 
 
 class TraceCache:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from snugfit._call.call import Call
+from snugfit._call.capture import Gap
 from snugfit._errors import SnugfitError
+from snugfit._journal.journal import Journal
 from snugfit._plan.budgets import Budget, HostBudget
 from snugfit._plan.choice import Chooser
 from snugfit._plan.report import Plan
@@ -121,18 +123,20 @@ class FitOptions:
     fuse: bool | None = None
     compile: bool = False
     host_budget: HostBudget = field(default_factory=lambda: HostBudget.parse("auto"))
+    journal: Journal | None = field(default=None, compare=False)
+    """Given where several runtimes serve one model in turn."""
 
 
 class FitRuntime(Sealed):
     """The runtime of what `fit` returns. `offload` has one inside its own."""
 
     def __init__(self, options: FitOptions, chooser: Chooser | None = None) -> None:
-        self.options = options
+        self.options, self.journal = options, options.journal or Journal()
         host_bytes = functools.cache(
             options.host_budget.for_activations
         )  # What is free changes all the time.
-        self._fitter = Fitter(chooser or Chooser(options.budget, options.fuse, options.compile, host_bytes))
-        self._gaps: dict[str, str | None] = {}
+        chooser = chooser or Chooser(options.budget, options.fuse, options.compile, host_bytes)
+        self._fitter, self._gaps = Fitter(chooser, self.journal), dict[str, Gap | None]()
 
     def call_of(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         outputs = self.options.outputs
@@ -154,23 +158,20 @@ class FitRuntime(Sealed):
         call = Call(method, args, kwargs)
         if not call.tensors:
             # It is most likely housekeeping, such as saving, which must not be run twice.
-            return self._fitter.by_modules(call)
+            return self._fitter.by_modules(call, "it is given no tensor")
         name = method.__name__
         if name not in self._gaps:
             self._gaps[name] = self._fitter.net.attempt(functools.partial(self._gap_in, call))
-        if self._gaps[name] is None:
+        if (gap := self._gaps[name]) is None:
             return self._fitter.call(call)
-        self._fitter.warn_unverified(
-            f"what {name}() allocates between modules is unknown: {self._gaps[name]}"
-        )
-        return self._fitter.by_modules(call)
+        self._fitter.warner.about_method(name, gap)
+        return self._fitter.by_modules(call, str(gap))
 
-    def _gap_in(self, call: Call) -> str | None:
+    def _gap_in(self, call: Call) -> Gap | None:
         try:
-            gap = self._fitter.trace(call).capture.gap
+            return self._fitter.trace(call).capture.gap
         except SnugfitError as error:  # Such as a sampling loop that is too long for one graph.
-            return str(error).partition(". ")[0]
-        return None if gap is None else str(gap)
+            return Gap(str(error).partition(". ")[0], "", resumable=False)
 
     def trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
         return self._fitter.trace(self.call_of(function, args, kwargs))

@@ -6,45 +6,48 @@ plan   choose whether it runs as it is, or through a fitted graph
 run
 """
 
-import sys
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from snugfit._call.call import Call
-from snugfit._errors import SnugfitError, SnugfitWarning
+from snugfit._call.capture import Capture
+from snugfit._errors import SnugfitError
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
-from snugfit._plan.advice import slowdown_of
+from snugfit._journal.causes import Causes
+from snugfit._journal.entry import CallEntry, Way
+from snugfit._journal.journal import Journal, name_of
 from snugfit._plan.choice import Chooser
 from snugfit._plan.families import Families, Member
 from snugfit._plan.hooks import capture_of
 from snugfit._plan.ledger import Ledger
 from snugfit._plan.range_choice import Served
 from snugfit._plan.report import Plan, describe_plan
-from snugfit._plan.traces import Trace, TraceCache, key_of
+from snugfit._plan.traces import Trace, TraceCache, function_key, key_of
 from snugfit._python.interrupts import ACTIVITY, interruptible
 from snugfit._python.objects import Sealed
 from snugfit._run.by_modules import run_by_modules, tensors_in
 from snugfit._run.locks import SharedLock
 from snugfit._run.net import Net
+from snugfit._run.outputs import Selecting
 from snugfit._run.parts import PartRunner
 from snugfit._run.retries import can_undo, undo_for
+from snugfit._run.warner import CHANGED, OVERLAP, TRANSFORMED, Warner
 from snugfit._sizes.conditions import CallValues, WrongGuess
 from snugfit._sizes.symbols import scope_restorer, with_values
 from snugfit._torch_private import allow_writes_with_gradients, is_transformed, plain_dispatch
 
 _AFTER_OUT_OF_MEMORY, _OUT_OF_MEMORY_TRIES = 0.6, 5
 _MOST_FAILED = 32
-_OVERLAP = "the call writes into a tensor that shares memory with another of its inputs"
+_FAILED = "snugfit failed"
+_OTHER_ROOM, _OUT_OF_MEMORY = "a change in the memory that was free", "running out of memory"
 
 
 class _Decision(NamedTuple):
@@ -64,12 +67,13 @@ class _InRange(NamedTuple):
 
 
 class Fitter(Sealed):
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser = chooser
+    def __init__(self, chooser: Chooser, journal: Journal) -> None:
+        self._chooser, self._journal, self._causes = chooser, journal, Causes()
         self._traces, self._families = TraceCache(), Families(chooser)
-        self._lock, self._thread, self._warned = SharedLock(), threading.local(), set[str]()
-        self.net, self._failed = Net(self._warn_once), deque[Hashable](maxlen=_MOST_FAILED)
-        self._parts, self._has_told_of_cliff = PartRunner(chooser, self.net), False
+        self._lock, self._thread, self.warner = SharedLock(), threading.local(), Warner(journal)
+        self.net, self._failed = Net(self.warner.about_fault), deque[Hashable](maxlen=_MOST_FAILED)
+        self._parts = PartRunner(chooser, self.net)
+        chooser.tell_of_plans(journal.note_plan)
 
     @property
     def is_bypassed(self) -> bool:
@@ -89,10 +93,20 @@ class Fitter(Sealed):
         return trace
 
     def call(self, call: Call) -> Any:
-        return self._outermost(self._call, call)
+        return self._outermost(partial(self._noted, self._call), call)
 
-    def by_modules(self, call: Call) -> Any:
-        return self._outermost(self._by_modules, call)
+    def by_modules(self, call: Call, reason: str) -> Any:
+        return self._outermost(partial(self._noted, partial(self._by_modules, reason=reason)), call)
+
+    def _noted(self, run: Callable[[Call, Ledger], Any], call: Call, ledger: Ledger) -> Any:
+        result, entry, journal = run(call, ledger), ledger.entry, self._journal
+        if not journal.is_of_device:
+            journal.budget_bytes = self._chooser.latest_budget(entry.device)
+        results = tensors_in([result]) if entry.may_train and torch.is_grad_enabled() else ()
+        trained = [each for each in results if each.grad_fn is not None]
+        function = call.function.__wrapped__ if type(call.function) is Selecting else call.function
+        journal.note_call(name_of(function), entry, trained)
+        return result
 
     def _outermost(self, run: Callable[[Call, Ledger], Any], call: Call) -> Any:
         ledger, was_running = Ledger(), getattr(self._thread, "running", False)
@@ -133,27 +147,38 @@ class Fitter(Sealed):
     def _unless_overlapping(
         self, trace: Trace, fitted: FittedGraph | None, inputs: Sequence[torch.Tensor] | None
     ) -> tuple[FittedGraph | None, list[str]]:
-        self._warn_about(trace, fitted)
+        self.warner.about(trace, fitted)
         if fitted is None or inputs is None or not trace.writes_into_shared_memory(inputs):
             return fitted, []
-        self.warn_unverified(_OVERLAP)
-        return None, [_OVERLAP]
+        self.warner.unverified([OVERLAP])
+        return None, [OVERLAP.text]
 
     def _trace(self, call: Call) -> Trace:
         with self._lock.alone():
-            return (self._traces.find(call) or self._kept(call, Trace(call), will_run=False))[0]
+            if found := self._traces.find(call):
+                return found[0]
+            return self._kept(call, *self._captured(call, Ledger()), will_run=False)[0]
+
+    def _captured(self, call: Call, ledger: Ledger) -> tuple[Capture, str]:
+        """With the reason why no earlier trace serves."""
+        cause = self._causes.of(function := function_key(call.function), call)
+        cause = cause or ("a module's first call" if ledger.is_part else "the first call")
+        self._causes.remember(function, call, capture := capture_of(call))
+        self._journal.note_trace(cause)
+        return capture, cause
 
     def _call(self, call: Call, ledger: Ledger) -> Any:
         if is_transformed():
-            self._warn_once(
-                "The model runs as it is, with no budget, inside a torch.func transform or a dual level."
-            )
+            self.warner.about_transform()
+            ledger.entry.goes(Way.UNBUDGETED, TRANSFORMED)
             return call.run()
         for _ in range(_OUT_OF_MEMORY_TRIES):
             with suppress(_Retry):
                 return self._attempt(call, ledger, retry=self._chooser.budget.is_auto)
             # Only now is the traceback gone, and with it the failed attempt's tensors.
             torch.cuda.empty_cache()
+            self._journal.events["a call ran out of memory, and started again with a smaller plan"] += 1
+            ledger.entry = ledger.entry if ledger.is_part else CallEntry()
         return self._attempt(call, ledger, retry=False)
 
     def _attempt(self, call: Call, ledger: Ledger, retry: bool, may_guess: bool = True) -> Any:
@@ -161,6 +186,8 @@ class Fitter(Sealed):
         decision = None if has_failed else self.net.attempt(partial(self._choose, call, ledger, may_guess))
         if decision is None:
             self._failed.extend(() if has_failed else [key_of(call)])
+            ledger.entry.goes(Way.UNBUDGETED, _FAILED)
+            ledger.entry.may_train = True
             with self._lock.shared(), self._running():
                 return call.run()
         trace, peak, _, fitted, has_gap, in_range = decision
@@ -173,16 +200,20 @@ class Fitter(Sealed):
             # Side effects are replayed onto the state that was checked, so no thread may come between.
             with self._lock.alone():
                 return self._attempt(call, ledger, retry, may_guess)
-        if fitted and not (self._has_told_of_cliff or ledger.is_part):
-            self._warn_if_slow(trace, fitted)
+        if fitted and not ledger.is_part:
+            self.warner.if_slow(trace, fitted, self._chooser)
         self._chooser.before_running(trace, peak, ledger)
+        ledger.entry.start(trace.device, trace.differentiable)
+        trace.cause = trace.cause if in_range else _OTHER_ROOM
         with suppress(WrongGuess), self._lock.shared(), self._running():
             result = _run(call, decision, retry)
             if guessing:
                 self._families.note_guess(call, guessing, was_right=True)
+            _note(ledger.entry, decision)
             return result
         assert guessing is not None
         self._families.note_guess(call, guessing, was_right=False)
+        self._journal.events["a call's data took another path than its trace, so it started again"] += 1
         return self._attempt(call, ledger, retry, may_guess=False)
 
     def _choose(self, call: Call, ledger: Ledger, may_guess: bool) -> _Decision:
@@ -195,7 +226,7 @@ class Fitter(Sealed):
             )
         trace, inputs = found
         if inputs is None or trace.capture.gap is not None:
-            self._warn_about(trace)
+            self.warner.about(trace)
             return _Decision(trace, has_gap=True)
         fitted, _ = self._plan_for(trace, inputs, ledger)
         peak = trace.peak_bytes if fitted is None else trace.with_overheads(fitted.peak_bytes)
@@ -217,11 +248,12 @@ class Fitter(Sealed):
         with self._lock.alone():
             if (found := found or self._traces.find(call)) and not found[0].capture.gap:
                 return found
-            capture = found[0].capture if found else capture_of(call)
+            capture, cause = (found[0].capture, "") if found else self._captured(call, ledger)
             member = self._families.add(call, capture) if may_guess and not member else None
             if member and (in_range := self._in_range(call, member, ledger)):
+                self._causes.remember(function_key(call.function), call, member.choice.sizes.capture)
                 return in_range
-            return found or self._kept(call, Trace(call, capture=capture), will_run)
+            return found or self._kept(call, capture, cause, will_run)
 
     def _is_ample(self, trace: Trace, ledger: Ledger) -> bool:
         """What follows a gap depends on the data, so an earlier run is trusted only with half to spare."""
@@ -238,12 +270,15 @@ class Fitter(Sealed):
             return None
         return served and _InRange(member, served)
 
-    def _kept(self, call: Call, trace: Trace, will_run: bool) -> tuple[Trace, list[torch.Tensor] | None]:
-        inputs = trace.capture.bind(call)
+    def _kept(
+        self, call: Call, capture: Capture, cause: str, will_run: bool
+    ) -> tuple[Trace, list[torch.Tensor] | None]:
+        trace = Trace(call, capture=capture)
+        trace.cause, inputs = cause, capture.bind(call)
         if will_run:
             _refuse_missing_data(trace, inputs or ())
             if inputs is None and trace.capture.gap is None:
-                self.warn_unverified("the model's state changed while it was traced")
+                self.warner.unverified([CHANGED])
         if not any(tensor.is_meta for tensor in inputs or ()):
             self._traces.add(call, trace)
         return trace, inputs
@@ -259,42 +294,37 @@ class Fitter(Sealed):
     def _across_gap(self, call: Call, trace: Trace, ledger: Ledger) -> Any:
         is_ample = self._is_ample(trace, ledger)
         if (gap := trace.capture.gap) is None or not gap.resumable:
-            return self._by_modules(call, ledger)
+            return self._by_modules(call, ledger, CHANGED.text if gap is None else str(gap))
         self._chooser.before_running(trace, trace.seen_peak or 0, ledger)
+        ledger.entry.start(trace.device, may_train=True)
         if is_ample:
+            ledger.entry.goes(Way.AS_IT_IS)
+            ledger.entry.note_graph(trace.seen_peak or 0, trace.seen_peak or 0, None)
             with self._lock.shared(), self._running():
                 return call.run()
+        ledger.entry.goes(Way.IN_PARTS, str(gap))
+        if trace.seen_peak is not None:
+            self._journal.note_trace("a graph break, past which a call is traced as it runs")
         # Until the last part has run, the model's attributes may hold tensors with no data.
         with self._lock.alone(), self._running():
             result = self._parts.run(call, trace, ledger)
             self._families.note_answers(call, trace.capture)
         return result
 
-    def _by_modules(self, call: Call, ledger: Ledger) -> Any:
+    def _by_modules(self, call: Call, ledger: Ledger, reason: str) -> Any:
+        ledger.entry.goes(Way.BY_MODULES, reason)
         return run_by_modules(call, ledger, self._call, lambda: self.is_bypassed)
 
-    def _warn_about(self, trace: Trace, fitted: FittedGraph | None = None) -> None:
-        for reason in trace.unverified_with(fitted):
-            self.warn_unverified(reason)
-        for what in getattr(trace.capture, "blind_spots", ()):
-            self._warn_once(
-                f"The model is traced again on every call, because it reads {what}, where snugfit cannot see "
-                "a change. Read that outside the call, and pass in the value."
-            )
 
-    def _warn_if_slow(self, trace: Trace, fitted: FittedGraph) -> None:
-        if slowdown := slowdown_of(trace, fitted):
-            self._has_told_of_cliff, advice = True, self._chooser.advice(trace)
-            text = f"The budget is so tight that the call is predicted to take {slowdown:.1f} times as long."
-            self._warn_once(f"{text} {advice.text() if advice else ''}".rstrip())
-
-    def warn_unverified(self, reason: str) -> None:
-        self._warn_once(f"The budget is unverified: {reason}. The parts that can be traced are fitted.")
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, SnugfitWarning, stacklevel=_callers_level())
+def _note(entry: CallEntry, decision: _Decision) -> None:
+    trace, peak, inputs, fitted, _, in_range = decision
+    if fitted is None and trace.is_in_doubt:
+        entry.goes(Way.AS_IT_IS, "no plan is sure to fit")
+    elif fitted is None and trace.written_inputs and trace.writes_into_shared_memory(inputs or ()):
+        entry.goes(Way.AS_IT_IS, OVERLAP.text)
+    entry.goes(Way.AS_IT_IS if fitted is None else Way.PLANNED)
+    entry.note_graph(trace.peak_bytes, peak, fitted)
+    entry.is_bound |= in_range is not None
 
 
 def _run(call: Call, decision: _Decision, retry: bool) -> Any:
@@ -324,7 +354,7 @@ def _run(call: Call, decision: _Decision, retry: bool) -> Any:
         if undo is None or not retry:
             raise
         undo()
-        trace.ceiling = int(peak * _AFTER_OUT_OF_MEMORY)
+        trace.ceiling, trace.cause = int(peak * _AFTER_OUT_OF_MEMORY), _OUT_OF_MEMORY
         raise _Retry from None
     with with_values(values):
         return trace.capture.finish(call, outputs)
@@ -341,15 +371,6 @@ def _and_restore(run: Callable[[Call, Ledger], Any], call: Call, ledger: Ledger)
 
 class _Retry(Exception):
     """The device ran out of memory before anything had changed."""
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the innermost frame outside snugfit."""
-    frame: FrameType | None = sys._getframe(1)
-    level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("snugfit."):
-        frame, level = frame.f_back, level + 1
-    return level
 
 
 def _refuse_missing_data(trace: Trace, inputs: Sequence[torch.Tensor]) -> None:

@@ -16,8 +16,9 @@ _MEANT = (SnugfitError, torch.OutOfMemoryError)
 
 
 class Net:
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn, self._places = warn, set[str]()
+    def __init__(self, warn: Callable[[str, str], None]) -> None:
+        """`warn` is given a fault and its place."""
+        self._warn = warn
 
     def attempt(self, prepare: Callable[[], T]) -> T | None:
         """None if it failed. `prepare` must run none of the model for real."""
@@ -32,13 +33,6 @@ class Net:
         return None
 
     def _report(self, error: Exception) -> None:
-        """Once for a place, as the error's text may name sizes."""
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno}"
-        if place not in self._places:
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-            self._warn(
-                f"snugfit failed, so the model runs as it is, with no budget. The cause is {cause} "
-                f"({place}). To see the traceback for a bug report, make this warning an error."
-            )
-            self._places.add(place)
+        self._warn(f"{type(error).__name__}: {error}".partition("\n")[0][:300], place)

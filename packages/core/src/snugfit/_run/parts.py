@@ -42,6 +42,7 @@ class PartRunner:
             if fitted and part.facts.step:  # It keeps a copy of what it writes into, to run again from.
                 ledger.saved_bytes += sum(inputs[at].nbytes for at in part.written_inputs)
             ledger.note((fitted or part).peak_bytes)
+            ledger.entry.note_graph(part.peak_bytes, (fitted or part).peak_bytes, fitted)
             self._chooser.before_running(part, seen[-1], ledger)
             forward = part.as_it_is if fitted is None else plain_dispatch()(fitted.module.forward)
             return partial(_with_values, forward, values)

@@ -1,5 +1,6 @@
 """Traces and plans, and the wrappers that run them."""
 
+from snugfit._journal.journal import Journal, ModelState
 from snugfit._plan.budgets import USABLE, Budget, auto_host_bytes
 from snugfit._plan.cache import contents_of
 from snugfit._plan.choice import Chooser

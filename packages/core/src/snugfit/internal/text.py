@@ -6,3 +6,4 @@ from snugfit._text import json_files
 from snugfit._text.progress import progress
 from snugfit._text.sizes import forgotten_unit_hint, format_size, parse_size
 from snugfit._text.tables import format_seconds, table
+from snugfit._text.warning import warn

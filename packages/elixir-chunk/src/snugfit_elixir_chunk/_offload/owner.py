@@ -9,6 +9,7 @@ import gc
 import threading
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -18,7 +19,17 @@ from torch import nn
 from snugfit import BudgetError, SnugfitError
 from snugfit.internal.calls import ACTIVITY, Sealed
 from snugfit.internal.devices import CPU, concrete_device
-from snugfit.internal.planning import Crowded, DeviceOptions, FitOptions, Plan, Trace, unfitted, unwrapped
+from snugfit.internal.planning import (
+    Crowded,
+    DeviceOptions,
+    FitOptions,
+    Journal,
+    ModelState,
+    Plan,
+    Trace,
+    unfitted,
+    unwrapped,
+)
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
@@ -45,6 +56,19 @@ class DeviceOwner(Sealed):
         self._has_seen_a_call, self._lock = False, threading.RLock()
         if asked.optimizer is not None:
             check_optimizer(self.model, asked.optimizer)
+        self.journal, self._why_offloaded = Journal(is_of_device=True), "it does not all fit beside a call"
+        self.journal.budget_bytes = asked.device_bytes
+        self._step_hook: object = None
+        self.options = self._options = replace(self._options, journal=self.journal)
+
+    def state(self) -> ModelState | None:
+        """For `snugfit.report`. None until the model has been laid out."""
+        if self._runtime is None or self._setup is None:
+            return None
+        plan, why = self._runtime.room.plan, self._why_offloaded
+        if not can_be_resident(self._setup):
+            why = "ranks share it" if self._setup.ranks.size > 1 else "it computes in another dtype"
+        return ModelState(isinstance(self._runtime, OffloadRuntime), why, plan._placements, plan.device_bytes)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return self._run(RoomRuntime.call, function, args, kwargs)
@@ -95,6 +119,8 @@ class DeviceOwner(Sealed):
         else:
             if isinstance(runtime, ResidentRuntime):
                 runtime.made = None
+            if self._step_hook is None and (optimizer := self._asked.optimizer) is not None:
+                self._step_hook = optimizer.register_step_post_hook(self.journal.note_step)
             return result
         gc.collect()  # Only now is the traceback gone, and with it the tensors of the parts that ran.
         assert isinstance(runtime, ResidentRuntime)
@@ -134,6 +160,7 @@ class DeviceOwner(Sealed):
             ranks = Ranks(device)
             limits = budgets.limits(self._asked, device, held.tensors, ranks)
             self._setup = Setup(self.model, self._options, self._asked, device, ranks, limits)
+            self.journal.device, self.journal.budget_bytes = device, limits.device.nbytes
         return self._setup
 
     def _settled(self, example: Call) -> RoomRuntime:
@@ -167,6 +194,7 @@ class DeviceOwner(Sealed):
                 example = Call(self.model, example.args, example.kwargs)
             if not isinstance(self._runtime, OffloadRuntime):
                 self._leave_device(example)
+                self._why_offloaded = "snugfit.offload was called" if example else "a checkpoint needs it so"
             self._has_seen_a_call |= example is not None
         assert isinstance(self._runtime, OffloadRuntime)
         return self._runtime

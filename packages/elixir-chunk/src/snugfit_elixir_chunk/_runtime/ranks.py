@@ -12,7 +12,6 @@ import itertools
 import os
 import threading
 import time
-import warnings
 import weakref
 import zlib
 from enum import IntEnum
@@ -22,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from snugfit import SnugfitError
-from snugfit.internal.text import SnugfitWarning
+from snugfit.internal.text import warn
 from snugfit_elixir_chunk._collectives import Group
 
 T = TypeVar("T")
@@ -76,14 +75,16 @@ class _Channel:
 
 def _watch(channel: weakref.ref[_Channel]) -> None:
     """A rank that waits in a collective of the user's own cannot be asked, but the cause can be named."""
+    told = None
     while (since := getattr(channel(), "waiting_since", False)) is not False:
-        if since is not None and time.monotonic() - since > _PATIENCE_SECONDS:
-            message = (
+        if since not in (None, told) and time.monotonic() - since > _PATIENCE_SECONDS:
+            told = since
+            warn(
                 f"This rank has waited {_PATIENCE_SECONDS} s for the others. An offloaded model is sharded, "
                 "so all must take part in its calls, in reads of its weights and in state_dict(), and none "
-                "may wait in another collective meanwhile."
+                "may wait in another collective meanwhile. Look for code that only some ranks run, such as "
+                "evaluating or saving under `if rank == 0`, and run it on all."
             )
-            warnings.warn(message, SnugfitWarning, stacklevel=1)
         time.sleep(_PATIENCE_SECONDS / 4)
 
 

@@ -7,7 +7,6 @@ that does not come through here is simply unscaled: each gradient is stored by t
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ import torch
 
 from snugfit import SnugfitError
 from snugfit.internal.operators import instances
-from snugfit.internal.text import SnugfitWarning
+from snugfit.internal.text import warn
 from snugfit_elixir_chunk._torch_private import as_plain_tensors, node_number
 
 # As torch.amp.GradScaler has them.
@@ -34,13 +33,18 @@ class LossScale:
 
     def __init__(self, is_dynamic: bool) -> None:
         self.is_dynamic, self.value, self.good_steps = is_dynamic, _FIRST_SCALE if is_dynamic else 1.0, 0
+        self._has_warned = False
         if is_dynamic:
             LossScale.all.add(self)
 
     def update(self, is_finite: bool) -> None:
-        if not is_finite and self.value <= 1:
-            message = "A step was skipped: its float16 gradients are not finite even with no loss scaling."
-            warnings.warn(message, SnugfitWarning, stacklevel=2)
+        if not is_finite and self.value <= 1 and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "A step was skipped: its float16 gradients are not finite even with no loss scaling. Later "
+                "ones are skipped with no warning. Use dtype=torch.bfloat16, or look for a NaN in the loss.",
+                on_each_rank=False,
+            )
         self.good_steps = self.good_steps + 1 if is_finite else 0
         if not is_finite:
             self.value = max(self.value / 2, 1.0)

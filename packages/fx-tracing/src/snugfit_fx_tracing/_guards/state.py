@@ -3,6 +3,7 @@
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not
 from types import CellType, FunctionType, MappingProxyType, ModuleType
@@ -113,6 +114,7 @@ class StateGuard:
         # Views follow their dicts, so they are made once. A module's own keys change only with its values.
         keys = [keys_of(each) for each in dicts if "_parameters" not in dict.keys(each)]
         parts = [*map(values_of, dicts), *keys, *sequences, *reach.views]
+        self._containers = dicts, [each for each in reach.sequences if not _is_plain_and_empty(each)], parts
         self._plain = [part for part in parts if not any(map(objects.is_tensor, part))]
         self._mixed = [part for part in parts if any(map(objects.is_tensor, part))]
         self._bindings, self._arrays = _Bindings(reach.bindings), [*reach.arrays]
@@ -150,6 +152,33 @@ class StateGuard:
             return None
         return tensors if unchanged and self._checksums() == self._sums else None
 
+    def what_changed(self) -> tuple[Any, Any] | None:
+        """Once `check` has failed: a container or a binding's owner, and a key in it if there is one."""
+        dicts, sequences, parts = self._containers
+        lengths = zip([*dicts, *sequences], self._sized, self._lengths, strict=False)
+        resized = [*filter(None, self._empty), *(each for each, now, then in lengths if len(now) != then)]
+        if resized or list(map(len, self._sized)) != self._lengths:
+            return (resized[0], None) if resized else None
+        owners = dict(zip(map(id, parts), dicts, strict=False))
+
+        def places(group: list[Any]) -> Iterator[tuple[Any, Any] | None]:
+            for part in group:
+                owner = owners.get(id(part))
+                yield from (None for _ in part) if owner is None else ((owner, key) for key in keys_of(owner))
+
+        mixed = [*places(self._mixed), *self._bindings.places]
+        others = chain(places(self._plain), compress(mixed, self._is_other))
+        with suppress(ValueError, AttributeError, RuntimeError, TypeError):  # As in `check`.
+            values = self._read_mixed()
+            for place, now, then in zip(others, self._read_others(values), self._others, strict=True):
+                if now is not then and not _is_equal(now, then) and id(then) not in self._replaced:
+                    return place
+            tensors = compress(zip(mixed, values, strict=True), self._is_tensor)
+            for (place, tensor), traits in zip(tensors, self._traits or (), strict=True):
+                if not objects.is_tensor(tensor) or _traits(tensor) != traits:
+                    return place
+        return None
+
     def _are_equivalent(self, mixed: list[Any]) -> bool:
         # A list, as another thread could change a dict between two calls of a Python function.
         others = list(self._read_others(mixed))
@@ -184,10 +213,15 @@ class _Bindings:
         for binding in bindings:
             groups[_reader_of(binding)].append(binding)
         self._others = groups.pop(None)
+        self._in_order = [*self._others, *chain.from_iterable(groups.values())]
         self._groups = [
             (read, [table_of(each.owner) for each in group], [each.name for each in group])
             for read, group in groups.items()
         ]
+
+    @property
+    def places(self) -> list[tuple[Any, Any]]:
+        return [(each.owner, each.name) for each in self._in_order]
 
     def read(self) -> list[Any]:
         values = list(map(Binding.get, self._others))

@@ -98,11 +98,16 @@ def point_at(model: nn.Module, path: Path, strict: bool | None) -> list[str]:
         for slot, whole in wholes.items():
             private.clear_version(whole)
             tripwires.mark(slot.module)
-    notes = {
-        "load_safetensors does not load what is not on the meta device": skipped,
-        f"{path} lacks these, which keep their initial values": missing,
-    }
-    return [f"{text}: {listed(names)}." for text, names in notes.items() if names]
+    notes = []
+    if skipped:
+        advice = "To load those too, use snugfit.load_safetensors."
+        notes += [
+            f"load_safetensors does not load what is not on the meta device: {listed(skipped)}. {advice}"
+        ]
+    if missing:
+        advice = "If they are not new layers, check that the checkpoint is this model's."
+        notes += [f"{path} lacks these, which keep their initial values: {listed(missing)}. {advice}"]
+    return notes
 
 
 def _same_objects(real: dict[Slot, torch.Tensor]) -> list[tuple[torch.Tensor, list[Slot]]]:

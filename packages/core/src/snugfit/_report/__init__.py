@@ -1,0 +1,1 @@
+"""`snugfit.report`: what a fitted model did, in a few lines."""
