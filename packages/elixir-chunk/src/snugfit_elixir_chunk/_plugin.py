@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from snugfit.plugin import hookimpl
@@ -29,6 +30,20 @@ def snugfit_offload(
     )
     owner.offload(call)
     return window_onto(owner.model, owner), optimizer
+
+
+@hookimpl
+def snugfit_fit_object(target: object, options: Mapping[str, Any]) -> Any:
+    if type(target) is not dict or (options["device_budget"] is None and options["device"] is None):
+        return None
+    import torch
+
+    from snugfit_elixir_chunk._turns.models import ModelsInTurn
+
+    if not target or not all(isinstance(each, torch.nn.Module) for each in target.values()):
+        found = ", ".join(f"{name}: {type(each).__name__}" for name, each in target.items())
+        raise TypeError(f"A dict must hold the modules that take turns on a device, but got {{{found}}}.")
+    return ModelsInTurn(target, options)
 
 
 @hookimpl

@@ -110,6 +110,10 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def state_dict_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._state_dict_hooks.values())
+
+
 def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return bool(_C._is_alias_of(one, other))
 

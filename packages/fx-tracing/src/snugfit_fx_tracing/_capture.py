@@ -311,6 +311,10 @@ class RecordedCall:
         is_branch = has_same_sizes and self.guards and not self._has_symbols
         return "a branch on a tensor that went another way" if is_branch else None
 
+    def result(self, call: Call, outputs: Sequence[torch.Tensor]) -> Any:
+        """As `finish`, with no side effects."""
+        return TemplateReader(outputs, call._containers, call.tensors).fill(self._result)
+
     def reads_other_numbers(self, answers: Sequence[Any] | None, exact: Collection[int]) -> bool:
         pairs = enumerate(zip(answers or (), self.answers, strict=False))
         return any(has_changed(*pair) for at, pair in pairs if at not in exact)

@@ -24,6 +24,8 @@ class OffloadedDevice(Room):
     """The `SharedDevice` of an offloaded model."""
 
     restarts_calls = False
+    has_run_a_part = False
+    """Of the latest call. If not, a refusal has left everything as it was."""
 
     def __init__(
         self,
@@ -55,6 +57,7 @@ class OffloadedDevice(Room):
 
     def start_call(self, input_bytes: int) -> None:
         super().start_call(input_bytes)
+        self.has_run_a_part = False
         self._wishes[-1] = self._wishes[-1] or self._free_bytes(0)
         if len(self._wishes) == self._wishes.maxlen and not self.waiting_bytes:
             self._move_state_back(max(*self._wishes, self._beside_bytes + self._step_bytes))
@@ -69,6 +72,11 @@ class OffloadedDevice(Room):
         return describe(
             timeline, *where, self._unverified, [*notes_on(self._choice.layout), *self._example.notes]
         )
+
+    @property
+    def state_bytes(self) -> int:
+        """What the model holds on the device between calls."""
+        return self._choice.device_bytes + self._buffer_bytes
 
     def available_bytes(self, source: Analysed, ledger: Ledger, need: int | None) -> int:
         self._note_need(source, need)
@@ -96,7 +104,7 @@ class OffloadedDevice(Room):
         counted = self._copies.most_bytes(source)
         self._beside_bytes += self._copies.most_bytes(source, fitted) - counted
         self._free(self._beside_bytes + peak)  # Under "min", no limit has held it.
-        self._most_bytes = max(self._most_bytes, self._beside_bytes + peak)
+        self._most_bytes, self.has_run_a_part = max(self._most_bytes, self._beside_bytes + peak), True
         self._host_bytes = max(self._host_bytes, fitted.host_bytes if fitted else 0)
 
     def _beside(self, source: Analysed, ledger: Ledger, need: int | None = None) -> int:

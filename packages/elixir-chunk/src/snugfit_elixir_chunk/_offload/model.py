@@ -14,7 +14,9 @@ from snugfit.internal.calls import Sealed
 from snugfit.internal.devices import hardware, is_left_on_host
 from snugfit.internal.planning import Budget, Chooser, FitOptions, FitRuntime, Plan, Trace, with_state
 from snugfit.plugin import Call
+from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.inputs import Inputs
+from snugfit_elixir_chunk._offload.neighbours import Neighbours
 from snugfit_elixir_chunk._offload.room import LiveGraph
 from snugfit_elixir_chunk._runtime import scaling
 from snugfit_elixir_chunk._runtime.engine import Engine
@@ -28,8 +30,15 @@ class RoomRuntime(Sealed):
 
     room: Any
 
-    def __init__(self, model: nn.Module, options: FitOptions, device: torch.device, inputs: Inputs) -> None:
-        self.model, self.device, self.inputs = model, device, inputs
+    def __init__(
+        self,
+        model: nn.Module,
+        options: FitOptions,
+        device: torch.device,
+        inputs: Inputs,
+        neighbours: Neighbours,
+    ) -> None:
+        self.model, self.device, self.inputs, self._neighbours = model, device, inputs, neighbours
         self.host_bytes = 0
         """For activations."""
         # A budget that the user gave `fit` holds as well.
@@ -77,12 +86,14 @@ class RoomRuntime(Sealed):
         return args, kwargs
 
     def bytes_of(self, function: Any, args: Any, kwargs: Any) -> int:
-        here = (
+        """The call's inputs, and what others hold beside it."""
+        here = [
             each
             for each in Call(function, args, kwargs).tensors
             if each.device == self.device and not is_left_on_host(each)
-        )
-        return sum(hardware(self.device).in_blocks(each.numel() * each.itemsize) for each in here)
+        ]
+        own = sum(hardware(self.device).in_blocks(each.numel() * each.itemsize) for each in here)
+        return own + self._neighbours.held_bytes(here)
 
 
 def _release(graph: LiveGraph, gradients: object) -> None:
@@ -93,6 +104,7 @@ class OffloadRuntime(RoomRuntime):
     """Makes each call a pass of the engine."""
 
     engine: Engine
+    held: Holdings
     nodes: list[Any]
     """Those of autograd that divert the gradients."""
     returns: list[Callable[[], object]]
@@ -100,8 +112,15 @@ class OffloadRuntime(RoomRuntime):
     state_on_cpu: Collection[str] = ()
     """What an optimizer's own step wants there."""
 
-    def __init__(self, model: nn.Module, options: FitOptions, device: torch.device, inputs: Inputs) -> None:
-        super().__init__(model, options, device, inputs)
+    def __init__(
+        self,
+        model: nn.Module,
+        options: FitOptions,
+        device: torch.device,
+        inputs: Inputs,
+        neighbours: Neighbours,
+    ) -> None:
+        super().__init__(model, options, device, inputs, neighbours)
         self.parameters = dict(model.named_parameters())
         self._slots = [
             (module, name, parameter, f"{path}.{name}".lstrip("."))

@@ -50,7 +50,7 @@ class DeviceOwner(Sealed):
 
     def __init__(self, model: Any, device: torch.device | None, asked: DeviceOptions) -> None:
         self.model, options = unfitted(model)
-        self._options, self._asked, self._device = options or FitOptions(), asked, device and _usable(device)
+        self._options, self._asked, self._device = options or FitOptions(), asked, device and usable(device)
         self._runtime: RoomRuntime | None = None
         self._setup: Setup | None = None
         self._has_seen_a_call, self._lock = False, threading.RLock()
@@ -166,7 +166,10 @@ class DeviceOwner(Sealed):
     def _settled(self, example: Call) -> RoomRuntime:
         """Resident, unless moving state is needed or makes the step faster."""
         setup = self._set_up(example, held := self._holdings())
-        resident = ResidentRuntime(setup, held, example) if can_be_resident(setup) else None
+        may_stay = (
+            can_be_resident(setup) and sum(x.nbytes for x in held.tensors) <= setup.limits.device.nbytes
+        )
+        resident = ResidentRuntime(setup, held, example) if may_stay else None
 
         def is_wanted(division: Division, trace: Trace | None) -> bool:
             if resident is None:
@@ -225,7 +228,7 @@ class DeviceOwner(Sealed):
             raise SnugfitError(
                 f"An offloaded model keeps its device and dtype: .{name}() is refused. Use state_dict()."
             )
-        self._device = device or (None if changed.is_cpu else _usable(changed.device))
+        self._device = device or (None if changed.is_cpu else usable(changed.device))
         return wrapper
 
 
@@ -236,7 +239,7 @@ def _with_cause(refusal: BudgetError, obstacle: SnugfitError) -> BudgetError:
     return BudgetError(f"{refusal} {obstacle}", minimum_bytes=refusal.minimum_bytes)
 
 
-def _usable(device: torch.device) -> torch.device:
+def usable(device: torch.device) -> torch.device:
     if device.type not in ("cpu", "cuda"):
         raise SnugfitError(f"snugfit keeps a model's state on CUDA or the CPU, not on {device}.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
@@ -256,7 +259,7 @@ def _device_of(example: Call | None, model: nn.Module) -> torch.device:
     device = next((each for each in devices if each.type not in ("cpu", "meta")), CPU)
     if example is None and device == CPU and torch.cuda.is_available():
         raise SnugfitError("No call has shown which device computes. Give snugfit.fit a device.")
-    return _usable(device)
+    return usable(device)
 
 
 def runtime_of(model: Any) -> OffloadRuntime:

@@ -17,6 +17,7 @@ from snugfit.internal.planning import Chooser, DeviceOptions, FitOptions, Ledger
 from snugfit.internal.text import format_size
 from snugfit_elixir_chunk._layout import WeightSpec
 from snugfit_elixir_chunk._offload.model import OffloadRuntime
+from snugfit_elixir_chunk._offload.neighbours import Neighbours
 from snugfit_elixir_chunk._planning import budgets, rates
 from snugfit_elixir_chunk._planning.choice import Activations, Division, OffloadProblem
 from snugfit_elixir_chunk._planning.search import Setting, Table, packings
@@ -41,6 +42,7 @@ class Setup(NamedTuple):
     device: torch.device
     ranks: Ranks
     limits: budgets.Limits
+    neighbours: Neighbours = Neighbours()
 
 
 def problem_of(

@@ -33,8 +33,8 @@ class ResidentRuntime(RoomRuntime):
     room: ResidentDevice
 
     def __init__(self, setup: Setup, held: Holdings, example: Call) -> None:
-        model, options, self._asked, device, _, limits = setup
-        super().__init__(model, options, device, Inputs({}, device))
+        model, options, self._asked, device, _, limits, neighbours = setup
+        super().__init__(model, options, device, Inputs({}, device), neighbours)
         self.room = self.chooser.shared_device = ResidentDevice(setup, held)
         self._device_bytes = limits.device.nbytes
         self.host_bytes = limits.for_activations(device, 0)
@@ -85,6 +85,7 @@ class ResidentRuntime(RoomRuntime):
         if is_absent(self.model):
             check_sharing(self.model)
             self.made = make_real(self.model, self.device)
+        self._neighbours.admit()
         move(self.model, optimizer, self.device)
         stop_clipping(optimizer)
         if optimizer is None:

@@ -59,7 +59,15 @@ class ResidentDevice(Room):
     def available_bytes(self, source: Analysed, ledger: Ledger, need: int | None) -> int:
         """The call counts the gradients that it makes. Those that exist are beside it."""
         self._note_need(source, need)
-        return self._free_bytes(self._beside(source, ledger, need))
+        free = self._free_bytes(beside := self._beside(source, ledger, need))
+        is_known = ledger.is_whole(source)
+        self._make_way(beside, min(need or source.peak_bytes, free) if is_known else free)
+        return free
+
+    def _make_way(self, beside_bytes: int, call_bytes: int) -> None:
+        self._setup.neighbours.make_way(
+            self._setup.limits.device.nbytes - self._free_bytes(beside_bytes) + call_bytes
+        )
 
     def _free_bytes(self, beside_bytes: int) -> int:
         return (
@@ -82,6 +90,7 @@ class ResidentDevice(Room):
 
     def commit(self, source: Analysed, ledger: Ledger, fitted: FittedGraph | None) -> None:
         self.require(peak := self._note_run(source, ledger, fitted))
+        self._make_way(self._beside_bytes, peak)
         held = {Use.ACTIVATIONS: peak, Use.INPUTS: self._beside_bytes, Use.GRADIENTS: self._gradient_bytes}
         if sum(held.values()) >= self._call.peak_bytes():
             call = Timeline([Task(source.seconds if fitted is None else fitted.seconds)]).beside(held)

@@ -30,6 +30,7 @@ from snugfit_elixir_chunk._runtime.ranks import Ranks
 from snugfit_elixir_chunk._runtime.rules import rule_for
 from snugfit_elixir_chunk._runtime.schedule import UseOrder
 from snugfit_elixir_chunk._runtime.stores import Bundle
+from snugfit_elixir_chunk._torch_private import state_dict_hooks
 
 
 def offload(
@@ -39,7 +40,8 @@ def offload(
     is_wanted: Callable[[Division, Trace | None], bool] = lambda *_: True,
 ) -> OffloadRuntime | None:
     """If it raises, or the layout is not wanted, the model and the optimizer are as they were."""
-    model, options, asked, device, ranks, _ = setup
+    model, options, asked, device, ranks, _, neighbours = setup
+    neighbours.make_way()
     optimizer, dtype = asked.optimizer, asked.dtype
     specs, state_on_cpu = describe_weights(model, held, optimizer, dtype, device)
     _check_that_ranks_agree(ranks, model, specs)
@@ -54,13 +56,14 @@ def offload(
     ):
         takeover, runtime = (
             Takeover(model, held, device),
-            OffloadRuntime(model, options, device, Inputs(casts, device)),
+            OffloadRuntime(model, options, device, Inputs(casts, device), neighbours),
         )
         undo.callback(takeover.undo)
         for owner in (
             each for each in model.modules() if each is model or list(each.parameters(recurse=False))
         ):
-            undo.callback(owner.register_state_dict_post_hook(give_plain_state).remove)
+            if give_plain_state not in state_dict_hooks(owner):  # It may have been offloaded before.
+                undo.callback(owner.register_state_dict_post_hook(give_plain_state).remove)
         takeover.replace_weights(specs)
         takeover.place_buffers()
         specs = takeover.files.marked(list(takeover.weights.values()), ranks)
@@ -79,6 +82,7 @@ def offload(
             return None
         undo.pop_all()
         takeover.commit(division.choice.table.uses_disk)
+        runtime.held = held
         runtime.engine = _build(
             takeover, division.choice.layout, uses, Lanes(device), ranks, asked.max_grad_norm
         )

@@ -62,6 +62,8 @@ class StoredChunk(Chunk):
             first = bundle.group.rank * self.shard_size
             members = [(w.offset + at - first, each) for w in bundle.weights for at, each in w.mapped.items()]
             self.shard = MappedShard.of(members, self.shard_size, self.chunk_dtype)
+        elif place is Place.HOST and number % 2 == 0 and bundle.kept_shard is not None:
+            self.shard = bundle.kept_shard
         elif self._block is None:
             self.shard = lanes.zeros(self.shard_size, self.chunk_dtype, on_host=place is Place.HOST)
         else:
@@ -126,6 +128,8 @@ class Bundle:
         block_bytes: int,
     ) -> None:
         self.block_bytes = block_bytes
+        self.kept_shard: torch.Tensor | None = None
+        """On the host, for values that come and go often: pinning is much slower than copying."""
         self.index, self.spec, self.lanes, self.group, self.places = index, spec, lanes, group, at
         self.shard_size = spec.size // group.size
         self.weights = [weights[name] for name in spec.offsets]

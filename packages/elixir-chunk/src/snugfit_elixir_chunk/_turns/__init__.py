@@ -1,0 +1,1 @@
+"""Several frozen models that take turns on one device, within one budget."""
