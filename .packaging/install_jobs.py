@@ -138,6 +138,18 @@ def bitsandbytes():
     assert [axis.size for axis in entry.load().snugfit_axis_rules(call)] == [5]
 
 
+def diffusers():
+    from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
+
+    import snugfit
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    plain = DDIMPipeline(UNet2DModel(8, block_out_channels=[64], **blocks), DDIMScheduler())
+    pipes = plain, snugfit.fit(copy.deepcopy(plain), device_budget="2MiB", device="cpu")
+    call = {"num_inference_steps": 2, "output_type": "np"}
+    assert_close(*(each(generator=torch.Generator().manual_seed(0), **call).images for each in pipes))
+
+
 def pytest_plugin():
     tests = [
         f"@pytest.mark.memory_budget('{budget}', device='cpu')\ndef test_{name}(): torch.ones(1024, 1024)\n"
@@ -164,6 +176,7 @@ JOBS = {
     "snugfit-autoparallel": autoparallel,
     "snugfit-bitsandbytes": bitsandbytes,
     "snugfit-cli": cli,
+    "snugfit-diffusers": diffusers,
     "snugfit-elixir-chunk": elixir_chunk,
     "snugfit-fx-tracing": fx_tracing,
     "snugfit-kernels": kernels,

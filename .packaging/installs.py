@@ -37,6 +37,7 @@ NEEDS = {
     "snugfit-autoparallel": _ANALYSIS,
     "snugfit-bitsandbytes": {"snugfit"},
     "snugfit-cli": _ANALYSIS | {"snugfit-autochunk", "snugfit-models", "snugfit-monitor"},
+    "snugfit-diffusers": _ANALYSIS | {"snugfit-autochunk", "snugfit-elixir-chunk"},
     "snugfit-elixir-chunk": _ANALYSIS | {"snugfit-autochunk"},
     "snugfit-fx-tracing": {"snugfit"},
     "snugfit-kernels": set(),
@@ -47,7 +48,11 @@ NEEDS = {
     "pytest-snugfit": {"snugfit", "snugfit-monitor"},
 }
 # What the user of a package has already.
-BROUGHT = {"snugfit-bitsandbytes": ["bitsandbytes"], "pytest-snugfit": ["pytest"]}
+BROUGHT = {
+    "snugfit-bitsandbytes": ["bitsandbytes"],
+    "snugfit-diffusers": ["diffusers"],
+    "pytest-snugfit": ["pytest"],
+}
 
 
 class Failure(Exception):
