@@ -19,6 +19,7 @@ from torch import fx, nn
 
 import snugfit
 from snugfit._picture import page
+from snugfit._picture.bars import bars_of
 from snugfit._picture.contents import COLUMNS, thinned
 from snugfit._text.sizes import format_size
 
@@ -159,6 +160,8 @@ def test_a_plan_for_the_whole_device_shows_what_lives_where():
     rows = {each.name: (each.device_bytes, each.host_bytes) for each in plan._picture.placements}
     assert rows["total"] == (whole.device_bytes, whole.host_bytes)
     assert sum(rows["optimizer state"]) == 2 * sum(each.numel() * 4 for each in model.parameters())
+    assert [each.nbytes for each in bars_of(plan._picture)] == [whole.device_bytes, whole.host_bytes]
+    assert plan._repr_html_().count('"sf-stack"') == whole._repr_html_().count('"sf-stack"') == 2
     cells = re.findall(r'role="cell"><div class="sf-size">([^<]*)', plan._repr_html_())
     assert cells == [format_size(size) for pair in rows.values() for size in pair]
     assert all(
@@ -166,8 +169,50 @@ def test_a_plan_for_the_whole_device_shows_what_lives_where():
     )
 
 
+def test_a_step_shows_what_is_saved_and_recomputed_and_its_gradients(model, x, step):
+    picture, weights = step._picture, sum(each.nbytes for each in model.parameters())
+    for run, track in ((model, picture.eager), (snugfit.fit(model, "2MiB"), picture.fitted)):
+        with snugfit.watch(device="cpu") as usage:
+            result = run(x)
+            torch.empty(1 << 24, dtype=torch.uint8)  # What lies beneath this peak was saved.
+        del result
+        assert track.kept_bytes == pytest.approx(usage.peak_bytes - (1 << 24), rel=0.05)
+        assert track.gradients[0] == 0 and track.gradients[-1] == weights
+        assert f"{format_size(track.kept_bytes)} saved" in step._repr_html_()
+    turn = int(picture.fitted.forward_seconds / step.seconds * COLUMNS)
+    assert not picture.eager.recomputed and not any(picture.fitted.recomputed[:turn])
+    assert any(picture.fitted.recomputed[turn:]) and "sf-area sf-again" in step._repr_html_()
+    state = weights + x.nbytes
+    assert [each.nbytes for each in bars_of(picture)] == [
+        state + step.eager_peak_bytes,
+        state + step.peak_bytes,
+    ]
+
+
+def test_an_estimate_shows_the_optimizers_state_on_the_device(model, x):
+    estimate = snugfit.estimate(model, (x,), optimizer=torch.optim.AdamW)
+    (bar,) = bars_of(estimate._picture)
+    assert bar.nbytes == estimate.parameter_bytes + estimate.optimizer_bytes + x.nbytes + estimate.peak_bytes
+    assert "without any optimizer state" in snugfit.estimate(model, (x,))._repr_html_()
+
+
+@pytest.mark.usefixtures("cheap_transfers")
+def test_activations_on_the_host_have_a_chart():
+    def skips(x):
+        kept = [x := (x @ x[:64]).sort(0).values.sort(1).values for _ in range(6)]
+        for each in reversed(kept):
+            x = x.cumsum(0) * each
+        return x
+
+    x = torch.randn(512, 64)
+    plan = snugfit.fit(skips, "min", host_budget="1GiB").plan(x)
+    assert 0 < plan.host_bytes == max(plan._picture.fitted.host) == bars_of(plan._picture)[-1].nbytes
+    assert min(plan._picture.fitted.host) == 0 and "sf-area sf-host" in plan._repr_html_()
+
+
 def test_names_stay_text(plan):
     picture = replace(plan._picture, notes=(TITLE,), device=TITLE, figures=((TITLE, 1),))
+    picture = replace(picture, state=((TITLE, 1),))
     markup = page(picture, TITLE)
     parsed = Parsed(markup)
     assert markup.isascii() and HOSTILE in plan.code
@@ -221,9 +266,11 @@ for (const [markup, width] of FRAMES) {
       cut: all("svg text").filter((e) => box(e).left < 0 || box(e).right > width).length,
       smallest: Math.min(...all("svg text").map((e) => box(e).height)),
       eager: height(all("path.sf-eager")[0]), fitted: height(all("path.sf-fitted")[0]),
-      budget: height(all(".sf-limit")[0]), loops: all(".sf-band").filter((e) => box(e).width).length,
+      budget: height(all(".sf-limit")[0]),
+      loops: all(".sf-band").filter((e) => root.contains(e) && box(e).width).length,
       injected: all("script, img").length, title: inner.title, code: all(".sf-code")[0].textContent,
-      paper: style(root).backgroundColor, host: host ? [style(host).fontSize, style(host).color] : null,
+      width, paper: style(root).backgroundColor,
+      host: host ? [style(host).fontSize, style(host).color] : null,
     });
     document.body.dataset.reports = JSON.stringify(reports);
   };
@@ -237,8 +284,10 @@ for (const [markup, width] of FRAMES) {
 def test_in_a_browser(chromium, plan, step, tmp_path, scheme, paper):
     notebook = f'<!doctype html><div class="host sf-title sf-quiet">cell</div>{step._repr_html_()}'
     frames = [(page(each._picture, TITLE), width) for each in (plan, step) for width in (340, 1200)]
+    themed = notebook.replace("<div", f'<body data-jp-theme-light="{str(not scheme).lower()}"><div', 1)
+    frames += [(notebook, 700), (themed + plan._repr_html_(), 701)]
     probe = tmp_path / "probe.html"
-    probe.write_text(PROBE.replace("FRAMES", json.dumps([*frames, (notebook, 700)]).replace("<", "\\u003c")))
+    probe.write_text(PROBE.replace("FRAMES", json.dumps(frames).replace("<", "\\u003c")))
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update"]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
@@ -247,11 +296,11 @@ def test_in_a_browser(chromium, plan, step, tmp_path, scheme, paper):
         [chromium, *flags, "--dump-dom", probe.as_uri()], capture_output=True, timeout=120, check=True
     )
     reports = json.loads(html.unescape(re.search(r'data-reports="([^"]*)"', shown.stdout.decode())[1]))
-    assert len(reports) == 5
+    assert len(reports) == 6
     for report in reports:
         (of,) = [each for each in (plan, step) if each.code == report["code"]]
         assert (report["overflow"], report["cut"], report["injected"]) == (0, 0, 0)
-        assert report["smallest"] >= 11 and report["paper"] == paper
+        assert report["smallest"] >= 11 and (report["paper"] == paper) == (report["width"] != 701)
         pixels = report["eager"] / of.eager_peak_bytes
         assert report["eager"] > 150
         assert report["fitted"] == pytest.approx(of.peak_bytes * pixels, abs=2)

@@ -210,7 +210,7 @@ class _Compiler:
                 group[-1].node, prepared.piece, inputs, {}, prepared.piece.__name__
             )
             info = PlanInfo(call)
-            info.is_compiled = True
+            info.is_compiled, info.recomputed_share = True, builder.note_run(group)
             info.outcome, info.writes, info.kind = prepared.outcome, prepared.writes, prepared.piece.kind
             for index, node in enumerate(prepared.outputs):
                 builder.latest[node] = builder.add(node, operator.getitem, (call, index), {}, node.name)

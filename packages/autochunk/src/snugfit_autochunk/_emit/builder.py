@@ -1,7 +1,7 @@
 """Writes a new graph from the operations of an old one."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,12 @@ from torch import fx
 from snugfit.internal.effects import is_operator
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import substitute
+from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import TensorMetadata
 from snugfit_autochunk._emit.index import Arithmetic, Index
 from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._run.transfers import HostMemory
-from snugfit_autochunk._search.program import Operation, Program
+from snugfit_autochunk._search.program import Operation, Program, Transfer
 
 Resolve = Callable[[fx.Node], fx.Node]
 
@@ -101,6 +102,7 @@ class Builder(Writer):
         self.on_host: dict[fx.Node, fx.Node] = {}
         """For each storage that has been there, the node that stands for its bytes."""
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
+        self._ran: set[fx.Node] = set()
 
     def value_of(self, node: fx.Node) -> Any:
         return self.program.value(node)
@@ -131,9 +133,20 @@ class Builder(Writer):
     def run(self, step: Operation, base: Resolve | None = None) -> dict[fx.Node, fx.Node]:
         """Adds a step whole, and returns its results."""
         copy = self._copy(step.node, lambda each: self.view(each, base or self.current))
+        NodeInfo(copy).recomputed_share = self.note_run([step])
         return {
             node: copy if node is step.node else self._copy(node, lambda _: copy) for node in step.results
         }
+
+    def note_run(self, steps: Sequence[Operation]) -> float:
+        """Returns the share of their time that is recomputation. `Transfer`s have none."""
+        total = again = 0.0
+        for step in (each for each in steps if not isinstance(each, Transfer)):
+            seconds = in_numbers(step.facts.cost.seconds)
+            total += seconds
+            again += seconds * (1 if step.node in self._ran else NodeInfo(step.node).recomputed_share)
+            self._ran.add(step.node)
+        return again / total if total else 0
 
     def _copy(self, node: fx.Node, resolve: Resolve) -> fx.Node:
         copy = self.add(node, node.target, *substitute((node.args, dict(node.kwargs)), fx.Node, resolve))

@@ -49,6 +49,7 @@ def emit(catalogue: Catalogue, decisions: Decisions, is_inner: bool = False) -> 
         with transfers.around(schedule, region.start, end, streamed):
             node = build_region(builder, region, chunk, partial(finish_loop, device, inner), streamed)
         cast(Loop, node.target).piece_size = rule
+        NodeInfo(node).recomputed_share = builder.note_run(schedule.steps[region.start : end])
     graph = builder.finish()
     with only_numbers():
         overwrite_dead_operands(graph, facts := analyse(graph, device))

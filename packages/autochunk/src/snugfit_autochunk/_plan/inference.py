@@ -55,6 +55,7 @@ def fit_inference(
         vars(module)["forward"] = releasing(module.forward)
     fitted = FittedGraph(module, *figures, built.decisions, timeline=timeline.steps(), unknown=facts.unknown)
     fitted = replace(fitted, host_bytes=timeline.peak_bytes(memory=Memory.HOST), fetches=fetches)
+    fitted = replace(fitted, account=timeline)
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
 
 

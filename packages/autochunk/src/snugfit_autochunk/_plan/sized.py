@@ -190,6 +190,7 @@ class SizedGraph(NamedTuple):
             seconds=timeline.seconds,
             loops=loops,
             timeline=timeline.steps(),
+            account=timeline,
             forward_seconds=timeline.forward_seconds,
             listing=f"# In this call, {', '.join(f'{k} = {v}' for k, v in values.items())}.\n{code}",
         )

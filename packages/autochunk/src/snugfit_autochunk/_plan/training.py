@@ -73,7 +73,7 @@ def fit_step(
         module, *figures, plan.timeline.steps(), plan.timeline.forward_seconds, plans.unknown
     )
     fitted = replace(fitted, host_bytes=plan.timeline.peak_bytes(memory=Memory.HOST), fetches=plan.fetches)
-    fitted = replace(fitted, recomputed=plan.rematerialised)
+    fitted = replace(fitted, recomputed=plan.rematerialised, account=plan.timeline)
     return replace(fitted, at_sizes=SizedGraph(fitted, sized) if sized else None)
 
 

@@ -51,7 +51,7 @@ class StepPlan:
         """With the figures of both, where this plan starts over once `forward` has given the results."""
         turn = forward.timeline.seconds
         later = (replace(each, start_seconds=turn + (each.start_seconds or 0)) for each in self.loops)
-        timeline = replace(forward.timeline.then(self.timeline), forward_seconds=turn)
+        timeline = replace(forward.timeline.then(self.timeline), forward_seconds=turn, kept_bytes=None)
         return replace(self, timeline=timeline, loops=[*forward.loops, *later])
 
 

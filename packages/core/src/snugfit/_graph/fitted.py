@@ -76,3 +76,5 @@ class FittedGraph:
     """The positions of the offloaded inputs that it needs on the device together."""
     recomputed: int = 0
     """How many operators of a training step run a second time."""
+    account: object = None
+    """Set by snugfit's own planner, for the picture: what the bytes of `timeline` are for."""

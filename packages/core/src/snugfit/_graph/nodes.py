@@ -157,6 +157,8 @@ class NodeInfo:
     origin: int = 0
     """The position in the forward graph that it stems from."""
     backward: bool = False
+    recomputed_share: float = 0
+    """In a plan: how much of its time goes on operators that have run before."""
     is_seed: bool = False
     """It is the cotangent of one of the call's results."""
     late: bool = False

@@ -21,6 +21,9 @@ class Causes:
         self._traced = OrderedDict[tuple[Hashable, Any], weakref.ref[Capture] | None]()
         """By the function and the call's key, with the latest last."""
 
+    def __bool__(self) -> bool:
+        return bool(self._traced)
+
     def remember(self, function: Hashable, call: Call, capture: Capture) -> None:
         self._traced.pop((function, call.key), None)
         self._traced[function, call.key] = weakref.ref(capture) if hasattr(capture, "why_stale") else None

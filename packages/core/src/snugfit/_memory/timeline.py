@@ -54,6 +54,7 @@ class Task(NamedTuple):
     stream: Stream = Stream.COMPUTE
     after: Sequence[int] = ()
     """The tasks of other streams that it waits for, counted back from itself: 1 is the one before."""
+    recomputed_share: float = 0
 
 
 def end_times(tasks: Iterable[Task], latest: Callable[[Any, Any], Any] = max) -> list[Any]:
@@ -80,6 +81,8 @@ class Timeline:
     """The bytes during each task."""
     forward_seconds: float | None = None
     """In a training step: when the call returns, and the backward pass starts."""
+    kept_bytes: int | None = None
+    """The activations that are on the device at that moment."""
 
     @classmethod
     def of_graph(cls, facts: GraphFacts) -> Timeline:
@@ -94,11 +97,13 @@ class Timeline:
         held = {Use.ACTIVATIONS: rest, Use.WORKSPACE: workspace, Use.GRADIENTS: gradients}
         forward_seconds = None if turn is None else total_seconds(tasks[:turn])
         rows = {(Memory.DEVICE, use): sizes for use, sizes in held.items()}
-        return cls(tasks, {**rows, (Memory.HOST, Use.ACTIVATIONS): on_host}, forward_seconds)
+        # That node's own bytes are the cotangents, which come later.
+        kept = None if turn is None else rest[turn] - list(facts.nodes.values())[turn].allocated_bytes
+        return cls(tasks, {**rows, (Memory.HOST, Use.ACTIVATIONS): on_host}, forward_seconds, kept)
 
     @classmethod
     def of_plan(cls, fitted: FittedGraph) -> Timeline:
-        """A plan does not say what its bytes are for, and a plugin's may give only its totals."""
+        """It does not say what the bytes are for, and a plugin's plan may give only its totals."""
         seconds, sizes = zip(*(fitted.timeline or [(fitted.seconds, fitted.peak_bytes)]), strict=True)
         timeline = cls(
             list(map(Task, seconds)), {(Memory.DEVICE, Use.ACTIVATIONS): sizes}, fitted.forward_seconds
@@ -116,6 +121,11 @@ class Timeline:
 
     def peak_bytes(self, *uses: Use, memory: Memory = Memory.DEVICE) -> int:
         return max(self.totals(*uses, memory=memory))
+
+    def at_peak(self, *uses: Use, memory: Memory = Memory.DEVICE) -> int:
+        """The bytes for those uses when that memory is fullest."""
+        totals = self.totals(memory=memory)
+        return self.totals(*uses, memory=memory)[totals.index(max(totals))]
 
     def steps(self) -> list[tuple[float, int]]:
         """For each task: the seconds that it adds to the compute stream's, and the device's bytes."""
@@ -139,7 +149,8 @@ class Timeline:
         held = {key: [*self._row(*key), *later._row(*key)] for key in {**self.held, **later.held}}
         if (turn := self.forward_seconds) is None and later.forward_seconds is not None:
             turn = self.seconds + later.forward_seconds
-        return Timeline([*self.tasks, *later.tasks], held, turn)
+        kept = later.kept_bytes if self.forward_seconds is None else self.kept_bytes
+        return Timeline([*self.tasks, *later.tasks], held, turn, kept)
 
     def _row(self, memory: Memory, use: Use) -> Sequence[int]:
         return self.held.get((memory, use)) or [0] * len(self.tasks)
@@ -147,7 +158,10 @@ class Timeline:
 
 def _with_transfers(facts: GraphFacts) -> tuple[list[Task], list[int]]:
     """Each node's task, and the bytes on the host during it."""
-    tasks = [Task(known.cost.seconds) for known in facts.nodes.values()]
+    tasks = [
+        Task(known.cost.seconds, recomputed_share=NodeInfo(node).recomputed_share)
+        for node, known in facts.nodes.items()
+    ]
     places, changes = {node: at for at, node in enumerate(facts.nodes)}, [0] * (len(tasks) + 1)
     for node, at in places.items():
         if (kind := NodeInfo(node).transfer) is None:

@@ -26,11 +26,13 @@ def chart(
     # A call of views alone takes no time.
     length = max(each.seconds for each in timelines.values())
     regions = [each for each in strip if isinstance(each, LoopSpan)]
+    first = next(iter(timelines.values()))
     marks = [
         *_grid(top, 3 if small else 5),
-        *(_area(kind, each, top, each.seconds / length if length else 1) for kind, each in timelines.items()),
+        *(_area(kind, x.columns, top, x.seconds / length if length else 1) for kind, x in timelines.items()),
         *(_band(each, top, length) for each in regions if length),
-        *_turn(next(iter(timelines.values())), length, "eager's " * (len(timelines) > 1)),
+        _area("gradients", first.gradients, top) * (len(timelines) == 1),
+        *_turn(first, length, "eager's " * (len(timelines) > 1)),
         *_budget(budget, top),
         *_peak_marks(timelines, top, length, labelled=not small),
     ]
@@ -39,8 +41,23 @@ def chart(
     return (
         f'<div class="sf-chart"><svg class="sf-plot" width="100%" height="{height}" role="img" '
         f'aria-label="Memory over time: {summary}">{"".join(marks)}</svg>'
-        f"{_strip(strip, length)}{_time_axis(length)}</div>"
+        f"{_strip(strip, length)}{_recomputed(first.recomputed)}{_time_axis(length)}</div>"
     )
+
+
+def host_chart(timeline: Track) -> str:
+    top = max(timeline.host) * _HEADROOM
+    return (
+        '<div class="sf-chart"><svg class="sf-plot" width="100%" height="70" role="img" '
+        f'aria-label="Activations on the host: up to {format_size(max(timeline.host))}">'
+        f"{''.join(_grid(top, 2))}{_area('host', timeline.host, top)}</svg>"
+        f"{_time_axis(timeline.seconds)}</div>"
+    )
+
+
+def _recomputed(percentages: Sequence[int]) -> str:
+    area = _area("again", percentages, 100)
+    return area and f'<svg class="sf-lane" width="100%" role="img" aria-label="Recomputation">{area}</svg>'
 
 
 def _percent(share: float) -> str:
@@ -64,11 +81,11 @@ def _grid(top: float, most: int) -> Iterator[str]:
             yield f'<text class="sf-tick" x="-8" y="{y}" dy="4" text-anchor="end">{label}</text>'
 
 
-def _area(kind: str, timeline: Track, top: float, width: float) -> str:
-    if not timeline.columns:
+def _area(kind: str, columns: Sequence[int], top: float, width: float = 1) -> str:
+    if not columns:
         return ""
     steps, x = [], 0
-    for height, run in groupby(round(1000 * (1 - size / top), 1) for size in timeline.columns):
+    for height, run in groupby(round(1000 * (1 - size / top), 1) for size in columns):
         x += len(list(run))
         steps.append(f"V{height:g}H{x}")
     return (
@@ -96,7 +113,12 @@ def _turn(timeline: Track, length: float, whose: str) -> Iterator[str]:
         share = timeline.forward_seconds / length
         x, side = _percent(share), 'dx="6"' if share < 0.45 else 'dx="-6" text-anchor="end"'
         yield f'<line class="sf-turn" x1="{x}" x2="{x}" y1="-16" y2="100%"/>'
-        yield f'<text class="sf-tick" x="{x}" y="-6" {side}>{whose}backward() starts</text>'
+        kept = (
+            ""
+            if timeline.kept_bytes is None
+            else f"<tspan>, {format_size(timeline.kept_bytes)} saved</tspan>"
+        )
+        yield f'<text class="sf-tick sf-when" x="{x}" y="-6" {side}>{whose}backward() starts{kept}</text>'
 
 
 def _budget(budget: int | None, top: float) -> Iterator[str]:

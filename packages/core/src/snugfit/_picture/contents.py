@@ -49,6 +49,15 @@ class Track:
     """The most bytes in use during each equal share of `seconds`. Empty if only the peak is known."""
     forward_seconds: float | None = None
     """In a training step: when the call returns, and `backward()` starts."""
+    kept_bytes: int | None = None
+    """The activations that are on the device then."""
+    gradients: tuple[int, ...] = ()
+    """As `columns`, for the new gradients among them. Empty if there are none, as are the next two."""
+    host: tuple[int, ...] = ()
+    """The same for the activations on the host."""
+    recomputed: tuple[int, ...] = ()
+    """The percentage of each column's time that is recomputation."""
+    peak_gradient_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,19 @@ class Placement:
     name: str
     device_bytes: int
     host_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Bar:
+    """All that the device, or the host, holds when it is fullest."""
+
+    label: str
+    parts: tuple[tuple[str, int], ...]
+    is_host: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(size for _, size in self.parts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,10 +101,15 @@ class Picture:
     code: str | None = None
     """None for an estimate."""
     figures: tuple[tuple[str, int], ...] = ()
-    """More sizes to show, each with its label."""
+    """More sizes to show, each with its label. The weights and the optimizer state also count in `state`."""
     notes: tuple[str, ...] = ()
     placements: tuple[Placement, ...] = ()
     """What lives where. Empty for a call that is alone on its device, and keeps nothing on the host."""
+    state: tuple[tuple[str, int], ...] = ()
+    """What is on the device beside the call. Empty if that is not known."""
+    bars: tuple[Bar, ...] = ()
+    """Given for a model that has a whole device. Otherwise they follow from `state` and `placements`."""
+    device_budget_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -115,3 +142,15 @@ def thinned(steps: Sequence[tuple[float, int]]) -> tuple[int, ...]:
                 columns[at] = size
         start = end
     return tuple(columns)
+
+
+def averaged(steps: Sequence[tuple[float, float]]) -> tuple[int, ...]:
+    """`steps` of (seconds, share) as columns, each with its mean share in percent."""
+    total = sum(seconds for seconds, _ in steps)
+    columns, start = [0.0] * COLUMNS, 0.0
+    for seconds, share in steps if total else ():
+        end = start + seconds / total * COLUMNS
+        for at in range(int(start), min(int(end), COLUMNS - 1) + 1) if share else ():
+            columns[at] += share * (min(end, at + 1) - max(start, at))
+        start = end
+    return tuple(round(100 * each) for each in columns)

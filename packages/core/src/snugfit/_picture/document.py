@@ -8,8 +8,9 @@ from html import escape
 from importlib.resources import files
 from pathlib import PurePath
 
-from snugfit._picture.chart import chart
-from snugfit._picture.contents import LoopSpan, PeakTensor, Picture, Section, Track
+from snugfit._picture.bars import bars_of, key, stacked
+from snugfit._picture.chart import chart, host_chart
+from snugfit._picture.contents import Bar, LoopSpan, PeakTensor, Picture, Placement, Section, Track
 from snugfit._text.sizes import format_size
 from snugfit._text.tables import format_seconds
 
@@ -33,8 +34,18 @@ def page(picture: Picture, title: str) -> str:
 
 def fragment(picture: Picture, title: str, *, show_code: bool = False) -> str:
     """One element for another's page, such as a notebook. It has no ids, and its styles reach only itself."""
-    parts = [*_header(picture, title), *_placements(picture), *_timelines(picture), *_tensors(picture)]
+    parts = [*_header(picture, title), *_whole(picture), *_timelines(picture), *_tensors(picture)]
     return _element([*parts, *_code(picture, show_code)])
+
+
+def layout_fragment(
+    title: str, bars: Sequence[Bar], budget: int, placements: Sequence[Placement], notes: Sequence[str]
+) -> str:
+    """The same for an offload plan."""
+    figures = [_figure(escape(each.label), each.nbytes, "", "plain") for each in bars]
+    figures.insert(1, _figure("device budget", budget, "", "budget"))
+    header = [_title(title), '<div class="sf-quiet">Predicted peaks.</div><div class="sf-figures">', *figures]
+    return _element([*header, "</div>", *stacked(bars, budget), *_placements(placements), *_notes(notes)])
 
 
 def sections_fragment(sections: Sequence[Section], footnotes: Sequence[str]) -> str:
@@ -82,7 +93,7 @@ def _header(picture: Picture, title: str) -> Iterator[str]:
     yield _title(title)
     yield (
         f'<div class="sf-quiet">Predicted for {what} on {escape(picture.device)}. '
-        "Peaks leave out weights and inputs.</div>"
+        "These peaks leave out weights and inputs.</div>"
     )
     yield '<div class="sf-figures">'
     yield _figure("eager peak", eager.peak_bytes, format_seconds(eager.seconds), "eager")
@@ -107,15 +118,28 @@ def _figure(label: str, size: int | None, detail: str, kind: str) -> str:
     )
 
 
-def _placements(picture: Picture) -> Iterator[str]:
-    if not picture.placements:
+def _whole(picture: Picture) -> Iterator[str]:
+    bars, budget = bars_of(picture), picture.device_budget_bytes
+    if any(each.nbytes for each in bars):
+        has_state = any("optimizer" in name for each in bars for name, size in each.parts if size)
+        is_step = picture.eager.forward_seconds is not None
+        aside = "at its peak" + ", without any optimizer state" * (is_step and not has_state)
+        yield _heading(
+            "The whole device", aside + (f", in a budget of {format_size(budget)}" if budget else "")
+        )
+        yield from stacked(bars, budget)
+    yield from _placements(picture.placements)
+
+
+def _placements(placements: Sequence[Placement]) -> Iterator[str]:
+    if not placements:
         return
-    most = max(1, *(size for each in picture.placements for size in (each.device_bytes, each.host_bytes)))
-    yield _heading("What lives where")
+    most = max(1, *(size for each in placements for size in (each.device_bytes, each.host_bytes)))
+    yield _heading("What lives where", "the most of each")
     yield '<div role="table"><div class="sf-place sf-quiet" role="row">'
     yield from (f'<div role="columnheader">{side}</div>' for side in ("", "device", "host"))
     yield "</div>"
-    for each in picture.placements:
+    for each in placements:
         yield f'<div class="sf-place" role="row"><div role="rowheader">{escape(each.name)}</div>'
         yield from (
             f'<div role="cell">{_size(size, most)}</div>' for size in (each.device_bytes, each.host_bytes)
@@ -134,8 +158,17 @@ def _timelines(picture: Picture) -> Iterator[str]:
     drawn = {"eager": picture.eager} | ({"fitted": fitted} if fitted and fitted.columns else {})
     yield _heading("Memory over time", "with eager's modules below" if picture.modules else "")
     yield chart(drawn, picture.budget_bytes, strip=picture.modules)
+    if len(drawn) == 1:
+        yield _legend(picture.eager, "eager")
     if fitted is not None:
         yield from _plan(picture, fitted)
+
+
+def _legend(track: Track, kind: str) -> str:
+    share = sum(track.recomputed) / max(len(track.recomputed), 1)
+    keys = [key("gradients", "new gradients")] * bool(track.gradients)
+    keys += [key("again", f"recomputation, {share:.0f}% of the time")] * bool(track.recomputed)
+    return f'<div class="sf-keys sf-legend">{key(kind, "activations")}{"".join(keys)}</div>' * bool(keys)
 
 
 def _plan(picture: Picture, fitted: Track) -> Iterator[str]:
@@ -146,6 +179,7 @@ def _plan(picture: Picture, fitted: Track) -> Iterator[str]:
     loops = f"{count} chunked region{'s' * (count > 1)}, numbered" if count else "nothing is chunked"
     yield _heading("The plan, enlarged", loops)
     yield chart({"fitted": fitted}, picture.budget_bytes, strip=picture.regions, small=True)
+    yield _legend(fitted, "fitted")
     rows = [_region(number, region) for number, region in enumerate(picture.regions, start=1)]
     yield f'<div class="sf-loops" role="list">{"".join(rows[:_LOOPS_SHOWN])}</div>'
     if rest := rows[_LOOPS_SHOWN:]:
@@ -153,6 +187,9 @@ def _plan(picture: Picture, fitted: Track) -> Iterator[str]:
             f"<details><summary>{len(rest)} more</summary>"
             f'<div class="sf-loops" role="list">{"".join(rest)}</div></details>'
         )
+    if fitted.host:
+        yield _heading("Activations on the host", f"up to {format_size(max(fitted.host))}")
+        yield host_chart(fitted)
 
 
 def _region(number: int, region: LoopSpan) -> str:

@@ -8,9 +8,9 @@ from torch import fx
 from snugfit._graph.facts import GraphFacts
 from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
-from snugfit._memory.timeline import Timeline
+from snugfit._memory.timeline import Memory, Timeline, Use
 from snugfit._operators.values import TensorMetadata
-from snugfit._picture.contents import LoopSpan, PeakTensor, Picture, Placement, Span, Track, thinned
+from snugfit._picture.contents import LoopSpan, PeakTensor, Picture, Placement, Span, Track, averaged, thinned
 from snugfit._plan.traces import Trace
 
 _MOST_TENSORS, _MOST_GROUPS, _MOST_MODULES = 10, 8, 140
@@ -26,10 +26,12 @@ def picture_of(trace: Trace, fitted: FittedGraph | None = None) -> Picture:
         alike=_grouped(held),
         temporaries=_temporaries(facts),
         modules=_modules(facts),
+        state=() if trace.capture.gap else _state(trace),
     )
     if fitted is None:
         return picture
-    track = _track(trace.timeline(fitted))
+    own = fitted.account if isinstance(fitted.account, Timeline) else Timeline.of_plan(fitted)
+    track = _track(trace.around(own))
     regions = (
         LoopSpan(loop.module, loop.start_seconds, loop.seconds, loop.extent, loop.chunk, loop.peak_bytes)
         for loop in fitted.loops
@@ -39,20 +41,44 @@ def picture_of(trace: Trace, fitted: FittedGraph | None = None) -> Picture:
         picture,
         fitted=track if fitted.timeline else replace(track, columns=()),
         regions=tuple(regions),
-        placements=_placements(trace, track.peak_bytes, fitted.host_bytes) if fitted.host_bytes else (),
+        placements=_placements(trace, track, fitted.host_bytes) if fitted.host_bytes else (),
     )
 
 
-def _placements(trace: Trace, peak_bytes: int, host_bytes: int) -> tuple[Placement, ...]:
-    given = (each.tensor_meta for each in trace.inputs)
-    size = sum(
-        each.nbytes for each in given if isinstance(each, TensorMetadata) and each.device == trace.device
-    )
-    return Placement("weights and inputs", int(size)), Placement("the call", peak_bytes, host_bytes)
+def _state(trace: Trace) -> tuple[tuple[str, int], ...]:
+    """Of the tensors that the call reads. Buffers count as weights."""
+    sizes = dict.fromkeys(("weights", "gradients", "inputs"), 0)
+    for each in trace.inputs:
+        if isinstance(value := each.tensor_meta, TensorMetadata) and value.device == trace.device:
+            sizes["weights" if each.state or each.is_parameter else "inputs"] += int(value.nbytes)
+            sizes["gradients"] += int(value.nbytes) * each.has_gradient
+    return tuple(sizes.items())
+
+
+def _placements(trace: Trace, call: Track, host_bytes: int) -> tuple[Placement, ...]:
+    state = (Placement(name, size) for name, size in _state(trace) if size)
+    return *state, Placement("the call", call.peak_bytes, host_bytes)
 
 
 def _track(timeline: Timeline) -> Track:
-    return Track(timeline.peak_bytes(), timeline.seconds, thinned(timeline.steps()), timeline.forward_seconds)
+    steps = timeline.steps()
+    seconds = [each for each, _ in steps]
+
+    def columns(sizes: Sequence[int]) -> tuple[int, ...]:
+        return thinned(list(zip(seconds, sizes, strict=True))) if any(sizes) else ()
+
+    shares = [task.recomputed_share for task in timeline.tasks]
+    return Track(
+        timeline.peak_bytes(),
+        timeline.seconds,
+        thinned(steps),
+        timeline.forward_seconds,
+        timeline.kept_bytes,
+        gradients=columns(timeline.totals(Use.GRADIENTS)),
+        host=columns(timeline.totals(memory=Memory.HOST)),
+        recomputed=averaged(list(zip(seconds, shares, strict=True))) if any(shares) else (),
+        peak_gradient_bytes=timeline.at_peak(Use.GRADIENTS),
+    )
 
 
 def _held(facts: GraphFacts) -> list[PeakTensor]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from snugfit._graph.fitted import FittedGraph
-from snugfit._picture import Picture, Placement, fragment, placement_table
+from snugfit._picture import Bar, Picture, Placement, fragment, placement_table
 from snugfit._plan.advice import BudgetAdvice
 from snugfit._plan.budgets import Budget, HostBudget
 from snugfit._plan.choice import Chooser
@@ -96,10 +96,18 @@ def describe_plan(
     )
 
 
-def with_state(plan: Plan, text: str, placements: Sequence[Placement], notes: Sequence[str]) -> Plan:
+def with_state(
+    plan: Plan,
+    text: str,
+    placements: Sequence[Placement],
+    notes: Sequence[str],
+    bars: Sequence[Bar],
+    budget: int,
+) -> Plan:
     """For a call beside a model's state. `text` is printed, and the picture has the same as its own parts."""
     every = tuple(dict.fromkeys([*plan._picture.notes, *notes]))
     picture = replace(plan._picture, notes=every, placements=tuple(placements))
+    picture = replace(picture, bars=tuple(bars), device_budget_bytes=budget)
     report = "\n".join([plan._figures, *plan._picture.notes, "", text])
     return replace(plan, _report=report, _picture=picture)
 

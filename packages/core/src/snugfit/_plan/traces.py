@@ -141,8 +141,10 @@ class Trace(Analysed):
         return max(graph_peak, self.capture.guard_bytes) + self.capture.constant_bytes
 
     def timeline(self, fitted: FittedGraph | None = None) -> Timeline:
+        return self.around(Timeline.of_graph(self.facts) if fitted is None else Timeline.of_plan(fitted))
+
+    def around(self, graph: Timeline) -> Timeline:
         """Guards are checked before the graph runs, and constants are alive throughout."""
-        graph = Timeline.of_graph(self.facts) if fitted is None else Timeline.of_plan(fitted)
         guards = Timeline().beside({Use.WORKSPACE: self.capture.guard_bytes})
         return guards.then(graph).beside({Use.ACTIVATIONS: self.capture.constant_bytes})
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from snugfit._journal.entry import CallEntry, Way
 from snugfit._journal.journal import Calls, Journal, ModelState
@@ -51,14 +51,14 @@ def how_to_measure(journal: Journal) -> list[str]:
 
 
 def _state(state: ModelState) -> str:
-    rows = [each for each in state.placements if each.name in _STATE and each.device_bytes + each.host_bytes]
+    def listed(sizes: Iterable[tuple[str, int]]) -> str:
+        return ", ".join(f"{name} {format_size(size)}" for name, size in sizes if size and name in _STATE)
+
+    on_device = listed((each.name, each.device_bytes) for each in state.placements)
     if not state.is_offloaded:
-        sizes = ", ".join(f"{each.name} {format_size(each.device_bytes)}" for each in rows)
-        return f"All of the model's state stays on the device{f': {sizes}' * bool(rows)}."
-    sizes = "; ".join(
-        f"{each.name} {format_size(each.device_bytes)} and {format_size(each.host_bytes)}" for each in rows
-    )
-    split = f" On the device and on the host: {sizes}." * bool(rows)
+        return f"All of the model's state stays on the device{f': {on_device}' * bool(on_device)}."
+    sides = {"host": listed((each.name, each.host_bytes) for each in state.placements), "device": on_device}
+    split = "".join(f" On the {side}: {sizes}." for side, sizes in sides.items() if sizes)
     return f"The model's state is offloaded, because {state.why}.{split}"
 
 

@@ -68,7 +68,7 @@ class OffloadedDevice(Room):
     def plan(self) -> OffloadPlan:
         timeline = self._choice.timeline.beside({Use.ACTIVATIONS: self._most_bytes})
         timeline = timeline.beside({Use.ACTIVATIONS: self._host_bytes}, Memory.HOST)
-        where = self._engine.lanes.device, self._engine.ranks.size
+        where = self._engine.lanes.device, self._engine.ranks.size, self._device.nbytes
         return describe(
             timeline, *where, self._unverified, [*notes_on(self._choice.layout), *self._example.notes]
         )

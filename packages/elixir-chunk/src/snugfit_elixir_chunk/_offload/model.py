@@ -60,7 +60,9 @@ class RoomRuntime(Sealed):
     def plan(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Plan:
         plan = self.fitted.plan(function, *self._started(function, args, kwargs))
         whole = self.room.plan
-        return with_state(plan, repr(whole), whole._placements, whole._notes)
+        return with_state(
+            plan, repr(whole), whole._placements, whole._notes, whole._bars, whole._budget_bytes
+        )
 
     def _as_pass(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         if self.fitted.is_bypassed:

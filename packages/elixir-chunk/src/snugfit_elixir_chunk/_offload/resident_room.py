@@ -50,7 +50,9 @@ class ResidentDevice(Room):
     def plan(self) -> OffloadPlan:
         step = Timeline().beside({**self._step, Use.INPUTS: self._beside_bytes})
         timeline, notes = self._call.then(step).beside(self._state), ["All of the state stays on the device."]
-        return describe(timeline, self._setup.device, 1, self._unverified, notes)
+        return describe(
+            timeline, self._setup.device, 1, self._setup.limits.device.nbytes, self._unverified, notes
+        )
 
     def start_call(self, input_bytes: int) -> None:
         super().start_call(input_bytes)

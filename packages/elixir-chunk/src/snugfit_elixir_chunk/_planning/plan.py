@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 import torch
 
 from snugfit.internal.memory import Memory, Timeline, Use
-from snugfit.internal.text import Placement, format_seconds, format_size, placement_table
+from snugfit.internal.text import (
+    Bar,
+    Placement,
+    format_seconds,
+    format_size,
+    layout_fragment,
+    placement_table,
+)
 from snugfit_elixir_chunk._layout import ChunkLayout, Place
 from snugfit_elixir_chunk._planning.search import DISK_RATE
 
@@ -33,13 +40,24 @@ class OffloadPlan:
     _report: str = field(compare=False)
     _placements: Sequence[Placement] = field(compare=False, default=())
     _notes: Sequence[str] = field(compare=False, default=())
+    _bars: Sequence[Bar] = field(compare=False, default=())
+    _budget_bytes: int = field(compare=False, default=0)
 
     def __repr__(self) -> str:
         return self._report
 
+    def _repr_html_(self) -> str:
+        title = self._report.partition("\n")[0]
+        return layout_fragment(title, self._bars, self._budget_bytes, self._placements, self._notes)
+
 
 def describe(
-    timeline: Timeline, device: torch.device, world: int, unverified: Sequence[str], notes: Sequence[str]
+    timeline: Timeline,
+    device: torch.device,
+    world: int,
+    budget_bytes: int,
+    unverified: Sequence[str],
+    notes: Sequence[str],
 ) -> OffloadPlan:
     rows = [
         Placement(name, timeline.peak_bytes(*uses), timeline.peak_bytes(*uses, memory=Memory.HOST))
@@ -55,8 +73,22 @@ def describe(
         *placement_table(rows),
         *notes,
     ]
+    bars = [
+        Bar(
+            f"on the {memory.value}",
+            tuple(
+                (name, timeline.at_peak(*uses, memory=memory))
+                for name, uses in _ROWS.items()
+                if name != "total"
+            ),
+            is_host=memory is Memory.HOST,
+        )
+        for memory in Memory
+    ]
     peaks = timeline.peak_bytes(), timeline.peak_bytes(memory=Memory.HOST)
-    return OffloadPlan(*peaks, timeline.seconds, not unverified, "\n".join(lines), rows, notes)
+    return OffloadPlan(
+        *peaks, timeline.seconds, not unverified, "\n".join(lines), rows, notes, bars, budget_bytes
+    )
 
 
 def notes_on(layout: ChunkLayout) -> list[str]:
