@@ -54,12 +54,13 @@ def test_the_peak_of_a_call_is_what_a_watch_measures(device):
     assert inner.peak_bytes == found.peak_bytes or (device == "cuda" and inner.peak_bytes < found.peak_bytes)
     assert (found.calls, found.traces, found.plans, found.budget_bytes) == (2, 1, 1, BUDGET)
     assert found.verified and not found.parts and fitted.report() == "the model's own"
-    assert "2 calls without gradients ran with a plan" in text(fitted) and "1 chunked loop" in text(fitted)
+    assert "2 calls without gradients ran with a plan" in text(fitted) and "chunked loop" in text(fitted)
 
 
 def test_the_peak_covers_the_backward_pass_and_can_be_read_inside_the_watch(device):
     model, x = nn.Linear(1024, 1024).to(device), torch.randn(2, 1024, device=device)
     fitted = snugfit.fit(model, "1GiB")
+    gc.collect()  # On CUDA, freeing an older tensor lowers a watch's peak.
     with snugfit.watch(device=device) as usage:
         loss = fitted(x).sum()
         assert snugfit.report(fitted).peak_bytes is None
@@ -190,15 +191,24 @@ def test_a_call_with_no_budget_is_owned_up_to():
 def test_a_whole_device_is_measured_with_its_optimizer(budget, state, device):
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
     optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(8, 256, device=device)
-    before = torch.cuda.memory_allocated() if device == "cuda" else 0
+
+    def step():
+        fitted(x).square().mean().backward()
+        optimizer.step()
+
     with snugfit.watch(device=device) as usage:
         fitted = snugfit.fit(model, device_budget=budget, optimizer=optimizer)
         assert "No call has run yet" in text(fitted)
-        fitted(x).square().mean().backward()
-        optimizer.step()
+        step()
+    if device == "cuda":  # Timing the link may have set a higher peak than the step's.
+        with snugfit.watch(device=device):
+            step()
+        assert snugfit.report(fitted).peak_bytes >= torch.cuda.max_memory_allocated()
     found = snugfit.report(fitted)
-    assert found.peak_bytes - before - usage.workspace_bytes == pytest.approx(usage.peak_bytes, rel=0.02)
+    assert device == "cuda" or found.peak_bytes == pytest.approx(usage.peak_bytes, rel=0.02)
     assert found.budget_bytes == budget and state in text(fitted) and "optimizer state" in text(fitted)
+    fitted.release_device()
+    assert state.replace("is ", "was ").replace("stays", "stayed") in text(fitted)
 
 
 @torch.no_grad()
@@ -229,3 +239,14 @@ def test_a_report_keeps_nothing_alive_and_a_copy_starts_afresh():
     del fitted, model
     gc.collect()
     assert references[2]() is None and found.calls == 1
+
+
+def test_steps_that_are_skipped_warn_once_at_the_users_line():
+    model, x = nn.Linear(8, 8), torch.full((2, 8), torch.nan)
+    fitted, optimizer = snugfit.offload(model, torch.optim.SGD(model.parameters()), x, dtype=torch.float16)
+    with pytest.warns(UserWarning, match="A step was skipped.*bfloat16") as caught:
+        for _ in range(20):  # The scale halves 16 times.
+            fitted(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [each.filename for each in caught] == [__file__]

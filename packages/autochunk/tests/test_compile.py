@@ -71,6 +71,15 @@ def test_a_missing_compiler_is_reported_once_and_not_asked_again(monkeypatch):
     assert len(caught) == 1 and len(asked) == 2  # The first piece, and the simplest.
 
 
+def test_one_fault_in_many_pieces_is_reported_once(monkeypatch):
+    monkeypatch.setattr(piece, "inductor", lambda *_: None)  # The simplest piece does compile.
+    monkeypatch.setattr(piece, "_variants", type(piece._variants)())
+    with pytest.warns(UserWarning, match="A part of the plan runs uncompiled") as caught:
+        for cause in ("no kernel for 1009 rows", "no kernel for 17 rows", "another"):
+            piece.report_failure(RuntimeError(cause), torch.device("cpu"))
+    assert len(caught) == 2
+
+
 @torch.no_grad()
 def test_random_draws_and_writes_to_inputs_stay_as_in_eager(device):
     def model(x, total):

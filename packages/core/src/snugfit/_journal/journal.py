@@ -25,6 +25,8 @@ class ModelState(NamedTuple):
     placements: Sequence[Placement]
     peak_bytes: int
     """Predicted, for all that is on the device."""
+    is_current: bool = True
+    """False once the model has given the device back."""
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -34,10 +34,10 @@ def fitted_parts(holder: object) -> dict[str, Any]:
             if id(each) not in seen and not objects.is_scalar(type(each)):
                 seen[id(each)] = each
                 waiting.append((each, f"{path}.{step}".lstrip(".") if step else path, depth + 1))
-    parts: dict[str, Any] = {}
+    parts, counts = dict[str, Any](), Counter[str]()
     for runtime, names in found.values():
-        name = ", ".join(dict.fromkeys(names))
-        parts[f"{name} ({len(parts) + 1})" if name in parts else name] = runtime
+        counts[name := ", ".join(dict.fromkeys(names))] += 1
+        parts[name + f" ({counts[name]})" * (counts[name] > 1)] = runtime
     return parts
 
 

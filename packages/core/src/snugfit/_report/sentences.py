@@ -55,11 +55,12 @@ def _state(state: ModelState) -> str:
         return ", ".join(f"{name} {format_size(size)}" for name, size in sizes if size and name in _STATE)
 
     on_device = listed((each.name, each.device_bytes) for each in state.placements)
+    stays, is_ = ("stays", "is") if state.is_current else ("stayed", "was")
     if not state.is_offloaded:
-        return f"All of the model's state stays on the device{f': {on_device}' * bool(on_device)}."
+        return f"All of the model's state {stays} on the device{f': {on_device}' * bool(on_device)}."
     sides = {"host": listed((each.name, each.host_bytes) for each in state.placements), "device": on_device}
     split = "".join(f" On the {side}: {sizes}." for side, sizes in sides.items() if sizes)
-    return f"The model's state is offloaded, because {state.why}.{split}"
+    return f"The model's state {is_} offloaded, because {state.why}.{split}"
 
 
 def _deed(entry: CallEntry, count: int, always_plans: bool) -> str:
@@ -134,7 +135,8 @@ def _against_budget(measured: Measured) -> str:
     peak, budget = measured
     if budget is None:
         return format_size(peak)
-    side = f"{format_size(peak - budget)} over" if peak > budget else f"{peak / max(budget, 1):.0%} of"
+    share = "under 1%" if 100 * peak < budget else f"{peak / max(budget, 1):.0%}"
+    side = f"{format_size(peak - budget)} over" if peak > budget else f"{share} of"
     return f"{format_size(peak)}, {side} the budget of {format_size(budget)}"
 
 
@@ -144,7 +146,7 @@ def _tally(verb: str, causes: Counter[str]) -> str:
         return f"Never {verb.lower()}."
     shown = [cause for cause in counted if cause in dict(counted.most_common(2 * _SHOWN))]
     is_alone = len(counted) == 1
-    parts = [cause + f" ({counted[cause]:,})" * (counted[cause] > 1 and not is_alone) for cause in shown]
+    parts = [cause + f", {_times(counted[cause])}" * (counted[cause] > 1 and not is_alone) for cause in shown]
     parts += ["other causes"] * (len(shown) < len(counted))
     return f"{verb} {_times(counted.total())}, for {'; '.join(parts)}."
 

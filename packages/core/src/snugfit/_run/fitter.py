@@ -163,7 +163,7 @@ class Fitter(Sealed):
         """With the reason why no earlier trace serves."""
         cause = self._causes.of(function := function_key(call.function), call)
         if not self._causes and self._journal.traces:  # Another runtime has served the model so far.
-            cause = "offloading the model's state"
+            cause = "a new layout of the model's state"
         cause = cause or ("a module's first call" if ledger.is_part else "the first call")
         self._causes.remember(function, call, capture := capture_of(call))
         self._journal.note_trace(cause)

@@ -59,12 +59,13 @@ class DeviceOwner(Sealed):
         self.journal, self._why_offloaded = Journal(is_of_device=True), "it does not all fit beside a call"
         self.journal.budget_bytes = asked.device_bytes
         self._step_hook: object = None
+        self._released: ModelState | None = None
         self.options = self._options = replace(self._options, journal=self.journal)
 
     def state(self) -> ModelState | None:
-        """For `snugfit.report`. None until the model has been laid out."""
+        """For `snugfit.report`. None until the model has been laid out; after `release`, as it last was."""
         if self._runtime is None or self._setup is None:
-            return None
+            return self._released
         plan, why = self._runtime.room.plan, self._why_offloaded
         if not can_be_resident(self._setup):
             why = "ranks share it" if self._setup.ranks.size > 1 else "it computes in another dtype"
@@ -93,6 +94,7 @@ class DeviceOwner(Sealed):
     def release(self) -> None:
         """Makes the model and its optimizer plain again, on the CPU. A later call lays them out anew."""
         with self._lock:
+            self._released = (state := self.state()) and state._replace(is_current=False)
             if isinstance(self._runtime, ResidentRuntime):
                 self._runtime.made = None
                 self._runtime.undo()
