@@ -33,10 +33,10 @@ def image_vae(**options):
     )
 
 
-def unet(**options):
+def unet(scale, **options):
     return diffusers.UNet2DConditionModel(
         sample_size=8,
-        block_out_channels=(32, 64),
+        block_out_channels=(32 * scale, 64 * scale),
         layers_per_block=1,
         down_block_types=("DownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "UpBlock2D"),
@@ -45,13 +45,13 @@ def unet(**options):
     )
 
 
-def stable_diffusion():
+def stable_diffusion(scale):
     scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
-    parts = image_vae(), clip(), tokenizer(), unet(cross_attention_dim=32), scheduler, None, None
+    parts = image_vae(), clip(), tokenizer(), unet(scale, cross_attention_dim=32), scheduler, None, None
     return diffusers.StableDiffusionPipeline(*parts, requires_safety_checker=False)
 
 
-def sdxl():
+def sdxl(scale):
     added = {"addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 80}
     return diffusers.StableDiffusionXLPipeline(
         image_vae(),
@@ -59,18 +59,18 @@ def sdxl():
         clip(transformers.CLIPTextModelWithProjection),
         tokenizer(),
         tokenizer(),
-        unet(cross_attention_dim=64, addition_embed_type="text_time", **added),
+        unet(scale, cross_attention_dim=64, addition_embed_type="text_time", **added),
         diffusers.EulerDiscreteScheduler(steps_offset=1),
     )
 
 
-def flux():
+def flux(scale):
     transformer = diffusers.FluxTransformer2DModel(
         in_channels=16,
         num_layers=1,
         num_single_layers=1,
         attention_head_dim=16,
-        num_attention_heads=8,
+        num_attention_heads=8 * scale,
         joint_attention_dim=32,
         pooled_projection_dim=32,
         axes_dims_rope=(4, 6, 6),
@@ -79,11 +79,11 @@ def flux():
     return diffusers.FluxPipeline(scheduler, vae, clip(), tokenizer(), t5(), tokenizer(), transformer)
 
 
-def wan():
+def wan(scale):
     """With two denoisers, as in Wan 2.2."""
     sizes = {"num_attention_heads": 2, "attention_head_dim": 24, "text_dim": 32, "freq_dim": 32}
     first, second = (
-        diffusers.WanTransformer3DModel(**sizes, ffn_dim=2048, num_layers=2, rope_max_seq_len=32)
+        diffusers.WanTransformer3DModel(**sizes, ffn_dim=2048 * scale**2, num_layers=2, rope_max_seq_len=32)
         for _ in "12"
     )
     return diffusers.WanPipeline(
@@ -105,10 +105,10 @@ ARGUMENTS = {
 }
 
 
-def built(family):
-    """The same weights each time."""
+def built(family, device="cpu"):
+    """On the CPU, with the same weights each time. Those for a card are larger than cuDNN's workspaces."""
     torch.manual_seed(0)
-    pipeline = family()
+    pipeline = family(1 if device == "cpu" else 5)
     for module in modules(pipeline):
         module.eval()
     pipeline.set_progress_bar_config(disable=True)

@@ -72,16 +72,32 @@ def test_any_change_between_turns_is_seen(device, name):
     assert_close(*kept[2], check_device=False)
 
 
+@pytest.mark.parametrize("name", ["small", "large"])
+def test_a_write_during_a_turn_is_kept_and_the_host_memory_is_reused(device, name):
+    plain, models = pair(device, 2 * MIB, small=6, large=16)
+    x, places = torch.randn(7, 256, device=device), []
+    for _ in range(3):
+        with models:
+            for each in (plain, models):
+                each[name](x)
+                for layer in each[name]:
+                    layer.weight.data.mul_(1.2)
+            found = job(models, x)
+        assert_close(found, job(plain, x))
+        places.append([each.detach() for each in models[name].cpu().parameters()])
+    assert [each.data_ptr() for each in places[1]] == [each.data_ptr() for each in places[2]]
+
+
 def test_models_leave_for_the_callers_own_tensors(device):
     plain, models = pair(device, 4 * MIB, small=6, large=6)
-    x = torch.randn(7, 256, device=device)
+    expected = job(plain, x := torch.randn(7, 256, device=device))
     with snugfit.watch(4 * MIB, device=device), models:
         job(models, x)
         held = [torch.ones(MIB // 16, device=device) for _ in range(12)]
         found = job(models, x)
         with pytest.raises(snugfit.BudgetError, match="cannot hold the tensors between the calls"):
             torch.cat(held)
-    assert_close(found, job(plain, x))
+    assert_close(found, expected)
 
 
 def test_check_names_a_budget_for_all_the_calls(device):
@@ -94,11 +110,14 @@ def test_check_names_a_budget_for_all_the_calls(device):
         models.check(run)
     assert torch.equal(state, torch.get_rng_state())
     least = refusal.value.minimum_bytes
-    models = snugfit.fit({name: copy.deepcopy(x) for name, x in plain.items()}, device_budget=least)
+    models = snugfit.fit(
+        {name: copy.deepcopy(x) for name, x in plain.items()}, device_budget=least, device=device
+    )
+    expected = 300 * job(plain, x)
     models.check(run)
     with snugfit.watch(least, device=device), models:
         found = run()
-    assert_close(found, 300 * job(plain, x))
+    assert_close(found, expected)
 
 
 def test_models_that_cannot_take_turns_are_refused():

@@ -7,15 +7,16 @@ share them with others. So, as diffusers' own offloading does, this sets attribu
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from snugfit import SnugfitError
+from snugfit_diffusers._casting import Casts, hooks_of
 
-_COMPUTING = ("forward", "encode", "decode", "generate")
+_REDIRECTED = ("forward", "encode", "decode", "generate", "to")
 _HOOK = "_hf_hook"
 _ABSENT = object()
 
@@ -27,7 +28,7 @@ def modules_of(pipeline: Any) -> dict[str, nn.Module]:
 class Redirect:
     """While it is attached, `module`'s methods are those of `fitted`."""
 
-    def __init__(self, module: nn.Module, fitted: Any, names: tuple[str, ...] = _COMPUTING) -> None:
+    def __init__(self, module: nn.Module, fitted: Any, names: tuple[str, ...]) -> None:
         self.module, self.fitted = module, fitted
         self._entries: dict[str, Any] = {name: self._entry(name) for name in names if hasattr(module, name)}
         self._hidden: dict[str, Any] = {}
@@ -37,14 +38,14 @@ class Redirect:
         def entry(*args: Any, **kwargs: Any) -> Any:
             if name not in self._hidden:  # A hook that wrapped it has outlived it.
                 return entry.__wrapped__(*args, **kwargs)
-            with self._stepping_aside():
+            with self._stepping_aside(name):
                 result = getattr(self.fitted, name)(*args, **kwargs)
             return self.module if result is self.fitted else result
 
         return entry
 
     @contextmanager
-    def _stepping_aside(self) -> Iterator[None]:
+    def _stepping_aside(self, method: str) -> Iterator[None]:
         """So the call that is traced is the plain module's."""
         own = vars(self.module)
         now = {name: own.get(name, _ABSENT) for name in self._hidden}
@@ -77,8 +78,18 @@ class SharedRedirect(Redirect):
     no_grad = False
 
     def __init__(self, module: nn.Module, models: Mapping[str, Any], name: str, device: torch.device) -> None:
-        super().__init__(module, models[name], (*_COMPUTING, "to"))
+        super().__init__(module, models[name], _REDIRECTED)
         self.execution_device, self._entries[_HOOK], self._models = device, self, models
+        self._casts = Casts()
+
+    def attach(self) -> None:
+        super().attach()
+        self._casts.find([self.module])
+
+    @contextmanager
+    def _stepping_aside(self, method: str) -> Iterator[None]:
+        with super()._stepping_aside(method), nullcontext() if method == "to" else self._casts.lent():
+            yield
 
     @property
     def is_attached(self) -> bool:
@@ -116,8 +127,7 @@ def other_offloading(pipeline: Any) -> str | None:
         for each in module.modules():
             if hasattr(each, _HOOK) and redirect_of(each) is None:
                 return f"its {name} has accelerate's hooks, from a device_map or from CPU offloading"
-            hooks = getattr(getattr(each, "_diffusers_hook", None), "hooks", ())
-            if "group_offloading" in hooks:
+            if "group_offloading" in hooks_of(each):
                 return f"its {name} has group offloading"
     return None
 

@@ -1,4 +1,4 @@
-"""The two ways to fit a pipeline: all that it keeps on the device, or only each component's activations."""
+"""The two ways to fit a pipeline: all that it keeps on the device, or only its activations."""
 
 import functools
 import threading
@@ -11,7 +11,29 @@ from torch import nn
 
 import snugfit
 from snugfit import BudgetError, SnugfitError
+from snugfit_diffusers._casting import Casts
 from snugfit_diffusers._components import Redirect, SharedRedirect, modules_of, other_offloading, redirect_of
+
+_CODING = ("encode", "decode")
+
+
+class _Runner(nn.Module):
+    """A fitted method that gets no tensor fits each module that it calls, within what those have left."""
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class _Coder(nn.Module):
+    """Makes a VAE's `encode` and `decode` calls of a module, so that each is planned whole."""
+
+    def __init__(self, vae: nn.Module) -> None:
+        super().__init__()
+        self.vae = vae
+        self.encode, self.decode = (functools.partial(self, name) for name in _CODING)
+
+    def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.vae, method)(*args, **kwargs)
 
 
 class Activations:
@@ -20,20 +42,22 @@ class Activations:
     device = None
 
     def __init__(self, pipeline: Any, options: Mapping[str, Any]) -> None:
-        self.options, self._lock, self._fitted = options, threading.RLock(), dict[nn.Module, Any]()
         _refuse_shared(pipeline)
+        self.options, self._lock, self._casts = options, threading.RLock(), Casts()
+        runner = type(type(pipeline).__name__, (_Runner,), {})()  # A report shows the name.
+        self._fitted, self._coders = snugfit.fit(runner, **options), dict[nn.Module, _Coder]()
 
     def call(self, pipeline: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._lock, ExitStack() as stack:
             _refuse_shared(pipeline)
-            self._fitted = {
-                each: self._fitted[each] if each in self._fitted else snugfit.fit(each, **self.options)
-                for each in modules_of(pipeline).values()
-            }
-            for redirect in (Redirect(*pair) for pair in self._fitted.items()):
-                redirect.attach()
+            modules = modules_of(pipeline).values()
+            self._coders = {each: self._coders.get(each) or _Coder(each) for each in modules}
+            for module, coder in self._coders.items():
+                (redirect := Redirect(module, coder, _CODING)).attach()
                 stack.callback(redirect.detach)
-            return run(*args, **kwargs)
+            self._casts.find(modules)
+            with self._casts.lent():
+                return self._fitted.run(lambda: run(*args, **kwargs))
 
 
 def _refuse_shared(pipeline: Any) -> None:
@@ -61,12 +85,12 @@ class WholeDevice:
     def _take(self, pipeline: Any) -> None:
         """Components may have been replaced since the last call, or fitted for another pipeline."""
         modules = modules_of(pipeline)
+        if cause := other_offloading(pipeline):
+            raise SnugfitError(
+                f"snugfit places a pipeline's weights itself, but {cause}. Use one or the other: load the "
+                "pipeline on the CPU, and call snugfit.fit in place of diffusers' offloading."
+            )
         if modules != self._modules or not all(each.is_attached for each in self._redirects):
-            if cause := other_offloading(pipeline):
-                raise SnugfitError(
-                    f"snugfit places a pipeline's weights itself, but {cause}. Use one or the other: load "
-                    "the pipeline on the CPU, and call snugfit.fit in place of diffusers' offloading."
-                )
             earlier = list(filter(None, map(redirect_of, modules.values())))
             self.device = self.device or next((each.execution_device for each in earlier), None)
             for each in {*earlier, *(own for own in self._redirects if own.is_attached)}:
@@ -93,7 +117,8 @@ class WholeDevice:
     def call(self, pipeline: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._lock:
             self._take(pipeline)
-            states = [(each, each.get_state()) for each in _generators_in([*args, *kwargs.values()])]
+            # As arrays, they are outside the budget where the CPU is the device.
+            states = [(x, x.get_state().numpy().copy()) for x in _generators_in([*args, *kwargs.values()])]
             try:
                 with self.models:
                     return run(*args, **kwargs)
@@ -103,7 +128,7 @@ class WholeDevice:
                 self._rehearse(pipeline, run, args, kwargs, refusal)
             finally:
                 for generator, state in states:
-                    generator.set_state(state)
+                    generator.set_state(torch.from_numpy(state))
             raise refusal
 
     def _rehearse(self, pipeline: Any, run: Any, args: Any, kwargs: Any, refusal: BudgetError) -> None:

@@ -83,6 +83,7 @@ class Handle(Sealed):
             raise SnugfitError(
                 f"This is a former value of {self.name}, and cannot be written into. Clone it."
             )
+        self.weight.bundle.is_kept_current = False
         self.engine.meet(f"a write into {self.name}", () if self.is_gradient else [self.weight.bundle])
 
     def _agreed(self, whole: torch.Tensor) -> torch.Tensor:

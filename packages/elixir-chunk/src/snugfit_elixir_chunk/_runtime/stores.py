@@ -130,6 +130,8 @@ class Bundle:
         self.block_bytes = block_bytes
         self.kept_shard: torch.Tensor | None = None
         """On the host, for values that come and go often: pinning is much slower than copying."""
+        self.is_kept_current = False
+        """Nothing has written into the values since they were those of `kept_shard`."""
         self.index, self.spec, self.lanes, self.group, self.places = index, spec, lanes, group, at
         self.shard_size = spec.size // group.size
         self.weights = [weights[name] for name in spec.offsets]
@@ -189,7 +191,8 @@ class Bundle:
         if place == chunk.place:
             return chunk
         moved = StoredChunk(self, chunk.number, place)
-        moved.shard.copy_(chunk.shard)
+        if not (moved.shard is self.kept_shard and self.is_kept_current):
+            moved.shard.copy_(chunk.shard)
         return moved
 
 

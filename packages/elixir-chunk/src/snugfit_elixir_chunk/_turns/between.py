@@ -64,6 +64,8 @@ class OwnTensors:
                 self.start()
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.aten.lift_fresh.default:  # `torch.tensor` has made it, with no operator.
+            self.add(args)
         if is_pure_view(op):
             return op(*args, **kwargs)
         given = list(instances((args, kwargs), torch.Tensor))

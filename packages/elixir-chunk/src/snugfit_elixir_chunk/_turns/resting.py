@@ -98,7 +98,7 @@ class LentWeights:
         places = tuple(replace(each, values=Place.HOST) for each in self._layout.places)
         engine.rearrange(replace(self._layout, places=places, blocks=0))
         for bundle in engine.bundles:
-            bundle.kept_shard = bundle.values.shard
+            bundle.kept_shard, bundle.is_kept_current = bundle.values.shard, True
         for name, weight in engine.weights.items():
             flat = _apart(weight.bundle.values.shard[weight.offset : weight.offset + weight.numel])
             if name in held.parameters:
