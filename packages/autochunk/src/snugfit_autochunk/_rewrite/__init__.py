@@ -24,6 +24,7 @@ from snugfit_autochunk._rewrite.layouts import (
 )
 from snugfit_autochunk._rewrite.losses import REDUCED_LOSS
 from snugfit_autochunk._rewrite.norms import GROUP_NORM
+from snugfit_autochunk._rewrite.picks import PICKED_FROM_ROWS
 from snugfit_autochunk._rewrite.slices import copy_diagonals, push_slices_up
 from snugfit_autochunk._rewrite.tails import sink_tails
 from snugfit_autochunk._rewrite.tidy import expand_broadcasts, merge_views, put_time_first
@@ -50,7 +51,7 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
     run(keep_observed_copies)
     run(pin_observed_storages)
     layouts = Layouts(graph, facts)
-    run(partial(_apply, [EINSUM, GROUP_NORM, REDUCED_LOSS]))
+    run(partial(_apply, [EINSUM, GROUP_NORM, REDUCED_LOSS, PICKED_FROM_ROWS]))
     for plugin in reversed(manager().hook.snugfit_rewrite.get_hookimpls()) if fuse else ():
         run(partial(_ask, plugin))
     run(partial(_apply, _declared("forward") if fuse else []))
