@@ -60,6 +60,20 @@ _OWN = frozenset(
 _CONTAINER_METHODS = ("__len__", "__iter__", "__getitem__", "__setitem__", "__delitem__", "__contains__")
 
 
+def _call(runtime: Runtime, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return runtime.call(function, args, kwargs)
+
+
+class _Forward(functools.partial[Any]):
+    """Equal at each look-up, as a bound method is. That is how accelerate finds it under its own wrappers."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Forward and self.args == other.args
+
+    def __hash__(self) -> int:
+        return id(self.args[0])
+
+
 class FittedModule(torch.nn.Module):
     """Every attribute is the model's, `__class__` included, so `isinstance` holds as it did."""
 
@@ -87,7 +101,7 @@ class FittedModule(torch.nn.Module):
             return own
         value = getattr(model, name)
         if name == "forward":
-            return functools.wraps(value)(lambda *args, **kwargs: runtime.call(value, args, kwargs))
+            return functools.update_wrapper(_Forward(_call, runtime, value), value)
         if not (inspect.ismethod(value) and value.__self__ is model):
             return value
         computes = not name.startswith("_") and not hasattr(torch.nn.Module, name)
@@ -103,6 +117,8 @@ class FittedModule(torch.nn.Module):
         raise AttributeError(f"{type(self._fitted_model).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward" and type(value) is _Forward and value.args[0] is self._fitted_runtime:
+            value = value.args[1]  # It is put back, and the model itself must not keep a budget.
         setattr(self._fitted_model, name, value)
 
     def __delattr__(self, name: str) -> None:
