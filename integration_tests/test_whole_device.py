@@ -1,6 +1,7 @@
 """`fit` with a `device_budget`, a `device` or an `optimizer`: one call answers for all of the device."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -81,6 +82,26 @@ def test_a_model_that_was_frozen_for_inference_trains_once_it_is_released(budget
     assert not any(each.requires_grad for each in model.parameters())
     fitted.release_device()
     assert is_plain(model) and all(each.requires_grad for each in model.parameters())
+
+
+@pytest.mark.parametrize("budget", [TIGHT, ROOMY])
+def test_the_first_call_may_come_from_the_closure_of_a_step_that_was_kept(budget):
+    def closure_of(model, optimizer, at):
+        optimizer.zero_grad()
+        (loss := model(tokens(at))).backward()
+        if model is plain:
+            nn.utils.clip_grad_norm_(plain.parameters(), 1e-3)
+        return loss
+
+    model, plain = net(), net()
+    optimizer, reference = adamw(model), adamw(plain)
+    fitted = snugfit.fit(model, device_budget=budget, optimizer=optimizer, max_grad_norm=1e-3)
+    step = optimizer.step
+    for at in range(2):
+        found = step(partial(closure_of, fitted, optimizer, at))
+        assert_close(found, reference.step(partial(closure_of, plain, reference, at)), **CLOSE)
+    assert is_plain(model) == (budget == ROOMY)
+    assert_close(model.state_dict(), plain.state_dict(), **CLOSE)
 
 
 @pytest.mark.parametrize("budget", [TIGHT, 2_800_000, ROOMY])

@@ -1,8 +1,9 @@
 """Every use of torch's private interfaces in this package."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -151,18 +152,53 @@ def as_plain_tensors() -> AbstractContextManager[Any]:
 
 def take_over(optimizer: torch.optim.Optimizer, cls: type) -> None:
     """Makes `optimizer` an instance of `cls`, also for a scheduler that has wrapped its `step`."""
-    own = vars(optimizer)
     optimizer.__class__ = cls
     optimizer._patch_step_function()
     unscale_before_step(optimizer)
-    if getattr(own.pop("step", None), "_wrapped_by_lr_sched", False):
+    vars(optimizer).pop("step", None)
+    step_by_class(optimizer)
 
-        def step(*args: Any, **kwargs: Any) -> Any:
-            own["_opt_called"] = True
-            return type(optimizer).step(optimizer, *args, **kwargs)
 
-        vars(step)["_wrapped_by_lr_sched"] = True
-        own["step"] = step
+def step_by_class(optimizer: torch.optim.Optimizer) -> None:
+    """Whoever keeps `optimizer.step` from now on, as accelerate does, still reaches it after `take_over`."""
+    own, reference = vars(optimizer), weakref.ref(optimizer)
+    if "step" in own and not getattr(own["step"], "_wrapped_by_lr_sched", False):
+        return
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        found: Any = reference()
+        found._opt_called = True  # As a scheduler's own wrapper would.
+        if len(args) == 1 and callable(args[0]):
+            args, kwargs["closure"] = (), args[0]
+        if kwargs.get("closure") is not None:
+            return _step_with_closure(found, kwargs.pop("closure"), args, kwargs)
+        return type(found).step(found, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    own["step"] = step
+
+
+class _StartAgain(Exception):
+    pass
+
+
+def _step_with_closure(optimizer: Any, closure: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    """If the closure's call of the model changes how the optimizer steps, the step starts again."""
+    losses: list[Any] = []
+    before = type(optimizer), list(optimizer._optimizer_step_pre_hooks)
+
+    def watched() -> Any:
+        loss = closure()
+        if before != (type(optimizer), list(optimizer._optimizer_step_pre_hooks)):
+            losses.append(loss)
+            raise _StartAgain
+        return loss
+
+    with suppress(_StartAgain):
+        return type(optimizer).step(optimizer, *args, closure=watched, **kwargs)
+    return type(optimizer).step(
+        optimizer, *args, closure=lambda: losses.pop() if losses else closure(), **kwargs
+    )
 
 
 def unscale_before_step(optimizer: torch.optim.Optimizer) -> None:

@@ -9,6 +9,7 @@ from snugfit._plan.ledger import Crowded, Ledger
 from snugfit._plan.picture import picture_of
 from snugfit._plan.report import Plan, plan_of, with_state
 from snugfit._plan.traces import Analysed, Trace, TraceCache
+from snugfit._report.parts import fitted_parts
 from snugfit._run.by_modules import tensors_in
 from snugfit._run.fit import FitOptions, FitRuntime, unfitted
 from snugfit._run.outputs import Selecting

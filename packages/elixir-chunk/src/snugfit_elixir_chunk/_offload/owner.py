@@ -27,6 +27,7 @@ from snugfit.internal.planning import (
     ModelState,
     Plan,
     Trace,
+    fitted_parts,
     unfitted,
     unwrapped,
 )
@@ -41,6 +42,7 @@ from snugfit_elixir_chunk._offload.weights import check_optimizer
 from snugfit_elixir_chunk._planning import budgets
 from snugfit_elixir_chunk._planning.choice import Division
 from snugfit_elixir_chunk._runtime.ranks import Ranks
+from snugfit_elixir_chunk._torch_private import step_by_class
 
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "half", "bfloat16", "float", "double", "type", "to_empty"})
 
@@ -56,6 +58,7 @@ class DeviceOwner(Sealed):
         self._has_seen_a_call, self._lock = False, threading.RLock()
         if asked.optimizer is not None:
             check_optimizer(self.model, asked.optimizer)
+            step_by_class(asked.optimizer)
         self.journal, self._why_offloaded = Journal(is_of_device=True), "it does not all fit beside a call"
         self.journal.budget_bytes = asked.device_bytes
         self._step_hook: object = None
@@ -85,6 +88,12 @@ class DeviceOwner(Sealed):
     def attribute(self, wrapper: Any, name: str) -> Any:
         if name in _CONVERSIONS:
             return partial(self._convert, wrapper, name)
+        if name == "_ddp_params_and_buffers_to_ignore":  # DDP asks for it as it wraps a model.
+            raise SnugfitError(
+                "A model with a device_budget shards itself over the ranks, so it cannot be wrapped in "
+                "DistributedDataParallel. Under accelerate, fit the accelerator instead of the model: "
+                "accelerator = snugfit.fit(Accelerator(), device_budget=...)."
+            )
         if name == "release_device":
             return self.release
         if name == "offload_plan" and self._runtime is None:
@@ -266,7 +275,11 @@ def _device_of(example: Call | None, model: nn.Module) -> torch.device:
 
 def runtime_of(model: Any) -> OffloadRuntime:
     """A checkpoint is written from chunks and read into them, so a model that was resident gets those."""
-    if not isinstance(owner := unwrapped(model)[1], DeviceOwner):
+    owner = unwrapped(model)[1]
+    if owner is None and isinstance(model, nn.Module):  # A plugin's window has the model's attributes too.
+        owners = (each for each in fitted_parts(model).values() if isinstance(each, DeviceOwner))
+        owner = next((each for each in owners if vars(each.model) is vars(model)), None)
+    if not isinstance(owner, DeviceOwner):
         raise TypeError(
             "model must be one that snugfit.offload returned, or snugfit.fit with an optimizer, "
             f"but got {type(model).__name__}."
