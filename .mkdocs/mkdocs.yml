@@ -36,6 +36,7 @@ nav:
       - docs/recipes/long-context.md
       - docs/recipes/proteins.md
       - docs/recipes/segmentation.md
+      - docs/recipes/lightning-accelerate.md
       - docs/recipes/several-gpus.md
   - Concepts:
       - docs/alternatives.md

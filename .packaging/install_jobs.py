@@ -150,6 +150,28 @@ def diffusers():
     assert_close(*(each(generator=torch.Generator().manual_seed(0), **call).images for each in pipes))
 
 
+def lightning():
+    from lightning import LightningModule
+
+    import snugfit
+
+    class Module(LightningModule):
+        def training_step(self, batch):
+            return batch
+
+    fitted = snugfit.fit(Module(), "1MiB")
+    assert isinstance(fitted, Module) and type(fitted).__module__.startswith("snugfit_lightning.")
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    import snugfit
+
+    accelerator = snugfit.fit(Accelerator(cpu=True), "1MiB")
+    assert callable(accelerator.prepare(torch.nn.Linear(2, 2)).plan)
+
+
 def pytest_plugin():
     tests = [
         f"@pytest.mark.memory_budget('{budget}', device='cpu')\ndef test_{name}(): torch.ones(1024, 1024)\n"
@@ -172,6 +194,7 @@ def everything():
 JOBS = {
     "snugfit-all": everything,
     "snugfit": core,
+    "snugfit-accelerate": accelerate,
     "snugfit-autochunk": autochunk,
     "snugfit-autoparallel": autoparallel,
     "snugfit-bitsandbytes": bitsandbytes,
@@ -180,6 +203,7 @@ JOBS = {
     "snugfit-elixir-chunk": elixir_chunk,
     "snugfit-fx-tracing": fx_tracing,
     "snugfit-kernels": kernels,
+    "snugfit-lightning": lightning,
     "snugfit-meta-prop": meta_prop,
     "snugfit-models": models,
     "snugfit-monitor": monitor,

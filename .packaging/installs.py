@@ -33,6 +33,7 @@ _ANALYSIS = {"snugfit", "snugfit-fx-tracing", "snugfit-kernels", "snugfit-meta-p
 NEEDS = {
     "snugfit-all": set(SOURCES),
     "snugfit": set(),
+    "snugfit-accelerate": {"snugfit"},
     "snugfit-autochunk": _ANALYSIS,
     "snugfit-autoparallel": _ANALYSIS,
     "snugfit-bitsandbytes": {"snugfit"},
@@ -41,6 +42,7 @@ NEEDS = {
     "snugfit-elixir-chunk": _ANALYSIS | {"snugfit-autochunk"},
     "snugfit-fx-tracing": {"snugfit"},
     "snugfit-kernels": set(),
+    "snugfit-lightning": {"snugfit"},
     "snugfit-meta-prop": {"snugfit", "snugfit-kernels"},
     "snugfit-models": {"snugfit"},
     "snugfit-monitor": {"snugfit"},
@@ -49,8 +51,10 @@ NEEDS = {
 }
 # What the user of a package has already.
 BROUGHT = {
+    "snugfit-accelerate": ["accelerate"],
     "snugfit-bitsandbytes": ["bitsandbytes"],
     "snugfit-diffusers": ["diffusers"],
+    "snugfit-lightning": ["lightning"],
     "pytest-snugfit": ["pytest"],
 }
 
