@@ -6,6 +6,7 @@ import warnings
 
 import torch
 import torchmetrics
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -127,7 +128,7 @@ def outcome(module, data=None, validates=True, ckpt_path=None, **options):
     """All that a run leaves behind."""
     trainer, data = trainer_for(**options), data or batches()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="lightning|pytorch_lightning")
+        warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning\.", category=PossibleUserWarning)
         trainer.fit(module, data, batches(2, data.batch_size) if validates else None, ckpt_path=ckpt_path)
     last = {name: each.item() for name, each in trainer.callback_metrics.items()}
     weights = {name: each.to("cpu", copy=True) for name, each in module.state_dict().items()}

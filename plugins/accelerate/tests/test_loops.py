@@ -40,9 +40,15 @@ class Model(nn.Module):
         return {"loss": nn.functional.cross_entropy(self.head(hidden), labels), "hidden": hidden.detach()}
 
 
+def forget_settings():
+    """accelerate keeps them in the process."""
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.state.GradientState._reset_state()
+
+
 @contextmanager
 def new_accelerator(device="cpu", precision="no", **options):
-    """accelerate keeps its settings in the process."""
+    forget_settings()
     try:
         is_emulated = precision == "fp16" and device == "cpu"
         made = accelerate.Accelerator(cpu=device == "cpu", mixed_precision=precision, **options)
@@ -50,8 +56,7 @@ def new_accelerator(device="cpu", precision="no", **options):
             made.native_amp, made.scaler = True, torch.amp.GradScaler("cpu")
         yield made
     finally:
-        accelerate.state.AcceleratorState._reset_state(True)
-        accelerate.state.GradientState._reset_state()
+        forget_settings()
 
 
 def prepared(accelerator, where, options, count=4):
@@ -110,7 +115,9 @@ def compare(where, options, device="cpu", precision="no", close=CLOSE):
 
 
 @pytest.mark.parametrize("options", [ACTIVATIONS, WHOLE], ids=["budget", "device_budget"])
-@pytest.mark.parametrize("where", ["accelerator", "before", "after"])
+@pytest.mark.parametrize(
+    "where", ["accelerator", pytest.param("before", marks=slow), pytest.param("after", marks=slow)]
+)
 def test_the_loop_stays_as_it_is(where, options, device):
     compare(where, options, device)
 

@@ -91,6 +91,7 @@ def test_logs_and_metrics_are_right_and_are_not_traced_at_each_step(asked):
     assert fitted.accuracy.update_count == plain.accuracy.update_count == 20
 
 
+@slow
 def test_a_metric_of_the_whole_logits_is_part_of_the_plan(asked):
     class Perplexed(Model):
         def __init__(self):

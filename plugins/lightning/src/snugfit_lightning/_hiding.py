@@ -5,16 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from snugfit.plugin import Sealed, run_untraced
 from snugfit_lightning import _metrics
 from snugfit_lightning._later import Later, filled
-
-if TYPE_CHECKING:
-    from snugfit_lightning._step import Step
 
 Path = tuple[tuple[Callable[..., Any], tuple[Any, ...]], ...]
 """Operations that lead from `Hidden.world` to a value, each with its other arguments."""
@@ -40,12 +37,27 @@ def replaced(changes: list[tuple[dict[Any, Any], Any, Any]]) -> Iterator[None]:
                 table.pop(key) if old is _ABSENT else table.update({key: old})
 
 
+class RunningStep(Protocol):
+    kind: str
+    values: dict[Path, Any]
+
+    def postpone(self, target: Any, name: Any, args: Any, kwargs: Any) -> Any: ...
+
+    def postpone_log(self, target: Any, name: str, /, *args: Any, **kwargs: Any) -> None: ...
+
+    def postpone_addition(self, collector: Any, name: str, value: Any) -> None: ...
+
+    def run_metric(self, call: Any) -> None: ...
+
+    def catch_up(self, reason: str) -> None: ...
+
+
 class Hidden(Sealed):
     """The trainer, the metrics' counts, and the lists in which steps collect their outputs."""
 
     def __init__(self, module: Any, base: Any) -> None:
         self.module, self.base = module, base
-        self.step: Step | None = None
+        self.step: RunningStep | None = None
         self.world = SimpleNamespace()
         self.read: dict[str, dict[Path, None]] = {}
         """For each kind of step, the trainer's values that it has read."""
