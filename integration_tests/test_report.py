@@ -228,6 +228,24 @@ def test_the_parts_of_another_object_are_found_whenever_they_are_fitted():
     assert "model.encoder on cpu, budget 1 MiB" in text(trainer)
 
 
+def test_a_plugins_object_has_a_report_before_any_part_is_fitted(plugin):
+    class Trainer:
+        def _snugfit_loss(self, x):
+            return x.sum()
+
+    class Plugin:
+        @snugfit.plugin.hookimpl
+        def snugfit_fit_object(self, target):
+            return target if isinstance(target, Trainer) else None
+
+    plugin(Plugin())
+    trainer = snugfit.fit(Trainer())
+    assert "No part of it has been fitted yet" in text(trainer) and snugfit.report(trainer).peak_bytes is None
+    trainer.model, trainer.loss = snugfit.fit([Wide(), trainer._snugfit_loss], BUDGET)
+    trainer.loss(trainer.model(rows(5)))
+    assert list(snugfit.report(trainer).parts) == ["model"] and "1 call of the loss with" in text(trainer)
+
+
 def test_a_report_keeps_nothing_alive_and_a_copy_starts_afresh():
     fitted, x = snugfit.fit(model := Wide(), BUDGET), rows()
     with snugfit.watch(device="cpu"):

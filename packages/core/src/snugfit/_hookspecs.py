@@ -42,6 +42,7 @@ def snugfit_fit_object(target: object, options: Mapping[str, Any]) -> Any:
     `snugfit.report` finds the fitted parts by looking through the object, so they may be fitted later. Keep
     what `snugfit.fit` returned within a few steps of it, also once the work is over: in an attribute, a
     container, a submodule, or a method or closure that you set on it. A global table is not looked in.
+    A fitted function that is named `_snugfit_loss` appears there as "the loss".
     """
 
 

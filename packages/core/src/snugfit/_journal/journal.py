@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -15,6 +17,9 @@ from snugfit._picture import Placement
 from snugfit._python.objects import Sealed
 
 _MOST_CAUSES = 32
+_OF_A_PLUGIN = "_snugfit_"
+HOLDERS = WeakValueDictionary[int, Any]()
+"""What plugins have returned from `fit`, by id. Such an object may have no fitted part yet."""
 
 
 class ModelState(NamedTuple):
@@ -79,6 +84,11 @@ class Journal(Sealed):
             probe.extend()
 
 
+def note_holder(holder: object) -> None:
+    with suppress(TypeError):  # It cannot be referred to weakly.
+        HOLDERS[id(holder)] = holder
+
+
 def name_of(function: Any) -> str:
     """A module's class, `Class.method()` or `function()`."""
     kind = type(function)
@@ -87,6 +97,8 @@ def name_of(function: Any) -> str:
     if kind is not MethodType and kind is not FunctionType:
         return str(kind.__name__)
     name = str(getattr(function, "__name__", "__call__"))
+    if name.startswith(_OF_A_PLUGIN):
+        return f"the {name.removeprefix(_OF_A_PLUGIN).replace('_', ' ')}"
     if kind is FunctionType:
         return "a lambda" if name == "<lambda>" else f"{name}()"
     return type(function.__self__).__name__ + f".{name}()" * (name not in ("forward", "__call__"))

@@ -20,23 +20,22 @@ _DEEPEST, _LONGEST, _MOST_OBJECTS = 8, 1000, 200_000
 def fitted_parts(holder: object) -> dict[str, Any]:
     """Their runtimes, by their shortest paths from `holder`. It runs none of the objects' own code.
 
-    Parts that were fitted together have one runtime, and so one name.
+    Parts that were fitted together have one runtime, which is named after the nearest.
     """
-    found: dict[int, tuple[Any, list[str]]] = {}
+    found: dict[int, tuple[Any, str]] = {}
     seen, waiting = {id(holder): holder}, deque([(holder, "", 0)])
     while waiting and len(seen) < _MOST_OBJECTS:
         value, path, depth = waiting.popleft()
         model, runtime = unwrapped(value)
         if runtime is not None and hasattr(runtime, "journal"):
-            names = found.setdefault(id(runtime), (runtime, []))[1]
-            names.append(path if _is_telling(path) else name_of(model))
+            found.setdefault(id(runtime), (runtime, path if _is_telling(path) else name_of(model)))
         for step, each in _held_by(model) if depth < _DEEPEST else ():
             if id(each) not in seen and not objects.is_scalar(type(each)):
                 seen[id(each)] = each
                 waiting.append((each, f"{path}.{step}".lstrip(".") if step else path, depth + 1))
     parts, counts = dict[str, Any](), Counter[str]()
-    for runtime, names in found.values():
-        counts[name := ", ".join(dict.fromkeys(names))] += 1
+    for runtime, name in found.values():
+        counts[name] += 1
         parts[name + f" ({counts[name]})" * (counts[name] > 1)] = runtime
     return parts
 

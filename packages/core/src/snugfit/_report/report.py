@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit._journal.journal import Journal, name_of
+from snugfit._journal.journal import HOLDERS, Journal, name_of
 from snugfit._journal.peaks import higher
 from snugfit._meter import RUNNING
 from snugfit._picture import Section, sections_fragment
@@ -65,11 +65,13 @@ def report(fitted: Any) -> FitReport:
             raise TypeError("snugfit.report does not cover a sharded model. Print its sharding plan instead.")
         return _of_one(name_of(model), runtime)
     parts = {name: _of_one(name, each) for name, each in fitted_parts(fitted).items()}
+    if not parts and id(fitted) in HOLDERS:
+        empty = Section(type(fitted).__name__, ["No part of it has been fitted yet."], None, None)
+        return FitReport(0, 0, 0, None, None, True, {}, [empty], ())
     if not parts:
         raise TypeError(
             f"snugfit.report takes what snugfit.fit returned, but this {type(fitted).__name__} is not fitted "
-            "and holds no fitted part. Pass the result of snugfit.fit(model), not the model. A trainer's "
-            "parts may be fitted only once it has started."
+            "and holds no fitted part. Pass the result of snugfit.fit(model), not the model."
         )
     return _of_all(parts)
 

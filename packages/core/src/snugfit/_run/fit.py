@@ -11,7 +11,7 @@ import torch
 from snugfit._call.call import Call
 from snugfit._call.capture import Gap
 from snugfit._errors import SnugfitError
-from snugfit._journal.journal import Journal
+from snugfit._journal.journal import Journal, note_holder
 from snugfit._plan.budgets import Budget, HostBudget
 from snugfit._plan.choice import Chooser
 from snugfit._plan.report import Plan
@@ -68,6 +68,7 @@ def fit(
     )
     model = unfitted(model)[0]  # Fitting a fitted model again replaces its options.
     if (answer := first_answer("snugfit_fit_object", target=model, options=given)) is not None:
+        note_holder(answer)
         return answer
     is_group = isinstance(model, list | tuple)
     members = [unfitted(each)[0] for each in model] if is_group else [model]

@@ -23,8 +23,9 @@ def _users_level(frame: FrameType | None) -> int:
     level, outside = 1, 0
     while frame is not None:
         file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0].partition("_")[0] != "snugfit":
-            if not _is_library(file):
+        package = module.partition(".")[0]
+        if package.partition("_")[0] != "snugfit":
+            if package != "torch" and not _is_library(file):  # torch may be a source checkout.
                 return level
             outside = outside or level
         # `warnings` does not count the frames of the import system.
