@@ -254,6 +254,6 @@ def test_forward_mode_runs_the_model_as_it_is(gradients):
     with warnings.catch_warnings(action="ignore"), forward_ad.dual_level(), torch.set_grad_enabled(gradients):
         dual = forward_ad.make_dual(x, x)
         expected = forward_ad.unpack_dual(model(dual))
-        with pytest.warns(UserWarning, match="no budget.*dual level"):
+        with pytest.warns(UserWarning, match="no budget.*forward-mode"):
             found = forward_ad.unpack_dual(snugfit.fit(model, "min")(dual))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
