@@ -26,6 +26,8 @@ class Cost:
     """`temporary_bytes` is not even known to be an upper bound, so a plan with this call is unverified."""
     is_uneven: bool = False
     """A call with shorter tensors may take more, as where a library chooses its kernel by their sizes."""
+    is_monotonic: bool = False
+    """No such call takes more. Unless a plugin says so, its operator is taken to be uneven."""
 
 
 class Outcome(NamedTuple):

@@ -2,19 +2,18 @@
 
 from weakref import WeakKeyDictionary
 
-_FREE_TRIES = 3
-
 
 class Backoff:
     """After a few that were of no use, it waits twice as many calls before each further try."""
 
-    def __init__(self) -> None:
+    def __init__(self, free_tries: int = 3) -> None:
+        self._free_tries = free_tries
         self._unused: WeakKeyDictionary[object, object] = WeakKeyDictionary()
         self._failures = self._waited = 0
 
     def is_due(self) -> bool:
         self._waited += 1
-        return self._failures < _FREE_TRIES or self._waited > 2 << self._failures - _FREE_TRIES
+        return self._failures < self._free_tries or self._waited > 2 << self._failures - self._free_tries
 
     def note_made(self, made: object | None, sizes: object) -> None:
         """None if it could not be made."""

@@ -41,7 +41,8 @@ class _Family:
     seen: deque[tuple[int, ...]] = field(default_factory=lambda: deque(maxlen=_MOST_SEEN))
     """The numbers of the calls that had to be traced."""
     ranges: list[RangeChooser] = field(default_factory=list)
-    backoff: Backoff = field(default_factory=Backoff)
+    backoff: Backoff = field(default_factory=lambda: Backoff(_MOST_RANGES))
+    """A step may have four traces before any is used again: with padding or none, and gradients or none."""
     notes: list[str] = field(default_factory=list)
     """Why the latest trace with symbols does not serve every size."""
     answers: Sequence[Any] | None = None
@@ -50,6 +51,8 @@ class _Family:
     """The places of the answers that a symbol cannot stand for."""
     guessed: WeakKeyDictionary[Capture, str] = field(default_factory=WeakKeyDictionary)
     """For a capture with a gap: the answers with which its call was last traced whole."""
+    has_tried: bool = False
+    """To trace with symbols."""
     luck: Counter[RangeChooser] = field(default_factory=Counter)
 
 
@@ -111,10 +114,12 @@ class Families:
             return None
         if not family.backoff.is_due():
             return None
+        is_first, family.has_tried = not family.has_tried, True
         family.guessed[capture] = repr(answers)
         varying, exact = Varying.between(call, numbers, earlier), len(family.exact)
         sizes = _traced(call, capture, varying, numbers, answers, family.exact)
-        if len(family.exact) > exact:
+        # Past a gap the model's code runs for the first time, and a library may fill a cache as it does.
+        if len(family.exact) > exact or (is_first and capture.gap and isinstance(sizes, str)):
             sizes = _traced(call, capture, varying, numbers, answers, family.exact)
         family.notes = _notes(sizes, capture)
         if isinstance(sizes, str) or not (sizes.free or sizes.has_late_symbols):

@@ -263,7 +263,11 @@ class Fitter(Sealed):
         return trace.seen_peak is not None and ledger.fits(2 * trace.seen_peak, limit)
 
     def _in_range(self, call: Call, member: Member, ledger: Ledger) -> _InRange | None:
-        if ledger.is_part and is_differentiable(member.choice.sizes.capture.graph):
+        if (
+            ledger.is_part
+            and torch.is_grad_enabled()
+            and is_differentiable(member.choice.sizes.capture.graph)
+        ):
             return None
         served = member.choice.choose(call, member.values, ledger)
         if failure := member.choice.failure:

@@ -39,6 +39,7 @@ _DEPTHS = {Author.USER: UNLIMITED, Author.PACKAGE: _LIBRARY_DEPTH}
 _EAGER_METHODS = ("__call__", "__getattr__")
 # Tracing and planning change the state of these.
 _USED_BY_PLANNING = ("linecache", "sympy", "warnings")
+_ANY_NAME = "<any attribute>"
 _WRAPPERS = (staticmethod, classmethod)
 # Checking this many items by identity takes about 30 ms.
 _MOST_ITEMS = 1_000_000
@@ -62,7 +63,8 @@ class Dependencies(Walk):
         self._imports: set[str] = set()
         self._modules: list[tuple[dict[str, Any], AccessPath]] = []
         self._context_types = tuple(chain.from_iterable(manager().hook.snugfit_context_types()))
-        self._contexts: list[tuple[dict[str, Any], AccessPath]] = []
+        self._contexts: list[tuple[dict[str, Any], AccessPath, set[str]]] = []
+        """Each with the names that are watched already."""
         self._library_classes: list[type] = []
         self._if_used: list[tuple[Callable[[], bool], Callable[[], None]]] = []
         self._torch_code: list[tuple[types.CodeType, dict[str, Any]]] = []
@@ -105,6 +107,7 @@ class Dependencies(Walk):
     def finish(self) -> None:
         """Adds what a trace does not change, and so need not be looked at while it runs."""
         outside_torch = set(self._words)
+        self._contexts.clear()  # Torch's code does not read them.
         for code, table in self._torch_code:
             self._enter(code, table, Author.TORCH)
         for view in self.settings:
@@ -271,13 +274,18 @@ class Dependencies(Walk):
             return
         self.visit(type(value), route.variable(""))
         self._found[route.is_own].instances.append(value)
-        self._found[route.is_own].namespaces.append(vars(value))
-        self._contexts.append((vars(value), route))
+        self._contexts.append((vars(value), route, set()))
 
     def _follow_contexts(self) -> None:
-        for table, route in self._contexts:
-            for name in sorted(table.keys() if self._computes_names else table.keys() & self._words):
-                self.bind(table, name, route.item(name)._replace(handle=name))
+        """A name that is missing is watched too, as the call may ask for it or set it."""
+        for table, route, followed in self._contexts:
+            names = self._words | ({*table, _ANY_NAME} if self._computes_names else set())
+            for name in sorted(names - followed):
+                if name == _ANY_NAME:
+                    self._found[route.is_own].namespaces.append(table)
+                else:
+                    self.bind(table, name, route.item(name)._replace(handle=name))
+            followed |= names
 
     def _standard(self, value: Any, route: AccessPath) -> None:
         """Other threads keep changing a queue or an executor, so it counts only if the call uses it."""

@@ -63,7 +63,7 @@ def _declared(call: OpCall) -> Cost | None:
     seconds = cost.seconds or max(
         seconds_of(call, outputs, device, cost.flops, size), cost.flops / here.rates.fp32_flops
     )
-    is_uneven = cost.is_uneven or is_foreign(call.op)
+    is_uneven = cost.is_uneven or (is_foreign(call.op) and not cost.is_monotonic)
     return replace(
         cost, temporary_bytes=temporary, seconds=seconds, doubtful_bytes=doubtful, is_uneven=is_uneven
     )
