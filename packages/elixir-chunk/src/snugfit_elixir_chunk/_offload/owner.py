@@ -56,6 +56,8 @@ class DeviceOwner(Sealed):
         self._runtime: RoomRuntime | None = None
         self._setup: Setup | None = None
         self._has_seen_a_call, self._lock = False, threading.RLock()
+        self._meeting: int | None = None
+        """The thread that traces the first call."""
         if asked.optimizer is not None:
             check_optimizer(self.model, asked.optimizer)
             step_by_class(asked.optimizer)
@@ -120,6 +122,8 @@ class DeviceOwner(Sealed):
         )
 
     def _run(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+        if self._meeting == threading.get_ident():  # The first call makes another, as a loss calls its model.
+            return function(*args, **kwargs)
         is_first = self._runtime is None
         if not self._has_seen_a_call:
             self._meet(Call(function, args, kwargs))
@@ -155,10 +159,18 @@ class DeviceOwner(Sealed):
         if ACTIVITY.tracing:
             raise SnugfitError("A model that has a whole device must have its first call outside any other.")
         with self._lock:
-            if self._runtime is None:
-                self._runtime = self._settled(example)
-            elif example.tensors and isinstance(self._runtime, OffloadRuntime) and not self._has_seen_a_call:
-                suited_trace(self._runtime, example, self._asked.dtype)
+            self._meeting = threading.get_ident()
+            try:
+                if self._runtime is None:
+                    self._runtime = self._settled(example)
+                elif (
+                    example.tensors
+                    and isinstance(self._runtime, OffloadRuntime)
+                    and not self._has_seen_a_call
+                ):
+                    suited_trace(self._runtime, example, self._asked.dtype)
+            finally:
+                self._meeting = None
             self._has_seen_a_call |= bool(example.tensors)
 
     def _holdings(self) -> Holdings:
