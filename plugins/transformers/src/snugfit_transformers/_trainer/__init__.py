@@ -1,0 +1,1 @@
+"""Fits a `Trainer` of transformers, or of TRL."""

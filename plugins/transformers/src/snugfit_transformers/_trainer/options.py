@@ -1,0 +1,73 @@
+"""What `fit`'s options mean for a trainer, and which of a trainer's set-ups cannot be fitted."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from snugfit import SnugfitError
+
+_SHARDING = "gathers the weights itself, where snugfit cannot count them. Use one or the other."
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if options["outputs"] is not None:
+        raise TypeError("A trainer needs no outputs=. snugfit leaves out whatever the trainer does not read.")
+
+
+def check_trainer(trainer: Any, options: Mapping[str, Any]) -> None:
+    args, device = trainer.args, options["device"]
+    refusals = {
+        f"DeepSpeed {_SHARDING}": trainer.is_deepspeed_enabled,
+        f"FSDP {_SHARDING}": trainer.is_fsdp_enabled,
+        "It would use nn.DataParallel, whose replicas have no budget. Launch with torchrun, or choose one "
+        "GPU with CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
+        "Its torch_compile=True would trace snugfit itself. Pass compile=True to snugfit.fit instead.": (
+            args.torch_compile
+        ),
+        "A device_map spreads its model over several devices. Load the model with device_map=None.": (
+            len(set((getattr(trainer.model, "hf_device_map", None) or {}).values())) > 1
+        ),
+        f"It runs on {args.device}, not on {device}. TrainingArguments chooses the device.": (
+            device is not None and not _is_same_device(device, args.device)
+        ),
+        "In several processes it takes a budget for activations, as in snugfit.fit(trainer, '8GiB'), and no "
+        "device_budget, device or dtype.": args.world_size > 1 and _asks_for_device(options),
+    }
+    for reason in (reason for reason, applies in refusals.items() if applies):
+        raise SnugfitError(f"snugfit cannot fit this {type(trainer).__name__}. {reason}")
+
+
+def _is_same_device(given: Any, own: Any) -> bool:
+    given = type(own)(given)
+    return bool(given.type == own.type and given.index in (None, own.index or 0))
+
+
+def _asks_for_device(options: Mapping[str, Any]) -> bool:
+    return any(options[name] is not None for name in ("device_budget", "device", "dtype"))
+
+
+def may_own_device(args: Any, options: Mapping[str, Any]) -> bool:
+    """With no budget at all, it is the whole device's, as a trainer has an optimizer."""
+    is_default = options["budget"] == "auto" and args.world_size == 1 and args.device.type in ("cpu", "cuda")
+    return _asks_for_device(options) or is_default
+
+
+def device_options(trainer: Any, options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """For `fit`, if snugfit is to answer for the whole device. It makes the trainer's optimizer."""
+    trains = trainer.train_dataset is not None or trainer.is_in_train
+    if not (may_own_device(trainer.args, options) if trains else _asks_for_device(options)):
+        return None
+    optimizer = trainer.create_optimizer() if trains else None
+    while type(optimizer).__name__ == "AcceleratedOptimizer":
+        optimizer = optimizer.optimizer  # type: ignore[union-attr]
+    norm = clipping_norm(trainer.args) if trains else None
+    return {**options, "device": trainer.args.device, "optimizer": optimizer, "max_grad_norm": norm}
+
+
+def activation_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {**options, "optimizer": None, "max_grad_norm": None}
+
+
+def clipping_norm(args: Any) -> float:
+    """A trainer that does not clip still logs the norm."""
+    return args.max_grad_norm if (args.max_grad_norm or 0) > 0 else math.inf
