@@ -131,3 +131,24 @@ def test_the_report_shows_activations_that_must_wait_on_the_host(command):
     assert "fit helps" in result.stdout
     (row,) = re.findall(r"activations +([\d.]+ \w+) +([\d.]+ \w+)\n", result.stdout)
     assert parse_size(row[0]) <= 832 * MIB < sum(map(parse_size, row))
+
+
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adafactor", "Adagrad", "Muon"])
+def test_the_total_with_another_optimizer_is_what_is_measured(as_json, nets, name):
+    data = as_json(f"estimate nets.py:deep --optimizer {name} --device cpu")
+    with snugfit.watch(device="cpu") as usage:
+        model, x = nets["deep"]()
+        optimizer = getattr(torch.optim, name)(
+            model.parameters(), **{"momentum": 0.9} if name == "SGD" else {}
+        )
+        for _ in range(2):
+            model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert 0.99 * usage.peak_bytes <= data["total_bytes"] <= 1.2 * usage.peak_bytes
+
+
+def test_limit_takes_its_budget_from_what_the_state_leaves_of_a_card(as_json):
+    data = as_json("limit nets.py:wide --device cpu --device-memory 8MiB")
+    assert 6.5 * MIB < data["budget_bytes"] < 0.85 * 8 * MIB
+    assert data["fitted"]["length"] > data["eager"]["length"] > 0

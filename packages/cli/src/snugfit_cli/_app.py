@@ -1,5 +1,8 @@
 """The commands and their options. Each imports its work when it runs, so that `--help` needs no torch."""
 
+import atexit
+import gc
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +18,8 @@ from snugfit_cli._terminal import options as opt
 from snugfit_cli._terminal.group import Commands
 from snugfit_cli._terminal.output import Report, check_writable, deliver, working
 from snugfit_cli._terminal.shapes import parse_mesh
+
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
 
 app = typer.Typer(
     cls=Commands,
@@ -58,6 +63,7 @@ def _work(command: str, *args: Any, **kwargs: Any) -> Report:
 def estimate(
     request: opt.Request,
     device_memory: opt.DeviceMemory = None,
+    host_memory: opt.HostMemory = None,
     check: Annotated[
         bool | None,
         Option("--check/--no-check", help="Check all advice by planning, or none.", show_default="if quick"),
@@ -67,10 +73,13 @@ def estimate(
 ) -> None:
     """Say whether a model fits, and what would help.
 
-    It itemises the memory and gives a line to paste. It needs no weights and no GPU.
+    It itemises the memory, compares the ways to run the model, and gives the call to paste.
+    It needs no weights and no GPU.
     """
     _check_size(device_memory, "--device-memory")
-    deliver(lambda: _work("estimate", request, device_memory, check), as_json, html, request.model)
+    _check_size(host_memory, "--host-memory")
+    asked = request, device_memory, host_memory, check, html is not None
+    deliver(lambda: _work("estimate", *asked), as_json, html, request.model)
 
 
 @app.command()
@@ -79,6 +88,7 @@ def plan(
     request: opt.Request,
     budget: opt.Budget = "auto",
     device_memory: opt.DeviceMemory = None,
+    host_memory: opt.HostMemory = None,
     code: opt.Code = False,
     as_json: opt.Json = False,
     html: opt.Html = None,
@@ -89,11 +99,13 @@ def plan(
     """
     budget = opt.checked_budget(budget)
     _check_size(device_memory, "--device-memory")
-    deliver(lambda: _work("plan", request, budget, device_memory, code), as_json, html, request.model)
+    _check_size(host_memory, "--host-memory")
+    asked = request, budget, device_memory, host_memory, code, html is not None
+    deliver(lambda: _work("plan", *asked), as_json, html, request.model)
 
 
 @app.command()
-@opt.with_request("card", "optimizer")
+@opt.with_request("card", "optimizer", "lora", "quantise")
 def run(
     request: opt.Request,
     budget: opt.Budget = "auto",
@@ -104,18 +116,30 @@ def run(
     as_json: opt.Json = False,
     html: opt.Html = None,
 ) -> None:
-    """Compare eager and fitted runs: memory, time and error."""
+    """Compare eager and fitted runs: memory, time and error.
+
+    hf: and timm: models load their pretrained weights; torchvision: models have random ones. A training step
+    starts from the scalars among the results, or else from half the sum of their squares, and takes no
+    optimizer step. If eager runs out of memory, or on the CPU would, the fitted run is still reported.
+    """
     budget = opt.checked_budget(budget)
     deliver(lambda: _work("run", request, budget, not random_weights, code), as_json, html, request.model)
 
 
 @app.command()
-@opt.with_request("optimizer")
+@opt.with_request()
 def limit(
     request: opt.Request,
     budget: Annotated[
-        str, Option(metavar="SIZE", help="What a call may allocate beyond weights and inputs, as in 3GiB.")
-    ],
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="What a call may allocate beyond weights and inputs, as in 3GiB.",
+            show_default="the whole card",
+        ),
+    ] = None,
+    device_memory: opt.DeviceMemory = None,
+    host_memory: opt.HostMemory = None,
     along: Annotated[
         str | None,
         Option(
@@ -127,14 +151,20 @@ def limit(
     ] = False,
     as_json: opt.Json = False,
 ) -> None:
-    """Find the longest input that fits, eager and fitted."""
+    """Find the longest input that fits, eager and fitted.
+
+    By default it grows tokens, samples, residues, frames or a picture's sides where the model has them, else
+    the second axis of a sequence, and otherwise the batch.
+    """
     _check_size(budget, "--budget")
+    _check_size(device_memory, "--device-memory")
+    _check_size(host_memory, "--host-memory")
     names = (along or "").replace(",", " ").split()
-    deliver(lambda: _work("limit", request, budget, names, confirm), as_json)
+    deliver(lambda: _work("limit", request, budget, device_memory, host_memory, names, confirm), as_json)
 
 
 @app.command()
-@opt.with_request("outputs", device=(opt.DeviceKind, "cuda"))
+@opt.with_request("outputs", "quantise", device=(opt.DeviceKind, "cuda"))
 def shard(
     request: opt.Request,
     mesh: Annotated[str, Option(metavar="SHAPE", help="The devices along each axis, as in 8 or 2x4.")],
@@ -194,4 +224,11 @@ def _check_size(value: str | None, option: str) -> None:
 
 
 def main() -> None:
+    """Importing torch and a library makes so many objects that the collector would take seconds.
+
+    It stays as it is for the commands that measure real tensors.
+    """
+    if {"estimate", "plan", "limit"}.intersection(sys.argv[1:2]) and "--confirm" not in sys.argv:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     app(prog_name="snugfit")

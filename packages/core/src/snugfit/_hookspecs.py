@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from snugfit._operators.derivatives import Derivative
     from snugfit._operators.values import OpCall
     from snugfit._quantised import QuantisedLayer
-    from snugfit._sources import ModelSource
+    from snugfit._sources import ModelSource, OptimizerSource, Quantisation
 
 hookspec = pluggy.HookspecMarker("snugfit")
 
@@ -250,6 +250,16 @@ def snugfit_watch_command(
 @hookspec(firstresult=True)
 def snugfit_model_source(name: str) -> ModelSource | None:
     """The model that `name` means on the command line; None for a name that this plugin does not know."""
+
+
+@hookspec
+def snugfit_optimizers() -> Mapping[str, OptimizerSource] | None:
+    """More names for the command's `--optimizer`. Every plugin is asked, before torch is imported."""
+
+
+@hookspec
+def snugfit_quantisations() -> Mapping[str, Quantisation] | None:
+    """Names for the command's `--quantise`. Every plugin is asked, before torch is imported."""
 
 
 @hookspec

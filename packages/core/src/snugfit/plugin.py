@@ -7,7 +7,7 @@ import pluggy
 from snugfit._exports import lazy_exports as _lazy_exports
 from snugfit._meter import CommandReading, Meter, Reading
 from snugfit._quantised import QuantisedLayer
-from snugfit._sources import ModelSource
+from snugfit._sources import ModelSetup, ModelSource, OptimizerSource, Quantisation
 
 if TYPE_CHECKING:
     from snugfit._call.call import Call
@@ -41,12 +41,15 @@ __all__ = [
     "LoopSummary",
     "Match",
     "Meter",
+    "ModelSetup",
     "ModelSource",
     "NodeFacts",
     "OneOf",
     "Op",
     "OpCall",
+    "OptimizerSource",
     "Part",
+    "Quantisation",
     "QuantisedLayer",
     "Rates",
     "Reading",

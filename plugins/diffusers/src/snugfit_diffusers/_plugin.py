@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from snugfit.plugin import hookimpl
+from snugfit.plugin import ModelSource, hookimpl
 
 
 @hookimpl
@@ -15,3 +15,12 @@ def snugfit_fit_object(target: object, options: Mapping[str, Any]) -> Any:
     from snugfit_diffusers._pipeline import fit_pipeline
 
     return fit_pipeline(target, options)
+
+
+@hookimpl
+def snugfit_model_source(name: str) -> ModelSource | None:
+    if not name.startswith("diffusers:"):
+        return None
+    from snugfit_diffusers._source import source_for
+
+    return source_for(name.removeprefix("diffusers:"))

@@ -15,6 +15,7 @@ from transformers.utils import logging
 
 from snugfit import SnugfitError
 from snugfit.plugin import ModelSource
+from snugfit_transformers._adapters import TRAINER_NOTE, adapt, loading_code
 from snugfit_transformers._inputs import inputs_for, length_of, max_sizes_of
 from snugfit_transformers._labels import labels_for
 
@@ -72,6 +73,9 @@ def source_for(name: str, *, trusted: bool = False) -> ModelSource:
         make_labels=labels_for(cls, config),
         load=load if has_weights and not folder.is_file() else None,
         with_remote_code=with_remote_code,
+        adapt=adapt,
+        code=partial(loading_code, name, cls, config, trusted),
+        training_note=TRAINER_NOTE,
     )
 
 

@@ -12,7 +12,7 @@ from snugfit.internal.devices import hardware
 from snugfit.internal.planning import Plan, Trace, plan_of
 from snugfit.internal.plugins import manager
 from snugfit.internal.text import Placement, format_size
-from snugfit_cli._analysis.needs import OPTIMIZERS, Needs
+from snugfit_cli._analysis.needs import Needs, optimizer_memory, optimizer_of
 from snugfit_cli._analysis.planning import fit_call, trace_of
 from snugfit_cli._terminal.output import working
 from snugfit_cli._workloads.devices import Capacity, as_typed
@@ -23,7 +23,7 @@ _QUICK_NODES, _MESHES_TRIED, _MOST_DEVICES = 800, 2, 1024
 # Offloading keeps the weight in use and its gradient on the device, and as much again for copies under way.
 _LARGEST_WEIGHTS_HELD = 4
 # The host of a card that is not here is not known, so a plan takes what it needs, and says how much.
-_ANY_HOST = 1 << 50
+ANY_HOST = 1 << 50
 _UNCHECKED = "Not checked by planning"
 
 
@@ -55,18 +55,13 @@ class Adviser:
         return [fit] if fit.helps else [fit, self._offload(), self._shard()]
 
     @property
-    def _outputs(self) -> Sequence[str] | None:
-        """A training step needs only its loss, and logits that are returned must exist whole."""
-        return self.workload.request.outputs or (("loss",) if self.workload.has_labels else None)
-
-    @property
     def _can_plan(self) -> bool:
         return self.check is not False and self.trace.capture.gap is None
 
     @property
     def _host_budget(self) -> int | str:
         """For activations, as `fit` has it by default."""
-        return "auto" if self.capacity.is_here or self.workload.device.type == "cpu" else _ANY_HOST
+        return "auto" if self.capacity.is_here or self.workload.device.type == "cpu" else ANY_HOST
 
     def _fit(self) -> Advice:
         needs, spare = self.needs, self.capacity.budget_beside(self.needs.resident_bytes)
@@ -78,18 +73,18 @@ class Adviser:
                 )
             size = format_size(needs.resident_bytes + needs.step_bytes)
             return Advice("fit", False, False, f"It lowers only activations, and the {state} take {size}.")
-        line = f"model = {fit_call(as_typed(spare), self._outputs)}"
+        line = f"model = {fit_call(as_typed(spare), self.workload.advised_outputs)}"
         if not self._can_plan:
             return Advice("fit", None, False, f"{_UNCHECKED}.", line)
         try:
             with working("Checking snugfit.fit by planning"):
-                is_same = self._outputs == self.workload.request.outputs
-                trace = self.trace if is_same else trace_of(self.workload, self._outputs)
+                is_same = self.workload.advised_outputs == self.workload.request.outputs
+                trace = self.trace if is_same else trace_of(self.workload, self.workload.advised_outputs)
                 plan = plan_of(trace, spare, self._host_budget)
         except snugfit.BudgetError as error:
             least = format_size(error.minimum_bytes or 0)
             reason = f"Its smallest plan needs {least}, and there is room for {format_size(spare)}."
-            if self._outputs is None and self.workload.source.make_labels:
+            if self.workload.advised_outputs is None and self.workload.source.make_labels:
                 reason += " Results must exist whole: if only the loss is needed, try --outputs loss."
             return Advice("fit", False, True, reason)
         slowdown = plan.seconds / self.trace.seconds
@@ -120,7 +115,7 @@ class Adviser:
         buffers = sum(each.nbytes for each in workload.model.buffers())
         held = _LARGEST_WEIGHTS_HELD * largest + buffers + self.needs.input_bytes
         options = [f'device_budget="{as_typed(budget)}"', *["optimizer=optimizer"] * train]
-        line = f"model = {fit_call(None, self._outputs, *options)}"
+        line = f"model = {fit_call(None, self.workload.advised_outputs, *options)}"
         if held >= budget:
             reason = f"Its largest weight takes {format_size(largest)}"
             if largest + self.needs.input_bytes >= budget:
@@ -153,23 +148,23 @@ class Adviser:
 
     def _host_bytes(self) -> int:
         """A trained weight has its gradient, and float32 moments. A narrow one has a float32 master too."""
-        optimizer = OPTIMIZERS.get(self.workload.request.optimizer)
 
         def size(weight: torch.Tensor) -> int:
             if not (self.workload.request.train and weight.requires_grad):
                 return weight.nbytes
-            rows = (weight.itemsize < 4) + (optimizer.moments if optimizer else 0)
-            return 2 * weight.nbytes + rows * weight.numel() * max(weight.itemsize, 4)
+            wide = torch.promote_types(weight.dtype, torch.float32)
+            state = optimizer_memory(self.workload.request.optimizer, weight.shape, wide).state_bytes
+            return 2 * weight.nbytes + state + 4 * weight.numel() * (weight.itemsize < 4)
 
-        return sum(map(size, self.workload.model.parameters()))
+        return sum(size(each) for _, each in self.workload.weights())
 
     def _plan_beside_state(self, spare: int) -> tuple[Plan, int]:
         """With the gradients kept elsewhere, and the room for results. Raises `BudgetError`.
 
         The state keeps the link busy, so activations go to the host only if they must.
         """
-        with working("Checking offloading by planning"), _with_gradients(self.workload):
-            trace = trace_of(self.workload, self._outputs)
+        with working("Checking offloading by planning"), with_gradients(self.workload):
+            trace = trace_of(self.workload, self.workload.advised_outputs)
             limit = max(spare - trace.caller_bytes, 1)
             with suppress(snugfit.BudgetError):
                 return plan_of(trace, limit), trace.caller_bytes
@@ -218,15 +213,15 @@ class Adviser:
         return Advice("plan_sharding", None, True, f"{reason} `snugfit shard` can try a larger mesh.")
 
     def _shard_line(self, count: int, budget: int) -> str:
-        optimizer = OPTIMIZERS.get(self.workload.request.optimizer)
+        optimizer = optimizer_of(self.workload)
         options = [f"mesh={_mesh(count)}", f'device_budget="{as_typed(budget)}"']
-        options += [f"optimizer={optimizer.code}"] if optimizer else []
+        options += [f"optimizer={_as_a_function(optimizer.code)}"] if optimizer else []
         options += ['device="cuda"'] if self.workload.device.type == "cuda" else []
         return f"plan = snugfit.plan_sharding(model, args, kwargs, {', '.join(options)})"
 
 
 def sharding_of(workload: Workload, mesh: tuple[int, ...], budget: int | str | None) -> Any:
-    optimizer = OPTIMIZERS.get(workload.request.optimizer)
+    optimizer = optimizer_of(workload)
     with workload.grad_mode():
         return snugfit.plan_sharding(
             workload.model,
@@ -236,6 +231,10 @@ def sharding_of(workload: Workload, mesh: tuple[int, ...], budget: int | str | N
             optimizer=optimizer.make if optimizer else None,
             device=workload.device,
         )
+
+
+def _as_a_function(code: str) -> str:
+    return code.removesuffix("({})") if code.endswith("({})") else f"lambda weights: {code.format('weights')}"
 
 
 def _mesh(count: int) -> tuple[int, ...]:
@@ -249,7 +248,7 @@ def _if_missing(lever: str, package: str) -> str:
 
 
 @contextmanager
-def _with_gradients(workload: Workload) -> Iterator[None]:
+def with_gradients(workload: Workload) -> Iterator[None]:
     """A gradient that is added to an existing one does not stay in a call's budget."""
     for each in workload.model.parameters():
         if workload.request.train and each.requires_grad:

@@ -31,7 +31,7 @@ def trace_of(
         if "'indices'" in problem and any(each.dtype is None for each in workload.request.inputs):
             advice = "An --input is float32 unless it says otherwise. Give ids a dtype, as in 1x512:int64."
         raise SnugfitError(f"Tracing {workload.request.model} on {shapes_of(arguments)} {problem}\n{advice}")
-    if workload.request.train and gap is None and not trace.differentiable:
+    if workload.request.train and workload.wants_gradients and gap is None and not trace.differentiable:
         raise SnugfitError(
             f"--train needs a result with a gradient, and {workload.request.model} gives none."
         )
@@ -52,10 +52,10 @@ def plan_data(plan: Plan) -> dict[str, Any]:
     return {name: getattr(plan, name) for name in fields}
 
 
-def fit_call(budget: str | None, outputs: Sequence[str] | None, *others: str) -> str:
+def fit_call(budget: str | None, outputs: Sequence[str] | None, *others: str, of: str = "model") -> str:
     options = [*[f'budget="{budget}"'] * bool(budget), *others]
     options += [f"outputs={tuple(outputs)!r}".replace("'", '"')] if outputs else []
-    return f"snugfit.fit({', '.join(['model', *options])})"
+    return f"snugfit.fit({', '.join([of, *options])})"
 
 
 def shapes_of(arguments: Arguments) -> str:

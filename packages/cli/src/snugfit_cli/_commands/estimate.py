@@ -1,14 +1,21 @@
 """`snugfit estimate`: will it fit, what takes the memory, and what would help."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+
+from snugfit import BudgetError, SnugfitError
 from snugfit.internal.planning import Trace, picture_of
-from snugfit.internal.text import PeakTensor, format_size, placement_table, table
+from snugfit.internal.text import PeakTensor, format_seconds, format_size, placement_table, table
+from snugfit.plugin import ModelSource
 from snugfit_cli._analysis.advice import Advice, Adviser
-from snugfit_cli._analysis.needs import OPTIMIZERS, Needs, needs_of
+from snugfit_cli._analysis.needs import Needs, needs_of, optimizer_of
 from snugfit_cli._analysis.planning import trace_of
+from snugfit_cli._predict.comparison import Comparison, placements_of
+from snugfit_cli._predict.ways import Ways, limits_of
 from snugfit_cli._terminal.failures import short_path
 from snugfit_cli._terminal.options import Request
 from snugfit_cli._terminal.output import Exit, Report, verdict, working
@@ -20,23 +27,32 @@ from snugfit_cli._workloads.devices import (
     choose_device,
     on_the_named_card,
 )
-from snugfit_cli._workloads.workload import Workload, prepare
+from snugfit_cli._workloads.workload import Workload, prepare, source_of
 
 _TENSORS_SHOWN = 5
+# With fewer layers to leave out, the whole model is traced and planned in seconds.
+_DEEP = 12
 _HELPS = {True: "helps", False: "does not help", None: "may help"}
 
 
 @on_the_named_card
-def estimate(request: Request, device_memory: str | None, check: bool | None) -> Report:
+def estimate(
+    request: Request, device_memory: str | None, host_memory: str | None, check: bool | None, draws: bool
+) -> Report:
+    """A page that it `draws` shows every layer, so that takes a trace of the whole model."""
     device = choose_device(request.device, is_card=device_memory is not None)
-    capacity = capacity_of(device, device_memory)
-    workload = prepare(request, device)
+    capacity, source = capacity_of(device, device_memory), source_of(request)
+    limits = limits_of(capacity, device, host_memory)
+    ways = Ways(prepare(request, device, source=source, short=True), limits) if source.code else None
     with working("Tracing"):
-        trace = trace_of(workload, request.outputs)
+        workload, trace = _traced(request, device, source, ways, is_exact=bool(check) or draws)
         needs = needs_of(workload, trace)
+        needs = needs.beside(sum(each.state.resident_bytes for each in ways.others) if ways else 0)
         picture = picture_of(trace)
     word, code, sentence = _verdict(needs, capacity, trace)
-    advice = [] if word in ("fits", "unknown") else Adviser(workload, trace, needs, capacity, check).advise()
+    advice, compared, more = list[Advice](), None, list[str]()
+    if word not in ("fits", "unknown"):
+        advice, compared, more = _advise(Adviser(workload, trace, needs, capacity, check), ways)
     tensors = list(picture.tensors)[:_TENSORS_SHOWN]
     lines = [
         *workload.heading(),
@@ -45,10 +61,11 @@ def estimate(request: Request, device_memory: str | None, check: bool | None) ->
         "",
         *table(_items(workload, needs), "<><"),
         "",
+        *_shortened(workload),
         *_largest(tensors),
         *(f"Incomplete: {note}." for note in trace.unverified),
         verdict(sentence, code),
-        *(line for each in advice for line in _advice_lines(each)),
+        *more,
     ]
     data = {
         **workload.data(),
@@ -60,6 +77,8 @@ def estimate(request: Request, device_memory: str | None, check: bool | None) ->
         "notes": trace.unverified,
         "tensors": [_tensor_data(each) for each in tensors],
         "advice": list(map(_advice_data, advice)),
+        "shortened": bool(workload.skipped_layers),
+        **(compared.data() if compared else {"ways": [], "call": None}),
     }
     planned = (replace(x.plan._picture, placements=tuple(x.placements)) for x in advice if x.plan)
     shown = next(planned, picture)
@@ -67,6 +86,57 @@ def estimate(request: Request, device_memory: str | None, check: bool | None) ->
     notes = (sentence, *(f"Incomplete: {note}." for note in trace.unverified))
     shown = replace(shown, figures=tuple(each for each in figures if each[1]), notes=(*notes, *shown.notes))
     return Report(data, lines, code, shown)
+
+
+def _traced(
+    request: Request, device: torch.device, source: ModelSource, ways: Ways | None, is_exact: bool
+) -> tuple[Workload, Trace]:
+    if ways and ways.asked.skipped_layers >= _DEEP and not is_exact:
+        with suppress(SnugfitError):  # The whole model's trace then says what is wrong, if anything is.
+            if ways.asked.advised_outputs == request.outputs:
+                return ways.traced(request)
+            if (trace := trace_of(ways.asked, request.outputs)).capture.gap is None:
+                return ways.asked, trace
+    workload = prepare(request, device, source=source)
+    return workload, trace_of(workload, request.outputs)
+
+
+def _advise(adviser: Adviser, ways: Ways | None) -> tuple[list[Advice], Comparison | None, list[str]]:
+    """With the lines to print. Where it would take long to plan, or needs set-up, the ways take its place."""
+    workload, request = adviser.workload, adviser.workload.request
+    is_predicted = (
+        workload.skipped_layers or request.lora or request.quantise != "none" or workload.source.others
+    )
+    advice = (replace(adviser, check=False) if is_predicted else adviser).advise()
+    lines = [line for each in advice for line in _advice_lines(each)]
+    if ways is None or (advice[0].helps and not is_predicted):
+        return advice, None, lines
+    try:
+        compared = Comparison.of(ways)
+    except SnugfitError as error:
+        return advice, None, [*lines, "", f"Other ways were not compared: {error}"]
+    if is_predicted and (layout := compared.asked.layout):
+        lever = "fit" if layout.is_resident else "offload"
+        known: Any = {"helps": True, "reason": "Predicted.", "placements": placements_of(compared.asked)}
+        advice = [replace(each, **known) if each.lever == lever and each.line else each for each in advice]
+    checked = [_checked(compared)] if adviser.check and compared.chosen else []
+    lines = [*([] if is_predicted else lines), "", *compared.lines(), "", *compared.conclusion(), *checked]
+    return advice, compared, lines
+
+
+def _checked(compared: Comparison) -> str:
+    try:
+        plan = compared.plan()
+    except BudgetError as error:
+        return f"The planner does not bear this out. {error}"
+    figures = f"{format_size(plan.peak_bytes)}, and {format_seconds(plan.seconds)} for the call alone"
+    return f"Checked by planning the whole model: its activations take {figures}."
+
+
+def _shortened(workload: Workload) -> list[str]:
+    traced, every = len(workload.repeats), sum(workload.repeats.values())
+    note = f"These are predicted from {traced} of its {every} layers. --check traces and plans all of them."
+    return [note, ""] * bool(workload.skipped_layers)
 
 
 def _verdict(needs: Needs, capacity: Capacity, trace: Trace) -> tuple[str, Exit, str]:
@@ -88,7 +158,7 @@ def _items(workload: Workload, needs: Needs) -> list[tuple[str, str, str]]:
     rows = [("weights", needs.weight_bytes, ""), ("inputs", needs.input_bytes, "")]
     rows.append(("activations", needs.activation_bytes, "" if train else "at their peak, with the results"))
     rows += [("gradients", needs.gradient_bytes, "")] if train else []
-    if optimizer := OPTIMIZERS.get(workload.request.optimizer):
+    if optimizer := optimizer_of(workload):
         rows.append(("optimizer state", needs.optimizer_bytes, optimizer.label))
         rows += [("optimizer step", needs.update_bytes, "its temporaries")] if needs.update_bytes else []
     is_sum = needs.total_bytes >= sum(size for _, size, _ in rows)

@@ -9,10 +9,22 @@ from snugfit.internal.text import forgotten_unit_hint, format_seconds, format_si
 from snugfit_cli._analysis.confirm import Confirmation, confirm_lengths
 from snugfit_cli._analysis.planning import fit_call, trace_of
 from snugfit_cli._analysis.search import longest
-from snugfit_cli._terminal.options import Request
+from snugfit_cli._predict.comparison import Comparison
+from snugfit_cli._predict.state import state_of
+from snugfit_cli._predict.ways import Ways, limits_of
+from snugfit_cli._terminal.options import Request, check_one_question
 from snugfit_cli._terminal.output import Exit, Report, verdict, working
-from snugfit_cli._workloads.devices import card_data, card_lines, choose_device, name_of, on_the_named_card
-from snugfit_cli._workloads.workload import Workload, default_length, prepare
+from snugfit_cli._workloads.devices import (
+    Capacity,
+    as_typed,
+    capacity_of,
+    card_data,
+    card_lines,
+    choose_device,
+    name_of,
+    on_the_named_card,
+)
+from snugfit_cli._workloads.workload import Workload, default_lengths, prepare, source_of
 
 _LONGEST = 1 << 30
 
@@ -71,12 +83,48 @@ class _Lengths:
 
 
 @on_the_named_card
-def limit(request: Request, budget: str, along: Sequence[str], confirm: bool) -> Report:
-    device, budget_bytes = choose_device(request.device, must_be_here=confirm), parse_size(budget)
-    workload = prepare(request, device, real=confirm, along=along)
-    along = along or [default_length(workload.source)]
+def limit(
+    request: Request,
+    budget: str | None,
+    device_memory: str | None,
+    host_memory: str | None,
+    along: Sequence[str],
+    confirm: bool,
+) -> Report:
+    check_one_question(budget is not None, device_memory, host_memory)
+    if confirm and (budget is None or request.quantise != "none"):
+        raise SnugfitError("--confirm runs a call within a budget. Give --budget, and leave out --quantise.")
+    device = choose_device(request.device, is_card=device_memory is not None, must_be_here=confirm)
+    source, capacity = source_of(request), None if budget else capacity_of(device, device_memory)
+    compares = capacity is not None and source.code is not None
+    workload = prepare(request, device, real=confirm, along=along, source=source, short=compares)
+    along = along or default_lengths(source)
     if along[0] not in workload.sizes:
         raise SnugfitError(f"{request.model} has no size to grow. Give one with --input, as in 1xNx64.")
+    if capacity is None:
+        return _within(workload, budget or "", along, confirm)
+    if compares:
+        return _for_the_card(Ways(workload, limits_of(capacity, device, host_memory), along), capacity)
+    state = state_of(workload, request.optimizer).resident_bytes
+    if not (spare := capacity.budget_beside(state)):
+        raise BudgetError(
+            f"The model's state, {format_size(state)}, leaves no budget on {capacity.description}. "
+            "`snugfit estimate` says what else would help."
+        )
+    return _within(workload, as_typed(spare), along, confirm)
+
+
+def _for_the_card(ways: Ways, capacity: Capacity) -> Report:
+    compared, asked = Comparison.of(ways, by_longest=True), ways.asked
+    code = Exit.FITS if compared.chosen else Exit.OVER_BUDGET
+    lines = [*asked.heading(), f"On {capacity.description}", *card_lines(asked.device), ""]
+    data = {**asked.data(), "card": card_data(asked.device), "max_length": ways.stated, **compared.data()}
+    data["line"] = compared.code()[-1] if compared.chosen else None
+    return Report(data, [*lines, *compared.lines(), "", *compared.conclusion()], code)
+
+
+def _within(workload: Workload, budget: str, along: Sequence[str], confirm: bool) -> Report:
+    request, device, budget_bytes = workload.request, workload.device, parse_size(budget)
     stated = [workload.source.max_sizes[name] for name in along if name in workload.source.max_sizes]
     most = _LONGEST if request.ignore_max else min(stated, default=_LONGEST)
     lengths = _Lengths(workload, along)

@@ -3,23 +3,26 @@
 import difflib
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from snugfit import SnugfitError
 from snugfit.internal.plugins import manager
-from snugfit.plugin import ModelSource
+from snugfit.plugin import ModelSetup, ModelSource
+from snugfit_cli._terminal.choices import MATRICES_ONLY, quantisations
 from snugfit_cli._terminal.failures import blamed_on
 from snugfit_cli._terminal.options import MODEL_FORMS, Request
 from snugfit_cli._terminal.output import working
 from snugfit_cli._workloads.inputs import UNCHOSEN, Arguments, filled, tensors_of, with_shapes, with_tensors
+from snugfit_cli._workloads.layers import shorten
 
 _PROVIDERS = {
     "hf:": ("snugfit-transformers", "plugins/transformers"),
+    "diffusers:": ("snugfit-diffusers", "plugins/diffusers"),
     "timm:": ("snugfit-models", "plugins/models"),
     "torchvision:": ("snugfit-models", "plugins/models"),
     "evoformer": ("snugfit-models", "plugins/models"),
@@ -85,14 +88,42 @@ class Workload:
     device: torch.device
     """The one that the figures are for. The model may be on the meta device meanwhile."""
     model: torch.nn.Module
+    parameters: int
+    dtype: torch.dtype | None
+    """Both are of the model as it was built, before it was shortened or adapted."""
+    repeats: Mapping[str, int] = field(default_factory=dict)
+    """If it was shortened: for each layer that stays, by its path, how many layers it stands for."""
+    wants_gradients: bool = True
+    """False traces only the forward pass of a training step."""
+
+    @property
+    def setup(self) -> ModelSetup:
+        return _setup(self.request, self.dtype)
+
+    @property
+    def skipped_layers(self) -> int:
+        return sum(self.repeats.values()) - len(self.repeats)
+
+    def layer_of(self, path: str) -> str | None:
+        return next((each for each in self.repeats if f"{path}.".startswith(f"{each}.")), None)
+
+    def weights(self, *, buffers: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those of the whole model: a weight comes once for each layer that its own stands for."""
+        for path, each in self.model.named_buffers() if buffers else self.model.named_parameters():
+            yield from [(path, each)] * self.repeats.get(self.layer_of(path) or "", 1)
 
     @property
     def has_labels(self) -> bool:
         wants_loss = self.request.train or "loss" in (self.request.outputs or ())
         return wants_loss and self.source.make_labels is not None
 
+    @property
+    def advised_outputs(self) -> Sequence[str] | None:
+        """A training step needs only its loss, and logits that are returned must exist whole."""
+        return self.request.outputs or (("loss",) if self.has_labels else None)
+
     def grad_mode(self) -> AbstractContextManager[Any]:
-        return torch.enable_grad() if self.request.train else torch.no_grad()
+        return torch.enable_grad() if self.request.train and self.wants_gradients else torch.no_grad()
 
     def inputs(self, device: torch.device | str, sizes: Mapping[str, int] | None = None) -> Arguments:
         with blamed_on("Making the inputs"), torch.device(device):
@@ -134,7 +165,9 @@ class Workload:
         count, dtype = self._parameters()
         mode = "a training step" if self.request.train else "inference"
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes.items() if name not in without)
-        call = ", ".join(filter(None, [mode, "with labels" * self.has_labels, sizes]))
+        quantisation, rank = self.setup.quantisation, self.request.lora
+        way = [f"LoRA of rank {rank}" * bool(rank), f"{quantisation.label} weights" if quantisation else ""]
+        call = ", ".join(filter(None, [mode, *way, "with labels" * self.has_labels, sizes]))
         weights = f"{_count(count)} parameters{f' in {dtype}' if dtype else ''}"
         return [f"{self.request.model}: {type(self.model).__name__}, {weights}", call[0].upper() + call[1:]]
 
@@ -148,12 +181,25 @@ class Workload:
             "train": self.request.train,
             "sizes": dict(self.sizes),
             "outputs": self.request.outputs,
+            "lora": self.request.lora,
+            "quantise": self.request.quantise,
         }
 
     def _parameters(self) -> tuple[int, str | None]:
-        parameters = list(self.model.parameters())
-        largest = max(parameters, key=torch.numel, default=None)
-        return sum(map(torch.numel, parameters)), None if largest is None else dtype_name(largest.dtype)
+        return self.parameters, None if self.dtype is None else dtype_name(self.dtype)
+
+
+def source_of(request: Request) -> ModelSource:
+    source = find_source(request.model, request.trust_remote_code)
+    if source.others and (request.train or request.inputs):
+        raise SnugfitError(
+            f"{request.model} is a pipeline, which takes neither --train, --lora nor --input. Choose its "
+            "sizes with --size. To train one of its models, name a factory of that, as file.py:function."
+        )
+    if request.inputs:
+        with blamed_on("Making the inputs"):
+            source = with_shapes(source, request.inputs)
+    return source
 
 
 def prepare(
@@ -163,21 +209,48 @@ def prepare(
     real: bool = False,
     pretrained: bool = False,
     along: Sequence[str] | None = None,
+    source: ModelSource | None = None,
+    short: bool = False,
 ) -> Workload:
-    """Unless `real`, the weights take no memory. The sizes `along`, or the default one, need no value."""
-    source = find_source(request.model, request.trust_remote_code)
-    if request.inputs:
-        with blamed_on("Making the inputs"):
-            source = with_shapes(source, request.inputs)
-    free = () if along is None else along or [default_length(source)]
+    """Unless `real`, the weights take no memory. The sizes `along`, or the default one, need no value.
+
+    If `short`, one layer of each kind stands for the others.
+    """
+    source = source or source_of(request)
+    free = () if along is None else along or default_lengths(source)
     # A source with no sizes may be one that refuses to build, which says more than a complaint about sizes.
     sizes = _sizes(request, source, free) if source.sizes else None
     model = _model(request, source, device if real else None, pretrained)
-    return Workload(request, source, sizes or _sizes(request, source, free), device, model)
+    largest = max(model.parameters(), key=torch.numel, default=None)
+    count, dtype = sum(map(torch.numel, model.parameters())), None if largest is None else largest.dtype
+    repeats = shorten(model) if short else {}
+    _adapt(request, source, model, dtype)
+    sizes = sizes or _sizes(request, source, free)
+    return Workload(request, source, sizes, device, model, count, dtype, repeats)
 
 
-def default_length(source: ModelSource) -> str:
-    return source.length or next(reversed(list(source.sizes)), "")
+def _setup(request: Request, dtype: torch.dtype | None) -> ModelSetup:
+    quantisation = None if request.quantise == "none" else quantisations()[request.quantise]
+    return ModelSetup(
+        dtype=dtype or torch.float32, train=request.train, lora_rank=request.lora, quantisation=quantisation
+    )
+
+
+def _adapt(request: Request, source: ModelSource, model: torch.nn.Module, dtype: torch.dtype | None) -> None:
+    if request.lora or request.quantise != "none":
+        if source.adapt is None:
+            raise SnugfitError(
+                f"{request.model} takes neither --lora nor --quantise, as hf: models do. Name a factory, "
+                "as file.py:function, that adds the adapters or quantises the model itself."
+            )
+        with blamed_on(f"Adapting {request.model}"):
+            source.adapt(model, _setup(request, dtype))
+    for each in model.parameters() if request.optimizer in MATRICES_ONLY else ():
+        each.requires_grad_(each.requires_grad and each.ndim == 2)
+
+
+def default_lengths(source: ModelSource) -> list[str]:
+    return (source.length or next(reversed(list(source.sizes)), "")).split(",")
 
 
 def _model(request: Request, source: ModelSource, device: torch.device | None, pretrained: bool) -> Any:
@@ -195,7 +268,8 @@ def _model(request: Request, source: ModelSource, device: torch.device | None, p
             model = source.build()
     with blamed_on(f"Moving {request.model} to {device or request.dtype}"):
         if request.dtype is not None:
-            model.to(getattr(torch, request.dtype))
+            # A library's own `to` may advise loading in that dtype instead, as the printed call does.
+            (torch.nn.Module if source.code else type(model)).to(model, getattr(torch, request.dtype))
         if device is not None:
             model.to(device)
     model.zero_grad()

@@ -22,6 +22,9 @@ OptimizerLike = Optimizer | Callable[..., Optimizer]
 _PLAIN = {"fused": False, "foreach": False, "capturable": False}
 # No more than a number, or a table of 256 codes that all weights share.
 _COUNTER_BYTES = 1024
+# A step that reads a few norms, as Adafactor's does, is told that they are 1. On the CPU it would take
+# gigabytes for an embedding. One that reads more may be iterating until they are small.
+_MOST_READS = 8
 
 
 class StepMemory(NamedTuple):
@@ -42,8 +45,13 @@ def state_bytes(optimizer: OptimizerLike, weights: Sequence[TensorMetadata]) -> 
             "optimizer must be a torch.optim optimizer or its class, such as torch.optim.AdamW, "
             f"but got {optimizer!r}."
         )
-    measured = cache(partial(_measured, lambda weight: optimizer([weight])))
+    measured = cache(partial(weight_memory, optimizer))
     return sum(measured(each.shape, each.dtype).state_bytes for each in weights)
+
+
+def weight_memory(make: Callable[..., Optimizer], shape: Sequence[int], dtype: torch.dtype) -> StepMemory:
+    """Of one such weight, in the optimizer that `make` gives for a list of weights."""
+    return _measured(lambda weight: make([weight]), shape, dtype)
 
 
 def step_memory(optimizer: Optimizer, least_dtype: torch.dtype = torch.bool) -> dict[int, StepMemory]:
@@ -117,9 +125,13 @@ def plain_tensors(values: Any) -> Iterator[torch.Tensor]:
 
 class _Allocations:
     def __init__(self) -> None:
-        self.live, self.peak_bytes = dict[int, int](), 0
+        self.live, self.peak_bytes, self._reads = dict[int, int](), 0, 0
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        is_read = op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta
+        if is_read and args[0].is_floating_point() and self._reads < _MOST_READS:
+            self._reads += 1
+            return 1.0
         result, given = op(*args, **kwargs), set(map(storage_id, plain_tensors((args, kwargs))))
         for tensor in plain_tensors(result):
             if (key := storage_id(tensor)) not in given and key not in self.live:

@@ -7,6 +7,7 @@ from snugfit._memory.optimizers import (
     replica,
     state_bytes,
     step_memory,
+    weight_memory,
     with_update,
 )
 from snugfit._memory.timeline import HIDDEN_COST, Memory, Stream, Task, Timeline, Use, total_seconds
