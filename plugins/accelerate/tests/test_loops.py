@@ -168,19 +168,22 @@ def test_an_unwrapped_model_is_still_fitted(where):
 
 
 def test_the_models_of_one_prepare_share_the_device(device):
-    def distil(accelerator, student, teacher):
+    def distil(accelerator, student, teacher, is_plain=False):
         optimizer, ids = torch.optim.SGD(student.parameters(), 0.1), torch.arange(31, device=device)
         student, teacher, optimizer = accelerator.prepare(student, teacher.requires_grad_(False), optimizer)
         for _ in range(2):
             accelerator.backward(student(ids, teacher(ids, ids)["hidden"].argmax(-1))["loss"])
+            if is_plain:
+                accelerator.clip_grad_norm_(student.parameters(), 0.1)
             optimizer.step()
+            optimizer.zero_grad()
         return student
 
     with new_accelerator(device) as accelerator:
-        expected = distil(accelerator, Model(True), Model(True))
+        expected = distil(accelerator, Model(True), Model(True), is_plain=True)
     models = Model(True), Model(True)
     with new_accelerator(device) as accelerator, snugfit.watch(WHOLE["device_budget"], device=device):
-        found = distil(snugfit.fit(accelerator, **WHOLE), *models)
+        found = distil(snugfit.fit(accelerator, **WHOLE, max_grad_norm=0.1), *models)
     assert_close(found.state_dict(), expected.state_dict(), **CLOSE)
 
 

@@ -187,6 +187,23 @@ def test_manual_optimization_fits_each_module_and_says_so():
     assert max(trainer.peaks) <= BUDGET
 
 
+def test_toggled_optimizers_are_not_traced_at_each_step(asked):
+    class Alternating(Manual):
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                with self.toggled_optimizer(optimizer):
+                    self.manual_backward(self(*batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(each.parameters(), 0.1) for each in (self.head, self.body)]
+
+    with pytest.warns(UserWarning, match="optimizes manually"):
+        check(Alternating, "20MiB", data=batches(4, 9), validates=False)
+    assert asked.captures <= 3
+
+
 @slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true", "64-true"])
 def test_precisions(precision, device):

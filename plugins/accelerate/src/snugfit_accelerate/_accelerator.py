@@ -14,7 +14,9 @@ _TOGETHER = "Pass the models and their optimizer to one call: accelerator.prepar
 
 def fit_accelerator(accelerator: Any, options: Mapping[str, Any]) -> Any:
     _check(accelerator, options)
-    snugfit.fit(torch.nn.Identity(), **options)  # A wrong option is refused now, and not by `prepare`.
+    probe = torch.nn.ParameterList([torch.zeros(0)])  # A wrong option is refused now, and not by `prepare`.
+    optimizer = torch.optim.SGD(probe.parameters()) if has_whole_device(options) else None
+    snugfit.fit(probe, **{**options, "optimizer": optimizer})
     for name in WholeDevice.methods:
         vars(accelerator).pop(name, None)
     preparer = (WholeDevice if has_whole_device(options) else Activations)(accelerator, options)

@@ -1,6 +1,7 @@
 """Runs a module's steps, its `forward` and its own methods within the budget."""
 
 import functools
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -101,7 +102,8 @@ class Calls(Sealed):
             return function(*args, **kwargs)
         is_manual = name == "training_step" and not self.module.automatic_optimization
         if is_manual or (args and isinstance(args[0], Iterator)):
-            self._warn_of_modules(name, "optimizes manually" if is_manual else "takes its own batches")
+            cause = "optimizes manually" if is_manual else "takes its own batches"
+            self._warn_of_modules(function, f"{name} {cause}")
             self.prepare()
             with self._by_modules():
                 return function(*args, **kwargs)
@@ -118,6 +120,8 @@ class Calls(Sealed):
             fitted = self._budgeted(self.windows[-1], traceable(hidden, kind, function))
             with hidden.without_trainer():
                 values = hidden.values(kind)
+                if not self.module.automatic_optimization:  # A trace is kept for each toggled optimizer.
+                    values[()] = bytes(each.requires_grad for each in self.module.parameters())
                 try:
                     self._is_busy = True
                     with hidden.without_state():
@@ -156,13 +160,15 @@ class Calls(Sealed):
             stack.enter_context(replaced(changes))
             yield
 
-    def _warn_of_modules(self, name: str, cause: str) -> None:
+    def _warn_of_modules(self, step: Any, cause: str) -> None:
+        """At the step's own definition: no line of the user's is running."""
         if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{name} {cause}, so snugfit gives the budget to each module that it calls, and does not "
-                "count what it computes between them. Compute a large loss inside a module's forward.",
-                stacklevel=3,
+            self._has_warned, code = True, getattr(inspect.unwrap(step), "__code__", None)
+            warnings.warn_explicit(
+                f"{cause}, so snugfit gives the budget to each module that it calls, and does not count what "
+                "it computes between them. Compute a large loss inside a module's forward.",
+                UserWarning,
+                *((code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)),
             )
 
 

@@ -19,9 +19,10 @@ class DeviceCalls(Calls):
     steps_have_own_window = False
 
     def __init__(self, module: Any, base: Any, options: Mapping[str, Any]) -> None:
-        super().__init__(module, base, options)
-        self._given = dict(options)
-        """What `fitted` was made with."""
+        self._given = {**options, **({"max_grad_norm": None} if options["optimizer"] is None else {})}
+        """What `fitted` was made with. The optimizer, and so the clipping, may come only with a trainer."""
+        super().__init__(module, base, self._given)
+        self.options = dict(options)
         self._device = None if options["device"] is None else _concrete(options["device"])
         self._run = ExitStack()
         """Undoes what is changed for one run of a trainer."""

@@ -93,7 +93,7 @@ class Hidden(Sealed):
         world.optimizers = partial(self.base.optimizers, world)
         world.lr_schedulers = partial(self.base.lr_schedulers, world)
         parts = [vars(each) for each in self.parts() if each._trainer is not None]
-        stand_ins = {"_trainer": self.trainer, "_metric_attributes": None}
+        stand_ins = {"_trainer": self.trainer, "_metric_attributes": None, "_param_requires_grad_state": None}
         with replaced([(own, *each) for own in parts for each in stand_ins.items()]):
             yield
 
