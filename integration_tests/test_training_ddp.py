@@ -41,3 +41,40 @@ def train_in_parallel():
 def test_ddp_around_a_fitted_model():
     first, second = on_ranks(2, train_in_parallel)
     assert all(torch.equal(first[name], second[name]) for name in first if name.endswith("weight"))
+
+
+def train_through_a_fitted_call(kind):
+    def weights_after(fit):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 8))
+        parallel, optimizer = (
+            nn.parallel.DistributedDataParallel(model),
+            torch.optim.SGD(model.parameters(), 0.1),
+        )
+        calls = {
+            "the wrapper": parallel,
+            "a function": lambda x: parallel(x),
+            "after a gap": lambda x: parallel(x * float(x.numpy().std())),
+        }
+        call = fit(calls[kind])
+        torch.manual_seed(torch.distributed.get_rank())
+        for _ in range(5):
+            call(torch.randn(500, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    with pytest.warns(
+        UserWarning, match="NumPy|values" if kind == "after a gap" else "DistributedDataParallel"
+    ):
+        found = weights_after(lambda call: snugfit.fit(call, "1MiB"))
+    assert_close(found, weights_after(lambda call: call))
+
+
+def train_through_each():
+    for kind in ("the wrapper", "a function", "after a gap"):
+        train_through_a_fitted_call(kind)
+
+
+def test_ddp_inside_a_fitted_call_averages_the_gradients_at_every_step():
+    on_ranks(2, train_through_each)

@@ -29,6 +29,7 @@ from snugfit_fx_tracing._traced import OWN_DISPATCH, Untraceable, drop_disguises
 
 # Past this a method is a decoding or sampling loop. One graph of it would be traced anew for each length.
 _MOST_STEPS = 4
+_CALLS_DDP = "DistributedDataParallel is called (fit the module inside it, with the loss in its forward)"
 
 _FAST_PATH_CHECKS = ThreadPatch(torch.overrides, "has_torch_function")
 """The last thing that torch's attention modules ask before they run as one operator."""
@@ -72,6 +73,11 @@ def run_recorded(recorder: Recorder, call: Call, folder: Folder | None = None) -
     def enter_module(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module is owner and not recorder.runs_as_it_goes and next(steps) >= _MOST_STEPS:
             raise Untraceable("the method calls its model in a loop")
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            # It tells its reducer of each pass, in C++. A replay would not, and the ranks would drift apart.
+            recorder.step_aside(_CALLS_DDP)
+            recording.close()
+            return original(module, *args, **kwargs)
         path = recorder.name_of(module)
         recorder.modules.append(recorder.module_path if path is None else path)
         try:
