@@ -33,7 +33,9 @@ not_in_nav: |
 nav:
   - Home: README.md
   - Recipes:
+      - docs/recipes/llm.md
       - docs/recipes/long-context.md
+      - docs/recipes/pipelines.md
       - docs/recipes/proteins.md
       - docs/recipes/segmentation.md
       - docs/recipes/lightning-accelerate.md
@@ -46,18 +48,20 @@ nav:
       - docs/graph-breaks.md
       - docs/offload.md
       - docs/sharding.md
-  - Reference:
+  - Tools:
       - docs/command.md
+      - docs/report.md
       - docs/monitor.md
       - docs/checkpoints.md
       - docs/lazy-init.md
-      - docs/libraries.md
+  - Reference:
       - docs/api.md
-      - docs/colossalai.md
-      - docs/limits.md
       - docs/troubleshooting.md
-      - docs/benchmarks.md
+      - docs/limits.md
+      - docs/libraries.md
       - docs/models.md
+      - docs/benchmarks.md
+      - docs/colossalai.md
   - Extending snugfit:
       - docs/plugins.md
       - docs/architecture.md

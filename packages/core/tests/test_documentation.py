@@ -59,7 +59,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_troubleshooting_quotes_real_messages():
-    trees = (ast.parse(path.read_text("utf-8")) for path in ROOT.glob("packages/*/src/**/*.py"))
+    trees = (ast.parse(path.read_text("utf-8")) for path in ROOT.glob("p*/*/src/**/*.py"))
     constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     texts = "\n".join(each for each in constants if isinstance(each, str))
     quoted = re.findall(r"(?m)^\| `([^`]+)` \|", PAGES["docs/troubleshooting.md"])
