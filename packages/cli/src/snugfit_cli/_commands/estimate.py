@@ -81,7 +81,7 @@ def estimate(
         **(compared.data() if compared else {"ways": [], "call": None}),
     }
     planned = (replace(x.plan._picture, placements=tuple(x.placements)) for x in advice if x.plan)
-    shown = next(planned, picture)
+    shown = replace(next(planned, picture), device_budget_bytes=capacity.available_bytes)
     figures = [("weights", needs.weight_bytes), ("optimizer state", needs.optimizer_bytes)]
     notes = (sentence, *(f"Incomplete: {note}." for note in trace.unverified))
     shown = replace(shown, figures=tuple(each for each in figures if each[1]), notes=(*notes, *shown.notes))

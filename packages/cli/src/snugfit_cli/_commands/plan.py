@@ -1,5 +1,6 @@
 """`snugfit plan`: how a call would run within a budget."""
 
+from dataclasses import replace
 from typing import Any
 
 from snugfit import BudgetError
@@ -85,7 +86,10 @@ def _for_the_card(compared: Comparison, capacity: Capacity, show_code: bool, dra
         return Report(data, [*lines, more, "", *compared.conclusion()])
     found = compared.plan()
     lines += ["", str(found), "", *(_listing(found) if show_code else []), *compared.conclusion()]
-    return Report(data | plan_data(found), lines, picture=found._picture)
+    *state, own = placements_of(way)
+    rows = *state, replace(own, device_bytes=found.peak_bytes, host_bytes=found.host_bytes)
+    shown = replace(found._picture, placements=rows, state=(), device_budget_bytes=capacity.available_bytes)
+    return Report(data | plan_data(found), lines, picture=shown)
 
 
 def _listing(found: Plan) -> list[Any]:

@@ -41,15 +41,14 @@ def stacked(bars: Sequence[Bar], capacity: int | None) -> Iterator[str]:
     """All have one scale. `capacity` is marked on those of the device."""
     bars = [each for each in bars if each.nbytes]
     most = max([1, *(each.nbytes for each in bars)])
-    is_marked = capacity is not None and capacity <= 4 * most
-    most = max(most, capacity or 0) if is_marked else most
+    most = max(most, capacity or 0)
     for bar in bars:
         parts = [(_tone(name), escape(name), size) for name, size in bar.parts if size]
         blocks = "".join(
             f'<div class="sf-{tone}" style="width:{size / most:.2%}" title="{name}"></div>'
             for tone, name, size in parts
         )
-        if capacity and is_marked and not bar.is_host:
+        if capacity and not bar.is_host:
             blocks += f'<span style="left:{capacity / most:.2%}" title="budget"></span>'
         keys = "".join(key(tone, f"{name} {format_size(size)}") for tone, name, size in parts)
         yield (

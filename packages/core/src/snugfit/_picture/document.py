@@ -125,7 +125,8 @@ def _whole(picture: Picture) -> Iterator[str]:
         is_step = picture.eager.forward_seconds is not None
         aside = "at its peak" + ", without any optimizer state" * (is_step and not has_state)
         yield _heading(
-            "The whole device", aside + (f", in a budget of {format_size(budget)}" if budget else "")
+            "The whole device",
+            aside + (f"; the dashes mark the {format_size(budget)} available" if budget else ""),
         )
         yield from stacked(bars, budget)
     yield from _placements(picture.placements)
