@@ -68,6 +68,7 @@ def test_validating_first_and_fitting_twice():
     assert_close(*results, **CLOSE)
 
 
+@slow
 def test_max_grad_norm_clips_as_the_trainer_does():
     found = run(fitted(max_grad_norm=0.01), 2, validates=False)
     assert_close(found, run(Model(**SIZES), 2, validates=False, gradient_clip_val=0.01), **CLOSE)

@@ -160,6 +160,18 @@ def test_what_cannot_wait_is_a_gap_and_still_right(use):
     assert sum("unverified" in str(each.message) for each in caught) == 1
 
 
+def test_a_list_that_keeps_the_first_few_is_no_gap(asked):
+    class Sampling(Model):
+        def training_step(self, batch, batch_idx):
+            if len(self.losses) < 3:
+                self.losses.append(batch[0][0].float())
+            return self(batch[0]).mean() * len(self.losses)
+
+    fitted, _ = check(Sampling, "20MiB", data=batches(7, 9), validates=False)
+    assert len(fitted.losses) == 3 and asked.captures <= 4
+
+
+@slow
 def test_calls_of_the_logger_are_made_once_a_step():
     class Notes(library().loggers.logger.DummyLogger):
         def __init__(self):
@@ -180,6 +192,7 @@ def test_calls_of_the_logger_are_made_once_a_step():
     assert logger.notes == [each.item() for each in found["losses"]]
 
 
+@slow
 def test_manual_optimization_fits_each_module_and_says_so():
     with pytest.warns(UserWarning, match="training_step optimizes manually"):
         check(Manual, validates=False)

@@ -40,12 +40,15 @@ def replaced(changes: list[tuple[dict[Any, Any], Any, Any]]) -> Iterator[None]:
 class RunningStep(Protocol):
     kind: str
     values: dict[Path, Any]
+    has_caught_up: bool
 
     def postpone(self, target: Any, name: Any, args: Any, kwargs: Any) -> Any: ...
 
     def postpone_log(self, target: Any, name: str, /, *args: Any, **kwargs: Any) -> None: ...
 
     def postpone_addition(self, collector: Any, name: str, value: Any) -> None: ...
+
+    def count_added(self, collector: Any) -> int: ...
 
     def run_metric(self, call: Any) -> None: ...
 
@@ -58,13 +61,13 @@ class Hidden(Sealed):
     def __init__(self, module: Any, base: Any) -> None:
         self.module, self.base = module, base
         self.step: RunningStep | None = None
-        self.world = SimpleNamespace()
+        self._collectors: dict[Place, Collector] = {}
+        self.world = SimpleNamespace(collectors=self._collectors)
         self.read: dict[str, dict[Path, None]] = {}
         """For each kind of step, the trainer's values that it has read."""
         self.trainer = Later(Reading(self, ((getattr, ("trainer",)),)))
         self.metrics: list[Any] = []
         self._states: list[tuple[Any, dict[str, Any]]] = []
-        self._collectors: dict[Place, Collector] = {}
         self._grown: list[list[Any]] = []
         """Those that the latest step has made, or has added to directly."""
 
@@ -173,7 +176,7 @@ class Reading:
         value, step = self._hidden.look(self._path), self._hidden.step
         if step is not None and isinstance(value, (*_PLAIN, float)):
             self._hidden.read[step.kind][self._path] = None
-            return step.values.get(self._path, value)
+            return value if step.has_caught_up else step.values.get(self._path, value)
         names = ".".join(args[0] for operation, args in self._path if operation is getattr)
         reason = f"self.{names} is used (a hook such as on_train_batch_end is a better place for that)"
         run_untraced(reason, lambda: None) if step is None else step.catch_up(reason)
@@ -219,6 +222,14 @@ class Collector(Sealed):
     def derive(self, operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (step := self._hidden.step) and operation is getattr and args[0] in ("append", "extend"):
             return partial(step.postpone_addition, self, args[0])
+        if step and operation in (len, bool):  # As in a step that keeps only the first few samples.
+            own: Path = (
+                (getattr, ("collectors",)),
+                (operator.getitem, (self._place,)),
+                (getattr, ("items",)),
+            )
+            before, added = Reading(self._hidden, (*own, (operation, ()))).value(), step.count_added(self)
+            return before + added if operation is len else before or added > 0
         return operation(self.value(), *filled(args), **filled(kwargs))
 
     def extend(self, items: list[Any]) -> None:

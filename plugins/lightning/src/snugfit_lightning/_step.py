@@ -72,6 +72,8 @@ class Step:
     def __init__(self, hidden: Hidden, kind: str, values: dict[Path, Any]) -> None:
         self.hidden, self.kind, self.values = hidden, kind, values
         self.calls: list[Postponed] = []
+        self.has_caught_up = False
+        """After that, `values` may be out of date."""
         self._overrides = ExitStack()
 
     def postpone(self, target: Any, name: Any, args: Any, kwargs: Any) -> Postponed:
@@ -84,9 +86,13 @@ class Step:
     def postpone_addition(self, collector: Any, name: str, value: Any) -> None:
         self.postpone(collector, "extend", ([value] if name == "append" else list(value),), {})
 
+    def count_added(self, collector: Any) -> int:
+        return sum(len(each.args[0]) for each in self.calls if each.target is collector and not each.is_done)
+
     def catch_up(self, reason: str) -> None:
         """Makes every call that waits, at the price of a gap."""
         run_untraced(reason, self._run_all)
+        self.has_caught_up = True
 
     def _run_all(self) -> None:
         with self._as_it_was(), self.hidden.shown():
