@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import weakref
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ slow = pytest.mark.slow
 GIB = 2**30
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "vocab_size": 1009}
 LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256, "dtype": "bfloat16"}
+OTHERS = ("GPT2LMHeadModel", "MixtralForCausalLM", "FalconForCausalLM")
 
 
 def run(line, exit_code=0):
@@ -119,7 +121,8 @@ def test_the_printed_call_runs_the_longest_input_within_the_device(tmp_path, way
     names, ids = {}, torch.randint(1009, (1, chosen["longest"]))
     *set_up, fit = data["call"].splitlines()
     exec("\n".join(set_up), names)
-    plain = sum(each.nbytes for each in names["model"].parameters())  # `watch` sees only what is new.
+    # `watch` sees only what is new. bitsandbytes may replace a weight, to repack it for this CPU.
+    old = weakref.WeakSet(each.untyped_storage() for each in names["model"].parameters())
     exec(fit.replace("device_budget", f"host_budget={data['host_budget_bytes']}, device_budget"), names)
     with snugfit.watch(device="cpu") as usage:
         for _ in range(2):
@@ -130,6 +133,7 @@ def test_the_printed_call_runs_the_longest_input_within_the_device(tmp_path, way
             else:
                 result = names["model"](input_ids=ids)
                 assert result.logits.isfinite().all()
+    plain = sum(each.nbytes() for each in old)
     is_resident = "All of the state stays" in str(names["model"].offload_plan)
     assert (
         data["device_budget_bytes"] / 3
@@ -138,12 +142,14 @@ def test_the_printed_call_runs_the_longest_input_within_the_device(tmp_path, way
     )
 
 
-@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", pytest.param("GPT2LMHeadModel", marks=slow)])
+@pytest.mark.parametrize(
+    "architecture", ["LlamaForCausalLM", *(pytest.param(each, marks=slow) for each in OTHERS)]
+)
 def test_the_stand_ins_are_as_large_as_the_real_layers(tmp_path, architecture):
     pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
     from snugfit_elixir_chunk._offload.holdings import Holdings
 
-    name = saved(tmp_path, architecture, True, **SMALL, num_hidden_layers=3)
+    name = saved(tmp_path, architecture, True, **SMALL, num_hidden_layers=3, num_key_value_heads=2)
     options = f"{name} --device cpu --device-memory 1GiB --lora 4 --quantise nf4 --json"
     data, names = run(f"estimate {options}"), {}
     exec(run(f"plan {options}")["call"].rpartition("\n")[0], names)
@@ -226,3 +232,17 @@ def test_the_printed_call_runs_a_quantised_pipeline(tmp_path):
     with snugfit.watch(data["device_budget_bytes"], device="cuda"):
         made = names["pipe"]("a cat", height=64, width=64, num_inference_steps=2, output_type="pt")[0]
     assert made.isfinite().all() and names["pipe"].transformer.is_quantized
+
+
+def test_a_pipelines_estimate_covers_all_of_its_models(tmp_path):
+    pytest.importorskip("diffusers")
+    import tiny_pipelines
+
+    pipe = tiny_pipelines.built(tiny_pipelines.stable_diffusion)
+    pipe.save_pretrained(tmp_path)
+    data = run(f"estimate diffusers:{tmp_path} --device cpu --dtype fp32 -s height=64 -s width=64 --json")
+    weights = tiny_pipelines.weight_bytes(*tiny_pipelines.modules(pipe))
+    with snugfit.watch(device="cpu") as usage:
+        pipe("a cat", height=64, width=64, num_inference_steps=2, output_type="pt")
+    assert data["weight_bytes"] == pytest.approx(weights, rel=0.01)
+    assert 0.95 < data["total_bytes"] / (weights + usage.peak_bytes) < 1.25

@@ -45,7 +45,7 @@ def adapt(model: Any, setup: ModelSetup) -> None:
         raise SnugfitError(f"{type(model).__name__} has no linear layers to quantise or to give adapters.")
     model.requires_grad_(False)
     for name, layer in layers.items():
-        if setup.quantisation is not None:
+        if setup.quantisation is not None and type(layer) in (nn.Linear, Conv1D):
             plain = nn.Linear(*_features(layer), layer.bias is not None, "meta", layer.weight.dtype)
             layer = setup.quantisation.stand_in(plain.requires_grad_(False))
         model.set_submodule(name, _Lora(layer, setup.lora_rank) if setup.lora_rank else layer)
@@ -55,7 +55,7 @@ def _linear_layers(model: Any) -> Iterator[tuple[str, Any]]:
     """Both libraries leave out the head."""
     head = model.get_output_embeddings()
     for name, each in model.named_modules():
-        if type(each) in (nn.Linear, Conv1D) and each is not head:
+        if isinstance(each, nn.Linear | Conv1D) and each is not head:
             yield name, each
 
 
@@ -74,9 +74,20 @@ def loading_code(name: str, cls: Any, config: Any, trusted: bool, setup: ModelSe
     if setup.train and getattr(config.get_text_config(), "use_cache", False):
         lines.append("model.config.get_text_config().use_cache = False")
     if setup.lora_rank:
-        adapters = f'peft.LoraConfig(r={setup.lora_rank}, target_modules="all-linear")'
+        adapters = f'peft.LoraConfig(r={setup.lora_rank}, target_modules="{_targets(cls, config)}")'
         lines.append(f"model = peft.get_peft_model(model, {adapters})")
     return lines
+
+
+def _targets(cls: Any, config: Any) -> str:
+    """For "all-linear", peft also adapts a mixture's stacked experts, and makes each one's update in full."""
+    with torch.device("meta"):
+        model = cls._from_config(config)
+    others = (each for each in model.modules() if not hasattr(each, "kernel_size"))
+    if not any(x.ndim == 3 and min(x.shape) > 1 for each in others for x in each.parameters(recurse=False)):
+        return "all-linear"
+    names = dict.fromkeys(name.rpartition(".")[2] for name, _ in _linear_layers(model))
+    return f".*[.]({'|'.join(names)})"
 
 
 def _loader(cls: Any, config: Any) -> str:

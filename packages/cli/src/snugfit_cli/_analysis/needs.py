@@ -49,10 +49,12 @@ class Needs:
     """What the optimizer's step holds beside that."""
     total_bytes: int
 
-    def beside(self, weight_bytes: int) -> "Needs":
-        """With the weights of a pipeline's other models."""
-        sums = ("weight_bytes", "resident_bytes", "total_bytes")
-        return replace(self, **{name: getattr(self, name) + weight_bytes for name in sums})
+    def beside(self, weight_bytes: int, call_bytes: int) -> "Needs":
+        """With a pipeline's other models: all of their weights, and the largest of their calls."""
+        more = max(call_bytes - self.call_bytes, 0)
+        added = dict.fromkeys(("weight_bytes", "resident_bytes"), weight_bytes)
+        added |= {"activation_bytes": more, "call_bytes": more, "total_bytes": weight_bytes + more}
+        return replace(self, **{name: getattr(self, name) + size for name, size in added.items()})
 
     def data(self) -> dict[str, int]:
         return {

@@ -47,7 +47,9 @@ def estimate(
     with working("Tracing"):
         workload, trace = _traced(request, device, source, ways, is_exact=bool(check) or draws)
         needs = needs_of(workload, trace)
-        needs = needs.beside(sum(each.state.resident_bytes for each in ways.others) if ways else 0)
+        if ways and ways.others:
+            weights = sum(each.state.weight_bytes + each.state.buffer_bytes for each in ways.others)
+            needs = needs.beside(weights, max(each.costs.eager_bytes for each in ways.others))
         picture = picture_of(trace)
     word, code, sentence = _verdict(needs, capacity, trace)
     advice, compared, more = list[Advice](), None, list[str]()
@@ -114,7 +116,7 @@ def _advise(adviser: Adviser, ways: Ways | None) -> tuple[list[Advice], Comparis
     try:
         compared = Comparison.of(ways)
     except SnugfitError as error:
-        return advice, None, [*lines, "", f"Other ways were not compared: {error}"]
+        return advice, None, [*lines, "", str(error)]
     if is_predicted and (layout := compared.asked.layout):
         lever = "fit" if layout.is_resident else "offload"
         known: Any = {"helps": True, "reason": "Predicted.", "placements": placements_of(compared.asked)}
@@ -136,7 +138,9 @@ def _checked(compared: Comparison) -> str:
 def _shortened(workload: Workload) -> list[str]:
     traced, every = len(workload.repeats), sum(workload.repeats.values())
     note = f"These are predicted from {traced} of its {every} layers. --check traces and plans all of them."
-    return [note, ""] * bool(workload.skipped_layers)
+    others = f"The figures include its {', '.join(workload.source.others)}. These tensors are the denoiser's."
+    notes = [note] * bool(workload.skipped_layers) + [others] * bool(workload.source.others)
+    return [*notes, ""] if notes else []
 
 
 def _verdict(needs: Needs, capacity: Capacity, trace: Trace) -> tuple[str, Exit, str]:

@@ -119,7 +119,7 @@ def _for_the_card(ways: Ways, capacity: Capacity) -> Report:
     code = Exit.FITS if compared.chosen else Exit.OVER_BUDGET
     lines = [*asked.heading(), f"On {capacity.description}", *card_lines(asked.device), ""]
     data = {**asked.data(), "card": card_data(asked.device), "max_length": ways.stated, **compared.data()}
-    data["line"] = compared.code()[-1] if compared.chosen else None
+    data["line"] = compared.code[-1] if compared.chosen else None
     return Report(data, [*lines, *compared.lines(), "", *compared.conclusion()], code)
 
 

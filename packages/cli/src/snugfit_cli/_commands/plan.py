@@ -77,7 +77,7 @@ def _for_the_card(compared: Comparison, capacity: Capacity, show_code: bool, dra
     if way is None or way.layout is None:
         raise BudgetError("\n".join([*compared.conclusion(), "", *compared.lines()]))
     call = way.layout.call
-    data |= {"line": compared.code()[-1], "peak_bytes": call.device_bytes, "seconds": call.seconds}
+    data |= {"line": compared.code[-1], "peak_bytes": call.device_bytes, "seconds": call.seconds}
     data |= {"eager_peak_bytes": None, "verified": False, "code": None}
     lines += [f"Predicted for {name_of(way.workload)}:", *placement_table(placements_of(way))]
     if not (show_code or draws):

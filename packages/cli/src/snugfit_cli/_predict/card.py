@@ -89,6 +89,8 @@ def _alone(part: Component, length: int, limits: Allowance, traced_at: int) -> L
         ratio = (length / traced_at) ** part.growth.dimensions
         costs = replace(costs, eager_bytes=int(costs.eager_bytes * ratio**part.growth.eager_degree))
     if not part.is_plannable:
+        share = min(least.working_bytes / max(part.growth.at(traced_at).working_bytes, 1), 1)
+        costs = replace(costs, eager_bytes=int(costs.eager_bytes * share + costs.fixed_bytes * (1 - share)))
         least = replace(least, working_bytes=costs.eager_bytes, checkpoint_bytes=0)
     room, best = limits.device_bytes - least.outside_bytes, None
     has_host = limits.host_bytes >= least.checkpoint_bytes

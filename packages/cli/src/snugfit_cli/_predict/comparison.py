@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from snugfit import BudgetError
@@ -85,6 +86,9 @@ class Comparison:
             notes.append(
                 f"The host is taken to copy {link}/s. fit uses more of it if that is faster.{any_host}"
             )
+        may_generate = "tokens" in found.along and not found.asked.request.train
+        if may_generate and any(x.layout and x.layout.state_host_bytes for x in self.ways):
+            notes.append("A call is one forward pass. Generating copies the host's weights for each token.")
         caveats = dict.fromkeys(_caveat(each.workload) for each in self.ways)
         return notes + [f"{each}: their figures are those of the plain call." for each in caveats if each]
 
@@ -101,9 +105,10 @@ class Comparison:
             )
         reason += " A row's option gives that row's call."
         note = workload.source.training_note if workload.request.train else None
-        code = (f"  {each}" if each else "" for each in self.code())
+        code = (f"  {each}" if each else "" for each in self.code)
         return [f"The call for {name_of(workload)}.{reason}", "", *code, *["", note or ""] * bool(note)]
 
+    @cached_property
     def code(self) -> list[str]:
         """A whole program, up to the training loop."""
         if self.chosen is None or (workload := self.chosen.workload).source.code is None:
@@ -130,7 +135,7 @@ class Comparison:
             "along": list(self.found.along),
             "device_budget_bytes": self.found.limits.device_bytes,
             "host_budget_bytes": None if host == ANY_HOST else host,
-            "call": "\n".join(self.code()) or None,
+            "call": "\n".join(self.code) or None,
         }
 
     def _way_data(self, way: WayToRun) -> dict[str, Any]:

@@ -29,6 +29,12 @@ _TRIPS = 64
 class Unpredictable(SnugfitError):
     """The shortened model cannot stand for the whole."""
 
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"The ways to run it cannot be compared, as {cause}. `snugfit plan` and `snugfit limit` "
+            "answer for a --budget, and `snugfit run` measures a call."
+        )
+
 
 @dataclass(frozen=True)
 class Rising:
