@@ -169,7 +169,7 @@ def step_by_class(optimizer: torch.optim.Optimizer) -> None:
         found: Any = reference()
         found._opt_called = True  # As a scheduler's own wrapper would.
         if len(args) == 1 and callable(args[0]):
-            args, kwargs["closure"] = (), args[0]
+            return _step_with_closure(found, args[0], (), kwargs)
         if kwargs.get("closure") is not None:
             return _step_with_closure(found, kwargs.pop("closure"), args, kwargs)
         return type(found).step(found, *args, **kwargs)
