@@ -120,11 +120,26 @@ def models():
     assert all(each.isfinite().all() for each in model_source("snugfit-models", "evoformer"))
 
 
-def transformers():
+def transformers_model():
     from transformers import GPT2Config
 
     GPT2Config(n_layer=1, n_embd=16, n_head=2, architectures=["GPT2LMHeadModel"]).save_pretrained("tiny")
     assert model_source("snugfit-transformers", "hf:tiny").logits.shape == (4, 4, 50257)
+
+
+def transformers():
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+    import snugfit
+
+    transformers_model()
+    config = LlamaConfig(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    model, ids = LlamaForCausalLM(config), torch.randint(config.vocab_size, (256,))
+    expected = model(ids[None], labels=ids[None]).loss.item()
+    args = TrainingArguments("run", max_steps=1, save_strategy="no", use_cpu=True)
+    trainer = Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids}])
+    found = snugfit.fit(trainer, device_budget="40MiB").train().training_loss
+    assert snugfit.report(trainer).plans > 0 and abs(found - expected) < 1e-4
 
 
 def bitsandbytes():
@@ -151,16 +166,24 @@ def diffusers():
 
 
 def lightning():
-    from lightning import LightningModule
+    from lightning import LightningModule, Trainer
 
     import snugfit
 
     class Module(LightningModule):
         def training_step(self, batch):
-            return batch
+            return self.model(batch).square().mean()
 
-    fitted = snugfit.fit(Module(), "1MiB")
-    assert isinstance(fitted, Module) and type(fitted).__module__.startswith("snugfit_lightning.")
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    plain = Module()
+    plain.model, batch = mlp()
+    modules = plain, snugfit.fit(copy.deepcopy(plain), device_budget="2MiB")
+    for each in modules:
+        Trainer(accelerator="cpu", max_steps=1, barebones=True).fit(each, iter([batch]))
+    assert snugfit.report(modules[1]).plans > 0
+    assert_close(*(each.state_dict() for each in modules))
 
 
 def accelerate():
@@ -168,8 +191,16 @@ def accelerate():
 
     import snugfit
 
-    accelerator = snugfit.fit(Accelerator(cpu=True), "1MiB")
-    assert callable(accelerator.prepare(torch.nn.Linear(2, 2)).plan)
+    plain, batch = mlp()
+    models = []
+    for accelerator in (Accelerator(cpu=True), snugfit.fit(Accelerator(cpu=True), device_budget="2MiB")):
+        model = copy.deepcopy(plain)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        accelerator.backward(model(batch).square().mean())
+        optimizer.step()
+        models.append(model)
+    assert snugfit.report(models[1]).plans > 0
+    assert_close(*(each.state_dict() for each in models))
 
 
 def pytest_plugin():
@@ -187,7 +218,7 @@ def pytest_plugin():
 
 
 def everything():
-    for job in (cli, autochunk, autoparallel, elixir_chunk, monitor, transformers):
+    for job in (cli, autochunk, autoparallel, elixir_chunk, monitor, transformers_model):
         job()
 
 

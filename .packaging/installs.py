@@ -30,23 +30,24 @@ WAYS = ("path", "git", "wheel", "sdist")
 
 # What each install may pull in. It is written out, so that a new dependency is a decision.
 _ANALYSIS = {"snugfit", "snugfit-fx-tracing", "snugfit-kernels", "snugfit-meta-prop"}
+_WHOLE_DEVICE = _ANALYSIS | {"snugfit-autochunk", "snugfit-elixir-chunk"}
 NEEDS = {
     "snugfit-all": set(SOURCES),
     "snugfit": set(),
-    "snugfit-accelerate": {"snugfit"},
+    "snugfit-accelerate": _WHOLE_DEVICE,
     "snugfit-autochunk": _ANALYSIS,
     "snugfit-autoparallel": _ANALYSIS,
     "snugfit-bitsandbytes": {"snugfit"},
     "snugfit-cli": _ANALYSIS | {"snugfit-autochunk", "snugfit-models", "snugfit-monitor"},
-    "snugfit-diffusers": _ANALYSIS | {"snugfit-autochunk", "snugfit-elixir-chunk"},
+    "snugfit-diffusers": _WHOLE_DEVICE,
     "snugfit-elixir-chunk": _ANALYSIS | {"snugfit-autochunk"},
     "snugfit-fx-tracing": {"snugfit"},
     "snugfit-kernels": set(),
-    "snugfit-lightning": {"snugfit"},
+    "snugfit-lightning": _WHOLE_DEVICE,
     "snugfit-meta-prop": {"snugfit", "snugfit-kernels"},
     "snugfit-models": {"snugfit"},
     "snugfit-monitor": {"snugfit"},
-    "snugfit-transformers": {"snugfit"},
+    "snugfit-transformers": _WHOLE_DEVICE,
     "pytest-snugfit": {"snugfit", "snugfit-monitor"},
 }
 # What the user of a package has already.
@@ -55,6 +56,7 @@ BROUGHT = {
     "snugfit-bitsandbytes": ["bitsandbytes"],
     "snugfit-diffusers": ["diffusers"],
     "snugfit-lightning": ["lightning"],
+    "snugfit-transformers": ["accelerate"],  # Its Trainer needs that.
     "pytest-snugfit": ["pytest"],
 }
 
