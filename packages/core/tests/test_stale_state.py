@@ -323,3 +323,19 @@ def test_a_callback_of_the_collector_is_no_part_of_the_call(asked):
     finally:
         gc.callbacks.pop()
     assert COLLECTIONS and asked.captures == 1
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_package_outside_site_packages_is_known_by_its_record(program, tmp_path, asked, is_listed):
+    """As after `pip install --target`. Only the user's code is traced again for reading the clock."""
+    (info := tmp_path / "later-1.0.dist-info").mkdir()
+    (info / "RECORD").write_text("later.py,,\n" if is_listed else "other.py,,\n")
+    (tmp_path / "later.py").write_text("import time\ndef read(): return float(time.time() > 0)")
+    importlib.invalidate_caches()
+    _, model = program("from later import read")
+    fitted, x = torch.no_grad()(snugfit.fit(model, BUDGET)), torch.randn(400, 8)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            assert_close(fitted(x), model(x))
+    assert any("the clock" in str(each.message) for each in caught) != is_listed
+    assert asked.captures == (1 if is_listed else 3)

@@ -1,10 +1,13 @@
 """Tells the user's code from libraries', and finds the line that an operator came from."""
 
 import enum
+import glob
 import os
 import sys
 import sysconfig
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -27,7 +30,8 @@ def is_standard(filename: str) -> bool:
 
 @cache
 def is_library(filename: str) -> bool:
-    return _is_installed(filename) or is_standard(filename) or filename.startswith((*_OURS, _TORCH))
+    is_known = _is_installed(filename) or is_standard(filename) or filename.startswith((*_OURS, _TORCH))
+    return is_known or _is_recorded(filename)
 
 
 class Author(enum.Enum):
@@ -96,6 +100,28 @@ def source_line() -> str | None:
 
 def _is_installed(filename: str) -> bool:
     return "site-packages" in filename or "dist-packages" in filename
+
+
+def _is_recorded(filename: str) -> bool:
+    """Whether an installer put it in another folder on the path, as `pip install --target` does.
+
+    The user's own files may lie in that folder too, so only what a distribution lists counts.
+    """
+    folders = {os.path.join(os.path.abspath(each), "") for each in sys.path if isinstance(each, str)}
+    return any(
+        filename.removeprefix(folder).replace(os.sep, "/") in _recorded_in(folder)
+        for folder in folders
+        if filename.startswith(folder)
+    )
+
+
+@cache
+def _recorded_in(folder: str) -> frozenset[str]:
+    lines: list[str] = []
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with suppress(OSError):
+            lines += Path(record).read_text("utf-8", "replace").splitlines()
+    return frozenset(line.partition(",")[0] for line in lines)
 
 
 @cache
