@@ -23,7 +23,7 @@ slow = pytest.mark.slow
 GIB = 2**30
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "vocab_size": 1009}
 LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256, "dtype": "bfloat16"}
-OTHERS = ("GPT2LMHeadModel", "MixtralForCausalLM", "FalconForCausalLM")
+OTHERS = ("GPT2LMHeadModel", "MixtralForCausalLM", "FalconForCausalLM", "T5ForConditionalGeneration")
 
 
 def run(line, exit_code=0):
@@ -142,14 +142,14 @@ def test_the_printed_call_runs_the_longest_input_within_the_device(tmp_path, way
     )
 
 
-@pytest.mark.parametrize(
-    "architecture", ["LlamaForCausalLM", *(pytest.param(each, marks=slow) for each in OTHERS)]
-)
+@slow
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", *OTHERS])
 def test_the_stand_ins_are_as_large_as_the_real_layers(tmp_path, architecture):
     pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
     from snugfit_elixir_chunk._offload.holdings import Holdings
 
-    name = saved(tmp_path, architecture, True, **SMALL, num_hidden_layers=3, num_key_value_heads=2)
+    more = {"decoder_start_token_id": 0} if "T5" in architecture else {"num_key_value_heads": 2}
+    name = saved(tmp_path, architecture, True, **SMALL, num_hidden_layers=3, **more)
     options = f"{name} --device cpu --device-memory 1GiB --lora 4 --quantise nf4 --json"
     data, names = run(f"estimate {options}"), {}
     exec(run(f"plan {options}")["call"].rpartition("\n")[0], names)
@@ -246,3 +246,12 @@ def test_a_pipelines_estimate_covers_all_of_its_models(tmp_path):
         pipe("a cat", height=64, width=64, num_inference_steps=2, output_type="pt")
     assert data["weight_bytes"] == pytest.approx(weights, rel=0.01)
     assert 0.95 < data["total_bytes"] / (weights + usage.peak_bytes) < 1.25
+
+
+@slow
+def test_the_largest_batch_is_not_far_short_of_what_the_plain_step_allows(tmp_path):
+    """From a batch of 1, whose tensors a card's allocator rounds up by more than their size."""
+    name = saved(tmp_path, "ViTForImageClassification")
+    plain = run(f"estimate {name} --card T4 --train -s batch=64 --json")
+    assert plain["verdict"] == "fits"
+    assert run(f"limit {name} --card T4 --train --host-memory 1GiB --json")["ways"][0]["longest"] > 4 * 64

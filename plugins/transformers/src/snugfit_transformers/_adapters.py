@@ -44,8 +44,9 @@ def adapt(model: Any, setup: ModelSetup) -> None:
     if not layers:
         raise SnugfitError(f"{type(model).__name__} has no linear layers to quantise or to give adapters.")
     model.requires_grad_(False)
+    kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     for name, layer in layers.items():
-        if setup.quantisation is not None and type(layer) in (nn.Linear, Conv1D):
+        if setup.quantisation and type(layer) in (nn.Linear, Conv1D) and kept.isdisjoint(name.split(".")):
             plain = nn.Linear(*_features(layer), layer.bias is not None, "meta", layer.weight.dtype)
             layer = setup.quantisation.stand_in(plain.requires_grad_(False))
         model.set_submodule(name, _Lora(layer, setup.lora_rank) if setup.lora_rank else layer)

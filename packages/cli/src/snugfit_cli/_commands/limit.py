@@ -1,6 +1,7 @@
 """`snugfit limit`: the longest input that fits a budget, as the model is and fitted."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from snugfit import BudgetError, SnugfitError
@@ -10,6 +11,7 @@ from snugfit_cli._analysis.confirm import Confirmation, confirm_lengths
 from snugfit_cli._analysis.planning import fit_call, trace_of
 from snugfit_cli._analysis.search import longest
 from snugfit_cli._predict.comparison import Comparison
+from snugfit_cli._predict.growth import Unpredictable
 from snugfit_cli._predict.state import state_of
 from snugfit_cli._predict.ways import Ways, limits_of
 from snugfit_cli._terminal.options import Request, check_one_question
@@ -104,7 +106,9 @@ def limit(
     if capacity is None:
         return _within(workload, budget or "", along, confirm)
     if compares:
-        return _for_the_card(Ways(workload, limits_of(capacity, device, host_memory), along), capacity)
+        with suppress(Unpredictable):
+            return _for_the_card(Ways(workload, limits_of(capacity, device, host_memory), along), capacity)
+        workload = prepare(request, device, along=along, source=source)
     state = state_of(workload, request.optimizer).resident_bytes
     if not (spare := capacity.budget_beside(state)):
         raise BudgetError(

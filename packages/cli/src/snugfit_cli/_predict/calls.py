@@ -23,8 +23,8 @@ from snugfit_cli._workloads.workload import Workload
 _FUSED_SHARE = 0.55
 # A plan gives its loops this many times their least memory before it keeps anything.
 _AT_EASE = 1.5
-# What loops lose at the least memory.
-_LOOP_COST = 0.15
+# What loops lose at the least memory: a share of the time, and so many more launches of each kernel.
+_LOOP_COST, _MORE_LAUNCHES = 0.15, 4
 _FLOPS_OF_A_PRODUCT = 16
 
 
@@ -50,6 +50,8 @@ class CallCosts:
     fixed_bytes: int
     """Tensors of a weight's size: its gradient as a loop adds it up, or its unpacked form."""
     link_bytes_per_second: float
+    launch_seconds: float
+    """To start each kernel once."""
 
     def least_bytes(self, least: Least) -> int:
         return self.fixed_bytes + least.working_bytes
@@ -62,13 +64,15 @@ class CallCosts:
         if floor > room or (away and not has_host):
             return None
         away = least.checkpoint_bytes if away else 0
-        spare = room - floor - least.checkpoint_bytes + away
+        # The fixed bytes are a bound, and are needed only around the largest weights.
+        spare = room - floor - least.checkpoint_bytes + away + self.fixed_bytes // 4
         ease = min(spare, wanted := int((_AT_EASE - 1) * least.working_bytes) + 1)
         spare, again = spare - ease, 0.0
         for size, seconds in self.products:
             kept = min(size, spare)
             spare, again = spare - kept, again + seconds * (1 - kept / size)
         seconds = (self.fused_seconds + self.cheap_seconds + again) * (1 + _LOOP_COST * (1 - ease / wanted))
+        seconds += _MORE_LAUNCHES * self.launch_seconds * (1 - ease / wanted)
         # Copies hide under the work, if that takes as long.
         seconds = max(seconds, 2 * away / self.link_bytes_per_second)
         return CallForecast(room, away, seconds, again / (sum(each for _, each in self.products) or 1))
@@ -77,11 +81,13 @@ class CallCosts:
 def costs_of(workload: Workload, trace: Trace) -> CallCosts:
     facts, timeline = eager_facts(trace), whole_timeline(workload, trace)
     needed, fused, cheap, products = _read_backward(facts), 0.0, 0.0, []
+    kernels = 0
     for node, known in facts.nodes.items():
         layer = workload.layer_of(NodeInfo(node).module or "")
         count, is_product = workload.repeats.get(layer or "", 1), _is_product(known)
         seconds = count * known.cost.seconds * (1 if is_product else _FUSED_SHARE)
         fused += seconds
+        kernels += count * bool(known.allocated_bytes)
         if layer and node in needed:
             cheap += seconds * (not is_product)
             products += [(count * _result_bytes(facts, node), seconds)] * is_product
@@ -97,6 +103,7 @@ def costs_of(workload: Workload, trace: Trace) -> CallCosts:
         # A sum in float32, and the gradient that is made of it. A byte of codes is at most two weights.
         fixed_bytes=6 * max(trained, default=0) + 4 * workload.setup.dtype.itemsize * max(packed, default=0),
         link_bytes_per_second=hardware(workload.device).link_bytes_per_second,
+        launch_seconds=kernels * hardware(workload.device).rates.launch_seconds,
     )
 
 

@@ -158,7 +158,10 @@ class _Pair:
     def _size(self, node: fx.Node) -> Rising:
         if node not in self._short:
             return Rising()
-        return self.rising(self._facts[node].allocated_bytes, self._short[node].allocated_bytes)
+        # The allocator's rounding would make a small tensor seem to grow faster than it does.
+        pair = self._facts[node], self._short[node]
+        long, short = (min(x.allocated_bytes, getattr(x.value, "nbytes", x.allocated_bytes)) for x in pair)
+        return self.rising(long, short) + Rising(pair[0].allocated_bytes - long)
 
     def _layer(self, node: fx.Node) -> str | None:
         return self._workload.layer_of(NodeInfo(node).module or "")

@@ -1,6 +1,7 @@
 """The ways to run a model on one card, each with its predicted memory, time and longest input."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -27,6 +28,8 @@ _RANK, _LEAN, _FOUR_BIT = 16, "adafactor", "nf4"
 _REACH = 1024
 # The longest that is traced. Masks that only long inputs have are there by then.
 _LONGEST_TRACED = 1 << 15
+# An axis of length 1 has no rules, and may be broadcast.
+_SHORTEST_TRACED = 16
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,12 @@ class Ways:
         return replace(workload, request=request), trace
 
     def all(self) -> list[WayToRun]:
-        return [self._way(each) for each in _requests(self.asked.request)]
+        """A way that was not asked for is left out if the model does not take it."""
+        found = []
+        for request in _requests(self.asked.request):
+            with suppress(*[SnugfitError] * (request != self.asked.request)):
+                found.append(self._way(request))
+        return found
 
     def _way(self, request: Request) -> WayToRun:
         with working("Predicting"):
@@ -97,9 +105,9 @@ class Ways:
 
     @cached_property
     def _growth(self) -> Growth:
-        if self.asked.request.train and not self.asked.repeats:
+        if self.asked.request.train and not self.asked.skipped_layers:
             raise Unpredictable("it has no list of repeated layers")
-        length = max(self.length, min(self.stated or 0, _LONGEST_TRACED))
+        length = max(self.length, min(self.stated or _SHORTEST_TRACED, _LONGEST_TRACED))
         return growth_of(self.asked, self.along, length, self.traced(self.asked.request)[1])
 
     @cached_property
