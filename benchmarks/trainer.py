@@ -47,7 +47,7 @@ def trainer_in(folder, **options):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
     options |= {"per_device_train_batch_size": 1, "max_length": None, "num_train_epochs": 1, "bf16": ON_GPU}
     options |= {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
-    config = trl.SFTConfig(folder, **options)
+    config = trl.SFTConfig(folder, pad_to_multiple_of=None, **options)  # Padding would need a mask.
     trainer = trl.SFTTrainer(model, config, None, datasets.Dataset.from_list(rows), None, tokenizer)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
