@@ -111,6 +111,7 @@ def test_a_whole_run_with_changing_lengths_is_the_plain_one(tmp_path, device, as
     more = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "max_steps": 4}
     trainer = check(lambda: plain_trainer(tmp_path, device, given=METRICS, **more), device)
     assert isinstance(trainer, hf.Trainer) and type(trainer).__name__ == "Trainer"
+    assert next(iter(trainer.get_train_dataloader()))["input_ids"].is_cpu
     assert asked.captures <= 8, "for 8 batches of different lengths, and 3 evaluations"
 
 

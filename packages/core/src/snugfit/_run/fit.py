@@ -54,7 +54,8 @@ def fit(
     compute in, and `max_grad_norm` clips each step by the global norm.
 
     A list of modules and functions gives a tuple of fitted ones. They share one `device_budget`, and one that
-    another calls is part of that call.
+    another calls is part of that call. A dict of frozen modules gives a mapping of fitted ones that take
+    turns: each has the whole `device_budget` while it runs.
 
     Through plugins, `model` may also be a trainer, a diffusers pipeline or a `LightningModule`.
     """

@@ -17,7 +17,7 @@ from snugfit_elixir_chunk._offload.owner import usable
 from snugfit_elixir_chunk._offload.takeover import is_absent, make_real
 from snugfit_elixir_chunk._planning import budgets
 from snugfit_elixir_chunk._runtime.ranks import Ranks
-from snugfit_elixir_chunk._turns.rehearsal import Rehearsal, Untraceable
+from snugfit_elixir_chunk._turns.rehearsal import CannotRehearse, Rehearsal
 from snugfit_elixir_chunk._turns.taker import TurnTaker
 from snugfit_elixir_chunk._turns.turns import BETWEEN, Turns
 
@@ -95,7 +95,7 @@ class ModelsInTurn(Sealed, Mapping[str, Any]):
             try:
                 with self:
                     _ = function(), function()
-            except Untraceable as error:
+            except CannotRehearse as error:
                 doubt = f" That is only a lower bound: {error} cannot be traced whole."
             except torch.OutOfMemoryError:
                 doubt = f" That is only a lower bound: the device cannot hold {BETWEEN}."

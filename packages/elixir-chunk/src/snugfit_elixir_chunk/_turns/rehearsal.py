@@ -22,7 +22,7 @@ from snugfit_elixir_chunk._offload.setup import offload
 _GROWTH = 2
 
 
-class Untraceable(Exception):
+class CannotRehearse(Exception):
     """What the call returns is not known, so the rehearsal ends."""
 
 
@@ -61,7 +61,7 @@ class Rehearsal:
             self.note(name, found.least_bytes + held)
         trace = found.trace
         if trace is None or trace.capture.gap is not None or not hasattr(trace.capture, "result"):
-            raise Untraceable(name)
+            raise CannotRehearse(name)
         outputs: Any = trace.graph.output_node().args[0]
         values = (trace.facts.nodes[each].value for each in outputs)
         return trace.capture.result(call, [_zeros(each, setup.device) for each in values])

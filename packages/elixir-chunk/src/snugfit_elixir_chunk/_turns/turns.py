@@ -24,7 +24,7 @@ from snugfit_elixir_chunk._turns.rehearsal import Rehearsal
 BETWEEN = "the tensors between the calls"
 
 
-class Member(Protocol):
+class Participant(Protocol):
     name: str
     setup: Setup
     scalar_bytes: int
@@ -44,12 +44,12 @@ class Turns(Sealed):
     def __init__(self, device: torch.device, ranks: Ranks, limits: Limits) -> None:
         self.device, self.ranks, self.limits, self.budget_bytes = device, ranks, limits, limits.device.nbytes
         self.own, self.lock = OwnTensors(device, self._make_room), threading.RLock()
-        self.members: list[Member] = []
+        self.members: list[Participant] = []
         """The one whose turn was longest ago comes first."""
-        self.running: Member | None = None
+        self.running: Participant | None = None
         self.rehearsal: Rehearsal | None = None
 
-    def run(self, member: Member, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, member: Participant, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         with self.lock:
             if self.running is member:
                 return function(*args, **kwargs)
@@ -75,7 +75,7 @@ class Turns(Sealed):
                 self.own.add(tensors_in([result]))
                 return result
 
-    def _begin(self, member: Member, is_watched: bool) -> None:
+    def _begin(self, member: Participant, is_watched: bool) -> None:
         """Looking at every weight takes milliseconds, so calls in a row inside one block do not."""
         if not is_watched:
             self.look_again()
@@ -89,10 +89,10 @@ class Turns(Sealed):
             member.count()
             member.is_awake = False
 
-    def held_bytes(self, member: Member | None, inputs: Sequence[torch.Tensor]) -> int:
+    def held_bytes(self, member: Participant | None, inputs: Sequence[torch.Tensor]) -> int:
         return self.own.nbytes(inputs) + sum(x.scalar_bytes for x in self.members if x is not member)
 
-    def make_way(self, member: Member | None, nbytes: int | None) -> None:
+    def make_way(self, member: Participant | None, nbytes: int | None) -> None:
         """The others rest until they leave that much, or with None, until all have left."""
         others = [each for each in self.members if each is not member and each.device_bytes]
         while others and (nbytes is None or nbytes + sum(x.device_bytes for x in others) > self.budget_bytes):

@@ -64,6 +64,12 @@ class Fitted(_Trainer):  # type: ignore[misc]
             self._snugfit_fit()
         return optimizer
 
+    def get_train_dataloader(self) -> Any:
+        """All the batches of an accumulation would wait on the device. A step moves its own there anyway."""
+        places = self.accelerator.device_placement and not may_own_device(self.args, self._snugfit_options)
+        with _replaced(self.accelerator, "device_placement", places):
+            return super().get_train_dataloader()
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._snugfit_fit()
         self._snugfit_reduce = self.preprocess_logits_for_metrics
