@@ -228,6 +228,26 @@ def test_a_step_that_fits_is_the_plain_one_bit_for_bit(tmp_path):
     assert_same_run(trained(build, "cpu", snugfit.fit)[0], trained(build, "cpu")[0], 0)
 
 
+class Signs(hf.TrainerCallback):
+    def on_pre_optimizer_step(self, *_, model, **__):
+        model.lm_head.weight.grad.sign_()
+
+
+@pytest.mark.parametrize("kind", ["a callback", "fewer weights", "more weights"])
+def test_clipping_that_the_optimizer_could_not_do_is_left_to_the_trainer(kind, tmp_path):
+    def build():
+        model = llama()
+        weights = list(model.parameters())[kind == "fewer weights" :]
+        weights += [torch.zeros(1, requires_grad=True)] * (kind == "more weights")
+        given = {
+            "optimizers": (torch.optim.SGD(weights, 1.0), None),
+            "callbacks": [Signs] * (kind == "a callback"),
+        }
+        return plain_trainer(tmp_path, "cpu", hf.Trainer, model, given, 8, max_steps=1)
+
+    assert_same_run(trained(build, "cpu", snugfit.fit)[0], trained(build, "cpu")[0], 0)
+
+
 def test_generation_is_not_traced_for_each_token(asked):
     model = llama()
     model.enable_input_require_grads()

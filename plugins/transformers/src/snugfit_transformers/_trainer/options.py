@@ -60,8 +60,31 @@ def device_options(trainer: Any, options: Mapping[str, Any]) -> dict[str, Any] |
     optimizer = trainer.create_optimizer() if trains else None
     while type(optimizer).__name__ == "AcceleratedOptimizer":
         optimizer = optimizer.optimizer  # type: ignore[union-attr]
-    norm = clipping_norm(trainer.args) if trains else None
+    is_own, is_whole = _compare_weights(trainer.model, optimizer)
+    if not (is_own or _asks_for_device(options)):  # Such as one that updates each layer in the backward pass.
+        return None
+    norm = clipping_norm(trainer.args) if optimizer and is_whole and _clips_plainly(trainer) else None
     return {**options, "device": trainer.args.device, "optimizer": optimizer, "max_grad_norm": norm}
+
+
+def _compare_weights(model: Any, optimizer: Any) -> tuple[bool, bool]:
+    """Whether the optimizer has only weights of the model, and whether it has all that learn."""
+    given = {id(each) for group in getattr(optimizer, "param_groups", ()) for each in group["params"]}
+    learning = {id(each) for each in model.parameters() if each.requires_grad}
+    return given <= set(map(id, model.parameters())), learning <= given
+
+
+def _clips_plainly(trainer: Any) -> bool:
+    """Then the optimizer's step can do it, which is much faster for gradients that are offloaded."""
+    methods = (name for cls in type(trainer).__mro__ if not is_ours(cls) for name in vars(cls))
+    watchers = (type(each).on_pre_optimizer_step for each in trainer.callback_handler.callbacks)
+    return sum(name in ("_clip_grad_norm", "_get_grad_norm") for name in methods) == 2 and all(
+        each.__qualname__.startswith("TrainerCallback.") for each in watchers
+    )
+
+
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("snugfit_transformers.")
 
 
 def activation_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 import snugfit
-from snugfit_transformers._trainer.options import activation_options, check_trainer, device_options
+from snugfit_transformers._trainer.options import activation_options, check_trainer, device_options, is_ours
 
 # These are never trained, even if they were left in training mode.
 _HELPERS = ("ref_model", "reward_funcs", "reward_model", "teacher_model")
@@ -41,11 +41,9 @@ def fit_parts(trainer: Any, options: Mapping[str, Any]) -> Parts:
 
 
 def _makes_no_logits(trainer: Any) -> bool:
-    authors = (
-        cls.__module__.partition(".")[0] for cls in type(trainer).__mro__ if "compute_loss" in vars(cls)
-    )
+    author = next(cls for cls in type(trainer).__mro__ if "compute_loss" in vars(cls) and not is_ours(cls))
     has_own_loss = trainer.label_smoother is not None or callable(trainer.compute_loss_func)
-    return next(each for each in authors if each != "snugfit_transformers") == "trl" and not has_own_loss
+    return author.__module__.startswith("trl.") and not has_own_loss
 
 
 def _helpers(trainer: Any) -> Iterator[tuple[Callable[[nn.Module], None], nn.Module]]:
