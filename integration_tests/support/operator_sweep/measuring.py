@@ -70,7 +70,7 @@ def _peak_on_cpu(function):
     finally:
         events = stop_recording()
     live, at_peak = {}, ()
-    for address, size in events:
+    for address, size, _ in events:
         live.pop(address, None)
         if size > 0:
             live[address] = size

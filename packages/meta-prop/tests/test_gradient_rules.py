@@ -45,6 +45,8 @@ def gru(of_weights):
 CASES = [
     case(aten._softmax_backward_data.default, 2, r(3, 3, 5), r(3, 3, 5), 1, torch.float64),
     case(aten._log_softmax_backward_data.default, 2, r(3, 5, 5), r(3, 5, 5), -1, torch.float64),
+    case(torch.ops.snugfit.padded_linear.default, 4, r(2, 3, 5), r(11, 5), None),
+    case(torch.ops.snugfit.padded_linear.default, 2, r(3, 5), r(11, 5), r(11)),
     case(aten._safe_softmax.default, 1, r(5, 5), -1),
     case(aten.glu_backward.default, 1, r(6, 3), r(6, 6), -1),
     case(aten.slice_scatter.default, 2, r(5, 5, 5), r(5, 2, 5), -2, 1, 5, 2),
