@@ -133,7 +133,10 @@ def check(name, blocks, others):
     assert interrupted > (min(blocks, len(edges)) + others) // 2
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x in ("a gap", "the user's modes"))) for x in SETTINGS],
+)
 def test_a_sample_of_moments(name):
     check(name, 6, 2)
 

@@ -106,6 +106,7 @@ CHANGES = {
 
 
 LONGEST = {"Python's random numbers", "a view", "a tensor that is kept", "a global"}
+LONGEST |= {"an argument", "an attribute, by the block"}
 
 
 @pytest.mark.parametrize(

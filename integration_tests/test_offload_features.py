@@ -124,8 +124,11 @@ EASIER = [name for name in CASES if name not in HARDEST]
 @pytest.mark.parametrize(
     ("world", "names"),
     [
-        *((1, list(CASES)), (2, HARDEST)),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in ((2, EASIER), (4, list(CASES)))),
+        (1, list(CASES)),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in ((2, HARDEST), (2, EASIER), (4, list(CASES)))
+        ),
     ],
     ids=["1", "2", "2, easier", "4"],
 )

@@ -224,8 +224,9 @@ def test_a_part_that_does_not_fit_drives_plain_state_to_the_host(copies, device)
         return (losses, log, model.calls), kinds
 
     model, plain = PastAGap(), PastAGap().to(device)
-    with snugfit.watch(GAP_BUDGET, device=device), pytest.warns(SnugfitWarning, match="starts again"):
-        fitted = snugfit.fit(model, device_budget=GAP_BUDGET, optimizer=(optimizer := adamw(model)))
+    budget = GAP_BUDGET if device == "cpu" else 31_500_000  # CUDA's sort takes far more workspace.
+    with snugfit.watch(budget, device=device), pytest.warns(SnugfitWarning, match="starts again"):
+        fitted = snugfit.fit(model, device_budget=budget, optimizer=(optimizer := adamw(model)))
         found, kinds = trained(fitted, optimizer)
     assert kinds == [True] * copies.index(MANY_COPIES) + [False] * 2
     assert_close(found, trained(plain, adamw(plain))[0], **CLOSE)

@@ -54,9 +54,7 @@ def test_an_unusual_step_holds_its_budgets(seed, device):
     check_budgets(random_case(seed, device, UnusualTrainingGrower), random.Random(seed))
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(30, 33), *(pytest.param(n, marks=pytest.mark.slow) for n in range(33, 110))]
-)
+@pytest.mark.parametrize("seed", [30, *(pytest.param(n, marks=pytest.mark.slow) for n in range(31, 110))])
 def test_a_step_that_may_use_the_host_holds_both_budgets(seed, device, cheap_transfers):
     draw = random.Random(seed)
     checker = Checker(random_case(seed, device, *[UnusualTrainingGrower] * (seed % 2)))

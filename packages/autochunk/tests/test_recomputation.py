@@ -260,7 +260,7 @@ def test_a_third_size_needs_no_search(monkeypatch):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("step", [2, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 1))])
 def test_more_budget_is_never_slower(step, plan_at):
     seconds = [plan_at(share).seconds for share in (0.14, 0.18, 0.24, 0.32, 0.42, 0.55, 0.7, 0.97)[::step]]
     assert seconds == sorted(seconds, reverse=True)

@@ -127,6 +127,7 @@ print(fitted.plan(x).code, [each.conditions.early for each in dynamic])
 """
 
 
+@pytest.mark.slow
 def test_another_process_compiles_nothing_and_keeps_inductors_conditions(device, tmp_path):
     def run(role):
         env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}

@@ -326,6 +326,7 @@ def test_a_size_that_is_called_again_and_again_gets_a_plan_of_its_own(wide, infe
     assert "range of sizes" not in repr(fitted.plan(x))
 
 
+@pytest.mark.slow
 def test_what_is_kept_levels_off_over_two_thousand_lengths(wide, inference):
     def kept():
         gc.collect()
