@@ -1,5 +1,6 @@
 """`fit` with a `device_budget`, a `device` or an `optimizer`: one call answers for all of the device."""
 
+import copy
 import random
 from functools import partial
 
@@ -204,11 +205,12 @@ class PastAGap(nn.Module):
         self.sums[1].add_(x.sum(0))
         x = self.layers(self.norm(x + torch.rand_like(x)))
         self.before_gap()
-        x = x * float(x.detach().cpu().numpy().std())
+        x = x * float(x.detach().float().cpu().numpy().std())
         return x.repeat(copies, 1).flatten().sort().values.sin().mean()
 
 
 GAP_BUDGET, MANY_COPIES = 9_000_000, 280
+GAP_BUDGETS = {"cpu": GAP_BUDGET, "cuda": 31_500_000}  # CUDA's sort takes far more workspace.
 
 
 @pytest.mark.filterwarnings("ignore:The budget is unverified")
@@ -224,7 +226,7 @@ def test_a_part_that_does_not_fit_drives_plain_state_to_the_host(copies, device)
         return (losses, log, model.calls), kinds
 
     model, plain = PastAGap(), PastAGap().to(device)
-    budget = GAP_BUDGET if device == "cpu" else 31_500_000  # CUDA's sort takes far more workspace.
+    budget = GAP_BUDGETS[device]
     with snugfit.watch(budget, device=device), pytest.warns(SnugfitWarning, match="starts again"):
         fitted = snugfit.fit(model, device_budget=budget, optimizer=(optimizer := adamw(model)))
         found, kinds = trained(fitted, optimizer)
@@ -234,10 +236,51 @@ def test_a_part_that_does_not_fit_drives_plain_state_to_the_host(copies, device)
 
 
 @pytest.mark.filterwarnings("ignore:The budget is unverified", "ignore:The call starts again")
-def test_a_part_is_refused_only_if_it_does_not_fit_beside_offloaded_state_either():
-    fitted = snugfit.fit(model := PastAGap(), device_budget=GAP_BUDGET, optimizer=adamw(model))
+@pytest.mark.parametrize("earlier", [0, 1], ids=["first", "later"])
+def test_a_part_that_fits_nowhere_leaves_the_model_and_the_optimizer_as_they_were(earlier, device):
+    def step(model, optimizer, seed):
+        torch.manual_seed(seed)
+        model(x, 1, []).backward()
+        optimizer.step(), optimizer.zero_grad()
+
+    model, plain, x = PastAGap(), PastAGap().to(device), torch.randn(8, 128, device=device)
+    fitted = snugfit.fit(model, device_budget=GAP_BUDGETS[device], optimizer=(optimizer := adamw(model)))
+    ways = (fitted, optimizer), (plain, adamw(plain))
+    for way in ways * earlier:
+        step(*way, seed=1)
     with pytest.raises(BudgetError, match="even with all the state on the host"):
-        fitted(torch.randn(8, 128), 10 * MANY_COPIES, [])
+        fitted(x, 10 * MANY_COPIES, log := [])
+    assert is_plain(model) and type(optimizer) is torch.optim.AdamW and (log, model.calls) == ([], earlier)
+    assert {each.device.type for each in model.parameters()} == {device if earlier else "cpu"}
+    assert_close(model.state_dict(), plain.state_dict(), **CLOSE)
+    for way in ways:
+        step(*way, seed=2)
+    assert_close(model.state_dict(), plain.state_dict(), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+@pytest.mark.parametrize("trains", [True, False], ids=["masters", "frozen"])
+def test_a_refused_first_call_gives_back_exact_weights_or_says_why_not(trains):
+    model = PastAGap()
+    before, optimizer = copy.deepcopy(model.state_dict()), adamw(model) if trains else None
+    fitted = snugfit.fit(model, device_budget=GAP_BUDGET, optimizer=optimizer, dtype=torch.bfloat16)
+    with pytest.raises(BudgetError, match=None if trains else "stays offloaded, as its frozen tensors"):
+        fitted(torch.randn(8, 128), 40 * MANY_COPIES, [])
+    assert is_plain(model) == trains
+    if trains:
+        assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:The budget is unverified")
+def test_a_lazy_model_in_a_list_starts_again_inside_its_loss():
+    with LazyInitContext():
+        lazy = PastAGap()
+    members = [lazy, lambda x: model(x, MANY_COPIES, []).exp()]
+    model, loss_of = snugfit.fit(members, device_budget=GAP_BUDGET, optimizer=adamw(lazy), device="cpu")
+    x = torch.randn(8, 128)
+    with snugfit.watch(GAP_BUDGET), pytest.warns(SnugfitWarning, match="starts again"):
+        loss_of(x).backward()
+    assert not is_plain(lazy) and lazy.calls == 1
 
 
 @pytest.mark.filterwarnings("ignore:The budget is unverified")

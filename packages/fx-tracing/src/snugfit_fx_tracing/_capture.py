@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from snugfit import SnugfitError
+from snugfit import BudgetError, SnugfitError
 from snugfit.internal.calls import (
     RunPart,
     interrupt_behind,
@@ -388,7 +388,7 @@ class RecordedCall:
         return run_in_parts(call, run, self.answers, self._known_state(), self._trace_backwards, rewind)
 
     def run_or_take_back(self, call: Call, run: RunPart) -> Any:
-        """As `run_in_parts`. A `Crowded` from `run` passes only once the earlier parts are taken back."""
+        """As `run_in_parts`. A refusal takes the earlier parts back, and `Crowded` passes only if it can."""
         assert self._undoable is not None
         rewind = Rewind(self._undoable, call, self._device)
         try:
@@ -397,6 +397,9 @@ class RecordedCall:
             if not rewind.take_back():
                 raise refusal.for_good(f"The call cannot start again, as {rewind.obstacle}.") from None
             warn(_STARTS_AGAIN)
+            raise
+        except BudgetError:
+            rewind.take_back()
             raise
 
     def _known_state(self) -> KnownState | None:

@@ -30,7 +30,7 @@ class Ledger:
     """What autograd holds for earlier parts that ran as they are."""
     is_part: bool = False
     can_take_back: bool = False
-    """The parts that have run are taken back if a later one is `Crowded`."""
+    """The parts that have run are taken back if a later one is refused."""
     high_water_bytes: int = 0
     """The most that any part has needed. Under "min" there is no gain in staying below that."""
     returned: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
@@ -57,8 +57,8 @@ class SharedDevice(Protocol):
     For each graph it is asked to `offer`, then to `require` if that proved too little, and then to `commit`.
     """
 
-    restarts_calls: bool
-    """It can make way only between calls, so `require` raises `Crowded`."""
+    takes_calls_back: bool
+    """If a part is refused, those before it are undone. `require` can raise `Crowded` only then."""
 
     def available_bytes(self, source: Analysed, ledger: Ledger, need: int | None) -> int:
         """What `source` may allocate now. `need` is given for a call that is like it, and was not traced."""

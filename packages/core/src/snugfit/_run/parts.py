@@ -51,7 +51,7 @@ class PartRunner:
             return (self._net.attempt(partial(prepare, graph, inputs, held)) or runnable(graph))(*inputs)
 
         device, undoably = self._chooser.shared_device, getattr(trace.capture, "run_or_take_back", None)
-        undoably = undoably if device and device.restarts_calls and not ledger.is_part else None
+        undoably = undoably if device and device.takes_calls_back and not ledger.is_part else None
         ledger.can_take_back = undoably is not None
         result = (undoably or trace.capture.run_in_parts)(call, run_part)
         trace.seen_peak = max(seen)

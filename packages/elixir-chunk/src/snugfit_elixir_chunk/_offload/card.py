@@ -8,7 +8,7 @@ from snugfit.internal.planning import Analysed, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
 from snugfit_elixir_chunk._offload.copies import Copies
-from snugfit_elixir_chunk._offload.room import Room
+from snugfit_elixir_chunk._offload.room import LiveGraph, Room
 from snugfit_elixir_chunk._planning.choice import Division, OffloadProblem
 from snugfit_elixir_chunk._planning.plan import OffloadPlan, describe, notes_on
 from snugfit_elixir_chunk._planning.search import Choice
@@ -23,7 +23,8 @@ _PATIENCE, _WORTHWHILE = 8, 0.97
 class OffloadedDevice(Room):
     """The `SharedDevice` of an offloaded model."""
 
-    restarts_calls = False
+    takes_calls_back = True
+    """Until a call has succeeded: the state may have been offloaded only for one that is then refused."""
     has_run_a_part = False
     """Of the latest call. If not, a refusal has left everything as it was."""
 
@@ -63,6 +64,10 @@ class OffloadedDevice(Room):
             self._move_state_back(max(*self._wishes, self._beside_bytes + self._step_bytes))
             self._wishes.clear()
         self._wishes.append(0)
+
+    def end_call(self) -> LiveGraph:
+        self.takes_calls_back = False
+        return super().end_call()
 
     @property
     def plan(self) -> OffloadPlan:

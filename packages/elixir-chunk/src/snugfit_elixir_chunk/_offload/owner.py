@@ -7,8 +7,10 @@ waiting ─▶ resident: plain weights and the plain optimizer, at no cost
 
 import gc
 import threading
+import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -35,7 +37,7 @@ from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
 from snugfit_elixir_chunk._offload.problem import Setup
-from snugfit_elixir_chunk._offload.release import release
+from snugfit_elixir_chunk._offload.release import Origin, release
 from snugfit_elixir_chunk._offload.resident import ResidentRuntime, can_be_resident, move, stop_clipping
 from snugfit_elixir_chunk._offload.setup import offload, suited_trace
 from snugfit_elixir_chunk._offload.weights import check_optimizer
@@ -52,12 +54,12 @@ class DeviceOwner(Sealed):
 
     def __init__(self, model: Any, device: torch.device | None, asked: DeviceOptions) -> None:
         self.model, options = unfitted(model)
-        self._options, self._asked, self._device = options or FitOptions(), asked, device and usable(device)
+        self._asked, self._device = asked, device and usable(device)
         self._runtime: RoomRuntime | None = None
         self._setup: Setup | None = None
         self._has_seen_a_call, self._lock = False, threading.RLock()
         self._meeting: int | None = None
-        """The thread that traces the first call."""
+        """The thread that traces a call to lay the model out."""
         if asked.optimizer is not None:
             check_optimizer(self.model, asked.optimizer)
             step_by_class(asked.optimizer)
@@ -65,7 +67,7 @@ class DeviceOwner(Sealed):
         self.journal.budget_bytes = asked.device_bytes
         self._step_hook: object = None
         self._released: ModelState | None = None
-        self.options = self._options = replace(self._options, journal=self.journal)
+        self.options = replace(options or FitOptions(), journal=self.journal)
 
     def state(self) -> ModelState | None:
         """For `snugfit.report`. None until the model has been laid out; after `release`, as it last was."""
@@ -122,8 +124,18 @@ class DeviceOwner(Sealed):
         )
 
     def _run(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
-        if self._meeting == threading.get_ident():  # The first call makes another, as a loss calls its model.
+        if self._meeting == threading.get_ident():  # That call makes another, as a loss calls its model.
             return function(*args, **kwargs)
+        origin = (before := self._runtime) or Origin(self.model)
+        try:
+            return self._attempt(run, function, args, kwargs)
+        except BudgetError as refusal:
+            if isinstance(origin, Origin | ResidentRuntime) and self._runtime not in (None, before):
+                traceback.clear_frames(refusal.__traceback__)  # They hold the tensors of the parts that ran.
+                self._go_back(origin, refusal)
+            raise
+
+    def _attempt(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         is_first = self._runtime is None
         if not self._has_seen_a_call:
             self._meet(Call(function, args, kwargs))
@@ -139,38 +151,57 @@ class DeviceOwner(Sealed):
             return result
         gc.collect()  # Only now is the traceback gone, and with it the tensors of the parts that ran.
         assert isinstance(runtime, ResidentRuntime)
-        self._make_way(runtime, Call(function, args, kwargs), refusal, is_first)
+        with self._laying_out():
+            self._make_way(runtime, Call(function, args, kwargs), refusal, is_first)
         return run(self._runtime, function, args, kwargs)
 
     def _make_way(self, runtime: ResidentRuntime, call: Call, refusal: BudgetError, is_first: bool) -> None:
         try:
-            with self._lock:
-                if is_first and runtime.made:  # From the meta device, no weight has to pass the host.
-                    runtime.undo()
-                    self._runtime = None
-                self._leave_device(call)
-        except SnugfitError as obstacle:
-            if is_first:
+            if is_first and runtime.made:  # From the meta device, no weight has to pass the host.
                 runtime.undo()
-                self._runtime, self._has_seen_a_call = None, False
+                self._runtime = None
+            self._leave_device(call)
+        except SnugfitError as obstacle:
+            self._has_seen_a_call &= self._runtime is not None
             raise _with_cause(refusal, obstacle) from None
+
+    def _go_back(self, origin: Origin | ResidentRuntime, refusal: BudgetError) -> None:
+        """Past a gap, a call can be refused after the state has moved for it."""
+        runtime, optimizer = self._runtime, self._asked.optimizer
+        with self._lock:
+            if isinstance(runtime, ResidentRuntime):
+                runtime.undo()
+            elif isinstance(runtime, OffloadRuntime):
+                if isinstance(origin, Origin) and (obstacle := origin.obstacle(runtime)):
+                    refusal.add_note(f"The model stays offloaded, as {obstacle}. It can be fitted again.")
+                    return
+                release(runtime, optimizer)
+            self._runtime = runtime = None
+            gc.collect()
+            if isinstance(origin, Origin):
+                origin.restore(optimizer)
+                self._has_seen_a_call = False
+            else:
+                origin.enter()
+                self._runtime = origin
+
+    @contextmanager
+    def _laying_out(self) -> Iterator[None]:
+        with self._lock:
+            earlier, self._meeting = self._meeting, threading.get_ident()
+            try:
+                yield
+            finally:
+                self._meeting = earlier
 
     def _meet(self, example: Call) -> None:
         if ACTIVITY.tracing:
             raise SnugfitError("A model that has a whole device must have its first call outside any other.")
-        with self._lock:
-            self._meeting = threading.get_ident()
-            try:
-                if self._runtime is None:
-                    self._runtime = self._settled(example)
-                elif (
-                    example.tensors
-                    and isinstance(self._runtime, OffloadRuntime)
-                    and not self._has_seen_a_call
-                ):
-                    suited_trace(self._runtime, example, self._asked.dtype)
-            finally:
-                self._meeting = None
+        with self._laying_out():
+            if self._runtime is None:
+                self._runtime = self._settled(example)
+            elif example.tensors and isinstance(self._runtime, OffloadRuntime) and not self._has_seen_a_call:
+                suited_trace(self._runtime, example, self._asked.dtype)
             self._has_seen_a_call |= bool(example.tensors)
 
     def _holdings(self) -> Holdings:
@@ -182,7 +213,7 @@ class DeviceOwner(Sealed):
             device = self._device or _device_of(example, self.model)
             ranks = Ranks(device)
             limits = budgets.limits(self._asked, device, held.tensors, ranks)
-            self._setup = Setup(self.model, self._options, self._asked, device, ranks, limits)
+            self._setup = Setup(self.model, self.options, self._asked, device, ranks, limits)
             self.journal.device, self.journal.budget_bytes = device, limits.device.nbytes
         return self._setup
 

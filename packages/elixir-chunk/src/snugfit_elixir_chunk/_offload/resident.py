@@ -68,7 +68,7 @@ class ResidentRuntime(RoomRuntime):
                 each.requires_grad_(False)
             yield
         finally:
-            _unfreeze(frozen)
+            unfreeze(frozen)
 
     def holds(self, call_bytes: int) -> bool:
         return self.room.holds(self.trace, self._input_bytes, call_bytes)
@@ -101,10 +101,10 @@ class ResidentRuntime(RoomRuntime):
             self.made.close()
         move(self.model, self._asked.optimizer, self._home)
         stop_clipping(self._asked.optimizer)
-        _unfreeze(self._trained)
+        unfreeze(self._trained)
 
 
-def _unfreeze(weights: list[nn.Parameter]) -> None:
+def unfreeze(weights: list[nn.Parameter]) -> None:
     for each in weights:
         with torch.inference_mode(each.is_inference()):  # torch allows it for such a tensor only there.
             each.requires_grad_()

@@ -21,7 +21,7 @@ _BY_MODULES = "The call runs module by module, so it cannot start again."
 class ResidentDevice(Room):
     """The `SharedDevice` of a resident model. Making one moves nothing."""
 
-    restarts_calls = True
+    takes_calls_back = True
 
     def __init__(self, setup: Setup, held: Holdings) -> None:
         model, optimizer, self._setup = setup.model, setup.asked.optimizer, setup

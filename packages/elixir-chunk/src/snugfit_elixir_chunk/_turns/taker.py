@@ -29,7 +29,7 @@ class TurnTaker(DeviceOwner, Neighbours):
         self.name, self.device, self._turns = name, turns.device, turns
         self._plain = PlainWeights(self.model, self.device)
         self.setup = self._setup = Setup(
-            self.model, self._options, asked, self.device, turns.ranks, turns.limits, self
+            self.model, self.options, asked, self.device, turns.ranks, turns.limits, self
         )
         self._lent: LentWeights | None = None
         self._shapes: object = None
@@ -158,6 +158,9 @@ class TurnTaker(DeviceOwner, Neighbours):
         self._forget()
         self._leave_device(call)
         self._has_seen_a_call = self.is_awake = True
+
+    def _go_back(self, origin: object, refusal: BudgetError) -> None:
+        """Between its turns it has no place of its own to go back to."""
 
     def attribute(self, wrapper: Any, name: str) -> Any:
         if name == "device" and hasattr(type(self.model), name):
