@@ -269,3 +269,11 @@ def test_a_losss_factor_counts_however_late_the_card_tells_it(factor, busy_cycle
 
     expected = scaled(model)
     assert_same_gradients(scaled(snugfit.fit(model, expected.peak_bytes // 10)).gradients, expected.gradients)
+
+
+def test_a_product_of_changing_width_is_not_planned_again_for_its_remainder(monkeypatch):
+    monkeypatch.setattr("snugfit_kernels._padded_linear.pattern._PADDED_ON", ("cpu",))
+    fitted = snugfit.fit(lambda x: F.linear(x, x).tanh().sum(1), 1 << 20)
+    for length in (1499, 1613, 1608, 1600, 1555):
+        fitted(torch.randn(length, 16, dtype=torch.bfloat16))
+    assert snugfit.report(fitted).plans == 2

@@ -36,7 +36,7 @@ def _replace(match: Match) -> Any:
 
 def _is_odd(size: int) -> bool:
     """A test of a symbolic size would limit the plan to the sizes with one remainder."""
-    return isinstance(size, int) and size % ALIGNED_ELEMENTS > 0
+    return type(size) is int and size % ALIGNED_ELEMENTS > 0
 
 
 def _reads_gradient(match: Match) -> bool:
@@ -44,7 +44,7 @@ def _reads_gradient(match: Match) -> bool:
     while source.target in (aten.reshape.default, aten.permute.default):
         source = source.args[0]
     is_gradient = source.target is ours.cross_entropy_gradient.default
-    return is_gradient and _is_odd(match.value(source).shape[1]) and isinstance(result.shape[-1], int)
+    return is_gradient and _is_odd(match.value(source).shape[1]) and type(result.shape[-1]) is int
 
 
 def _is_for_loss(match: Match, logits: fx.Node) -> bool:
