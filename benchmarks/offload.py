@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from measure import CAP_OVER_BUDGET
 
 import snugfit
 
@@ -168,6 +169,9 @@ def offloaded(row: "Row", workload: Workload, inputs: Any, options: Options) -> 
     from snugfit_elixir_chunk._offload.owner import runtime_of
     from snugfit_fx_tracing import LazyInitContext
 
+    if options.device == "cuda":
+        cap = CAP_OVER_BUDGET * row.device_bytes(options)
+        torch.cuda.set_per_process_memory_fraction(min(cap / torch.cuda.mem_get_info()[1], 1.0))
     build = workload.builder(options)
     with LazyInitContext():
         model = build()
