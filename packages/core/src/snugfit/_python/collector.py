@@ -18,5 +18,6 @@ def without_collections() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
-    if collecting and gc.get_count()[0] > _MANY_OBJECTS:
+    # A program that has raised the threshold has no collection coming before that.
+    if collecting and gc.get_count()[0] > max(_MANY_OBJECTS, gc.get_threshold()[0]):
         gc.collect()
