@@ -8,11 +8,12 @@ import pytest
 import torch
 import typer
 
-from snugfit import BudgetError
+from snugfit import BudgetError, SnugfitError
 from snugfit._registry import manager
 from snugfit.plugin import ModelSource, hookimpl
 from snugfit_cli._terminal.shapes import parse_input
 from snugfit_cli._workloads.inputs import with_shapes
+from snugfit_cli._workloads.workload import find_source
 
 
 @pytest.mark.parametrize(
@@ -198,3 +199,9 @@ def test_progress_goes_to_a_terminal_and_stdout_stays_json_whatever_the_work_pri
         b"Thinking"
         not in subprocess.run([sys.executable, "-c", code], stderr=subprocess.PIPE, **options).stderr
     )
+
+
+def test_a_pipelines_folder_gets_its_prefix(tmp_path):
+    (tmp_path / "model_index.json").write_text("{}")
+    with pytest.raises(SnugfitError, match="Did you mean diffusers:"):
+        find_source(str(tmp_path))

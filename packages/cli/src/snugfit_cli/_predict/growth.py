@@ -191,7 +191,7 @@ class _Pair:
                     row[at], row[last[node] + 1] = row[at] + size, row[last[node] + 1] + size * -1
         whole, every = (list(accumulate(row)) for row in rows)
         stubborn = (at for at, n in enumerate(self._nodes) if _needs_all(self._facts[n], self._short[n]))
-        return [whole[at] for at in stubborn], every
+        return list({whole[at] for at in stubborn}), list(set(every))
 
 
 def _needs_all(long: NodeFacts, short: NodeFacts) -> bool:

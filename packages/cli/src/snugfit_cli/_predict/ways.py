@@ -13,10 +13,10 @@ from snugfit.internal.planning import USABLE, Trace
 from snugfit.internal.text import forgotten_unit_hint, format_size, parse_size
 from snugfit.plugin import ModelSource
 from snugfit_cli._analysis.advice import ANY_HOST
-from snugfit_cli._predict.calls import costs_of
+from snugfit_cli._predict.calls import CallCosts, costs_of
 from snugfit_cli._predict.card import Allowance, Component, Layout, layout_of, longest_of
 from snugfit_cli._predict.growth import Growth, Unpredictable, growth_of, whole_trace
-from snugfit_cli._predict.state import state_of
+from snugfit_cli._predict.state import StateSizes, state_of
 from snugfit_cli._terminal.choices import MATRICES_ONLY, quantisations
 from snugfit_cli._terminal.options import Request
 from snugfit_cli._terminal.output import working
@@ -39,6 +39,16 @@ class WayToRun:
     """At the sizes that were asked about; None if those do not fit."""
     longest: int
     layout_at_longest: Layout | None
+
+
+@dataclass(frozen=True)
+class _Other:
+    """One of a pipeline's models besides its denoiser."""
+
+    workload: Workload
+    trace: Trace
+    state: StateSizes
+    costs: CallCosts
 
 
 def limits_of(capacity: Capacity, device: torch.device, host_memory: str | None) -> Allowance:
@@ -93,7 +103,8 @@ class Ways:
             quantisation = workload.setup.quantisation
             is_plannable = quantisation is None or quantisation.caveat is None
             state, costs = state_of(workload, request.optimizer), costs_of(workload, trace)
-            parts = [Component(state, costs, self._growth, workload.source.calls, is_plannable), *self.others]
+            own = Component(state, costs, self._growth, workload.source.calls, is_plannable)
+            parts = [own, *self._other_parts]
         longest = longest_of(parts, self.limits, self.length, self.most, self.asked.source.size_step)
         at_longest = layout_of(parts, longest, self.limits, self.length) if longest else None
         return WayToRun(
@@ -111,18 +122,24 @@ class Ways:
         return growth_of(self.asked, self.along, length, self.traced(self.asked.request)[1])
 
     @cached_property
-    def others(self) -> list[Component]:
+    def others(self) -> list[_Other]:
         """A pipeline's other models are the same in every way."""
         request = replace(self.asked.request, quantise="none", outputs=None)
-        return [self._other(self._prepared(request, each)) for each in self.asked.source.others.values()]
+        workloads = (self._prepared(request, each) for each in self.asked.source.others.values())
+        traced = ((each, whole_trace(each)) for each in workloads)
+        return [_Other(each, trace, state_of(each, "none"), costs_of(each, trace)) for each, trace in traced]
 
-    def _other(self, workload: Workload) -> Component:
+    @cached_property
+    def _other_parts(self) -> list[Component]:
+        """Their growth takes another trace of each, which a pipeline that fits as it is does without."""
+        return [Component(x.state, x.costs, self._growth_of(x), x.workload.source.calls) for x in self.others]
+
+    def _growth_of(self, other: _Other) -> Growth:
         """A VAE may loop over frames, so traces of different lengths are alike only for its own size."""
-        trace, own = whole_trace(workload), default_lengths(workload.source)
+        workload, own = other.workload, default_lengths(other.workload.source)
         along = self.along if own[0] in self.along else own
-        growth = growth_of(workload, along, workload.sizes[along[0]], trace)
-        growth = growth if along == self.along else replace(growth, other_length=self.length)
-        return Component(state_of(workload, "none"), costs_of(workload, trace), growth, workload.source.calls)
+        growth = growth_of(workload, along, workload.sizes[along[0]], other.trace)
+        return growth if along == self.along else replace(growth, other_length=self.length)
 
 
 def _requests(asked: Request) -> Iterator[Request]:

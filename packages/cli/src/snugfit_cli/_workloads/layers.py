@@ -42,13 +42,26 @@ def shorten(model: nn.Module) -> dict[str, int]:
 
 def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.ModuleList]]:
     """The outermost lists of blocks of one class."""
-    if isinstance(module, nn.ModuleList) and len(module) >= _LEAST_LAYERS:
-        has_own_weights = len({id(next(each.parameters(), None)) for each in module}) == len(module)
-        if len(set(map(type, module))) == 1 and list(module[0].children()) and has_own_weights:
-            yield path, module
-            return
+    if isinstance(module, nn.ModuleList) and _is_stack(module) and not _is_deeper_within(module):
+        yield path, module
+        return
     for name, child in module.named_children():
         yield from _stacks(child, f"{path}{name}.")
+
+
+def _is_stack(layers: nn.ModuleList) -> bool:
+    if len(layers) < _LEAST_LAYERS or len(set(map(type, layers))) > 1 or not list(layers[0].children()):
+        return False
+    return len({id(next(each.parameters(), None)) for each in layers}) == len(layers)
+
+
+def _is_deeper_within(stages: nn.ModuleList) -> bool:
+    """Three stages of many blocks, as in a UNet, get shorter by their blocks.
+
+    A mixture's experts are a list too, but do not follow one another. Their parts have no parts.
+    """
+    inner = (each for _, each in _stacks(stages[0], "")) if len(stages) == _LEAST_LAYERS else ()
+    return any(len(x) > len(stages) and any(list(part.children()) for part in x[0].children()) for x in inner)
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from snugfit_cli._terminal.choices import MATRICES_ONLY, quantisations
 from snugfit_cli._terminal.failures import blamed_on
 from snugfit_cli._terminal.options import MODEL_FORMS, Request
 from snugfit_cli._terminal.output import working
+from snugfit_cli._workloads.imports import deferring_imports
 from snugfit_cli._workloads.inputs import UNCHOSEN, Arguments, filled, tensors_of, with_shapes, with_tensors
 from snugfit_cli._workloads.layers import shorten
 
@@ -35,7 +36,7 @@ _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".onnx", ".gguf"
 
 
 def find_source(name: str, trust_remote_code: bool = False) -> ModelSource:
-    with working(f"Finding {name}"), blamed_on(f"Finding {name}"):
+    with working(f"Finding {name}"), blamed_on(f"Finding {name}"), deferring_imports():
         source: ModelSource | None = manager().hook.snugfit_model_source(name=name)
         if source is None:
             raise SnugfitError(_unknown(name))
@@ -74,8 +75,9 @@ def _for_a_path(place: str, attribute: str) -> str | None:
     if place.endswith(".ipynb"):
         return f"A notebook cannot be imported. {write}"
     if os.path.isdir(place) and not attribute:
-        if os.path.isfile(os.path.join(place, "config.json")):
-            return f"{place} is a folder. Did you mean hf:{place}?"
+        for file, prefix in (("model_index.json", "diffusers:"), ("config.json", "hf:")):
+            if os.path.isfile(os.path.join(place, file)):
+                return f"{place} is a folder. Did you mean {prefix}{place}?"
         return f"{place} is a folder, with no config.json for hf:. MODEL is {MODEL_FORMS}."
     return None
 
