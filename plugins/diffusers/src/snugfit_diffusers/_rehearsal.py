@@ -29,7 +29,7 @@ class _Decoding(Exception):
     """The rest of the pipeline is not needed."""
 
 
-def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def with_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):
@@ -49,12 +49,15 @@ class Rehearsal:
                 vars(module)["_hf_hook"] = SimpleNamespace(execution_device=torch.device("cpu"))
                 method = "decode" if name == "vae" else "forward"
                 vars(module)[method] = partial(self._answer, name, module, getattr(module, method))
+                if name not in (*DENOISERS, "vae"):
+                    _run_like_layers_once(module)
 
     def calls(self, options: Mapping[str, Any]) -> dict[str, Calls]:
         """By component, for those that run up to the decoding of the latents."""
         if (key := repr(options)) not in self._known:
             self._calls = {}
-            with torch.device("cpu"), torch.random.fork_rng(devices=[]), quietly(), suppress(_Decoding):
+            same_rng = torch.random.fork_rng(devices=[])
+            with torch.device("cpu"), same_rng, _one_thread(), quietly(), suppress(_Decoding):
                 self._pipeline(**options, num_inference_steps=STEPS)
             self._known[key] = self._calls
         return self._known[key]
@@ -75,12 +78,39 @@ class Rehearsal:
         return self._encoded[key]
 
 
+def _run_like_layers_once(model: torch.nn.Module) -> None:
+    """Only shapes are wanted of it, and a layer takes 20 ms on the meta device."""
+    known: dict[Any, Any] = {}
+
+    def once(kind: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        key = kind, repr(with_tensors((args, kwargs), lambda each: (each.shape, each.dtype)))
+        if key not in known:
+            known[key] = forward(*args, **kwargs)
+        return known[key]
+
+    for layers in (each for each in model.modules() if isinstance(each, torch.nn.ModuleList)):
+        for layer in layers:
+            kind = id(layers), type(layer), *(each.shape for each in layer.parameters())
+            vars(layer)["forward"] = partial(once, kind, layer.forward)
+
+
 def _noise_for(latents: torch.Tensor, config: Any) -> torch.Tensor:
     """It has their shape, but for the channels, which are the second axis or, if packed, the last."""
     shape, axis = list(latents.shape), -1 if latents.ndim == 3 else 1
     if shape[axis] == config.get("in_channels"):
         shape[axis] = config.get("out_channels") or shape[axis]
     return latents.new_zeros(shape)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Threads that wait between a scheduler's small operators took four times the CPU time for a video."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager

@@ -5,26 +5,26 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import diffusers
-import huggingface_hub
 import torch
-import transformers
+from diffusers.models.modeling_utils import no_init_weights
 from torch import nn
 
 from snugfit import SnugfitError
 from snugfit.plugin import ModelSetup, ModelSource
+from snugfit_diffusers._folder import classes_in, folder_of, warn_of_quantised
 from snugfit_diffusers._rehearsal import DENOISERS, STEPS, Rehearsal, quietly, with_tensors
 
-_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
-_NO_WEIGHTS = ("model_index.json", "*/*.json", "*/*.txt", "*/*.model", "*/*.jinja")
 # A pipeline's files do not say what it should run in, and few would fit in float32.
 _DTYPE = torch.bfloat16
 _ARGUMENTS = {"height": "height", "width": "width", "frames": "num_frames"}
+_PICTURES = ("image", "video", "control_image")
 # Every VAE and patch size divides this.
 _PIXELS_A_STEP = 64
 # A VAE that decodes frame by frame needs no more for later ones than for its third.
@@ -34,21 +34,16 @@ _FRAMES_DECODED = 3
 def source_for(name: str) -> ModelSource:
     """Its denoiser, with the text encoders and the VAE as the `others`."""
     name = os.path.expanduser(name)
-    folder = _folder_of(name)
-    index = json.loads((folder / "model_index.json").read_text("utf-8"))
-    cls = getattr(diffusers, str(index.get("_class_name")), None)
-    if cls is None or "prompt" not in (parameters := inspect.signature(cls.__call__).parameters):
-        raise SnugfitError(
-            f"diffusers:{name} is a {index.get('_class_name')}. The command takes those of diffusers' own "
-            "pipelines that start from a prompt. For another, name a factory of its denoiser."
-        )
-    classes = {part: _class_of(*each) for part, each in index.items() if isinstance(each, list)}
+    folder = folder_of(name)
+    cls, classes = classes_in(folder, name)
+    parameters = inspect.signature(cls.__call__).parameters
     models = {part: each for part, each in classes.items() if each and issubclass(each, nn.Module)}
     with quietly():
         with torch.device("meta"):
             given = {part: _built(each, folder / part) for part, each in models.items()}
         absent = {part: None for part, each in classes.items() if each is None}
         pipeline = cls.from_pretrained(folder, **given, **absent)
+    warn_of_quantised(folder, models)
     rehearsal, sizes = Rehearsal(pipeline), {"batch": 1, **_sizes_of(pipeline, parameters)}
 
     def calls(chosen: Mapping[str, int]) -> Any:
@@ -68,7 +63,16 @@ def source_for(name: str) -> ModelSource:
         made = (lambda: _Decoder(build())) if part == "vae" else build
         return ModelSource(build=made, sizes=sizes, make_inputs=make_inputs, length="height", calls=count)
 
-    parts = {part: source(part) for part in calls(sizes)}
+    try:
+        called = calls(sizes)
+    except Exception as error:
+        if not any(key in parameters for key in _PICTURES):
+            raise
+        raise SnugfitError(
+            f"diffusers:{name} is a {cls.__name__}, which did not run from a prompt alone: {error!r}. If it "
+            "needs a picture or a video too, name the pipeline that does not, or a factory of its denoiser."
+        ) from error
+    parts = {part: source(part) for part in called}
     denoiser = next((each for each in DENOISERS if each in parts), None)
     if denoiser is None or "vae" not in parts:
         raise SnugfitError(f"diffusers:{name} has no transformer or unet, and VAE, that run from a prompt.")
@@ -83,29 +87,10 @@ def source_for(name: str) -> ModelSource:
     )
 
 
-def _folder_of(name: str) -> Path:
-    advice = "After diffusers: give a pipeline on the Hub, or a folder with a model_index.json."
-    try:
-        is_local = os.path.exists(name) or name.startswith((".", "/")) or not name
-        folder = Path(
-            name if is_local else huggingface_hub.snapshot_download(name, allow_patterns=[*_NO_WEIGHTS])
-        )
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise SnugfitError(f"diffusers:{name} cannot be read: {cause}. {advice}") from error
-    if not (folder / "model_index.json").is_file():
-        raise SnugfitError(f"diffusers:{name} has no model_index.json. {advice}")
-    return folder
-
-
-def _class_of(library: str | None, name: str | None) -> Any:
-    """None for a component that is absent, a safety checker, or a repository's own code, which is not run."""
-    return getattr(_LIBRARIES[library], name or "", None) if library in _LIBRARIES else None
-
-
 def _built(cls: Any, folder: Path) -> nn.Module:
     if issubclass(cls, diffusers.ModelMixin):
-        model: nn.Module = cls.from_config(cls.load_config(folder))
+        with no_init_weights() if torch.get_default_device().type == "meta" else nullcontext():
+            model: nn.Module = cls.from_config(cls.load_config(folder))
         nn.Module.to(model, _DTYPE)
         return model.eval()
     config = cls.config_class.from_pretrained(folder)
