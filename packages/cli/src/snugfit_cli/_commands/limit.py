@@ -106,7 +106,8 @@ def limit(
     if capacity is None:
         return _within(workload, budget or "", along, confirm)
     if compares:
-        with suppress(Unpredictable):
+        # The search below is for one model, which would pass a pipeline's denoiser off as all of it.
+        with suppress(*[Unpredictable] * (not source.others)):
             return _for_the_card(Ways(workload, limits_of(capacity, device, host_memory), along), capacity)
         workload = prepare(request, device, along=along, source=source)
     state = state_of(workload, request.optimizer).resident_bytes

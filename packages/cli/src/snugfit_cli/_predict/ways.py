@@ -30,6 +30,8 @@ _REACH = 1024
 _LONGEST_TRACED = 1 << 15
 # An axis of length 1 has no rules, and may be broadcast.
 _SHORTEST_TRACED = 16
+# The other trace is half as long, and a UNet may reduce one step of the size to a length of 1.
+_FEWEST_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,8 @@ class Ways:
     def _growth(self) -> Growth:
         if self.asked.request.train and not self.asked.skipped_layers:
             raise Unpredictable("it has no list of repeated layers")
-        length = max(self.length, min(self.stated or _SHORTEST_TRACED, _LONGEST_TRACED))
+        shortest = max(_SHORTEST_TRACED, _FEWEST_STEPS * self.asked.source.size_step)
+        length = max(self.length, min(self.stated or shortest, _LONGEST_TRACED))
         return growth_of(self.asked, self.along, length, self.traced(self.asked.request)[1])
 
     @cached_property
