@@ -33,3 +33,15 @@ def test_autocast_with_a_scaler(dtype, device):
         errors.append(torch.cat([(ours.grad - theirs.grad).flatten() for ours, theirs in pairs]).norm())
     assert errors[1] <= 2 * errors[0]
     assert errors[0] < 0.05 * torch.cat([each.grad.flatten() for each in exact.parameters()]).norm()
+
+
+def test_an_autocast_that_decorates_is_guarded_by_its_settings_alone(asked):
+    """Accelerate wraps a model so. Calls that fit run as they are, between those that have a plan."""
+    layers, cast = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 8)), torch.autocast("cpu")
+    fitted = snugfit.fit(cast(layers.forward), "1MiB")
+    with torch.no_grad():
+        for rows in (3001, 7, 2003, 11, 2999, 13):
+            torch.testing.assert_close(fitted(x := torch.randn(rows, 8)), torch.autocast("cpu")(layers)(x))
+        assert snugfit.report(fitted).traces == 2
+        cast.fast_dtype = torch.float16
+        assert fitted(torch.randn(3001, 8)).dtype == torch.float16

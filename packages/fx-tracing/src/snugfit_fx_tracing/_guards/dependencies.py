@@ -39,6 +39,8 @@ _DEPTHS = {Author.USER: UNLIMITED, Author.PACKAGE: _LIBRARY_DEPTH}
 _EAGER_METHODS = ("__call__", "__getattr__")
 # Tracing and planning change the state of these.
 _USED_BY_PLANNING = ("linecache", "sympy", "warnings")
+# An autocast that decorates a function keeps there what it is to restore, which differs under a trace.
+_SET_ON_ENTRY = frozenset({"prev", "prev_cache_enabled", "prev_fastdtype"})
 _ANY_NAME = "<any attribute>"
 _WRAPPERS = (staticmethod, classmethod)
 # Checking this many items by identity takes about 30 ms.
@@ -269,12 +271,17 @@ class Dependencies(Walk):
                     self.bind(table, name, route.variable(name))
 
     def _attributes(self, value: Any, route: AccessPath) -> None:
-        if not issubclass(type(value), self._context_types) or objects.slots_of(type(value)):
+        is_autocast = issubclass(type(value), torch.autocast)
+        if not (is_autocast or issubclass(type(value), self._context_types)) or objects.slots_of(type(value)):
             super()._attributes(value, route)
             return
         self.visit(type(value), route.variable(""))
         self._found[route.is_own].instances.append(value)
-        self._contexts.append((vars(value), route, set()))
+        if is_autocast:
+            for name in sorted(vars(value).keys() - _SET_ON_ENTRY):
+                self.bind(vars(value), name, route.item(name))
+        else:
+            self._contexts.append((vars(value), route, set()))
 
     def _follow_contexts(self) -> None:
         """A name that is missing is watched too, as the call may ask for it or set it."""
