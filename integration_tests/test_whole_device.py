@@ -175,6 +175,36 @@ def test_plain_state_counts_against_the_budget(accumulates):
     assert is_plain(model) and model.plan(batch).eager_peak_bytes > budget
 
 
+class Selecting(nn.Module):
+    """Its state is large beside its work, so moving that takes longer than running layers again."""
+
+    def __init__(self, selects):
+        super().__init__()
+        torch.manual_seed(0)
+        self.tables, self.selects = nn.ModuleList(nn.Embedding(40_000, 16) for _ in range(8)), selects
+
+    def forward(self, tokens):
+        x = sum(table(tokens) for table in self.tables)
+        x = (x[tokens > 9] if self.selects else x).float()
+        for _ in range(48):
+            x = x.sin()
+        return x.square().mean()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "selects"), [(torch.bfloat16, False), (torch.float32, True)], ids=["no masters", "a selection"]
+)
+def test_plain_state_stays_where_a_plan_beside_it_is_faster(dtype, selects):
+    model, batch = Selecting(selects).to(dtype), torch.randint(40_000, (10_007,))
+    weights, optimizer = (
+        sum(x.nbytes for x in model.parameters()),
+        optim.AdamW(model.parameters(), fused=True),
+    )
+    with snugfit.watch((budget := 4 * weights + 8_000_000) - weights):
+        steps(fitted := snugfit.fit(model, device_budget=budget, optimizer=optimizer), optimizer, [batch] * 2)
+    assert is_plain(model) and fitted.plan(batch).eager_peak_bytes > budget - 3 * weights
+
+
 def test_a_larger_call_drives_plain_state_to_the_host(device):
     model, plain = net(), net().to(device)
     batches = [tokens(at, rows, 29, device) for at, rows in enumerate([1, 1, 150, 1])]

@@ -66,6 +66,11 @@ class RangeChooser:
                 return served
             return None if self.failure == _BY_A_PLUGIN else self._planned(call, values, extent, ledger)
 
+    def whole(self, call: Call, values: Values) -> Corner | None:
+        """The call as one graph, if it can run so."""
+        with self._lock:
+            return self.corner(call, values) if self._can_guess(call, values) else None
+
     def _can_guess(self, call: Call, values: Values) -> bool:
         """A wrong guess must be taken back, so the call may do nothing that lasts before its last one."""
         if self._guessable is None:

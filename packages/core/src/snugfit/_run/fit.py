@@ -181,6 +181,9 @@ class FitRuntime(Sealed):
     def trace_first(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
         return self._fitter.trace_first(self.call_of(function, args, kwargs))
 
+    def trace_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+        return self._fitter.trace_whole(self.call_of(function, args, kwargs))
+
     @property
     def is_bypassed(self) -> bool:
         return self._fitter.is_bypassed

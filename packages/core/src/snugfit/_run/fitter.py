@@ -92,6 +92,10 @@ class Fitter(Sealed):
             self._families.note_first(call, trace.capture)
         return trace
 
+    def trace_whole(self, call: Call) -> Trace:
+        """Past the gaps that depend on data, if symbols can stand for those. Each count is at its largest."""
+        return self._outermost(lambda call, _: self._trace_whole(call), call)  # type: ignore[no-any-return]
+
     def call(self, call: Call) -> Any:
         return self._outermost(partial(self._noted, self._call), call)
 
@@ -158,6 +162,13 @@ class Fitter(Sealed):
             if found := self._traces.find(call):
                 return found[0]
             return self._kept(call, *self._captured(call, Ledger()), will_run=False)[0]
+
+    def _trace_whole(self, call: Call) -> Trace:
+        if (trace := self._trace(call)).capture.gap is None:
+            return trace
+        with self._lock.alone():
+            member = self._families.find(call, True) or self._families.add(call, trace.capture)
+        return (member and member.choice.whole(call, member.values)) or trace
 
     def _captured(self, call: Call, ledger: Ledger) -> tuple[Capture, str]:
         """With the reason why no earlier trace serves."""

@@ -134,6 +134,10 @@ class OffloadRuntime(RoomRuntime):
         function = example.function
         return self.fitted.trace(function, *self.inputs.cast(function, example.args, example.kwargs))
 
+    def trace_whole(self, example: Call) -> Trace:
+        function = example.function
+        return self.fitted.trace_whole(function, *self.inputs.cast(function, example.args, example.kwargs))
+
     def _forward_pass(self, function: Any) -> AbstractContextManager[None]:
         return self.engine.forward_pass((getattr(function, "__name__", "forward"), torch.is_grad_enabled()))
 

@@ -28,7 +28,6 @@ from snugfit.internal.planning import (
     Journal,
     ModelState,
     Plan,
-    Trace,
     fitted_parts,
     unfitted,
     unwrapped,
@@ -42,7 +41,6 @@ from snugfit_elixir_chunk._offload.resident import ResidentRuntime, can_be_resid
 from snugfit_elixir_chunk._offload.setup import offload, suited_trace
 from snugfit_elixir_chunk._offload.weights import check_optimizer
 from snugfit_elixir_chunk._planning import budgets
-from snugfit_elixir_chunk._planning.choice import Division
 from snugfit_elixir_chunk._runtime.ranks import Ranks
 from snugfit_elixir_chunk._torch_private import step_by_class
 
@@ -224,17 +222,9 @@ class DeviceOwner(Sealed):
             can_be_resident(setup) and sum(x.nbytes for x in held.tensors) <= setup.limits.device.nbytes
         )
         resident = ResidentRuntime(setup, held, example) if may_stay else None
-
-        def is_wanted(division: Division, trace: Trace | None) -> bool:
-            if resident is None:
-                return True
-            resident.trace = resident.trace or trace
-            is_as_good = division.choice.is_on_device and resident.holds(division.activations.nbytes)
-            return not (is_as_good or resident.holds_example())
-
         try:
             stays = resident is not None and resident.holds_example()
-            if not stays and (found := offload(setup, held, example, is_wanted)):
+            if not stays and (found := offload(setup, held, example, resident)):
                 stop_clipping(self._asked.optimizer)
                 return found
         except SnugfitError:  # The call may yet fit beside the plain state.

@@ -1,5 +1,6 @@
 """A model whose state all fits: its weights and its optimizer stay plain, and only the calls are held."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,6 +21,8 @@ from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.resident_room import ResidentDevice
 from snugfit_elixir_chunk._offload.takeover import is_absent, make_real
 from snugfit_elixir_chunk._offload.weights import check_sharing
+from snugfit_elixir_chunk._planning.choice import Division
+from snugfit_elixir_chunk._planning.search import Choice
 from snugfit_elixir_chunk._runtime.own_state import on_device
 from snugfit_elixir_chunk._torch_private import convert, unscale_before_step
 
@@ -46,6 +49,8 @@ class ResidentRuntime(RoomRuntime):
         self._trained = [each for each in model.parameters() if each.requires_grad]
         self.trace: Trace | None = None
         """Of the example. Weights on the meta device can be traced only while they are taken over."""
+        self._whole: Trace | None = None
+        """The same, past the gaps that depend on data."""
         self.made: ExitStack | None = None
         """Puts those back on the meta device, until a first call has run."""
         if is_absent(model):
@@ -53,6 +58,8 @@ class ResidentRuntime(RoomRuntime):
         with self._as_it_will_run():
             if all(each.device == device for each in (*model.parameters(), *model.buffers())):
                 self.trace = self.fitted.trace_first(function, *arguments)
+                if self.trace.capture.gap and self.holds(0) and not self.holds_example():
+                    self._whole = self.fitted.trace_whole(function, *arguments)
                 return
             # A trace holds only for the devices that it saw, so the model needs another once it has moved.
             if home != device and any(each.device != home for each in example.tensors):
@@ -71,7 +78,7 @@ class ResidentRuntime(RoomRuntime):
             unfreeze(frozen)
 
     def holds(self, call_bytes: int) -> bool:
-        return self.room.holds(self.trace, self._input_bytes, call_bytes)
+        return call_bytes <= self.room.call_bytes(self.trace, self._input_bytes)
 
     def holds_example(self) -> bool:
         """Under the user's own options. Past a gap it may take half of the device."""
@@ -79,6 +86,31 @@ class ResidentRuntime(RoomRuntime):
             return False
         own_bytes = min(trace.peak_bytes, self.fitted.options.budget.fixed_bytes or trace.peak_bytes)
         return self.holds(max(own_bytes, self._device_bytes // 2 if trace.capture.gap else 0))
+
+    def is_better(self, division: Division, trace: Trace | None, whole: Callable[[], Trace]) -> bool:
+        """Than that offloading. `trace` and `whole` are of the example as it would run there."""
+        self.trace = self.trace or trace
+        if self.holds_example() or (division.choice.is_on_device and self.holds(division.activations.nbytes)):
+            return True
+        # The search has tried plain state's place, unless chunks add masters to it or a gap hid the call.
+        has_masters = self._asked.optimizer is not None and any(x.itemsize < 4 for x in self._trained)
+        if self.trace is None or not (has_masters or self.trace.capture.gap) or not self.holds(0):
+            return False
+        own, choice = self._whole or (whole() if self.trace.capture.gap else self.trace), division.choice
+        if own.capture.gap:
+            return False
+        if self.trace.capture.gap:
+            choice = Choice(choice.table, choice.index, own.seconds)
+        return self._seconds_of(own) <= choice.timeline.seconds
+
+    def _seconds_of(self, trace: Trace) -> float:
+        """Of its fastest plan beside the plain state, by estimate."""
+        limit = self.room.call_bytes(trace, self._input_bytes)
+        limit = min(limit, self.fitted.options.budget.fixed_bytes or limit)
+        if trace.peak_bytes <= limit:
+            return trace.seconds
+        point = self.chooser.curve(trace, limit).within(limit) if limit > 0 else None
+        return point.seconds if point else math.inf
 
     def enter(self) -> None:
         optimizer, norm = self._asked.optimizer, self._asked.max_grad_norm

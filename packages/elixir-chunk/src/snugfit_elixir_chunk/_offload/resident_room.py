@@ -39,12 +39,12 @@ class ResidentDevice(Room):
         self._call, self._unverified, self._can_restart = Timeline(), list[str](), False
         self._gradient_bytes = self._beside_bytes = 0
 
-    def holds(self, trace: Trace | None, input_bytes: int, call_bytes: int) -> bool:
-        """Whether a step fits whose call takes so much, and one that adds to the gradients of another."""
-        beside = self._buffer_bytes + input_bytes + (trace.caller_bytes if trace else 0)
+    def call_bytes(self, trace: Trace | None, input_bytes: int) -> int:
+        """The most that a step's call may take. It is negative if the optimizer's step does not fit."""
+        free = self._setup.limits.device.nbytes - sum(self._state.values()) - self._buffer_bytes - input_bytes
+        free -= trace.caller_bytes if trace else 0
         new = trace.facts.step.gradient_bytes if trace and trace.facts.step else 0
-        most = max(call_bytes + max(self._step[Use.GRADIENTS] - new, 0), sum(self._step.values()))
-        return beside + sum(self._state.values()) + most <= self._setup.limits.device.nbytes
+        return free - max(self._step[Use.GRADIENTS] - new, 0) if sum(self._step.values()) <= free else -1
 
     @property
     def plan(self) -> OffloadPlan:
