@@ -11,4 +11,6 @@ def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
 
 
 def format_seconds(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+    if seconds >= 100:  # Three significant digits would write 1,130 with an exponent.
+        return f"{seconds:,.0f} s"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
