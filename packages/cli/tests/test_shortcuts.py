@@ -13,7 +13,7 @@ from snugfit import SnugfitError
 from snugfit.plugin import ModelSource
 from snugfit_cli._commands import limit
 from snugfit_cli._terminal.options import Request
-from snugfit_cli._workloads import imports
+from snugfit_cli._workloads import imports, workload
 from snugfit_cli._workloads.layers import shorten
 
 
@@ -79,3 +79,10 @@ def test_a_pipelines_limit_is_never_that_of_its_denoiser_alone(monkeypatch, leas
     monkeypatch.setattr(limit, "source_of", lambda _: source)
     with nullcontext() if is_compared else pytest.raises(SnugfitError, match="cannot be compared"):
         assert limit.limit(Request("pipeline", {}), None, "8GiB", None, (), False).data["ways"]
+
+
+def test_a_pipeline_takes_no_outputs(monkeypatch):
+    vae = ModelSource(build=nn.Identity, sizes={}, make_inputs=lambda _: ((), {}))
+    monkeypatch.setattr(workload, "find_source", lambda *_: replace(vae, others={"vae": vae}))
+    with pytest.raises(SnugfitError, match="--outputs cannot choose"):
+        workload.source_of(Request("pipeline", {}, outputs=("loss",)))

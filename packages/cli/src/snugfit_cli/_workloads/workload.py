@@ -198,6 +198,10 @@ def source_of(request: Request) -> ModelSource:
             f"{request.model} is a pipeline, which takes neither --train, --lora nor --input. Choose its "
             "sizes with --size. To train one of its models, name a factory of that, as file.py:function."
         )
+    if source.others and request.outputs:
+        raise SnugfitError(
+            f"{request.model} is a pipeline, whose results --outputs cannot choose. Leave it out."
+        )
     if request.inputs:
         with blamed_on("Making the inputs"):
             source = with_shapes(source, request.inputs)
