@@ -224,7 +224,9 @@ class DeviceOwner(Sealed):
         resident = ResidentRuntime(setup, held, example) if may_stay else None
         try:
             stays = resident is not None and resident.holds_example()
-            if not stays and (found := offload(setup, held, example, resident)):
+            if not stays and (
+                found := offload(setup, held, example, resident.is_better if resident else None)
+            ):
                 stop_clipping(self._asked.optimizer)
                 return found
         except SnugfitError:  # The call may yet fit beside the plain state.

@@ -1,6 +1,6 @@
 """Offloads a model: profile it, choose a layout that all ranks share, and move its state there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -20,11 +20,11 @@ from snugfit_elixir_chunk._offload.model import OffloadRuntime
 from snugfit_elixir_chunk._offload.optimizer import hand_over
 from snugfit_elixir_chunk._offload.plain_state import give_plain_state
 from snugfit_elixir_chunk._offload.problem import Setup, divided, problem_of
-from snugfit_elixir_chunk._offload.resident import ResidentRuntime
 from snugfit_elixir_chunk._offload.streamed_optimizer import StreamedOptimizer
 from snugfit_elixir_chunk._offload.takeover import Takeover, cast_buffers, collect_gradients
 from snugfit_elixir_chunk._offload.weights import describe_weights
 from snugfit_elixir_chunk._planning import profile
+from snugfit_elixir_chunk._planning.choice import Division
 from snugfit_elixir_chunk._runtime.engine import Engine
 from snugfit_elixir_chunk._runtime.lanes import Lanes
 from snugfit_elixir_chunk._runtime.ranks import Ranks
@@ -38,9 +38,9 @@ def offload(
     setup: Setup,
     held: Holdings,
     example: Call | None,
-    rival: ResidentRuntime | None = None,
+    is_beaten: Callable[[Division, Trace | None, Callable[[], Trace]], bool] | None = None,
 ) -> OffloadRuntime | None:
-    """If it raises, or `rival` is better, the model and the optimizer are as they were."""
+    """If it raises, or its layout `is_beaten`, the model and the optimizer are as they were."""
     model, options, asked, device, ranks, _, neighbours = setup
     neighbours.make_way()
     optimizer, dtype = asked.optimizer, asked.dtype
@@ -79,7 +79,7 @@ def offload(
         problem, division = divided(
             setup, runtime, problem_of(setup, runtime, trace, specs, uses, other_bytes), trace
         )
-        if rival and example and rival.is_better(division, trace, partial(runtime.trace_whole, example)):
+        if is_beaten and example and is_beaten(division, trace, partial(runtime.trace_whole, example)):
             return None
         undo.pop_all()
         takeover.commit(division.choice.table.uses_disk)

@@ -73,7 +73,7 @@ class Rehearsal:
         resident = ResidentRuntime(setup, weights, call)
         try:
             if not resident.holds_example():
-                offload(setup, weights, call, lambda *_: False)
+                offload(setup, weights, call, lambda *_: True)
         except BudgetError as error:
             if (minimum := error.minimum_bytes or 0) <= self.least_bytes:  # It is for another budget.
                 raise
