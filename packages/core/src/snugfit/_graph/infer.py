@@ -1,8 +1,9 @@
 """What an operator returns, found by running it on the meta device."""
 
+import operator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -128,8 +129,13 @@ def _like(known: TensorMetadata, layout: Any, alias: int | None) -> TensorMetada
     stride = layout[1] if stride is None else stride
     if stride is None or in_numbers(shape) != known.shape or not has_strides(known, in_numbers(stride)):
         raise ValueError("the kernel for symbols gives another result")
-    pairs = zip(stride, known.stride, strict=True)
-    return known._replace(shape=shape, stride=tuple(a if in_numbers(a) == b else b for a, b in pairs))
+
+    def symbolic(own: int, real: int) -> int:
+        """Kernels differ in the stride of an axis of length 1. As a number it would pin a size later."""
+        others = chain([own], stride, map(operator.mul, stride, shape))
+        return next((each for each in others if in_numbers(each) == real), real)
+
+    return known._replace(shape=shape, stride=tuple(map(symbolic, stride, known.stride)))
 
 
 def meta_arguments(call: OpCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
