@@ -1,5 +1,7 @@
 """Lengths that depend on data stay in the graph, with an upper bound."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 
 import snugfit
 from data_dependent import BUDGET, Around, outcome
+from snugfit._plan.backoff import Backoff
 
 
 class Experts(nn.Module):
@@ -164,3 +167,16 @@ def test_the_length_and_the_count_may_both_change(in_parts, plugin):
     model = Around(SELECTIONS["a boolean index"])
     fitted, x = checked_at_lengths(model, (4001, 3500, 3777, 4100, 2999))
     assert "x_dim0 = " in repr(fitted.plan(x)) and not in_parts
+
+
+def test_a_selection_keeps_a_whole_plan_when_plans_for_ranges_have_been_given_up(monkeypatch):
+    monkeypatch.setattr("snugfit._plan.range_choice.Backoff", lambda: Backoff(free_tries=0))
+    layers = nn.Sequential(nn.Linear(8, 1024), nn.Tanh(), nn.Linear(1024, 8))
+
+    def selected(x):
+        return layers(x[x[:, 0] > -1]).sum(0)
+
+    x = torch.randn(997, 8)
+    with torch.no_grad(), warnings.catch_warnings(action="error"), snugfit.watch("1MiB"):
+        found = snugfit.fit(selected, "1MiB")(x)
+    torch.testing.assert_close(found, selected(x))

@@ -141,7 +141,9 @@ class RangeChooser:
                 self._backoff.note_use(corner, values)
                 return served
         if not self._backoff.is_due():
-            return None
+            # With no symbols it would run in parts, which are planned for each size too and need more.
+            is_whole = self.sizes.has_late_symbols and not self.failure
+            return self._through(self.corner(call, values), values, ledger) if is_whole else None
         for top in self._tops(call, values, extent, ledger, is_refining):
             self.failure = None
             self._backoff.note_made(corner := self.corner(call, top), values)
