@@ -3,7 +3,6 @@
 import atexit
 import gc
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -232,14 +231,4 @@ def main() -> None:
     if {"estimate", "plan", "limit"}.intersection(sys.argv[1:2]) and "--confirm" not in sys.argv:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
-    _on_a_roomy_stack(lambda: app(prog_name="snugfit"))
-
-
-def _on_a_roomy_stack(work: Callable[[], Any]) -> None:
-    """CPython keeps frames in blocks of 16 KiB, and maps and unmaps one whenever calls cross a block's end.
-
-    Imports and traces did so 55,000 times for a pipeline, which took over half a second. A frame of just over
-    1 MiB gets a block of 2 MiB, and the frames after it use the rest.
-    """
-    work.__code__ = work.__code__.replace(co_stacksize=1 << 17)
-    work()
+    app(prog_name="snugfit")
