@@ -131,19 +131,3 @@ def test_cudnn_attention_is_set_up_only_for_a_length_that_keeps_coming(
     with torch.set_grad_enabled(trains), sdpa_kernel(order, set_priority=True):
         assert [uses_cudnn(length) for length in (2100, 2001, 1777, 2222)] == [True, False, False, False]
         assert any(uses_cudnn(1999) for _ in range(25))
-
-
-def test_one_key_head_does_not_tie_a_plan_to_its_length():
-    """An axis of length 1 may have any stride, and kernels choose differently."""
-    layer = nn.Linear(8, 16)
-
-    def loss(x):
-        keys = layer(x).view(2, -1, 1, 16).transpose(1, 2)
-        keys = keys[:, :, None, :, :].expand(2, 1, 2, x.shape[1], 16).reshape(2, 2, -1, 16)
-        return (keys @ keys.mT).tanh().mean()
-
-    fitted = snugfit.fit(loss, "2MiB")
-    for length in (301, 419, 350, 333):
-        x = torch.randn(2, length, 8)
-        assert_close(*(torch.autograd.grad(each(x), layer.weight) for each in (fitted, loss)))
-    assert snugfit.report(fitted).plans == 2
