@@ -36,7 +36,7 @@ from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
 from snugfit_elixir_chunk._offload.model import OffloadRuntime, RoomRuntime
 from snugfit_elixir_chunk._offload.problem import Setup
-from snugfit_elixir_chunk._offload.release import Origin, release
+from snugfit_elixir_chunk._offload.release import ModelAsGiven, release
 from snugfit_elixir_chunk._offload.resident import ResidentRuntime, can_be_resident, move, stop_clipping
 from snugfit_elixir_chunk._offload.setup import offload, suited_trace
 from snugfit_elixir_chunk._offload.weights import check_optimizer
@@ -124,11 +124,11 @@ class DeviceOwner(Sealed):
     def _run(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         if self._meeting == threading.get_ident():  # That call makes another, as a loss calls its model.
             return function(*args, **kwargs)
-        origin = (before := self._runtime) or Origin(self.model)
+        origin = (before := self._runtime) or ModelAsGiven(self.model)
         try:
             return self._attempt(run, function, args, kwargs)
         except BudgetError as refusal:
-            if isinstance(origin, Origin | ResidentRuntime) and self._runtime not in (None, before):
+            if isinstance(origin, ModelAsGiven | ResidentRuntime) and self._runtime not in (None, before):
                 traceback.clear_frames(refusal.__traceback__)  # They hold the tensors of the parts that ran.
                 self._go_back(origin, refusal)
             raise
@@ -163,20 +163,20 @@ class DeviceOwner(Sealed):
             self._has_seen_a_call &= self._runtime is not None
             raise _with_cause(refusal, obstacle) from None
 
-    def _go_back(self, origin: Origin | ResidentRuntime, refusal: BudgetError) -> None:
+    def _go_back(self, origin: ModelAsGiven | ResidentRuntime, refusal: BudgetError) -> None:
         """Past a gap, a call can be refused after the state has moved for it."""
         runtime, optimizer = self._runtime, self._asked.optimizer
         with self._lock:
             if isinstance(runtime, ResidentRuntime):
                 runtime.undo()
             elif isinstance(runtime, OffloadRuntime):
-                if isinstance(origin, Origin) and (obstacle := origin.obstacle(runtime)):
+                if isinstance(origin, ModelAsGiven) and (obstacle := origin.obstacle(runtime)):
                     refusal.add_note(f"The model stays offloaded, as {obstacle}. It can be fitted again.")
                     return
                 release(runtime, optimizer)
             self._runtime = runtime = None
             gc.collect()
-            if isinstance(origin, Origin):
+            if isinstance(origin, ModelAsGiven):
                 origin.restore(optimizer)
                 self._has_seen_a_call = False
             else:

@@ -31,7 +31,7 @@ def release(runtime: OffloadRuntime, optimizer: Any) -> None:
             optimizer.load_state_dict(state)
 
 
-class Origin:
+class ModelAsGiven:
     """How a model stood before its first call."""
 
     def __init__(self, model: nn.Module) -> None:
