@@ -45,3 +45,22 @@ def test_an_autocast_that_decorates_is_guarded_by_its_settings_alone(asked):
         assert snugfit.report(fitted).traces == 2
         cast.fast_dtype = torch.float16
         assert fitted(torch.randn(3001, 8)).dtype == torch.float16
+
+
+@pytest.mark.parametrize("selects", [False, True])
+def test_an_autocast_inside_another_leaves_no_traced_cast_in_the_cache(selects):
+    """The cache lasts until the outer one ends. A trainer has one around accelerate's."""
+    layers, x = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 8)), torch.randn(3001, 8)
+    cast = torch.autocast("cpu")(layers.forward)
+
+    def loss(x):
+        return (cast(x[x[:, 0] > 0]) if selects else cast(x)).float().square().mean()
+
+    def gradients(run):
+        with torch.autocast("cpu"):
+            total = run(x) + layers(x[:2]).mean()
+            assert torch.is_autocast_cache_enabled()
+        return torch.autograd.grad(total, layers[0].weight)[0]
+
+    found, expected = gradients(snugfit.fit(loss, "2MiB")), gradients(loss)
+    assert (found - expected).norm() <= 2e-2 * expected.norm()

@@ -33,6 +33,8 @@ _CALLS_DDP = "DistributedDataParallel is called (fit the module inside it, with 
 
 _FAST_PATH_CHECKS = ThreadPatch(torch.overrides, "has_torch_function")
 """The last thing that torch's attention modules ask before they run as one operator."""
+_AUTOCAST_CACHE = ThreadPatch(torch, "set_autocast_cache_enabled")
+"""An autocast that was made before the trace, as a decorator is, would turn the cache back on."""
 
 
 @contextmanager
@@ -44,7 +46,12 @@ def _settings() -> Iterator[None]:
     tracing, ACTIVITY.tracing = ACTIVITY.tracing, True
     try:
         # A TorchScript fuser or Inductor would hand raw pointers to its own kernels.
-        with private.unfused_scripts(), private.uncompiled(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        with (
+            private.unfused_scripts(),
+            private.uncompiled(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            _AUTOCAST_CACHE.handled_by(lambda original, _: original(False)),
+        ):
             yield
     finally:
         ACTIVITY.tracing = tracing
