@@ -9,6 +9,7 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from importlib.util import find_spec
 from multiprocessing.connection import wait
 
 import torch
@@ -26,9 +27,10 @@ _PRELOADED = [
     "snugfit_fx_tracing._capture",
     "snugfit_meta_prop._analysis.propagate",
     "snugfit_kernels._fused",
-    "transformers.models.gpt2.modeling_gpt2",
-    "transformers.models.llama.modeling_llama",
 ]
+# transformers imports torchao if it is there. That starts CUDA, which a forked process then cannot use.
+if not (find_spec("torchao") and torch.cuda.device_count()):
+    _PRELOADED += ["transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"]
 
 
 def on_ranks(world, function, *args, seconds=240, dying=()):
