@@ -1,12 +1,12 @@
 """The calls that every route of attention is tested on, and Triton's interpreter."""
 
 import math
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+
+from triton_interpreter import interpreting
 
 
 class Maker:
@@ -110,19 +110,6 @@ def case(request):
     return (CASES | LARGE_CASES)[request.param]
 
 
-# Triton 3.6's interpreter reads a loop bound with int() of a 1-D array, which NumPy refuses from 2.4 on.
-MEND_INTERPRETER = """
-import triton
-from triton.runtime import interpreter
-
-def mended(tensor, scope, original=interpreter._patch_lang_tensor):
-    original(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-if triton.__version__.startswith("3.6."):
-    interpreter._patch_lang_tensor = mended
-"""
-FAILED = "snugfit's Triton kernels cannot"
 ALWAYS_TRITON = """
 import sys
 import snugfit_kernels._gradients.scale
@@ -135,14 +122,9 @@ for name, module in list(sys.modules.items()):
 
 @pytest.fixture(scope="session")
 def interpreter():
-    """Runs kernels on CPU tensors. Triton reads its switch on import, so it gets a process of its own."""
-    pytest.importorskip("triton")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TRITON_INTERPRET", "1")
-            # NumPy warns about NaN and infinity. A kernel that fails must not pass for its twin.
-            patch.setenv("PYTHONWARNINGS", f"ignore::RuntimeWarning,error:{FAILED}")
-            pool.submit(exec, MEND_INTERPRETER + ALWAYS_TRITON, {}).result()
+    """Runs kernels on CPU tensors."""
+    with interpreting() as pool:
+        pool.submit(exec, ALWAYS_TRITON, {}).result()
         yield pool
 
 

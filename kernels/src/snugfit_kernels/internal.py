@@ -1,6 +1,7 @@
 """All that snugfit's own packages may use of this one, besides its public names."""
 
-from snugfit_kernels._common.switch import assumed_capability, uses_triton
+from snugfit_kernels._common.launcher import Launch, Launcher
+from snugfit_kernels._common.switch import UnlessItFails, assumed_capability, uses_triton
 from snugfit_kernels._gradients.add_product import cublas_widens, widening_workspace
 from snugfit_kernels._gradients.channel_norms import widens_to_sum
 from snugfit_kernels._gradients.keyed_mask import keyed_mask_workspace

@@ -2,10 +2,11 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -16,11 +17,15 @@ class Launch(NamedTuple):
     stages: int
 
 
+def kernel_in(module: str, name: str) -> Callable[[], Any]:
+    return lambda: getattr(importlib.import_module(f"snugfit_kernels.{module}"), name)
+
+
 @dataclass(frozen=True)
 class Launcher:
-    module: str  # named, as Triton is imported only on first use
-    kernel: str
+    load: Callable[[], Any]  # gives the kernel, as Triton is imported only on first use
     launches: Sequence[Launch]  # to try in turn, until one fits the card's shared memory
+    options: Mapping[str, object] = field(default_factory=dict)  # for the compiler
     _compiled: dict[tuple[int, ...], Callable[..., None]] = field(default_factory=dict)
 
     def __call__(self, tensors: Sequence[Tensor | None], *floats: float) -> None:
@@ -28,20 +33,36 @@ class Launcher:
         variant = tuple([t.get_device() * 2 + (t.data_ptr() % 16 == 0) for t in tensors if t is not None])
         if variant in self._compiled:
             self._compiled[variant](*tensors, *floats)
-            return
+        else:
+            self._with_first_that_fits(
+                lambda each: self._compile_and_launch(variant, each, (*tensors, *floats))
+            )
+
+    def prepare(self, dtypes: Sequence[torch.dtype]) -> None:
+        """Compiles it for aligned tensors and no floats, and loads it. Any thread may do that."""
+
+        def compile(launch: Launch) -> None:
+            grid = (launch.programs, 1, 1)
+            self.load().warmup(*dtypes, *launch.fixed, grid=grid, **self._options(launch))[grid]
+
+        self._with_first_that_fits(compile)
+
+    def _with_first_that_fits(self, attempt: Callable[[Launch], None]) -> None:
         from triton import OutOfResources
 
         for launch in self.launches[:-1]:
             with contextlib.suppress(OutOfResources):
-                return self._compile_and_launch(variant, launch, (*tensors, *floats))
-        self._compile_and_launch(variant, self.launches[-1], (*tensors, *floats))
+                return attempt(launch)
+        attempt(self.launches[-1])
+
+    def _options(self, launch: Launch) -> dict[str, object]:
+        return {"num_warps": launch.warps, "num_stages": launch.stages, **self.options}
 
     def _compile_and_launch(
         self, variant: tuple[int, ...], launch: Launch, operands: Sequence[object]
     ) -> None:
-        kernel = getattr(importlib.import_module(f"snugfit_kernels.{self.module}"), self.kernel)
         grid = (launch.programs, 1, 1)
-        compiled = kernel[grid](*operands, *launch.fixed, num_warps=launch.warps, num_stages=launch.stages)
+        compiled = self.load()[grid](*operands, *launch.fixed, **self._options(launch))
         if compiled is not None:  # the interpreter compiles nothing
             run = compiled[grid]
             self._compiled[variant] = lambda *operands: run(*operands, *launch.fixed)

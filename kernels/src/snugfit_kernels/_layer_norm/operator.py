@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from snugfit_kernels._common.launcher import Launch, Launcher
+from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
 from snugfit_kernels._common.operator import define
 from snugfit_kernels._common.rows import merged_rows
 from snugfit_kernels._common.sizes import HALF_DTYPES, Sizes, allocated_bytes, wide_dtype
@@ -49,7 +49,7 @@ def _launcher(shape: Sizes, strides: Sizes, weight_step: int, bias_step: int, *k
     height = max(_TILE // padded, _TRANSPOSED_HEIGHT if steps[-1] == 1 and padded <= 256 else 1)
     fixed = sizes, steps, rows, strides[-1], weight_step, bias_step, width, padded, height
     launch = Launch(-(-rows // height), fixed, min(height * padded // _ELEMENTS_A_WARP, 8), 1)
-    return Launcher("_layer_norm.triton_kernels", "layer_norm_kernel", [launch])
+    return Launcher(kernel_in("_layer_norm.triton_kernels", "layer_norm_kernel"), [launch])
 
 
 def _run(source: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from snugfit_kernels._common.launcher import Launch, Launcher
+from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
 from snugfit_kernels._common.operator import define
 from snugfit_kernels._common.rows import merged_rows
 from snugfit_kernels._common.sizes import Sizes, allocated_bytes
@@ -52,8 +52,8 @@ def _launchers(
     steps = strides[-1], *weight_strides, bias_step or 0
     fixed = *merged_rows(shape, strides), rows, *sizes, *steps, _HEIGHT, _WIDTH, _DEPTH, _GROUP
     product = Launch(-(-rows // _HEIGHT) * -(-columns // _WIDTH), fixed, _WARPS, _STAGES)
-    return Launcher("_linear.triton_kernels", "split_kernel", [split]), Launcher(
-        "_linear.triton_kernels", "linear_kernel", [product]
+    return Launcher(kernel_in("_linear.triton_kernels", "split_kernel"), [split]), Launcher(
+        kernel_in("_linear.triton_kernels", "linear_kernel"), [product]
     )
 
 

@@ -24,6 +24,8 @@ def label(origin: fx.Node, operation: str) -> str:
 class PlanInfo(NodeInfo):
     is_pin: bool = False
     """An alias that no rewrite replaces, or moves anything across."""
+    is_for_speed: bool = False
+    """A copy into another layout, which no result needs."""
     decides: bool = False
     """It makes integers of computed floats."""
     rng_slot: int | None = None
@@ -31,6 +33,10 @@ class PlanInfo(NodeInfo):
     is_buffer: bool = False
     """The loop that is being built writes into it."""
     is_compiled: bool = False
-    """It calls a run of operators that went to Inductor."""
+    """It calls a run of operators that became a generated kernel, or went to Inductor."""
+    is_generated: bool = False
+    """It calls a generated kernel, whose results are tensors of their own."""
+    pure_form: tuple[Any, bool] | None = None
+    """If it overwrites a dead operand: its operator before that, and whether the operands changed places."""
     is_named: bool = False
     """An index that gets a variable in the generated code."""

@@ -70,8 +70,9 @@ def snugfit_budget_for_time(
 
 @hookimpl
 def snugfit_patterns() -> list[Rewrite]:
+    from snugfit_autochunk._rewrite.edges import LAYER_AFTER_SCATTER, LAYER_BEFORE_GATHERS
     from snugfit_autochunk._rewrite.fused_activations import ACTIVATION
     from snugfit_autochunk._rewrite.fused_norms import RMS_NORM
     from snugfit_autochunk._rewrite.gathers import JOINED_GATHERS
 
-    return [RMS_NORM, ACTIVATION, JOINED_GATHERS]
+    return [RMS_NORM, ACTIVATION, LAYER_AFTER_SCATTER, LAYER_BEFORE_GATHERS, JOINED_GATHERS]

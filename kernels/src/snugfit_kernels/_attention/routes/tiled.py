@@ -11,7 +11,7 @@ from snugfit_kernels._attention.blocks import limit_bytes
 from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Matrices, round_fill
 from snugfit_kernels._attention.routes.blockwise import BlockwiseRoute
 from snugfit_kernels._attention.routes.tiles import choose_tiles, padded_width
-from snugfit_kernels._common.launcher import Launch, Launcher
+from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
 from snugfit_kernels._common.sizes import Sizes, allocated_bytes
 from snugfit_kernels._common.switch import UnlessItFails
 
@@ -104,7 +104,7 @@ class TritonRoute:
             tiles = -(-problem.query_length // tile.queries)
             fixed = (*shared, tiles, _needs_compensation(problem), tile.queries, tile.keys)
             launches.append(Launch(math.prod(problem.batch) * tiles, fixed, tile.warps, tile.stages))
-        launcher = Launcher("_attention.routes.triton_forward", "attention_kernel", launches)
+        launcher = Launcher(kernel_in("_attention.routes.triton_forward", "attention_kernel"), launches)
         return cls(problem, arrangement, launcher, arrangement.workspace_bytes)
 
     def run(self, given: Arguments, statistics: Sequence[Tensor] = ()) -> Tensor:

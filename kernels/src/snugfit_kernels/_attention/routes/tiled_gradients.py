@@ -12,7 +12,7 @@ from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Want
 from snugfit_kernels._attention.routes.blockwise_gradients import BlockwiseGradient
 from snugfit_kernels._attention.routes.tiled import Arrangement
 from snugfit_kernels._attention.routes.tiles import Tile, choose_gradient_tiles
-from snugfit_kernels._common.launcher import Launch, Launcher
+from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
 from snugfit_kernels._common.sizes import allocated_bytes
 from snugfit_kernels._common.switch import UnlessItFails
 
@@ -41,7 +41,7 @@ class TritonGradient:
             programs = math.prod(problem.batch) * _tile_counts(problem, tile)[wanted is Wanted.KEY_AND_VALUE]
             launches.append(Launch(programs, (*shared, *_tiling(problem, tile)), tile.warps, tile.stages))
         kernel = "query_gradient_kernel" if wanted is Wanted.QUERY else "key_value_gradients_kernel"
-        return cls(wanted, arrangement, Launcher(_MODULE, kernel, launches))
+        return cls(wanted, arrangement, Launcher(kernel_in(_MODULE, kernel), launches))
 
     @classmethod
     def _for_bias(cls, problem: AttentionProblem, wanted: Wanted) -> "TritonGradient":
@@ -62,9 +62,10 @@ class TritonGradient:
             fixed = (*shared, sharing, steps, splits, count, int(wanted), *sums, *_tiling(problem, tile))
             launches.append(Launch(programs * splits, fixed, tile.warps, tile.stages))
         summer = Launcher(
-            _MODULE, "sum_kernel", [Launch(-(-count // _SUM_TILE), (count, splits, _SUM_TILE), 4, 2)]
+            kernel_in(_MODULE, "sum_kernel"),
+            [Launch(-(-count // _SUM_TILE), (count, splits, _SUM_TILE), 4, 2)],
         )
-        launcher = Launcher(_MODULE, "bias_gradient_kernel", launches)
+        launcher = Launcher(kernel_in(_MODULE, "bias_gradient_kernel"), launches)
         return cls(wanted, arrangement, launcher, splits, summer if splits > 1 else None)
 
     @property

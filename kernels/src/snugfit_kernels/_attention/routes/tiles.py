@@ -32,7 +32,7 @@ _FASTEST = {
 }
 # (bytes an element, widest head): for the gradient of the query or a bias, and for those of key and value.
 _GRADIENTS = {
-    (2, 32): (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
+    (2, 32): (Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
     (2, 64): (Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
     (2, 128): (Tile(128, 32, 8, 2), Tile(16, 128, 8, 2)),
     (2, 256): (Tile(32, 32, 8, 2), Tile(32, 32, 8, 2)),
@@ -40,6 +40,8 @@ _GRADIENTS = {
     (4, 64): (Tile(64, 16, 4, 2), Tile(16, 64, 4, 2)),
     (4, 128): (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)),
 }
+# A bias's gradient for 512 × 4 × 512 × 32 takes 0.57 ms with this on an H200, and 0.68 with the query's tile.
+_NARROW_BIAS_GRADIENT = Tile(64, 128, 4, 2)
 _MULTIPROCESSORS = 132  # of an H100 or H200
 
 
@@ -59,9 +61,11 @@ def choose_tiles(problem: AttentionProblem) -> tuple[Tile, ...]:
 
 
 def choose_gradient_tiles(problem: AttentionProblem, wanted: Wanted) -> tuple[Tile, ...]:
-    """Not timed: these were chosen by the registers and spills that ptxas reports for Hopper and Ampere."""
+    """Only the narrowest heads in half precision were timed. The others were chosen by their registers."""
     width = max(32, padded_width(max(problem.head_size, problem.value_size)))
     best = _GRADIENTS[problem.dtype.itemsize, width][wanted is Wanted.KEY_AND_VALUE]
+    if wanted < Wanted.QUERY and (problem.dtype.itemsize, width) == (2, 32):
+        best = _NARROW_BIAS_GRADIENT
     if problem.key_length % 16 and wanted is not Wanted.KEY_AND_VALUE:
         best = best._replace(keys=min(best.keys, 32))  # an unaligned mask takes a pointer for each element
     return tuple(dict.fromkeys((best, best._replace(stages=1), _FRUGAL[-1])))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any, cast
 
 from torch import fx
@@ -13,24 +13,23 @@ from torch import fx
 from snugfit.internal.graphs import NodeInfo, Outcome
 from snugfit.internal.operators import instances
 from snugfit.internal.planning import analyse
-from snugfit.internal.sizes import Values, followed, only_numbers, with_values
+from snugfit.internal.sizes import Values, only_numbers, with_values
 from snugfit.plugin import Cost, GraphFacts, TensorMetadata
 from snugfit_autochunk._compile.dynamic import DynamicPiece, spell_out_sizes
 from snugfit_autochunk._compile.grouping import can_compile, groups_of, stays_outside
 from snugfit_autochunk._compile.piece import Piece, has_compiler, report_failure
 from snugfit_autochunk._emit.builder import Builder, Resolve
 from snugfit_autochunk._emit.loop import Loop, loops_in
+from snugfit_autochunk._emit.samples import SymbolKeeper, sample_values
 from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.program import Operation, Program, is_product
 
 _ALIGNMENT = 16
-# A symbol that must be a multiple of a larger number than this is compiled as a constant.
-_FURTHEST = 257
 
 
 def compile_graph(graph: fx.Graph, facts: GraphFacts, budget: int) -> tuple[fx.Graph, bool]:
     """`graph` fits `budget`, and so does the result. The flag is False if that left a piece uncompiled."""
-    samples = _samples()
+    samples = sample_values()
     if samples:
         for each in (graph, *(loop.body for _, loop in loops_in(graph))):
             spell_out_sizes(each)
@@ -38,18 +37,6 @@ def compile_graph(graph: fx.Graph, facts: GraphFacts, budget: int) -> tuple[fx.G
         trips = _at_each(samples, lambda: [analyse(graph, facts.device)]) if samples else [facts]
         compiler = _Compiler(graph, trips, 1, budget, (), samples)
         return compiler.run(), compiler.complete
-
-
-def _samples() -> list[Values]:
-    """For a plan with symbols: their values, and others, between which all that can change does."""
-    if (symbols := followed()) is None:
-        return []
-    conditions, found = symbols.conditions(), list[Values]([dict(symbols.values)])
-    for name, value in symbols.values.items():
-        others = (value + step for distance in range(2, _FURTHEST) for step in (-distance, distance))
-        tried = ({**found[0], name: other} for other in others)
-        found += islice(filter(conditions.hold_at, tried), 1)
-    return found
 
 
 def _at_each(samples: Sequence[Values], work: Callable[[], list[GraphFacts]]) -> list[GraphFacts]:
@@ -197,7 +184,7 @@ class _Compiler:
         return value.stride[source.args[1]] * value.dtype.itemsize % _ALIGNMENT == 0  # type: ignore[no-any-return]
 
     def _assemble(self, pieces: dict[int, _Prepared]) -> tuple[fx.Graph, dict[int, fx.Node]]:
-        builder, calls = (_SymbolKeeper if self._samples else Builder)(self._program), {}
+        builder, calls = (SymbolKeeper if self._samples else Builder)(self._program), {}
         for node in self._program.graph.find_nodes(op="placeholder"):
             builder.current(node)
         for at, group in enumerate(self._groups):
@@ -240,13 +227,6 @@ class _PieceBuilder(Builder):
         if isinstance(self.program.value(node), int) or stays_outside(self.program, node):
             return self.current(node)
         return super().view(node, base)
-
-
-class _SymbolKeeper(Builder):
-    """The program's facts are numbers."""
-
-    def value_of(self, node: fx.Node) -> Any:
-        return NodeInfo(node).tensor_meta
 
 
 @dataclass(frozen=True)

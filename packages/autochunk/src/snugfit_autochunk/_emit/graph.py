@@ -15,6 +15,7 @@ from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._emit.piece_size import piece_size
 from snugfit_autochunk._emit.regions import build_region
 from snugfit_autochunk._emit.transfers import Transfers, overlap_transfers
+from snugfit_autochunk._graphs import PlanInfo
 from snugfit_autochunk._search.decisions import Decisions
 from snugfit_autochunk._search.flow import AxisUse
 from snugfit_autochunk._search.program import Program, Transfer, in_place_form
@@ -84,5 +85,6 @@ def overwrite_dead_operands(graph: fx.Graph, facts: GraphFacts) -> None:
     schedule = Schedule(program, program.operations)
     for at, step in enumerate(schedule.steps):
         if (slot := schedule.overwritten(at)) is not None:
+            PlanInfo(step.node).pure_form = step.node.target, bool(slot)
             step.node.target = in_place_form(step.node.target)
             step.node.args = step.node.args[::-1] if slot else step.node.args

@@ -1,7 +1,7 @@
 """Compiles a plan, and keeps it within its budget."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -10,6 +10,7 @@ from snugfit.internal.cache import store
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import followed, only_numbers
 from snugfit_autochunk._plan.building import Built, fastest
+from snugfit_autochunk._plan.fusing import fused
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import searched
 from snugfit_autochunk._plan.stored import key_for, remembered
@@ -18,7 +19,16 @@ from snugfit_autochunk._search.select import Catalogue
 _MOST_COMPILES, _SHARE_BEFORE_INDUCTOR = 3, 0.8
 
 
-def compiled(built: Built, budget: int | None) -> Built:
+def with_faster_code(built: Built, budget: int | None, fuse: bool, compile: bool) -> Built:
+    """Generated kernels come first, and Inductor gets what they leave."""
+
+    def finish(each: Built) -> Built:
+        return fused(each, budget) if fuse else each
+
+    return _compiled(built, budget, finish) if compile else finish(built)
+
+
+def _compiled(built: Built, budget: int | None, finish: Callable[[Built], Built]) -> Built:
     """Inductor's code may need more than the operators that it replaces. Smaller pieces make room for it."""
     from snugfit_autochunk._compile import compile_graph
 
@@ -28,7 +38,8 @@ def compiled(built: Built, budget: int | None) -> Built:
     best, tried = (store.read(key) or {}).get("best"), dict[int, Built]()
     for at, candidate in enumerate(islice(_ever_smaller(built), _MOST_COMPILES)):
         if best in (None, at):
-            graph, complete = compile_graph(candidate.graph, candidate.facts, limit)
+            finished = finish(candidate)
+            graph, complete = compile_graph(finished.graph, finished.facts, limit)
             with only_numbers():
                 tried[at] = replace(candidate, graph=graph, facts=analyse(graph, built.facts.device))
             if complete or best == at:

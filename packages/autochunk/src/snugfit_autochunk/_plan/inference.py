@@ -17,18 +17,18 @@ from snugfit.internal.text import progress
 from snugfit.plugin import FittedGraph, GraphFacts
 from snugfit_autochunk._emit.fetches import insert_fetches
 from snugfit_autochunk._plan import building
-from snugfit_autochunk._plan.compiling import compiled
+from snugfit_autochunk._plan.compiling import with_faster_code
 from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import SizedGraph, SizedPlan, searched
 from snugfit_autochunk._plan.stored import remembered
-from snugfit_autochunk._rewrite import prepared, with_kernels
+from snugfit_autochunk._rewrite import Workspace, prepared, with_kernels
 from snugfit_autochunk._rewrite.caches import leave_cache_on_host
 from snugfit_autochunk._run.fetches import releasing
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
-_WORKSPACE_SHARE, _SLOW = 16, 1.25
+_SLOW = 1.25
 
 
 def fit_inference(
@@ -43,7 +43,7 @@ def fit_inference(
             refusals.append(refusal.with_traceback(None))
     else:
         raise min(refusals, key=lambda each: each.minimum_bytes or math.inf)
-    built = compiled(built, budget) if compile else built
+    built = with_faster_code(built, budget, fuse, compile)
     sized = SizedPlan(built, symbols, budget, int, host_bytes) if (symbols := followed()) else None
     timeline = built.timeline
     figures = timeline.peak_bytes(), timeline.seconds, list(building.summaries(built.facts, timeline))
@@ -77,21 +77,16 @@ def _search(
     host_bytes: int,
     cached: Sequence[int],
 ) -> tuple[building.Built, GraphFacts]:
-    # A workspace raises the smallest budget a little, so near that the plan does without.
-    workspaces = [budget // _WORKSPACE_SHARE, 0] if budget and fuse else [0]
     with progress("snugfit: planning") as report:
-        for workspace_bytes in workspaces:
-            graph, facts = prepared(source, device, fuse)
-            facts, has_workspace = (
-                with_kernels(graph, facts, workspace_bytes, compile) if fuse else (facts, False)
-            )
+        for workspace in (Workspace.within(budget), Workspace()):
+            graph, facts = prepared(source, device, fuse, workspace)
+            facts = with_kernels(graph, facts, workspace, compile) if fuse else facts
             if cached:
                 facts = leave_cache_on_host(graph, facts, cached)
                 if Timeline.of_graph(facts).peak_bytes(memory=Memory.HOST) > host_bytes:
                     raise BudgetError("The host has no room for the cache.")
-            may_fail = has_workspace and workspace_bytes > 0
             if built := searched(
-                graph, facts, budget, partial(_within, may_fail, report, host_bytes=host_bytes)
+                graph, facts, budget, partial(_within, workspace.is_taken, report, host_bytes=host_bytes)
             ):
                 return built, facts
     raise AssertionError("the last try takes no workspace")

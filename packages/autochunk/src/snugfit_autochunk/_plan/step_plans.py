@@ -22,11 +22,11 @@ from snugfit.internal.text import format_size
 from snugfit.plugin import GraphFacts, TensorMetadata, TrainingStep
 from snugfit_autochunk._emit.piece_size import is_piece_size
 from snugfit_autochunk._plan import building
-from snugfit_autochunk._plan.compiling import compiled
+from snugfit_autochunk._plan.compiling import with_faster_code
 from snugfit_autochunk._plan.sized import SizedPlan
 from snugfit_autochunk._plan.step_plan import finished, search
 from snugfit_autochunk._recompute.orders import Orders
-from snugfit_autochunk._rewrite import prepared, prepared_joint
+from snugfit_autochunk._rewrite import Workspace, prepared, prepared_joint
 from snugfit_autochunk._run.checksums import checksum_bytes, unevenness_bytes
 from snugfit_autochunk._run.rng import number_random_nodes, rng_state_bytes
 from snugfit_autochunk._run.step import StepPlan
@@ -71,6 +71,7 @@ class StepPlans:
         fuse: bool,
         compile: bool,
         unspelled: Callable[[], "StepPlans"] | None = None,
+        workspace: Workspace | None = None,
     ) -> None:
         """`unspelled` makes the plans that call the code of the `Function`s that `step` has as operators."""
         self._unspelled = unspelled and cache(unspelled)
@@ -79,7 +80,7 @@ class StepPlans:
         self._budget, self.host_bytes = budget, host_bytes
         self._fuse = fuse
         self._compile = compile
-        self._forward, facts = prepared(step.forward, device, fuse)
+        self._forward, facts = prepared(step.forward, device, fuse, workspace)
         self.unknown = facts.unknown
         inputs: Any = self._forward.find_nodes(op="placeholder")
         results: Any = self._forward.output_node().args[0]
@@ -243,7 +244,7 @@ class StepPlans:
             if best is None:
                 raise BudgetError(min(refusals)[1], minimum_bytes=min(refusals)[0])
             joint, built = best
-            built = compiled(built, limit) if self._compile else built
+            built = with_faster_code(built, limit, self._fuse, self._compile)
             symbols = self._symbols
             sized = (
                 SizedPlan(built, symbols, self._budget, joint.beside_bytes, self.host_bytes)

@@ -12,7 +12,7 @@ from snugfit_autochunk._plan.bodies import beside_bodies, has_bodies, with_costs
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.step_plans import StepPlans
 from snugfit_autochunk._plan.stored import key_for
-from snugfit_autochunk._rewrite import prepared, with_kernels
+from snugfit_autochunk._rewrite import Workspace, prepared, with_kernels
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
 
@@ -57,7 +57,7 @@ def _searched(
 
 def _inference_times(source: fx.Graph, device: torch.device, fuse: bool) -> Callable[[int], float | None]:
     graph, facts = prepared(source, device, fuse)
-    facts = with_kernels(graph, facts, 0, False)[0] if fuse else facts
+    facts = with_kernels(graph, facts, Workspace(), False) if fuse else facts
     planner = Planner(Catalogue(Program(graph, facts)))
 
     def seconds_at(budget: int) -> float | None:

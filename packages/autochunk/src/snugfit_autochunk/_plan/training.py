@@ -20,6 +20,7 @@ from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.higher_order import HigherOrder
 from snugfit_autochunk._plan.sized import SizedGraph
 from snugfit_autochunk._plan.step_plans import Made, StepPlans
+from snugfit_autochunk._rewrite import Workspace
 from snugfit_autochunk._rewrite.remade import with_remade_tensors
 from snugfit_autochunk._run.rng import devices_of
 from snugfit_autochunk._run.runner import Runner
@@ -49,9 +50,9 @@ def fit_step(
         partial(StepPlans, each, device, budget, host_bytes, fuse, compile, plain if step.spelled else None)
         for each in _forms(step)
     ]
-    plans, (plan, sized) = _first_that_fits(
-        [*forms, *[plain] * bool(step.spelled)], budget, not saves_nothing
-    )
+    fastest = forms[0](workspace=(workspace := Workspace.within(budget)))
+    others = [*forms[not workspace.is_taken :], *[plain] * bool(step.spelled)]
+    plans, (plan, sized) = _first_that_fits([lambda: fastest, *others], budget, not saves_nothing)
     graph = fx.Graph()
     inputs = [graph.placeholder(node.name) for node in source.find_nodes(op="placeholder")]
     epilogue, higher_order = building.module_of(step.epilogue).forward, HigherOrder(step, plans, budget, fuse)

@@ -1,6 +1,7 @@
 """Rewrites that keep a graph's results, and make it easier to loop over or faster to run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,6 +13,11 @@ from snugfit.internal.graphs import Matcher, NodeInfo, takes_gradients
 from snugfit.internal.planning import analyse
 from snugfit.internal.plugins import manager
 from snugfit.plugin import GraphFacts, Rewrite
+from snugfit_autochunk._rewrite.channels_last import (
+    drop_needless_copies,
+    gains_from_channels_last,
+    put_channels_last,
+)
 from snugfit_autochunk._rewrite.contractions import EINSUM
 from snugfit_autochunk._rewrite.copies import spell_out_copies
 from snugfit_autochunk._rewrite.functionalise import functionalise
@@ -29,10 +35,35 @@ from snugfit_autochunk._rewrite.slices import copy_diagonals, push_slices_up
 from snugfit_autochunk._rewrite.tails import sink_tails
 from snugfit_autochunk._rewrite.tidy import expand_broadcasts, merge_views, put_time_first
 
+_WORKSPACE_SHARE = 16
 
-def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Graph, GraphFacts]:
+
+@dataclass
+class Workspace:
+    """What a faster form of an operator may take beyond the usual one.
+
+    That raises the smallest budget a little, so a plan that was refused is tried again with none.
+    """
+
+    limit_bytes: int = 0
+    is_taken: bool = False
+
+    @classmethod
+    def within(cls, budget: int | None) -> "Workspace":
+        return cls((budget or 0) // _WORKSPACE_SHARE)
+
+    def applying(self, rewrites: Sequence[Rewrite], graph: fx.Graph, facts: GraphFacts) -> bool:
+        matcher = Matcher(graph, facts, self.limit_bytes)
+        has_changed = matcher.apply(rewrites)
+        self.is_taken |= matcher.took_workspace and self.limit_bytes > 0
+        return has_changed
+
+
+def prepared(
+    source: fx.Graph, device: torch.device, fuse: bool, workspace: Workspace | None = None
+) -> tuple[fx.Graph, GraphFacts]:
     """A rewritten copy of `source`, with its facts."""
-    graph = fx.Graph()
+    graph, workspace = fx.Graph(), workspace or Workspace()
     NodeInfo(graph.output(graph.graph_copy(source, {}))).takes_gradients = takes_gradients(source)
     for node in graph.nodes:
         NodeInfo(node).held_until = None
@@ -51,10 +82,14 @@ def prepared(source: fx.Graph, device: torch.device, fuse: bool) -> tuple[fx.Gra
     run(keep_observed_copies)
     run(pin_observed_storages)
     layouts = Layouts(graph, facts)
-    run(partial(_apply, [EINSUM, GROUP_NORM, REDUCED_LOSS, PICKED_FROM_ROWS]))
+    convolutions = gains_from_channels_last(facts) if fuse and workspace.limit_bytes else []
+    workspace.is_taken |= bool(convolutions)
+    run(partial(put_channels_last, convolutions))
+    run(partial(workspace.applying, [EINSUM, GROUP_NORM, REDUCED_LOSS, PICKED_FROM_ROWS]))
+    run(drop_needless_copies)
     for plugin in reversed(manager().hook.snugfit_rewrite.get_hookimpls()) if fuse else ():
         run(partial(_ask, plugin))
-    run(partial(_apply, _declared("forward") if fuse else []))
+    run(partial(workspace.applying, _declared("forward") if fuse else []))
     run(push_slices_up)
     run(copy_diagonals)
     while layouts.restore(facts):
@@ -73,7 +108,7 @@ def prepared_joint(graph: fx.Graph, device: torch.device, fuse: bool) -> GraphFa
         if rewrite(graph, facts):
             prune(graph)
             facts = analyse(graph, device)
-    return _applied(Matcher(graph, facts), graph, _declared("last") if fuse else [])
+    return _applied(Workspace(), _declared("last") if fuse else [], graph, facts)
 
 
 def _ask(plugin: HookImpl, graph: fx.Graph, facts: GraphFacts) -> object:
@@ -82,24 +117,19 @@ def _ask(plugin: HookImpl, graph: fx.Graph, facts: GraphFacts) -> object:
     return plugin.function(*(arguments[name] for name in plugin.argnames))
 
 
-def with_kernels(
-    graph: fx.Graph, facts: GraphFacts, workspace_bytes: int, compile: bool
-) -> tuple[GraphFacts, bool]:
-    """The last rewrites of a graph with no gradients. It also says whether any took a workspace."""
-    matcher = Matcher(graph, facts, workspace_bytes)
-    rewrites = [
-        each for each in (*_declared("inference"), *_declared("last")) if each.with_inductor or not compile
-    ]
-    return _applied(matcher, graph, rewrites), matcher.took_workspace
+def with_kernels(graph: fx.Graph, facts: GraphFacts, workspace: Workspace, compile: bool) -> GraphFacts:
+    """The last rewrites of a graph with no gradients."""
+    rewrites = [x for x in (*_declared("inference"), *_declared("last")) if x.with_inductor or not compile]
+    return _applied(workspace, rewrites, graph, facts)
 
 
 def _declared(stage: str) -> list[Rewrite]:
     return [each for own in manager().hook.snugfit_patterns() for each in own if each.stage == stage]
 
 
-def _apply(rewrites: Sequence[Rewrite], graph: fx.Graph, facts: GraphFacts) -> bool:
-    return Matcher(graph, facts).apply(rewrites)
-
-
-def _applied(matcher: Matcher, graph: fx.Graph, rewrites: Sequence[Rewrite]) -> GraphFacts:
-    return analyse(graph, matcher.facts.device) if matcher.apply(rewrites) | prune(graph) else matcher.facts
+def _applied(
+    workspace: Workspace, rewrites: Sequence[Rewrite], graph: fx.Graph, facts: GraphFacts
+) -> GraphFacts:
+    return (
+        analyse(graph, facts.device) if workspace.applying(rewrites, graph, facts) | prune(graph) else facts
+    )

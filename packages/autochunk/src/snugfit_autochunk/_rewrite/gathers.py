@@ -15,7 +15,7 @@ from snugfit.plugin import Match, Op, Rewrite
 aten = torch.ops.aten
 
 
-def _rows_of(node: Any) -> tuple[fx.Node, fx.Node] | None:
+def rows_of(node: Any) -> tuple[fx.Node, fx.Node] | None:
     """The source and the index, if the node gathers along the first dimension for one reader."""
     if node.target is aten.index_select.default and node.args[1] == 0:
         source, _, index = node.args
@@ -28,7 +28,7 @@ def _rows_of(node: Any) -> tuple[fx.Node, fx.Node] | None:
 
 def _one_gather(match: Match) -> fx.Node | None:
     parts, value = match.named()["tensors"], match.value(match.node)
-    gathers = [found for each in parts if (found := _rows_of(each))]
+    gathers = [found for each in parts if (found := rows_of(each))]
     if len(gathers) != len(parts) or len(parts) < 2 or value.ndim != 2 or match.named()["dim"] not in (1, -1):
         return None
     (source, first), indices = gathers[0], [index for _, index in gathers]

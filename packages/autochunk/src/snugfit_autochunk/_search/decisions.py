@@ -21,7 +21,7 @@ class LoopDecision(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The steps `start:end` of one order: a single plain one, or a loop."""
+    """The steps `start:end` of one order: plain ones, or a loop."""
 
     order: int
     start: int

@@ -16,7 +16,7 @@ from snugfit.internal.graphs import NodeInfo, if_known, takes_gradients
 from snugfit.internal.layouts import is_channels_last, is_dense, same_layout
 from snugfit.internal.operators import instances
 from snugfit.plugin import Axis, Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata, axes_of
-from snugfit_autochunk._graphs import operator_of, written_storages
+from snugfit_autochunk._graphs import PlanInfo, operator_of, written_storages
 
 aten = torch.ops.aten
 
@@ -178,7 +178,10 @@ class Program:
 
     def is_owned(self, storage: fx.Node) -> bool:
         """The graph made this memory, whatever the real strides turn out to be."""
-        maker = operator_of(storage.all_input_nodes[0] if storage.target is operator.getitem else storage)
+        node = storage.all_input_nodes[0] if storage.target is operator.getitem else storage
+        if PlanInfo(node).is_generated:
+            return True
+        maker = operator_of(node)
         return is_operator(maker) and maker.namespace in ("aten", "snugfit") and not maker.is_view
 
     def axes(self, node: fx.Node) -> Sequence[Axis]:
@@ -245,10 +248,13 @@ class Program:
 
     def _may_overwrite(self, node: fx.Node, operands: tuple[Operand, ...], at: int) -> bool:
         target = operands[at]
-        if target.storage in self._reshaped:
-            return False
         alone = all(each.storage is not target.storage or each.node is target.node for each in operands)
-        return alone and self.covers(target.node) and _reads_alike(self.value(target.node), self.value(node))
+        return alone and self.may_hold(target.node, node)
+
+    def may_hold(self, view: fx.Node, result: fx.Node) -> bool:
+        """Whether `view` could take that result's place, were it dead."""
+        is_certain = self.facts.nodes[view].storage not in self._reshaped
+        return is_certain and self.covers(view) and _reads_alike(self.value(view), self.value(result))
 
     def covers(self, view: fx.Node) -> bool:
         """Whether `view` is all of a storage that the graph owns, each element once and as it is."""
