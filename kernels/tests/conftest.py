@@ -112,7 +112,7 @@ def case(request):
 
 ALWAYS_TRITON = """
 import sys
-import snugfit_kernels._gradients.scale
+import snugfit_kernels.internal
 
 for name, module in list(sys.modules.items()):
     if name.startswith("snugfit_kernels.") and hasattr(module, "uses_triton"):

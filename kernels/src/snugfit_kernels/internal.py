@@ -1,5 +1,6 @@
 """All that snugfit's own packages may use of this one, besides its public names."""
 
+from snugfit_kernels._checksums.sums import ALIGNMENT_BYTES, BYTES_EACH, checksums
 from snugfit_kernels._common.launcher import Launch, Launcher
 from snugfit_kernels._common.switch import UnlessItFails, assumed_capability, uses_triton
 from snugfit_kernels._gradients.add_product import cublas_widens, widening_workspace

@@ -11,6 +11,7 @@ import snugfit
 from . import checks, programs, training_programs
 from .generating import kernels_in
 from .test_random_sizes import Resizable, resized
+from .test_random_training import minimum_of
 
 SEEDS_PER_TEST = 4
 
@@ -26,7 +27,7 @@ def in_float32(source):
 
 def is_well_conditioned(wide, narrow):
     """Otherwise another rounding may give another result."""
-    pairs = ((a, b) for a, b in zip(wide, narrow, strict=True) if a is not None)
+    pairs = ((a, b) for a, b in zip(wide, narrow, strict=True) if a.numel())
     return all(
         torch.allclose(a.double(), b.double(), 0, 1e-5 * max(a.abs().max().item(), 1)) for a, b in pairs
     )
@@ -98,11 +99,8 @@ def check_step(seed, device):
     if not is_well_conditioned(wide, narrow):
         return 0
     plans = [checker.check(1 << 40, fuse=True)]
-    try:
-        checker.plan(budget := int(plans[0].eager_peak_bytes * random.Random(seed).uniform(0.4, 0.9)))
-    except snugfit.BudgetError as refusal:
-        budget = 2 * refusal.minimum_bytes
-    plans.append(checker.check(budget, fuse=True))
+    low, high = minimum_of(checker), plans[0].eager_peak_bytes
+    plans.append(checker.check(max(low, int(low**0.7 * high**0.3)), fuse=True))
     return sum(len(kernels_in(each.code)) for each in plans)
 
 

@@ -5,13 +5,14 @@ after one it would give gradients that are neither eager's nor those of the forw
 
 A tensor's memory is read as integers, folded into a prime number of columns, and summed down each. Such sums
 are exact in any order, so nothing but a write changes them. They read the tensor once, and copy none of it.
+On a GPU, one kernel hashes all the tensors that have no gaps instead.
 """
 
 import io
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from torch import Tensor
 from snugfit.internal.calls import has_storage, storage_id
 from snugfit.internal.layouts import is_dense, memory_order
 from snugfit.plugin import GraphFacts, OpCall, TensorMetadata
+from snugfit_kernels.internal import ALIGNMENT_BYTES, BYTES_EACH, checksums, uses_triton
 
 aten = torch.ops.aten
 
@@ -96,12 +98,16 @@ def _of_strided(value: TensorMetadata) -> list[_Reading]:
 
 def checksum_bytes(values: Iterable[TensorMetadata], facts: GraphFacts) -> int:
     """The most that the checksums of both passes take on the device."""
-    readings = [each for v in values if v.device == facts.device for each in _readings(v, max(_WORDS))]
+    own = [each for each in values if each.device == facts.device]
+    readings = [each for value in own for each in _readings(value, max(_WORDS))]
     reduced = [each for each in readings if each.op is not None]
     calls = {OpCall(each.op, (each.words, list(each.dims)), each.options) for each in reduced}
     temporary = max((facts.price(call).temporary_bytes for call in calls), default=0)
     joined = facts.rounded(sum(each.result_bytes for each in readings))
-    return sum(facts.rounded(each.result_bytes) for each in reduced) + max(temporary, joined) + joined
+    hashing = 2 * facts.rounded(BYTES_EACH * len(own)) * uses_triton(facts.device.type)
+    return (
+        sum(facts.rounded(each.result_bytes) for each in reduced) + max(temporary, joined) + joined + hashing
+    )
 
 
 def unevenness_bytes(value: TensorMetadata) -> int:
@@ -111,16 +117,29 @@ def unevenness_bytes(value: TensorMetadata) -> int:
 
 class _Watched:
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._place, storage = tensor, _place(tensor), tensor.untyped_storage()
-        start = int(tensor.storage_offset()) * tensor.element_size()
-        readings = _readings(TensorMetadata.of(tensor), math.gcd(start, max(_WORDS)))
-        self.nbytes = sum(each.result_bytes for each in readings)
-        self._views = []
-        for reading in readings:
+        self._tensor, self._place = tensor, _place(tensor)
+        run = tensor.data_ptr(), tensor.nbytes
+        is_aligned = not (run[0] | run[1]) % ALIGNMENT_BYTES
+        self.run = (
+            run if is_aligned and (tensor.is_contiguous() or is_dense(TensorMetadata.of(tensor))) else None
+        )
+        """Its address and size, if one kernel can read it together with others."""
+
+    @cached_property
+    def _views(self) -> list[tuple[_Reading, Tensor]]:
+        tensor, views = self._tensor, []
+        storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.element_size()
+        for reading in _readings(TensorMetadata.of(tensor), math.gcd(start, max(_WORDS))):
             shape, stride, dtype, device = reading.words
             offset = (start + reading.start_bytes) // dtype.itemsize
-            view = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, stride)
-            self._views.append((reading, view))
+            views.append(
+                (reading, torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, stride))
+            )
+        return views
+
+    @property
+    def nbytes(self) -> int:
+        return sum(reading.result_bytes for reading, _ in self._views)
 
     def has_moved(self) -> bool:
         """As after `tensor.data = other`. Its old memory may have been freed, and must not be read."""
@@ -139,8 +158,15 @@ class _Sums:
     """Of tensors on one device. They go to the host without waiting for it."""
 
     def __init__(self, watched: Mapping[int, _Watched], device: torch.device) -> None:
-        self._sizes = {key: each.nbytes for key, each in watched.items()}
-        joined = torch.cat([part for each in watched.values() for part in each.sums()])
+        runs = {key: each.run for key, each in watched.items() if each.run}
+        hashed = checksums(list(runs.values()), device) if runs else None
+        self.hashed = set() if hashed is None else set(runs)
+        others = {key: each for key, each in watched.items() if key not in self.hashed}
+        self._sizes = {key: 8 for key in runs if key in self.hashed} | {
+            k: x.nbytes for k, x in others.items()
+        }
+        parts = [] if hashed is None else [hashed.view(torch.uint8)]
+        joined = torch.cat([*parts, *(part for each in others.values() for part in each.sums())])
         is_cuda = device.type == "cuda"
         self._host = joined.to("cpu", non_blocking=is_cuda)
         self._copied = torch.cuda.current_stream(device).record_event() if is_cuda else None
@@ -178,7 +204,10 @@ class Checksums:
 
         def changed() -> list[int]:
             then = {key: data for each in self._before for key, data in each.read().items()}
-            return moved or [key for each in after for key, data in each.read().items() if data != then[key]]
+            now = {key: data for each in after for key, data in each.read().items()}
+            # Sums that were taken in two ways, as after the kernels were turned off, say nothing.
+            first, second = (set[int]().union(*(x.hashed for x in sums)) for sums in (self._before, after))
+            return moved or [x for x in now if now[x] != then[x] and (x in first) == (x in second)]
 
         return not all(each.is_ready() for each in after), changed
 

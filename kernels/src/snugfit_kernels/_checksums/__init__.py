@@ -1,0 +1,1 @@
+"""One checksum each for many tensors, in one launch."""
