@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from evoformer_by_hand import by_hand
+from pair_block import PairBlock
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from snugfit_models import Evoformer
 
 Way = Callable[..., Any]
+_PADDING = 9
 LLAMA_1B = {
     "vocab_size": 128256,
     "hidden_size": 2048,
@@ -98,7 +101,7 @@ def _backward_into(model: torch.nn.Module) -> Callable[[torch.Tensor], list[torc
     weights = list(model.parameters())
     for weight in weights:
         weight.grad = torch.zeros_like(weight)
-    watched = [each.grad for each in weights if each.ndim > 1 and each.nbytes <= 8 << 20][:4]
+    watched = [each.grad for each in weights if each.ndim > 1 and each.numel() <= 4 << 20][:4]
 
     def finish(loss: torch.Tensor) -> list[torch.Tensor]:
         for each in watched:
@@ -180,8 +183,102 @@ def _evoformer_training() -> Case:
     return Case(loss, inputs, then=_backward_into(blocks), peers=peers)
 
 
+def _pair_inputs(residues: int) -> list[torch.Tensor]:
+    """The last few residues are padding."""
+    exists = (torch.arange(residues, device="cuda") < residues - _PADDING).to(HALF)
+    return [torch.randn(1, residues, residues, 128, device="cuda", dtype=HALF), exists.outer(exists)[None]]
+
+
+def _pairformer() -> Case:
+    block = PairBlock().to("cuda", HALF)
+    peers = {
+        "cuEquivariance": lambda: partial(block, by_kernels=True),
+        "cuEquivariance, compiled": lambda: _compiled(partial(block, by_kernels=True)),
+    }
+    return Case(block, _pair_inputs(1024), then=lambda pair: pair[:, :-_PADDING, :-_PADDING], peers=peers)
+
+
+def _pairformer_training() -> Case:
+    def loss_by(call: Way) -> Way:
+        def loss(pair: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+            for block in blocks:
+                pair = call(block, pair, mask)
+            return (pair * mask[..., None]).float().square().mean()
+
+        return loss
+
+    def by_kernels(block: PairBlock, *inputs: torch.Tensor) -> torch.Tensor:
+        return block(*inputs, by_kernels=True)
+
+    blocks = torch.nn.ModuleList(PairBlock() for _ in range(4)).to("cuda", HALF)
+    compiled, saving = _compiled(by_kernels), partial(checkpoint, use_reentrant=False)
+    peers = {
+        "checkpointing": partial(loss_by, saving),
+        "cuEquivariance": partial(loss_by, by_kernels),
+        "cuEquivariance, compiled": partial(loss_by, compiled),
+        "the same + checkpointing": partial(loss_by, partial(saving, compiled)),
+    }
+    return Case(loss_by(PairBlock.__call__), _pair_inputs(512), then=_backward_into(blocks), peers=peers)
+
+
+def _kernel_sum() -> Case:
+    def weights(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return (x[:, None] - y).square().sum(-1).neg().exp()
+
+    # Inductor fuses the last sum only if it is not written as a product of matrices.
+    peers = {
+        "one fused kernel": partial(_compiled, lambda x, y, v: (weights(x, y) * v.T).sum(1, keepdim=True))
+    }
+    inputs = [torch.randn(30000, width, device="cuda") for width in (3, 3, 1)]
+    return Case(lambda x, y, v: weights(x, y) @ v, inputs, peers=peers)
+
+
+def _graph_training() -> Case:
+    def loss(nodes: torch.Tensor, senders: torch.Tensor, receivers: torch.Tensor) -> torch.Tensor:
+        for layer in layers:
+            messages = layer(torch.cat([nodes[senders], nodes[receivers]], 1))
+            nodes = nodes + torch.zeros_like(nodes).index_add_(0, receivers, messages) / 40
+        return nodes.square().mean()
+
+    with torch.device("cuda"):
+        layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(256, 256), nn.SiLU(), nn.Linear(256, 128)) for _ in range(4)
+        )
+        inputs = torch.randn(50_000, 128), *torch.randint(50_000, (2, 2_000_000))
+    return Case(
+        loss, inputs, then=_backward_into(layers), peers={"`torch.compile`": partial(_compiled, loss)}
+    )
+
+
+def _unet_training() -> Case:
+    from monai.networks.nets import DynUNet
+
+    def loss(scans: torch.Tensor, labels: torch.Tensor, network: nn.Module | None = None) -> torch.Tensor:
+        return nn.functional.cross_entropy((network or model)(scans).float(), labels)
+
+    def exact() -> list[torch.Tensor]:
+        return _backward_into(wide := copy.deepcopy(model).float())(loss(scans.float(), labels, wide))
+
+    with torch.device("cuda"):
+        model = DynUNet(3, 1, 14, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, filters=[32, 64, 128, 256, 320]).to(HALF)
+        scans, labels = torch.randn(2, 1, 128, 128, 128, dtype=HALF), torch.randint(14, (2, 128, 128, 128))
+    peers = {"`torch.compile`": partial(_compiled, loss)}
+    return Case(loss, (scans, labels), then=_backward_into(model), peers=peers, exact=exact)
+
+
 HALF, FULL = torch.bfloat16, torch.float32
 WORKLOADS = {
+    "pairformer": Workload("Pair block, 1,024 residues, bf16", _pairformer, HALF, (1200,)),
+    "pairformer-training": Workload(
+        "Four pair blocks, training on 512 residues, bf16", _pairformer_training, HALF, (3000,), trains=True
+    ),
+    "kernel-sum": Workload("Gaussian kernel sum, 30,000 points, fp32", _kernel_sum, FULL, (500,)),
+    "graph-training": Workload(
+        "Message passing, training on 2 million edges, fp32", _graph_training, FULL, (1000,), trains=True
+    ),
+    "unet-training": Workload(
+        "3-D U-Net, training on 2 × 128³, bf16", _unet_training, HALF, (1770,), trains=True
+    ),
     "evoformer-bf16": Workload(
         "Evoformer block, 300 × 800, bf16", partial(_evoformer, HALF), HALF, (1000, 600, 700, 2000)
     ),

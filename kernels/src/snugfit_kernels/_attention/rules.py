@@ -101,7 +101,10 @@ def _work_seconds(result: TensorMetadata, rates: Rates, flops: int, moving: floa
     rows, width = result.shape[-2:]
     busy = rates.busy_share(result.numel // max(rows * width, 1), rows, rates.tile)
     is_half = result.dtype in HALF_DTYPES
-    rate = rates.half_flops * min(width / 118, 0.85) if is_half else rates.fp32_flops * 1.2
+    # In float32: twice torch's rate on an H100, but never more than three tf32 products allow.
+    wide = 2 * rates.fp32_attention_share * rates.fp32_flops
+    wide = min(wide, rates.half_flops / 12) if result.device.type == "cuda" else wide
+    rate = rates.half_flops * min(width / 118, 0.85) if is_half else wide
     return max(flops / max(rate * busy, 1), moving, 3 * rates.launch_seconds)
 
 

@@ -175,6 +175,11 @@ def attention_choice(args: Sequence[Any], kwargs: dict[str, Any]) -> int:
         return int(torch.ops.aten._fused_sdp_choice.default(*args, **kwargs))
 
 
+def efficient_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> object:
+    """That backend, whichever the user has enabled."""
+    return torch.ops.aten._scaled_dot_product_efficient_attention.default(query, key, value, None, False)
+
+
 def tensor_without_memory(cls: Any, value: Sequence[Any], requires_grad: bool) -> Any:
     shape, stride, dtype, device = value
     return torch.Tensor._make_wrapper_subclass(

@@ -2,6 +2,8 @@
 
 The tensor cores need that layout. Given any other, cuDNN transposes each image before a convolution and back
 after it. Element-wise operators keep the layout, so most of the copies that this asks for are never made.
+
+Float32 is left alone: in this layout cuDNN may take TF32 where it would not in the other.
 """
 
 from typing import Any
@@ -10,7 +12,6 @@ import torch
 from torch import fx
 
 from snugfit.internal.backends import uses_cudnn
-from snugfit.internal.devices import Settings
 from snugfit.internal.graphs import Editor
 from snugfit.internal.layouts import HALF, is_dense_channels_last
 from snugfit.internal.operators import operators
@@ -35,10 +36,12 @@ def gains_from_channels_last(facts: GraphFacts) -> list[fx.Node]:
 
 def _gains(call: OpCall) -> bool:
     source, weight = call.inputs[:2]
-    on_tensor_cores = source.dtype in HALF or (
-        source.dtype == torch.float32 and Settings.now().convolution_tf32
-    )
-    if not on_tensor_cores or call["groups"] != 1 or source.ndim != weight.ndim or not uses_cudnn(source):
+    if (
+        source.dtype not in HALF
+        or call["groups"] != 1
+        or source.ndim != weight.ndim
+        or not uses_cudnn(source)
+    ):
         return False
     is_large = source.nbytes >= _SMALLEST_BYTES and not source.shape[1] % _CHANNELS_MULTIPLE
     return is_large and not is_dense_channels_last(source)

@@ -8,10 +8,11 @@ import torch
 
 from snugfit._errors import SnugfitError
 from snugfit._hardware import cuda_allocator
-from snugfit._hardware.cards import card_of, is_real
+from snugfit._hardware.calibration import rates_of
+from snugfit._hardware.cards import is_real
 from snugfit._hardware.host_buffers import measured_link
 from snugfit._hardware.host_memory import free_host_bytes
-from snugfit._hardware.rates import LINKS, Rates, cpu_rates, cuda_rates
+from snugfit._hardware.rates import LINKS, Rates, cpu_rates
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 
@@ -87,7 +88,7 @@ class _Cuda(Hardware):
 
     @property
     def rates(self) -> Rates:
-        return cuda_rates(card_of(self.device))
+        return rates_of(self.device)
 
     @property
     def link_bytes_per_second(self) -> float:

@@ -11,7 +11,7 @@ from snugfit._operators.values import TensorMetadata, span_bytes
 
 @dataclass(frozen=True)
 class Rates:
-    """What a device sustains. They come from its specification, as measuring them would allocate."""
+    """What a device sustains. They come from its specification, until a card has been calibrated."""
 
     launch_seconds: float
     """The least time that an operator takes, Python included."""
@@ -24,6 +24,8 @@ class Rates:
     tiles: int
     """How many tiles of a matrix product run at once."""
     tile: int
+    fp32_attention_share: float = 0.6
+    """The rate of torch's attention in float32, against `fp32_flops`."""
 
     def moving_seconds(self, tensors: Iterable[TensorMetadata], temporary_bytes: int = 0) -> float:
         """To read or write each tensor once, and to write and read the temporaries."""

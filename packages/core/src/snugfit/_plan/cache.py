@@ -14,6 +14,7 @@ from torch import fx
 from snugfit._graph.effects import is_differentiable
 from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
+from snugfit._hardware.calibration import calibrate
 from snugfit._operators.values import freeze, substitute
 from snugfit._plan.hooks import fit_graph
 from snugfit._plan.traces import Analysed
@@ -64,6 +65,7 @@ class PlanCache:
 
     @interruptible
     def _fit(self, source: Analysed, budget: int | None, saves_nothing: bool) -> FittedGraph:
+        calibrate(source.device, budget)
         options = self.fuse, self._compile, saves_nothing, source.symbolic, self.host_bytes(source.device)
         fitted = fit_graph(source.graph, source.facts, budget, *options)
         self.on_plan(source.cause)

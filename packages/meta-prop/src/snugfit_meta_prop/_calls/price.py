@@ -10,7 +10,7 @@ import torch
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import plain_dispatch, storage_id
-from snugfit.internal.devices import META, Settings, hardware
+from snugfit.internal.devices import META, Settings, calibrated_cards, hardware
 from snugfit.internal.effects import is_foreign
 from snugfit.internal.graphs import without_out
 from snugfit.internal.operators import infer, instances, meta_arguments, operators, output_device, substitute
@@ -31,7 +31,7 @@ _STARTS_WITH_A_COPY = set(operators("_to_copy copy.default clone contiguous mask
 
 def pricer() -> Callable[[OpCall], Cost]:
     """Prices under torch's present settings."""
-    return partial(_price, Settings.now())
+    return partial(_price, Settings.now(), calibrated_cards())
 
 
 def declared_cost(call: OpCall) -> Cost | None:
@@ -47,10 +47,10 @@ def declared_cost(call: OpCall) -> Cost | None:
     )
 
 
-def _price(settings: Settings, call: OpCall) -> Cost:
+def _price(settings: Settings, calibrated: int, call: OpCall) -> Cost:
     """A third party's answer may depend on more than the settings, so it is not kept."""
     call = in_numbers(call) if followed() else call
-    return (_declared(call) if is_foreign(call.op) else None) or _from_tables(settings, call)
+    return (_declared(call) if is_foreign(call.op) else None) or _from_tables(settings, calibrated, call)
 
 
 def _declared(call: OpCall) -> Cost | None:
@@ -70,7 +70,7 @@ def _declared(call: OpCall) -> Cost | None:
 
 
 @lru_cache(maxsize=1 << 14)
-def _from_tables(settings: Settings, call: OpCall) -> Cost:
+def _from_tables(settings: Settings, calibrated: int, call: OpCall) -> Cost:
     if not is_foreign(call.op) and (cost := _declared(call)) is not None:
         return cost
     found, device = infer(call), output_device(call)
@@ -151,7 +151,11 @@ class _Decomposition:
                 self._live[key] = hardware(self._device).rounded(storage.nbytes())
                 weakref.finalize(storage, self._live.pop, key, None)
         kinds = (torch.Tensor, torch.device)
-        cost = _price(self._settings, OpCall(op, *substitute((tuple(args), kwargs), kinds, described)))
+        cost = _price(
+            self._settings,
+            calibrated_cards(),
+            OpCall(op, *substitute((tuple(args), kwargs), kinds, described)),
+        )
         self._peak = max(self._peak, sum(self._live.values()) + cost.temporary_bytes)
         least = self._least(self._live.values()) + cost.temporary_bytes - cost.doubtful_bytes
         self._least_peak, self._is_guess = max(self._least_peak, least), self._is_guess or cost.is_guess

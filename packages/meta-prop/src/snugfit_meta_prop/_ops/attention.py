@@ -127,6 +127,10 @@ def _attention_flops(call: OpCall, output: TensorMetadata) -> int:
     return scores * (query.shape[-1] + value.shape[-1]) * (1 if call.named().get("is_causal") else 2)
 
 
+# Only the memory-efficient kernel takes wider heads. At 512 it reaches 135 TFLOP/s on an H200.
+_WIDEST_FLASH, _WIDE_HEAD_SHARE = 256, 0.18
+
+
 @entry(WORK, "scaled_dot_product_attention.default")
 @entry(WORK, [CPU_FLASH, CPU_FLASH_BACKWARD, ATTENTION_GRADIENTS])
 def _attention_seconds(
@@ -136,7 +140,10 @@ def _attention_seconds(
     busy = rates.busy_share(output.numel // max(rows * width, 1), rows, rates.tile)
     # The softmax costs the same for any head width, so it weighs most on narrow heads.
     is_half = output.dtype in HALF
-    rate = rates.half_flops * min(width / 118, 0.85) if is_half else rates.fp32_flops * 0.6
+    share = (
+        _WIDE_HEAD_SHARE if width > _WIDEST_FLASH and output.device.type == "cuda" else min(width / 118, 0.85)
+    )
+    rate = rates.half_flops * share if is_half else rates.fp32_flops * rates.fp32_attention_share
     return max(flops / max(rate * busy, 1), moving)
 
 
