@@ -22,6 +22,8 @@ class Workload(NamedTuple):
     length: int
     head_size: int
     masks: tuple[str, ...] = ()
+    queries: int | None = None
+    """If fewer than the length."""
 
 
 WORKLOADS = {
@@ -38,6 +40,8 @@ WORKLOADS = {
     "esmfold-odd": Workload(1024, 4, 1021, 32, ("padding", "permuted pair")),
     "gpt2": Workload(1, 12, 1024, 64, ("causal",)),
     "gpt2-16": Workload(16, 12, 1024, 64, ("causal",)),
+    "window": Workload(1, 16, 8192, 64, ("window",)),
+    "decoding": Workload(1, 16, 65536, 64, queries=1),
     "unmasked-128": Workload(4, 16, 2048, 128),
     "tiny": Workload(2, 4, 64, 32, ("pair",)),
 }
@@ -45,7 +49,7 @@ WORKLOADS = {
 
 def make_operands(workload: Workload, dtype: torch.dtype, device: str) -> tuple[list[Tensor], list[Tensor]]:
     """Query, key and value as views of projections, and the biases."""
-    rows, heads, length, head_size, masks = workload
+    rows, heads, length, head_size, masks, queries = workload
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=device)
@@ -55,8 +59,11 @@ def make_operands(workload: Workload, dtype: torch.dtype, device: str) -> tuple[
         "permuted pair": lambda: random(1, length, length, heads).permute(0, 3, 1, 2),
         "padding": lambda: (random(rows, 1, 1, length) > 1).to(dtype) * -1e9,
         "causal": lambda: random(1, 1, length, length).fill_(torch.finfo(dtype).min).triu(1),
+        "window": lambda: (causal := makers["causal"]()) + causal.mT.tril(-512),
     }
-    projections = [random(rows, length, heads, head_size).transpose(1, 2) for _ in range(3)]
+    projections = [
+        random(rows, n, heads, head_size).transpose(1, 2) for n in (queries or length, length, length)
+    ]
     return projections, [makers[mask]() for mask in masks]
 
 

@@ -34,6 +34,14 @@ def attention(dtype, head, length=384, biases="pair padding", keep=False):
     pull_back(lambda op, *args: op(*args), x, call, saved, [True] * (3 + bool(made)))
 
 
+def masked(queries, keys):
+    query, key = (
+        torch.empty(1, each, 8, 64, dtype=torch.bfloat16).transpose(1, 2) for each in (queries, keys)
+    )
+    call = query, key, key, [], torch.ones(queries, keys, dtype=torch.bool), -1.0, 1.0
+    pull_back(lambda op, *args: op(*args), query, call, ours.attention_with_statistics(*call), [True] * 3)
+
+
 def keyed_mask(*shape):
     keys = torch.zeros(shape, dtype=torch.int64)
     ours.keyed_mask(keys[..., :1], keys[0], 0.1)
@@ -102,6 +110,8 @@ CASES = {
     "probe": lambda: probe_kernel[(1,)](0),
     "attention unmasked": partial(attention, torch.bfloat16, 64, biases=""),
     "attention odd": partial(attention, torch.float16, 24, 301, "padding pair", keep=True),
+    "attention windowed": partial(masked, 1024, 1024),
+    "attention split": partial(masked, 1, 32768),
     "attention of one": partial(attention, torch.bfloat16, 1, 1, "scalar", keep=True),
 }
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from snugfit_kernels._attention.blocks import limit_bytes
 from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Matrices, round_fill
 from snugfit_kernels._attention.routes.blockwise import BlockwiseRoute
+from snugfit_kernels._attention.routes.reach import Reach
+from snugfit_kernels._attention.routes.splits import Splits
 from snugfit_kernels._attention.routes.tiles import choose_tiles, padded_width
 from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
 from snugfit_kernels._common.sizes import Sizes, allocated_bytes
@@ -47,12 +49,17 @@ class Arrangement:
         copies = (copy for copy in self.repacked if copy)
         return sum(allocated_bytes(_span(copy.sizes, copy.strides), copy.dtype, "cuda") for copy in copies)
 
-    def arguments(self, others: Sequence[Matrices | None]) -> tuple[object, ...]:
-        """The strides of query, key, value, the masks and `others`, then the sizes and constants."""
+    def strides(self, operand: Matrices | None) -> Sizes | None:
+        return None if operand is None else tuple(operand.strides[axis] for axis in (*self.axes, -2, -1))
+
+    def arguments(self, others: Sequence[Sizes | None]) -> tuple[object, ...]:
+        """The strides of query, key, value and the masks; `others`; then the sizes and constants."""
         problem, masks = self.problem, self.masks
-        operands = [problem.query, problem.key, problem.value, *masks, *others]
+        inputs = [problem.query, problem.key, problem.value, *masks]
+        operands = [*inputs, problem.output, *problem.extras]
         return (
-            *(each and tuple(each.strides[axis] for axis in (*self.axes, -2, -1)) for each in operands),
+            *map(self.strides, inputs),
+            *others,
             tuple(problem.batch[axis] for axis in self.axes[1:]),
             problem.query_length,
             problem.key_length,
@@ -83,7 +90,12 @@ class TritonRoute:
     problem: AttentionProblem
     arrangement: Arrangement
     launcher: Launcher
-    workspace_bytes: int
+    reach: Reach | None
+    splits: Splits | None
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(each.workspace_bytes for each in (self.arrangement, self.reach, self.splits) if each)
 
     @staticmethod
     def supports(problem: AttentionProblem) -> bool:
@@ -98,23 +110,39 @@ class TritonRoute:
     def plan(cls, problem: AttentionProblem) -> "TritonRoute":
         """The problem's one extra, if it has any, is the layout of the statistics."""
         arrangement = Arrangement.of(problem)
-        shared = arrangement.arguments([problem.output, *(problem.extras or [None])])
-        launches = []
+        results = [arrangement.strides(each) for each in (problem.output, *(problem.extras or [None]))]
+        splits = Splits.plan(problem, arrangement.axes, tuple(results))
+        shared, launches = arrangement.arguments(splits.strides if splits else results), []
         for tile in choose_tiles(problem):
             tiles = -(-problem.query_length // tile.queries)
-            fixed = (*shared, tiles, _needs_compensation(problem), tile.queries, tile.keys)
-            launches.append(Launch(math.prod(problem.batch) * tiles, fixed, tile.warps, tile.stages))
+            programs = math.prod(problem.batch) * tiles
+            fixed = (
+                *shared,
+                tiles,
+                splits and splits.keys,
+                programs,
+                _needs_compensation(problem),
+                *tile[:2],
+            )
+            launches.append(
+                Launch(programs * (splits.count if splits else 1), fixed, tile.warps, tile.stages)
+            )
         launcher = Launcher(kernel_in("_attention.routes.triton_forward", "attention_kernel"), launches)
-        return cls(problem, arrangement, launcher, arrangement.workspace_bytes)
+        reach = None if splits else Reach.plan(problem, arrangement.masks, of_keys=False)
+        return cls(problem, arrangement, launcher, reach, splits)
 
     def run(self, given: Arguments, statistics: Sequence[Tensor] = ()) -> Tensor:
         query, key, value, biases, keep, fill, scale = given
         output, masks = self.problem.new_output(query), self.arrangement.mask_tensors(biases, keep)
-        tensors = (query, key, value, *masks, output, *(statistics or (None, None)))
+        results, fill = (output, *(statistics or (None, None))), self.arrangement.rounded(fill)
         with torch.cuda.device_of(query), UnlessItFails():  # Triton launches on the current device
-            self.launcher(tensors, self.arrangement.rounded(fill), scale)
+            bounds = self.reach.run(masks, fill) if self.reach else None
+            written = self.splits.new_partials(query) if self.splits else results
+            self.launcher((query, key, value, *masks, *written, bounds), fill, scale)
+            if self.splits:
+                self.splits.merger((*written, *results))
             return output
-        del output, masks, tensors
+        del output, masks, results
         where = query.device.type
         twin = BlockwiseRoute.plan(self.problem, where, limit_bytes(where, torch.get_num_threads()))
         return twin.run(given, statistics)

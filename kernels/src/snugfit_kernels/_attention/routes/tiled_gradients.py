@@ -10,6 +10,7 @@ from torch import Tensor
 from snugfit_kernels._attention.blocks import limit_bytes
 from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Wanted
 from snugfit_kernels._attention.routes.blockwise_gradients import BlockwiseGradient
+from snugfit_kernels._attention.routes.reach import Reach
 from snugfit_kernels._attention.routes.tiled import Arrangement
 from snugfit_kernels._attention.routes.tiles import Tile, choose_gradient_tiles
 from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
@@ -30,18 +31,20 @@ class TritonGradient:
     launcher: Launcher
     splits: int = 1
     summer: Launcher | None = None  # adds up the splits
+    reach: Reach | None = None
 
     @classmethod
     def plan(cls, problem: AttentionProblem, wanted: Wanted) -> "TritonGradient":
         if wanted < Wanted.QUERY:
             return cls._for_bias(problem, wanted)
         arrangement, launches = Arrangement.of(problem), []
-        shared = arrangement.arguments(problem.extras)
+        shared = arrangement.arguments(list(map(arrangement.strides, problem.extras)))
         for tile in choose_gradient_tiles(problem, wanted):
             programs = math.prod(problem.batch) * _tile_counts(problem, tile)[wanted is Wanted.KEY_AND_VALUE]
             launches.append(Launch(programs, (*shared, *_tiling(problem, tile)), tile.warps, tile.stages))
         kernel = "query_gradient_kernel" if wanted is Wanted.QUERY else "key_value_gradients_kernel"
-        return cls(wanted, arrangement, Launcher(kernel_in(_MODULE, kernel), launches))
+        reach = Reach.plan(problem, arrangement.masks, of_keys=wanted is Wanted.KEY_AND_VALUE)
+        return cls(wanted, arrangement, Launcher(kernel_in(_MODULE, kernel), launches), reach=reach)
 
     @classmethod
     def _for_bias(cls, problem: AttentionProblem, wanted: Wanted) -> "TritonGradient":
@@ -49,7 +52,10 @@ class TritonGradient:
         arrangement = Arrangement.of(
             problem, sorted(range(len(problem.batch)), key=lambda at: sizes[at] == 1)
         )
-        shared, count = arrangement.arguments(problem.extras), math.prod(sizes)
+        shared, count = (
+            arrangement.arguments(list(map(arrangement.strides, problem.extras))),
+            math.prod(sizes),
+        )
         sharing = math.prod(problem.batch) // math.prod(sizes[:-2])
         sums = sizes[-2] == 1, sizes[-1] == 1
         launches, splits = [], 0
@@ -71,7 +77,8 @@ class TritonGradient:
     @property
     def workspace_bytes(self) -> int:
         count = self.splits * math.prod(self.arrangement.problem.extras[-1].sizes) if self.summer else 0
-        return self.arrangement.workspace_bytes + allocated_bytes(count, torch.float32, "cuda")
+        others = sum(each.workspace_bytes for each in (self.arrangement, self.reach) if each)
+        return others + allocated_bytes(count, torch.float32, "cuda")
 
     def run(self, gradient: Tensor, given: Arguments, saved: list[Tensor], outputs: Sequence[Tensor]) -> None:
         with UnlessItFails():
@@ -85,8 +92,15 @@ class TritonGradient:
     def _launch(
         self, gradient: Tensor, given: Arguments, saved: list[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        inputs = (*given[:3], *self.arrangement.mask_tensors(given.biases, given.keep), gradient, *saved)
-        numbers = self.arrangement.rounded(given.fill), given.scale
+        masks = self.arrangement.mask_tensors(given.biases, given.keep)
+        inputs, numbers = (
+            (*given[:3], *masks, gradient, *saved),
+            (self.arrangement.rounded(given.fill), given.scale),
+        )
+        if self.wanted >= Wanted.QUERY:
+            bounds = self.reach.run(masks, numbers[0]) if self.reach else None
+            self.launcher((*inputs, *outputs, bounds), *numbers)
+            return
         if self.summer is None:
             self.launcher((*inputs, *outputs), *numbers)
             return

@@ -42,7 +42,7 @@ _GRADIENTS = {
 }
 # A bias's gradient for 512 × 4 × 512 × 32 takes 0.57 ms with this on an H200, and 0.68 with the query's tile.
 _NARROW_BIAS_GRADIENT = Tile(64, 128, 4, 2)
-_MULTIPROCESSORS = 132  # of an H100 or H200
+MULTIPROCESSORS = 132  # of an H100 or H200
 
 
 def padded_width(size: int) -> int:
@@ -55,7 +55,7 @@ def choose_tiles(problem: AttentionProblem) -> tuple[Tile, ...]:
     width = max(32, padded_width(max(problem.head_size, problem.value_size)))
     best = _FASTEST.get((problem.dtype.itemsize, width, bool(problem.biases)), _GENERAL)
     programs = math.prod(problem.batch) * -(-problem.query_length // best.queries)
-    if problem.query_length <= _GENERAL.queries or programs < _MULTIPROCESSORS:
+    if problem.query_length <= _GENERAL.queries or programs < MULTIPROCESSORS:
         best = _GENERAL  # a larger tile would be half empty, or leave multiprocessors idle
     return tuple(dict.fromkeys((best, _GENERAL, *_FRUGAL)))
 

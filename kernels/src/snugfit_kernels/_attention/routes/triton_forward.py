@@ -3,24 +3,15 @@
 
 Like every module that imports Triton, it is itself imported on first use. Each tuple of strides is
 (*batch, row, column), with 0 where an operand broadcasts. The biases `first` and `second`, `keep` and the
-statistics are None when absent; so is `inside`, the keys that exist, for a full tile.
+statistics are None when absent, as are the `bounds` of `reach` and `split_keys`; so is `inside`, the keys
+that exist, for a full tile.
 """
 
 import triton
 import triton.language as tl
 
-from snugfit_kernels._common.triton_parts import LOWEST, split_float
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _matrix(pointer: tl.tensor, strides: tl.tuple, index: tl.tensor, inner_batch: tl.tuple) -> tl.tensor:
-    """The start of the matrix at the flat batch `index`. `inner_batch` lacks the slowest axis."""
-    for axis in tl.static_range(len(inner_batch), 0, -1):
-        pointer += (index % inner_batch[axis - 1]).to(tl.int64) * strides[axis]
-        index = index // inner_batch[axis - 1]
-    return pointer + index.to(tl.int64) * strides[0]
+from snugfit_kernels._attention.routes.triton_reach import LOWEST_SEEN, reached
+from snugfit_kernels._common.triton_parts import LOG2_E, LOWEST, matrix_at, split_float
 
 
 @triton.jit
@@ -133,8 +124,8 @@ def _attend_tile(
     # Masked scores may be near the lowest float, where a factor log2(e) overflows: they take it only after
     # the maximum is subtracted. Unmasked ones take it for free with the scale.
     UNMASKED: tl.constexpr = first is None and keep is None
-    EXPONENT: tl.constexpr = 1.0 if UNMASKED else _LOG2_E
-    scores *= scale * _LOG2_E if UNMASKED else scale
+    EXPONENT: tl.constexpr = 1.0 if UNMASKED else LOG2_E
+    scores *= scale * LOG2_E if UNMASKED else scale
     if first is not None:
         scores = _add_bias(scores, first, HALF_SCORES)
     if second is not None:
@@ -158,7 +149,7 @@ def _attend_tile(
     return raised, total, total_lost, mixed, mixed_lost
 
 
-@triton.jit(do_not_specialize=["query_length", "query_tiles"])
+@triton.jit(do_not_specialize=["query_length", "query_tiles", "split_programs"])
 def attention_kernel(
     query: tl.tensor,
     key: tl.tensor,
@@ -169,6 +160,7 @@ def attention_kernel(
     output: tl.tensor,
     highests: tl.tensor,
     log_totals: tl.tensor,
+    bounds: tl.tensor,
     fill: tl.tensor,
     scale: tl.tensor,
     query_strides: tl.tuple,
@@ -190,20 +182,28 @@ def attention_kernel(
     HALF_SCORES: tl.constexpr,
     LONG_OFFSETS: tl.constexpr,
     query_tiles: tl.tensor,
+    split_keys: tl.tensor,
+    split_programs: tl.tensor,
     COMPENSATED: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
-    index, tile = tl.program_id(0) // query_tiles, tl.program_id(0) % query_tiles
-    query = _matrix(query, query_strides, index, inner_batch)
-    key = _matrix(key, key_strides, index, inner_batch)
-    value = _matrix(value, value_strides, index, inner_batch)
+    program, begin = tl.program_id(0), 0
+    if split_keys is not None:
+        split, program = program // split_programs, program % split_programs
+        begin, earlier = split * split_keys, split * (split_programs // query_tiles) * query_length
+        key_length = tl.minimum(key_length, begin + split_keys)
+        output, highests, log_totals = output + earlier * VALUE, highests + earlier, log_totals + earlier
+    index, tile = program // query_tiles, program % query_tiles
+    query = matrix_at(query, query_strides, index, inner_batch)
+    key = matrix_at(key, key_strides, index, inner_batch)
+    value = matrix_at(value, value_strides, index, inner_batch)
     if first is not None:
-        first = _matrix(first, first_strides, index, inner_batch)
+        first = matrix_at(first, first_strides, index, inner_batch)
     if second is not None:
-        second = _matrix(second, second_strides, index, inner_batch)
+        second = matrix_at(second, second_strides, index, inner_batch)
     if keep is not None:
-        keep = _matrix(keep, keep_strides, index, inner_batch)
+        keep = matrix_at(keep, keep_strides, index, inner_batch)
 
     OFFSET: tl.constexpr = tl.int64 if LONG_OFFSETS else tl.int32
     targets = tile.to(OFFSET) * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
@@ -221,21 +221,30 @@ def attention_kernel(
         value_strides, first_strides, second_strides, keep_strides, fill, scale, HEAD, VALUE, BY_KEY,
         HALF_SCORES, COMPENSATED,
     )  # fmt: skip
-    for start in range(0, last, TILE_KEYS):
-        state = _attend_tile(
-            state, q, rows, start + keys, None, key, value, first, second, keep, key_strides, value_strides,
-            first_strides, second_strides, keep_strides, fill, scale, HEAD, VALUE, BY_KEY, HALF_SCORES,
-            COMPENSATED,
-        )  # fmt: skip
+    end = last
+    if bounds is not None:
+        first_seen, after_seen = reached(bounds, targets, query_length, key_length, TILE_KEYS)
+    # With bounds, the tiles before and after them follow, if a row has seen nothing that outweighs them.
+    for side in range(1 if bounds is None else 3):
+        if bounds is not None:
+            begin = tl.where(side == 0, first_seen, tl.where(side == 1, 0, after_seen)) * TILE_KEYS
+            end = tl.where(side == 2, last, tl.where(side == 0, after_seen, first_seen) * TILE_KEYS)
+            end = tl.where((side == 0) | (tl.min(state[0]) < LOWEST_SEEN), tl.minimum(end, last), 0)
+        for start in range(begin, end, TILE_KEYS):
+            state = _attend_tile(
+                state, q, rows, tl.multiple_of(start, TILE_KEYS) + keys, None, key, value, first, second,
+                keep, key_strides, value_strides, first_strides, second_strides, keep_strides, fill, scale,
+                HEAD, VALUE, BY_KEY, HALF_SCORES, COMPENSATED,
+            )  # fmt: skip
 
     total, mixed = state[1], state[3]
     columns = tl.arange(0, VALUE_PADDED)[None, :]
-    output = _matrix(output, output_strides, index, inner_batch)
+    output = matrix_at(output, output_strides, index, inner_batch)
     output += targets[:, None] * output_strides[len(output_strides) - 2] + columns
     tl.store(output, mixed / total[:, None], (targets[:, None] < query_length) & (columns < VALUE))
     if highests is not None:
-        highest = state[0] / _LOG2_E if first is None and keep is None else state[0]
-        highests = _matrix(highests, statistics_strides, index, inner_batch)
-        log_totals = _matrix(log_totals, statistics_strides, index, inner_batch)
+        highest = state[0] / LOG2_E if first is None and keep is None else state[0]
+        highests = matrix_at(highests, statistics_strides, index, inner_batch)
+        log_totals = matrix_at(log_totals, statistics_strides, index, inner_batch)
         tl.store(highests + targets, highest, targets < query_length)
         tl.store(log_totals + targets, tl.log2(total), targets < query_length)

@@ -13,13 +13,13 @@ import triton
 import triton.language as tl
 
 from snugfit_kernels._attention.routes.triton_forward import (
-    _LOG2_E,
     _add_bias,
     _dot_tf32x3,
     _evens_first,
     _load_rows,
-    _matrix,
 )
+from snugfit_kernels._attention.routes.triton_reach import LOWEST_SEEN, reached
+from snugfit_kernels._common.triton_parts import LOG2_E, matrix_at
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def _weights_and_slopes(
         scores = _add_bias(scores, second, HALF_SCORES)
     if keep is not None:
         scores = tl.where(keep, scores, fill)
-    weights = tl.exp2((scores - highest) * _LOG2_E - log_total)
+    weights = tl.exp2((scores - highest) * LOG2_E - log_total)
     slopes = weights * (_pair(factors[2], factors[3]) - offset)
     if keep is not None:
         slopes = tl.where(keep, slopes, 0.0)
@@ -100,10 +100,29 @@ def _weights_and_slopes(
 
 
 @triton.jit
+def _visited(
+    bounds: tl.tensor,
+    own: tl.tensor,
+    length: tl.tensor,
+    others: tl.tensor,
+    lowest: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The range that a tile meets. It is all, if the `lowest` of the rows' highest scores is masked too."""
+    begin, end = 0, others
+    if bounds is not None:
+        first_seen, after_seen = reached(bounds, own, length, others, TILE)
+        begin = tl.where(lowest < LOWEST_SEEN, 0, first_seen * TILE)
+        end = tl.where(lowest < LOWEST_SEEN, others, after_seen * TILE)
+    return begin, end
+
+
+@triton.jit
 def query_gradient_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, first: tl.tensor, second: tl.tensor, keep: tl.tensor,
     gradient: tl.tensor, output: tl.tensor, highests: tl.tensor, log_totals: tl.tensor, result: tl.tensor,
-    offsets: tl.tensor, fill: tl.tensor, scale: tl.tensor, query_strides: tl.tuple, key_strides: tl.tuple,
+    offsets: tl.tensor, bounds: tl.tensor,
+    fill: tl.tensor, scale: tl.tensor, query_strides: tl.tuple, key_strides: tl.tuple,
     value_strides: tl.tuple, first_strides: tl.tuple, second_strides: tl.tuple, keep_strides: tl.tuple,
     gradient_strides: tl.tuple, output_strides: tl.tuple, highests_strides: tl.tuple,
     log_totals_strides: tl.tuple, result_strides: tl.tuple, offsets_strides: tl.tuple, inner_batch: tl.tuple,
@@ -119,24 +138,24 @@ def query_gradient_kernel(
     index = tl.program_id(0) // tiles
     rows = (tl.program_id(0) % tiles).to(OFFSET) * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
     inside = (rows < query_length) | WHOLE_QUERIES
-    query = _matrix(query, query_strides, index, inner_batch)
-    key = _matrix(key, key_strides, index, inner_batch)
-    value = _matrix(value, value_strides, index, inner_batch)
-    gradient = _matrix(gradient, gradient_strides, index, inner_batch)
-    output = _matrix(output, output_strides, index, inner_batch)
-    highests = _matrix(highests, highests_strides, index, inner_batch)
-    log_totals = _matrix(log_totals, log_totals_strides, index, inner_batch)
+    query = matrix_at(query, query_strides, index, inner_batch)
+    key = matrix_at(key, key_strides, index, inner_batch)
+    value = matrix_at(value, value_strides, index, inner_batch)
+    gradient = matrix_at(gradient, gradient_strides, index, inner_batch)
+    output = matrix_at(output, output_strides, index, inner_batch)
+    highests = matrix_at(highests, highests_strides, index, inner_batch)
+    log_totals = matrix_at(log_totals, log_totals_strides, index, inner_batch)
     if first is not None:
-        first = _matrix(first, first_strides, index, inner_batch)
+        first = matrix_at(first, first_strides, index, inner_batch)
     if second is not None:
-        second = _matrix(second, second_strides, index, inner_batch)
+        second = matrix_at(second, second_strides, index, inner_batch)
     if keep is not None:
-        keep = _matrix(keep, keep_strides, index, inner_batch)
+        keep = matrix_at(keep, keep_strides, index, inner_batch)
     q = _load_rows(query, query_strides, rows, inside, HEAD, HEAD_PADDED)
     g = _load_rows(gradient, gradient_strides, rows, inside, VALUE, VALUE_PADDED)
     mixed = _load_rows(output, output_strides, rows, inside, VALUE, VALUE_PADDED)
     offset = tl.sum(g.to(tl.float32) * mixed.to(tl.float32), 1)
-    tl.store(_matrix(offsets, offsets_strides, index, inner_batch) + rows, offset, inside)
+    tl.store(matrix_at(offsets, offsets_strides, index, inner_batch) + rows, offset, inside)
     statistics = (
         _load_column(highests, highests_strides, rows, inside, 0.0)[:, None],
         _load_column(log_totals, log_totals_strides, rows, inside, float("inf"))[:, None],
@@ -144,8 +163,9 @@ def query_gradient_kernel(
     )
 
     total = tl.zeros([TILE_QUERIES, HEAD_PADDED], tl.float32)
-    for start in range(0, key_length, TILE_KEYS):
-        keys = start + tl.arange(0, TILE_KEYS).to(OFFSET)
+    begin, end = _visited(bounds, rows, query_length, key_length, tl.min(statistics[0]), TILE_KEYS)
+    for start in range(begin, end, TILE_KEYS):
+        keys = tl.multiple_of(start, TILE_KEYS) + tl.arange(0, TILE_KEYS).to(OFFSET)
         exists = (keys < key_length) | WHOLE_KEYS
         place = rows[:, None], keys[None, :], inside[:, None], exists[None, :]
         one = None if first is None else _load_tile(first, first_strides, place, BY_KEY & 1)
@@ -155,7 +175,7 @@ def query_gradient_kernel(
         v = _load_rows(value, value_strides, keys, exists, VALUE, VALUE_PADDED)
         slopes = _weights_and_slopes((q, k, g, v), statistics, one, two, kept, fill, scale, HALF_SCORES)[1]
         total = _mix(total, tl.where(exists[None, :], slopes, 0.0), k)
-    result = _matrix(result, result_strides, index, inner_batch)
+    result = matrix_at(result, result_strides, index, inner_batch)
     _store_rows(result, result_strides, rows, query_length, total * scale, HEAD)
 
 
@@ -163,7 +183,8 @@ def query_gradient_kernel(
 def key_value_gradients_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, first: tl.tensor, second: tl.tensor, keep: tl.tensor,
     gradient: tl.tensor, offsets: tl.tensor, highests: tl.tensor, log_totals: tl.tensor, for_key: tl.tensor,
-    for_value: tl.tensor, fill: tl.tensor, scale: tl.tensor, query_strides: tl.tuple, key_strides: tl.tuple,
+    for_value: tl.tensor, bounds: tl.tensor,
+    fill: tl.tensor, scale: tl.tensor, query_strides: tl.tuple, key_strides: tl.tuple,
     value_strides: tl.tuple, first_strides: tl.tuple, second_strides: tl.tuple, keep_strides: tl.tuple,
     gradient_strides: tl.tuple, offsets_strides: tl.tuple, highests_strides: tl.tuple,
     log_totals_strides: tl.tuple, for_key_strides: tl.tuple, for_value_strides: tl.tuple,
@@ -179,26 +200,34 @@ def key_value_gradients_kernel(
     index = tl.program_id(0) // tiles
     keys = (tl.program_id(0) % tiles).to(OFFSET) * TILE_KEYS + tl.arange(0, TILE_KEYS)
     exists = (keys < key_length) | WHOLE_KEYS
-    query = _matrix(query, query_strides, index, inner_batch)
-    key = _matrix(key, key_strides, index, inner_batch)
-    value = _matrix(value, value_strides, index, inner_batch)
-    gradient = _matrix(gradient, gradient_strides, index, inner_batch)
-    offsets = _matrix(offsets, offsets_strides, index, inner_batch)
-    highests = _matrix(highests, highests_strides, index, inner_batch)
-    log_totals = _matrix(log_totals, log_totals_strides, index, inner_batch)
+    query = matrix_at(query, query_strides, index, inner_batch)
+    key = matrix_at(key, key_strides, index, inner_batch)
+    value = matrix_at(value, value_strides, index, inner_batch)
+    gradient = matrix_at(gradient, gradient_strides, index, inner_batch)
+    offsets = matrix_at(offsets, offsets_strides, index, inner_batch)
+    highests = matrix_at(highests, highests_strides, index, inner_batch)
+    log_totals = matrix_at(log_totals, log_totals_strides, index, inner_batch)
     if first is not None:
-        first = _matrix(first, first_strides, index, inner_batch)
+        first = matrix_at(first, first_strides, index, inner_batch)
     if second is not None:
-        second = _matrix(second, second_strides, index, inner_batch)
+        second = matrix_at(second, second_strides, index, inner_batch)
     if keep is not None:
-        keep = _matrix(keep, keep_strides, index, inner_batch)
+        keep = matrix_at(keep, keep_strides, index, inner_batch)
     k = _load_rows(key, key_strides, keys, exists, HEAD, HEAD_PADDED)
     v = _load_rows(value, value_strides, keys, exists, VALUE, VALUE_PADDED)
 
     key_total = tl.zeros([TILE_KEYS, HEAD_PADDED], tl.float32)
     value_total = tl.zeros([TILE_KEYS, VALUE_PADDED], tl.float32)
-    for start in range(0, query_length, TILE_QUERIES):
-        rows = start + tl.arange(0, TILE_QUERIES).to(OFFSET)
+    lowest = tl.zeros([], tl.float32)
+    if bounds is not None:
+        for start in range(0, query_length, 1024):
+            some = start + tl.arange(0, 1024)
+            lowest = tl.minimum(
+                lowest, tl.min(_load_column(highests, highests_strides, some, some < query_length, 0.0))
+            )
+    begin, end = _visited(bounds, keys, key_length, query_length, lowest, TILE_QUERIES)
+    for start in range(begin, end, TILE_QUERIES):
+        rows = tl.multiple_of(start, TILE_QUERIES) + tl.arange(0, TILE_QUERIES).to(OFFSET)
         inside = (rows < query_length) | WHOLE_QUERIES
         place = rows[None, :], keys[:, None], inside[None, :], exists[:, None]
         one = None if first is None else _load_tile(first, first_strides, place, BY_KEY & 1)
@@ -216,8 +245,8 @@ def key_value_gradients_kernel(
         )
         value_total = _mix(value_total, weights, g)
         key_total = _mix(key_total, slopes, q)
-    for_key = _matrix(for_key, for_key_strides, index, inner_batch)
-    for_value = _matrix(for_value, for_value_strides, index, inner_batch)
+    for_key = matrix_at(for_key, for_key_strides, index, inner_batch)
+    for_value = matrix_at(for_value, for_value_strides, index, inner_batch)
     _store_rows(for_key, for_key_strides, keys, key_length, key_total * scale, HEAD)
     _store_rows(for_value, for_value_strides, keys, key_length, value_total, VALUE)
 
@@ -226,7 +255,7 @@ def key_value_gradients_kernel(
 def _load_mask_of(
     pointer: tl.tensor, strides: tl.tuple, matrix: tl.tuple, place: tl.tuple, BY_KEY: tl.constexpr
 ) -> tl.tensor:
-    return _load_tile(_matrix(pointer, strides, matrix[0], matrix[1]), strides, place, BY_KEY)
+    return _load_tile(matrix_at(pointer, strides, matrix[0], matrix[1]), strides, place, BY_KEY)
 
 
 @triton.jit(do_not_specialize=["sharing", "steps", "splits"])
@@ -290,13 +319,13 @@ def bias_gradient_kernel(
         if second is not None and OWN == 0:
             two = _load_mask_of(second, second_strides, matrix, place, BY_KEY & 2)
         kept = None if keep is None else _load_mask_of(keep, keep_strides, matrix, place, BY_KEY & 4)
-        at_query = _matrix(query, query_strides, index, inner_batch)
-        at_key = _matrix(key, key_strides, index, inner_batch)
-        at_gradient = _matrix(gradient, gradient_strides, index, inner_batch)
-        at_value = _matrix(value, value_strides, index, inner_batch)
-        at_highests = _matrix(highests, highests_strides, index, inner_batch)
-        at_log_totals = _matrix(log_totals, log_totals_strides, index, inner_batch)
-        at_offsets = _matrix(offsets, offsets_strides, index, inner_batch)
+        at_query = matrix_at(query, query_strides, index, inner_batch)
+        at_key = matrix_at(key, key_strides, index, inner_batch)
+        at_gradient = matrix_at(gradient, gradient_strides, index, inner_batch)
+        at_value = matrix_at(value, value_strides, index, inner_batch)
+        at_highests = matrix_at(highests, highests_strides, index, inner_batch)
+        at_log_totals = matrix_at(log_totals, log_totals_strides, index, inner_batch)
+        at_offsets = matrix_at(offsets, offsets_strides, index, inner_batch)
         factors = (
             _load_rows(at_query, query_strides, rows, inside, HEAD, HEAD_PADDED),
             _load_rows(at_key, key_strides, keys, exists, HEAD, HEAD_PADDED),
@@ -311,7 +340,7 @@ def bias_gradient_kernel(
         slopes = _weights_and_slopes(factors, statistics, one, two, kept, fill, scale, HALF_SCORES)[1]
         total += tl.where(exists[None, :], slopes, 0.0) if SUMS_KEYS else slopes
 
-    result = _matrix(result, result_strides, base, inner_batch) + split.to(tl.int64) * count
+    result = matrix_at(result, result_strides, base, inner_batch) + split.to(tl.int64) * count
     _store_sums(result, result_strides, own_place, total, SUMS_QUERIES, SUMS_KEYS)
 
 
