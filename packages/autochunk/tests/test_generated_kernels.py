@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import snugfit
-from snugfit_autochunk._generate import kernel
+from snugfit_autochunk._generate import design
 from snugfit_kernels._common import switch
 
 from .generating import check_rounding, half_of, kernels_in, operators_in
@@ -232,7 +232,7 @@ def check_sizes(device):
     for length in (43, 50, 37, 64, 41, 2, 1, 0, 49):
         inputs = inputs_of([(3, length, 24), *weights], half_of(device), device)
         assert kernels_in(check_rounding(function, inputs, fitted).code) or length < 2
-        counts.append(kernel._defined.cache_info().misses)
+        counts.append(design._defined.cache_info().misses)
     assert counts[0] == counts[4]
 
 
@@ -247,7 +247,7 @@ def check_failure(device):
     function, *shapes = ONE_KERNEL["a norm and its residual"]
     inputs, fitted = inputs_of(shapes, torch.float32, device), snugfit.fit(function, AMPLE, fuse=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernel, "_defined", fail)
+        patch.setattr(design, "_defined", fail)
         patch.setattr(switch, "has_failed", False)
         with pytest.warns(UserWarning, match="no compiler"):
             torch.testing.assert_close(fitted(*inputs), function(*inputs))

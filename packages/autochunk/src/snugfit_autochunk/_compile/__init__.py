@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from torch import fx
 
+from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NodeInfo, Outcome
 from snugfit.internal.operators import instances
 from snugfit.internal.planning import analyse
@@ -25,6 +26,9 @@ from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.program import Operation, Program, is_product
 
 _ALIGNMENT = 16
+# What generated kernels leave is mostly a few small operators. Inductor's call would take longer than they
+# do.
+_LEAST_LAUNCHES = 12
 
 
 def compile_graph(graph: fx.Graph, facts: GraphFacts, budget: int) -> tuple[fx.Graph, bool]:
@@ -68,6 +72,8 @@ class _Compiler:
             if known.writes and known.storage is not node and isinstance(node.args[0], fx.Node):
                 node.replace_all_uses_with(node.args[0])
         self.complete = True
+        self._has_kernels = any(PlanInfo(node).is_generated for node in graph.nodes)
+        self._least_seconds = _LEAST_LAUNCHES * hardware(self._device).rates.launch_seconds
         self._program = Program(graph, trips[0])
         self._groups, self._varying = list(groups_of(self._program, varying)), varying
         self._peaks = dict(
@@ -123,6 +129,11 @@ class _Compiler:
         if not has_compiler(self._device):
             return None
         if not can_compile(self._program, group[0], self._varying) or all(map(is_product, group)):
+            return None
+        if (
+            self._has_kernels
+            and sum(x.facts.cost.seconds for x in group if not is_product(x)) < self._least_seconds
+        ):
             return None
         builder = _PieceBuilder(self._program)
         for step in group:

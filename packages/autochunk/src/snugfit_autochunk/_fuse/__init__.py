@@ -21,7 +21,7 @@ from snugfit_autochunk._fuse.grouping import Grouping
 from snugfit_autochunk._fuse.groups import Designs, Example, Group
 from snugfit_autochunk._fuse.memory import Origin, Places
 from snugfit_autochunk._fuse.spelling import spelled_for_fusing
-from snugfit_autochunk._generate.kernel import Design, Kernel
+from snugfit_autochunk._generate.kernel import Compilation, Kernel
 from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.program import Operation, Program
 
@@ -38,7 +38,7 @@ class _Fuser:
     def __init__(self, device: torch.device) -> None:
         self._device, self._designs, self._samples = device, Designs(), sample_values()
         self._kernels: dict[Hashable, Kernel] = {}
-        self._waiting: list[Design] = []
+        self._compilation = Compilation()
 
     def _facts(self, graph: fx.Graph, loop: Loop | None) -> list[GraphFacts]:
         """For each shape of piece, from the largest."""
@@ -105,10 +105,10 @@ class _Fuser:
         inputs, last = group.inputs(Example(trips[0])), group.members[-1].node
         key = group.recipe.key, tuple(getattr(each, "dtype", None) for each in inputs)
         if key not in self._kernels:
-            self._kernels[key] = Kernel(group.recipe, inputs, self._waiting)
+            self._kernels[key] = Kernel(group.recipe, inputs, self._compilation)
         kernel = self._kernels[key]
         designs = (kernel.design(group.inputs(Example(facts))) for facts in trips)
-        self._waiting += [each for each in dict.fromkeys(designs) if each and each not in self._waiting]
+        self._compilation.designs |= {each.variant: each for each in designs if each}
         args: Any = substitute(group.sources, fx.Node, lambda each: builder.view(each, builder.current))
         call = builder.add(last, kernel, args, {}, label(last, "fused"))
         info = PlanInfo(call)

@@ -16,8 +16,8 @@ from snugfit.internal.layouts import same_layout
 from snugfit_autochunk._fuse.groups import Designs, Example, Group, can_join, group_of
 from snugfit_autochunk._fuse.memory import Places
 from snugfit_autochunk._fuse.ordering import Ancestry, Item, Usage, item_of, merged
+from snugfit_autochunk._generate.design import Design
 from snugfit_autochunk._generate.indices import NotFusibleError
-from snugfit_autochunk._generate.kernel import Design
 from snugfit_autochunk._search.program import Operation, Program
 
 _FURTHEST, _MOST_PASSED = 64, 12
@@ -34,6 +34,8 @@ class _Candidate(NamedTuple):
     """As bits, by their places after the first."""
     followers: int
     saved_seconds: float
+    """Against a kernel for each member, where that is faster than torch's."""
+    seconds: float
 
 
 class Grouping:
@@ -47,6 +49,7 @@ class Grouping:
             self._held[item.work] = usage.live_bytes
             usage.pass_over(item)
         self._usage, self._major = Usage(program, self._items), cache(self._large_storages)
+        self._alone = cache(self._fastest_alone)
 
     def held_beside(self, step: Operation) -> int:
         return self._held[step]
@@ -57,7 +60,7 @@ class Grouping:
         while at < len(items):
             window = items[at : at + _FURTHEST]
             found = sorted(self._candidates(window), key=lambda each: -each.saved_seconds)
-            worthy = (each for each in found if each.saved_seconds >= self._least_saved)
+            worthy = (x for x in found if _seconds(window, x.members) - x.seconds >= self._least_saved)
             if order := next(filter(None, (self._taken(window, each, examples) for each in worthy)), None):
                 items[at : at + window.index(order[1]) + 1] = order[0]
             else:
@@ -87,7 +90,7 @@ class Grouping:
             for added in [*additions, *(each | doubtful for each in additions[:1] if doubtful)]:
                 if (found := self._tried(window, ancestry, best.members | added)) is None:
                     continue
-                if found.saved_seconds > best.saved_seconds - _TOLERATED_LOSS * _seconds(window, added):
+                if found.saved_seconds > best.saved_seconds - _TOLERATED_LOSS * self._apart(window, added):
                     best, doubtful = found, doubtful & ~added
                     yield best
                     break
@@ -111,7 +114,15 @@ class Grouping:
             return None
         if (found := self._designed(_chosen(window, members), {})) is None:
             return None
-        return _Candidate(members, followers, _seconds(window, members) - found[1].outcome.cost.seconds)
+        seconds = found[1].outcome.cost.seconds
+        return _Candidate(members, followers, self._apart(window, members) - seconds, seconds)
+
+    def _apart(self, window: Sequence[Item], members: int) -> float:
+        return sum(map(self._alone, _chosen(window, members)))
+
+    def _fastest_alone(self, item: Item) -> float:
+        found, seconds = self._designed([item], {}), _seconds([item], 1)
+        return seconds if found is None else min(seconds, found[1].outcome.cost.seconds)
 
     def _designed(
         self, items: Sequence[Item], overwritten: dict[fx.Node, fx.Node]

@@ -12,8 +12,8 @@ from snugfit.internal.operators import freeze, instances, substitute
 from snugfit.internal.sizes import Size, Values, in_numbers, with_values
 from snugfit.plugin import GraphFacts, TensorMetadata
 from snugfit_autochunk._fuse.memory import GIVEN, Places
+from snugfit_autochunk._generate.design import Design
 from snugfit_autochunk._generate.indices import NotFusibleError
-from snugfit_autochunk._generate.kernel import Design
 from snugfit_autochunk._generate.recipe import Inputs, Output, Place, Recipe, Reference, Step
 from snugfit_autochunk._generate.rules import RULES
 from snugfit_autochunk._search.program import Operation, Program

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import accumulate
 
 from snugfit_autochunk._generate.listing import Term
 from snugfit_autochunk._generate.tiling import Tiling
@@ -20,10 +21,11 @@ def most_registers(text: str, terms: list[tuple[Value, Term]], tiling: Tiling) -
             sizes[term.text] = count * value.dtype.itemsize / (_REGISTER_BYTES * _WARP * tiling.warps)
             sources[term.text] = value
     lives = _lives(text.splitlines()[1:], {x for x, value in sources.items() if _only_widens(value)})
-    points = range(len(text.splitlines()))
-    return max(
-        sum(sizes.get(x, 0) for x, (first, last) in lives.items() if first <= at < last) for at in points
-    )
+    changes = [0.0] * len(text.splitlines())
+    for name, (first, last) in lives.items():
+        changes[first] += sizes.get(name, 0)
+        changes[last] -= sizes.get(name, 0)
+    return max(accumulate(changes))
 
 
 def _only_widens(value: Value) -> bool:

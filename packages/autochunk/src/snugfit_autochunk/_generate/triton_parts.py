@@ -102,7 +102,7 @@ def min_along(x: tl.tensor, inside: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def sum_step(total: tl.tensor, x: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return total + tl.where(inside, x, 0.0)
+    return tl.where(inside, total + x, total)
 
 
 @triton.jit

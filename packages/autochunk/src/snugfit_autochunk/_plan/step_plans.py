@@ -80,7 +80,8 @@ class StepPlans:
         self._budget, self.host_bytes = budget, host_bytes
         self._fuse = fuse
         self._compile = compile
-        self._forward, facts = prepared(step.forward, device, fuse, workspace)
+        self._workspace = workspace or Workspace()
+        self._forward, facts = prepared(step.forward, device, fuse, self._workspace)
         self.unknown = facts.unknown
         inputs: Any = self._forward.find_nodes(op="placeholder")
         results: Any = self._forward.output_node().args[0]
@@ -262,5 +263,6 @@ class StepPlans:
             output = graph.output_node()
             output.args, turn.args = (output.args[0][len(turn.args) :],), ()  # type: ignore[index]
             prune(graph)
-        facts, random = prepared_joint(graph, self._device, self._fuse), number_random_nodes(graph)
+        facts = prepared_joint(graph, self._device, self._fuse, self._workspace)
+        random = number_random_nodes(graph)
         return _Joint(graph, facts, divided, early, bool(random), partial(self._beside_bytes, random, again))

@@ -1,6 +1,7 @@
 """Rewrites that keep a graph's results, and make it easier to loop over or faster to run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -59,6 +60,28 @@ class Workspace:
         return has_changed
 
 
+class _Rewriter:
+    def __init__(self, graph: fx.Graph, device: torch.device) -> None:
+        self.graph, self.facts = graph, analyse(graph, device)
+
+    def run(self, *rewrites: Callable[[fx.Graph, GraphFacts], object]) -> None:
+        """Rewrites that are run together do not depend on each other's changes."""
+        graph = self.graph
+        if any([*(rewrite(graph, self.facts) for rewrite in rewrites), merge_views(graph), prune(graph)]):
+            self.facts = analyse(graph, self.facts.device)
+
+    @contextmanager
+    def with_any_strides(self) -> Iterator[None]:
+        """Those that can be observed are put back afterwards."""
+        self.run(keep_observed_copies)
+        self.run(pin_observed_storages)
+        layouts = Layouts(self.graph, self.facts)
+        yield
+        while layouts.restore(self.facts):
+            self.facts = analyse(self.graph, self.facts.device)
+        self.run(spell_out_copies, remove_pins)
+
+
 def prepared(
     source: fx.Graph, device: torch.device, fuse: bool, workspace: Workspace | None = None
 ) -> tuple[fx.Graph, GraphFacts]:
@@ -67,48 +90,39 @@ def prepared(
     NodeInfo(graph.output(graph.graph_copy(source, {}))).takes_gradients = takes_gradients(source)
     for node in graph.nodes:
         NodeInfo(node).held_until = None
-    facts = analyse(graph, device)
-
-    def run(*rewrites: Callable[[fx.Graph, GraphFacts], object]) -> None:
-        """Rewrites that are run together do not depend on each other's changes."""
-        nonlocal facts
-        changes = [*(rewrite(graph, facts) for rewrite in rewrites), merge_views(graph), prune(graph)]
-        if any(changes):
-            facts = analyse(graph, device)
-
+    run = (rewriter := _Rewriter(graph, device)).run
     run(expand_broadcasts, put_time_first)
     run(split_gradients)
     run(functionalise)
-    run(keep_observed_copies)
-    run(pin_observed_storages)
-    layouts = Layouts(graph, facts)
-    convolutions = gains_from_channels_last(facts) if fuse and workspace.limit_bytes else []
-    workspace.is_taken |= bool(convolutions)
-    run(partial(put_channels_last, convolutions))
-    run(partial(workspace.applying, [EINSUM, GROUP_NORM, REDUCED_LOSS, PICKED_FROM_ROWS]))
-    run(drop_needless_copies)
-    for plugin in reversed(manager().hook.snugfit_rewrite.get_hookimpls()) if fuse else ():
-        run(partial(_ask, plugin))
-    run(partial(workspace.applying, _declared("forward") if fuse else []))
-    run(push_slices_up)
-    run(copy_diagonals)
-    while layouts.restore(facts):
-        facts = analyse(graph, device)
-    run(spell_out_copies, remove_pins)
+    with rewriter.with_any_strides():
+        convolutions = gains_from_channels_last(rewriter.facts) if fuse and workspace.limit_bytes else []
+        workspace.is_taken |= bool(convolutions)
+        run(partial(put_channels_last, convolutions))
+        run(partial(workspace.applying, [EINSUM, GROUP_NORM, REDUCED_LOSS, PICKED_FROM_ROWS]))
+        run(drop_needless_copies)
+        for plugin in reversed(manager().hook.snugfit_rewrite.get_hookimpls()) if fuse else ():
+            run(partial(_ask, plugin))
+        run(partial(workspace.applying, _declared("forward") if fuse else []))
+        run(push_slices_up)
+        run(copy_diagonals)
     run(sink_tails)
-    return graph, facts
+    return graph, rewriter.facts
 
 
-def prepared_joint(graph: fx.Graph, device: torch.device, fuse: bool) -> GraphFacts:
-    """Rewrites, in place, a joint graph whose forward pass was `prepared`."""
+def prepared_joint(graph: fx.Graph, device: torch.device, fuse: bool, workspace: Workspace) -> GraphFacts:
+    """Rewrites, in place, a joint graph whose forward pass was `prepared` with that workspace."""
     merge_views(graph)
     prune(graph)
-    facts = analyse(graph, device)
+    rewriter = _Rewriter(graph, device)
     for rewrite in (split_gradients, spell_out_copies):
-        if rewrite(graph, facts):
+        if rewrite(graph, rewriter.facts):
             prune(graph)
-            facts = analyse(graph, device)
-    return _applied(Workspace(), _declared("last") if fuse else [], graph, facts)
+            rewriter.facts = analyse(graph, device)
+    if workspace.is_taken and gains_from_channels_last(rewriter.facts):
+        with rewriter.with_any_strides():
+            rewriter.run(partial(put_channels_last, gains_from_channels_last(rewriter.facts)))
+            rewriter.run(drop_needless_copies)
+    return _applied(Workspace(), _declared("last") if fuse else [], graph, rewriter.facts)
 
 
 def _ask(plugin: HookImpl, graph: fx.Graph, facts: GraphFacts) -> object:

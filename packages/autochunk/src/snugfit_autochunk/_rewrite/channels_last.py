@@ -22,7 +22,12 @@ from snugfit_kernels.internal import uses_triton
 
 aten = torch.ops.aten
 
-_CONVOLUTIONS = set(operators("conv2d.default conv3d.default conv_transpose2d.input conv_transpose3d.input"))
+_FORWARD = operators("conv2d.default conv3d.default conv_transpose2d.input conv_transpose3d.input")
+# How many of each one's first arguments are images.
+_CONVOLUTIONS: dict[Any, int] = {
+    **dict.fromkeys([*_FORWARD, aten.convolution.default], 1),
+    torch.ops.snugfit.convolution_weight_gradient.default: 2,
+}
 _SMALLEST_BYTES, _CHANNELS_MULTIPLE = 8 << 20, 8
 
 
@@ -35,30 +40,30 @@ def gains_from_channels_last(facts: GraphFacts) -> list[fx.Node]:
 
 
 def _gains(call: OpCall) -> bool:
-    source, weight = call.inputs[:2]
-    if (
-        source.dtype not in HALF
-        or call["groups"] != 1
-        or source.ndim != weight.ndim
-        or not uses_cudnn(source)
-    ):
+    *images, weight = call.inputs[: _CONVOLUTIONS[call.op] + 1]
+    source = images[-1]
+    if source.dtype not in HALF or call["groups"] != 1 or not source.ndim == weight.ndim > 3:
         return False
     is_large = source.nbytes >= _SMALLEST_BYTES and not source.shape[1] % _CHANNELS_MULTIPLE
-    return is_large and not is_dense_channels_last(source)
+    return is_large and uses_cudnn(source) and not all(map(is_dense_channels_last, images))
 
 
 def put_channels_last(convolutions: list[fx.Node], graph: fx.Graph, facts: GraphFacts) -> bool:
-    made: dict[fx.Node, fx.Node] = {}
+    made: dict[Any, fx.Node] = {}
     writes = [node for node, known in facts.nodes.items() if known.writes]
     for node in (each for each in convolutions if each.users):
-        source: Any = node.args[0]
-        if source not in made or any(made[source] < each < node for each in writes):
-            edit, ndim = Editor(node, facts), Editor(node, facts).value(source).ndim
-            dense = edit.one(aten.contiguous.default, edit.permute(source, [0, *range(2, ndim), 1]))
-            PlanInfo(dense).is_for_speed = True
-            made[source] = edit.permute(dense, [0, ndim - 1, *range(1, ndim - 1)])
-        node.update_arg(0, made[source])
+        for at, source in enumerate(node.args[: _CONVOLUTIONS[node.target]]):
+            if source not in made or any(made[source] < each < node for each in writes):
+                made[source] = _with_channels_last(Editor(node, facts), source)
+            node.update_arg(at, made[source])
     return bool(made)
+
+
+def _with_channels_last(edit: Editor, image: Any) -> fx.Node:
+    ndim = edit.value(image).ndim
+    dense = edit.one(aten.contiguous.default, edit.permute(image, [0, *range(2, ndim), 1]))
+    PlanInfo(dense).is_for_speed = True
+    return edit.permute(dense, [0, ndim - 1, *range(1, ndim - 1)])
 
 
 def drop_needless_copies(graph: fx.Graph, facts: GraphFacts) -> bool:

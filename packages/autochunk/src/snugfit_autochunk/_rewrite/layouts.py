@@ -4,13 +4,14 @@ Strides show in a result, in the order of a random operator's numbers, and in wh
 memory with its source, which a write or a second result reveals.
 """
 
+import operator
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit.internal.effects import has_effect
+from snugfit.internal.effects import has_effect, is_foreign, is_operator
 from snugfit.internal.graphs import Editor
 from snugfit.internal.layouts import is_dense, memory_order, same_layout
 from snugfit.internal.operators import instances, operators, substitute
@@ -65,20 +66,25 @@ def _observed_storages(graph: fx.Graph, facts: GraphFacts) -> set[fx.Node]:
 
 
 class Layouts:
-    """Remembers the strides that pins, effects and the graph's output are given."""
+    """Remembers the strides that pins, effects, foreign code and the graph's output are given."""
 
     def __init__(self, graph: fx.Graph, facts: GraphFacts) -> None:
         self._expected = {
             node: [facts.nodes[each].value for each in _inputs(node)]
             for node in graph.nodes
-            if node.op == "output"
-            or PlanInfo(node).is_pin
-            or (node.op == "call_function" and has_effect(node))
+            if node.op == "output" or PlanInfo(node).is_pin or _may_depend_on_strides(node)
         }
 
     def restore(self, facts: GraphFacts) -> bool:
         """Copies the inputs of the first such node whose strides have changed. Says whether there was one."""
         return any(_restore(node, self._expected.pop(node), facts) for node in list(self._expected))
+
+
+def _may_depend_on_strides(node: fx.Node) -> bool:
+    """As another library's code may, even if it has no effect."""
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    return not is_operator(node.target) or is_foreign(node.target) or has_effect(node)
 
 
 def _restore(node: fx.Node, expected: list[Any], facts: GraphFacts) -> bool:
