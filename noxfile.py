@@ -108,9 +108,17 @@ def operators(session: nox.Session) -> None:
 @nox.session
 def fuzz(session: nox.Session) -> None:
     """Fit random programs and torch's samples of its operators, and compare them with eager."""
-    kinds = ("random_programs", "random_training", "random_sizes", "operator_samples")
+    kinds = ("random_programs", "random_training", "random_sizes", "random_kernels", "operator_samples")
     files = (f"packages/autochunk/tests/test_{kind}.py" for kind in kinds)
     run(session, "pytest", "--slow", *IN_PARALLEL, *files, *session.posargs)
+
+
+@nox.session
+def cards(session: nox.Session) -> None:
+    """Compile the kernels for each generation of GPUs, from Ampere to Blackwell. It needs none of them."""
+    run(session, "python", "kernels/tests/compile_ahead.py")
+    generated = "packages/autochunk/tests/test_generated_kernels_on_cards.py"
+    run(session, "pytest", "--slow", *IN_PARALLEL, generated, *session.posargs)
 
 
 @nox.session

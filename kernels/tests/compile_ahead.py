@@ -1,26 +1,23 @@
-"""Compiles the kernels for Hopper and Ampere without a card, and prints what each takes.
+"""Compiles the kernels for Ampere to Blackwell without a card, and prints what each takes.
 
 `python kernels/tests/compile_ahead.py [words]` compiles the cases whose names hold all the words.
 """
 
-import re
-import subprocess
 import sys
-import tempfile
 import warnings
 from functools import partial
-from types import SimpleNamespace
+from pathlib import Path
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from snugfit_kernels._attention.gradients import pull_back
 from snugfit_kernels._common.triton_probe import probe_kernel
 from snugfit_kernels._optimizers.steps import optimizer_step
 from snugfit_kernels._optimizers.twins import Adam, Sgd
 
-SHARED_BYTES = {90: 227 * 1024, 80: 163 * 1024}
+sys.path.append(str(Path(__file__).parents[2] / "integration_tests" / "support"))
+import other_cards
+
 ours = torch.ops.snugfit
 launched = []
 
@@ -116,44 +113,21 @@ CASES = {
 }
 
 
-def compile_instead(capability, kernel, grid):
-    def launch(*args, **options):
-        compiled = kernel.run(*args, grid=grid, warmup=True, **options)
-        launched.append(compiled)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(compiled.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            usage = subprocess.check_output(command, text=True)
-        registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-        shared = compiled.metadata.shared
-        print(f"  sm_{capability} {compiled.name:28} {registers:>3} registers", end="")
-        print(f" {spilled:>5} bytes spilled {shared:>7} shared", flush=True)
-        if shared > SHARED_BYTES[capability]:
-            raise triton.OutOfResources(shared, SHARED_BYTES[capability], "shared memory")
-
-    return launch
-
-
-def pretend(capability):
-    """Every launch from here on compiles for that card, and runs nothing."""
-    card = SimpleNamespace(
-        get_current_device=lambda: capability,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    warnings.filterwarnings("error", "snugfit's Triton kernels cannot")
-    triton.runtime.driver.set_active(card)
-    triton.JITFunction.__getitem__ = lambda kernel, grid: compile_instead(capability, kernel, grid)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("snugfit_kernels.") and hasattr(module, "uses_triton"):
-            module.uses_triton = lambda device_type: True
+def report(capability, compiled):
+    launched.append(compiled)
+    registers, spilled, shared = other_cards.resources(compiled)
+    print(f"  sm_{capability:<3} {compiled.name:28} {registers:>3} registers", end="")
+    print(f" {spilled:>5} bytes spilled {shared:>7} shared", flush=True)
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("error", "snugfit's Triton kernels cannot")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("snugfit_kernels.") and hasattr(module, "uses_triton"):
+            module.uses_triton = lambda device_type: True
     for name, case in CASES.items():
         if all(word in name for word in sys.argv[1:]):
             print(name)
-            for capability in SHARED_BYTES:
-                pretend(capability)
+            for capability in other_cards.SHARED_BYTES:
+                other_cards.pretend(capability, partial(report, capability))
                 case()

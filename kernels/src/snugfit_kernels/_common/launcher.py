@@ -15,6 +15,7 @@ class Launch(NamedTuple):
     fixed: tuple[object, ...]  # the arguments after the tensors and floats
     warps: int
     stages: int
+    registers: int | None = None  # for each thread at most
 
 
 def kernel_in(module: str, name: str) -> Callable[[], Any]:
@@ -56,7 +57,12 @@ class Launcher:
         attempt(self.launches[-1])
 
     def _options(self, launch: Launch) -> dict[str, object]:
-        return {"num_warps": launch.warps, "num_stages": launch.stages, **self.options}
+        return {
+            "num_warps": launch.warps,
+            "num_stages": launch.stages,
+            "maxnreg": launch.registers,
+            **self.options,
+        }
 
     def _compile_and_launch(
         self, variant: tuple[int, ...], launch: Launch, operands: Sequence[object]

@@ -124,9 +124,7 @@ class TritonRoute:
                 _needs_compensation(problem),
                 *tile[:2],
             )
-            launches.append(
-                Launch(programs * (splits.count if splits else 1), fixed, tile.warps, tile.stages)
-            )
+            launches.append(Launch(programs * (splits.count if splits else 1), fixed, *tile[2:]))
         launcher = Launcher(kernel_in("_attention.routes.triton_forward", "attention_kernel"), launches)
         reach = None if splits else Reach.plan(problem, arrangement.masks, of_keys=False)
         return cls(problem, arrangement, launcher, reach, splits)

@@ -41,7 +41,7 @@ class TritonGradient:
         shared = arrangement.arguments(list(map(arrangement.strides, problem.extras)))
         for tile in choose_gradient_tiles(problem, wanted):
             programs = math.prod(problem.batch) * _tile_counts(problem, tile)[wanted is Wanted.KEY_AND_VALUE]
-            launches.append(Launch(programs, (*shared, *_tiling(problem, tile)), tile.warps, tile.stages))
+            launches.append(Launch(programs, (*shared, *_tiling(problem, tile)), *tile[2:]))
         kernel = "query_gradient_kernel" if wanted is Wanted.QUERY else "key_value_gradients_kernel"
         reach = Reach.plan(problem, arrangement.masks, of_keys=wanted is Wanted.KEY_AND_VALUE)
         return cls(wanted, arrangement, Launcher(kernel_in(_MODULE, kernel), launches), reach=reach)
@@ -66,7 +66,7 @@ class TritonGradient:
             steps = sharing * summed_tiles
             splits = splits or max(min(_ENOUGH_PROGRAMS // programs, steps // _FEWEST_STEPS), 1)
             fixed = (*shared, sharing, steps, splits, count, int(wanted), *sums, *_tiling(problem, tile))
-            launches.append(Launch(programs * splits, fixed, tile.warps, tile.stages))
+            launches.append(Launch(programs * splits, fixed, *tile[2:]))
         summer = Launcher(
             kernel_in(_MODULE, "sum_kernel"),
             [Launch(-(-count // _SUM_TILE), (count, splits, _SUM_TILE), 4, 2)],

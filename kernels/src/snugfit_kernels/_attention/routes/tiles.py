@@ -11,6 +11,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # for each thread at most, so that more programs share a multiprocessor
 
 
 _GENERAL = Tile(64, 32, 4, 3)
@@ -19,7 +20,7 @@ _FRUGAL = (Tile(64, 32, 4, 1), Tile(16, 16, 4, 1))  # for cards with less shared
 # (bytes an element, widest head, has a bias): the fastest of 4 to 12 shapes, where that is not _GENERAL.
 # Beside each are its time and _GENERAL's on an H200 with Triton 3.6, for batch × heads × length × head size.
 _FASTEST = {
-    (2, 32, True): Tile(64, 64, 4, 3),  # 400 × 4 × 800 × 32: 0.72 ms, 0.74 ms
+    (2, 32, True): Tile(64, 64, 4, 3, 128),  # 512 × 4 × 512 × 32, two biases: 0.44 ms, 0.47 ms
     (2, 64, False): Tile(128, 64, 8, 3),  # 16 × 12 × 1024 × 64: 0.139 ms, 0.151 ms
     (2, 64, True): Tile(128, 64, 4, 3),  # the same: 0.176 ms, 0.191 ms
     (2, 128, False): Tile(128, 64, 8, 3),  # 4 × 16 × 2048 × 128: 0.31 ms, 0.37 ms
@@ -40,14 +41,20 @@ _GRADIENTS = {
     (4, 64): (Tile(64, 16, 4, 2), Tile(16, 64, 4, 2)),
     (4, 128): (Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)),
 }
-# A bias's gradient for 512 × 4 × 512 × 32 takes 0.57 ms with this on an H200, and 0.68 with the query's tile.
-_NARROW_BIAS_GRADIENT = Tile(64, 128, 4, 2)
+# A bias's gradient for 512 × 4 × 512 × 32 takes 0.54 ms with this on an H200, and 0.68 with the query's tile.
+_NARROW_BIAS_GRADIENT = Tile(64, 128, 4, 3)
 MULTIPROCESSORS = 132  # of an H100 or H200
 
 
 def padded_width(size: int) -> int:
     """The power of two that holds `size`, and the least that `tl.dot` takes."""
     return max(16, 1 << (size - 1).bit_length())
+
+
+def _limited(problem: AttentionProblem, tile: Tile) -> Tile:
+    """A boolean mask or ragged tiles take more registers, which a limit would spill."""
+    is_plain = problem.keep is None and problem.query_length % 16 == problem.key_length % 16 == 0
+    return tile if is_plain else tile._replace(registers=None)
 
 
 def choose_tiles(problem: AttentionProblem) -> tuple[Tile, ...]:
@@ -57,7 +64,7 @@ def choose_tiles(problem: AttentionProblem) -> tuple[Tile, ...]:
     programs = math.prod(problem.batch) * -(-problem.query_length // best.queries)
     if problem.query_length <= _GENERAL.queries or programs < MULTIPROCESSORS:
         best = _GENERAL  # a larger tile would be half empty, or leave multiprocessors idle
-    return tuple(dict.fromkeys((best, _GENERAL, *_FRUGAL)))
+    return tuple(dict.fromkeys((_limited(problem, best), _GENERAL, *_FRUGAL)))
 
 
 def choose_gradient_tiles(problem: AttentionProblem, wanted: Wanted) -> tuple[Tile, ...]:

@@ -72,8 +72,10 @@ class Design:
     @cached_property
     def launcher(self) -> Launcher:
         tiling, source = self.tiling, self.source
-        stages = range(tiling.stages, 0, -1)
-        launches = [Launch(tiling.programs, source.numbers, tiling.warps, each) for each in stages]
+        is_narrow = all(line.block <= WIDEST_UNLOOPED for line in tiling.lines.values())
+        is_light = self.kernel.space.has_products and is_narrow and source.registers <= _FEW_REGISTERS
+        stages, registers = range(tiling.stages, 0, -1), _ALLOWED_REGISTERS if is_light else None
+        launches = [Launch(tiling.programs, source.numbers, tiling.warps, each, registers) for each in stages]
         return Launcher(
             partial(_defined, self.recipe.name, source.text, source.general), launches, self._options
         )
@@ -81,15 +83,12 @@ class Design:
     @property
     def _options(self) -> dict[str, object]:
         tiling, sinks = self.tiling, self.kernel.sinks
-        is_narrow = all(line.block <= WIDEST_UNLOOPED for line in tiling.lines.values())
-        is_light = self.kernel.space.has_products and is_narrow and self.source.registers <= _FEW_REGISTERS
         steps = [*(each.steps for each in tiling.accesses), *(sink.coordinate.steps() for sink in sinks)]
         return {
             # Torch's operators round a product before the next one adds to it. A sum's own rounding hides
             # that.
             "enable_fp_fusion": all(sink.reduced and sink.reduced.kind == "sum" for sink in sinks),
             "enable_reflect_ftz": False,
-            "maxnreg": _ALLOWED_REGISTERS if is_light else None,
             # Only then does an index out of range assert.
             "debug": any(isinstance(leaf, Lookup) for each in steps for leaf in each),
             "sanitize_overflow": False,
@@ -100,12 +99,17 @@ class Design:
         """Equal for those that Triton compiles alike."""
         return self.source.text, tuple((each == 1, each % 16 == 0) for each in self.source.numbers)
 
-    def prepare(self) -> None:
-        """A failure shows when the kernel is launched."""
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """Of the tensors that the kernel takes."""
         tensors = (x for at, x in enumerate(self.kernel.tensors) if at not in self.kernel.shared)
         dtypes = [each.dtype for each in tensors if isinstance(each, TensorMetadata)]
+        return [*dtypes, *[torch.float32] * len(self.source.partials)]
+
+    def prepare(self) -> None:
+        """A failure shows when the kernel is launched."""
         with suppress(Exception), torch.cuda.device(self.device):
-            self.launcher.prepare([*dtypes, *[torch.float32] * len(self.source.partials)])
+            self.launcher.prepare(self.dtypes)
 
     def run(self, inputs: Sequence[Any]) -> list[Tensor]:
         tensors, shared, made = [x for x in inputs if isinstance(x, Tensor)], self.kernel.shared, {}
