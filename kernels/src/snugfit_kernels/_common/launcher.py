@@ -1,9 +1,10 @@
 """Launches a Triton kernel whose sizes and strides are known, without Triton's look-up of each."""
 
 import contextlib
-import importlib
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ class Launch(NamedTuple):
 
 
 def kernel_in(module: str, name: str) -> Callable[[], Any]:
-    return lambda: getattr(importlib.import_module(f"snugfit_kernels.{module}"), name)
+    return partial(pkgutil.resolve_name, f"snugfit_kernels.{module}:{name}")
 
 
 @dataclass(frozen=True)

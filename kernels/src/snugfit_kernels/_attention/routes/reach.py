@@ -20,13 +20,15 @@ _LEAST_HEADS, _LEAST_QUERIES, _LEAST_KEYS, _TILE = 4, 64, 256, 64
 
 
 @dataclass(frozen=True)
-class Reach:
+class MaskReach:
     slot: int  # among the two biases and keep
     length: int
     launcher: Launcher
 
     @classmethod
-    def plan(cls, problem: AttentionProblem, masks: list[Matrices | None], of_keys: bool) -> "Reach | None":
+    def plan(
+        cls, problem: AttentionProblem, masks: list[Matrices | None], of_keys: bool
+    ) -> "MaskReach | None":
         lengths = problem.query_length, problem.key_length
         if problem.batch[-1] < _LEAST_HEADS or lengths[0] < _LEAST_QUERIES or lengths[1] < _LEAST_KEYS:
             return None

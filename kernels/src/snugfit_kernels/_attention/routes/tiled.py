@@ -10,7 +10,7 @@ from torch import Tensor
 from snugfit_kernels._attention.blocks import limit_bytes
 from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Matrices, round_fill
 from snugfit_kernels._attention.routes.blockwise import BlockwiseRoute
-from snugfit_kernels._attention.routes.reach import Reach
+from snugfit_kernels._attention.routes.reach import MaskReach
 from snugfit_kernels._attention.routes.splits import Splits
 from snugfit_kernels._attention.routes.tiles import choose_tiles, padded_width
 from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
@@ -90,7 +90,7 @@ class TritonRoute:
     problem: AttentionProblem
     arrangement: Arrangement
     launcher: Launcher
-    reach: Reach | None
+    reach: MaskReach | None
     splits: Splits | None
 
     @property
@@ -126,7 +126,7 @@ class TritonRoute:
             )
             launches.append(Launch(programs * (splits.count if splits else 1), fixed, *tile[2:]))
         launcher = Launcher(kernel_in("_attention.routes.triton_forward", "attention_kernel"), launches)
-        reach = None if splits else Reach.plan(problem, arrangement.masks, of_keys=False)
+        reach = None if splits else MaskReach.plan(problem, arrangement.masks, of_keys=False)
         return cls(problem, arrangement, launcher, reach, splits)
 
     def run(self, given: Arguments, statistics: Sequence[Tensor] = ()) -> Tensor:

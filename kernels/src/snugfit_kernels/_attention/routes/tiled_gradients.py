@@ -10,7 +10,7 @@ from torch import Tensor
 from snugfit_kernels._attention.blocks import limit_bytes
 from snugfit_kernels._attention.problem import Arguments, AttentionProblem, Wanted
 from snugfit_kernels._attention.routes.blockwise_gradients import BlockwiseGradient
-from snugfit_kernels._attention.routes.reach import Reach
+from snugfit_kernels._attention.routes.reach import MaskReach
 from snugfit_kernels._attention.routes.tiled import Arrangement
 from snugfit_kernels._attention.routes.tiles import Tile, choose_gradient_tiles
 from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
@@ -31,7 +31,7 @@ class TritonGradient:
     launcher: Launcher
     splits: int = 1
     summer: Launcher | None = None  # adds up the splits
-    reach: Reach | None = None
+    reach: MaskReach | None = None
 
     @classmethod
     def plan(cls, problem: AttentionProblem, wanted: Wanted) -> "TritonGradient":
@@ -43,7 +43,7 @@ class TritonGradient:
             programs = math.prod(problem.batch) * _tile_counts(problem, tile)[wanted is Wanted.KEY_AND_VALUE]
             launches.append(Launch(programs, (*shared, *_tiling(problem, tile)), *tile[2:]))
         kernel = "query_gradient_kernel" if wanted is Wanted.QUERY else "key_value_gradients_kernel"
-        reach = Reach.plan(problem, arrangement.masks, of_keys=wanted is Wanted.KEY_AND_VALUE)
+        reach = MaskReach.plan(problem, arrangement.masks, of_keys=wanted is Wanted.KEY_AND_VALUE)
         return cls(wanted, arrangement, Launcher(kernel_in(_MODULE, kernel), launches), reach=reach)
 
     @classmethod

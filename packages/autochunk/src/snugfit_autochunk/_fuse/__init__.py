@@ -18,8 +18,8 @@ from snugfit_autochunk._emit.graph import overwrite_dead_operands
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._emit.samples import SymbolKeeper, sample_values
 from snugfit_autochunk._fuse.grouping import Grouping
-from snugfit_autochunk._fuse.groups import Designs, Example, Group
-from snugfit_autochunk._fuse.memory import Origin, Places
+from snugfit_autochunk._fuse.groups import Designs, Example, KernelGroup
+from snugfit_autochunk._fuse.memory import StorageOrigin, StorageOrigins
 from snugfit_autochunk._fuse.spelling import spelled_for_fusing
 from snugfit_autochunk._generate.kernel import Compilation, Kernel
 from snugfit_autochunk._graphs import PlanInfo, label
@@ -49,13 +49,13 @@ class _Fuser:
         return [facts for facts, _ in trips]
 
     def fused(
-        self, source: fx.Graph, loop: Loop | None, limit: float, runs: int, outer: dict[str, Origin]
+        self, source: fx.Graph, loop: Loop | None, limit: float, runs: int, outer: dict[str, StorageOrigin]
     ) -> fx.Graph | None:
         """A call runs the graph `runs` times. `outer` says, by name, where a body's inputs lie."""
         graph = spelled_for_fusing(source)
         trips = self._facts(graph, loop)
         program = Program(graph, trips[0])
-        places = Places(program, outer)
+        places = StorageOrigins(program, outer)
         grouping = Grouping(program, places, self._designs, limit, runs)
         has_changed = False
         for step in program.operations:
@@ -70,7 +70,7 @@ class _Fuser:
             with with_values(values):
                 examples += [Example(each, values) for each in self._facts(graph, loop)]
         grouped = grouping.run(examples)
-        has_groups = any(isinstance(each, Group) for each in grouped)
+        has_groups = any(isinstance(each, KernelGroup) for each in grouped)
         for order in [grouped] * has_groups + [grouping.program.operations] * has_changed:
             made = self._assembled(grouping.program, order, trips)
             overwrite_dead_operands(made, self._facts(made, loop)[0])
@@ -78,7 +78,7 @@ class _Fuser:
                 return made
         return None
 
-    def _fuse_body(self, node: fx.Node, loop: Loop, limit: float, runs: int, places: Places) -> bool:
+    def _fuse_body(self, node: fx.Node, loop: Loop, limit: float, runs: int, places: StorageOrigins) -> bool:
         inputs = zip(loop.body.find_nodes(op="placeholder")[1:], node.args, strict=True)
         outer = {inner.name: places.origin(given) for inner, given in inputs}
         if (body := self.fused(loop.body, loop, limit, runs * len(loop.starts), outer)) is None:
@@ -89,19 +89,19 @@ class _Fuser:
         return True
 
     def _assembled(
-        self, program: Program, order: Sequence[Operation | Group], trips: Sequence[GraphFacts]
+        self, program: Program, order: Sequence[Operation | KernelGroup], trips: Sequence[GraphFacts]
     ) -> fx.Graph:
         builder = SymbolKeeper(program)
         for node in program.graph.find_nodes(op="placeholder"):
             builder.current(node)
         for each in order:
-            if isinstance(each, Group):
+            if isinstance(each, KernelGroup):
                 self._add(builder, each, trips)
             else:
                 builder.latest.update(builder.run(each))
         return builder.finish()
 
-    def _add(self, builder: Builder, group: Group, trips: Sequence[GraphFacts]) -> None:
+    def _add(self, builder: Builder, group: KernelGroup, trips: Sequence[GraphFacts]) -> None:
         inputs, last = group.inputs(Example(trips[0])), group.members[-1].node
         key = group.recipe.key, tuple(getattr(each, "dtype", None) for each in inputs)
         if key not in self._kernels:

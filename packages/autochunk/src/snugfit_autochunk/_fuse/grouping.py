@@ -13,9 +13,9 @@ from typing import NamedTuple, cast
 from torch import fx
 
 from snugfit.internal.layouts import same_layout
-from snugfit_autochunk._fuse.groups import Designs, Example, Group, can_join, group_of
-from snugfit_autochunk._fuse.memory import Places
-from snugfit_autochunk._fuse.ordering import Ancestry, Item, Usage, item_of, merged
+from snugfit_autochunk._fuse.groups import Designs, Example, KernelGroup, can_join, group_of
+from snugfit_autochunk._fuse.memory import StorageOrigins
+from snugfit_autochunk._fuse.ordering import Ancestry, Item, MemoryInUse, item_of, merged
 from snugfit_autochunk._generate.design import Design
 from snugfit_autochunk._generate.indices import NotFusibleError
 from snugfit_autochunk._search.program import Operation, Program
@@ -39,22 +39,24 @@ class _Candidate(NamedTuple):
 
 
 class Grouping:
-    def __init__(self, program: Program, places: Places, designs: Designs, limit: float, runs: int) -> None:
+    def __init__(
+        self, program: Program, places: StorageOrigins, designs: Designs, limit: float, runs: int
+    ) -> None:
         self.program, self._places, self._designs = program, places, designs
         self._limit, self._least_saved = limit, _LEAST_SAVED_SECONDS / runs
         self._items = [item_of(program, places, step) for step in program.operations]
         self._free = {x for x in self._items if can_join(program, places, cast(Operation, x.work))}
-        usage, self._held = Usage(program, self._items), {}
+        usage, self._held = MemoryInUse(program, self._items), {}
         for item in self._items:
             self._held[item.work] = usage.live_bytes
             usage.pass_over(item)
-        self._usage, self._major = Usage(program, self._items), cache(self._large_storages)
+        self._usage, self._major = MemoryInUse(program, self._items), cache(self._large_storages)
         self._alone = cache(self._fastest_alone)
 
     def held_beside(self, step: Operation) -> int:
         return self._held[step]
 
-    def run(self, examples: Sequence[Example]) -> list[Operation | Group]:
+    def run(self, examples: Sequence[Example]) -> list[Operation | KernelGroup]:
         """A group must make the same kernel at all the `examples`."""
         items, at = self._items, 0
         while at < len(items):
@@ -126,7 +128,7 @@ class Grouping:
 
     def _designed(
         self, items: Sequence[Item], overwritten: dict[fx.Node, fx.Node]
-    ) -> tuple[Group, Design] | None:
+    ) -> tuple[KernelGroup, Design] | None:
         own, readers = Counter(each for item in items for each in item.storages), self._usage.readers
         members = [cast(Operation, each.work) for each in items]
         try:
@@ -157,11 +159,11 @@ class Grouping:
 
     def _overwriting(
         self,
-        found: tuple[Group, Design],
+        found: tuple[KernelGroup, Design],
         items: list[Item],
         leaders: list[Item],
         examples: Sequence[Example],
-    ) -> tuple[tuple[Group, Design], list[fx.Node]]:
+    ) -> tuple[tuple[KernelGroup, Design], list[fx.Node]]:
         """With each result written over an operand that nothing reads afterwards, where that is safe."""
         program, chosen = self.program, dict[fx.Node, fx.Node]()
         read, made = (
@@ -183,7 +185,7 @@ class Grouping:
                     break
         return found, [program.facts.nodes[view].storage for view in chosen.values()]
 
-    def _holds(self, group: Group, design: Design, examples: Sequence[Example]) -> bool:
+    def _holds(self, group: KernelGroup, design: Design, examples: Sequence[Example]) -> bool:
         """Where it makes a kernel, that is the same one, and gives the layouts that the plan expects."""
         for example in examples:
             if (other := self._designs.of(group, example)) is None:

@@ -11,10 +11,10 @@ from snugfit.internal.layouts import memory_order
 from snugfit.internal.operators import freeze, instances, substitute
 from snugfit.internal.sizes import Size, Values, in_numbers, with_values
 from snugfit.plugin import GraphFacts, TensorMetadata
-from snugfit_autochunk._fuse.memory import GIVEN, Places
+from snugfit_autochunk._fuse.memory import GIVEN, StorageOrigins
 from snugfit_autochunk._generate.design import Design
 from snugfit_autochunk._generate.indices import NotFusibleError
-from snugfit_autochunk._generate.recipe import Inputs, Output, Place, Recipe, Reference, Step
+from snugfit_autochunk._generate.recipe import InputPlace, Inputs, KernelRecipe, Output, RecipeStep, Reference
 from snugfit_autochunk._generate.rules import RULES
 from snugfit_autochunk._search.program import Operation, Program
 
@@ -27,9 +27,9 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class KernelGroup:
     members: Sequence[Operation]
-    recipe: Recipe
+    recipe: KernelRecipe
     sources: list[Any]
     """For each input: a node, or a symbol."""
     results: Sequence[fx.Node]
@@ -47,7 +47,7 @@ class Designs:
     def __init__(self) -> None:
         self._made: dict[Hashable, Design | None] = {}
 
-    def of(self, group: Group, example: Example) -> Design | None:
+    def of(self, group: KernelGroup, example: Example) -> Design | None:
         key = group.recipe.key, freeze(inputs := group.inputs(example))
         if key not in self._made:
             try:
@@ -57,7 +57,7 @@ class Designs:
         return self._made[key]
 
 
-def can_join(program: Program, places: Places, step: Operation) -> bool:
+def can_join(program: Program, places: StorageOrigins, step: Operation) -> bool:
     """Only one operator's offloaded weights are sure to fit on the device together."""
     if step.node.target not in RULES or (step.is_barrier and not step.facts.writes):
         return False
@@ -73,11 +73,11 @@ def can_join(program: Program, places: Places, step: Operation) -> bool:
 
 def group_of(
     program: Program,
-    places: Places,
+    places: StorageOrigins,
     members: Sequence[Operation],
     is_read_later: Callable[[fx.Node], bool],
     overwritten: dict[fx.Node, fx.Node],
-) -> Group:
+) -> KernelGroup:
     """`overwritten` has the tensor that a result is to be written over. Raises `NotFusibleError`."""
     calls, sources = _Collector(program, places, members).run(list(overwritten.values()))
     positions = {_key(each): at for at, each in enumerate([*sources, *calls])}
@@ -87,11 +87,11 @@ def group_of(
             return Reference(positions[_key(each)])
         return Reference(positions[each.args[0]], each.args[1])
 
-    def step(node: fx.Node) -> Step:
+    def step(node: fx.Node) -> RecipeStep:
         value = program.value(node)
         values = [value] if isinstance(value, TensorMetadata) else value
         args, kwargs = substitute((node.args, dict(node.kwargs)), (fx.Node, Size), reference)
-        return Step(node.target, args, kwargs, tuple(each and each.dtype for each in values))
+        return RecipeStep(node.target, args, kwargs, tuple(each and each.dtype for each in values))
 
     made = [x for each in members for x in each.results if program.facts.nodes[x].storage is x]
     results = list(filter(is_read_later, made))
@@ -99,8 +99,8 @@ def group_of(
         Output(reference(x), tuple(memory_order(program.value(x))), positions.get(overwritten.get(x)))
         for x in results
     ]
-    recipe = Recipe(tuple(_numbered(program, places, sources)), tuple(map(step, calls)), tuple(outputs))
-    return Group(members, recipe, sources, results)
+    recipe = KernelRecipe(tuple(_numbered(program, places, sources)), tuple(map(step, calls)), tuple(outputs))
+    return KernelGroup(members, recipe, sources, results)
 
 
 def _key(source: Any) -> Hashable:
@@ -108,17 +108,17 @@ def _key(source: Any) -> Hashable:
     return source if isinstance(source, fx.Node) else repr(source)
 
 
-def _numbered(program: Program, places: Places, sources: Sequence[Any]) -> list[Place | None]:
+def _numbered(program: Program, places: StorageOrigins, sources: Sequence[Any]) -> list[InputPlace | None]:
     is_tensor = [isinstance(x, fx.Node) and isinstance(program.value(x), TensorMetadata) for x in sources]
     origins = [places.origin(each) if flag else None for each, flag in zip(sources, is_tensor, strict=True)]
     storages, starts = ([each and each[at] for each in origins] for at in (0, 1))
-    return [each and Place(storages.index(each.storage), starts.index(each.start)) for each in origins]
+    return [each and InputPlace(storages.index(each.storage), starts.index(each.start)) for each in origins]
 
 
 class _Collector:
     """A view is part of the kernel if its tensor is, or if it does not move with a loop."""
 
-    def __init__(self, program: Program, places: Places, members: Sequence[Operation]) -> None:
+    def __init__(self, program: Program, places: StorageOrigins, members: Sequence[Operation]) -> None:
         self._program, self._places, self._members = program, places, members
         self._made = {node for step in members for node in step.results}
         self._calls: dict[fx.Node, None] = {}

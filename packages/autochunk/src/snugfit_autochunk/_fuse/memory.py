@@ -15,17 +15,17 @@ GIVEN = "given"
 """The storage of all the plan's own inputs, which may overlap in any way."""
 
 
-class Origin(NamedTuple):
+class StorageOrigin(NamedTuple):
     storage: Hashable
     start: Hashable
     is_fetched: bool = False
     """It is an offloaded weight."""
 
 
-class Places:
-    def __init__(self, program: Program, outer: Mapping[str, Origin]) -> None:
+class StorageOrigins:
+    def __init__(self, program: Program, outer: Mapping[str, StorageOrigin]) -> None:
         """`outer` has the inputs of a loop's body, by name."""
-        self._program, self._outer, self._found = program, outer, dict[fx.Node, Origin]()
+        self._program, self._outer, self._found = program, outer, dict[fx.Node, StorageOrigin]()
 
     def base(self, node: fx.Node) -> fx.Node:
         """What it is a view of, as long as the first element stays the same."""
@@ -33,18 +33,18 @@ class Places:
             node = node.all_input_nodes[0]
         return node
 
-    def origin(self, node: Any) -> Origin:
+    def origin(self, node: Any) -> StorageOrigin:
         if node not in self._found:
             self._found[node] = self._origin(node)
         return self._found[node]
 
-    def _origin(self, node: fx.Node) -> Origin:
+    def _origin(self, node: fx.Node) -> StorageOrigin:
         if node.op == "placeholder":
-            return self._outer.get(node.name) or Origin(GIVEN, node, NodeInfo(node).is_fetched)
+            return self._outer.get(node.name) or StorageOrigin(GIVEN, node, NodeInfo(node).is_fetched)
         if (base := self.base(node)) is not node:
             return self.origin(base)
         storage = self._program.facts.nodes[node].storage
-        whole = Origin(node, node) if storage is node else self.origin(storage)
+        whole = StorageOrigin(node, node) if storage is node else self.origin(storage)
         if not self._program.is_derived(node):
             return whole._replace(start=node)
         arguments = substitute(node.args, (fx.Node, Size), self._start)

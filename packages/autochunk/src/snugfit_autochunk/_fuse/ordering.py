@@ -9,8 +9,8 @@ from torch import fx
 from snugfit.internal.effects import is_foreign, is_random
 from snugfit.internal.graphs import NodeInfo, give_gradient
 from snugfit.internal.sizes import LEARNING
-from snugfit_autochunk._fuse.groups import Group
-from snugfit_autochunk._fuse.memory import Places
+from snugfit_autochunk._fuse.groups import KernelGroup
+from snugfit_autochunk._fuse.memory import StorageOrigins
 from snugfit_autochunk._search.program import Operation, Program
 
 _EFFECTS = "effects"
@@ -19,7 +19,7 @@ _EFFECTS = "effects"
 
 @dataclass(frozen=True, eq=False)
 class Item:
-    work: Operation | Group
+    work: Operation | KernelGroup
     storages: frozenset[fx.Node]
     """Those that it keeps alive."""
     made: Sequence[fx.Node]
@@ -33,7 +33,7 @@ class Item:
     """Nothing is moved across it."""
 
 
-def item_of(program: Program, places: Places, step: Operation) -> Item:
+def item_of(program: Program, places: StorageOrigins, step: Operation) -> Item:
     node, call = step.node, step.facts.call
     storages = frozenset(operand.storage for operand in step.operands)
     reads = {*(places.origin(x).storage for x in storages), *(x.levels[-1] for x in step.operands)}
@@ -55,7 +55,9 @@ def item_of(program: Program, places: Places, step: Operation) -> Item:
     )
 
 
-def merged(group: Group, items: Sequence[Item], overwritten: Iterable[fx.Node], extra_bytes: int) -> Item:
+def merged(
+    group: KernelGroup, items: Sequence[Item], overwritten: Iterable[fx.Node], extra_bytes: int
+) -> Item:
     inner = {each for item in items for each in item.made}
     storages = frozenset().union(*(each.storages for each in items)) - inner
     reads, writes = (frozenset().union(*(getattr(x, name) for x in items)) for name in ("reads", "writes"))
@@ -87,7 +89,7 @@ class Ancestry:
         return None if any(self.of[at] & found for at in range(count) if members >> at & 1) else found
 
 
-class Usage:
+class MemoryInUse:
     """The memory in use, as the items pass."""
 
     def __init__(self, program: Program, items: Sequence[Item]) -> None:

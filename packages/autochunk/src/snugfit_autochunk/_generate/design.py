@@ -21,7 +21,7 @@ from snugfit_autochunk._generate.lowering import Lowered, lowered
 from snugfit_autochunk._generate.ops.products import WIDEST_UNLOOPED
 from snugfit_autochunk._generate.overlaps import overlapping
 from snugfit_autochunk._generate.partials import KINDS
-from snugfit_autochunk._generate.recipe import Inputs, Recipe
+from snugfit_autochunk._generate.recipe import Inputs, KernelRecipe
 from snugfit_autochunk._generate.source import Source, written
 from snugfit_autochunk._generate.tiling import Tiling, tiled
 from snugfit_autochunk._generate.timing import flops_of, seconds_of
@@ -37,14 +37,14 @@ _FEW_REGISTERS, _ALLOWED_REGISTERS = 160, 168
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    recipe: Recipe
+    recipe: KernelRecipe
     kernel: Lowered
     tiling: Tiling
     source: Source
     device: torch.device
 
     @classmethod
-    def of(cls, recipe: Recipe, inputs: Inputs) -> Design:
+    def of(cls, recipe: KernelRecipe, inputs: Inputs) -> Design:
         """Raises `NotFusibleError`."""
         device, kernel = next(instances(inputs, TensorMetadata)).device, lowered(recipe, inputs)
         tiling = tiled(kernel, card_of(device))

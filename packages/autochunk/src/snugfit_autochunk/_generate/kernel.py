@@ -17,7 +17,7 @@ from snugfit.internal.planning import analyse
 from snugfit.plugin import Cost, TensorMetadata
 from snugfit_autochunk._generate.design import Design
 from snugfit_autochunk._generate.indices import NotFusibleError
-from snugfit_autochunk._generate.recipe import Inputs, Recipe
+from snugfit_autochunk._generate.recipe import Inputs, KernelRecipe
 from snugfit_kernels.internal import UnlessItFails, uses_triton
 
 _MOST_LAYOUTS, _MOST_THREADS = 256, 16
@@ -48,7 +48,7 @@ class Compilation:
 class Kernel:
     """Inputs that make no kernel, such as empty ones, go through the operators themselves."""
 
-    def __init__(self, recipe: Recipe, example: Inputs, compilation: Compilation) -> None:
+    def __init__(self, recipe: KernelRecipe, example: Inputs, compilation: Compilation) -> None:
         self.__name__, self.recipe, self._example = recipe.name, recipe, example
         self._device, self._compilation = next(instances(example, TensorMetadata)).device, compilation
         self._card = self._device.index if self._device.type == "cuda" else -1

@@ -25,8 +25,8 @@ from snugfit_autochunk._generate.indices import (
 from snugfit_autochunk._generate.lazy import Lazy, Mask, Reduced, Space
 from snugfit_autochunk._generate.ops.products import WIDEST_TILE, WIDEST_UNLOOPED
 from snugfit_autochunk._generate.ops.reductions import WIDEST_ROW
-from snugfit_autochunk._generate.recipe import Inputs, Recipe, Reference, Step
-from snugfit_autochunk._generate.rules import RULES, Site, Write
+from snugfit_autochunk._generate.recipe import Inputs, KernelRecipe, RecipeStep, Reference
+from snugfit_autochunk._generate.rules import RULES, RuleSite, Write
 from snugfit_autochunk._generate.values import (
     TYPES,
     WIDE,
@@ -66,7 +66,7 @@ class Lowered:
     """Unless it works along rows: all its elements."""
 
 
-def lowered(recipe: Recipe, inputs: Inputs) -> Lowered:
+def lowered(recipe: KernelRecipe, inputs: Inputs) -> Lowered:
     """Raises `NotFusibleError`."""
     return _Lowering(recipe, inputs).run()
 
@@ -99,7 +99,7 @@ def _rounded(result: Lazy, dtype: torch.dtype | None) -> Lazy | None:
 
 
 class _Lowering:
-    def __init__(self, recipe: Recipe, inputs: Inputs) -> None:
+    def __init__(self, recipe: KernelRecipe, inputs: Inputs) -> None:
         self._recipe, self._space, self._tensors = recipe, Space(), list[Any](inputs)
         self._known: list[Any] = [
             _loaded(at, each) if isinstance(each, TensorMetadata) else each for at, each in enumerate(inputs)
@@ -111,9 +111,9 @@ class _Lowering:
         found = self._known[reference.position]
         return found if reference.item is None else found[reference.item]
 
-    def _apply(self, step: Step) -> Any:
+    def _apply(self, step: RecipeStep) -> Any:
         arguments = named_arguments(step.op, *substitute(step[1:3], Reference, self._find)).values()
-        site = Site(self._space, next(filter(None, step.dtypes), WIDE))
+        site = RuleSite(self._space, next(filter(None, step.dtypes), WIDE))
         result = RULES[step.op](site, *arguments)
         if isinstance(result, Write):
             return result

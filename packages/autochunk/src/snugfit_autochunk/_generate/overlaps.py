@@ -7,12 +7,12 @@ from typing import Any
 
 from snugfit_autochunk._generate.indices import Coordinate, Lookup, NotFusibleError, size_of
 from snugfit_autochunk._generate.lowering import Lowered, Sink
-from snugfit_autochunk._generate.recipe import Place, Recipe
+from snugfit_autochunk._generate.recipe import InputPlace, KernelRecipe
 from snugfit_autochunk._generate.tiling import Tiling
 from snugfit_autochunk._generate.values import Load
 
 
-def overlapping(recipe: Recipe, kernel: Lowered, tiling: Tiling) -> set[int]:
+def overlapping(recipe: KernelRecipe, kernel: Lowered, tiling: Tiling) -> set[int]:
     """The tensors whose stores have to wait. Raises `NotFusibleError` where no order would do."""
     targets = [*range(len(recipe.places)), *(each.into for each in recipe.outputs)]
     found, storages = set[int](), set[int]()
@@ -27,14 +27,14 @@ def overlapping(recipe: Recipe, kernel: Lowered, tiling: Tiling) -> set[int]:
     return found
 
 
-def may_write(recipe: Recipe, kernel: Lowered, tiling: Tiling, sink: Sink, place: Place) -> bool:
+def may_write(recipe: KernelRecipe, kernel: Lowered, tiling: Tiling, sink: Sink, place: InputPlace) -> bool:
     own = _elements(sink.coordinate, tiling), place, kernel.tensors[sink.tensor].dtype
     loads = _loads(recipe, kernel, place)
     theirs = ((_elements(x.coordinate, tiling), recipe.places[x.tensor], x.dtype) for x in loads)
     return all(each == own and not sink.adds for each in theirs)
 
 
-def _loads(recipe: Recipe, kernel: Lowered, place: Place) -> list[Load]:
+def _loads(recipe: KernelRecipe, kernel: Lowered, place: InputPlace) -> list[Load]:
     loads = (each for each in kernel.values if isinstance(each, Load))
     return [each for each in loads if getattr(recipe.places[each.tensor], "storage", None) == place.storage]
 

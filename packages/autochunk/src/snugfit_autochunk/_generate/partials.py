@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-class Kind(NamedTuple):
+class ReductionKind(NamedTuple):
     states: Sequence[str]
     """What each starts as, given the tile's `rows` and `columns`."""
     planes: int
@@ -42,11 +42,11 @@ def _with_places(extreme: Callable[..., Sequence[Tensor]], partials: Tensor, _: 
 _ZEROS, _LOWEST, _HIGHEST = _full("0"), _full('float("-inf")'), _full('float("inf")')
 _NOWHERE = _full("2147483647", dtype="tl.int32")
 KINDS = {
-    "sum": Kind([_ZEROS], 1, lambda partials, _: [partials[0].sum(0)], 2),
-    "max": Kind([_LOWEST], 1, lambda partials, _: [partials[0].amax(0)], 2),
-    "min": Kind([_HIGHEST], 1, lambda partials, _: [partials[0].amin(0)], 2),
-    "logsumexp": Kind([_LOWEST, _ZEROS], 1, lambda partials, _: [partials[0].logsumexp(0)], 5),
-    "moments": Kind([_full("0", "1"), _ZEROS, _ZEROS], 3, _moments, 5),
-    "argmax": Kind([_LOWEST, _NOWHERE], 2, partial(_with_places, torch.max), 8),
-    "argmin": Kind([_HIGHEST, _NOWHERE], 2, partial(_with_places, torch.min), 8),
+    "sum": ReductionKind([_ZEROS], 1, lambda partials, _: [partials[0].sum(0)], 2),
+    "max": ReductionKind([_LOWEST], 1, lambda partials, _: [partials[0].amax(0)], 2),
+    "min": ReductionKind([_HIGHEST], 1, lambda partials, _: [partials[0].amin(0)], 2),
+    "logsumexp": ReductionKind([_LOWEST, _ZEROS], 1, lambda partials, _: [partials[0].logsumexp(0)], 5),
+    "moments": ReductionKind([_full("0", "1"), _ZEROS, _ZEROS], 3, _moments, 5),
+    "argmax": ReductionKind([_LOWEST, _NOWHERE], 2, partial(_with_places, torch.max), 8),
+    "argmin": ReductionKind([_HIGHEST, _NOWHERE], 2, partial(_with_places, torch.min), 8),
 }

@@ -23,7 +23,7 @@ class Reference:
     item: int | None = None
 
 
-class Step(NamedTuple):
+class RecipeStep(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -39,7 +39,7 @@ class Output(NamedTuple):
     """An input of the same layout that it is written over. It is then not returned."""
 
 
-class Place(NamedTuple):
+class InputPlace(NamedTuple):
     """Of an input. Those with an equal `storage` may overlap, and those with an equal `start` begin alike."""
 
     storage: int
@@ -47,10 +47,10 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
-    places: tuple[Place | None, ...]
+class KernelRecipe:
+    places: tuple[InputPlace | None, ...]
     """For each input. A number has none."""
-    steps: tuple[Step, ...]
+    steps: tuple[RecipeStep, ...]
     outputs: tuple[Output, ...]
 
     @cached_property

@@ -12,7 +12,7 @@ from snugfit_autochunk._generate.lazy import Lazy, Space
 ours = torch.ops.snugfit
 
 
-class Site(NamedTuple):
+class RuleSite(NamedTuple):
     space: Space
     dtype: torch.dtype
     """Of the call's first result. Each result is rounded to its own, as torch's kernel would round it."""
@@ -29,7 +29,7 @@ class Write(NamedTuple):
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
-"""Each takes a `Site` and all the schema's arguments in order, with a `Lazy` for each tensor."""
+"""Each takes a `RuleSite` and all the schema's arguments in order, with a `Lazy` for each tensor."""
 
 
 def rule(names: str = "", *others: Any) -> Callable[[Rule], Rule]:

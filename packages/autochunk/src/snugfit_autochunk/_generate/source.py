@@ -21,7 +21,7 @@ from snugfit_autochunk._generate.values import (
     Load,
     Number,
     Position,
-    Product,
+    TileProduct,
     Value,
     operands,
 )
@@ -63,7 +63,7 @@ class _Writer:
         self._partials: list[tuple[int, ...]] = []
         self._stages: dict[Value, int] = {}
         for value in kernel.values:
-            has_loop = isinstance(value, Product) and tiling.lines[value.depth].role == "loop"
+            has_loop = isinstance(value, TileProduct) and tiling.lines[value.depth].role == "loop"
             self._stages[value] = max(map(self._stages.__getitem__, operands(value)), default=0) + has_loop
         tensors = (each for each in kernel.tensors if isinstance(each, TensorMetadata))
         spans = [span_bytes(each) // each.dtype.itemsize for each in tensors]
@@ -176,7 +176,7 @@ class _Writer:
         variable = self._listing.variable
         if isinstance(value, Number):
             return Term(self._listing.number("number", value, value.number))
-        if isinstance(value, Product):
+        if isinstance(value, TileProduct):
             return self._product(value, stage)
         if isinstance(value, Position):
             return variable("position", self._offset(value, value.coordinate, stage), stage)
@@ -205,7 +205,7 @@ class _Writer:
         text = f"tl.broadcast_to({term.text}, [{down.block}, {across.block if across else 1}])"
         return term if term.lines == lines else Term(text, lines, term.stage)
 
-    def _product(self, value: Product, stage: int) -> Term:
+    def _product(self, value: TileProduct, stage: int) -> Term:
         lines, listing = self._tiling.lines, self._listing
         rows, depth, columns = self._tiling.rows, lines[value.depth], lines[value.columns]
         upright = lines[self._kernel.space.upright[value.depth]]

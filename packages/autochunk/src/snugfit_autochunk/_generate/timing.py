@@ -13,7 +13,7 @@ from snugfit_autochunk._generate.lowering import Lowered
 from snugfit_autochunk._generate.partials import KINDS
 from snugfit_autochunk._generate.source import Source
 from snugfit_autochunk._generate.tiling import Access, Line, Tiling
-from snugfit_autochunk._generate.values import Across, Formula, Product
+from snugfit_autochunk._generate.values import Across, Formula, TileProduct
 
 # Of a call from Python, and of the merging of each plane of partial results.
 _LAUNCHES, _MERGING_LAUNCHES = 3, 2
@@ -26,7 +26,7 @@ _REDUCING = 4
 
 
 def flops_of(kernel: Lowered, tiling: Tiling) -> int:
-    products = (each for each in kernel.values if isinstance(each, Product))
+    products = (each for each in kernel.values if isinstance(each, TileProduct))
     return sum(2 * tiling.rows.size * each.depth.size * each.columns.size for each in products)
 
 
@@ -35,7 +35,7 @@ def seconds_of(kernel: Lowered, tiling: Tiling, source: Source, rates: Rates) ->
     products = sum(
         2 * _elements(tiling, [tiling.lines[each.depth], tiling.lines[each.columns]])
         for each in kernel.values
-        if isinstance(each, Product)
+        if isinstance(each, TileProduct)
     )
     computing = 2 * _instructions(kernel, tiling, source) / rates.fp32_flops
     computing += products / (_PRODUCT_SHARE * rates.half_flops)

@@ -81,7 +81,7 @@ class Across(Value):
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Value):
+class TileProduct(Value):
     """Of a tile whose columns are `depth`, and a matrix."""
 
     depth: Range

@@ -78,7 +78,7 @@ def _from_tables(settings: Settings, calibrated: int, call: OpCall) -> Cost:
     if outputs and None not in found.aliases and not call.op._schema.is_mutable:
         return Cost(seconds=hardware(device).rates.view_seconds)
     if (pure := without_out(call)) is not None:  # A kernel may work in a dense tensor, and copy that.
-        cost, size = _from_tables(settings, pure), hardware(device).rounded(outputs[0].nbytes)
+        cost, size = _from_tables(settings, calibrated, pure), hardware(device).rounded(outputs[0].nbytes)
         more = 0 if is_pointwise(pure.op) and not private.is_composite(pure.op) else size
         return replace(
             cost, temporary_bytes=cost.temporary_bytes + more, doubtful_bytes=cost.doubtful_bytes + more

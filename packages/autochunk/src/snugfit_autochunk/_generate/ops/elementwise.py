@@ -8,7 +8,7 @@ import torch
 
 from snugfit_autochunk._generate.indices import Index, NotFusibleError
 from snugfit_autochunk._generate.lazy import Lazy, Mask, as_lazy, choice, combined, formula
-from snugfit_autochunk._generate.rules import Site, Write, ours, rule
+from snugfit_autochunk._generate.rules import RuleSite, Write, ours, rule
 from snugfit_autochunk._generate.values import WIDE, Formula, Rounded, Value
 
 # By operator: the formula, and roughly its instructions. `EXACT` says that the result stays in float32.
@@ -56,19 +56,19 @@ _LOGIC = {
 }
 
 
-def _promoted(site: Site, *operands: Any) -> list[Any]:
+def _promoted(site: RuleSite, *operands: Any) -> list[Any]:
     """Torch casts each tensor to the result's dtype first, and a number to float32."""
     if not site.dtype.is_floating_point:
         raise NotFusibleError
     return [each.to(site.dtype) if isinstance(each, Lazy) else each for each in operands]
 
 
-def applied(text: str, instructions: int, site: Site, *operands: Any) -> Lazy:
+def applied(text: str, instructions: int, site: RuleSite, *operands: Any) -> Lazy:
     text = text.replace("EXACT", str(site.dtype == WIDE))
     return formula(text, *_promoted(site, *operands), instructions=instructions)
 
 
-def _gate(text: str, instructions: int, site: Site, *operands: Any) -> Lazy:
+def _gate(text: str, instructions: int, site: RuleSite, *operands: Any) -> Lazy:
     """Beside a product, whose sums differ from torch's anyway, it takes its operands unrounded."""
 
     def unrounded(source: Lazy) -> Lazy:
@@ -82,13 +82,13 @@ def _gate(text: str, instructions: int, site: Site, *operands: Any) -> Lazy:
     return formula(text.replace("EXACT", str(site.dtype == WIDE)), *wide, instructions=instructions)
 
 
-def _compared(sign: str, site: Site, left: Lazy, right: Lazy | float) -> Lazy:
+def _compared(sign: str, site: RuleSite, left: Lazy, right: Lazy | float) -> Lazy:
     if not left.dtype.is_floating_point or (isinstance(right, Lazy) and right.dtype != left.dtype):
         raise NotFusibleError
     return formula(f"{{}} {sign} {{}}", left, as_lazy(right).to(left.dtype), dtype=torch.bool)
 
 
-def _logical(text: str, site: Site, *operands: Lazy) -> Lazy:
+def _logical(text: str, site: RuleSite, *operands: Lazy) -> Lazy:
     if site.dtype != torch.bool:
         raise NotFusibleError
     truths = [each.to(torch.bool) for each in operands]
@@ -106,80 +106,80 @@ for _names, _text in _LOGIC.items():
 
 
 @rule("add.Tensor add.Scalar")
-def _add(site: Site, left: Any, right: Any, alpha: float) -> Lazy:
+def _add(site: RuleSite, left: Any, right: Any, alpha: float) -> Lazy:
     if alpha == 1:
         return applied("{} + {}", 1, site, left, right)
     return applied("tl.fma({1}, {2}, {0})", 1, site, left, right, alpha)
 
 
 @rule("sub.Tensor sub.Scalar")
-def _subtract(site: Site, left: Any, right: Any, alpha: float) -> Lazy:
+def _subtract(site: RuleSite, left: Any, right: Any, alpha: float) -> Lazy:
     return applied("{} - {}", 1, site, left, right) if alpha == 1 else _add(site, left, right, -alpha)
 
 
 @rule("rsub.Scalar")
-def _subtract_from(site: Site, left: Lazy, right: float, alpha: float) -> Lazy:
+def _subtract_from(site: RuleSite, left: Lazy, right: float, alpha: float) -> Lazy:
     return _subtract(site, right, left, alpha)
 
 
 @rule("div.Tensor div.Scalar")
-def _divide(site: Site, left: Lazy, right: Lazy | float) -> Lazy:
+def _divide(site: RuleSite, left: Lazy, right: Lazy | float) -> Lazy:
     if isinstance(right, Lazy) or not right:
         return applied("quotient({}, {}, EXACT)", 8, site, left, right)
     return applied("{} * {}", 1, site, left, 1 / right)
 
 
 @rule("addcmul.default")
-def _add_product(site: Site, total: Lazy, left: Lazy, right: Lazy, value: float) -> Lazy:
+def _add_product(site: RuleSite, total: Lazy, left: Lazy, right: Lazy, value: float) -> Lazy:
     return applied("tl.fma({1} * {2}, {3}, {0})", 2, site, total, left, right, value)
 
 
 @rule("pow.Tensor_Scalar")
-def _power(site: Site, base: Lazy, exponent: float) -> Lazy:
+def _power(site: RuleSite, base: Lazy, exponent: float) -> Lazy:
     if exponent not in _POWERS:
         raise NotFusibleError
     return applied(_POWERS[exponent], 4, site, base)
 
 
 @rule("gelu.default")
-def _gelu(site: Site, source: Lazy, approximate: str) -> Lazy:
+def _gelu(site: RuleSite, source: Lazy, approximate: str) -> Lazy:
     return applied(f"gelu({{}}, {approximate == 'tanh'})", 25, site, source)
 
 
 @rule("gelu_backward.default")
-def _gelu_gradient(site: Site, gradient: Lazy, source: Lazy, approximate: str) -> Lazy:
+def _gelu_gradient(site: RuleSite, gradient: Lazy, source: Lazy, approximate: str) -> Lazy:
     return applied(f"{{}} * gelu_slope({{}}, {approximate == 'tanh'})", 35, site, gradient, source)
 
 
 @rule("clamp.default hardtanh.default")
-def _clamp(site: Site, source: Lazy, low: float | None, high: float | None) -> Lazy:
+def _clamp(site: RuleSite, source: Lazy, low: float | None, high: float | None) -> Lazy:
     source = source if low is None else applied("larger({}, {})", 1, site, source, low)
     return source if high is None else applied("smaller({}, {})", 1, site, source, high)
 
 
 @rule("where.self where.ScalarSelf where.ScalarOther")
-def _where(site: Site, condition: Lazy, chosen: Lazy | float, other: Lazy | float) -> Lazy:
+def _where(site: RuleSite, condition: Lazy, chosen: Lazy | float, other: Lazy | float) -> Lazy:
     return choice(condition, *_promoted(site, chosen, other))
 
 
 @rule("masked_fill.Scalar")
-def _fill(site: Site, source: Lazy, condition: Lazy, value: float) -> Lazy:
+def _fill(site: RuleSite, source: Lazy, condition: Lazy, value: float) -> Lazy:
     return _where(site, condition, value, source)
 
 
 @rule("clone.default contiguous.default _to_copy.default", ours.dense_copy.default)
-def _copy(site: Site, source: Lazy, *options: Any) -> Lazy:
+def _copy(site: RuleSite, source: Lazy, *options: Any) -> Lazy:
     return replace(source.to(site.dtype), reduced=None)
 
 
 @rule("copy_.default")
-def _write(site: Site, target: Lazy, source: Lazy, non_blocking: bool) -> Write:
+def _write(site: RuleSite, target: Lazy, source: Lazy, non_blocking: bool) -> Write:
     if len(source.shape) > len(target.shape):
         raise NotFusibleError
     return Write(target, source.to(site.dtype).broadcast(target.shape))
 
 
 @rule("add_.Tensor")
-def _add_into(site: Site, target: Lazy, source: Lazy | float, alpha: float) -> Write:
+def _add_into(site: RuleSite, target: Lazy, source: Lazy | float, alpha: float) -> Write:
     wider = torch.promote_types(site.dtype, source.dtype) if isinstance(source, Lazy) else site.dtype
     return Write(target, _add(site._replace(dtype=wider), target, source, alpha).to(site.dtype))

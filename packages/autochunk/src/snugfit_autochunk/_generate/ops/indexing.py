@@ -7,7 +7,7 @@ import torch
 
 from snugfit_autochunk._generate.indices import Coordinate, Index, Lookup, NotFusibleError
 from snugfit_autochunk._generate.lazy import Lazy, Mask, combined
-from snugfit_autochunk._generate.rules import Site, Write, rule
+from snugfit_autochunk._generate.rules import RuleSite, Write, rule
 from snugfit_autochunk._generate.values import WIDE, Formula, Position, Value
 
 
@@ -42,19 +42,19 @@ def _only_index(indices: Sequence[Lazy | None]) -> tuple[int, Lazy]:
 
 
 @rule("index.Tensor")
-def _index(site: Site, source: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
+def _index(site: RuleSite, source: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
     return _gathered(source, *_only_index(indices), wraps=True)
 
 
 @rule("index_select.default")
-def _select(site: Site, source: Lazy, dim: int, places: Lazy) -> Lazy:
+def _select(site: RuleSite, source: Lazy, dim: int, places: Lazy) -> Lazy:
     if not source.shape:
         raise NotFusibleError
     return _gathered(source, dim % len(source.shape), places, wraps=False)
 
 
 @rule("embedding.default")
-def _embed(site: Site, table: Lazy, places: Lazy, *options: Any) -> Lazy:
+def _embed(site: RuleSite, table: Lazy, places: Lazy, *options: Any) -> Lazy:
     return _gathered(table, 0, places, wraps=False)
 
 
@@ -69,7 +69,7 @@ def _scattered(target: Lazy, dim: int, places: Lazy, source: Lazy, wraps: bool) 
 
 
 @rule("index_add_.default")
-def _add_at(site: Site, target: Lazy, dim: int, places: Lazy, source: Lazy, alpha: float) -> Write:
+def _add_at(site: RuleSite, target: Lazy, dim: int, places: Lazy, source: Lazy, alpha: float) -> Write:
     if not target.shape:
         raise NotFusibleError
     return _scattered(
@@ -78,7 +78,9 @@ def _add_at(site: Site, target: Lazy, dim: int, places: Lazy, source: Lazy, alph
 
 
 @rule("index_put_.default")
-def _put(site: Site, target: Lazy, indices: Sequence[Lazy | None], source: Lazy, accumulate: bool) -> Write:
+def _put(
+    site: RuleSite, target: Lazy, indices: Sequence[Lazy | None], source: Lazy, accumulate: bool
+) -> Write:
     if not accumulate:
         raise NotFusibleError
     return _scattered(target, *_only_index(indices), source, wraps=True)

@@ -7,18 +7,18 @@ from snugfit_autochunk._generate.indices import Index, NotFusibleError
 from snugfit_autochunk._generate.lazy import Lazy, formula
 from snugfit_autochunk._generate.ops.reductions import along_rows, reduction, shared
 from snugfit_autochunk._generate.ops.views import reshape
-from snugfit_autochunk._generate.rules import Site, ours, rule
+from snugfit_autochunk._generate.rules import RuleSite, ours, rule
 from snugfit_autochunk._generate.values import WIDE
 
 Optional = Lazy | None
 
 
-def _row_mean(site: Site, source: Lazy) -> Lazy:
+def _row_mean(site: RuleSite, source: Lazy) -> Lazy:
     total, width = along_rows(site, "sum", source), source.shape[-1]
     return formula("tl.div_rn({}, {})", total, width) if site.dtype == WIDE else total * (1 / width)
 
 
-def _inverse_root(site: Site, variance: Lazy, eps: float) -> Lazy:
+def _inverse_root(site: RuleSite, variance: Lazy, eps: float) -> Lazy:
     """Every thread that has a part of a row computes it, so the exact one is kept for float32."""
     text = "quotient(1.0, tl.sqrt_rn({} + {}), True)" if site.dtype == WIDE else "libdevice.rsqrt({} + {})"
     return formula(text, variance, eps, instructions=4)
@@ -44,7 +44,7 @@ def _over_rows(source: Lazy) -> Lazy:
 
 @rule("native_layer_norm.default")
 def _layer_norm_with_statistics(
-    site: Site, source: Lazy, shape: Sequence[int], weight: Optional, bias: Optional, eps: float
+    site: RuleSite, source: Lazy, shape: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> list[Lazy]:
     _check_last(shape)
     mean = _row_mean(site, source)
@@ -58,18 +58,18 @@ def _layer_norm_with_statistics(
 
 
 @rule("layer_norm.default")
-def _layer_norm(site: Site, *arguments: Any) -> Lazy:
+def _layer_norm(site: RuleSite, *arguments: Any) -> Lazy:
     return _layer_norm_with_statistics(site, *arguments[:5])[0]
 
 
 @rule("", ours.layer_norm.default)
-def _our_layer_norm(site: Site, source: Lazy, *arguments: Any) -> Lazy:
+def _our_layer_norm(site: RuleSite, source: Lazy, *arguments: Any) -> Lazy:
     return _layer_norm(site, source, source.shape[-1:], *arguments)
 
 
 @rule("native_layer_norm_backward.default")
 def _layer_norm_gradients(
-    site: Site, gradient: Lazy, source: Lazy, shape: Sequence[int], mean: Lazy, scale: Lazy, *rest: Any
+    site: RuleSite, gradient: Lazy, source: Lazy, shape: Sequence[int], mean: Lazy, scale: Lazy, *rest: Any
 ) -> list[Lazy]:
     _check_last(shape)
     normal, weighted = (source - mean) * scale, _affine(gradient, rest[0], None)
@@ -79,7 +79,7 @@ def _layer_norm_gradients(
 
 @rule("_fused_rms_norm.default")
 def _rms_norm_with_statistics(
-    site: Site, source: Lazy, shape: Sequence[int], weight: Optional, eps: float | None
+    site: RuleSite, source: Lazy, shape: Sequence[int], weight: Optional, eps: float | None
 ) -> list[Lazy]:
     _check_last(shape)
     if eps is None:  # Which dtype's epsilon that means depends on the version of torch.
@@ -89,13 +89,13 @@ def _rms_norm_with_statistics(
 
 
 @rule("rms_norm.default")
-def _rms_norm(site: Site, *arguments: Any) -> Lazy:
+def _rms_norm(site: RuleSite, *arguments: Any) -> Lazy:
     return _rms_norm_with_statistics(site, *arguments)[0]
 
 
 @rule("_fused_rms_norm_backward.default")
 def _rms_norm_gradients(
-    site: Site, gradient: Lazy, source: Lazy, shape: Sequence[int], scale: Lazy, weight: Optional, _: Any
+    site: RuleSite, gradient: Lazy, source: Lazy, shape: Sequence[int], scale: Lazy, weight: Optional, _: Any
 ) -> list[Lazy]:
     _check_last(shape)
     normal, weighted = source * scale, _affine(gradient, weight, None)
@@ -115,7 +115,7 @@ def _by_channel(source: Lazy, values: Lazy) -> Lazy:
 
 @rule("", ours.normalise.default)
 def _normalise(
-    site: Site, source: Lazy, variance: Lazy, mean: Lazy, weight: Optional, bias: Optional, eps: float
+    site: RuleSite, source: Lazy, variance: Lazy, mean: Lazy, weight: Optional, bias: Optional, eps: float
 ) -> Lazy:
     scale = _by_channel(source, _inverse_root(site, variance, eps))
     scale = scale if weight is None else scale * _by_channel(source, weight)
@@ -123,7 +123,7 @@ def _normalise(
 
 
 @rule("batch_norm.default")
-def _batch_norm(site: Site, source: Lazy, weight: Optional, bias: Optional, *rest: Any) -> Lazy:
+def _batch_norm(site: RuleSite, source: Lazy, weight: Optional, bias: Optional, *rest: Any) -> Lazy:
     mean, variance, is_training, _, eps, _ = rest
     if is_training:
         raise NotFusibleError
@@ -131,7 +131,7 @@ def _batch_norm(site: Site, source: Lazy, weight: Optional, bias: Optional, *res
 
 
 @rule("", ours.norm_moments.default)
-def _moments(site: Site, source: Lazy, groups: int | None) -> list[Lazy]:
+def _moments(site: RuleSite, source: Lazy, groups: int | None) -> list[Lazy]:
     if groups is None:
         return shared("moments", source, [0, *range(2, len(source.shape))], False, 2)
     grouped = reshape(site, source, [source.shape[0], groups, -1, *source.shape[2:]])
@@ -139,7 +139,7 @@ def _moments(site: Site, source: Lazy, groups: int | None) -> list[Lazy]:
 
 
 @rule("", ours.norm_sums.default)
-def _sums(site: Site, gradient: Lazy, source: Lazy, variance: Lazy, mean: Lazy, eps: float) -> list[Lazy]:
+def _sums(site: RuleSite, gradient: Lazy, source: Lazy, variance: Lazy, mean: Lazy, eps: float) -> list[Lazy]:
     dims = [*[0] * (len(mean.shape) == 1), *range(2, len(source.shape))]
     if not dims:
         raise NotFusibleError
@@ -149,7 +149,7 @@ def _sums(site: Site, gradient: Lazy, source: Lazy, variance: Lazy, mean: Lazy, 
 
 @rule("", ours.norm_input_gradient.default)
 def _input_gradient(
-    site: Site, gradient: Lazy, source: Lazy, variance: Lazy, mean: Lazy, weight: Optional, *rest: Any
+    site: RuleSite, gradient: Lazy, source: Lazy, variance: Lazy, mean: Lazy, weight: Optional, *rest: Any
 ) -> Lazy:
     dots, sums, count, eps = rest
     width = source.shape[1] // mean.shape[-1]
@@ -166,7 +166,7 @@ def _input_gradient(
     )
 
 
-def _group_sums(site: Site, values: Lazy, width: int) -> Lazy:
+def _group_sums(site: RuleSite, values: Lazy, width: int) -> Lazy:
     if width == 1:
         return values
     return reduction("sum", site, reshape(site, values, [*values.shape[:-1], -1, width]), -1)

@@ -8,8 +8,8 @@ from snugfit_autochunk._generate.indices import Coordinate, Index, NotFusibleErr
 from snugfit_autochunk._generate.lazy import Lazy, Mask
 from snugfit_autochunk._generate.ops.reductions import reduction, rows_first
 from snugfit_autochunk._generate.ops.views import permuted, reshape
-from snugfit_autochunk._generate.rules import Site, rule
-from snugfit_autochunk._generate.values import WIDE, Product, Value
+from snugfit_autochunk._generate.rules import RuleSite, rule
+from snugfit_autochunk._generate.values import WIDE, TileProduct, Value
 
 WIDEST_TILE = 256
 """A program holds whole rows of the operand, or of the result. Where both are wider, cuBLAS is faster."""
@@ -19,7 +19,7 @@ MOST_VECTORS = 3
 _LARGEST_MATRIX = 1 << 20
 
 
-def _product(site: Site, left: Lazy, right: Lazy) -> Lazy:
+def _product(site: RuleSite, left: Lazy, right: Lazy) -> Lazy:
     if len(left.shape) < 2 or left.dtype != right.dtype or not left.dtype.is_floating_point:
         raise NotFusibleError
     if len(right.shape) == 1:
@@ -32,7 +32,7 @@ def _product(site: Site, left: Lazy, right: Lazy) -> Lazy:
     return _on_tensor_cores(site, left, right)
 
 
-def _on_tensor_cores(site: Site, left: Lazy, right: Lazy) -> Lazy:
+def _on_tensor_cores(site: RuleSite, left: Lazy, right: Lazy) -> Lazy:
     space, (depth, width) = site.space, right.shape
     if left.dtype not in HALF or right.rows or right.numel > _LARGEST_MATRIX or min(right.shape) < 2:
         raise NotFusibleError
@@ -52,7 +52,7 @@ def _on_tensor_cores(site: Site, left: Lazy, right: Lazy) -> Lazy:
         inner = space.whole(depth) if is_resident else space.in_blocks(depth)
         upright = space.upright.setdefault(inner, Range(depth))
         operands = left.at((*index[:-1], Coordinate.of(inner))), right.at((Coordinate.of(upright), index[-1]))
-        return Product(WIDE, operands, inner, columns)
+        return TileProduct(WIDE, operands, inner, columns)
 
     leading = left.shape[:-1]
     return Lazy((*leading, width), WIDE, make, rows_first(left), math.prod(leading), depth > WIDEST_TILE)
@@ -62,13 +62,13 @@ rule("mm.default matmul.default mv.default")(_product)
 
 
 @rule("linear.default")
-def _linear(site: Site, source: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
+def _linear(site: RuleSite, source: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
     result = _product(site, source, permuted(site, weight, range(len(weight.shape))[::-1]))
     return result if bias is None else result + bias
 
 
 @rule("addmm.default")
-def _add_product(site: Site, bias: Lazy, left: Lazy, right: Lazy, *scales: Any) -> Lazy:
+def _add_product(site: RuleSite, bias: Lazy, left: Lazy, right: Lazy, *scales: Any) -> Lazy:
     if scales != (1, 1):
         raise NotFusibleError
     return _product(site, left, right) + bias

@@ -14,7 +14,7 @@ import torch
 from snugfit_autochunk._generate.indices import Coordinate, Index, NotFusibleError
 from snugfit_autochunk._generate.lazy import Lazy, Mask, Reduced, formula
 from snugfit_autochunk._generate.ops.views import reshape, selected
-from snugfit_autochunk._generate.rules import Site, rule
+from snugfit_autochunk._generate.rules import RuleSite, rule
 from snugfit_autochunk._generate.values import WIDE, Across, Value
 
 WIDEST_ROW = 8192
@@ -24,7 +24,7 @@ _STEPS = {"sum": "{} + {}", "max": "larger({}, {})", "min": "smaller({}, {})"}
 Dims = Sequence[int] | int | None
 
 
-def along_rows(site: Site, kind: str, source: Lazy) -> Lazy:
+def along_rows(site: RuleSite, kind: str, source: Lazy) -> Lazy:
     """Over the last dimension, which is kept."""
     *leading, width = source.shape
 
@@ -60,7 +60,7 @@ def _listed(source: Lazy, dims: Dims) -> tuple[int, ...]:
     return tuple(sorted(dim % len(source.shape) for dim in dims))
 
 
-def reduction(kind: str, site: Site, source: Lazy, dims: Dims = None, keepdim: bool = False) -> Lazy:
+def reduction(kind: str, site: RuleSite, source: Lazy, dims: Dims = None, keepdim: bool = False) -> Lazy:
     (result,) = shared(kind, source, dims, keepdim)
     if _listed(source, dims) != (len(source.shape) - 1,):
         return result
@@ -71,33 +71,33 @@ def reduction(kind: str, site: Site, source: Lazy, dims: Dims = None, keepdim: b
     return reshape(site, reduce(partial(formula, _STEPS[kind]), terms), result.shape)
 
 
-def _in_dtype(site: Site, source: Lazy) -> Lazy:
+def _in_dtype(site: RuleSite, source: Lazy) -> Lazy:
     if not site.dtype.is_floating_point:
         raise NotFusibleError
     return source.to(site.dtype)
 
 
 @rule("sum.dim_IntList")
-def _sum(site: Site, source: Lazy, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Lazy:
+def _sum(site: RuleSite, source: Lazy, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Lazy:
     return reduction("sum", site, _in_dtype(site, source), dims, keepdim)
 
 
 @rule("mean.dim")
-def _mean(site: Site, source: Lazy, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Lazy:
+def _mean(site: RuleSite, source: Lazy, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Lazy:
     source = _in_dtype(site, source)
     count = math.prod(source.shape[dim] for dim in _listed(source, dims))
     return reduction("sum", site, source * (1 / count), dims, keepdim)
 
 
-def _of_all(function: Callable[[Site, Lazy], Lazy], site: Site, source: Lazy, dtype: Any) -> Lazy:
+def _of_all(function: Callable[[RuleSite, Lazy], Lazy], site: RuleSite, source: Lazy, dtype: Any) -> Lazy:
     return function(site, source)
 
 
-def _extreme(kind: str, site: Site, source: Lazy, dim: int, keepdim: bool) -> list[Lazy]:
+def _extreme(kind: str, site: RuleSite, source: Lazy, dim: int, keepdim: bool) -> list[Lazy]:
     return shared(f"arg{kind}", source, dim, keepdim, 2)
 
 
-def _place(kind: str, site: Site, source: Lazy, dim: int | None, keepdim: bool) -> Lazy:
+def _place(kind: str, site: RuleSite, source: Lazy, dim: int | None, keepdim: bool) -> Lazy:
     if dim is None:
         raise NotFusibleError
     return _extreme(kind, site, source, dim, keepdim)[1]
@@ -112,19 +112,19 @@ for _kind in ("max", "min"):
 
 
 @rule("logsumexp.default")
-def _log_of_sum(site: Site, source: Lazy, dims: Dims, keepdim: bool) -> Lazy:
+def _log_of_sum(site: RuleSite, source: Lazy, dims: Dims, keepdim: bool) -> Lazy:
     return shared("logsumexp", source, dims, keepdim)[0]
 
 
 @rule("var_mean.correction var_mean.dim")
-def _moments(site: Site, source: Lazy, dims: Dims, correction: float | None, keepdim: bool) -> list[Lazy]:
+def _moments(site: RuleSite, source: Lazy, dims: Dims, correction: float | None, keepdim: bool) -> list[Lazy]:
     return shared(
         "moments", source, dims, keepdim, 2, correction=1 if correction is None else float(correction)
     )
 
 
 @rule("softmax.int")
-def _softmax(site: Site, source: Lazy, dim: int, dtype: torch.dtype | None) -> Lazy:
+def _softmax(site: RuleSite, source: Lazy, dim: int, dtype: torch.dtype | None) -> Lazy:
     if _listed(source, dim) != (len(source.shape) - 1,):
         raise NotFusibleError
     source, is_exact = source.to(site.dtype), site.dtype == WIDE

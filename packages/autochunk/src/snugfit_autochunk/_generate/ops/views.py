@@ -10,7 +10,7 @@ import torch
 
 from snugfit_autochunk._generate.indices import ZERO, Coordinate, Index, NotFusibleError, address, reshaped
 from snugfit_autochunk._generate.lazy import Lazy, Mask
-from snugfit_autochunk._generate.rules import Site, rule
+from snugfit_autochunk._generate.rules import RuleSite, rule
 from snugfit_autochunk._generate.values import Formula, Position, Value
 
 
@@ -19,12 +19,12 @@ def _with(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
 
 
 @rule("alias.default detach.default")
-def _alias(site: Site, source: Lazy) -> Lazy:
+def _alias(site: RuleSite, source: Lazy) -> Lazy:
     return replace(source, reduced=None)
 
 
 @rule("permute.default")
-def permuted(site: Site, source: Lazy, dims: Sequence[int]) -> Lazy:
+def permuted(site: RuleSite, source: Lazy, dims: Sequence[int]) -> Lazy:
     dims = [dim % len(dims) for dim in dims]
     places = [dims.index(dim) for dim in range(len(dims))]
     shape, order = [source.shape[dim] for dim in dims], [places[dim] for dim in source.order]
@@ -32,7 +32,7 @@ def permuted(site: Site, source: Lazy, dims: Sequence[int]) -> Lazy:
 
 
 @rule("reshape.default")
-def reshape(site: Site, source: Lazy, sizes: Sequence[int]) -> Lazy:
+def reshape(site: RuleSite, source: Lazy, sizes: Sequence[int]) -> Lazy:
     shape = [source.numel // -math.prod(sizes) if size == -1 else size for size in sizes]
     ends = list(accumulate(source.shape, lambda a, b: a * b))
 
@@ -46,13 +46,13 @@ def reshape(site: Site, source: Lazy, sizes: Sequence[int]) -> Lazy:
 
 
 @rule("expand.default")
-def _expand(site: Site, source: Lazy, sizes: Sequence[int], implicit: bool) -> Lazy:
+def _expand(site: RuleSite, source: Lazy, sizes: Sequence[int], implicit: bool) -> Lazy:
     given = (1,) * (len(sizes) - len(source.shape)) + source.shape
     return source.broadcast(tuple(old if new == -1 else new for old, new in zip(given, sizes, strict=True)))
 
 
 @rule("slice.Tensor")
-def _slice(site: Site, source: Lazy, dim: int, start: int | None, end: int | None, step: int) -> Lazy:
+def _slice(site: RuleSite, source: Lazy, dim: int, start: int | None, end: int | None, step: int) -> Lazy:
     dim %= len(source.shape)
     if not (taken := range(source.shape[dim])[start:end:step]):
         raise NotFusibleError
@@ -63,7 +63,7 @@ def _slice(site: Site, source: Lazy, dim: int, start: int | None, end: int | Non
 
 
 @rule("select.int")
-def selected(site: Site, source: Lazy, dim: int, at: int) -> Lazy:
+def selected(site: RuleSite, source: Lazy, dim: int, at: int) -> Lazy:
     dim %= len(source.shape)
     place = ZERO.shifted(at % source.shape[dim])
     order = [each - (each > dim) for each in source.order if each != dim]
@@ -71,7 +71,9 @@ def selected(site: Site, source: Lazy, dim: int, at: int) -> Lazy:
 
 
 @rule("upsample_nearest2d.vec upsample_nearest3d.vec")
-def _upsample(site: Site, source: Lazy, sizes: Sequence[int] | None, scales: Sequence[float] | None) -> Lazy:
+def _upsample(
+    site: RuleSite, source: Lazy, sizes: Sequence[int] | None, scales: Sequence[float] | None
+) -> Lazy:
     """Torch finds the source in float32, which is sure to be exact only for powers of two."""
     scales = scales or [new / old for new, old in zip(sizes or (), source.shape[2:], strict=True)]
     if any(each not in (1, 2, 4, 8) for each in scales):
@@ -84,7 +86,7 @@ def _upsample(site: Site, source: Lazy, sizes: Sequence[int] | None, scales: Seq
 
 
 @rule("cat.default")
-def _join(site: Site, parts: Sequence[Lazy], dim: int) -> Lazy:
+def _join(site: RuleSite, parts: Sequence[Lazy], dim: int) -> Lazy:
     """Every part is read where it exists, so this serves only a few."""
     if len(parts) > 4 or not site.dtype.is_floating_point:
         raise NotFusibleError
