@@ -68,6 +68,7 @@ def test_generate_is_traced_a_few_times_over_prompts_and_a_growing_cache(device,
     assert counts[1] == counts[-1] and counts[-1][0] <= 6 and counts[-1][1] == 2
 
 
+@pytest.mark.slow
 def test_offloaded_training_on_changing_lengths(device, asked):
     torch.manual_seed(0)
     plain = transformer("LlamaForCausalLM", "sdpa", **DECODER)

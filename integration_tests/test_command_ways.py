@@ -67,6 +67,7 @@ def test_a_small_host_rules_ways_out_and_shortens_the_others(llama_8b):
     assert max(each["host_bytes_at_longest"] or 0 for each in data["ways"]) <= 16 * GIB
 
 
+@pytest.mark.slow
 def test_a_named_way_is_planned_or_refused(llama_8b):
     report = run(f"plan {llama_8b} --card 4090 --lora 8 --quantise 4bit --optimizer muon")
     assert all(each in report for each in ("r=8", "load_in_4bit", "torch.optim.Muon", "are predictions"))

@@ -208,7 +208,10 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("between_passes", [False, True], ids=["between steps", "between the passes"])
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x in ("a number", "a class attribute"))) for x in CHANGES],
+)
 def test_a_backward_reads_state_as_it_is_when_it_runs(name, between_passes, asked, monkeypatch):
     monkeypatch.setenv("SNUGFIT_TEST_SCALE", "x")
     first, change = CHANGES[name]

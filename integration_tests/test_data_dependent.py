@@ -247,7 +247,13 @@ def test_a_view_at_an_index_from_the_data_is_still_a_view_for_the_caller():
 
 
 @pytest.mark.filterwarnings("ignore:The budget is unverified")
-@pytest.mark.parametrize("function", [torch.linalg.cholesky, torch.linalg.inv, torch.linalg.solve])
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.linalg.cholesky,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (torch.linalg.inv, torch.linalg.solve)),
+    ],
+)
 @pytest.mark.parametrize("trains", [False, True])
 def test_an_error_that_the_model_catches_is_guessed_not_to_come(function, trains, in_parts):
     def middle(y, x):

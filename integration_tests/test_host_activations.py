@@ -90,7 +90,7 @@ def check(model, x, budget, host_budget, **options):
     return plan
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("dropout", [pytest.param(0.0, marks=pytest.mark.slow), 0.3])
 def test_saved_tensors_leave_the_device_in_place_of_being_made_again(device, dropout):
     model, x = Deep(dropout=dropout).to(device), rows(device)
     budget = 13 * x.nbytes
@@ -109,7 +109,7 @@ def test_they_move_only_where_the_link_is_fast_enough(monkeypatch, share, is_use
     assert bool(snugfit.fit(model, 13 * x.nbytes, host_budget=AMPLE).plan(x).host_bytes) == is_used
 
 
-@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_skip_connections_wait_on_the_host(device, trains):
     model, x = Skips().to(device), rows(device)
     with torch.set_grad_enabled(trains):

@@ -111,12 +111,15 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "jacrev of jacrev")) for x in TRANSFORMS]
+)
 def test_torch_func(name, trains):
     net = mlp()
     check(lambda x: TRANSFORMS[name](net, x), [points()], net.parameters() if trains else (), share=0.3)
 
 
+@pytest.mark.slow
 def test_a_gradient_penalty_through_convolutions_and_batch_norm(device):
     def critic():
         torch.manual_seed(0)
@@ -212,7 +215,14 @@ def test_one_plan_serves_other_sizes(asked):
     assert len(asked.fits) == 2
 
 
-@pytest.mark.parametrize("name", ["SiLU", "layer norm", "writes", "a custom Function"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SiLU",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("layer norm", "writes")),
+        "a custom Function",
+    ],
+)
 def test_create_graph_on_a_fitted_result(name, device):
     net, x = mlp(ACTIVATIONS[name], device), points(device)
 

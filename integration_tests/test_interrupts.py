@@ -135,7 +135,7 @@ def check(name, blocks, others):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x in ("a gap", "the user's modes"))) for x in SETTINGS],
+    [pytest.param(x, marks=[pytest.mark.slow] * (x != "training")) for x in SETTINGS],
 )
 def test_a_sample_of_moments(name):
     check(name, 6, 2)
@@ -148,6 +148,7 @@ def test_every_edge_of_a_block(name):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_call_in_a_range_leaves_no_sizes_behind():
     fitted, x = snugfit.fit(Model(False), "1MiB"), torch.randn(509, 8)
     lengths = iter(range(500, 300, -1))  # One that came again would get a plan of its own.

@@ -106,7 +106,7 @@ CHANGES = {
 
 
 LONGEST = {"Python's random numbers", "a view", "a tensor that is kept", "a global"}
-LONGEST |= {"an argument", "an attribute, by the block"}
+LONGEST |= {"an argument", "an attribute, by the block", "a buffer"}
 
 
 @pytest.mark.parametrize(
@@ -126,6 +126,7 @@ def test_what_changes_between_two_calls_of_a_module_is_seen(name, monkeypatch):
     assert peak <= 3 << 20
 
 
+@pytest.mark.slow
 def test_a_last_round_with_gradients_is_still_fitted():
     trunk = Trunk(rounds=1).double()
     check(lambda x: trunk(torch.no_grad()(lambda: trunk(trunk(x)))()), [rows()], trunk.parameters())

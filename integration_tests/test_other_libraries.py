@@ -217,7 +217,7 @@ def test_qlora_by_torchao(kind, trains):
     assert not language_step(model, trains)
 
 
-@pytest.mark.parametrize("trains", [pytest.param(False, marks=slow), True], ids=["inference", "training"])
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=slow)], ids=["inference", "training"])
 def test_monai(trains):
     monai = pytest.importorskip("monai")
     model = monai.networks.nets.UNet(3, 1, 5, channels=(8, 16), strides=(2,), num_res_units=1)

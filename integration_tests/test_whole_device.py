@@ -194,6 +194,7 @@ def test_plain_state_stays_where_a_plan_beside_it_is_faster(dtype, selects):
     assert is_plain(model) and fitted.plan(batch).eager_peak_bytes > budget - 3 * weights
 
 
+@pytest.mark.slow
 def test_a_larger_call_drives_plain_state_to_the_host(device):
     model, plain = net(), net().to(device)
     batches = [tokens(at, rows, 29, device) for at, rows in enumerate([1, 1, 150, 1])]

@@ -86,6 +86,14 @@ def pytest_collection_finish() -> None:
     gc.set_threshold(20_000)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def few_objects_to_look_through(pytestconfig: pytest.Config) -> None:
+    """Caches and late imports add as many again. On a card, all that is left over must be able to go."""
+    if not pytestconfig.getoption("--gpu"):
+        gc.collect()
+        gc.freeze()
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item: pytest.Item) -> None:
     """Workers share the card, and one test's cache can hold half of it."""

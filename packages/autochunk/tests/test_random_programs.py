@@ -142,7 +142,8 @@ def test_any_loop_that_the_search_finds_is_right(group, device, plugin, cheap_tr
     assert provider.streamed, "no loop streamed its values"
 
 
-@pytest.mark.parametrize("group", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 20))])
+@pytest.mark.parametrize("group", range(20))
+@pytest.mark.slow
 def test_unusual_programs(group, device, plugin):
     """Complex numbers, FFTs, empty tensors, strided and aliased inputs, and the rarer reductions."""
     seeds = range(group * SEEDS_PER_TEST, (group + 1) * SEEDS_PER_TEST)

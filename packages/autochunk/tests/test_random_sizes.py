@@ -129,6 +129,7 @@ def test_programs_match_eager_at_every_size(group, device, bounds):
 
 
 @pytest.mark.parametrize("group", groups(1, 24))
+@pytest.mark.slow
 def test_any_loop_that_the_search_finds_is_right_at_every_size(
     group, device, bounds, monkeypatch, cheap_transfers
 ):

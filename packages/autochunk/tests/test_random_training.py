@@ -48,7 +48,7 @@ def test_a_step_holds_its_budgets(seed, device):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 120))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 120))]
 )
 def test_an_unusual_step_holds_its_budgets(seed, device):
     check_budgets(random_case(seed, device, UnusualTrainingGrower), random.Random(seed))

@@ -129,7 +129,7 @@ def test_nothing_stays_whole(name, trains, device):
 
 
 @pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("kind", [pytest.param(nn.LSTM, marks=pytest.mark.slow), nn.GRU])
 def test_a_recurrent_layer_is_divided_along_its_batch(kind, trains, device):
     layer = kind(4, 32, 2, batch_first=True, bidirectional=True).double().to(device)
 

@@ -247,6 +247,7 @@ def test_an_index_is_kept_and_never_chosen_again():
     assert not re.search(r"aten\.(argmax|max.dim|topk|sort)", backward)
 
 
+@pytest.mark.slow
 def test_a_third_size_needs_no_search(monkeypatch):
     model, x = nn.Sequential(*(Layer(32) for _ in range(3))), torch.randn(2, 500, 32)
     fitted = snugfit.fit(model, budget := snugfit.estimate(model, (x,)).peak_bytes // 3)
@@ -260,7 +261,8 @@ def test_a_third_size_needs_no_search(monkeypatch):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("step", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 1))])
+@pytest.mark.parametrize("step", [4, 2, 1])
+@pytest.mark.slow
 def test_more_budget_is_never_slower(step, plan_at):
     seconds = [plan_at(share).seconds for share in (0.14, 0.18, 0.24, 0.32, 0.42, 0.55, 0.7, 0.97)[::step]]
     assert seconds == sorted(seconds, reverse=True)

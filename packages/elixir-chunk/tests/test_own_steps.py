@@ -141,6 +141,7 @@ def test_narrow_weights_are_stepped_on_their_masters(device):
     assert optimizer.state[model.head.weight]["square_avg"].dtype is torch.float32
 
 
+@pytest.mark.slow
 def test_the_minimum_has_room_for_the_step(device):
     model, args = net(width=200), (tokens(rows=1, length=2, device=device),)
     optimizer = optim.RMSprop(model.parameters(), momentum=0.9, centered=True)
