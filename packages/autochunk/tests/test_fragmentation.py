@@ -68,14 +68,17 @@ def test_a_plan_releases_the_cache_only_if_a_small_tensor_would_hold_a_large_seg
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("generates", [False, True])
 @torch.no_grad()
-def test_the_smallest_plan_runs_call_after_call_on_a_card_with_little_more():
+def test_the_smallest_plan_runs_call_after_call_on_a_card_with_little_more(generates, monkeypatch):
+    if not generates:
+        monkeypatch.setattr("snugfit_autochunk._plan.fusing._LEAST_SECONDS", float("inf"))
     model = Evoformer().to("cuda", torch.bfloat16).eval()
     inputs = [
         torch.randn(1, *each, device="cuda").bfloat16() for each in ((128, 1500, 256), (1500, 1500, 128))
     ]
     fitted = snugfit.fit(model, "1300MiB")
-    assert "release_cache" in fitted.plan(*inputs).code
+    assert ("fused_" if generates else "release_cache") in fitted.plan(*inputs).code
     expected = fitted(*inputs)[0].cpu()
     torch.cuda.empty_cache()
     cap = torch.cuda.memory_reserved() + 1.15 * 1300 * MIB

@@ -88,7 +88,7 @@ ONE_KERNEL = {
 }
 PRODUCTS = {
     "a gated layer": (gated, (3, 43, 24), (24,), (24,), (200, 24), (200, 24), (24, 200)),
-    "gated halves, transposed": (sides, (9, 11, 32), (9, 11), (80, 32), (80, 32)),
+    "gated halves, transposed": (sides, (9, 11, 32), (9, 11), (56, 32), (56, 32)),
     "a deep product": (lambda x, w, b: torch.addmm(b, x / 3, w).relu(), (70, 333), (333, 19), (19,)),
     "a wide product": (lambda x, w: F.gelu(F.linear(x, w)), [70, 19], (333, 19)),
     "a norm between products": (lambda x, w: norm(x @ w) @ w.T, (2, 37, 40), (40, 136)),

@@ -65,6 +65,7 @@ def compile_case(name, at):
     for design in designs_of(card, function, shapes, learns):
         design.launcher([torch.empty(1, dtype=each) for each in design.dtypes])
         taken.append(compiled[-1].metadata.shared)
+        assert "wgmma" not in compiled[-1].asm["ptx"], "ptxas miscompiles kernels with several of these"
     return taken, SHARED_BYTES[capability]
 
 
@@ -83,9 +84,7 @@ def compiler(pytestconfig):
             card,
             at,
             id=f"{card}-{name}{'-step' * learns}",
-            marks=()
-            if (card, name, learns) == ("RTX4090", "a gated layer of 128", False)
-            else pytest.mark.slow,
+            marks=() if (card, name, learns) == ("H200", "a gated layer of 128", False) else pytest.mark.slow,
         )
         for card in CARDS
         for at, (name, _, learns) in enumerate(CASES)

@@ -187,7 +187,7 @@ def test_a_norm_takes_its_statistics_from_the_whole_image(name, batch, randn, im
     x = image(batch, 16, 211, 31) + 1
     x *= torch.linspace(1, 30, x.shape[2], device=device)[:, None]
     outcome = _tight(network, [x, randn(16), randn(16), randn(1, 16, 3, 3)])
-    assert "var_mean" in outcome.plan.code
+    assert ("var_mean" if device == "cpu" else "norm_moments") in outcome.plan.code
     assert outcome.peak_bytes < 0.75 * x.nbytes / batch, "a whole image was normalised at once"
 
 

@@ -18,7 +18,6 @@ from snugfit.internal.operators import instances
 from snugfit.plugin import Cost, TensorMetadata
 from snugfit_autochunk._generate.indices import Lookup, NotFusibleError
 from snugfit_autochunk._generate.lowering import Lowered, lowered
-from snugfit_autochunk._generate.ops.products import WIDEST_UNLOOPED
 from snugfit_autochunk._generate.overlaps import overlapping
 from snugfit_autochunk._generate.partials import KINDS
 from snugfit_autochunk._generate.recipe import Inputs, KernelRecipe
@@ -30,9 +29,8 @@ from snugfit_kernels.internal import Launch, Launcher
 _MOST_SOURCES = 4096
 # By `most_registers`, of the 255 that a thread can have. Kernels with more took up to three times as long.
 _MOST_REGISTERS = 208
-# A kernel with few is allowed so many in all that three programs share a multiprocessor. That gains up to
-# 18%.
-_FEW_REGISTERS, _ALLOWED_REGISTERS = 160, 168
+# Several warps hold the same rows of a product's operand, which that count leaves out.
+_MOST_BESIDE_PRODUCTS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +47,7 @@ class Design:
         device, kernel = next(instances(inputs, TensorMetadata)).device, lowered(recipe, inputs)
         tiling = tiled(kernel, card_of(device))
         source = written(recipe.name, kernel, tiling, overlapping(recipe, kernel, tiling))
-        if source.registers > _MOST_REGISTERS:
+        if source.registers > (_MOST_BESIDE_PRODUCTS if kernel.space.has_products else _MOST_REGISTERS):
             raise NotFusibleError
         return cls(recipe, kernel, tiling, source, device)
 
@@ -72,10 +70,8 @@ class Design:
     @cached_property
     def launcher(self) -> Launcher:
         tiling, source = self.tiling, self.source
-        is_narrow = all(line.block <= WIDEST_UNLOOPED for line in tiling.lines.values())
-        is_light = self.kernel.space.has_products and is_narrow and source.registers <= _FEW_REGISTERS
-        stages, registers = range(tiling.stages, 0, -1), _ALLOWED_REGISTERS if is_light else None
-        launches = [Launch(tiling.programs, source.numbers, tiling.warps, each, registers) for each in stages]
+        stages = range(tiling.stages, 0, -1)
+        launches = [Launch(tiling.programs, source.numbers, tiling.warps, each) for each in stages]
         return Launcher(
             partial(_defined, self.recipe.name, source.text, source.general), launches, self._options
         )
@@ -85,6 +81,9 @@ class Design:
         tiling, sinks = self.tiling, self.kernel.sinks
         steps = [*(each.steps for each in tiling.accesses), *(sink.coordinate.steps() for sink in sinks)]
         return {
+            # Hopper's own instruction for products is not safe here. Given several in one kernel, ptxas 12.8
+            # mixes up their operands' addresses. Ampere's instruction runs on every later card.
+            **({"arch": "sm80"} if self.kernel.space.has_products else {}),
             # Torch's operators round a product before the next one adds to it. A sum's own rounding hides
             # that.
             "enable_fp_fusion": all(sink.reduced and sink.reduced.kind == "sum" for sink in sinks),

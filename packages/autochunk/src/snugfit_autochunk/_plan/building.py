@@ -27,7 +27,7 @@ from snugfit_autochunk._search.parking import WORTH_MOVING
 from snugfit_autochunk._search.select import Catalogue, Hop
 
 # On CUDA a plan gives up a little time, in steps, to keep what the allocator reserves near the budget.
-_MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.04, 16
+MOST_SLOWDOWN, _RUNGS_PER_DOUBLING = 1.04, 16
 # Building a deep graph again takes seconds.
 _MOST_NODES_REBUILT = 8000
 # A plan that the link bounds is hardly slower in much less, so it takes a few long steps. One for a video
@@ -83,7 +83,7 @@ def within(planner: Planner, budget: int, may_nest: bool = True) -> Built | None
     if built is None:
         return fastest(planner, budget, may_nest)
     slowest, steps, share = (
-        built.timeline.seconds * _MOST_SLOWDOWN,
+        built.timeline.seconds * MOST_SLOWDOWN,
         _MOST_NODES_REBUILT // len(built.graph.nodes),
         1.0,
     )

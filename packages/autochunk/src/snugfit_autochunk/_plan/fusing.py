@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from snugfit.internal.sizes import only_numbers
 from snugfit_autochunk._emit.builder import Builder
-from snugfit_autochunk._plan.building import Built, built_from
+from snugfit_autochunk._plan.building import MOST_SLOWDOWN, Built, built_from
+from snugfit_autochunk._plan.fragmentation import MOST_RESERVED, SMALLEST_BUDGET, reserved_bytes
 from snugfit_autochunk._search.decisions import Decisions, Stretch
 from snugfit_kernels.internal import uses_triton
 
@@ -21,11 +22,21 @@ def fused(built: Built, budget: int | None) -> Built:
     if not uses_triton(built.facts.device.type) or built.facts.seconds < _LEAST_SECONDS:
         return built
     limit = built.facts.peak_bytes if budget is None else budget
-    if (fewer := _with_fewer_loops(built, limit)) != built.decisions:
-        found = _with_kernels(built_from(built.catalogue, fewer, built.planner), limit)
-        if found is not None and found.timeline.seconds < built.timeline.seconds:
-            return found
-    return _with_kernels(built, limit) or built
+    if (fewer := _with_fewer_loops(built, limit)) == built.decisions:
+        return _with_kernels(built, limit) or built
+    whole = _with_kernels(built_from(built.catalogue, fewer, built.planner), limit)
+    if whole is None or whole.timeline.seconds >= built.timeline.seconds:
+        return _with_kernels(built, limit) or built
+    if limit < SMALLEST_BUDGET or (reserve := _reserve(whole)) <= limit * MOST_RESERVED:
+        return whole
+    looped = _with_kernels(built, limit) or built
+    is_cheap = looped.timeline.seconds <= whole.timeline.seconds * MOST_SLOWDOWN
+    return looped if is_cheap and _reserve(looped) < reserve else whole
+
+
+def _reserve(built: Built) -> int:
+    with only_numbers():
+        return reserved_bytes(built.graph, built.facts)
 
 
 def _with_kernels(built: Built, limit: int) -> Built | None:

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.effects import has_effect, is_foreign, is_operator
-from snugfit.internal.graphs import Editor
+from snugfit.internal.graphs import Editor, give_gradient, give_results
 from snugfit.internal.layouts import is_dense, memory_order, same_layout
 from snugfit.internal.operators import instances, operators, substitute
 from snugfit.plugin import GraphFacts, TensorMetadata
@@ -74,10 +74,28 @@ class Layouts:
             for node in graph.nodes
             if node.op == "output" or PlanInfo(node).is_pin or _may_depend_on_strides(node)
         }
+        self._given: dict[fx.Node, fx.Node] = {}
 
     def restore(self, facts: GraphFacts) -> bool:
         """Copies the inputs of the first such node whose strides have changed. Says whether there was one."""
-        return any(_restore(node, self._expected.pop(node), facts) for node in list(self._expected))
+        return any(self._restore(node, self._expected.pop(node), facts) for node in list(self._expected))
+
+    def _restore(self, node: fx.Node, expected: list[Any], facts: GraphFacts) -> bool:
+        """A training step's output names the very tensors that it has given to autograd."""
+        if node not in facts.nodes:
+            return False
+        copies = {x: self._given[x] for x in _inputs(node) if node.op == "output" and x in self._given}
+        for operand, value in zip(_inputs(node), expected, strict=True):
+            known = facts.nodes[operand]
+            is_written = known.storage in facts.nodes[node].writes
+            if not is_written and operand not in copies and _differs(known.value, value):
+                copies[operand] = Editor(node, facts).copy(operand, memory_order(value))
+        if node.target in (give_gradient, give_results):
+            self._given |= copies
+        node.args, node.kwargs = substitute(
+            (node.args, dict(node.kwargs)), fx.Node, lambda n: copies.get(n, n)
+        )
+        return bool(copies)
 
 
 def _may_depend_on_strides(node: fx.Node) -> bool:
@@ -85,19 +103,6 @@ def _may_depend_on_strides(node: fx.Node) -> bool:
     if node.op != "call_function" or node.target is operator.getitem:
         return False
     return not is_operator(node.target) or is_foreign(node.target) or has_effect(node)
-
-
-def _restore(node: fx.Node, expected: list[Any], facts: GraphFacts) -> bool:
-    if node not in facts.nodes:
-        return False
-    copies: dict[fx.Node, fx.Node] = {}
-    for operand, value in zip(_inputs(node), expected, strict=True):
-        known = facts.nodes[operand]
-        is_written = known.storage in facts.nodes[node].writes
-        if not is_written and operand not in copies and _differs(known.value, value):
-            copies[operand] = Editor(node, facts).copy(operand, memory_order(value))
-    node.args, node.kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, lambda n: copies.get(n, n))
-    return bool(copies)
 
 
 def _inputs(node: fx.Node) -> list[fx.Node]:
