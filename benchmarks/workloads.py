@@ -216,7 +216,7 @@ def _pairformer_training() -> Case:
         "checkpointing": partial(loss_by, saving),
         "cuEquivariance": partial(loss_by, by_kernels),
         "cuEquivariance, compiled": partial(loss_by, compiled),
-        "the same + checkpointing": partial(loss_by, partial(saving, compiled)),
+        "cuEquivariance, compiled + checkpointing": partial(loss_by, partial(saving, compiled)),
     }
     return Case(loss_by(PairBlock.__call__), _pair_inputs(512), then=_backward_into(blocks), peers=peers)
 

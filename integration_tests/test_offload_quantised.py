@@ -97,7 +97,9 @@ KINDS = {
     "torchao float8": lambda layer: by_torchao(layer, "Float8WeightOnlyConfig"),
     "torchao nf4": lambda layer: by_torchao(layer, "nf4"),
 }
-EACH_KIND = [pytest.param(kind, marks=[slow] * kind.startswith(("torchao", "fp4"))) for kind in KINDS]
+EACH_KIND = [
+    pytest.param(kind, marks=[slow] * kind.startswith(("torchao", "fp4", "float8"))) for kind in KINDS
+]
 
 
 def stack(kind, layers=4, seed=0):

@@ -9,7 +9,7 @@ from model_suite import SUITE, build, run
 # Each norm needs statistics of a whole full-size image, so that image and the skip around it must be kept.
 ABOVE_A_THIRD = {"diffusers VAE": 0.5}
 SLOW = {"GPT-2, sdpa", "Gemma 2", "T5", "SAM's encoder", "Swin", "ConvNeXt", "ResNet-50", "diffusers UNet"}
-SLOW |= {"nearest neighbours, by cdist", "contrastive loss"}
+SLOW |= {"nearest neighbours, by cdist", "contrastive loss", "BERT", "Llama, padding mask"}
 
 
 def relative_error(ours, theirs):

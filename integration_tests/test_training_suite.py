@@ -12,7 +12,7 @@ from training_checks import assert_same_gradients, split_dropouts
 # The tests in float64 are the close check.
 TOLERANCES = {"ResNet-50": 5e-2, "3-D U-Net": 3e-3}
 SLOW = {"GPT-2, eager attention", "Llama, KV cache", "Gemma 2", "BERT", "DeBERTa-v2", "T5", "Swin"}
-SLOW |= {"ConvNeXt", "ResNet-50", "diffusers VAE", "diffusers UNet", "nn.TransformerEncoder"}
+SLOW |= {"ConvNeXt", "ResNet-50", "diffusers VAE", "diffusers UNet", "nn.TransformerEncoder", "SAM's encoder"}
 
 
 def check(case, device, tolerance):
