@@ -43,8 +43,7 @@ def prepare_interpreter():
     functions |= {"erf": special.erf, "rsqrt": lambda x: x**-0.5}
     triton_parts.libdevice = SimpleNamespace(**{name: like(each) for name, each in functions.items()})
     triton_parts.rough_logistic = like(special.expit)
-    # Its copies of the arguments would outlive the call, and its sums add one by one where a card's are
-    # trees.
+    # Its copies of the arguments would outlive the call, and it sums one by one, a card in trees.
     GridExecutor._init_args_hst, GridExecutor._restore_args_dev = lambda _, *given: given, lambda *_: None
     ReduceOps.sum = lambda self, x: self.to_tensor(
         x.handle.data.sum(self.axis, "float64", keepdims=self.keep_dims).astype(x.handle.data.dtype), x.dtype

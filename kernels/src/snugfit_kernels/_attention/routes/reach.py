@@ -14,8 +14,7 @@ from snugfit_kernels._attention.problem import AttentionProblem, Matrices
 from snugfit_kernels._common.launcher import Launch, Launcher, kernel_in
 from snugfit_kernels._common.sizes import allocated_bytes
 
-# A mask is the same for all heads, where a learned bias is not. With fewer, reading it once more does not
-# pay.
+# A mask is the same for all heads, where a learned bias is not. With fewer, one more read does not pay.
 _LEAST_HEADS, _LEAST_QUERIES, _LEAST_KEYS, _TILE = 4, 64, 256, 64
 
 

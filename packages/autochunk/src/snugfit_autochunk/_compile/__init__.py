@@ -26,8 +26,7 @@ from snugfit_autochunk._graphs import PlanInfo, label
 from snugfit_autochunk._search.program import Operation, Program, is_product
 
 _ALIGNMENT = 16
-# What generated kernels leave is mostly a few small operators. Inductor's call would take longer than they
-# do.
+# What generated kernels leave is mostly a few small operators, which are faster than a call of Inductor's.
 _LEAST_LAUNCHES = 12
 
 

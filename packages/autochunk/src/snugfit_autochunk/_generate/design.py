@@ -84,8 +84,7 @@ class Design:
             # Hopper's own instruction for products is not safe here. Given several in one kernel, ptxas 12.8
             # mixes up their operands' addresses. Ampere's instruction runs on every later card.
             **({"arch": "sm80"} if self.kernel.space.has_products else {}),
-            # Torch's operators round a product before the next one adds to it. A sum's own rounding hides
-            # that.
+            # Torch rounds a product before the next operator adds to it. A sum's own rounding hides that.
             "enable_fp_fusion": all(sink.reduced and sink.reduced.kind == "sum" for sink in sinks),
             "enable_reflect_ftz": False,
             # Only then does an index out of range assert.
