@@ -1,11 +1,11 @@
-"""Everything that rests on torch's internals: sdpa's backends, what they allocate, and fused optimizers.
+"""Everything that rests on torch's and Triton's internals: sdpa's backends, what they allocate, and launches.
 
 `scaled_dot_product_attention` falls back to a quadratic backend without a word; a named backend cannot.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -70,3 +70,17 @@ def with_autograd() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+def current_card() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def bare_launch(compiled: Any, grid: Sizes, card: int, last: Sequence[object]) -> Callable[..., None]:
+    """Of a kernel that Triton has run on the current card, with addresses for its tensors.
+
+    Inductor launches so too. Triton's own wrapper, with its hooks, takes longer than the launch.
+    """
+    run, stream = compiled.run, torch._C._cuda_getCurrentRawStream
+    kernel = compiled.function, compiled.packed_metadata, None, None, None
+    return lambda *operands: run(*grid, stream(card), *kernel, *operands, *last)

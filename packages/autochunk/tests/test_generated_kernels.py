@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import snugfit
-from snugfit_autochunk._generate import design
+from snugfit_autochunk._generate import design, partials
 from snugfit_kernels._common import switch
 
 from .generating import check_rounding, half_of, kernels_in, operators_in
@@ -175,6 +175,23 @@ def check_unusual_values(device):
 
 def test_infinities_nan_and_ties(with_kernels):
     with_kernels(check_unusual_values)
+
+
+def check_merging(shape, device):
+    def function(x):
+        reductions = torch.sum, torch.logsumexp, torch.var_mean, torch.max, torch.min
+        return [each(x.round() + 50, 0) for each in reductions]
+
+    x = torch.randn(shape, device=device) + torch.linspace(0, 3, shape[0], device=device)[:, None]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(partials, "_MERGING_TILE", 256)
+        code = check_rounding(function, [x], snugfit.fit(function, AMPLE, fuse=True)).code
+    assert operators_in(code) <= {"round"}, code
+
+
+@pytest.mark.parametrize("shape", [(9000, 9), (70, 2100)])
+def test_partial_results_that_take_several_tiles_to_merge(shape, with_kernels):
+    with_kernels(check_merging, shape)
 
 
 def check_bits(device):

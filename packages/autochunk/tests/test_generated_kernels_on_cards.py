@@ -63,9 +63,10 @@ def compile_case(name, at):
     prefer_kernels(setattr)
     pretend(capability, compiled.append)
     for design in designs_of(card, function, shapes, learns):
-        design.launcher([torch.empty(1, dtype=each) for each in design.dtypes])
-        taken.append(compiled[-1].metadata.shared)
-        assert "wgmma" not in compiled[-1].asm["ptx"], "ptxas miscompiles kernels with several of these"
+        for launcher, dtypes in design.launchers():
+            launcher([torch.empty(1, dtype=each) for each in dtypes])
+            taken.append(compiled[-1].metadata.shared)
+            assert "wgmma" not in compiled[-1].asm["ptx"], "ptxas miscompiles kernels with several of these"
     return taken, SHARED_BYTES[capability]
 
 

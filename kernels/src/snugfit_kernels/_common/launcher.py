@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snugfit_kernels._torch_private import bare_launch, current_card
+
 
 class Launch(NamedTuple):
     programs: int
@@ -32,13 +34,14 @@ class Launcher:
 
     def __call__(self, tensors: Sequence[Tensor | None], *floats: float) -> None:
         # Only the card and alignment can differ between calls.
-        variant = tuple([t.get_device() * 2 + (t.data_ptr() % 16 == 0) for t in tensors if t is not None])
-        if variant in self._compiled:
-            self._compiled[variant](*tensors, *floats)
-        else:
-            self._with_first_that_fits(
-                lambda each: self._compile_and_launch(variant, each, (*tensors, *floats))
-            )
+        first: Any = tensors[0]
+        addresses, card = [t if t is None else t.data_ptr() for t in tensors], first.get_device()
+        variant = card, *[not each or each % 16 == 0 for each in addresses]
+        if (launch := self._compiled.get(variant)) and card == current_card():
+            launch(*addresses, *floats)
+            return
+        with torch.cuda.device(card):
+            self._with_first_that_fits(partial(self._compile_and_launch, variant, (*tensors, *floats)))
 
     def prepare(self, dtypes: Sequence[torch.dtype]) -> None:
         """Compiles it for aligned tensors and no floats, and loads it. Any thread may do that."""
@@ -66,10 +69,9 @@ class Launcher:
         }
 
     def _compile_and_launch(
-        self, variant: tuple[int, ...], launch: Launch, operands: Sequence[object]
+        self, variant: tuple[int, ...], operands: Sequence[object], launch: Launch
     ) -> None:
         grid = (launch.programs, 1, 1)
         compiled = self.load()[grid](*operands, *launch.fixed, **self._options(launch))
         if compiled is not None:  # the interpreter compiles nothing
-            run = compiled[grid]
-            self._compiled[variant] = lambda *operands: run(*operands, *launch.fixed)
+            self._compiled[variant] = bare_launch(compiled, grid, variant[0], launch.fixed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -19,14 +19,14 @@ from snugfit.plugin import Cost, TensorMetadata
 from snugfit_autochunk._generate.indices import Lookup, NotFusibleError
 from snugfit_autochunk._generate.lowering import Lowered, lowered
 from snugfit_autochunk._generate.overlaps import overlapping
-from snugfit_autochunk._generate.partials import KINDS
+from snugfit_autochunk._generate.partials import KINDS, merging
 from snugfit_autochunk._generate.recipe import Inputs, KernelRecipe
 from snugfit_autochunk._generate.source import Source, written
 from snugfit_autochunk._generate.tiling import Tiling, tiled
 from snugfit_autochunk._generate.timing import flops_of, seconds_of
-from snugfit_kernels.internal import Launch, Launcher
+from snugfit_kernels.internal import Launch, Launcher, UnlessItFails
 
-_MOST_SOURCES = 4096
+_MOST_SOURCES, _MERGING_WARPS = 4096, 8
 # By `most_registers`, of the 255 that a thread can have. Kernels with more took up to three times as long.
 _MOST_REGISTERS = 208
 # Several warps hold the same rows of a product's operand, which that count leaves out.
@@ -63,7 +63,6 @@ class Design:
         kinds = [KINDS[sink.reduced.kind] for sink in self.kernel.sinks if sink.reduced]
         plane = 4 * self.tiling.most_partials
         size = sum(rounded(each.nbytes) for each in results) + sum(rounded(x.planes * plane) for x in kinds)
-        size += max((each.spare_planes for each in kinds), default=0) * rounded(plane)
         seconds = seconds_of(self.kernel, self.tiling, self.source, hardware(self.device).rates)
         return Outcome(tuple(results), Cost(flops_of(self.kernel, self.tiling), size, seconds))
 
@@ -75,6 +74,13 @@ class Design:
         return Launcher(
             partial(_defined, self.recipe.name, source.text, source.general), launches, self._options
         )
+
+    @cached_property
+    def merger(self) -> Launcher:
+        text, numbers, programs = merging(self.kernel, self.source.partials)
+        launch = Launch(programs, tuple(numbers.values()), _MERGING_WARPS, 2)
+        options = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+        return Launcher(partial(_defined, "merge", text, tuple(numbers)), [launch], options)
 
     @property
     def _options(self) -> dict[str, object]:
@@ -97,36 +103,36 @@ class Design:
         """Equal for those that Triton compiles alike."""
         return self.source.text, tuple((each == 1, each % 16 == 0) for each in self.source.numbers)
 
-    @property
-    def dtypes(self) -> list[torch.dtype]:
-        """Of the tensors that the kernel takes."""
-        tensors = (x for at, x in enumerate(self.kernel.tensors) if at not in self.kernel.shared)
-        dtypes = [each.dtype for each in tensors if isinstance(each, TensorMetadata)]
-        return [*dtypes, *[torch.float32] * len(self.source.partials)]
+    def launchers(self) -> Iterator[tuple[Launcher, list[torch.dtype]]]:
+        """Each with the dtypes of the tensors that it takes."""
+        tensors, shared = self.kernel.tensors, self.kernel.shared
+        own = [x.dtype for at, x in enumerate(tensors) if at not in shared and isinstance(x, TensorMetadata)]
+        partials = [torch.float32] * len(self.source.partials)
+        yield self.launcher, own + partials
+        if shared:
+            yield self.merger, partials + [tensors[at].dtype for at in sorted(shared)]
 
     def prepare(self) -> None:
         """A failure shows when the kernel is launched."""
         with suppress(Exception), torch.cuda.device(self.device):
-            self.launcher.prepare(self.dtypes)
+            for launcher, dtypes in self.launchers():
+                launcher.prepare(dtypes)
 
-    def run(self, inputs: Sequence[Any]) -> list[Tensor]:
-        tensors, shared, made = [x for x in inputs if isinstance(x, Tensor)], self.kernel.shared, {}
+    def run(self, inputs: Sequence[Any], tensors: list[Tensor]) -> list[Tensor] | None:
+        """`tensors` are those among the inputs. None, with nothing written, if the kernel fails."""
+        results, merged, shared = [], [], self.kernel.shared
         for at, (shape, stride, dtype, device), into in self.outputs:
-            if into is not None:
-                tensors.append(inputs[into])
-            elif at not in shared:
-                made[at] = torch.empty_strided(shape, stride, dtype=dtype, device=device)
-                tensors.append(made[at])
+            if into is None:
+                results.append(torch.empty_strided(shape, stride, dtype=dtype, device=device))
+            (merged if at in shared else tensors).append(results[-1] if into is None else inputs[into])
         partials = [torch.empty(x, dtype=torch.float32, device=self.device) for x in self.source.partials]
-        self.launcher([*tensors, *partials])
-        if not shared:
-            return list(made.values())
-        for reduced, each in zip(filter(None, (x.reduced for x in self.kernel.sinks)), partials, strict=True):
-            merged = KINDS[reduced.kind].merge(each, reduced.correction)
-            own = ((at, item) for at, (its, item) in shared.items() if its is reduced)
-            made |= {at: merged[item].to(self.kernel.tensors[at].dtype) for at, item in own}
-            del merged
-        return [made[at] for at in sorted(made)]
+        has_run = False
+        with UnlessItFails():
+            self.launcher(tensors + partials)
+            has_run = True
+        if has_run and merged:
+            self.merger(partials + merged)
+        return results if has_run else None
 
 
 @lru_cache(_MOST_SOURCES)

@@ -18,7 +18,7 @@ from snugfit.plugin import Cost, TensorMetadata
 from snugfit_autochunk._generate.design import Design
 from snugfit_autochunk._generate.indices import NotFusibleError
 from snugfit_autochunk._generate.recipe import Inputs, KernelRecipe
-from snugfit_kernels.internal import UnlessItFails, uses_triton
+from snugfit_kernels.internal import uses_triton
 
 _MOST_LAYOUTS, _MOST_THREADS = 256, 16
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -51,7 +51,6 @@ class Kernel:
     def __init__(self, recipe: KernelRecipe, example: Inputs, compilation: Compilation) -> None:
         self.__name__, self.recipe, self._example = recipe.name, recipe, example
         self._device, self._compilation = next(instances(example, TensorMetadata)).device, compilation
-        self._card = self._device.index if self._device.type == "cuda" else -1
         self._design = lru_cache(_MOST_LAYOUTS)(self._new_design)
         self.outcome = lru_cache(_MOST_LAYOUTS)(self._outcome)
 
@@ -64,8 +63,8 @@ class Kernel:
         if design is not None and uses_triton(self._device.type):
             if not self._compilation.is_over:
                 self._compilation.wait_for(design)
-            with torch.cuda.device(self._card), UnlessItFails():
-                return design.run(inputs)
+            if (results := design.run(inputs, [x for x in inputs if type(x) in _PLAIN])) is not None:
+                return results
         return self.twin(*inputs)
 
     def design(self, inputs: Inputs) -> Design | None:

@@ -258,10 +258,10 @@ class _Writer:
         spread = f"{self._line(columns, stage).text} * 0" if columns else "tl.zeros([1, 1], tl.int32)"
         mask, block = self._mask(lines[1:], stage), listing.block(Term("", frozenset(lines), stage), stage)
         before, after = (block, block) if self._tiling.trips is None else (listing.before, listing.after)
-        states = ", ".join(listing.fresh("state") for _ in kind.states)
-        shape = {"rows": rows.block, "columns": columns.block if columns else 1}
+        states = ", ".join(listing.fresh("state") for _ in kind.starts)
+        shape = {"rows": rows.block, "columns": columns.block if columns else 1, "counts": 1}
         before += [
-            f"{x} = {start.format(**shape)}" for x, start in zip(states.split(", "), kind.states, strict=True)
+            f"{x} = {start.format(**shape)}" for x, start in zip(states.split(", "), kind.starts, strict=True)
         ]
         block.append(f"{states} = {name}_step({states}, {', '.join(values)}, {inside.text})")
         results = [listing.fresh("partial") for _ in range(kind.planes)]

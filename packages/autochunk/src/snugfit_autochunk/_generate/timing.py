@@ -10,13 +10,12 @@ from collections.abc import Collection
 
 from snugfit.plugin import Rates
 from snugfit_autochunk._generate.lowering import Lowered
-from snugfit_autochunk._generate.partials import KINDS
 from snugfit_autochunk._generate.source import Source
 from snugfit_autochunk._generate.tiling import Access, Line, Tiling
 from snugfit_autochunk._generate.values import Across, Formula, TileProduct
 
-# Of a call from Python, and of the merging of each plane of partial results.
-_LAUNCHES, _MERGING_LAUNCHES = 3, 2
+# Of torch's, that one from Python takes as long as.
+_LAUNCHES = 3
 # Of the rate of cuBLAS's largest products.
 _PRODUCT_SHARE = 0.8
 # Kernels with products took longer with more registers than this, and twice as long with so many more.
@@ -46,8 +45,8 @@ def seconds_of(kernel: Lowered, tiling: Tiling, source: Source, rates: Rates) ->
     else:
         work = math.hypot(moving, computing)
     work *= max(rates.tiles / tiling.programs, 1)
-    merging = _MERGING_LAUNCHES * sum(KINDS[x.reduced.kind].planes for x in kernel.sinks if x.reduced)
-    return max(work + (1 + merging) * rates.start_seconds, (_LAUNCHES + merging) * rates.launch_seconds)
+    launches = 1 + bool(kernel.shared)
+    return max(work + (2 * launches - 1) * rates.start_seconds, launches * _LAUNCHES * rates.launch_seconds)
 
 
 def _elements(tiling: Tiling, lines: Collection[Line]) -> int:

@@ -163,6 +163,26 @@ def moments_step(
 
 
 @triton.jit
+def moments_join(
+    count: tl.tensor,
+    mean: tl.tensor,
+    squares: tl.tensor,
+    its_count: tl.tensor,
+    its_mean: tl.tensor,
+    its_squares: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tuple:
+    """Chan's. Outside, the other's three are zeros."""
+    total, distance = count + its_count, tl.where(inside, its_mean - mean, 0.0)
+    share = tl.div_rn(its_count, tl.maximum(total, 1.0))
+    return (
+        total,
+        tl.fma(distance, share, mean),
+        tl.fma(distance * share * count, distance, squares + its_squares),
+    )
+
+
+@triton.jit
 def moments_fold(count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
     total = sum_along(count, None, 0)
     centre = tl.div_rn(sum_along(count * mean, None, 0), total)
@@ -179,6 +199,13 @@ def argmax_step(
 
 
 @triton.jit
+def argmax_join(
+    best: tl.tensor, place: tl.tensor, x: tl.tensor, at: tl.tensor, inside: tl.tensor
+) -> tl.tuple:
+    return argmax_step(best, place, x, at.to(tl.int32, bitcast=True), inside)
+
+
+@triton.jit
 def argmax_fold(highest: tl.tensor, place: tl.tensor) -> tl.tuple:
     top = max_along(highest, None, 0)
     first = tl.min(tl.where((highest == top) | (highest != highest), place, _NOWHERE), 0, keep_dims=True)
@@ -191,6 +218,13 @@ def argmin_step(
 ) -> tl.tuple:
     highest, place = argmax_step(-lowest, place, -x, at, inside)
     return -highest, place
+
+
+@triton.jit
+def argmin_join(
+    best: tl.tensor, place: tl.tensor, x: tl.tensor, at: tl.tensor, inside: tl.tensor
+) -> tl.tuple:
+    return argmin_step(best, place, x, at.to(tl.int32, bitcast=True), inside)
 
 
 @triton.jit

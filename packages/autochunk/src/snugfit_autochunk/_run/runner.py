@@ -299,25 +299,26 @@ class _Call:
             plainly(partial(rewound, self._states, forward) if self._states else forward)
 
     def gradients(self, group: Sequence[int], is_last: bool) -> list[Tensor | None]:
-        while self._code is not None and (is_last or not self._coming.isdisjoint(group)):
-            plainly(partial(self._advance, self._code))
+        plainly(partial(self._advance, group, is_last))
         self._check_inputs(self._read_later.intersection(group))  # An earlier stage's hook may have run.
         found = [self._ready.pop(at, None) for at in group]
         if is_last:
             self._end()
         return found
 
-    def _advance(self, code: Generator[Any, Any, Any]) -> None:
-        sending, self._sending = self._sending, None
+    def _advance(self, group: Sequence[int], is_last: bool) -> None:
         outer = ABSENCES.set(self._absences)
         try:
             with with_values(self._plan.values):
-                target, gradient = code.send(sending)
+                while self._code is not None and (is_last or not self._coming.isdisjoint(group)):
+                    sending, self._sending = self._sending, None
+                    self._take(*self._code.send(sending))
         except StopIteration:
             self._code = None
-            return
         finally:
             ABSENCES.reset(outer)
+
+    def _take(self, target: int, gradient: Tensor) -> None:
         self._coming.discard(target)
         if self._absences and target in self._plan.absent(frozenset(self._absences)):
             return

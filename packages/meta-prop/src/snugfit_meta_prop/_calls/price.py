@@ -85,7 +85,7 @@ def _from_tables(settings: Settings, calibrated: int, call: OpCall) -> Cost:
         )
     sizes = own_temporaries(call, outputs)
     if sizes is None and private.is_composite(call.op):
-        return _Decomposition(settings, device).price(call)
+        return _Decomposition(partial(_price, settings, calibrated), device).price(call)
     if sizes is None:
         sizes = usual_temporaries(call, outputs)
     flops, moved = flops_of(call, outputs), sum(sizes)
@@ -116,8 +116,8 @@ def _incidentals(settings: Settings, call: OpCall, outputs: Sequence[TensorMetad
 class _Decomposition:
     """Runs a composite operator on the meta device, and follows the storages that it makes and frees."""
 
-    def __init__(self, settings: Settings, device: torch.device) -> None:
-        self._settings, self._device = settings, device
+    def __init__(self, price: Callable[[OpCall], Cost], device: torch.device) -> None:
+        self._price, self._device = price, device
         self._live: dict[int, int] = {}
         self._peak, self._flops, self._seconds = 0, 0, 0.0
         self._least_peak, self._is_guess, self._is_uneven = 0, False, False
@@ -151,11 +151,7 @@ class _Decomposition:
                 self._live[key] = hardware(self._device).rounded(storage.nbytes())
                 weakref.finalize(storage, self._live.pop, key, None)
         kinds = (torch.Tensor, torch.device)
-        cost = _price(
-            self._settings,
-            calibrated_cards(),
-            OpCall(op, *substitute((tuple(args), kwargs), kinds, described)),
-        )
+        cost = self._price(OpCall(op, *substitute((tuple(args), kwargs), kinds, described)))
         self._peak = max(self._peak, sum(self._live.values()) + cost.temporary_bytes)
         least = self._least(self._live.values()) + cost.temporary_bytes - cost.doubtful_bytes
         self._least_peak, self._is_guess = max(self._least_peak, least), self._is_guess or cost.is_guess
