@@ -92,3 +92,13 @@ def test_padded_logits_and_their_gradient_have_aligned_rows(has_bias, device):
     assert rows.stride() == gradient.stride() == (72, 1)
     for left, right in ((gradient, weight), (gradient.T, source.view(6, 5))):
         torch.testing.assert_close(ours.padded_linear(left, right.T, None), left @ right)
+
+
+def test_the_last_few_classes_are_not_rounded_away(device):
+    """Each row loses little, but a bias's gradient sums the rows."""
+    torch.manual_seed(0)
+    gradient = torch.empty(4096, 72, dtype=torch.bfloat16, device=device)[:, :65].normal_()
+    gradient[:, -1], weight = 0.005, torch.randn(16, 65, device=device).bfloat16()
+    weight[:, -1] = 1
+    error = ours.padded_linear(gradient, weight, None).double() - gradient.double() @ weight.double().T
+    assert error.mean().abs() < 0.0005

@@ -1,5 +1,8 @@
 """A card is timed once, within a budget, and its rates then price the plans."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +12,7 @@ from snugfit._estimate import Trace, example_call
 from snugfit._hardware import calibration
 from snugfit._hardware.cards import DEFAULT_CARD
 from snugfit._hardware.rates import cuda_rates
+from snugfit.internal.planning import plan_of
 
 CUDA, MIB, SPECIFIED = torch.device("cuda", 0), 1 << 20, cuda_rates(DEFAULT_CARD)
 
@@ -62,6 +66,35 @@ def test_prices_follow_unless_results_must_be_reproducible(probes):
         torch.use_deterministic_algorithms(False)
 
 
+def test_a_card_that_others_are_using_is_timed_again_later(probes, monkeypatch):
+    def measured(device, rates):
+        return {"half_flops": 1e9 / calibration._seconds(lambda: None)}
+
+    monkeypatch.setattr(calibration, "_measured", measured)
+    monkeypatch.setattr(torch.cuda, "Event", event := mock.Mock())
+    event().elapsed_time.side_effect = [3, 5, 4, 6, 4, 3, 5, *[1] * 6, 9]
+    calibration.calibrate(CUDA, 1000 * MIB)
+    assert calibration.rates_of(CUDA) == SPECIFIED
+    calibration.calibrate(CUDA, 1000 * MIB)
+    assert calibration.rates_of(CUDA).half_flops == pytest.approx(1e12)
+
+
+def test_short_kernels_wait_for_python_unless_a_long_one_is_ahead_of_them():
+    def seconds(function):
+        inputs = torch.empty(16384, 16384, device="meta"), torch.empty(8, device="meta")
+        return plan_of(Trace(example_call(function, inputs, None), CUDA), 1 << 40).seconds
+
+    def short(x):
+        for _ in range(1000):
+            x = x.sin()
+        return x
+
+    launches, long = 1000 * SPECIFIED.python_seconds, seconds(lambda x, y: x @ x)
+    assert seconds(lambda x, y: short(y)) == pytest.approx(launches, rel=0.05) and long > 2 * launches
+    assert seconds(lambda x, y: (short(y), x @ x)) == pytest.approx(long + launches, rel=0.02)
+    assert seconds(lambda x, y: (x @ x, short(y))) < long + launches / 3
+
+
 def test_with_no_cache_nothing_is_timed(probes, monkeypatch):
     monkeypatch.setenv("SNUGFIT_DISABLE_CACHE", "1")
     calibration.calibrate(CUDA, 1000 * MIB)
@@ -69,7 +102,8 @@ def test_with_no_cache_nothing_is_timed(probes, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_probes_keep_to_the_budget_and_leave_the_generator_alone(tmp_path):
+def test_the_probes_keep_to_the_budget_and_leave_the_generator_alone(monkeypatch):
+    monkeypatch.setattr(calibration, "_STEADY", math.inf)  # Other tests share the card.
     x = torch.randn(8192, 64, device="cuda")
     state, fitted = (
         torch.cuda.get_rng_state(),

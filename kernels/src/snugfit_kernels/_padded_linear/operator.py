@@ -25,7 +25,7 @@ def _run(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     left, out = source.reshape(count, source.shape[-1]), result.view(count, len(weight))
     for rows, columns, depth in aligned_parts(out, left, right):
         part, operands = out[rows, columns], (left[rows, depth], right[depth, columns])
-        if depth.start:
+        if depth.stop < len(right):
             part.addmm_(*operands)
         elif bias is None:
             torch.mm(*operands, out=part)

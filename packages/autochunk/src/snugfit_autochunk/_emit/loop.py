@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.memory import launches_in
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import in_numbers, only_numbers
 from snugfit.plugin import Cost, GraphFacts
@@ -16,6 +17,8 @@ from snugfit_autochunk._search.streaming import Streamed, overlapped
 
 PIECE_REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError)
 """What a meta kernel or a price raises for a piece that is empty, or shorter than its window."""
+# Python is so much faster on code that it has just run.
+_LATER_TRIPS = 0.8
 
 
 class Loop:
@@ -74,7 +77,9 @@ class Loop:
         is_uneven = bool(in_numbers(self.halo)) or any(
             known.cost.is_uneven for known in trips[0][0].nodes.values()
         )
-        return Cost(flops, max(facts.peak_bytes for facts, _ in trips), seconds, is_uneven=is_uneven)
+        launches = launches_in(trips[0][0]) * (1 + _LATER_TRIPS * (len(self.starts) - 1))
+        peak = max(facts.peak_bytes for facts, _ in trips)
+        return Cost(flops, peak, seconds, is_uneven=is_uneven, launches=launches)
 
 
 def loops_in(graph: fx.Graph) -> Iterator[tuple[fx.Node, Loop]]:

@@ -120,7 +120,7 @@ class Design:
 
     def run(self, inputs: Sequence[Any], tensors: list[Tensor]) -> list[Tensor] | None:
         """`tensors` are those among the inputs. None, with nothing written, if the kernel fails."""
-        results, merged, shared = [], [], self.kernel.shared
+        results, merged, shared = list[Tensor](), list[Tensor](), self.kernel.shared
         for at, (shape, stride, dtype, device), into in self.outputs:
             if into is None:
                 results.append(torch.empty_strided(shape, stride, dtype=dtype, device=device))

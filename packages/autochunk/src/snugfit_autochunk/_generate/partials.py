@@ -52,7 +52,7 @@ class Merging(NamedTuple):
 def merging(kernel: Lowered, partials: Sequence[tuple[int, ...]]) -> Merging:
     """One launch serves all of a kernel's reductions. A program has a few results of one of them."""
     reductions, outputs = [sink.reduced for sink in kernel.sinks if sink.reduced], sorted(kernel.shared)
-    lines, numbers, programs = ["program = tl.program_id(0).to(tl.int64)"], {}, 0
+    lines, numbers, programs = ["program = tl.program_id(0).to(tl.int64)"], dict[str, int](), 0
     for at, (reduced, (_, parts, *shape)) in enumerate(zip(reductions, partials, strict=True)):
         count = math.prod(shape)
         columns = 1 if count < 8 else 8 if count < 2048 else 256

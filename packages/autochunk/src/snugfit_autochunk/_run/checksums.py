@@ -11,14 +11,14 @@ On a GPU, one kernel hashes all the tensors that have no gaps instead.
 import io
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snugfit.internal.calls import has_storage, storage_id
+from snugfit.internal.calls import has_storage
 from snugfit.internal.layouts import is_dense, memory_order
 from snugfit.plugin import GraphFacts, OpCall, TensorMetadata
 from snugfit_kernels.internal import ALIGNMENT_BYTES, BYTES_EACH, checksums, uses_triton
@@ -118,7 +118,7 @@ def unevenness_bytes(value: TensorMetadata) -> int:
 class _Watched:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._place = tensor, _place(tensor)
-        run = tensor.data_ptr(), tensor.nbytes
+        run = self._place[0], tensor.nbytes
         is_aligned = not (run[0] | run[1]) % ALIGNMENT_BYTES
         self.run = (
             run if is_aligned and (tensor.is_contiguous() or is_dense(TensorMetadata.of(tensor))) else None
@@ -149,9 +149,8 @@ class _Watched:
         return [reading.take(view) for reading, view in self._views]
 
 
-def _place(tensor: Tensor) -> Hashable:
-    storage = storage_id(tensor), tensor.untyped_storage().nbytes()
-    return storage, tensor.storage_offset(), TensorMetadata.of(tensor)
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class _Sums:
@@ -185,7 +184,11 @@ class Checksums:
     """Of tensors as they are now, each under a key of the caller's."""
 
     def __init__(self, tensors: Mapping[int, Tensor]) -> None:
-        self._watched = {key: _Watched(each) for key, each in tensors.items() if _can_be_read(each)}
+        # The host cannot wait for a stream while a CUDA graph is captured from it.
+        is_capturing = (
+            any(each.is_cuda for each in tensors.values()) and torch.cuda.is_current_stream_capturing()
+        )
+        self._watched = {key: _Watched(x) for key, x in tensors.items() if _can_be_read(x, is_capturing)}
         self._devices = {key: tensors[key].device for key in self._watched}
         self._before = self._sums(self._watched)
 
@@ -212,8 +215,9 @@ class Checksums:
         return not all(each.is_ready() for each in after), changed
 
 
-def _can_be_read(tensor: Tensor) -> bool:
-    """The host cannot wait for a stream while a CUDA graph is captured from it."""
-    if not has_storage(tensor) or not tensor.numel() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+def _can_be_read(tensor: Tensor, is_capturing: bool) -> bool:
+    return (
+        has_storage(tensor)
+        and tensor.numel() > 0
+        and not (tensor.is_meta or (is_capturing and tensor.is_cuda))
+    )

@@ -87,7 +87,7 @@ class Adviser:
             if self.workload.advised_outputs is None and self.workload.source.make_labels:
                 reason += " Results must exist whole: if only the loss is needed, try --outputs loss."
             return Advice("fit", False, True, reason)
-        slowdown = plan.seconds / self.trace.seconds
+        slowdown = plan.seconds / self.trace.timeline().wall_seconds
         reason = (
             f"Checked by planning: the call's {format_size(needs.call_bytes)} become "
             f"{format_size(plan.peak_bytes)}, in a predicted {slowdown:.2f}× the time."

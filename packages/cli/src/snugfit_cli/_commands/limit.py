@@ -65,7 +65,7 @@ class _Lengths:
     def eager_bytes(self, length: int) -> int:
         with working(f"Tracing {self._label}={length}"):
             trace = self._trace(length)
-        self.eager[length] = _Found(length, trace.peak_bytes, trace.seconds)
+        self.eager[length] = _Found(length, trace.peak_bytes, trace.timeline().wall_seconds)
         return int(trace.peak_bytes)
 
     def least_bytes(self, length: int) -> int:

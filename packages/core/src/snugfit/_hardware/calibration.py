@@ -5,7 +5,8 @@ so they run just before a plan whose budget has room for them.
 """
 
 import hashlib
-import math
+import statistics
+import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -19,10 +20,13 @@ from snugfit._hardware.rates import Rates, cuda_rates
 from snugfit._torch_private import efficient_attention, plain_dispatch, uses_tf32
 
 _PROBE_BYTES = 128 << 20
-_RUNS, _SIDE, _HEADS, _LENGTH, _WIDTH = 5, 4096, 32, 2048, 64
+_RUNS, _SIDE, _HEADS, _LENGTH, _WIDTH = 7, 4096, 32, 2048, 64
 # Within this factor the specification stands, so that plans do not differ by the noise of one measurement.
 _SAME = 1.25
-_FIELDS = ("half_flops", "fp32_flops", "fp32_attention_share")
+_STEADY = 1.1
+# An operator takes so much longer in a model than in a loop of its own.
+_LAUNCHES, _AMID_OTHERS = 50, 4
+_FIELDS = ("half_flops", "fp32_flops", "fp32_attention_share", "python_seconds")
 _known: dict[Card, Rates] = {}
 
 
@@ -45,7 +49,8 @@ def calibrate(device: torch.device, budget_bytes: int | None) -> None:
     if (found := store.read(key)) is None:
         if (budget_bytes or 0) < _PROBE_BYTES or torch.cuda.is_current_stream_capturing():
             return
-        with suppress(torch.OutOfMemoryError):  # Another process has the card. A later plan tries again.
+        # Another process has the card. A later plan tries again.
+        with suppress(torch.OutOfMemoryError, _Unsteady):
             store.write(key, found := _measured(device, cuda_rates(card)))
     if found is not None:
         _known[card] = _with(cuda_rates(card), found)
@@ -71,6 +76,7 @@ def _measured(device: torch.device, rates: Rates) -> dict[str, float]:
     with plain_dispatch(), torch.cuda.device(device), torch.no_grad(), torch.autocast("cuda", enabled=False):
         found = {"half_flops": products(torch.float16, _SIDE)}
         found |= {} if uses_tf32("matmul") else {"fp32_flops": products(torch.float32, _SIDE * 3 // 4)}
+        found["python_seconds"] = _python_seconds(random(torch.float32, 1))
         heads = random(torch.float32, 1, _HEADS, _LENGTH, _WIDTH)
         attention = (
             4 * _HEADS * _LENGTH**2 * _WIDTH / _seconds(lambda: efficient_attention(heads, heads, heads))
@@ -78,9 +84,14 @@ def _measured(device: torch.device, rates: Rates) -> dict[str, float]:
     return found | {"fp32_attention_share": attention / _with(rates, found).fp32_flops}
 
 
+def _python_seconds(tensor: torch.Tensor) -> float:
+    least = min(timeit.repeat(tensor.neg, number=_LAUNCHES, repeat=_RUNS))
+    return _AMID_OTHERS * least / _LAUNCHES
+
+
 def _seconds(work: Callable[[], object]) -> float:
     """The least of a few runs, each queued behind another so that no launch is timed."""
-    least = math.inf
+    runs = list[float]()
     for _ in range(_RUNS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in "12")
         work()
@@ -88,5 +99,11 @@ def _seconds(work: Callable[[], object]) -> float:
         work()
         end.record()
         end.synchronize()
-        least = min(least, start.elapsed_time(end) / 1e3)
-    return least
+        runs.append(start.elapsed_time(end) / 1e3)
+    if statistics.median(runs) > _STEADY * min(runs):
+        raise _Unsteady
+    return min(runs)
+
+
+class _Unsteady(Exception):
+    """Such figures would be kept for good."""

@@ -26,6 +26,8 @@ class Rates:
     tile: int
     fp32_attention_share: float = 0.6
     """The rate of torch's attention in float32, against `fp32_flops`."""
+    python_seconds: float = 0.0
+    """What Python takes for an operator in the middle of a model, if the device works on meanwhile."""
 
     def moving_seconds(self, tensors: Iterable[TensorMetadata], temporary_bytes: int = 0) -> float:
         """To read or write each tensor once, and to write and read the temporaries."""
@@ -73,7 +75,7 @@ LINKS = {
     "ethernet": (50e-6, 1.25e9),
 }
 # An H100 SXM. Other cards are scaled from it by their properties. `benchmarks/operators.py` measures these.
-_H100 = Rates(8e-6, 2.5e-6, 0.5e-6, 2.8e12, 51e12, 760e12, tiles=132, tile=128)
+_H100 = Rates(8e-6, 2.5e-6, 0.5e-6, 2.8e12, 51e12, 760e12, tiles=132, tile=128, python_seconds=35e-6)
 # Throughput for each multiprocessor against an H100's, by compute capability.
 _TENSOR_CORES = {(6, 0): 0.06, (8, 0): 0.4, (9, 0): 1.0, (10, 0): 2.0, (10, 3): 2.0}
 _FLOAT32_LANES = {(6, 0): 0.5, (7, 0): 0.5, (7, 5): 0.5, (8, 0): 0.5}

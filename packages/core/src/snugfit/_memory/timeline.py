@@ -21,6 +21,7 @@ from snugfit._graph.fitted import FittedGraph
 from snugfit._graph.nodes import NodeInfo
 from snugfit._graph.steps import give_results
 from snugfit._hardware.devices import hardware
+from snugfit._memory.launches import launched_seconds
 from snugfit._sizes.symbols import in_numbers
 
 # Work that is hidden under another stream's still competes with it for memory and for the host's threads.
@@ -83,6 +84,8 @@ class Timeline:
     """In a training step: when the call returns, and the backward pass starts."""
     kept_bytes: int | None = None
     """The activations that are on the device at that moment."""
+    wait_seconds: float = 0.0
+    """How long the device also waits for Python. That differs by host, so no choice depends on it."""
 
     @classmethod
     def of_graph(cls, facts: GraphFacts) -> Timeline:
@@ -99,7 +102,9 @@ class Timeline:
         rows = {(Memory.DEVICE, use): sizes for use, sizes in held.items()}
         # That node's own bytes are the cotangents, which come later.
         kept = None if turn is None else rest[turn] - list(facts.nodes.values())[turn].allocated_bytes
-        return cls(tasks, {**rows, (Memory.HOST, Use.ACTIVATIONS): on_host}, forward_seconds, kept)
+        rows[Memory.HOST, Use.ACTIVATIONS] = on_host
+        launched = launched_seconds(facts) if hardware(facts.device).rates.python_seconds else 0
+        return cls(tasks, rows, forward_seconds, kept, max(launched - total_seconds(tasks), 0))
 
     @classmethod
     def of_plan(cls, fitted: FittedGraph) -> Timeline:
@@ -108,11 +113,17 @@ class Timeline:
         timeline = cls(
             list(map(Task, seconds)), {(Memory.DEVICE, Use.ACTIVATIONS): sizes}, fitted.forward_seconds
         )
+        timeline = replace(timeline, wait_seconds=getattr(fitted.account, "wait_seconds", 0.0))
         return timeline.beside({Use.ACTIVATIONS: fitted.host_bytes}, Memory.HOST)
 
     @property
     def seconds(self) -> float:
         return float(total_seconds(self.tasks))
+
+    @property
+    def wall_seconds(self) -> float:
+        """What users are told."""
+        return self.seconds + self.wait_seconds
 
     def totals(self, *uses: Use, memory: Memory = Memory.DEVICE) -> list[int]:
         """The bytes during each task: for those uses, or else for all."""
@@ -150,7 +161,7 @@ class Timeline:
         if (turn := self.forward_seconds) is None and later.forward_seconds is not None:
             turn = self.seconds + later.forward_seconds
         kept = later.kept_bytes if self.forward_seconds is None else self.kept_bytes
-        return Timeline([*self.tasks, *later.tasks], held, turn, kept)
+        return Timeline([*self.tasks, *later.tasks], held, turn, kept, self.wait_seconds + later.wait_seconds)
 
     def _row(self, memory: Memory, use: Use) -> Sequence[int]:
         return self.held.get((memory, use)) or [0] * len(self.tasks)

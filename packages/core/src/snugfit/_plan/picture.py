@@ -18,22 +18,29 @@ _MOST_TENSORS, _MOST_GROUPS, _MOST_MODULES = 10, 8, 140
 
 def picture_of(trace: Trace, fitted: FittedGraph | None = None) -> Picture:
     facts = trace.facts.step.eager if trace.facts.step else trace.facts
-    held = _held(facts)
+    held, eager = _held(facts), trace.timeline()
     picture = Picture(
         device=str(trace.device),
-        eager=_track(trace.timeline()),
+        eager=_track(eager),
         tensors=tuple(held[:_MOST_TENSORS]),
         alike=_grouped(held),
         temporaries=_temporaries(facts),
-        modules=_modules(facts),
+        modules=_modules(facts, _stretch(eager)),
         state=() if trace.capture.gap else _state(trace),
     )
     if fitted is None:
         return picture
     own = fitted.account if isinstance(fitted.account, Timeline) else Timeline.of_plan(fitted)
-    track = _track(trace.around(own))
+    track, stretch = _track(trace.around(own)), _stretch(own)
     regions = (
-        LoopSpan(loop.module, loop.start_seconds, loop.seconds, loop.extent, loop.chunk, loop.peak_bytes)
+        LoopSpan(
+            loop.module,
+            loop.start_seconds * stretch,
+            loop.seconds * stretch,
+            loop.extent,
+            loop.chunk,
+            loop.peak_bytes,
+        )
         for loop in fitted.loops
         if loop.start_seconds is not None
     )
@@ -60,6 +67,11 @@ def _placements(trace: Trace, call: Track, host_bytes: int) -> tuple[Placement, 
     return *state, Placement("the call", call.peak_bytes, host_bytes)
 
 
+def _stretch(timeline: Timeline) -> float:
+    """A picture spreads the waiting for Python evenly."""
+    return timeline.wall_seconds / seconds if (seconds := timeline.seconds) else 1.0
+
+
 def _track(timeline: Timeline) -> Track:
     steps = timeline.steps()
     seconds = [each for each, _ in steps]
@@ -70,9 +82,9 @@ def _track(timeline: Timeline) -> Track:
     shares = [task.recomputed_share for task in timeline.tasks]
     return Track(
         timeline.peak_bytes(),
-        timeline.seconds,
+        timeline.wall_seconds,
         thinned(steps),
-        timeline.forward_seconds,
+        timeline.forward_seconds and timeline.forward_seconds * _stretch(timeline),
         timeline.kept_bytes,
         gradients=columns(timeline.totals(Use.GRADIENTS)),
         host=columns(timeline.totals(memory=Memory.HOST)),
@@ -110,12 +122,12 @@ def _described(node: fx.Node, size: int, dtype: str, shape: tuple[int, ...]) -> 
     return PeakTensor(size, node.name, dtype, shape, module, source)
 
 
-def _modules(facts: GraphFacts) -> tuple[Span, ...]:
+def _modules(facts: GraphFacts, stretch: float) -> tuple[Span, ...]:
     """The model's parts at the shallowest depth where none takes most of the time, if they are few enough."""
     runs: list[tuple[list[str], float, float]] = []
     now = 0.0
     for node, known in facts.nodes.items():
-        if (seconds := known.cost.seconds) and (module := NodeInfo(node).module):
+        if (seconds := known.cost.seconds * stretch) and (module := NodeInfo(node).module):
             runs.append((module.split("."), now, now + seconds))
         now += seconds
     chosen: list[tuple[list[str], float, float]] = []

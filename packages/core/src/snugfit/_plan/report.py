@@ -60,7 +60,7 @@ def describe_plan(
     peak, seconds = track.peak_bytes, track.seconds
     rows = [
         ("", "peak", "predicted time"),
-        ("eager", format_size(trace.peak_bytes), format_seconds(trace.seconds)),
+        ("eager", format_size(trace.peak_bytes), format_seconds(picture.eager.seconds)),
         ("fitted", format_size(peak), format_seconds(seconds)),
     ]
     lines = [

@@ -91,7 +91,9 @@ def _as_asked(chooser: Chooser, trace: Trace, device_bytes: int) -> Activations:
     fitted = chooser.for_call(trace, Ledger())
     timeline = trace.timeline(fitted)
     notes, host_bytes = (fitted.notes, fitted.host_bytes) if fitted else ((), 0)
-    return Activations(timeline.peak_bytes(), timeline.seconds, False, notes, host_bytes)
+    return Activations(
+        timeline.peak_bytes(), timeline.seconds, False, notes, host_bytes, timeline.wait_seconds
+    )
 
 
 def _within(chooser: Chooser, trace: Trace, limit: int) -> Activations:
@@ -99,7 +101,8 @@ def _within(chooser: Chooser, trace: Trace, limit: int) -> Activations:
         return Activations(max(limit, min(trace.peak_bytes, _LEAST_FOR_PARTS)), trace.seconds)
     fitted = chooser.plan_or_refuse(trace, limit, Ledger())
     note = f"Activations are chunked, from {format_size(trace.peak_bytes)}."
-    return Activations(limit, fitted.seconds, True, (note, *fitted.notes), fitted.host_bytes)
+    wait = trace.timeline(fitted).wait_seconds
+    return Activations(limit, fitted.seconds, True, (note, *fitted.notes), fitted.host_bytes, wait)
 
 
 def _curve(chooser: Chooser, trace: Trace, limit: int) -> Curve[None]:

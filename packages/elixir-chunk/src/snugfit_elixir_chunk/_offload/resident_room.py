@@ -95,7 +95,9 @@ class ResidentDevice(Room):
         self._make_way(self._beside_bytes, peak)
         held = {Use.ACTIVATIONS: peak, Use.INPUTS: self._beside_bytes, Use.GRADIENTS: self._gradient_bytes}
         if sum(held.values()) >= self._call.peak_bytes():
-            call = Timeline([Task(source.seconds if fitted is None else fitted.seconds)]).beside(held)
+            seconds = source.seconds if fitted is None else fitted.seconds
+            wait = getattr(fitted and fitted.account, "wait_seconds", 0.0)
+            call = Timeline([Task(seconds)], wait_seconds=wait).beside(held)
             self._call = call.beside({Use.ACTIVATIONS: fitted.host_bytes if fitted else 0}, Memory.HOST)
             self._unverified = source.unverified if isinstance(source, Trace) else self._unverified
 

@@ -26,6 +26,7 @@ class Activations:
     is_chunked: bool = False
     notes: Sequence[str] = ()
     host_bytes: int = 0
+    wait_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

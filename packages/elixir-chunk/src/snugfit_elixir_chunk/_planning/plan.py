@@ -65,7 +65,7 @@ def describe(
     ]
     notes = [
         *notes,
-        f"Predicted step time: {format_seconds(timeline.seconds)}.",
+        f"Predicted step time: {format_seconds(timeline.wall_seconds)}.",
         *(f"Unverified: {reason}." for reason in unverified),
     ]
     lines = [
@@ -87,7 +87,7 @@ def describe(
     ]
     peaks = timeline.peak_bytes(), timeline.peak_bytes(memory=Memory.HOST)
     return OffloadPlan(
-        *peaks, timeline.seconds, not unverified, "\n".join(lines), rows, notes, bars, budget_bytes
+        *peaks, timeline.wall_seconds, not unverified, "\n".join(lines), rows, notes, bars, budget_bytes
     )
 
 
