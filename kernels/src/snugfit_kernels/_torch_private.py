@@ -33,6 +33,38 @@ def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> 
     return result
 
 
+def attention_to_differentiate(
+    attend: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """`attend` is sdpa. Torch 2.11 files cuDNN's backward plans without the cotangent's strides.
+
+    A call with other strides than the first of its shape then reads the wrong memory. So the cotangent is
+    laid out as the result, and a dropout of minus zero keeps these plans apart from those of eager calls.
+    A real dropout has no such twin, and is left as eager has it.
+    """
+    is_kept_apart = query.is_cuda and not dropout_p
+    result = attend(query, key, value, attn_mask, -0.0 if is_kept_apart else dropout_p, *args, **kwargs)
+    if is_kept_apart and result.grad_fn is not None and "Cudnn" in result.grad_fn.name():
+        result.grad_fn.register_prehook(functools.partial(_laid_out, result.stride()))
+    return result
+
+
+def _laid_out(stride: Sizes, cotangents: Sequence[Any]) -> tuple[Any, ...] | None:
+    first, *others = cotangents
+    if first is None or all(
+        n == 1 or a == b for n, a, b in zip(first.shape, first.stride(), stride, strict=True)
+    ):
+        return None
+    return first.new_empty_strided(first.shape, stride).copy_(first), *others
+
+
 def cpu_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """sdpa's flash kernel for the CPU, on 4-D operands of one batch shape whose last stride is 1."""
     operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

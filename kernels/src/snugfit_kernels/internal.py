@@ -16,3 +16,5 @@ from snugfit_kernels._gradients.windows import (
 )
 from snugfit_kernels._optimizers.steps import optimizer_step
 from snugfit_kernels._optimizers.twins import Adam, Sgd
+from snugfit_kernels._padded_linear.operator import padded_linear_workspace
+from snugfit_kernels._torch_private import attention_to_differentiate

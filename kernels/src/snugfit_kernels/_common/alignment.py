@@ -17,15 +17,12 @@ def is_padded(matrix: Tensor, dim: int) -> bool:
 
 
 def aligned_parts(out: Tensor, left: Tensor, right: Tensor) -> list[tuple[slice, ...]]:
-    """The rows, columns and depth of each part of `out = left @ right`. It cuts only padded lines.
-
-    A short depth comes first. Added to the rounded result of the rest, it would be lost in every row alike.
-    """
+    """The rows, columns and depth of each part of `out = left @ right`. It cuts only padded lines."""
     return list(
         product(
             _cut(left.shape[0], is_padded(left, 0)),
             _cut(right.shape[1], is_padded(right, 1) or is_padded(out, 1)),
-            _cut(left.shape[1], is_padded(left, 1))[::-1],
+            _cut(left.shape[1], is_padded(left, 1)),
         )
     )
 

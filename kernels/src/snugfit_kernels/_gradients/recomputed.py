@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snugfit_kernels._common.operator import define
-from snugfit_kernels._torch_private import with_autograd
+from snugfit_kernels._torch_private import attention_to_differentiate, with_autograd
 
 
 def _by_positions(like: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def _attention(
     with with_autograd():
         leaves: Any = [each.detach().requires_grad_() for each in (query.flatten(1, 2), key, value)]
         options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": query.shape[2] > 1}
-        result = F.scaled_dot_product_attention(*leaves, **options)
+        result = attention_to_differentiate(F.scaled_dot_product_attention, *leaves, **options)
         found = list(torch.autograd.grad(result, leaves, cotangent.flatten(1, 2)))
     del result
     found[0] = found[0].unflatten(1, query.shape[1:3])

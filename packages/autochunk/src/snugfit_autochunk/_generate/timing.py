@@ -1,6 +1,6 @@
 """How long a generated kernel takes: its memory traffic and its arithmetic overlap, but not fully.
 
-With products, few programs share a multiprocessor, and the two add up. The constants fit 33 kernels on an
+With products, few programs share a multiprocessor, and the two add up. The constants fit 65 kernels on an
 H200.
 """
 
@@ -18,8 +18,8 @@ from snugfit_autochunk._generate.values import Across, Formula, TileProduct
 _LAUNCHES = 3
 # Of the rate of cuBLAS's largest products.
 _PRODUCT_SHARE = 0.8
-# Kernels with products took longer with more registers than this, and twice as long with so many more.
-_FREE_REGISTERS, _DOUBLING_REGISTERS = 128, 300
+# Kernels with products took so much longer than that sum, and those with a norm or a softmax longer still.
+_WITH_PRODUCTS, _WITH_WHOLE_ROWS = 1.2, 1.65
 # Instructions for each element.
 _REDUCING = 4
 
@@ -40,8 +40,8 @@ def seconds_of(kernel: Lowered, tiling: Tiling, source: Source, rates: Rates) ->
     computing += products / (_PRODUCT_SHARE * rates.half_flops)
     moving = moved / rates.bytes_per_second
     if products:
-        crowding = 1 + max(source.registers - _FREE_REGISTERS, 0) / _DOUBLING_REGISTERS
-        work = (moving + computing) * crowding
+        has_rows = any(isinstance(each, Across) for each in kernel.values)
+        work = (moving + computing) * (_WITH_WHOLE_ROWS if has_rows else _WITH_PRODUCTS)
     else:
         work = math.hypot(moving, computing)
     work *= max(rates.tiles / tiling.programs, 1)

@@ -14,8 +14,8 @@ from snugfit._graph.nodes import NodeInfo
 from snugfit._graph.steps import give_gradient
 from snugfit._hardware.devices import hardware
 
-# A view, a call of cuBLAS or cuDNN, a generated kernel, and an operator that is written in Python.
-_VIEW, _LIBRARY, _FUNCTION, _CUSTOM = 0.2, 2.0, 2.7, 5.5
+# A view, a product, a convolution, a generated kernel, and an operator that is written in Python.
+_VIEW, _PRODUCT, _CONVOLUTION, _FUNCTION, _CUSTOM = 0.2, 1.6, 3.5, 2.6, 5.5
 # Of checking that a trace holds, of each input in that, and of handing a gradient to autograd.
 _CALL, _INPUT, _GRADIENT = 25.0, 0.35, 2.0
 
@@ -48,5 +48,6 @@ def _launches_of(node: fx.Node, known: NodeFacts) -> float:
         return _VIEW
     if getattr(target, "namespace", None) != "aten":
         return _CUSTOM
-    is_product = cost.flops > known.allocated_bytes and len(node.all_input_nodes) > 1
-    return _LIBRARY if is_product else 1
+    if cost.flops <= known.allocated_bytes or len(node.all_input_nodes) < 2:
+        return 1
+    return _CONVOLUTION if known.call and "padding" in known.call.named() else _PRODUCT

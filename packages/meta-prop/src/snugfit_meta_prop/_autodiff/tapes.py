@@ -16,6 +16,7 @@ from snugfit.internal.layouts import dense_like, span_bytes
 from snugfit.internal.operators import infer, instances, substitute
 from snugfit.internal.sizes import current_values, followed, in_numbers, resolved
 from snugfit.plugin import Cost, OpCall, TensorMetadata
+from snugfit_kernels.internal import attention_to_differentiate
 from snugfit_meta_prop._autodiff.opaque import (
     Opaque,
     PulledBack,
@@ -94,7 +95,8 @@ class Tapes:
         call, output = site.call, infer(site.call).output
         results = list(instances(output, TensorMetadata))
         args, kwargs = substitute((site.args, site.kwargs), fx.Node, lambda _: ...)
-        function = with_copies(attention_in_range if call.op is ATTENTION else call.op, args, kwargs, ())
+        op = partial(attention_to_differentiate, attention_in_range) if call.op is ATTENTION else call.op
+        function = with_copies(op, args, kwargs, ())
         name = call.op.overloadpacket.__name__.strip("_")
         is_random_call = is_random(call.op, call.args, call.kwargs)
         results = [each if 0 not in each.stride else dense_like(each) for each in results]

@@ -49,6 +49,8 @@ aten, ours = torch.ops.aten, torch.ops.snugfit
 
 _GIVEN_MOMENTS = [ours.normalise.default, ours.norm_sums.default, ours.norm_input_gradient.default]
 _IN_TWO_PASSES = [ours.norm_moments.default, *_GIVEN_MOMENTS]
+# Of one block of threads in a norm, on an H200.
+_ELEMENTS_A_SECOND = 1.4e9
 
 
 @rule([ours.norm_moments.default])
@@ -242,6 +244,21 @@ def _channel_norm_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     if as_it_is or call.op is torch.ops.aten.group_norm.default:
         return [source.nbytes] * (not as_it_is) + vectors
     return [*perhaps([source.numel * wide_itemsize(source)]), *vectors]
+
+
+@entry(WORK, "group_norm.default native_group_norm.default")
+@entry(WORK, "native_batch_norm.default native_batch_norm_backward.default")
+def _by_blocks_seconds(
+    call: OpCall, output: TensorMetadata, rates: Rates, flops: int, moving: float
+) -> float:
+    """Torch gives each group or channel to one block of threads, so a few large ones leave a GPU idle."""
+    named, source = call.named(), call.inputs[0]
+    groups, is_half = named.get("num_groups", named.get("group")), source.dtype in HALF
+    by_channel = is_half and is_contiguous(source) and named.get("training", named.get("train"))
+    if source.device.type != "cuda" or not source.numel or not (groups or by_channel):
+        return 1.5 * moving
+    blocks, passes = (source.shape[0] * groups, 1) if groups else (source.shape[1], 2)
+    return 1.5 * moving + passes * source.numel / min(blocks, 4 * rates.tiles) / _ELEMENTS_A_SECOND
 
 
 entry(FLOPS, "group_norm native_group_norm.default native_batch_norm.default")(normalising_flops)

@@ -17,7 +17,7 @@ from snugfit.internal.layouts import HALF, dense_strides, is_contiguous, memory_
 from snugfit.internal.operators import Emit, einsum_labels, operators
 from snugfit.internal.sizes import common_shape
 from snugfit.plugin import Axis, OpCall, Part, Rates, Reduction, TensorMetadata
-from snugfit_kernels.internal import cublas_widens, widening_workspace
+from snugfit_kernels.internal import cublas_widens, padded_linear_workspace, widening_workspace
 from snugfit_meta_prop._derivatives.spellings import summed_to
 from snugfit_meta_prop._ops.libraries.blas import blas_reads, gemm_temporaries
 from snugfit_meta_prop._tables.axes import Labels, again, batch_labels, label_places, labelled, rule
@@ -221,7 +221,13 @@ def _product_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     return gemm_temporaries(call.inputs[-2:], outputs[0])
 
 
-@entry(TEMPORARIES, [aten.matmul.default, *LINEAR_LAYERS])
+@entry(TEMPORARIES, [torch.ops.snugfit.padded_linear.default])
+def _padded_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
+    summing = padded_linear_workspace(call.inputs[0], outputs[0])
+    return [*(_linear_temporaries(call, outputs) or ()), *summing]
+
+
+@entry(TEMPORARIES, "matmul.default linear.default")
 def _linear_temporaries(call: OpCall, outputs: Outputs) -> list[int] | None:
     source, weight = call.inputs[:2]
     if source.ndim == 2 and weight.ndim > 2:
