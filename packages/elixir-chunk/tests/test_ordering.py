@@ -51,6 +51,7 @@ def forced(places, blocks):
         size = 0 if below else device_bytes - beside
         timeline = Timeline().beside({Use.WEIGHTS: size})
         known = {"table": table, "device_bytes": size, "compute_seconds": seconds}
+        known["with_waiting"] = Mock(return_value=timeline)
         yield Point(
             size, seconds * (1 + table.packing.block_bytes), Mock(layout=layout, timeline=timeline, **known)
         )

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.memory import launches_in
+from snugfit.internal.memory import LoopCost, launches_in
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import in_numbers, only_numbers
 from snugfit.plugin import Cost, GraphFacts
@@ -79,7 +79,7 @@ class Loop:
         )
         launches = launches_in(trips[0][0]) * (1 + _LATER_TRIPS * (len(self.starts) - 1))
         peak = max(facts.peak_bytes for facts, _ in trips)
-        return Cost(flops, peak, seconds, is_uneven=is_uneven, launches=launches)
+        return LoopCost(flops, peak, seconds, is_uneven=is_uneven, launches=launches)
 
 
 def loops_in(graph: fx.Graph) -> Iterator[tuple[fx.Node, Loop]]:

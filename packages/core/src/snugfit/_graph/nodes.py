@@ -28,8 +28,6 @@ class Cost:
     """A call with shorter tensors may take more, as where a library chooses its kernel by their sizes."""
     is_monotonic: bool = False
     """No such call takes more. Unless a plugin says so, its operator is taken to be uneven."""
-    launches: float = 0.0
-    """Set by snugfit on a call that runs a whole graph: the operators that Python launches for it."""
 
 
 class Outcome(NamedTuple):

@@ -5,12 +5,13 @@ H200.
 """
 
 import operator
+from dataclasses import dataclass
 
 from torch import fx
 
 from snugfit._graph.effects import is_operator
 from snugfit._graph.facts import GraphFacts, NodeFacts
-from snugfit._graph.nodes import NodeInfo
+from snugfit._graph.nodes import Cost, NodeInfo
 from snugfit._graph.steps import give_gradient
 from snugfit._hardware.devices import hardware
 
@@ -18,6 +19,11 @@ from snugfit._hardware.devices import hardware
 _VIEW, _PRODUCT, _CONVOLUTION, _FUNCTION, _CUSTOM = 0.2, 1.6, 3.5, 2.6, 5.5
 # Of checking that a trace holds, of each input in that, and of handing a gradient to autograd.
 _CALL, _INPUT, _GRADIENT = 25.0, 0.35, 2.0
+
+
+@dataclass(frozen=True)
+class LoopCost(Cost):
+    launches: float = 0.0
 
 
 def launches_in(facts: GraphFacts) -> float:
@@ -40,8 +46,10 @@ def _launches_of(node: fx.Node, known: NodeFacts) -> float:
     target, cost = node.target, known.cost
     if target is give_gradient:
         return _GRADIENT
-    if cost.launches or not (cost.seconds or NodeInfo(node).transfer) or target is operator.getitem:
+    if isinstance(cost, LoopCost):
         return cost.launches
+    if not (cost.seconds or NodeInfo(node).transfer) or target is operator.getitem:
+        return 0
     if not is_operator(target):
         return _FUNCTION
     if known.storage is not node and not known.writes:

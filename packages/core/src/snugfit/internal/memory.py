@@ -1,7 +1,7 @@
 """The one account of memory and time, and the levers' curves."""
 
 from snugfit._memory.curves import Curve, Point, combined
-from snugfit._memory.launches import launches_in
+from snugfit._memory.launches import LoopCost, launches_in
 from snugfit._memory.optimizers import (
     StepMemory,
     plain_tensors,

@@ -1,7 +1,6 @@
 """Holds each call within what the model state leaves of the device, and moves state out and back."""
 
 from collections import deque
-from dataclasses import replace
 
 from snugfit import BudgetError
 from snugfit.internal.memory import Memory, Use
@@ -72,10 +71,9 @@ class OffloadedDevice(Room):
 
     @property
     def plan(self) -> OffloadPlan:
-        waiting = replace(
-            self._choice, compute_seconds=self._choice.compute_seconds + self._example.wait_seconds
+        timeline = self._choice.with_waiting(self._example.wait_seconds).beside(
+            {Use.ACTIVATIONS: self._most_bytes}
         )
-        timeline = waiting.timeline.beside({Use.ACTIVATIONS: self._most_bytes})
         timeline = timeline.beside({Use.ACTIVATIONS: self._host_bytes}, Memory.HOST)
         where = self._engine.lanes.device, self._engine.ranks.size, self._device.nbytes
         return describe(

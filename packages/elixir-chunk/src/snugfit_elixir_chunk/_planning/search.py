@@ -85,7 +85,11 @@ class Choice:
     @cached_property
     def timeline(self) -> Timeline:
         """Of a step, with the model state alone."""
-        return self.table.timeline_at(self.index, self.compute_seconds)
+        return self.with_waiting(0)
+
+    def with_waiting(self, seconds: float) -> Timeline:
+        """Where the call waits so long for Python, which copies may hide."""
+        return self.table.timeline_at(self.index, self.compute_seconds + seconds)
 
     @property
     def device_bytes(self) -> int:
