@@ -152,6 +152,7 @@ def cheap_transfers(monkeypatch):
     """Plans then send even small tensors to the host, wherever that saves any time."""
     monkeypatch.setattr("snugfit_autochunk._search.program._LEAST_MOVED_BYTES", 0)
     monkeypatch.setattr("snugfit_autochunk._search.program._TRANSFER_LAUNCHES", 0)
+    monkeypatch.setattr("snugfit._memory.timeline.launched_seconds", lambda facts: 0)
     for kind in ("Hardware", "_Cuda"):
         monkeypatch.setattr(f"snugfit._hardware.devices.{kind}.link_bytes_per_second", 1e15)
     for module in ("_recompute.orders", "_plan.building"):

@@ -38,5 +38,5 @@ def test_a_step_under_autocast_is_as_near_to_float32_as_eager(name, monkeypatch,
     exact, (eager, peak) = measured(loss, model, True)[0], measured(in_half, model, True)
     fitted = snugfit.fit(in_half, budget := int(0.7 * peak))
     found, peak = measured(fitted, model, True)
-    assert error_of(found, exact) <= 2 * error_of(eager, exact) + 2 * torch.finfo(torch.bfloat16).eps
+    assert error_of(found, exact) <= 2 * error_of(eager, exact) + torch.finfo(torch.bfloat16).eps / 4
     assert peak <= budget and kernels_in(fitted.plan().code)

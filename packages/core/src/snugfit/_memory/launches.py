@@ -11,7 +11,7 @@ from torch import fx
 
 from snugfit._graph.effects import is_operator
 from snugfit._graph.facts import GraphFacts, NodeFacts
-from snugfit._graph.nodes import Cost, NodeInfo
+from snugfit._graph.nodes import Cost
 from snugfit._graph.steps import give_gradient
 from snugfit._hardware.devices import hardware
 
@@ -48,7 +48,7 @@ def _launches_of(node: fx.Node, known: NodeFacts) -> float:
         return _GRADIENT
     if isinstance(cost, LoopCost):
         return cost.launches
-    if not (cost.seconds or NodeInfo(node).transfer) or target is operator.getitem:
+    if not cost.seconds or target is operator.getitem:
         return 0
     if not is_operator(target):
         return _FUNCTION
