@@ -10,6 +10,7 @@ import gc
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,8 @@ import measure
 import report
 import torch
 from workloads import WORKLOADS
+
+from snugfit._hardware.calibration import calibrate
 
 OFFLOAD = "offload"
 _OFFLOAD_ROWS = "deepspeed", "snugfit-9"
@@ -44,7 +47,7 @@ def _makers(name: str, part: str, case: Any) -> dict[str, Callable[[], measure.P
     return {each: lambda each=each: measure.prepared(case, each, peers[each]()) for each in chosen}
 
 
-def _work(name: str, part: str, path: Path, ready: Any, turn: Any) -> None:
+def _work(name: str, part: str, path: Path, built: Any, ready: Any, turn: Any) -> None:
     def note(record: measure.Record) -> None:
         with path.open("a", encoding="utf-8") as file:
             print(json.dumps({"workload": name, **record}), file=file)
@@ -53,8 +56,14 @@ def _work(name: str, part: str, path: Path, ready: Any, turn: Any) -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(workload.trains)
     torch._dynamo.config.recompile_limit = 64
+    # It has the card's rates, and no other process's plans, which would hide the time to plan.
+    rates = os.environ["SNUGFIT_CACHE_DIR"]
+    os.environ["SNUGFIT_CACHE_DIR"] = shutil.copytree(rates, f"{rates}-{name}-{part}")
     try:
-        case = workload.case()
+        try:
+            case = workload.case()
+        finally:
+            built.wait()  # First calls may fill the card.
         if part == "apart":  # Before anything is patched.
             with turn:
                 reference = measure.reference_of(case)
@@ -88,7 +97,7 @@ def _work(name: str, part: str, path: Path, ready: Any, turn: Any) -> None:
 def _run(names: list[str], path: Path) -> bool:
     context = multiprocessing.get_context("spawn")
     jobs = [(name, part) for name in names for part in _parts(name)]
-    shared = path, context.Barrier(len(jobs)), context.Lock()
+    shared = path, context.Barrier(len(jobs)), context.Barrier(len(jobs)), context.Lock()
     processes = [context.Process(target=_work, args=(*job, *shared)) for job in jobs]
     for process in processes:
         process.start()
@@ -120,6 +129,8 @@ def main() -> None:
         path = options.records or Path(folder, "records.jsonl")
         path.touch()
         os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+        os.environ.update(SNUGFIT_CACHE_DIR=tempfile.mkdtemp(dir=folder), SNUGFIT_DISABLE_CACHE="0")
+        calibrate(torch.device("cuda", 0), 1 << 30)  # As a user's first plan does, on an idle card.
         for batch in filter(None, _batches([name for name in names if name != OFFLOAD])):
             all_ran &= _run(batch, path)
         if OFFLOAD in names:
@@ -130,5 +141,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    os.environ["SNUGFIT_DISABLE_CACHE"] = "1"  # A stored plan would hide the time to plan.
     main()

@@ -257,6 +257,30 @@ def test_other_sizes_need_no_other_kernel(with_kernels):
     with_kernels(check_sizes)
 
 
+def check_round_lengths(device):
+    def function(x):
+        return x * (scale := x.square().mean(-1, keepdim=True).rsqrt()), scale
+
+    def spy(launcher, tensors):
+        _, text, general = launcher.load.args
+        names = text.partition("):")[0].split(", ")[len(tensors) :]
+        numbers = zip(names, launcher.launches[0].fixed, strict=True)
+        variants.add((text, *(n % 16 == 0 for name, n in numbers if name not in general)))
+        launch(launcher, tensors)
+
+    variants, launch = set(), design.Launcher.__call__
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(design.Launcher, "__call__", spy)
+        for length in (43, 48):
+            inputs = inputs_of([(length, 64)], torch.float32, device)
+            check_rounding(function, inputs, snugfit.fit(function, AMPLE, fuse=True))
+    assert len(variants) == 1
+
+
+def test_a_norm_needs_no_other_kernel_for_a_length_that_is_a_multiple_of_16(with_kernels):
+    with_kernels(check_round_lengths)
+
+
 def check_failure(device):
     def fail(*args):
         raise RuntimeError("no compiler")

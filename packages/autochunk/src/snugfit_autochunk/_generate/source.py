@@ -14,7 +14,7 @@ from snugfit_autochunk._generate.listing import Listing, Term
 from snugfit_autochunk._generate.lowering import Lowered, Sink
 from snugfit_autochunk._generate.partials import KINDS
 from snugfit_autochunk._generate.registers import most_registers
-from snugfit_autochunk._generate.tiling import Line, Tiling
+from snugfit_autochunk._generate.tiling import Line, Tiling, heavy
 from snugfit_autochunk._generate.values import (
     Across,
     Formula,
@@ -69,10 +69,11 @@ class _Writer:
         spans = [span_bytes(each) // each.dtype.itemsize for each in tensors]
         sizes = [line.size for line in (tiling.rows, tiling.grid) if line]
         self._wide = ".to(tl.int64)" * (max(*spans, *sizes, 3 * tiling.most_partials) >= _INT32_LIMIT)
-        # Only along these does Triton gain from knowing that a size is a multiple of 16.
+        # Only along these does Triton gain from knowing that a size is a multiple of 16. A number for each
+        # row, such as a norm's mean, is not worth a second kernel for such lengths.
         self._dense = {
             tiling.lines.get(leaf)
-            for each in tiling.accesses
+            for each in heavy(tiling.accesses)
             for leaf, step in each.steps.items()
             if step == 1
         }

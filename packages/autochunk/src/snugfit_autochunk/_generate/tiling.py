@@ -129,10 +129,14 @@ def _in_memory_order(leaves: Iterable[Range], access: Access) -> list[Range]:
     return sorted(leaves, key=lambda leaf: -access.steps.get(leaf, math.inf))
 
 
+def heavy(accesses: Sequence[Access]) -> list[Access]:
+    """They are listed from the largest."""
+    return [each for each in accesses if each.nbytes * _LIGHT >= accesses[0].nbytes]
+
+
 def _transposed(accesses: Sequence[Access], rows: Sequence[Range]) -> Access | None:
     """The largest tensor whose neighbouring elements lie along one of these."""
-    heavy = (each for each in accesses if each.nbytes * _LIGHT >= accesses[0].nbytes)
-    return next((each for each in heavy if any(each.steps.get(leaf) == 1 for leaf in rows)), None)
+    return next((each for each in heavy(accesses) if any(each.steps.get(leaf) == 1 for leaf in rows)), None)
 
 
 def _merges(outer: Range, inner: Range, steps: Steps) -> bool:

@@ -25,7 +25,7 @@ _RUNS, _SIDE, _HEADS, _LENGTH, _WIDTH = 7, 4096, 32, 2048, 64
 _SAME = 1.25
 _STEADY = 1.1
 # An operator takes so much longer in a model than in a loop of its own.
-_LAUNCHES, _AMID_OTHERS = 50, 3
+_LAUNCHES, _AMID_OTHERS = 50, 3.5
 _FIELDS = ("half_flops", "fp32_flops", "fp32_attention_share", "python_seconds")
 _known: dict[Card, Rates] = {}
 

@@ -18,7 +18,7 @@ from snugfit._hardware.devices import hardware
 # A view, a product, a convolution, a generated kernel, and an operator that is written in Python.
 _VIEW, _PRODUCT, _CONVOLUTION, _FUNCTION, _CUSTOM = 0.2, 1.6, 3.5, 2.6, 5.5
 # Of checking that a trace holds, of each input in that, and of handing a gradient to autograd.
-_CALL, _INPUT, _GRADIENT = 25.0, 0.35, 2.0
+_CALL, _INPUT, _GRADIENT = 15.0, 0.6, 2.0
 
 
 @dataclass(frozen=True)
