@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit_kernels._torch_private import bare_launch, current_card
+from snugfit_kernels._torch_private import bare_launch, current_card, separate_launchers
 
 
 class Launch(NamedTuple):
@@ -55,6 +55,7 @@ class Launcher:
     def _with_first_that_fits(self, attempt: Callable[[Launch], None]) -> None:
         from triton import OutOfResources
 
+        separate_launchers()
         for launch in self.launches[:-1]:
             with contextlib.suppress(OutOfResources):
                 return attempt(launch)
