@@ -339,3 +339,19 @@ def test_a_package_outside_site_packages_is_known_by_its_record(program, tmp_pat
             assert_close(fitted(x), model(x))
     assert any("the clock" in str(each.message) for each in caught) != is_listed
     assert asked.captures == (1 if is_listed else 3)
+
+
+def test_the_notes_of_a_librarys_thread_cause_no_new_trace():
+    tqdm = pytest.importorskip("tqdm").tqdm
+
+    def steps(x):
+        for _ in tqdm(range(2), disable=True):
+            x = (x @ x.T).tanh() @ x
+        return x
+
+    x, fitted = torch.randn(512, 4), snugfit.fit(steps, 1 << 18)
+    expected = steps(x)
+    for _ in range(3):
+        torch.testing.assert_close(fitted(x), expected, atol=1e-2, rtol=1e-3)
+        tqdm.monitor.woken += 10
+    assert snugfit.report(fitted).traces == 1

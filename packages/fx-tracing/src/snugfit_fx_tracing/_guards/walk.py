@@ -10,6 +10,7 @@ import enum
 import functools
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -141,7 +142,8 @@ class Walk:
         elif base := objects.base_of(kind):
             if base is object and is_standard(file_of(kind)) and not issubclass(kind, _PLAIN_STANDARD):
                 self._standard(value, route)
-            else:
+            elif _is_users(kind) or not issubclass(kind, threading.Thread):  # type: ignore[arg-type]
+                # A library's thread keeps notes of its own, as tqdm's does of the time.
                 self._container(value, base, route)
         else:
             self._native(value, route)
