@@ -1,13 +1,10 @@
-"""Everything that rests on torch's and Triton's internals: sdpa's backends, what they allocate, and launches.
+"""Everything that rests on torch's internals: sdpa's backends, what they allocate, and fused optimizers.
 
 `scaled_dot_product_attention` falls back to a quadratic backend without a word; a named backend cannot.
 """
 
 import functools
-import importlib
 import math
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,7 +20,6 @@ _CPU_KEY_TILE = 512
 
 # Measured on an H200: 272 bytes in three allocations, whatever the shape. The rest is a margin.
 CUDNN_WORKSPACE_BYTES = 4096
-_LOADING = threading.RLock()
 
 
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
@@ -106,36 +102,3 @@ def with_autograd() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
-
-
-def current_card() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def bare_launch(compiled: Any, grid: Sizes, card: int, last: Sequence[object]) -> Callable[..., None]:
-    """Of a kernel that Triton has run on the current card, with addresses for its tensors.
-
-    Inductor launches so too. Triton's own wrapper, with its hooks, takes longer than the launch.
-    """
-    run, stream = compiled.run, torch._C._cuda_getCurrentRawStream
-    kernel = compiled.function, compiled.packed_metadata, None, None, None
-    return lambda *operands: run(*grid, stream(card), *kernel, *operands, *last)
-
-
-@functools.cache
-def separate_launchers() -> None:
-    """Lets threads build Triton's launchers side by side.
-
-    Triton 3.6 gives all those C modules one name. Python loads a known one into whichever module has that
-    name, so a thread could take another kernel's launcher from the module that it had just loaded.
-    """
-    build: Any = importlib.import_module("triton.runtime.build")
-    load = getattr(build, "_load_module_from_path", None)
-
-    def into_its_own_module(name: str, path: str) -> Any:
-        with _LOADING:
-            if name == "__triton_launcher":
-                sys.modules.pop(name, None)
-            return load and load(name, path)
-
-    build._load_module_from_path = into_its_own_module
