@@ -27,9 +27,10 @@ def in_float32(source):
 
 def is_well_conditioned(wide, narrow):
     """Otherwise another rounding may give another result."""
-    pairs = ((a, b) for a, b in zip(wide, narrow, strict=True) if a.numel())
+    pairs = ((a.double(), b.double()) for a, b in zip(wide, narrow, strict=True) if a.numel())
     return all(
-        torch.allclose(a.double(), b.double(), 0, 1e-5 * max(a.abs().max().item(), 1)) for a, b in pairs
+        torch.allclose(a, b, 0, 1e-5 * max(a.nan_to_num(0, 0, 0).abs().max().item(), 1), equal_nan=True)
+        for a, b in pairs
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit_kernels._triton_private import bare_launch, current_card, separate_launchers
+from snugfit_kernels._common.triton_private import bare_launch, current_card, separate_launchers
 
 
 class Launch(NamedTuple):
