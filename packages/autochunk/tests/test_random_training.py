@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import snugfit
 from snugfit._call.call import Call
@@ -146,3 +147,14 @@ def test_updated_statistics_do_not_fail_an_earlier_plain_call(device):
     arguments, _ = case.start(model)
     (model(**arguments)[0] + snugfit.fit(model, AMPLE, fuse=True)(**arguments)[0]).backward()
     assert model.w.grad is not None
+
+
+def test_the_minimum_counts_the_backward_pass_of_a_circular_padding(device):
+    x = torch.randn(17, 2, 7, 9, 2, device=device, requires_grad=True)
+    fitted = snugfit.fit(
+        lambda x: F.pad(F.pad(x * 2, [2, 1, 1, 0, 0, 1], "circular"), [2, 3]).sin().mean(), "min"
+    )
+    plan = fitted.plan(x)
+    with snugfit.watch(device=device) as usage:
+        fitted(x).backward()
+    assert usage.peak_bytes <= plan.peak_bytes

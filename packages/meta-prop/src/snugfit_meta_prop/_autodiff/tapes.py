@@ -81,6 +81,9 @@ class Tapes:
             return _Figures(work, saved, saved // 2 + sum(map(self.size, tensors)))
         # Any temporary may be saved, and have a gradient. Unknown is not zero.
         backward = 2 * work.temporary_bytes + sum(map(self.size, tensors)) + more_bytes(call)
+        if call.op is aten.pad.default and call["mode"] == "circular":
+            # It copies slices into its result, and the backward of each copy holds three such tensors.
+            backward += 2 * self.size(infer(call).output)
         return _Figures(work, work.temporary_bytes, backward)
 
     def _of_opaque(self, target: Opaque, values: Sequence[Any], results: Sequence[Any]) -> _Figures:
