@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snugfit
 
@@ -59,7 +60,9 @@ def check_program(seed, device):
     for changes in resizable.sizes()[:5]:
         try:
             program._inputs = {name: resized(each, changes) for name, each in tensors.items()}
-            exact = checks.run(wide, program.inputs(), "cpu")
+            # It refuses fewer keys than values, where the fused kernel would read past the keys.
+            with sdpa_kernel(SDPBackend.MATH):
+                exact = checks.run(wide, program.inputs(), "cpu")
             program._inputs = {name: narrowed(each) for name, each in program._inputs.items()}
             expected = checks.run(function, program.inputs(device), device)
             if not is_well_conditioned(exact.outputs, [each.cpu() for each in expected.outputs]):
