@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import snugfit
-from snugfit_autochunk._generate import design, partials
+from snugfit_autochunk._generate import invocation, partials, source
 from snugfit_kernels._common import switch
 
 from .generating import check_rounding, half_of, kernels_in, operators_in
@@ -249,7 +249,7 @@ def check_sizes(device):
     for length in (43, 50, 37, 64, 41, 2, 1, 0, 49):
         inputs = inputs_of([(3, length, 24), *weights], half_of(device), device)
         assert kernels_in(check_rounding(function, inputs, fitted).code) or length < 2
-        counts.append(design._defined.cache_info().misses)
+        counts.append(invocation._defined.cache_info().misses)
     assert counts[0] == counts[4]
 
 
@@ -257,8 +257,10 @@ def test_other_sizes_need_no_other_kernel(with_kernels):
     with_kernels(check_sizes)
 
 
-def check_round_lengths(device):
+def check_round_lengths(is_slight, device):
     def function(x):
+        if is_slight:
+            return (x[:, 0].contiguous() * 2).exp() + 1
         return x * (scale := x.square().mean(-1, keepdim=True).rsqrt()), scale
 
     def spy(launcher, tensors):
@@ -268,17 +270,19 @@ def check_round_lengths(device):
         variants.add((text, *(n % 16 == 0 for name, n in numbers if name not in general)))
         launch(launcher, tensors)
 
-    variants, launch = set(), design.Launcher.__call__
+    variants, launch = set(), invocation.Launcher.__call__
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(design.Launcher, "__call__", spy)
+        patch.setattr(invocation.Launcher, "__call__", spy)
+        patch.setattr(source, "_SLIGHT_BYTES", is_slight << 20)
         for length in (43, 48):
             inputs = inputs_of([(length, 64)], torch.float32, device)
             check_rounding(function, inputs, snugfit.fit(function, AMPLE, fuse=True))
     assert len(variants) == 1
 
 
-def test_a_norm_needs_no_other_kernel_for_a_length_that_is_a_multiple_of_16(with_kernels):
-    with_kernels(check_round_lengths)
+@pytest.mark.parametrize("is_slight", [False, True], ids=["a norm", "a number for each row"])
+def test_a_length_that_is_a_multiple_of_16_needs_no_other_kernel(is_slight, with_kernels):
+    with_kernels(check_round_lengths, is_slight)
 
 
 def check_failure(device):
@@ -288,7 +292,7 @@ def check_failure(device):
     function, *shapes = ONE_KERNEL["a norm and its residual"]
     inputs, fitted = inputs_of(shapes, torch.float32, device), snugfit.fit(function, AMPLE, fuse=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(design, "_defined", fail)
+        patch.setattr(invocation, "_defined", fail)
         patch.setattr(switch, "has_failed", False)
         with pytest.warns(UserWarning, match="no compiler"):
             torch.testing.assert_close(fitted(*inputs), function(*inputs))

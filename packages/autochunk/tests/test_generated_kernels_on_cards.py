@@ -43,7 +43,7 @@ CASES = [
 ]
 
 
-def designs_of(card, function, shapes, learns):
+def invocations_of(card, function, shapes, learns):
     def called(*inputs):
         return function(*inputs).sin().sum() if learns else function(*inputs)
 
@@ -51,7 +51,7 @@ def designs_of(card, function, shapes, learns):
     with assuming(card), mock.patch.object(_fuse, "Compilation", return_value=Compilation()) as made:
         chooser = Chooser(Budget.parse(AMPLE), True, False, lambda device: 0)
         chooser.for_whole_call(Trace(example_call(called, inputs, None), torch.device("cuda", 0)), Ledger())
-    return made.return_value.designs.values()
+    return made.return_value.invocations.values()
 
 
 def compile_case(name, at):
@@ -62,8 +62,8 @@ def compile_case(name, at):
     capability, compiled, taken = 10 * card.capability[0] + card.capability[1], [], []
     prefer_kernels(setattr)
     pretend(capability, compiled.append)
-    for design in designs_of(card, function, shapes, learns):
-        for launcher, dtypes in design.launchers():
+    for invocation in invocations_of(card, function, shapes, learns):
+        for launcher, dtypes in invocation.launchers():
             launcher([torch.empty(1, dtype=each) for each in dtypes])
             taken.append(compiled[-1].metadata.shared)
             assert "wgmma" not in compiled[-1].asm["ptx"], "ptxas miscompiles kernels with several of these"

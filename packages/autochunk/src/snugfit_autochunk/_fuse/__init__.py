@@ -107,8 +107,8 @@ class _Fuser:
         if key not in self._kernels:
             self._kernels[key] = Kernel(group.recipe, inputs, self._compilation)
         kernel = self._kernels[key]
-        designs = (kernel.design(group.inputs(Example(facts))) for facts in trips)
-        self._compilation.designs |= {each.variant: each for each in designs if each}
+        invocations = (kernel.invocation(group.inputs(Example(facts))) for facts in trips)
+        self._compilation.invocations |= {each.variant: each for each in invocations if each}
         args: Any = substitute(group.sources, fx.Node, lambda each: builder.view(each, builder.current))
         call = builder.add(last, kernel, args, {}, label(last, "fused"))
         info = PlanInfo(call)

@@ -2,9 +2,12 @@
 
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,11 +19,13 @@ from snugfit.internal.operators import instances
 from snugfit.internal.planning import analyse
 from snugfit.plugin import Cost, TensorMetadata
 from snugfit_autochunk._generate.design import Design
+from snugfit_autochunk._generate.formulas import Formulas
 from snugfit_autochunk._generate.indices import NotFusibleError
+from snugfit_autochunk._generate.invocation import Invocation, Schedule
 from snugfit_autochunk._generate.recipe import Inputs, KernelRecipe
 from snugfit_kernels.internal import uses_triton
 
-_MOST_LAYOUTS, _MOST_THREADS = 256, 16
+_MOST_LAYOUTS, _MOST_FORMULAS, _MOST_THREADS = 256, 16, 16
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -28,20 +33,24 @@ class Compilation:
     """Of one plan's kernels. The first call of any starts them all, side by side and in order."""
 
     def __init__(self) -> None:
-        self.designs: dict[Hashable, Design] = {}
+        self.invocations: dict[Hashable, Invocation] = {}
         self.is_over = False
         self._futures: dict[Hashable, Future[None]] = {}
         self._lock = threading.Lock()
 
-    def wait_for(self, design: Design) -> None:
+    def wait_for(self, invocation: Invocation) -> None:
         with self._lock:
             # No other thread may load a kernel while a CUDA graph is captured.
-            if self.designs and design.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            if (
+                self.invocations
+                and invocation.device.type == "cuda"
+                and not torch.cuda.is_current_stream_capturing()
+            ):
                 pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "snugfit-compile")
-                self._futures = {key: pool.submit(each.prepare) for key, each in self.designs.items()}
+                self._futures = {key: pool.submit(each.prepare) for key, each in self.invocations.items()}
                 pool.shutdown(wait=False)
-            self.designs, self.is_over = {}, all(each.done() for each in self._futures.values())
-        if future := self._futures.get(design.variant):
+            self.invocations, self.is_over = {}, all(each.done() for each in self._futures.values())
+        if future := self._futures.get(invocation.variant):
             future.result()
 
 
@@ -51,7 +60,10 @@ class Kernel:
     def __init__(self, recipe: KernelRecipe, example: Inputs, compilation: Compilation) -> None:
         self.__name__, self.recipe, self._example = recipe.name, recipe, example
         self._device, self._compilation = next(instances(example, TensorMetadata)).device, compilation
-        self._design = lru_cache(_MOST_LAYOUTS)(self._new_design)
+        self._invocation, self._formulas = (
+            lru_cache(_MOST_LAYOUTS)(self._new_invocation),
+            deque[tuple[list[int], Formulas[Schedule]]](maxlen=_MOST_FORMULAS),
+        )
         self.outcome = lru_cache(_MOST_LAYOUTS)(self._outcome)
 
     def __call__(self, *inputs: Any) -> Sequence[Tensor]:
@@ -59,29 +71,50 @@ class Kernel:
             (x.shape, x.stride()) if type(x) in _PLAIN else None if isinstance(x, Tensor) else x
             for x in inputs
         ]
-        design = self._design(tuple(layouts))
-        if design is not None and uses_triton(self._device.type):
+        invocation = self._invocation(tuple(layouts))
+        if invocation is not None and uses_triton(self._device.type):
             if not self._compilation.is_over:
-                self._compilation.wait_for(design)
-            if (results := design.run(inputs, [x for x in inputs if type(x) in _PLAIN])) is not None:
+                self._compilation.wait_for(invocation)
+            if (results := invocation.run(inputs, [x for x in inputs if type(x) in _PLAIN])) is not None:
                 return results
         return self.twin(*inputs)
 
-    def design(self, inputs: Inputs) -> Design | None:
-        return self._design(tuple(x[:2] if isinstance(x, TensorMetadata) else x for x in inputs))
+    def invocation(self, inputs: Inputs) -> Invocation | None:
+        return self._invocation(tuple(x[:2] if isinstance(x, TensorMetadata) else x for x in inputs))
 
-    def _new_design(self, layouts: tuple[Any, ...]) -> Design | None:
+    def _new_invocation(self, layouts: tuple[Any, ...]) -> Invocation | None:
         if None in layouts:  # A subclass, which may have no memory of its own.
             return None
-        pairs = zip(self._example, layouts, strict=True)
-        inputs = [
-            old._replace(shape=tuple(new[0]), stride=new[1]) if isinstance(old, TensorMetadata) else new
-            for old, new in pairs
-        ]
         try:
-            return Design.of(self.recipe, inputs)
+            return Invocation(self._schedule(_numbers_in(layouts)))
         except NotFusibleError:
             return None
+
+    def _schedule(self, numbers: list[float]) -> Schedule:
+        """A design takes 1.5 ms, and a Llama would need 40 for each new length. Formulas take a tenth."""
+        example = _numbers_in(x[:2] if isinstance(x, TensorMetadata) else x for x in self._example)
+        places = [at for at, (new, old) in enumerate(zip(numbers, example, strict=True)) if new != old]
+        changed = [numbers[at] for at in places]
+        for its_places, formulas in list(self._formulas):
+            if its_places == places and (found := formulas.at(changed)):
+                return found
+
+        def designed(given: list[Any]) -> Schedule:
+            chosen = dict(zip(places, given, strict=True))
+            return Design.of(
+                self.recipe, self._inputs(chosen.get(*each) for each in enumerate(numbers))
+            ).schedule()
+
+        self._formulas.appendleft((places, formulas := Formulas(designed, changed)))
+        return formulas.first
+
+    def _inputs(self, numbers: Iterator[Any]) -> Inputs:
+        return [
+            x._replace(shape=tuple(islice(numbers, x.ndim)), stride=tuple(islice(numbers, x.ndim)))
+            if isinstance(x, TensorMetadata)
+            else next(numbers)
+            for x in self._example
+        ]
 
     @cached_property
     def _plain(self) -> fx.GraphModule:
@@ -101,8 +134,8 @@ class Kernel:
         ]
 
     def _outcome(self, inputs: Inputs) -> Outcome:
-        if (design := self.design(inputs)) is not None:
-            return design.outcome
+        with suppress(NotFusibleError):
+            return Design.of(self.recipe, inputs).outcome
         graph = self.recipe.graph()
         for node, value in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
             NodeInfo(node).tensor_meta = value
@@ -114,3 +147,7 @@ class Kernel:
         ]
         size = plain.peak_bytes + sum(plain.rounded(each.nbytes) for each in values)
         return Outcome(tuple(results), Cost(plain.flops, size, plain.seconds))
+
+
+def _numbers_in(layouts: Iterable[Any]) -> list[float]:
+    return [n for each in layouts for n in ((*each[0], *each[1]) if isinstance(each, tuple) else [each])]

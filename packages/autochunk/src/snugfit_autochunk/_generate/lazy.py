@@ -125,7 +125,7 @@ def as_lazy(operand: Lazy | float) -> Lazy:
         return operand
     if not isinstance(operand, int | float):
         raise NotFusibleError
-    number = Number(WIDE, (), float(operand))
+    number = Number(WIDE, (), operand * 1.0)
     return Lazy((), WIDE, lambda index, mask: number, ())
 
 

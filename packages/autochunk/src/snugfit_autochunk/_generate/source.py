@@ -27,6 +27,7 @@ from snugfit_autochunk._generate.values import (
 )
 
 _INT32_LIMIT = 2**31 - 2**16  # The last tile reaches past a tensor's end.
+_SLIGHT_BYTES = 1 << 20  # Moving so many takes less time than a launch.
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,14 @@ class _Writer:
         sizes = [line.size for line in (tiling.rows, tiling.grid) if line]
         self._wide = ".to(tl.int64)" * (max(*spans, *sizes, 3 * tiling.most_partials) >= _INT32_LIMIT)
         # Only along these does Triton gain from knowing that a size is a multiple of 16. A number for each
-        # row, such as a norm's mean, is not worth a second kernel for such lengths.
+        # row, such as a norm's mean, is not worth a second kernel for such lengths, and nor is a kernel that
+        # moves so little.
+        is_slight = kernel.flat is not None and tiling.accesses[0].nbytes < _SLIGHT_BYTES
         self._dense = {
             tiling.lines.get(leaf)
             for each in heavy(tiling.accesses)
             for leaf, step in each.steps.items()
-            if step == 1
+            if step == 1 and not is_slight
         }
 
     def run(self, name: str, late: Collection[int]) -> Source:

@@ -24,6 +24,7 @@ from snugfit._sizes.symbols import (
     followed,
     from_torch,
     in_numbers,
+    map_sizes,
     only_numbers,
     resolved,
     sizes_in,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from snugfit.internal.sizes import bounds
 from snugfit_autochunk._generate.indices import ZERO, Coordinate, Index, NotFusibleError, address, reshaped
 from snugfit_autochunk._generate.lazy import Lazy, Mask
 from snugfit_autochunk._generate.rules import RuleSite, rule
@@ -54,11 +55,12 @@ def _expand(site: RuleSite, source: Lazy, sizes: Sequence[int], implicit: bool) 
 @rule("slice.Tensor")
 def _slice(site: RuleSite, source: Lazy, dim: int, start: int | None, end: int | None, step: int) -> Lazy:
     dim %= len(source.shape)
-    if not (taken := range(source.shape[dim])[start:end:step]):
+    first, stop, _ = bounds(start, end, step, source.shape[dim])
+    if stop <= first:
         raise NotFusibleError
     return source.seen_as(
-        _with(source.shape, dim, len(taken)),
-        lambda index: _with(index, dim, address([index[dim]], [step]).shifted(taken.start)),
+        _with(source.shape, dim, (stop - first + step - 1) // step),
+        lambda index: _with(index, dim, address([index[dim]], [step]).shifted(first)),
     )
 
 
