@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import snugfit
 from snugfit_autochunk._fuse import grouping
-from snugfit_autochunk._generate import design, kernel, source
+from snugfit_autochunk._generate import design, kernel
 from snugfit_autochunk._plan import fusing
 from snugfit_autochunk._rewrite import channels_last, norms
 
@@ -19,7 +19,6 @@ def prefer_kernels(patch):
     patch(fusing, "_LEAST_SECONDS", 0)
     patch(grouping, "_LEAST_SAVED_SECONDS", 0)
     patch(design, "seconds_of", lambda *_: 1e-9)
-    patch(source, "_SLIGHT_BYTES", 0)
     patch(channels_last, "_SMALLEST_BYTES", 0)
     patch(norms, "_LEAST_FUSED_BYTES", 0)
 

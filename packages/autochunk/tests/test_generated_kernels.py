@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import snugfit
-from snugfit_autochunk._generate import invocation, partials, source
+from snugfit_autochunk._generate import invocation, partials
 from snugfit_kernels._common import switch
 
 from .generating import check_rounding, half_of, kernels_in, operators_in
@@ -260,7 +260,7 @@ def test_other_sizes_need_no_other_kernel(with_kernels):
 def check_round_lengths(is_slight, device):
     def function(x):
         if is_slight:
-            return (x[:, 0].contiguous() * 2).exp() + 1
+            return (x * 2).exp() + 1
         return x * (scale := x.square().mean(-1, keepdim=True).rsqrt()), scale
 
     def spy(launcher, tensors):
@@ -273,9 +273,8 @@ def check_round_lengths(is_slight, device):
     variants, launch = set(), invocation.Launcher.__call__
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(invocation.Launcher, "__call__", spy)
-        patch.setattr(source, "_SLIGHT_BYTES", is_slight << 20)
         for length in (43, 48):
-            inputs = inputs_of([(length, 64)], torch.float32, device)
+            inputs = inputs_of([(length, 1 if is_slight else 64)], torch.float32, device)
             check_rounding(function, inputs, snugfit.fit(function, AMPLE, fuse=True))
     assert len(variants) == 1
 

@@ -11,7 +11,7 @@ from snugfit_autochunk._generate.design import Design
 from snugfit_autochunk._generate.formulas import Formulas
 from snugfit_autochunk._generate.kernel import Kernel
 
-from .generating import check_rounding, half_of
+from .generating import check_rounding, half_of, kernels_in
 from .test_generated_kernels import AMPLE, ONE_KERNEL, PRODUCTS, inputs_of
 
 CASES = ONE_KERNEL | PRODUCTS
@@ -78,3 +78,17 @@ def test_formulas_give_the_functions_own_result_or_none(function):
         formulas = Formulas(lambda given: function(*given), first)
         assert formulas.first == formulas.at(first) == function(*first)
         assert all(formulas.at(pair) in (None, function(*pair)) for pair in pairs)
+
+
+def check_ranks(device):
+    def function(*tensors):
+        return [(x.sin() * y).exp() for x, y in zip(tensors[::2], tensors[1::2], strict=True)]
+
+    inputs = inputs_of([(5, 7, 3), (3,), (6, 4, 2), (6, 4, 2), (9, 2, 5), (2, 5)], half_of(device), device)
+    assert (
+        len(kernels_in(check_rounding(function, inputs, snugfit.fit(function, AMPLE, fuse=True)).code)) == 3
+    )
+
+
+def test_the_same_operators_on_tensors_of_other_ranks(with_kernels):
+    with_kernels(check_ranks)

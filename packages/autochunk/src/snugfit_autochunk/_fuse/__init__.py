@@ -12,7 +12,7 @@ from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.operators import substitute
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import only_numbers, with_values
-from snugfit.plugin import GraphFacts
+from snugfit.plugin import GraphFacts, TensorMetadata
 from snugfit_autochunk._emit.builder import Builder
 from snugfit_autochunk._emit.graph import overwrite_dead_operands
 from snugfit_autochunk._emit.loop import Loop
@@ -103,7 +103,7 @@ class _Fuser:
 
     def _add(self, builder: Builder, group: KernelGroup, trips: Sequence[GraphFacts]) -> None:
         inputs, last = group.inputs(Example(trips[0])), group.members[-1].node
-        key = group.recipe.key, tuple(getattr(each, "dtype", None) for each in inputs)
+        key = group.recipe.key, tuple(isinstance(x, TensorMetadata) and (x.dtype, x.ndim) for x in inputs)
         if key not in self._kernels:
             self._kernels[key] = Kernel(group.recipe, inputs, self._compilation)
         kernel = self._kernels[key]

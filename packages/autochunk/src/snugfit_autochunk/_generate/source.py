@@ -55,6 +55,10 @@ def _joined(text: str, terms: Sequence[Term]) -> Term:
     return Term(text, lines, max((each.stage for each in terms), default=0))
 
 
+def _is_short_vector(tensor: TensorMetadata) -> bool:
+    return sum(size > 1 for size in tensor.shape) == 1 and tensor.nbytes < _SLIGHT_BYTES
+
+
 class _Writer:
     def __init__(self, kernel: Lowered, tiling: Tiling) -> None:
         self._kernel, self._tiling, self._listing = kernel, tiling, Listing(tiling)
@@ -71,14 +75,12 @@ class _Writer:
         sizes = [line.size for line in (tiling.rows, tiling.grid) if line]
         self._wide = ".to(tl.int64)" * (max(*spans, *sizes, 3 * tiling.most_partials) >= _INT32_LIMIT)
         # Only along these does Triton gain from knowing that a size is a multiple of 16. A number for each
-        # row, such as a norm's mean, is not worth a second kernel for such lengths, and nor is a kernel that
-        # moves so little.
-        is_slight = kernel.flat is not None and tiling.accesses[0].nbytes < _SLIGHT_BYTES
+        # row, such as a norm's mean, is not worth a second kernel for such lengths.
         self._dense = {
             tiling.lines.get(leaf)
             for each in heavy(tiling.accesses)
             for leaf, step in each.steps.items()
-            if step == 1 and not is_slight
+            if step == 1 and not _is_short_vector(kernel.tensors[each.tensor])
         }
 
     def run(self, name: str, late: Collection[int]) -> Source:
