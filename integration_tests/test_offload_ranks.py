@@ -2,8 +2,6 @@
 
 import os
 import socket
-import time
-import warnings
 
 import pytest
 import torch
@@ -115,18 +113,8 @@ def two_models_in_one_pass(rank, device):
     )
 
 
-def a_long_wait_is_explained(rank, device):
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as found:
-        warnings.simplefilter("always")
-        patch.setattr("snugfit_elixir_chunk._runtime.ranks._PATIENCE_SECONDS", 0.05)
-        model, _ = offloaded(torch.nn.Linear(2, 2), sgd, torch.ones(2, device=device))
-        time.sleep(rank)
-        model.state_dict()
-    assert rank or any("all must take part" in str(each.message) for each in found)
-
-
 def disagree(device):
-    first = (a_long_wait_is_explained, uneven_work, overflow_on_one_rank)
+    first = (uneven_work, overflow_on_one_rank)
     for scenario in (*first, differing_writes, two_models_in_one_pass, refusals):
         scenario(dist.get_rank(), device)
     return "done"

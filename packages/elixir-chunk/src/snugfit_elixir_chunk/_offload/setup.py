@@ -41,6 +41,18 @@ def offload(
     is_beaten: Callable[[Division, Trace | None, Callable[[], Trace]], bool] | None = None,
 ) -> OffloadRuntime | None:
     """If it raises, or its layout `is_beaten`, the model and the optimizer are as they were."""
+    with setup.ranks.channel.together():
+        runtime = _offloaded(setup, held, example, is_beaten)
+        setup.ranks.collect(None)
+    return runtime
+
+
+def _offloaded(
+    setup: Setup,
+    held: Holdings,
+    example: Call | None,
+    is_beaten: Callable[[Division, Trace | None, Callable[[], Trace]], bool] | None,
+) -> OffloadRuntime | None:
     model, options, asked, device, ranks, _, neighbours = setup
     neighbours.make_way()
     optimizer, dtype = asked.optimizer, asked.dtype

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import Sealed, after_backward
+from snugfit.internal.calls import Sealed
 from snugfit_elixir_chunk._chunks.pool import Block, BlockSpec
 from snugfit_elixir_chunk._layout import ChunkLayout, Place, Places
 from snugfit_elixir_chunk._runtime.cache import Cache
@@ -93,10 +93,11 @@ class Engine(Sealed):
             self.lanes.join()  # The caller may have changed streams.
             self.cache.stage = Stage.FORWARD
             self.cache.schedule.start(kind)
-            try:
-                yield
-            finally:
-                self.cache.stage = None
+            with self.ranks.channel.together():
+                try:
+                    yield
+                finally:
+                    self.cache.stage = None
                 self.ranks.ask(RankRequest(Stage.AFTER_FORWARD, 0, Collective.END_FORWARD))
 
     def notice_pass(self) -> None:
@@ -104,7 +105,7 @@ class Engine(Sealed):
             self._end_backward()  # One that raised has not called back.
         elif self.cache.stage is None:
             self.cache.stage = Stage.BACKWARD
-            after_backward(self._end_backward)
+            self.ranks.channel.after_backward(self._end_backward)
 
     def _end_backward(self) -> None:
         if self.cache.stage is not Stage.BACKWARD:

@@ -5,13 +5,10 @@ behind is served, by all; ranks that wanted something else ask again. At the end
 serving until none is left in that pass. So a rank that skips a weight never leaves another waiting, and
 gradients are only reduced while no rank can be between its forward pass and `zero_grad`.
 
-All offloaded models of a process share one channel, as one backward pass may run through several.
+All offloaded models of a process ask in the same rounds, as one backward pass may run through several.
 """
 
 import itertools
-import os
-import threading
-import time
 import weakref
 import zlib
 from enum import IntEnum
@@ -20,12 +17,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from snugfit import SnugfitError
-from snugfit.internal.text import warn
+from snugfit.internal.ranks import Channel, Topic, join_launched_job
 from snugfit_elixir_chunk._collectives import Group
 
 T = TypeVar("T")
-_PATIENCE_SECONDS = 120
 
 
 class Stage(IntEnum):
@@ -61,65 +56,44 @@ class RankRequest(NamedTuple):
         return self.task, self.subject, 0 if is_end else self.model
 
 
-class _Channel:
-    def __init__(self) -> None:
-        new_group: Any = dist.new_group
-        self.world, self.control = dist.group.WORLD, new_group(backend="gloo")
+class _Shared:
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.control = channel, channel.new_group("gloo")
         self.models: weakref.WeakValueDictionary[int, Ranks] = weakref.WeakValueDictionary()
         self.numbers = itertools.count()
-        self.waiting_since: float | None = None
-        threading.Thread(
-            target=_watch, args=(weakref.ref(self),), name="snugfit-watchdog", daemon=True
-        ).start()
-
-
-def _watch(channel: weakref.ref[_Channel]) -> None:
-    """A rank that waits in a collective of the user's own cannot be asked, but the cause can be named."""
-    told = None
-    while (since := getattr(channel(), "waiting_since", False)) is not False:
-        if since not in (None, told) and time.monotonic() - since > _PATIENCE_SECONDS:
-            told = since
-            warn(
-                f"This rank has waited {_PATIENCE_SECONDS} s for the others. An offloaded model is sharded, "
-                "so all must take part in its calls, in reads of its weights and in state_dict(), and none "
-                "may wait in another collective meanwhile. Look for code that only some ranks run, such as "
-                "evaluating or saving under `if rank == 0`, and run it on all."
-            )
-        time.sleep(_PATIENCE_SECONDS / 4)
 
 
 class Ranks:
     """Over the default process group, which is started here if a launcher has described one."""
 
-    _latest: ClassVar[_Channel | None] = None
+    _latest: ClassVar[_Shared | None] = None
 
     def __init__(self, device: torch.device) -> None:
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-            is_shared = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
-            dist.init_process_group("nccl" if device.type == "cuda" and not is_shared else "gloo")
-        self.data = Group(None)
+        join_launched_job(device)
+        self.data, self.channel = Group(None), Channel.current()
         self.rank, self.size = self.data.rank, self.data.size
         self.engine: Any = None
         self.control: Any = None
         if self.size == 1:
             return
-        if Ranks._latest is None or Ranks._latest.world is not dist.group.WORLD:
-            Ranks._latest = _Channel()
-        self._channel, self.control = Ranks._latest, Ranks._latest.control
-        self._number = next(self._channel.numbers)
-        self._channel.models[self._number] = self
+        if Ranks._latest is None or Ranks._latest.channel is not self.channel:
+            Ranks._latest = _Shared(self.channel)
+        self._shared, self.control = Ranks._latest, Ranks._latest.control
+        self._number = next(self._shared.numbers)
+        self._shared.models[self._number] = self
         if device.type == "cpu":
             self.data = Group(self.control)
 
     def engines(self) -> dict[int, Any]:
         """Those that share this channel, by a number that is the same on all ranks."""
-        models = {0: self} if self.size == 1 else self._channel.models
+        models = {0: self} if self.size == 1 else self._shared.models
         return {number: each.engine for number, each in models.items() if each.engine is not None}
 
     def ask(self, mine: RankRequest) -> bool:
         """Serves others until it is this request's turn. Says whether any rank needs its collective."""
         while self.size > 1:
-            requests = self._exchange(mine._replace(model=self._number))
+            rows = self.channel.exchange(Topic.OFFLOAD, mine._replace(model=self._number))
+            requests = list(map(RankRequest._make, rows))
             first = min(requests)
             alike = [each.purpose == first.purpose for each in requests]
             if first.task == Collective.MEET and not all(alike):
@@ -129,30 +103,18 @@ class Ranks:
                 return is_needed
             if is_needed:
                 is_ours = first.task in (Collective.END_FORWARD, Collective.END_BACKWARD)
-                (self if is_ours else self._channel.models[first.model]).engine.serve(first)
+                (self if is_ours else self._shared.models[first.model]).engine.serve(first)
         return bool(mine.is_needed)
-
-    def _exchange(self, mine: RankRequest) -> list[RankRequest]:
-        """In one hop, where gloo's all-gather takes a hop for each rank."""
-        sent = torch.tensor([mine] * self.size, device="cpu")
-        self._channel.waiting_since = time.monotonic()
-        try:
-            dist.all_to_all_single(table := torch.empty_like(sent), sent, group=self.control)
-        finally:
-            self._channel.waiting_since = None
-        return [RankRequest(*row) for row in table.tolist()]
 
     def meet(self, purpose: str) -> None:
         """Returns once every rank has come here."""
         if not self.ask(RankRequest(Stage.MEETING, 0, Collective.MEET, zlib.crc32(purpose.encode()))):
-            places = "; ".join(f"rank {rank} is at {each}" for rank, each in enumerate(self.collect(purpose)))
-            raise SnugfitError(
-                f"The ranks of an offloaded model are out of step: {places}. All must do these."
-            )
+            raise self.channel.out_of_step([f"at {each}" for each in self.collect(purpose)])
 
     def from_first(self, value: torch.Tensor) -> torch.Tensor:
         """Rank 0's."""
         if self.size > 1:
+            self.channel.exchange(Topic.OBJECTS)  # Rank 0 may be slow to read it, or fail to.
             value = value.to("cpu", memory_format=torch.contiguous_format, copy=True)
             self.broadcast(value.view(-1), 0)
         return value
@@ -166,10 +128,7 @@ class Ranks:
         )
 
     def collect(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.control)
-        return values
+        return self.channel.collect(value)
 
     def add_up(self, on_cpu: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
