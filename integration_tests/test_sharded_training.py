@@ -19,7 +19,7 @@ from real_ranks import on_ranks
 from sharding_models import assert_same, build, loss_of, outcome, resnet, whole
 from snugfit import SnugfitError
 from snugfit_autoparallel import Mesh
-from snugfit_autoparallel._lower.collectives import recording
+from snugfit_autoparallel._comm.operators import recording
 from snugfit_fx_tracing import LazyInitContext
 
 
@@ -54,7 +54,7 @@ def train(shape, folder):
                 with recording() as collectives:
                     result = each(**{k: v[:rows] if torch.is_tensor(v) else v for k, v in inputs.items()})
                     getattr(result, "loss", loss_of(result)).backward()
-                assert (len(collectives) > len(shape)) == (each is sharded) or rows < 5
+                assert bool(collectives) == (each is sharded) or rows < 5
                 nn.utils.clip_grad_norm_(each.parameters(), 0.5)
                 optimizer.step()
                 optimizer.zero_grad()

@@ -6,16 +6,15 @@ import random
 from collections import Counter
 
 import pytest
-import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 
 import snugfit
 from real_ranks import on_ranks
 from sharding_models import assert_same, build
-from snugfit_autoparallel._lower.collectives import recording
+from snugfit_autoparallel._comm.operators import recording
+from snugfit_autoparallel._lower.local import LocalTrace
 from snugfit_autoparallel._lower.program import RankProgram
-from snugfit_autoparallel._lower.traffic import collectives_of
 from snugfit_autoparallel._strategies.strategies import Strategies
 
 FAMILIES = ["resnet", "gpt2", "llama", "evoformer", "masked"]
@@ -38,20 +37,18 @@ def try_every_strategy(shape, families, device="cpu"):
             model, snugfit.plan_sharding(model, (), inputs, mesh=shape, placements=placements), mesh
         )
         assert_same(sharded, dense, inputs)
-        core = sharded._fitted_runtime
+        runtime = sharded._fitted_runtime
+        core = runtime._calls
         (prepared,) = core._prepared.values()
-        assert list(core._recipes) == [core._plan._recipe.fingerprint], "the example was planned again"
-        vectors = Strategies(prepared.flow, core._plan.mesh, core._specs).vectors
+        assert list(core.plans.values()) == [runtime._plan], "the example was planned again"
+        vectors = Strategies(prepared.flow, runtime._plan.mesh, runtime._specs).vectors
         shuffled = {node: chance.sample(vector, len(vector)) for node, vector in vectors.items()}
         for turn in range(max(map(len, vectors.values()))):
             chosen = {node: vector[turn % len(vector)] for node, vector in shuffled.items()}
             prepared.program = RankProgram(prepared.flow, chosen, core._manager, core._rank)
             with recording() as executed:
                 assert_same(sharded, dense, inputs)
-            checks = Counter(("all_gather", on, 32 * math.prod(shape[on:])) for on in range(len(shape)))
-            assert (
-                Counter(executed) - checks == collectives_of(prepared.program) or torch.distributed.get_rank()
-            )
+            assert Counter(executed) == LocalTrace(prepared.program).collectives()
         counts.append(sum(len(vector) - 1 for vector in vectors.values()))
     return counts
 

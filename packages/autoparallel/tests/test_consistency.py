@@ -10,7 +10,8 @@ import snugfit
 from snugfit._call.call import example_call
 from snugfit._graph.nodes import NodeInfo
 from snugfit._plan.traces import Trace
-from snugfit_autoparallel._lower.collectives import Rank, follow, redistribute
+from snugfit_autoparallel._comm.rank import Rank
+from snugfit_autoparallel._lower.routes import follow, redistribute
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, ShardingSpec, Split
 from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager

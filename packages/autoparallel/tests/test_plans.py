@@ -167,7 +167,6 @@ class Doubled(torch.autograd.Function):
     ("after", "message"),
     [
         (lambda y: y[y > 0], "traced whole"),
-        (Doubled.apply, "custom autograd Function"),
         (lambda y: (y.register_hook(torch.neg), y + 1)[1], "has a hook"),
     ],
 )
@@ -176,3 +175,10 @@ def test_what_cannot_be_sharded_is_refused(after, message):
     model.register_forward_hook(lambda module, args, result: after(result))
     with pytest.raises(SnugfitError, match=message):
         snugfit.plan_sharding(model, torch.ones(300, 300), mesh=2)
+
+
+def test_a_custom_function_is_replicated_and_named():
+    model = nn.Linear(300, 300)
+    model.register_forward_hook(lambda module, args, result: Doubled.apply(result))
+    plan = snugfit.plan_sharding(model, torch.ones(300, 300), mesh=2)
+    assert "Doubled has no axis rule, so it is replicated." in repr(plan)

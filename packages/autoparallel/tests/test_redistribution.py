@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from datetime import timedelta
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -14,14 +14,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from real_ranks import on_ranks
 from snugfit import SnugfitError
-from snugfit_autoparallel._lower.collectives import (
-    Rank,
-    all_gather,
-    all_reduce,
-    follow,
-    recording,
-    redistribute,
-)
+from snugfit_autoparallel import _torch_private
+from snugfit_autoparallel._comm.operators import communicate, recording
+from snugfit_autoparallel._comm.rank import Rank
+from snugfit_autoparallel._lower.routes import follow, redistribute, stacked
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, ShardingSpec, Split
 from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
@@ -88,11 +84,16 @@ def check_dtypes(manager, rank):
 def check_plain_collectives(rank):
     axes, world = range(len(rank.mesh_shape)), dist.get_world_size()
     mine = torch.tensor(float(dist.get_rank()), requires_grad=True)
-    total, stacked = all_reduce(mine, axes, rank), all_gather(mine, axes, rank)
-    assert total.item() == sum(range(world)) and stacked.tolist() == list(range(world))
-    assert not total.requires_grad and not stacked.requires_grad and mine.item() == dist.get_rank()
-    assert all_gather(mine.expand(2, 3), (), rank).shape == (1, 2, 3)
-    assert all_gather(mine.expand(2, 3), (0,), rank).shape == (rank.mesh_shape[0], 2, 3)
+    every = stacked(mine, axes, rank)
+    assert every.tolist() == list(range(world))
+    assert torch.autograd.grad(every, mine, torch.arange(world) + mine.detach())[0] == world * mine + sum(
+        range(world)
+    )
+    assert stacked(mine.expand(2, 3), (), rank).shape == (1, 2, 3)
+    assert stacked(mine.expand(2, 3), (0,), rank).shape == (rank.mesh_shape[0], 2, 3)
+    for step in (1, -1):
+        own = torch.tensor([rank.coordinate[0]])
+        assert communicate("rotate", own, 0, rank, step) == (own - step) % rank.mesh_shape[0]
 
 
 def check_mesh(mesh_shape, shapes):
@@ -126,15 +127,9 @@ def test_every_pair_of_specs(mesh_shape, shapes):
 def go_wrong():
     with pytest.raises(ValueError, match="must ascend"):
         Rank.of(DeviceMesh("cpu", [1, 0]))
-    group = dist.new_group()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), group)
-    if dist.get_rank() == 0:
-        with pytest.raises(SnugfitError, match=r"all_reduce .* mesh axis 0 failed. A rank has probably died"):
-            all_reduce(torch.ones(3), (0,), Rank((2,), (0,), (group.group_name,)))
-    dist.barrier()
 
 
-def test_an_absent_rank_and_a_shuffled_mesh_are_reported():
+def test_a_shuffled_mesh_is_refused():
     on_ranks(2, go_wrong)
 
 
@@ -151,18 +146,20 @@ def test_routes_run_on_the_fake_process_group():
     finally:
         dist.destroy_process_group()
     with pytest.raises(SnugfitError, match="does not exist"):
-        all_reduce(torch.ones(3), (0,), rank)
+        communicate("all_reduce", torch.ones(3), 0, rank)
 
 
 def is_freed_at_once():
-    def holding(tensor, *args, original=dist.all_reduce):
+    def holding(tensor, *args):
         """As gloo's own thread does when it is descheduled."""
-        original(tensor, *args)
-        threading.Timer(0.05, [tensor].clear).start()
+        result = torch.ops._c10d_functional.all_reduce(tensor, *args)
+        held = [result.view(-1)]
+        threading.Timer(0.05, held.clear).start()
+        return result
 
-    with patch.object(dist, "all_reduce", holding):
+    with patch.object(_torch_private, "FUNCTIONAL", SimpleNamespace(all_reduce=holding)):
         rank = Rank.of(init_device_mesh("cpu", (2,)))
-        storage = StorageWeakRef(all_reduce(torch.ones(1000), [0], rank).untyped_storage())
+        storage = StorageWeakRef(communicate("all_reduce", torch.ones(1000), 0, rank).untyped_storage())
     return storage.expired()
 
 

@@ -27,6 +27,7 @@ _PASSES_AND_POWER = {
     "reduce_scatter": (1, 1),
     "all_reduce": (2, 1),
     "all_to_all": (1, 2),
+    "rotate": (1, 1),
 }
 
 _SMALL_PROBE_BYTES = 1 << 10
@@ -123,7 +124,7 @@ class Mesh:
         passes, power = _PASSES_AND_POWER[kind]
         n = self.shape[axis]
         hop_seconds: float = self.latency_seconds[axis] + nbytes / n**power / self.bytes_per_second[axis]
-        return passes * (n - 1) * hop_seconds
+        return passes * (min(n - 1, 1) if kind == "rotate" else n - 1) * hop_seconds
 
 
 def check_device_mesh(device_mesh: object) -> None:

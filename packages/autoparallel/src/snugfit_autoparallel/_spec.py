@@ -172,3 +172,12 @@ class ShardingSpec:
         if coordinate is None:
             coordinate = (0,) * len(mesh_shape)
         return tuple(map(len, self.ranges(shape, mesh_shape, coordinate)))
+
+
+def result_spec(made: ShardingSpec, gathers: bool) -> ShardingSpec:
+    """How a result is handed over: whole, or else in the nearest way that a DTensor can hold."""
+    kept = (
+        each if not gathers and isinstance(each, Split) and each.unit == 1 else REPLICATED
+        for each in made.placements
+    )
+    return ShardingSpec(tuple(kept))

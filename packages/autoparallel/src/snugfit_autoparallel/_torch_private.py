@@ -1,9 +1,13 @@
 """The parts of torch that are private, or that differ between its versions."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+FUNCTIONAL: Any = torch.ops._c10d_functional
 
 
 def process_group(name: str) -> dist.ProcessGroup:
@@ -12,26 +16,53 @@ def process_group(name: str) -> dist.ProcessGroup:
     return group
 
 
-def holders_of(tensor: torch.Tensor) -> int:
-    """How many tensors and storages share its memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
-
-def all_gather_single(*args: Any, **kwargs: Any) -> None:
-    _first_of("all_gather_single", "all_gather_into_tensor")(*args, **kwargs)
-
-
-def reduce_scatter_single(*args: Any, **kwargs: Any) -> None:
-    _first_of("reduce_scatter_single", "reduce_scatter_tensor")(*args, **kwargs)
-
-
-def _first_of(name: str, older_name: str) -> Any:
-    return getattr(dist, name if hasattr(dist, name) else older_name)
-
-
 def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its own parameters and buffers. Writing here goes past its hooks."""
     return module._parameters, module._buffers
+
+
+def set_parameter_table(module: Any, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    """A DTensor's own piece, with no history."""
+    local: torch.Tensor = tensor._local_tensor
+    return local
+
+
+def wrapper_like(like: Any) -> Callable[[torch.Tensor], Any]:
+    """Makes DTensors that lie as this one does. `from_local` would not leave a piece on the host."""
+    cls, spec = type(like), like._spec
+
+    def wrapped(local: torch.Tensor) -> Any:
+        is_same = local.dtype == spec.tensor_meta.dtype
+        own = (
+            spec
+            if is_same
+            else dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+        )
+        return cls(local, own, requires_grad=False)
+
+    return wrapped
+
+
+def with_local(like: Any, local: torch.Tensor) -> Any:
+    return wrapper_like(like)(local)
+
+
+def become(tensor: Any, other: Any) -> None:
+    """Both are DTensors. The first keeps its identity, by which an optimizer knows it, and its hooks."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor._local_tensor, other._local_tensor = other._local_tensor, tensor._local_tensor
+    for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+        if table is not None:
+            setattr(tensor, name, table)
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def relist_weights(module: Any) -> None:

@@ -181,6 +181,14 @@ def snugfit_fit_device(
 
 
 @hookspec(firstresult=True)
+def snugfit_fit_mesh(
+    model: torch.nn.Module, mesh: Any, data_parallel: Any, options: Mapping[str, Any]
+) -> Any:
+    """What `snugfit.fit` returns when it is given a mesh. `options` has each of its other arguments by
+    name."""
+
+
+@hookspec(firstresult=True)
 def snugfit_plan_sharding(
     call: Call,
     mesh: Any,
@@ -188,6 +196,7 @@ def snugfit_plan_sharding(
     optimizer: Any,
     placements: Mapping[str, Any],
     device: torch.device | None,
+    gather_outputs: bool,
 ) -> Any:
     """The plan that `snugfit.plan_sharding` returns. `call` is the example call of the model."""
 

@@ -20,19 +20,22 @@ def plan_sharding(
     optimizer: OptimizerLike | None = None,
     placements: Mapping[str, Any] | None = None,
     device: torch.device | str | None = None,
+    gather_outputs: bool = True,
 ) -> Any:
     """The fastest way to run `model(*args, **kwargs)` on a mesh. It needs no process group.
 
     `mesh` is a shape, such as `(2, 4)`, or a `snugfit_autoparallel.Mesh`. `device_budget` bounds all tensors
     on each device, with the state of `optimizer`; if nothing fits, `BudgetError` is raised. `placements` pins
-    parameters, by name, to DTensor placements. `device` is the kind to plan for, which need not be here; by
-    default it is the example's. Grad mode decides between training and inference.
+    parameters, by name, to DTensor placements, and names the arguments that will be DTensors. `device` is the
+    kind to plan for, which need not be here; by default it is the example's. Grad mode decides between
+    training and inference. `gather_outputs` is as `shard` will be given it.
     """
     check_module(model)
     options: dict[str, Any] = {
         "device_budget": device_budget,
         "optimizer": optimizer,
         "placements": placements or {},
+        "gather_outputs": gather_outputs,
     }
     options["device"] = None if device is None else torch.device(device)
     return ask("snugfit_plan_sharding", call=example_call(model, args, kwargs), mesh=mesh, **options)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -208,3 +209,20 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return self._handle(func, args, kwargs or {})
+
+
+def holders_of(tensor: torch.Tensor) -> int:
+    """Python counts as one."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
+
+
+def wait_for_collective(result: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor(result)
+
+
+def has_running_statistics(module: torch.nn.Module) -> bool:
+    return isinstance(module, _NormBase) and module.track_running_stats
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers

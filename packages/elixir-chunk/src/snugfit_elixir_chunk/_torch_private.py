@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -16,7 +15,6 @@ T = TypeVar("T", bound=torch.Tensor)
 
 _C: Any = torch._C
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-RUNNING_NORMS = _NormBase
 """Their kernels want the weights in the dtype of the running statistics."""
 
 
@@ -101,10 +99,6 @@ def weight_makers(module: torch.nn.Module) -> dict[str, Callable[[torch.nn.Modul
         elif isinstance(hook, BasePruningMethod):
             makers[hook._tensor_name] = hook.apply_mask
     return makers
-
-
-def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:

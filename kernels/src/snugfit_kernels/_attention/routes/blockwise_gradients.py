@@ -1,6 +1,7 @@
 """Attention's gradients for every problem: autograd's steps, one bounded block of scores at a time.
 
-A block has all the keys of its queries, so it needs nothing that the forward saved.
+A block has all the keys of its queries, so it can do without what the forward saved. Where that is given it
+is used, as the keys may then be only some of those that the softmax was taken over.
 """
 
 import itertools
@@ -43,6 +44,7 @@ class BlockwiseGradient:
     def run(self, gradient: Tensor, given: Arguments, saved: list[Tensor], outputs: Sequence[Tensor]) -> None:
         problem, wanted = self.problem, self.wanted
         gradient = problem.extras[0].view(gradient)
+        statistics = [layout.view(each) for layout, each in zip(problem.extras[1:], saved, strict=False)]
         query, key, value, biases, keep, fill, scale = problem.seen(given)
         outputs = [each.view(output) for each, output in zip(_outputs(problem, wanted), outputs, strict=True)]
         # Every step writes into these, so that no operator allocates behind the plan's back.
@@ -60,9 +62,19 @@ class BlockwiseGradient:
                 q, k, v, g, slopes, weights, offsets, *totals = map(shaped, buffers, shapes)
             torch.matmul(q.copy_(take(query, block)), k.copy_(take(key, block[:-1])).mT, out=slopes)
             mask_scores(problem, slopes.mul_(scale), block, biases, keep, filler, weights)
-            torch.softmax(slopes, -1, out=weights)
+            if saved:
+                highest, log_total = (take(each, block) for each in statistics[1:])
+                torch.sub(slopes, highest, out=weights).exp_().div_(offsets.copy_(log_total).exp2_())
+            else:
+                torch.softmax(slopes, -1, out=weights)
             torch.matmul(g.copy_(take(gradient, block)), v.copy_(take(value, block[:-1])).mT, out=slopes)
-            torch.sum(slopes.mul_(weights), -1, keepdim=True, out=offsets)
+            slopes.mul_(weights)
+            if not saved:
+                torch.sum(slopes, -1, keepdim=True, out=offsets)
+            elif wanted is Wanted.QUERY:
+                torch.sum(g.mul_(take(statistics[0], block)), -1, keepdim=True, out=offsets)
+            else:
+                offsets.copy_(take(statistics[0], block))
             slopes.addcmul_(weights, offsets, value=-1)
             if keep is not None:
                 torch.where(take(keep, block), slopes, zero, out=slopes)

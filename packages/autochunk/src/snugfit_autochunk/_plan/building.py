@@ -1,8 +1,8 @@
 """Builds a planner's paths, and holds each whole graph to its budget."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -13,10 +13,11 @@ from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NEAR_MINIMUM, describe_tensor, place_of
 from snugfit.internal.memory import Memory, Timeline
 from snugfit.internal.planning import analyse
-from snugfit.internal.sizes import followed, in_numbers, only_numbers
+from snugfit.internal.sizes import followed, in_numbers, mapped, only_numbers
 from snugfit.internal.text import format_size
 from snugfit.plugin import GraphFacts, LoopSummary
 from snugfit_autochunk._emit.codegen import AutoChunkCodeGen
+from snugfit_autochunk._emit.collectives import overlap_collectives, overlapping, room_to_overlap
 from snugfit_autochunk._emit.graph import emit
 from snugfit_autochunk._emit.loop import Loop
 from snugfit_autochunk._plan.blockers import blocker_of
@@ -153,6 +154,25 @@ def last_resort(planners: Sequence[Planner], budget: int | None) -> Built:
     return better(plain, next(iter(parking), None), budget) or plain
 
 
+def leaving_room(catalogue: Catalogue, budget: int, search: Callable[[int], Built | None]) -> Built | None:
+    """For collectives that are under way, if any plan does."""
+    room = room_to_overlap(catalogue.program.facts, budget)
+    return (search(budget - room) if room else None) or search(budget)
+
+
+def overlapped(built: Built, budget: int | None) -> Built:
+    """With its collectives running beside the other work. Nothing may be reordered afterwards."""
+    if not overlapping(built.facts):
+        return built
+    peak = built.facts.peak_bytes
+    limit = peak if budget is None else min(budget, peak + room_to_overlap(built.facts, budget))
+    with only_numbers():
+        graph = mapped(built.graph, lambda size: size)
+        overlap_collectives(graph, analyse(graph, built.facts.device), limit)
+        facts = analyse(graph, built.facts.device)
+    return replace(built, graph=graph, facts=facts) if facts.peak_bytes <= limit else built
+
+
 def is_slow(built: Built | None, share: float) -> bool:
     """Beside its program with ample memory. Only then is a search that parks values worth its time."""
     return built is None or built.timeline.seconds > share * built.catalogue.program.facts.seconds
@@ -161,13 +181,13 @@ def is_slow(built: Built | None, share: float) -> bool:
 def held_to(built: Built | None, budget: int | None) -> Built | None:
     if built is not None and budget is not None and built.facts.peak_bytes > budget:
         raise BudgetError(
-            _reason(built.facts) + blocker_of(built.catalogue.program, built.facts.peak_bytes),
+            reason_for(built.facts) + blocker_of(built.catalogue.program, built.facts.peak_bytes),
             minimum_bytes=built.facts.peak_bytes,
         )
     return built
 
 
-def _reason(facts: GraphFacts) -> str:
+def reason_for(facts: GraphFacts) -> str:
     running, *held = facts.at_peak
     known = facts.nodes[running]
     what = "one piece of the loop" if isinstance(running.target, Loop) else describe_tensor(running, known)

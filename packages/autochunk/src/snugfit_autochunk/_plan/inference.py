@@ -22,6 +22,7 @@ from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import SizedGraph, SizedPlan, searched
 from snugfit_autochunk._plan.stored import remembered
+from snugfit_autochunk._plan.teams import in_step, is_true_of_any
 from snugfit_autochunk._rewrite import Workspace, prepared, with_kernels
 from snugfit_autochunk._rewrite.caches import leave_cache_on_host
 from snugfit_autochunk._run.fetches import releasing
@@ -43,7 +44,7 @@ def fit_inference(
             refusals.append(refusal.with_traceback(None))
     else:
         raise min(refusals, key=lambda each: each.minimum_bytes or math.inf)
-    built = with_faster_code(built, budget, fuse, compile)
+    built = building.overlapped(with_faster_code(built, budget, fuse, compile), budget)
     sized = SizedPlan(built, symbols, budget, int, host_bytes) if (symbols := followed()) else None
     timeline = built.timeline
     figures = timeline.peak_bytes(), timeline.seconds, list(building.summaries(built.facts, timeline))
@@ -77,6 +78,7 @@ def _search(
     host_bytes: int,
     cached: Sequence[int],
 ) -> tuple[building.Built, GraphFacts]:
+    team = NodeInfo(source.output_node()).team
     with progress("snugfit: planning") as report:
         for workspace in (Workspace.within(budget), Workspace()):
             graph, facts = prepared(source, device, fuse, workspace)
@@ -85,9 +87,8 @@ def _search(
                 facts = leave_cache_on_host(graph, facts, cached)
                 if Timeline.of_graph(facts).peak_bytes(memory=Memory.HOST) > host_bytes:
                     raise BudgetError("The host has no room for the cache.")
-            if built := searched(
-                graph, facts, budget, partial(_within, workspace.is_taken, report, host_bytes=host_bytes)
-            ):
+            search = partial(_within, is_true_of_any(team, workspace.is_taken), report, host_bytes=host_bytes)
+            if built := searched(graph, facts, budget, in_step(team, search, host_bytes)):
                 return built, facts
     raise AssertionError("the last try takes no workspace")
 
@@ -104,7 +105,8 @@ def _within(
     def search() -> building.Built | None:
         plain = Planner(catalogue, report=report)
         # Nested loops are slow to find and to run, so the host is tried before them.
-        built = None if budget is None else building.within(plain, budget, may_nest=not host_bytes)
+        within = partial(building.within, plain, may_nest=not host_bytes)
+        built = None if budget is None else building.leaving_room(catalogue, budget, within)
         planners = [plain]
         if host_bytes and building.is_slow(built, _SLOW):
             parking = Planner(catalogue, report=report, host_bytes=host_bytes)

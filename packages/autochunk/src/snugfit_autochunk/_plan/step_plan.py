@@ -8,6 +8,7 @@ from torch import fx
 
 from snugfit import BudgetError
 from snugfit.internal.graphs import NodeInfo, give_gradient, give_results
+from snugfit.internal.ranks import Team
 from snugfit.internal.sizes import only_numbers
 from snugfit.plugin import GraphFacts
 from snugfit_autochunk._emit.fetches import insert_fetches
@@ -16,6 +17,7 @@ from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import searched
 from snugfit_autochunk._plan.stored import remembered
+from snugfit_autochunk._plan.teams import in_step
 from snugfit_autochunk._recompute.orders import Orders
 from snugfit_autochunk._run.absences import absent_gradients
 from snugfit_autochunk._run.fetches import releasing_step
@@ -31,7 +33,13 @@ _SLOW, _BEYOND = 1.5, (1.5, 1.2)
 
 
 def search(
-    graph: fx.Graph, facts: GraphFacts, budget: int | None, host_bytes: int, early: bool, hasty: bool
+    graph: fx.Graph,
+    facts: GraphFacts,
+    budget: int | None,
+    host_bytes: int,
+    early: bool,
+    hasty: bool,
+    team: Team | None,
 ) -> building.Built:
     """Raises `BudgetError`: if it is `hasty`, without the slow search for the smallest plan."""
 
@@ -42,7 +50,7 @@ def search(
             partial(_search, catalogue, limit, host_bytes, early, hasty),
         )
 
-    built = searched(graph, facts, budget, within)
+    built = searched(graph, facts, budget, in_step(team, within, host_bytes))
     assert built is not None
     return built
 
@@ -51,14 +59,19 @@ def _search(
     catalogue: Catalogue, budget: int | None, host_bytes: int, early: bool, hasty: bool
 ) -> building.Built:
     orders = Orders(catalogue, early, host_bytes)
-    built = None if budget is None else _in_order(catalogue, orders, budget)
+    built = (
+        None
+        if budget is None
+        else building.leaving_room(catalogue, budget, partial(_in_order, catalogue, orders))
+    )
     if budget is not None and host_bytes and building.is_slow(built, _SLOW):
         built = building.better(built, _parking(catalogue, orders, budget, host_bytes), budget)
     if built is not None:
         return built
     if hasty and budget is not None:
         raise BudgetError("No order of the step fits.")
-    steps = [orders.smallest().steps]
+    # The windows that were searched for this budget would break ties otherwise than for the next.
+    steps = [(orders if budget is None else Orders(catalogue, early, host_bytes)).smallest().steps]
     parking = Planner(catalogue, steps, host_bytes=host_bytes)
     planners = [Planner(catalogue, steps), parking] if parking.selector.can_park else [parking]
     fitting = (building.fastest(each, budget) for each in planners if budget is not None)

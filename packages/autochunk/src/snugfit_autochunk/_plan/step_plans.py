@@ -17,6 +17,7 @@ from snugfit.internal.effects import prune
 from snugfit.internal.graphs import NEAR_MINIMUM, give_results
 from snugfit.internal.layouts import span_bytes
 from snugfit.internal.operators import instances
+from snugfit.internal.ranks import Team
 from snugfit.internal.sizes import current_values, followed, in_numbers, resolved, sizes_in, with_numbers
 from snugfit.internal.text import format_size
 from snugfit.plugin import GraphFacts, TensorMetadata, TrainingStep
@@ -25,6 +26,7 @@ from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.compiling import with_faster_code
 from snugfit_autochunk._plan.sized import SizedPlan
 from snugfit_autochunk._plan.step_plan import finished, search
+from snugfit_autochunk._plan.teams import is_true_of_any
 from snugfit_autochunk._recompute.orders import Orders
 from snugfit_autochunk._rewrite import Workspace, prepared, prepared_joint
 from snugfit_autochunk._run.checksums import checksum_bytes, unevenness_bytes
@@ -72,11 +74,12 @@ class StepPlans:
         compile: bool,
         unspelled: Callable[[], "StepPlans"] | None = None,
         workspace: Workspace | None = None,
+        team: Team | None = None,
     ) -> None:
         """`unspelled` makes the plans that call the code of the `Function`s that `step` has as operators."""
         self._unspelled = unspelled and cache(unspelled)
         self.step = step
-        self._device = device
+        self._device, self._team = device, team
         self._budget, self.host_bytes = budget, host_bytes
         self._fuse = fuse
         self._compile = compile
@@ -226,15 +229,16 @@ class StepPlans:
         with unobserved(), self._symbols.followed() if self._symbols else nullcontext():
             for divided in self._forms:
                 joint = self._joint(roots, divided, again)
-                if (
-                    outline := [getattr(node.target, "__name__", "") for node in joint.graph.nodes]
-                ) in outlines:
+                outline = [getattr(node.target, "__name__", "") for node in joint.graph.nodes]
+                if not is_true_of_any(self._team, outline not in outlines):
                     break
                 outlines.append(outline)
                 beside = joint.beside_bytes()
                 limit = None if self._budget is None else max(self._budget - beside, 0)
                 try:
-                    built = search(joint.graph, joint.facts, limit, self.host_bytes, joint.early, hasty)
+                    built = search(
+                        joint.graph, joint.facts, limit, self.host_bytes, joint.early, hasty, self._team
+                    )
                 except BudgetError as error:
                     refusals.append(((error.minimum_bytes or 0) + beside, str(error)))
                     continue
@@ -245,7 +249,7 @@ class StepPlans:
             if best is None:
                 raise BudgetError(min(refusals)[1], minimum_bytes=min(refusals)[0])
             joint, built = best
-            built = with_faster_code(built, limit, self._fuse, self._compile)
+            built = building.overlapped(with_faster_code(built, limit, self._fuse, self._compile), limit)
             symbols = self._symbols
             sized = (
                 SizedPlan(built, symbols, self._budget, joint.beside_bytes, self.host_bytes)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from snugfit import BudgetError, SnugfitError
-from snugfit.internal.graphs import NEAR_MINIMUM, takes_gradients
+from snugfit.internal.graphs import NEAR_MINIMUM, NodeInfo, takes_gradients
 from snugfit.internal.memory import Memory
 from snugfit.internal.planning import analyse
 from snugfit.internal.sizes import followed
@@ -20,6 +20,7 @@ from snugfit_autochunk._plan import building
 from snugfit_autochunk._plan.higher_order import HigherOrder
 from snugfit_autochunk._plan.sized import SizedGraph
 from snugfit_autochunk._plan.step_plans import Made, StepPlans
+from snugfit_autochunk._plan.teams import is_true_of_any
 from snugfit_autochunk._rewrite import Workspace
 from snugfit_autochunk._rewrite.remade import with_remade_tensors
 from snugfit_autochunk._run.rng import devices_of
@@ -45,13 +46,13 @@ def fit_step(
     if followed():
         pure = analyse(source, device).purified(for_a_step=True)  # type: ignore[misc]
         step = replace(step, forward=pure.forward, epilogue=pure.epilogue, spelled=pure.spelled)
-    plain = partial(StepPlans, step, device, budget, host_bytes, fuse, compile)
+    options, team = (device, budget, host_bytes, fuse, compile), NodeInfo(source.output_node()).team
+    plain = partial(StepPlans, step, *options, team=team)
     forms = [
-        partial(StepPlans, each, device, budget, host_bytes, fuse, compile, plain if step.spelled else None)
-        for each in _forms(step)
+        partial(StepPlans, x, *options, plain if step.spelled else None, team=team) for x in _forms(step)
     ]
     fastest = forms[0](workspace=(workspace := Workspace.within(budget)))
-    others = [*forms[not workspace.is_taken :], *[plain] * bool(step.spelled)]
+    others = [*forms[not is_true_of_any(team, workspace.is_taken) :], *[plain] * bool(step.spelled)]
     plans, (plan, sized) = _first_that_fits([lambda: fastest, *others], budget, not saves_nothing)
     graph = fx.Graph()
     inputs = [graph.placeholder(node.name) for node in source.find_nodes(op="placeholder")]

@@ -15,6 +15,7 @@ from snugfit.internal.effects import has_effect, is_operator, sibling
 from snugfit.internal.graphs import NodeInfo, if_known, takes_gradients
 from snugfit.internal.layouts import is_channels_last, is_dense, same_layout
 from snugfit.internal.operators import instances
+from snugfit.internal.ranks import is_collective
 from snugfit.plugin import Axis, Cost, GraphFacts, NodeFacts, OpCall, TensorMetadata, axes_of
 from snugfit_autochunk._graphs import PlanInfo, operator_of, written_storages
 
@@ -182,7 +183,11 @@ class Program:
         if PlanInfo(node).is_generated:
             return True
         maker = operator_of(node)
-        return is_operator(maker) and maker.namespace in ("aten", "snugfit") and not maker.is_view
+        return (
+            is_operator(maker)
+            and (maker.namespace in ("aten", "snugfit") or is_collective(maker))
+            and not maker.is_view
+        )
 
     def axes(self, node: fx.Node) -> Sequence[Axis]:
         call = self.facts.nodes[node].call

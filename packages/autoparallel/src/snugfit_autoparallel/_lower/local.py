@@ -1,7 +1,8 @@
 """A rank's program, traced: its exact peak, and its form within a budget."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Container, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,80 +13,112 @@ from snugfit.internal.graphs import Adjoint, Backward, NodeInfo
 from snugfit.internal.memory import Timeline
 from snugfit.internal.planning import Trace, capture_of, fit_graph
 from snugfit.internal.plugins import manager
+from snugfit.internal.ranks import Team, is_ordered
 from snugfit.plugin import Call, FittedGraph
-from snugfit_autoparallel._lower.collectives import follow_back
+from snugfit_autoparallel._comm.operators import whole_bytes
+from snugfit_autoparallel._lower.attention import Ring
 from snugfit_autoparallel._lower.program import RankProgram
+from snugfit_autoparallel._lower.routes import follow_back
 from snugfit_autoparallel._strategies.consistency import Route
 
 
+@dataclass(frozen=True)
+class Fitting:
+    """The options of `snugfit.fit` that each rank's program is fitted with."""
+
+    fuse: bool = True
+    compile: bool = False
+    host_bytes: int = 0
+
+
 class LocalTrace:
-    def __init__(self, program: RankProgram) -> None:
+    def __init__(self, program: RankProgram, with_gradients: Container[str] = ()) -> None:
+        """The parameters `with_gradients` have one already."""
         flow = program.flow
         with unobserved(), torch.inference_mode(False):
-            inputs = [
-                torch.empty(
-                    program.local(value := flow.value(node), program.chosen[node].output),
-                    dtype=value.dtype,
-                    device="meta",
-                    requires_grad=flow.learns(node),
-                )
-                for node in flow.inputs
-            ]
+            inputs = [_stand_in(program, node) for node in flow.inputs]
             # Tensors on the meta device are traced as if they were where this one is.
             self._anchor = torch.empty(1, device=flow.device)
         with torch.inference_mode(False), torch.set_grad_enabled(flow.trains), _without_autocast(flow.device):
-            self._call = Call(program, [*inputs, self._anchor], {})
+            self._call = Call(
+                program, [*inputs, torch.zeros((), dtype=torch.int64, device="cpu"), self._anchor], {}
+            )
+            self._call._stays_flat = True
             capture = capture_of(self._call)
+            if capture.gap is not None:
+                raise getattr(capture, "error", None) or AssertionError(str(capture.gap))
             with unobserved():
                 self._spell_out_backwards(capture.graph)
+            for node, own in zip(flow.inputs, capture.graph.find_nodes(op="placeholder"), strict=False):
+                NodeInfo(own).is_parameter = node in flow.parameters
+                NodeInfo(own).has_gradient = flow.parameters.get(node, "") in with_gradients
             self.trace = Trace(self._call, flow.priced.device, capture)
-        if (gap := self.trace.capture.gap) is not None:
-            raise getattr(self.trace.capture, "error", None) or AssertionError(str(gap))
         self.fitted: FittedGraph | None = None
 
     def _spell_out_backwards(self, graph: fx.Graph) -> None:
-        """A redistribution is then analysed and fitted as ordinary operators, which hold nothing."""
+        """Our own `Function`s are then analysed and fitted as ordinary operators, which hold nothing."""
         made: dict[Hashable, fx.Graph] = {}
         for node in graph.nodes:
             function = NodeInfo(node).function
-            if function and (routes := function.apply.args[1:]) and isinstance(routes[0], Route):
-                (value,), (_, route, rank) = NodeInfo(node).tensor_meta, routes
+            if function is None or not (given := function.apply.args[1:]):
+                continue
+            if isinstance(given[0], Route):
+                (value,), (_, route, rank) = NodeInfo(node).tensor_meta, given
                 if (key := (value.shape, value.dtype, route)) not in made:
-                    given = torch.empty(value.shape, dtype=value.dtype, device="meta"), self._anchor
-                    call = Call(lambda each, _: follow_back(each, route, rank), given, {})  # noqa: B023
+                    blanks = torch.empty(value.shape, dtype=value.dtype, device="meta"), self._anchor
+                    call = Call(lambda each, _: follow_back(each, route, rank), blanks, {})  # noqa: B023
                     made[key] = capture_of(call).graph
                 backward = Backward([Adjoint(made[key], [0, 0], [0])])  # Nothing reads the anchor.
                 NodeInfo(node).function = replace(function, backward=backward)
+            elif isinstance(given[-1], Ring) and function.backward is not None:
+                NodeInfo(node).function = replace(function, backward=Backward(function.backward.adjoints))
 
     @property
     def timeline(self) -> Timeline:
         return self.trace.timeline(self.fitted)
 
-    def fit(self, budget_bytes: int) -> FittedGraph:
-        """Chunks and rematerialises. Raises `BudgetError`."""
-        budget = max(budget_bytes - self.trace.capture.constant_bytes, 1)
-        self.fitted = fit_graph(self.trace.graph, self.trace.facts, budget, fuse=True)
+    def collectives(self) -> Counter[tuple[str, int, int]]:
+        """Over both passes, with nothing recomputed: each one's kind, mesh axis and bytes."""
+        facts = self.trace.facts.step.eager if self.trace.facts.step else self.trace.facts
+        calls = [known.call for node, known in facts.nodes.items() if known.call and is_ordered(node.target)]
+        kinds = ((call.op.overloadpacket.__name__, call) for call in calls if call.inputs[0].numel)
+        return Counter((k, x["axis"], whole_bytes(k, x.inputs[0].nbytes, x["size"])) for k, x in kinds)
+
+    def fit(self, budget_bytes: int, options: Fitting, team: Team | None = None) -> FittedGraph:
+        """Chunks and rematerialises. Raises `BudgetError`. All of a `team` do so together."""
+        trace, budget = self.trace, max(budget_bytes - self.trace.capture.constant_bytes, 1)
+        NodeInfo(trace.graph.output_node()).team = team
+        self.fitted = fit_graph(
+            trace.graph, trace.facts, budget, options.fuse, options.compile, host_bytes=options.host_bytes
+        )
         return self.fitted
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         assert self.fitted is not None
-        outputs = self.fitted.module.forward(*(each.contiguous() for each in inputs), self._anchor)
+        given = [*(each.contiguous() for each in inputs), self._anchor]
+        bound = (
+            self.trace.capture.bind(Call(self._call.function, given, {})) if self._has_state(given) else given
+        )
+        outputs = self.fitted.module.forward(*(bound or given))
         return self.trace.capture.finish(self._call, outputs)  # type: ignore[no-any-return]
 
+    def _has_state(self, given: Sequence[torch.Tensor]) -> bool:
+        """A custom `Function` may read tensors that it is not given."""
+        return len(self.trace.inputs) > len(given)
 
-def can_be_fitted(program: RankProgram, mesh_shape: Sequence[int]) -> bool:
-    """Ranks must make the same plan, or their collectives would not meet. So their shards must be alike."""
-    if program.flow.is_random or not manager().hook.snugfit_fit_graph.get_hookimpls():
-        return False
-    flow, last = program.flow, tuple(size - 1 for size in mesh_shape)
-    return all(
-        spec.local_shape(value.shape, tuple(mesh_shape))
-        == spec.local_shape(value.shape, tuple(mesh_shape), last)
-        for node, strategy in program.chosen.items()
-        for value, spec in (
-            *((each, strategy.output) for each in flow.outputs(node)),
-            *zip(getattr(flow.facts.nodes[node].call, "inputs", ()), strategy.inputs, strict=True),
-        )
+
+def _stand_in(program: RankProgram, node: fx.Node) -> torch.Tensor:
+    value = program.stored(node)
+    is_elsewhere = value.device != program.flow.device
+    blank = torch.empty(value.shape, dtype=value.dtype, device=value.device if is_elsewhere else "meta")
+    return blank.requires_grad_(program.flow.learns(node))
+
+
+def can_be_fitted(program: RankProgram) -> bool:
+    """A rank with an empty shard runs other operators than the rest, and so could not follow their plan."""
+    has_planner = bool(manager().hook.snugfit_fit_graph.get_hookimpls())
+    return has_planner and not any(
+        cut.leaves_one_idle for each in program.chosen.values() for cut in each.cuts
     )
 
 

@@ -5,33 +5,53 @@ Autograd runs nodes in the reverse of the order that made them, so all ranks mee
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
-from snugfit.internal.effects import is_random
 from snugfit.internal.graphs import place_of
 from snugfit.internal.operators import instances, named_arguments, positional, substitute
-from snugfit.plugin import Part, TensorMetadata
-from snugfit_autoparallel._lower.batch_norm import NormLayout, synchronised_batch_norm
-from snugfit_autoparallel._lower.collectives import Rank, redistribute
-from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
-from snugfit_autoparallel._strategies.axes import SIZE_ARGUMENTS, is_batch_norm_in_training
+from snugfit.plugin import OpCall, Part, TensorMetadata
+from snugfit_autoparallel._comm.rank import Rank
+from snugfit_autoparallel._lower.attention import ring_attention
+from snugfit_autoparallel._lower.norms import Spread, normalised
+from snugfit_autoparallel._lower.routes import follow, redistribute
+from snugfit_autoparallel._lower.seeds import reseed
+from snugfit_autoparallel._lower.windows import rows_of, slab_of
+from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split, result_spec
+from snugfit_autoparallel._strategies.axes import (
+    SIZE_ARGUMENTS,
+    by_ring,
+    is_batch_norm_in_training,
+    is_over_space,
+)
 from snugfit_autoparallel._strategies.consistency import Route, ShapeConsistencyManager
-from snugfit_autoparallel._strategies.flow import DataFlow, maker, operands
+from snugfit_autoparallel._strategies.flow import DataFlow, draws, maker, operands
 from snugfit_autoparallel._strategies.strategies import Cut, ShardingStrategy
+from snugfit_autoparallel._strategies.windows import place_among
 
 Move = tuple[Route, Route | None]
 """Of a value, and of its gradient."""
 
+# A weight that is read again after more calls than this is gathered again, as a tied embedding is.
+_SOON = 16
+
+
+class Fetch(NamedTuple):
+    """For a weight whose shard is not kept as the program reads it."""
+
+    stored: TensorMetadata
+    read: Callable[[Tensor], Tensor]
+
 
 class RankProgram(Sealed):
-    """Calling it with this rank's inputs gives its results, each laid out as `result_specs` says."""
+    """Calling it with this rank's inputs and a seed gives its results, each laid out as `result_specs`
+    says."""
 
     def __init__(
         self,
@@ -40,10 +60,11 @@ class RankProgram(Sealed):
         manager: ShapeConsistencyManager,
         rank: Rank,
         gathers: bool = True,
+        fetches: Mapping[str, Fetch] | None = None,
     ) -> None:
         self.flow, self.chosen, self._manager, self.rank = flow, chosen, manager, rank
         self.whole = ShardingSpec.replicated(len(rank.mesh_shape))
-        self.result_specs = [self.whole if gathers else _plain(chosen[maker(n)].output) for n in flow.results]
+        self.result_specs = [result_spec(chosen[maker(n)].output, gathers) for n in flow.results]
         for node in flow.epilogue.graph.nodes:  # What is written back, or viewed again, is whole.
             is_result = node.target is operator.getitem and node.args[0].name == "results"
             if is_result and any(user.op != "output" for user in node.users):
@@ -55,11 +76,14 @@ class RankProgram(Sealed):
         results = zip(flow.results, self.result_specs, strict=True)
         self.moves[flow.graph.output_node()] = [self._move(n, spec, spec, True) for n, spec in results]
         self._last_reader = {source: node for node in flow.graph.nodes for source in node.all_input_nodes}
-        self.seed: int | None = None
-        """The same on all ranks. None while tracing."""
+        self._fetches = {
+            node: fetches[name] for node, name in flow.parameters.items() if fetches and name in fetches
+        }
 
     def _move(self, source: fx.Node, spec: ShardingSpec, gradient: ShardingSpec, learns: bool) -> Move:
         value, have = self.flow.value(source), self.chosen[maker(source)].output
+        if not isinstance(value, TensorMetadata):  # Only what runs whole makes or reads such a value.
+            return Route((), (), 0.0), None
         size = value.shape, value.dtype.itemsize
         back = (
             self._manager.route(*size, gradient, have.summed())
@@ -71,50 +95,88 @@ class RankProgram(Sealed):
     def local(self, value: TensorMetadata, spec: ShardingSpec) -> tuple[int, ...]:
         return tuple(spec.local_shape(value.shape, self.rank.mesh_shape, self.rank.coordinate))
 
+    def stored(self, node: fx.Node) -> TensorMetadata:
+        """What this rank holds of an input."""
+        if node in self._fetches:
+            return self._fetches[node].stored
+        return (value := self.flow.value(node))._replace(shape=self.local(value, self.chosen[node].output))
+
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         values: dict[fx.Node, Any] = dict(zip(self.flow.inputs, inputs, strict=False))
-        moved: dict[fx.Node, dict[Move, Tensor]] = {}
+        moved, seed = dict[fx.Node, dict[Move, Tensor]](), inputs[len(values)]
+        read_at: dict[fx.Node, int] = {}
 
-        def fetched(node: fx.Node) -> list[Tensor]:
+        def fetched(node: fx.Node, at: int) -> list[Tensor]:
             found = []
             for source, move in zip(operands(node), self.moves[node], strict=True):
+                if source in self.flow.parameters and at - read_at.get(source, at) > _SOON:
+                    del moved[source]
                 if move not in (known := moved.setdefault(source, {})):
-                    known[move] = redistribute(values[source], *move, self.rank)
+                    own = (
+                        self._fetches[source].read(values[source])
+                        if source in self._fetches
+                        else values[source]
+                    )
+                    known[move] = redistribute(own, *move, self.rank) if isinstance(own, Tensor) else own
                 found.append(known[move])
+                read_at[source] = at
             return found
 
         for at, node in enumerate(self.flow.graph.nodes):
             if node.op == "output":
-                break
+                return tuple(fetched(node, at))
             if node.target is operator.getitem:
                 values[node] = values[node.all_input_nodes[0]][node.args[1]]
             elif node.op != "placeholder":
-                with self._generator(node, at):
-                    values[node] = self._run(node, fetched(node))
+                tensors = fetched(node, at)
+                seed = self._reseeded(node, seed) if draws(node) else seed
+                values[node] = self._run(node, tensors)
+                del tensors
             for source in (each for each in node.all_input_nodes if self._last_reader[each] is node):
                 del values[source]
                 moved.pop(source, None)
-        return tuple(fetched(self.flow.graph.output_node()))
+        raise AssertionError("a graph ends in its output")
 
-    def _run(self, node: fx.Node, tensors: Sequence[Tensor]) -> Any:
-        op: Any = node.target
-        strategy, supply, call = self.chosen[node], iter(tensors), self.flow.facts.nodes[node].call
+    def _run(self, node: fx.Node, tensors: list[Tensor]) -> Any:
+        strategy, call = self.chosen[node], self.flow.facts.nodes[node].call
+        slabs = [(cut, cut.slabs) for cut in strategy.cuts if cut.slabs]
+        for cut, own in slabs:
+            tensors[0] = slab_of(tensors[0], cut.axis.inputs[0].dim, own, cut.over, self.rank)  # type: ignore[union-attr]
+        supply = iter(tensors)
         args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, lambda _: next(supply))
-        if not strategy.cuts:
-            return op(*args, **kwargs)
-        named, parts = named_arguments(op, args, kwargs), [self._part(cut) for cut in strategy.cuts]
+        if not strategy.cuts or call is None:
+            return self.flow.call_plainly(node, args, kwargs)
         outputs = [each._replace(shape=self.local(each, strategy.output)) for each in self.flow.outputs(node)]
+        result = self._piece(call, named_arguments(call.op, args, kwargs), strategy, outputs)
+        for cut, own in slabs:
+            result = rows_of(result, cut.axis.output.dim, own.kept[self._place(cut)])  # type: ignore[union-attr]
+        if (found := [each.shape for each in instances(result, Tensor)]) != [each.shape for each in outputs]:
+            raise SnugfitError(
+                f"The axis rule of {call.op} {place_of(node)} gave {found} for {strategy.name}."
+            )
+        return result
+
+    def _piece(
+        self,
+        call: OpCall,
+        named: dict[str, Any],
+        strategy: ShardingStrategy,
+        outputs: Sequence[TensorMetadata],
+    ) -> Any:
+        op, parts = call.op, [self._part(cut) for cut in strategy.cuts]
         cut, part = max(
             zip(strategy.cuts, parts, strict=True), key=lambda each: each[0].axis.apply is not None
         )
         reduction = cut.axis.reduction
-        assert call is not None
-        if is_batch_norm_in_training(call):
-            result = self._batch_norm(named, call.inputs[0], strategy)
-        elif any(each.start >= each.stop for each in parts):
+        if is_batch_norm_in_training(call) or any(is_over_space(call, each.axis) for each in strategy.cuts):
+            return self._norm(call, named, strategy)
+        if cut.axis.apply is by_ring:
+            return ring_attention(named, self.rank, cut.over[0], (cut.axis.size, call["key"].shape[2]))
+        if any(each.start >= each.stop for each in parts):
             blanks = (
                 [outputs[0]._replace(dtype=v.dtype) for v, _ in reduction.state] if reduction else outputs
             )
+            tensors = instances(list(named.values()), Tensor)
             result = _Nothing.apply([(each.shape, each.dtype, each.device) for each in blanks], *tensors)
             result = result if reduction or len(result) > 1 else result[0]
         elif op in SIZE_ARGUMENTS or cut.axis.apply is None:
@@ -123,14 +185,17 @@ class RankProgram(Sealed):
             result = op(*args, **kwargs)
         else:
             result = cut.axis.apply(_emit, named, part)
-        if reduction is not None:
-            pieces = zip(result, reduction.state, strict=True)
-            result = reduction.finish(_emit, [self._added(each.to(v.dtype), cut) for each, (v, _) in pieces])
-        if (found := [each.shape for each in instances(result, Tensor)]) != [each.shape for each in outputs]:
-            raise SnugfitError(f"The axis rule of {op} {place_of(node)} gave {found} for {strategy.name}.")
-        return result
+        if reduction is None:
+            return result
+        pieces = zip(result, reduction.state, strict=True)
+        return reduction.finish(_emit, [self._added(each.to(v.dtype), cut) for each, (v, _) in pieces])
+
+    def _place(self, cut: Cut) -> int:
+        return place_among(cut.over, self.rank.mesh_shape, self.rank.coordinate)
 
     def _part(self, cut: Cut) -> Part:
+        if cut.slabs is not None:
+            return cut.slabs.steps[self._place(cut)]
         spec = self._over(cut.over, Split(0))
         (own,) = spec.ranges((cut.axis.size,), self.rank.mesh_shape, self.rank.coordinate)
         return Part(own.start, own.stop)
@@ -139,53 +204,48 @@ class RankProgram(Sealed):
         count = len(self.rank.mesh_shape)
         return ShardingSpec(tuple(placement if on in axes else REPLICATED for on in range(count)))
 
-    def adding(self, shape: tuple[int, ...], itemsize: int, cut: Cut) -> Route:
-        """For the totals of a reduction."""
-        return self._manager.route(shape, itemsize, self._over(cut.over, PARTIAL), self.whole)
-
     def _added(self, piece: Tensor, cut: Cut) -> Tensor:
+        """For the totals of a reduction."""
         size = tuple(piece.shape), piece.dtype.itemsize
-        forward = self.adding(*size, cut)
+        forward = self._manager.route(*size, self._over(cut.over, PARTIAL), self.whole)
         return redistribute(piece, forward, self._manager.route(*size, self.whole, self.whole), self.rank)
 
-    def _batch_norm(
-        self, named: dict[str, Any], source: TensorMetadata, strategy: ShardingStrategy
-    ) -> Tensor:
-        rank, count = self.rank, source.numel // source.shape[1]
-        own = strategy.output.ranges(source.shape, rank.mesh_shape, rank.coordinate)
-        share = math.prod(map(len, (own[0], *own[2:]))) / count
-        axes = [on for cut in strategy.cuts for on in cut.over]
-        summed = [on for on in axes if strategy.output.placements[on] != Split(1)]
-        layout = NormLayout(source.shape[1], own[1].start, share, count, named["eps"], axes, summed, rank)
-        return synchronised_batch_norm(named, layout)
+    def _norm(self, call: OpCall, named: dict[str, Any], strategy: ShardingStrategy) -> Tensor:
+        shape, spec, source = call.inputs[0].shape, strategy.output, named["input"]
+        is_batch = is_batch_norm_in_training(call)
+        dims = [*[0] * is_batch, *range(2, len(shape))]
+        axes = [on for on, each in enumerate(spec.placements) if isinstance(each, Split) and each.dim in dims]
+        places = product(*(range(n) if on in axes else [0] for on, n in enumerate(self.rank.mesh_shape)))
+        pieces = (spec.local_shape(shape, self.rank.mesh_shape, each) for each in places)
+        counts = [math.prod(piece[dim] for dim in dims) for piece in pieces]
+        groups = None if is_batch else source.shape[1] * named.get("num_groups", shape[1]) // shape[1]
+        spread, count = Spread(axes, [each / sum(counts) for each in counts], self.rank), sum(counts)
+        result, mean, variance = normalised(source, groups, named, spread)
+        if named.get("running_mean") is not None:
+            by_channel = self._over(
+                [on for on, each in enumerate(spec.placements) if each == Split(1)], Split(1)
+            )
+            moments = torch.cat([mean, variance * (count / (count - 1))])
+            route = self._manager.route((2, shape[1]), moments.itemsize, by_channel, self.whole)
+            for name, moment in zip(
+                ("running_mean", "running_var"), follow(moments, route, self.rank), strict=True
+            ):
+                # Torch's own kernel saves these, and its update does not count as a write.
+                named[name].data.lerp_(moment.to(named[name].dtype), named["momentum"])
+        return result
 
-    @contextmanager
-    def _generator(self, node: fx.Node, at: int) -> Iterator[None]:
+    def _reseeded(self, node: fx.Node, seed: Tensor) -> Tensor:
         """Shards draw differently, and replicas alike."""
-        if self.seed is None or not is_random(node.target, node.args, node.kwargs):
-            yield
-            return
-        device = self.flow.outputs(node)[0].device
-        generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        device, piece = (
+            self.flow.outputs(node)[0].device,
+            [self._part(cut).start for cut in self.chosen[node].cuts],
         )
-        state, piece = generator.get_state(), [self._part(cut).start for cut in self.chosen[node].cuts]
-        generator.manual_seed(hash((self.seed, at, *piece)) % 2**63)
-        try:
-            yield
-        finally:
-            generator.set_state(state)
+        following: Tensor = reseed(seed, piece, device.index if device.type == "cuda" else -1)
+        return following
 
 
 def _emit(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
-
-
-def _plain(spec: ShardingSpec) -> ShardingSpec:
-    """The nearest that a DTensor can hold."""
-    return ShardingSpec(
-        tuple(p if isinstance(p, Split) and p.unit == 1 else REPLICATED for p in spec.placements)
-    )
 
 
 class _Nothing(torch.autograd.Function):

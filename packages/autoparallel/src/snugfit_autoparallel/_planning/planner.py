@@ -20,6 +20,7 @@ from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies.constructor import StrategiesConstructor
 from snugfit_autoparallel._strategies.flow import DataFlow
 from snugfit_autoparallel._strategies.given import plain_model, state_factors
+from snugfit_autoparallel._strategies.strategies import Strategies
 
 
 @without_collections()
@@ -30,6 +31,7 @@ def plan_sharding(
     optimizer: Any,
     placements: Mapping[str, Any],
     device: torch.device | None,
+    gathers: bool,
 ) -> ShardingPlan:
     budget = None if device_budget is None else parse_size(device_budget, what="device_budget")
     model = plain_model(call.function)
@@ -43,14 +45,27 @@ def plan_sharding(
             "An optimizer was given, but the call has no gradients. Plan outside torch.no_grad()."
         )
     factors = state_factors(optimizer, parameters)
-    problem = problem_of(flow, model, mesh, budget, pinned, factors)
+    problem = problem_of(flow, model, mesh, budget, pinned, factors, gathers)
     try:
         found = Search(problem, strategies).fastest()
     except BudgetError as error:
         raise BudgetError(
             f"{error}{forgotten_unit_hint(device_budget)}", minimum_bytes=error.minimum_bytes
         ) from None
-    specs = {**pinned, **{name: found.program.chosen[node].output for node, name in flow.parameters.items()}}
+    return plan_of(problem, found, model, strategies)
+
+
+def plan_of(problem: ShardingProblem, found: Found, model: nn.Module, strategies: Strategies) -> ShardingPlan:
+    flow, mesh, factors, parameters = (
+        problem.flow,
+        problem.mesh,
+        problem.state_factors,
+        dict(model.named_parameters()),
+    )
+    specs = {
+        **problem.pinned,
+        **{name: found.program.chosen[node].output for node, name in flow.parameters.items()},
+    }
     whole = ShardingSpec.replicated(len(mesh.shape))
     stored = {
         name: Stored(tuple(each.shape), specs.get(name, whole), factors.get(name, 0.0))
@@ -58,7 +73,14 @@ def plan_sharding(
     }
     text = report(problem, found, strategies._without_rule)
     return ShardingPlan(
-        mesh, found.peak_bytes, found.seconds, found.gap, budget, stored, recipe_of(found), text
+        mesh,
+        found.peak_bytes,
+        found.seconds,
+        found.gap,
+        problem.budget_bytes,
+        stored,
+        _recipe_of(found),
+        text,
     )
 
 
@@ -69,6 +91,7 @@ def problem_of(
     budget: int | None,
     pinned: Mapping[str, ShardingSpec],
     factors: Mapping[str, float],
+    gathers: bool,
 ) -> ShardingProblem:
     read = {NodeInfo(node).state for node in flow.inputs}
     whole = ShardingSpec.replicated(len(mesh.shape))
@@ -83,9 +106,9 @@ def problem_of(
                 math.prod(pinned.get(name, whole).local_shape(tuple(each.shape), mesh.shape)) * each.itemsize
             )
             idle += flow.priced.rounded(math.ceil(size * (1 + factors.get(name, 0))))
-    return ShardingProblem(flow, mesh, budget, factors, idle)
+    return ShardingProblem(flow, mesh, budget, factors, idle, pinned, gathers)
 
 
-def recipe_of(found: Found) -> Recipe:
+def _recipe_of(found: Found) -> Recipe:
     names = tuple(each.name for each in found.program.chosen.values())
     return Recipe(found.program.flow.fingerprint, names, found.budget_bytes)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.text import format_seconds, format_size, table
-from snugfit_autoparallel._lower.traffic import collectives_of
 from snugfit_autoparallel._planning.search import Found, ShardingProblem
 from snugfit_autoparallel._strategies.axes import is_batch_norm_in_training
 from snugfit_autoparallel._strategies.flow import operands
@@ -46,7 +45,7 @@ def report(problem: ShardingProblem, found: Found, without_rule: Collection[str]
     total = _rows(problem, found, 0)[""]
     total.placements.clear()
     budget = "no budget" if problem.budget_bytes is None else f"budget {format_size(problem.budget_bytes)}"
-    traffic = collectives_of(found.program)
+    traffic = found.local.collectives()
     moved = sum(size for _, _, size in traffic.elements())
     kind = problem.flow.priced.device.type
     cells = [header, *rows, total.cells("total")]
@@ -62,8 +61,15 @@ def report(problem: ShardingProblem, found: Found, without_rule: Collection[str]
     ]
     if fitted := found.local.fitted:
         lines += [f"Each rank is fitted, from {format_size(found.local.trace.peak_bytes)}.", *fitted.notes]
+    lines.append(backend_note(kind))
     lines += [f"{name} has no axis rule, so it is replicated." for name in sorted(without_rule)]
     return "\n".join(lines)
+
+
+def backend_note(device_type: str) -> str:
+    if device_type == "cpu":
+        return "The peak includes the buffers in which gloo stages its collectives."
+    return "NCCL keeps its own buffers outside torch's allocator, and so outside the peak."
 
 
 def _cut(path: str, depth: int) -> str:

@@ -3,13 +3,14 @@
 The solver's memory is a model. Its answer is lowered and traced, and the solver is asked again with its
 budget corrected by the difference. If no plan fits as it is, or the one that does is slow, sharding is
 combined with rematerialisation. Each point on that lever's curve is a share of the activations to keep, at a
-price in time. The solver is asked for that share, and its answer is fitted into what the state leaves.
+price in time. The solver is asked for that share, and its answer is fitted into what the state leaves. Where
+even that is too large, the fastest sharding and the leanest are each chunked.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch import fx
@@ -17,15 +18,16 @@ from torch import fx
 from snugfit import BudgetError
 from snugfit.internal.memory import Curve, Point, Timeline, Use, combined, with_update
 from snugfit.internal.text import format_size
-from snugfit_autoparallel._lower.collectives import Rank
-from snugfit_autoparallel._lower.local import LocalTrace, can_be_fitted
-from snugfit_autoparallel._lower.program import RankProgram
+from snugfit_autoparallel._comm.rank import Rank
+from snugfit_autoparallel._lower.local import Fitting, LocalTrace, can_be_fitted
+from snugfit_autoparallel._lower.program import Fetch, RankProgram
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._solver.cost_graph import CostGraph
 from snugfit_autoparallel._solver.solver import Solution, Solver
+from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies.flow import DataFlow
 from snugfit_autoparallel._strategies.pricing import Pricing
-from snugfit_autoparallel._strategies.strategies import ShardingStrategy, Strategies
+from snugfit_autoparallel._strategies.strategies import ShardingStrategy, Strategies, local_bytes
 
 # A solve takes seconds, so the shares lie far apart. To ask the graph for its own curve takes longer still.
 _KEPT_SHARES = (0.4, 0.1)
@@ -42,7 +44,30 @@ class ShardingProblem:
     state_factors: Mapping[str, float]
     """For each parameter: its optimizer state, as a multiple of itself."""
     idle_bytes: int
-    """On each device: the parameters and buffers that the call does not read."""
+    """On each device: the parameters and buffers that the call does not read, and whatever else is there."""
+    pinned: Mapping[str, ShardingSpec]
+    gathers: bool = True
+    """The results are made whole."""
+    fetches: Mapping[str, Fetch] = field(default_factory=dict)
+    fitting: Fitting = field(default_factory=Fitting)
+    always_fits: bool = False
+    """Even a program that fits as it is gets a plan, in which its collectives overlap with its work."""
+    with_gradients: Collection[str] = ()
+    """The parameters whose gradients exist, and are among the idle bytes."""
+    groups: tuple[str, ...] = ()
+    """The first rank's, if it exists. The plan that is tried here is then stored for it."""
+
+    def stored_bytes(self, name: str) -> int:
+        stored = self.fetches[name].stored
+        return stored.nbytes * (stored.device == self.flow.device)
+
+    def refusal(self, minimum: int, details: str) -> BudgetError:
+        return BudgetError(
+            f"The model does not fit in {format_size(self.budget_bytes or 0)} on each device of a mesh of "
+            f"{' × '.join(map(str, self.mesh.shape))}. The smallest device_budget that works is "
+            f"{format_size(minimum)} ({minimum:,} bytes). {details}",
+            minimum_bytes=minimum,
+        )
 
 
 @dataclass(frozen=True)
@@ -78,20 +103,36 @@ class Search:
     def __init__(self, problem: ShardingProblem, strategies: Strategies) -> None:
         self._problem = problem
         self.strategies = strategies
-        self.pricing = Pricing(self.strategies, problem.state_factors)
+        self.pricing = Pricing(
+            strategies,
+            problem.state_factors,
+            {x: problem.stored_bytes(x) for x in problem.fetches},
+            problem.gathers,
+        )
         self._graphs: dict[float, CostGraph] = {}
         self._lowered: dict[tuple[int, ...], Found] = {}
 
     def fastest(self) -> Found:
+        found, budget = self._fastest(), self._problem.budget_bytes
+        if (
+            self._problem.always_fits
+            and budget
+            and found.budget_bytes is None
+            and can_be_fitted(found.program)
+        ):
+            return replace(found, budget_bytes=budget - found.state_bytes)
+        return found
+
+    def _fastest(self) -> Found:
         budget, free = self._problem.budget_bytes, Solver(self._graph(1.0)).solve()
         if budget is None:
             return self.lowered(free)
         given = partial(self._shardings, budget, free)
         best = given(Point(budget, 0.0, 1.0)).within(budget)
-        if best is None or best.seconds > _WORTH_RECOMPUTING * free.seconds:
+        if self._problem.flow.trains and (best is None or best.seconds > _WORTH_RECOMPUTING * free.seconds):
             kept = (Point(0, (1 - share) * _FORWARD_SHARE * free.seconds, share) for share in _KEPT_SHARES)
             best = combined(Curve(kept), given, budget, _WORTH_SOLVING * free.seconds, best)
-        return self._smallest(budget) if best is None or best.choice is None else best.choice
+        return self._chunked(budget, free) if best is None or best.choice is None else best.choice
 
     def _graph(self, share: float) -> CostGraph:
         if share not in self._graphs:
@@ -115,30 +156,33 @@ class Search:
 
         return Curve(points())
 
-    def _smallest(self, budget: int) -> Found:
-        """It does not depend on the budget, so the minimum that a refusal names works."""
-        plain = self.lowered(Solver(self._graph(1.0)).smallest())
-        if plain.peak_bytes <= budget:
+    def _chunked(self, budget: int, free: Solution) -> Found:
+        """Its candidates do not depend on the budget, so the minimum that a refusal names works."""
+        minimums, fitting = [], []
+        lean = Solver(self.pricing.lean_graph().simplify_graph()).solve()
+        lean = replace(lean, seconds=self._graph(1.0).original.seconds(lean.choices))
+        for solution in {tuple(each.choices): each for each in (free, lean)}.values():
+            try:
+                fitting.append(self._fitted(self.lowered(solution), budget))
+            except BudgetError as error:
+                minimums.append(error.minimum_bytes or 0)
+            if fitting and fitting[0].seconds <= lean.seconds:
+                break
+        if fitting:
+            return min(fitting, key=lambda each: each.seconds)
+        if (plain := self.lowered(Solver(self._graph(1.0)).smallest())).peak_bytes <= budget:
             return plain
-        try:
-            return self._fitted(self.lowered(Solver(self._graph(_KEPT_SHARES[-1])).smallest()), budget)
-        except BudgetError as error:
-            minimum = min(error.minimum_bytes or 0, plain.peak_bytes)
-        raise BudgetError(
-            f"The model does not fit in {format_size(budget)} on each device of a mesh of "
-            f"{' × '.join(map(str, self._problem.mesh.shape))}. The smallest device_budget that works is "
-            f"{format_size(minimum)} ({minimum:,} bytes), of which {format_size(plain.state_bytes)} are "
-            "parameters, optimizer state, buffers, inputs and results.",
-            minimum_bytes=minimum,
-        )
+        state = format_size(self.lowered(lean).state_bytes)
+        details = f"Of that, {state} are parameters, optimizer state, buffers, inputs and results."
+        raise self._problem.refusal(min(*minimums, plain.peak_bytes), details)
 
     def _fitted(self, found: Found, budget: int) -> Found:
         """A `BudgetError` has the smallest budget for this sharding."""
         local, least = found.local, found.peak_bytes
         floor, for_call = found.with_call(Timeline()).peak_bytes(), budget - found.state_bytes
-        if least > floor and can_be_fitted(found.program, self._problem.mesh.shape):
+        if least > floor and can_be_fitted(found.program):
             try:
-                fitted = local.fit(for_call)
+                fitted = local.fit(for_call, self._problem.fitting)
                 if (least := found.peak_bytes) <= budget:
                     return replace(
                         found,
@@ -157,14 +201,21 @@ class Search:
         if key in self._lowered and self._lowered[key].local.fitted is None:
             return self._lowered[key]
         flow, chosen = problem.flow, self.chosen(solution.choices)
-        program = RankProgram(
-            flow, chosen, self.pricing.manager, Rank(problem.mesh.shape, (0,) * len(problem.mesh.shape))
-        )
+        first = Rank(problem.mesh.shape, (0,) * len(problem.mesh.shape), problem.groups, problem.mesh)
+        program = RankProgram(flow, chosen, self.pricing.manager, first, problem.gathers, problem.fetches)
         rounded, factors = flow.priced.rounded, problem.state_factors
         sizes = {node: chosen[node].output_bytes for node in flow.inputs}
+        sizes |= {
+            node: problem.stored_bytes(name)
+            for node, name in flow.parameters.items()
+            if name in problem.fetches
+        }
         weights = sum(rounded(sizes[node]) for node in flow.parameters)
         # In a loop, the previous step's results are alive until this one's replace them.
-        results = sum(rounded(flow.value(node).nbytes) for node in flow.results if flow.learns(node))
+        ends = zip(flow.results, program.result_specs, strict=True)
+        results = sum(
+            rounded(local_bytes(flow.value(x), spec, problem.mesh)) for x, spec in ends if flow.learns(x)
+        )
         resident = {
             Use.WEIGHTS: weights + problem.idle_bytes,
             Use.INPUTS: sum(map(rounded, sizes.values())) - weights + results,
@@ -174,9 +225,18 @@ class Search:
             rows = math.ceil(factor := factors.get(name, 0))
             resident[Use.OPTIMIZER_STATE] += rows * rounded(math.ceil(sizes[node] * factor / max(rows, 1)))
         trained = {name: rounded(sizes[node]) for node, name in flow.parameters.items() if flow.learns(node)}
-        gradients = [trained[name] for name in factors or trained if name in trained]
+        gradients = [
+            trained[name]
+            for name in factors or trained
+            if name in trained and name not in problem.with_gradients
+        ]
         self._lowered[key] = Found(
-            program, LocalTrace(program), resident, gradients, solution.seconds, solution.gap
+            program,
+            LocalTrace(program, problem.with_gradients),
+            resident,
+            gradients,
+            solution.seconds,
+            solution.gap,
         )
         return self._lowered[key]
 

@@ -1,28 +1,33 @@
 """Gives a model DTensors for parameters, and shows a trace their whole shapes."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import take_lazy_values
+from snugfit.internal.calls import Sealed, take_lazy_values
+from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.layouts import dense_strides
-from snugfit_autoparallel._lower.collectives import Rank
+from snugfit.internal.ranks import Channel
+from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._runtime.agreement import first_ranks_value
 from snugfit_autoparallel._spec import ShardingSpec
-from snugfit_autoparallel._torch_private import relist_weights, tensor_tables
+from snugfit_autoparallel._torch_private import (
+    local_of,
+    relist_weights,
+    tensor_tables,
+    with_local,
+    wrapper_like,
+)
 
 _REPLACED = "_snugfit_replaced"
-
-
-def is_replaced(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, _REPLACED)
 
 
 def distributed(local: torch.Tensor, shape: tuple[int, ...], spec: ShardingSpec, device_mesh: Any) -> DTensor:
@@ -42,82 +47,109 @@ class _LocalPart(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.layout = tuple(tensor.shape), ShardingSpec.from_dtensor(tensor.placements), tensor.device_mesh
-        return tensor.to_local().view(tensor.to_local().shape)
+        ctx.wrapped = wrapper_like(tensor)
+        return local_of(tensor).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> DTensor | None:
-        return None if gradient is None else distributed(gradient, *ctx.layout)
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return None if gradient is None else ctx.wrapped(gradient.contiguous())
 
 
-class Parameters:
+def check_that_ranks_agree(model: nn.Module, *options: object) -> None:
+    tensors = [(name, t.shape, t.dtype) for name, t in (*model.named_parameters(), *model.named_buffers())]
+    first, *others = Channel.current().collect([*tensors, *options])
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            odd = next((x for x in (*other, *first) if x not in other or x not in first), "another order")
+            raise SnugfitError(f"Ranks 0 and {rank} have different models or options: only one has {odd}.")
+
+
+class Parameters(Sealed):
     """Every rank takes rank 0's values, one tensor at a time. Ties survive."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        specs: Mapping[str, ShardingSpec],
-        device_mesh: Any,
-        rank: Rank,
-        device: torch.device,
-    ) -> None:
-        tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        lazy = take_lazy_values(model)
-        tables = [table for module in model.modules() for table in tensor_tables(module)]
-        made: dict[int, Any] = {}
-        for name, old in tensors.items():
-            whole = first_ranks_value(old, lazy.get(name, old.detach), device)
-            if name not in specs:
-                made[id(old)] = whole.to(device)
-                continue
-            own = specs[name].ranges(tuple(old.shape), rank.mesh_shape, rank.coordinate)
-            local = whole[tuple(slice(each.start, each.stop) for each in own)]
-            local = local.to(device, copy=True, memory_format=torch.contiguous_format)
-            made[id(old)] = nn.Parameter(
-                distributed(local, tuple(old.shape), specs[name], device_mesh), old.requires_grad
-            )
-            del whole
-        self._slots: list[tuple[dict[str, Any], str, nn.Parameter, nn.Parameter]] = []
-        stand_ins: dict[int, nn.Parameter] = {}
-        for table in tables:
-            for key, old in [item for item in table.items() if item[1] is not None]:
-                table[key] = new = made[id(old)]
-                if isinstance(old, nn.Parameter):
-                    setattr(old, _REPLACED, True)
-                    blank = nn.Parameter(
-                        torch.empty(old.shape, dtype=old.dtype, device="meta"), old.requires_grad
-                    )
-                    self._slots.append((table, key, new, stand_ins.setdefault(id(new), blank)))
-        self.behind = {id(blank): real for _, _, real, blank in self._slots}
+    def __init__(self, model: nn.Module, device_mesh: Any, rank: Rank, device: torch.device) -> None:
+        self.model, self.device_mesh, self.rank, self.device = model, device_mesh, rank, device
+        self.named: dict[str, Any] = {}
+        self.behind: dict[int, Any] = {}
         """The DTensor for each stand-in, by its id."""
-        with self.as_whole():
-            for module in model.modules():
-                relist_weights(module)
+        self.slots: list[tuple[nn.Module, str, Any]] = []
+        self._stand_ins: dict[int, nn.Parameter] = {}
+        self._dtypes: dict[int, torch.dtype] = {}
+
+    def spread(
+        self, whole: torch.Tensor, spec: ShardingSpec, dtype: torch.dtype, device: torch.device
+    ) -> Any:
+        own = spec.ranges(tuple(whole.shape), self.rank.mesh_shape, self.rank.coordinate)
+        local = whole[tuple(slice(each.start, each.stop) for each in own)]
+        local = local.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return with_local(distributed(local.to("meta"), tuple(whole.shape), spec, self.device_mesh), local)
+
+    def take_over(self, layouts: Mapping[str, tuple[ShardingSpec, torch.dtype, torch.device]]) -> None:
+        model, lazy, placed = self.model, take_lazy_values(self.model), dict[int, torch.Tensor]()
+        places = defaultdict[int, list[tuple[nn.Module, str]]](list)
+        for module in model.modules():
+            for key, old in tensor_tables(module)[0].items():
+                places[id(old)].append((module, key))
+        for name, layout in layouts.items():
+            old = model.get_parameter(name)
+            values = self.spread(first_ranks_value(old, lazy.get(name, old.detach), self.device), *layout)
+            new = self.named[name] = nn.Parameter(values, old.requires_grad)
+            self._dtypes[id(new)], vars(old)[_REPLACED] = new.dtype, True
+            for module, key in places[id(old)]:
+                tensor_tables(module)[0][key] = new
+                self.slots.append((module, key, new))
+        for name, buffer in model.named_buffers():
+            placed[id(buffer)] = first_ranks_value(buffer, lazy.get(name, buffer.detach), self.device).to(
+                self.device
+            )
+        for buffers in (tensor_tables(module)[1] for module in model.modules()):
+            buffers.update({key: placed.get(id(each), each) for key, each in buffers.items()})
         _guard_optimizers()
+
+    def show_as(self, dtypes: Mapping[str, torch.dtype]) -> None:
+        for name, real in self.named.items():
+            blank = torch.empty(real.shape, dtype=dtypes.get(name, real.dtype), device="meta")
+            self._stand_ins[id(real)] = stand_in = nn.Parameter(blank, real.requires_grad)
+            self.behind[id(stand_in)] = real
+        with self.as_whole():
+            for module in self.model.modules():
+                relist_weights(module)
+
+    def check(self) -> None:
+        for module, key, real in self.slots:
+            if tensor_tables(module)[0].get(key) is not real or real.dtype != self._dtypes[id(real)]:
+                raise SnugfitError(
+                    f"A parameter {key!r} was replaced or converted after the model was sharded."
+                )
 
     @contextmanager
     def as_whole(self) -> Iterator[None]:
         """The model has plain parameters on the meta device meanwhile."""
-        for table, key, real, blank in self._slots:
-            if table.get(key) is not real or real.dtype != blank.dtype:
-                raise SnugfitError(
-                    f"A parameter {key!r} was replaced or converted after the model was sharded."
-                )
+        self.check()
         try:
-            for table, key, real, blank in self._slots:
-                table[key] = blank.requires_grad_(real.requires_grad)
+            for module, key, real in self.slots:
+                tensor_tables(module)[0][key] = self._stand_ins[id(real)].requires_grad_(real.requires_grad)
             yield
         finally:
-            for table, key, real, _ in self._slots:
-                table[key] = real
+            for module, key, real in self.slots:
+                tensor_tables(module)[0][key] = real
+
+
+def refuse_replaced(graph: fx.Graph, inputs: Sequence[torch.Tensor]) -> None:
+    for node, each in zip(graph.find_nodes(op="placeholder"), inputs, strict=False):
+        if node.users and hasattr(each, _REPLACED):
+            raise SnugfitError(
+                f"{NodeInfo(node).state!r} is a parameter from before the model was sharded. It would no "
+                "longer be trained. Read it from its module, or keep it in an nn.ParameterList."
+            )
 
 
 @functools.cache
 def _guard_optimizers() -> None:
     def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if any(is_replaced(each) for group in optimizer.param_groups for each in group["params"][:1]):
+        if any(hasattr(each, _REPLACED) for group in optimizer.param_groups for each in group["params"][:1]):
             raise SnugfitError(
-                "The optimizer holds parameters that snugfit.shard has replaced. Make it afterwards."
+                "The optimizer holds parameters that sharding has replaced. Make it afterwards."
             )
 
     register_optimizer_step_pre_hook(check)

@@ -15,11 +15,13 @@ from snugfit.internal.plugins import manager
 from snugfit.plugin import Along, Axis, OpCall, Part
 
 aten = torch.ops.aten
+_ATTENTION = aten.scaled_dot_product_attention.default
+_SAMPLE_NORMS = aten.group_norm.default, aten.instance_norm.default
 _PRODUCTS = {getattr(aten, name).default for name in ("matmul", "mm", "bmm", "mv", "dot", "einsum", "linear")}
 # Each shard has a generator of its own, so these divide as they do when they draw nothing.
 _WITHOUT_DRAWS: dict[Any, dict[str, Any]] = {
     aten.dropout.default: {"train": False},
-    aten.scaled_dot_product_attention.default: {"dropout_p": 0.0},
+    _ATTENTION: {"dropout_p": 0.0},
 }
 SIZE_ARGUMENTS = {
     aten.reshape.default: "shape",
@@ -30,13 +32,14 @@ SIZE_ARGUMENTS = {
 """These are given the shape of the local result, whichever axes are split."""
 
 
-def axes_of(call: OpCall) -> Sequence[Axis] | None:
-    """None for an operator with no rule."""
+def axes_of(call: OpCall, devices: int) -> Sequence[Axis] | None:
+    """None for an operator with no rule. Images are split in space only if there are too few to go round."""
     named = call.named()
     if is_batch_norm_in_training(call):
         return list(_batch_norm(call))
     if named.get("scale_grad_by_freq"):  # Its gradient depends on all of the indices.
         return ()
+    own = list(_OWN[call.op](call)) if call.op in _OWN else []
     if call.op in _WITHOUT_DRAWS:
         call = OpCall(call.op, *positional(call.op, named | _WITHOUT_DRAWS[call.op]))
     shared = manager().hook.snugfit_axis_rules(call=call)
@@ -44,8 +47,38 @@ def axes_of(call: OpCall) -> Sequence[Axis] | None:
         return None
     if call.op in _PRODUCTS:
         shared = [replace(each, apply=None, reduction=None) if each.reduction else each for each in shared]
-    own = _SUMMED[call.op](call) if call.op in _SUMMED else ()
-    return [each for each in (*shared, *own) if _is_usable(each)]
+    found = [_adapted(call, each) for each in (*shared, *own)]
+    has_enough = bool(call.inputs) and call.inputs[0].shape[:1] >= (devices,)
+    return [x for x in found if _is_usable(x) and not (has_enough and (x.halo or is_over_space(call, x)))]
+
+
+def is_over_space(call: OpCall, axis: Axis) -> bool:
+    """It divides what a group or instance norm takes its statistics over."""
+    return call.op in _SAMPLE_NORMS and axis.output is not None and axis.output.dim > 1
+
+
+def by_ring(emit: Emit, named: dict[str, Any], part: Part) -> Any:
+    """Marks the axis of attention's queries and keys together."""
+    raise NotImplementedError("it needs the other ranks")
+
+
+def _adapted(call: OpCall, axis: Axis) -> Axis:
+    if call.op in CONVOLUTIONS and axis.halo:
+        return replace(axis, apply=None)  # That one has no derivative.
+    if "upsample" in call.op.name() and axis.output and axis.output.inner > 1:
+        return replace(axis, halo=axis.halo or (0, 0))  # Its rows may then cross the edges of uneven shards.
+    if call.op is _ATTENTION and axis.positional:
+        return replace(axis, apply=_causal_queries)
+    return axis
+
+
+def _causal_queries(emit: Emit, named: dict[str, Any], part: Part) -> Any:
+    """With all the keys, so that every rank's call is as large."""
+    key = named["key"]
+    rows, columns = (emit(aten.arange.start, *x, device=key.device) for x in (part[:2], (0, key.shape[-2])))
+    mask = emit(aten.le.Tensor, columns, emit(aten.unsqueeze.default, rows, 1))
+    args, kwargs = positional(_ATTENTION, named | {"attn_mask": mask, "is_causal": False})
+    return emit(_ATTENTION, *args, **kwargs)
 
 
 def is_batch_norm_in_training(call: OpCall) -> bool:
@@ -57,9 +90,11 @@ def is_summed(axis: Axis) -> bool:
 
 
 def _is_usable(axis: Axis) -> bool:
-    """A shard is one block of a dimension, with no halo, and its partial results are added."""
+    """A shard is one block of a dimension. Only the first input has a halo, and partial results are added."""
     is_block = all(place is None or place.outer == 1 for place in (*axis.inputs, axis.output))
-    return axis.size > 1 and axis.halo is None and is_block and (axis.reduction is None or _adds(axis))
+    if axis.halo and (axis.reduction or not axis.inputs[0] or any(axis.inputs[1:])):
+        return False
+    return axis.size > 1 and is_block and (axis.reduction is None or _adds(axis))
 
 
 def _adds(axis: Axis) -> bool:
@@ -131,7 +166,29 @@ def _vocabulary(call: OpCall) -> Iterator[Axis]:
     yield Axis(table.shape[0], [Along(0), None], None, apply, positional=True)
 
 
-_SUMMED: dict[Any, Callable[[OpCall], Iterator[Axis]]] = {
+def _space(call: OpCall) -> Iterator[Axis]:
+    if call.named().get("running_mean") is None:
+        for dim, size in list(enumerate(call.inputs[0].shape))[2:]:
+            yield Axis(size, [Along(dim), *[None] * (len(call.inputs) - 1)], Along(dim))
+
+
+def _queries_and_keys(call: OpCall) -> Iterator[Axis]:
+    """The statistics that are merged are in float32, and the kernels have no dropout."""
+    query, key, value, *masks = call.inputs
+    is_plain = query.ndim == key.ndim == value.ndim == 4 and key.shape[:3] == value.shape[:3]
+    if (
+        is_plain
+        and query.dtype.itemsize <= 4
+        and not call["dropout_p"]
+        and query.shape[1] % key.shape[1] == 0
+    ):
+        rows = [Along(x.ndim - 2) if x.ndim > 1 and x.shape[-2] > 1 else None for x in masks]
+        yield Axis(query.shape[2], [*[Along(2)] * 3, *rows], Along(2), by_ring)
+
+
+_OWN: dict[Any, Callable[[OpCall], Iterator[Axis]]] = {
+    _ATTENTION: _queries_and_keys,
+    **dict.fromkeys(_SAMPLE_NORMS, _space),
     aten.linear.default: _linear,
     aten.addmm.default: _addmm,
     aten.baddbmm.default: _addmm,

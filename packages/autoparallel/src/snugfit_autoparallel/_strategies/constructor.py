@@ -32,11 +32,9 @@ class StrategiesConstructor(Strategies):
         device: torch.device | str | None = None,
     ) -> None:
         self._model, links = plain_model(model), mesh_from(mesh)
-        pinned = pins_from(placements or {}, model, links)
-        target = None if device is None else torch.device(device)
-        super().__init__(
-            DataFlow(forward_trace(example_call(model, args, kwargs)), names_of(model), target), links, pinned
-        )
+        call, target = example_call(model, args, kwargs), None if device is None else torch.device(device)
+        pinned, given = pins_from(placements or {}, call, links)
+        super().__init__(DataFlow(forward_trace(call), names_of(model), target, given), links, pinned)
 
     def cost_graph(self, optimizer: Any = None) -> CostGraph:
         """Its vertices and their choices are in the order of `vectors`. Nothing in it is recomputed."""

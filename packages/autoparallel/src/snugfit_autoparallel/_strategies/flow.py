@@ -2,7 +2,9 @@
 
 import hashlib
 import operator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,39 +13,55 @@ from torch import fx
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
 from snugfit.internal.effects import is_operator, is_random, prune
-from snugfit.internal.graphs import NodeInfo, place_of, retargeted
+from snugfit.internal.graphs import NodeInfo, main_device, place_of, retargeted
 from snugfit.internal.operators import instances, substitute
 from snugfit.internal.planning import Trace, analyse, capture_of
 from snugfit.plugin import Call, TensorMetadata
+from snugfit_autoparallel._spec import ShardingSpec
+
+
+class UnsplittableError(SnugfitError):
+    """`snugfit.fit` can still run such a call on a mesh, whole on each rank."""
 
 
 class DataFlow(Sealed):
-    """`nodes` are those that have strategies: the inputs and the operators."""
+    """`nodes` are those that have strategies: the inputs and the calls."""
 
-    def __init__(self, trace: Trace, names: dict[str, str], device: torch.device | None = None) -> None:
-        """`names` maps each path to a parameter to its name in `named_parameters`."""
+    def __init__(
+        self,
+        trace: Trace,
+        names: dict[str, str],
+        device: torch.device | None = None,
+        given: Mapping[int, ShardingSpec] | None = None,
+    ) -> None:
+        """`names` maps each path to a parameter to its name in `named_parameters`. `given` says how those of
+        the call's tensors lie that are not whole on every rank."""
         if trace.capture.gap is not None:
-            raise SnugfitError(f"Only a call that is traced whole can be sharded: {trace.capture.gap}.")
+            raise UnsplittableError(f"Only a call that is traced whole can be split: {trace.capture.gap}.")
         assert trace.facts.purified is not None
         pure, self.device = trace.facts.purified(), trace.device
         self.graph, self.epilogue = pure.forward, fx.GraphModule({}, pure.epilogue)
-        if obstacle := pure.obstacle or next(filter(None, map(_obstacle, self.graph.nodes)), None):
-            raise SnugfitError(f"The call cannot be sharded: {obstacle}.")
+        obstacles = chain(map(_obstacle, self.graph.nodes), _hidden_reads(trace.graph))
+        if obstacle := pure.obstacle or next(filter(None, obstacles), None):
+            raise UnsplittableError(f"The call cannot be split: {obstacle}.")
         prune(self.graph)
-        given = list(self.graph.find_nodes(op="placeholder"))
-        later = zip(given, pure.epilogue.find_nodes(op="placeholder"), strict=False)
+        self.call_plainly, every = pure.call_plainly, list(self.graph.find_nodes(op="placeholder"))
+        self.given = {every[at]: spec for at, spec in (given or {}).items()}
+        later = zip(every, pure.epilogue.find_nodes(op="placeholder"), strict=False)
         self.kept_whole = {node for node, twin in later if twin.users}
         """The inputs that the call writes into, or returns."""
+        if not self.kept_whole.isdisjoint(self.given):
+            raise UnsplittableError(
+                "The call cannot be split: it writes into a DTensor, or returns one as it is."
+            )
         self.inputs = _in_order_of_use(self.graph, self.kept_whole)
-        self.places = list(map({node: at for at, node in enumerate(given)}.__getitem__, self.inputs))
+        self.places = list(map({node: at for at, node in enumerate(every)}.__getitem__, self.inputs))
         """Of `inputs`, among the capture's."""
-        self.nodes = [n for n in self.graph.nodes if n.op == "placeholder" or is_operator(n.target)]
+        self.nodes = [n for n in self.graph.nodes if n.op != "output" and n.target is not operator.getitem]
         self.results: Any = self.graph.output_node().args[0]
         self.parameters = {n: names[path] for n in self.inputs if (path := NodeInfo(n).state or "") in names}
         self.trains = trace.differentiable
-        self.is_random = any(
-            is_random(n.target, n.args, n.kwargs) for n in self.nodes if n.op != "placeholder"
-        )
+        self.is_random = any(map(draws, self.nodes))
         for node in self.graph.nodes:
             if node.op != "placeholder":
                 NodeInfo(node).requires_grad = False
@@ -88,15 +106,26 @@ class DataFlow(Sealed):
             )
             for node in self.graph.nodes
         ]
+        outline += [(places[node], str(spec)) for node, spec in self.given.items()]  # type: ignore[misc]
         return hashlib.sha256(repr(outline).encode()).hexdigest()[:32]
 
 
-def forward_trace(call: Call) -> Trace:
-    """Only each rank's own backward pass is worth the time of analysing it."""
+def forward_trace(call: Call, device: torch.device | None = None) -> Trace:
+    """Only each rank's own backward pass is worth the time of analysing it. `device` is for meta tensors."""
     call._stays_flat = True
     capture = capture_of(call)
     NodeInfo(capture.graph.output_node()).forward_only = True
-    return Trace(call, capture=capture)
+    return Trace(call, device if main_device(capture.graph).type == "meta" else None, capture)
+
+
+def draws(node: fx.Node) -> bool:
+    return (
+        is_random(node.target, node.args, node.kwargs) if is_operator(node.target) else NodeInfo(node).draws
+    )
+
+
+def title_of(node: fx.Node) -> str:
+    return str(node.target) if is_operator(node.target) else node.target.__name__  # type: ignore[union-attr]
 
 
 def operands(node: fx.Node) -> list[fx.Node]:
@@ -124,9 +153,17 @@ def _in_order_of_use(graph: fx.Graph, kept: set[fx.Node]) -> list[fx.Node]:
 
 
 def _obstacle(node: fx.Node) -> str | None:
-    if NodeInfo(node).watcher is not None:
-        return f"a tensor {place_of(node)} has a hook or retains its gradient"
-    if node.op != "call_function" or is_operator(node.target) or node.target is operator.getitem:
-        return None
-    name = getattr(node.target, "name", node.name)
-    return f"{name} {place_of(node)} is a custom autograd Function, a hook, or a write with no pure form"
+    is_watched = NodeInfo(node).watcher is not None
+    return f"a tensor {place_of(node)} has a hook or retains its gradient" if is_watched else None
+
+
+def _hidden_reads(traced: fx.Graph) -> Iterator[str]:
+    """A custom `Function` runs its own code, which would find a weight's shard where it looks for the
+    weight."""
+    weights = {node.name for node in traced.find_nodes(op="placeholder") if NodeInfo(node).is_parameter}
+    for node in traced.nodes:
+        if (function := NodeInfo(node).function) is not None:
+            read = {each.target for each in function.body.find_nodes(op="placeholder")}
+            pairs = zip(node.args, function.apply.slots, strict=False)
+            if weights.intersection(read) - {each.name for each, slot in pairs if slot is not None}:  # type: ignore[union-attr]
+                yield f"{title_of(node)} {place_of(node)} reads weights that are not among its arguments"

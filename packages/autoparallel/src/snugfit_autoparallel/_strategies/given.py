@@ -9,7 +9,7 @@ from torch import nn
 from snugfit import SnugfitError
 from snugfit.internal.memory import state_bytes
 from snugfit.internal.planning import unfitted
-from snugfit.plugin import TensorMetadata
+from snugfit.plugin import Call, TensorMetadata
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._plan import check_placement
 from snugfit_autoparallel._spec import ShardingSpec
@@ -19,9 +19,24 @@ def mesh_from(mesh: Any) -> Mesh:
     return mesh if isinstance(mesh, Mesh) else Mesh((mesh,) if isinstance(mesh, int) else mesh)
 
 
-def pins_from(placements: Mapping[str, Any], model: nn.Module, mesh: Mesh) -> dict[str, ShardingSpec]:
-    names = names_of(model)
-    return {_known(name, names): _pin(name, each, model, mesh) for name, each in placements.items()}
+def pins_from(
+    placements: Mapping[str, Any], call: Call, mesh: Mesh
+) -> tuple[dict[str, ShardingSpec], dict[int, ShardingSpec]]:
+    """Of parameters, by name; and of the call's tensors, by position."""
+    model: Any = call.function
+    names, pinned, given = names_of(model), {}, {}
+    for name, each in placements.items():
+        places = [at for at, path in enumerate(call._paths) if call._name_of(path) == name]
+        if name in names:
+            pinned[names[name]] = _pin(name, each, model.get_parameter(name).ndim, mesh)
+        elif places:
+            given |= {at: _pin(name, each, call.tensors[at].ndim, mesh) for at in places}
+        else:
+            raise ValueError(
+                f"placements names {name!r}, which is no parameter, and no argument with a tensor. "
+                "Parameters have the names that named_parameters() gives."
+            )
+    return pinned, given
 
 
 def plain_model(model: Any) -> nn.Module:
@@ -42,18 +57,9 @@ def names_of(model: nn.Module) -> dict[str, str]:
     return {path: names[id(each)] for path, each in model.named_parameters(remove_duplicate=False)}
 
 
-def _known(name: str, names: Mapping[str, str]) -> str:
-    if name not in names:
-        raise ValueError(
-            f"placements names {name!r}, which is no parameter. Names are those of named_parameters()."
-        )
-    return names[name]
-
-
-def _pin(name: str, placements: Any, model: nn.Module, mesh: Mesh) -> ShardingSpec:
+def _pin(name: str, placements: Any, ndim: int, mesh: Mesh) -> ShardingSpec:
     from torch.distributed.tensor import Shard
 
-    ndim = model.get_parameter(name).ndim
     given = placements if isinstance(placements, tuple | list) else [placements]
     given = [Shard(each.dim + ndim) if type(each) is Shard and each.dim < 0 else each for each in given]
     check_placement(name, spec := ShardingSpec.from_dtensor(given), ndim, mesh)

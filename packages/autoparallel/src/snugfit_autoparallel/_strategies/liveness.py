@@ -51,10 +51,10 @@ class GraphAnalyser:
 
     def _saved(self, node: fx.Node) -> Saved:
         call = self._flow.facts.nodes[node].call
-        if call is None or not self._flow.learns(node):
+        if node.op == "placeholder" or not self._flow.learns(node):
             return Saved()
         wanted = tuple(map(self._flow.learns, operands(node)))
         # On the meta device attention would take its quadratic form.
-        is_attention = call.op is torch.ops.aten.scaled_dot_product_attention.default
-        saved = None if is_attention else saved_by_autograd(call, wanted)
+        is_unknown = call is None or call.op is torch.ops.aten.scaled_dot_product_attention.default
+        saved = None if call is None or is_unknown else saved_by_autograd(call, wanted)
         return saved or Saved(frozenset(range(len(wanted))), True)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from snugfit.internal.graphs import NodeInfo
 from snugfit.plugin import TensorMetadata
 from snugfit_autoparallel._solver.cost_graph import CostGraph
 from snugfit_autoparallel._solver.parts import Edge, Holding, Vertex
-from snugfit_autoparallel._spec import ShardingSpec
+from snugfit_autoparallel._spec import ShardingSpec, result_spec
 from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
 from snugfit_autoparallel._strategies.flow import maker, operands
 from snugfit_autoparallel._strategies.liveness import GraphAnalyser
@@ -23,12 +24,21 @@ from snugfit_autoparallel._strategies.strategies import Strategies, local_bytes
 _TIED_FROM = 300
 # A weight under this share of all weights is not worth a choice of its own.
 _SMALL_WEIGHT = 1e-4
+_MEMORY_OVER_TIME = 1e3
 _BLOCK_NUMBER = re.compile(r"(?<![^.])\d+\.")
 
 
 class Pricing:
-    def __init__(self, strategies: Strategies, state_factors: Mapping[str, float]) -> None:
-        """`state_factors`: for each parameter, its optimizer state as a multiple of itself."""
+    def __init__(
+        self,
+        strategies: Strategies,
+        state_factors: Mapping[str, float],
+        stored_bytes: Mapping[str, int] | None = None,
+        gathers: bool = True,
+    ) -> None:
+        """For each parameter: its optimizer state as a multiple of itself, and the bytes of its shard if that
+        is not kept as the strategies have it."""
+        self._stored_bytes, self._gathers = stored_bytes or {}, gathers
         self.strategies, self._factors, self._flow = strategies, state_factors, strategies._flow
         self.manager = ShapeConsistencyManager(strategies.mesh)
         self.lives = GraphAnalyser(strategies).liveness_analysis()
@@ -47,13 +57,31 @@ class Pricing:
         ]
         return CostGraph(vertices, edges)
 
+    def lean_graph(self) -> CostGraph:
+        """Its fastest plan is likely to be the smallest once it is chunked, when only a few tensors are whole
+        at a time. So each tensor is charged by the square of its size, and time only breaks ties."""
+        graph = self.cost_graph(0.0)
+        owners: list[Any] = [*graph.vertices, *graph.edges]
+        squares = [
+            sum((each.nbytes.astype(float) ** 2 for each in x.holdings), 0 * np.isfinite(x.seconds))
+            for x in owners
+        ]
+        price = (
+            _MEMORY_OVER_TIME * sum(x.seconds.min() for x in owners) / max(sum(x.min() for x in squares), 1)
+        )
+        priced = [
+            replace(x, seconds=x.seconds + price * each, holdings=[])
+            for x, each in zip(owners, squares, strict=True)
+        ]
+        return CostGraph(priced[: len(graph.vertices)], priced[len(graph.vertices) :])
+
     def _find_kinds(self) -> dict[fx.Node, Hashable]:
         kinds: dict[fx.Node, Hashable] = {}
         seen: Counter[Hashable] = Counter()
         for node in self._flow.nodes:
             path = self._flow.parameters.get(node) or NodeInfo(node).module
             names = tuple(each.name for each in self.strategies.vectors[node])
-            what = self._flow.facts.nodes[node].call or self._flow.value(node)
+            what = self._flow.facts.nodes[node].call or tuple(self._flow.outputs(node))
             seen[path, what] += 1
             # The number of a leaf, as in a Sequential of linears, tells layers apart rather than blocks.
             is_leaf = node.op == "placeholder" or any(n in self._flow.parameters for n in operands(node))
@@ -69,7 +97,8 @@ class Pricing:
         sizes, shares = np.array([s.output_bytes for s in vector]), np.array([s.share for s in vector])
         backward, first_gradient = end - 1 - life.born, end - 1 - life.last_read
         if node.op == "placeholder":
-            factor = 1 + self._factors.get(flow.parameters.get(node, ""), 0)
+            name = flow.parameters.get(node, "")
+            factor, sizes = 1 + self._factors.get(name, 0), sizes * 0 + self._stored_bytes.get(name, sizes)
             holdings = [_held(sizes * factor, 0, end), _held(sizes * flow.learns(node), first_gradient, end)]
             is_trivial = known.value.nbytes < _SMALL_WEIGHT * self._weight_bytes
         else:
@@ -82,26 +111,31 @@ class Pricing:
                 _held(own * flow.learns(node), first_gradient, backward + 1),
                 _held(temporary * flow.learns(node), backward, backward + 1),
             ]
-            is_trivial = life.is_view or torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
-        whole = [ShardingSpec.replicated(len(self.strategies.mesh.shape))]
+            is_trivial = life.is_view or torch.Tag.pointwise in getattr(node.target, "tags", ())
         for result in (each for each in flow.results if maker(each) is node):
+            ends = [result_spec(each.output, self._gathers) for each in vector]
             gather, copy, _ = self._matrix(
-                flow.value(result), node, whole, whole if flow.learns(result) else None
+                flow.value(result), node, ends, ends if flow.learns(result) else None
             )
-            seconds = seconds + gather[:, 0]
-            holdings.append(_held(copy[:, 0], self._turn, end))
+            seconds = seconds + gather.diagonal()
+            holdings.append(_held(copy.diagonal(), self._turn, end))
+        if kept_share < 1:  # Such a plan is to be fitted.
+            seconds = np.where([any(cut.leaves_one_idle for cut in s.cuts) for s in vector], np.inf, seconds)
         return Vertex(seconds, _real(holdings), self._kinds.get(node), is_trivial)
 
     def _edge(self, source: fx.Node, node: fx.Node, at: int, kept_share: float) -> Edge:
         flow, vector, life = self._flow, self.strategies.vectors[node], self.lives[node]
         learns = flow.learns(source) and flow.learns(node)
         gradients = [each.input_gradients[at] for each in vector] if learns else None
+        if not isinstance(flow.value(source), TensorMetadata):
+            return Edge(self.lives[maker(source)].born, life.born, np.zeros((1, 1)), [])
         seconds, copy, gradient = self._matrix(
             flow.value(source), maker(source), [each.inputs[at] for each in vector], gradients
         )
         backward = 2 * self._turn - life.born
         until = backward if at in life.saved.inputs else life.dies if life.is_view else life.born
-        holdings = [_held(copy, life.born, until + 1), _held(gradient, backward, backward + 1)]
+        holdings = [_held(copy, life.born, life.born + 1), _held(copy * kept_share, life.born + 1, until + 1)]
+        holdings.append(_held(gradient, backward, backward + 1))
         return Edge(self.lives[maker(source)].born, life.born, seconds, _real(holdings))
 
     def _matrix(

@@ -1,22 +1,28 @@
 """The ways in which each node can run on a mesh."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
+from typing import Any
 
 from torch import fx
 
+from snugfit.internal.devices import hardware
 from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
 from snugfit_autoparallel._strategies.axes import (
     SIZE_ARGUMENTS,
     axes_of,
+    by_ring,
     is_batch_norm_in_training,
+    is_over_space,
     is_summed,
 )
-from snugfit_autoparallel._strategies.flow import DataFlow
+from snugfit_autoparallel._strategies.flow import DataFlow, operands, title_of
+from snugfit_autoparallel._strategies.windows import Slabs, last_shard
 
 _LAUNCH_SECONDS = 4e-6
 # A product has two gradients, each as dear as itself. Other operators move about half as much again.
@@ -29,6 +35,9 @@ class Cut:
 
     axis: Axis
     over: tuple[int, ...]
+    slabs: Slabs | None = None
+    """If the axis has a halo."""
+    leaves_one_idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,18 +70,32 @@ class Strategies:
         self._without_rule: set[str] = set()
         """The operators that stay replicated for want of an axis rule."""
         self._whole = ShardingSpec.replicated(len(mesh.shape))
-        self._made: dict[tuple[OpCall, bool], StrategiesVector] = {}
+        self._made: dict[Hashable, StrategiesVector] = {}
         self.vectors = {node: self._vector(node) for node in flow.nodes}
 
+    def named(self, names: Sequence[str]) -> dict[fx.Node, ShardingStrategy] | None:
+        """None unless each node has the strategy that is named for it."""
+        pairs = zip(self.vectors.items(), names, strict=False)
+        chosen = {node: each for (node, vector), name in pairs for each in vector if each.name == name}
+        return chosen if len(chosen) == len(self.vectors) == len(names) else None
+
     def _vector(self, node: fx.Node) -> StrategiesVector:
-        if (call := self._flow.facts.nodes[node].call) is None:
-            value = self._flow.value(node)
-            specs = self._storages(node)
+        flow, call = self._flow, self._flow.facts.nodes[node].call
+        if node.op == "placeholder":
+            value, specs = flow.value(node), self._storages(node)
             return tuple(ShardingStrategy(str(s), s, output_bytes=self._bytes([value], s)) for s in specs)
-        if (key := (call, self._flow.learns(node))) not in self._made:
-            if (axes := axes_of(call)) is None:
-                self._without_rule.add(str(call.op))
-            found = (self._strategy(node, call, cuts) for cuts in self._divisions(call, axes or ()))
+        if call is None:
+            self._without_rule.add(title_of(node))
+            whole, size = (self._whole,) * len(operands(node)), self._bytes(flow.outputs(node), self._whole)
+            return (
+                ShardingStrategy("whole", self._whole, whole, whole, (), _LAUNCH_SECONDS, output_bytes=size),
+            )
+        if (key := (call, tuple(map(flow.learns, operands(node))), flow.learns(node))) not in self._made:
+            if (axes := axes_of(call, self.mesh.size)) is None:
+                self._without_rule.add(title_of(node))
+            # A ring gives a mask no gradient.
+            axes = [each for each in axes or () if not (each.apply is by_ring and any(key[1][3:]))]
+            found = (self._strategy(node, call, cuts) for cuts in self._divisions(node, call, axes))
             self._made[key] = tuple({each.name: each for each in found}.values())
         return self._made[key]
 
@@ -80,27 +103,44 @@ class Strategies:
         if (name := self._flow.parameters.get(node, "")) in self._pinned:
             return [self._pinned[name]]
         if not name or node in self._flow.kept_whole:
-            return [self._whole]
+            return [self._flow.given.get(node, self._whole)]
         dims = [dim for dim, size in enumerate(self._flow.value(node).shape) if size > 1][:2]
         options: list[Placement] = [REPLICATED, *map(Split, dims)]
         return list(map(ShardingSpec, product(*(options if n > 1 else options[:1] for n in self.mesh.shape))))
 
-    def _divisions(self, call: OpCall, axes: Sequence[Axis]) -> Iterator[tuple[Cut, ...]]:
-        options = [None, *range(len(axes))]
+    def _divisions(self, node: fx.Node, call: OpCall, axes: Sequence[Axis]) -> Iterator[tuple[Cut, ...]]:
+        options, cut = (
+            [None, *range(len(axes))],
+            cache(lambda at, over: self._cut(node, call, axes[at], over)),
+        )
         for chosen in product(*(options if n > 1 else options[:1] for n in self.mesh.shape)):
-            cuts = tuple(
-                Cut(axes[at], tuple(on for on, each in enumerate(chosen) if each == at))
+            cuts: Any = tuple(
+                cut(at, tuple(on for on, each in enumerate(chosen) if each == at))
                 for at in dict.fromkeys(chosen)
                 if at is not None
             )
-            if _go_together(call, [cut.axis for cut in cuts]):
+            is_plain = all(cuts) and not (any(x.leaves_one_idle for x in cuts) and any(map(_exchanges, cuts)))
+            if is_plain and _go_together(call, [each.axis for each in cuts]):
                 yield cuts
+
+    def _cut(self, node: fx.Node, call: OpCall, axis: Axis, over: tuple[int, ...]) -> Cut | None:
+        pieces = [self.mesh.shape[on] for on in over]
+        is_idle = not last_shard(axis.size, pieces)
+        if axis.halo is not None:
+            ends = zip(
+                (call.inputs[0], self._flow.outputs(node)[0]), (axis.inputs[0], axis.output), strict=True
+            )
+            lengths: Any = tuple(value.shape[place.dim] for value, place in ends)  # type: ignore[union-attr]
+            return (slabs := Slabs.of(axis, lengths, pieces)) and Cut(axis, over, slabs)
+        if axis.apply is by_ring and (over[1:] or is_idle or not last_shard(call["key"].shape[2], pieces)):
+            return None
+        return Cut(axis, over, None, is_idle)
 
     def _strategy(self, node: fx.Node, call: OpCall, cuts: tuple[Cut, ...]) -> ShardingStrategy:
         def spec(places: Sequence[Along | None], otherwise: Sequence[Placement]) -> ShardingSpec:
             placements = list(self._whole.placements)
             for cut, place, other in zip(cuts, places, otherwise, strict=True):
-                is_even = cut.axis.size % self._pieces(cut) == 0
+                is_even = cut.slabs is not None or cut.axis.size % self._pieces(cut) == 0
                 for on in cut.over:
                     placements[on] = (
                         other if place is None else Split(place.dim, 1 if is_even else place.inner)
@@ -116,26 +156,42 @@ class Strategies:
         share = math.prod(-(-cut.axis.size // self._pieces(cut)) / cut.axis.size for cut in cuts)
         cost, learns = self._flow.costs[node], self._flow.learns(node)
         seconds = max(cost.seconds * share, min(cost.seconds, _LAUNCH_SECONDS))
+        # The last queries see all the keys.
+        seconds *= 1 + (bool(call.named().get("is_causal")) and any(x.axis.apply for x in cuts))
         backward = seconds * learns * (_BACKWARD_OF_PRODUCTS if cost.flops else _BACKWARD_OF_OTHERS)
         output_bytes = self._bytes(self._flow.outputs(node), output)
-        inside = self._communication(call, cuts, output_bytes, learns)
+        inside = self._communication(call, cuts, inputs, output_bytes, learns)
         name = f"{' '.join(map(str, inputs))} -> {output}".strip()
         return ShardingStrategy(
             name, output, inputs, gradients, cuts, seconds, backward, inside, output_bytes, share
         )
 
-    def _communication(self, call: OpCall, cuts: Sequence[Cut], output_bytes: int, learns: bool) -> float:
+    def _communication(
+        self,
+        call: OpCall,
+        cuts: Sequence[Cut],
+        inputs: Sequence[ShardingSpec],
+        output_bytes: int,
+        learns: bool,
+    ) -> float:
         seconds, mesh = 0.0, self.mesh
-        for cut in cuts:
-            for on in cut.over:
-                if is_batch_norm_in_training(call):
-                    row, is_summing = 8 * call.inputs[0].shape[1], learns and cut.axis.output != Along(1)
-                    seconds += mesh.seconds("all_gather", on, 3 * row * mesh.shape[on])
-                    seconds += mesh.seconds("all_reduce", on, 2 * row) * is_summing
-                elif cut.axis.reduction is not None:
-                    seconds += mesh.seconds("all_reduce", on, 2 * output_bytes) * len(
-                        cut.axis.reduction.state
-                    )
+        for cut, on in [(each, axis) for each in cuts for axis in each.over]:
+            if is_batch_norm_in_training(call) or is_over_space(call, cut.axis):
+                seconds += mesh.seconds("all_gather", on, 8 * call.inputs[0].shape[1] * mesh.shape[on]) * (
+                    1 + learns
+                )
+            elif cut.axis.reduction is not None:
+                seconds += mesh.seconds("all_reduce", on, 2 * output_bytes) * len(cut.axis.reduction.state)
+            elif cut.slabs is not None and cut.slabs.reach:
+                own = local_bytes(call.inputs[0], inputs[0], mesh)
+                edges = 2 * cut.slabs.reach * own / len(cut.slabs.held[0]) * mesh.shape[on]
+                copy = 2 * own / hardware(self._flow.priced.device).rates.bytes_per_second
+                seconds += (mesh.seconds("all_gather", on, edges) + copy) * (1 + 2 * learns)
+            elif (
+                cut.axis.apply is by_ring
+            ):  # Keys and values travel again in the backward pass, as do their gradients.
+                each = mesh.seconds("rotate", on, local_bytes(call["key"], inputs[1], mesh) * mesh.shape[on])
+                seconds += 2 * (mesh.shape[on] - 1) * each * (1 + 3 * learns)
         return seconds
 
     def _pieces(self, cut: Cut) -> int:
@@ -147,6 +203,10 @@ class Strategies:
 
 def local_bytes(value: TensorMetadata, spec: ShardingSpec, mesh: Mesh) -> int:
     return math.prod(spec.local_shape(value.shape, mesh.shape)) * value.dtype.itemsize
+
+
+def _exchanges(cut: Cut) -> bool:
+    return cut.slabs is not None or cut.axis.apply is by_ring
 
 
 def _go_together(call: OpCall, axes: Sequence[Axis]) -> bool:

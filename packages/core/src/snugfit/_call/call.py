@@ -110,7 +110,8 @@ def carries_attributes(tensor: torch.Tensor) -> bool:
 
 
 def _parameter_names(function: Any) -> list[str]:
-    function = inspect.unwrap(function)
+    if not inspect.ismethod(function):  # Unwrapped, it would have `self` for its first.
+        function = inspect.unwrap(function, stop=inspect.ismethod)
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except (TypeError, ValueError):

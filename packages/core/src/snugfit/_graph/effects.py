@@ -10,6 +10,7 @@ from torch import fx
 
 from snugfit._graph.nodes import NodeInfo
 from snugfit._operators.values import named_arguments
+from snugfit._ranks.collectives import is_ordered
 from snugfit._sizes.late import LEARNING
 
 aten = torch.ops.aten
@@ -86,7 +87,8 @@ def sibling(op: Any, name: str, without: str = "") -> Any:
 
 
 def has_effect(node: fx.Node) -> bool:
-    """A random operator advances its generator, and one with no result is an assertion."""
+    """A random operator advances its generator, one with no result asserts, and ranks wait for a
+    collective."""
     op: Any = node.target
     if not is_operator(op):
         return op is not operator.getitem and (not NodeInfo(node).repeatable or NodeInfo(node).draws)
@@ -95,6 +97,7 @@ def has_effect(node: fx.Node) -> bool:
         or is_random(op, node.args, node.kwargs)
         or not op._schema.returns
         or op in LEARNING
+        or is_ordered(op)
     ):
         return True
     return bool(written_arguments(op, node.args, node.kwargs))

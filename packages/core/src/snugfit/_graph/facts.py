@@ -109,7 +109,9 @@ class PureCall:
     forward: fx.Graph
     epilogue: fx.Graph
     obstacle: str | None
-    spelled: Spelled | None = None
+    spelled: Spelled | None
+    call_plainly: Callable[[fx.Node, Any, Any], Any]
+    """Runs one node of `forward` on these arguments, under the caller's own autograd."""
 
 
 @dataclass(frozen=True)

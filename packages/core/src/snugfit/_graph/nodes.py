@@ -141,8 +141,9 @@ class NodeInfo:
     repeatable: bool = False
     """It can be rematerialised: it has no effect but, if it `draws`, on the RNG state."""
     draws: bool = False
-    transfer: Literal["to host", "to device", "wait", "on host", None] = None
-    """It starts to copy its last argument, beside the other work. A wait's first argument is such a node.
+    transfer: Literal["to host", "to device", "collective", "wait", "on host", None] = None
+    """It starts a collective, or to copy its last argument, beside the other work. A wait's first argument is
+    such a node.
     "on host" only takes as many bytes there as its second argument says. They are held, as what was copied
     to the host is, until the last use of the node, or of a loop's pieces of it."""
     host_share: float = 0
@@ -177,6 +178,8 @@ class NodeInfo:
     """The positions of the results that the call stores in its arguments, and that need no gradient."""
     forward_only: bool = False
     """No backward pass is to be analysed."""
+    team: Any = None
+    """The `Team` of ranks that must agree on a plan for it."""
 
     def __init__(self, node: fx.Node | None = None) -> None:
         if node is not None:

@@ -11,7 +11,7 @@ from torch import fx
 
 from snugfit._graph.effects import is_operator
 from snugfit._graph.facts import GraphFacts, NodeFacts
-from snugfit._graph.nodes import Cost
+from snugfit._graph.nodes import Cost, NodeInfo
 from snugfit._graph.steps import give_gradient
 from snugfit._hardware.devices import hardware
 
@@ -38,7 +38,7 @@ def launched_seconds(facts: GraphFacts) -> float:
         launches = _launches_of(node, known)
         start = max(device, python + unit * min(launches, _FUNCTION))
         python += unit * launches
-        device = max(start + known.cost.seconds, python)
+        device = max(start + known.cost.seconds * (NodeInfo(node).transfer != "collective"), python)
     return device
 
 

@@ -47,6 +47,7 @@ class Use(Enum):
 class Stream(Enum):
     COMPUTE = "compute"
     TRANSFER = "transfer"
+    COLLECTIVE = "collective"
 
 
 class Task(NamedTuple):
@@ -181,6 +182,9 @@ def _with_transfers(facts: GraphFacts) -> tuple[list[Task], list[int]]:
         if kind == "wait":
             tasks[at] = tasks[at]._replace(after=[at - places[sources[0]]])
             continue
+        if kind == "collective":
+            tasks[at] = tasks[at]._replace(stream=Stream.COLLECTIVE, after=[at - _latest_work(tasks, at)])
+            continue
         if kind == "on host":
             size = in_numbers(cast(int, node.args[1]))
         else:
@@ -195,3 +199,7 @@ def _with_transfers(facts: GraphFacts) -> tuple[list[Task], list[int]]:
             changes[at] += size
             changes[max(map(places.__getitem__, holders)) + 1] -= size
     return tasks, list(accumulate(changes[:-1]))
+
+
+def _latest_work(tasks: Sequence[Task], end: int) -> int:
+    return next(at for at in reversed(range(end)) if tasks[at].stream is Stream.COMPUTE)

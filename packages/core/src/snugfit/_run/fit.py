@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from snugfit._call.call import Call
+from snugfit._call.call import Call, check_module
 from snugfit._call.capture import Gap
 from snugfit._errors import SnugfitError
 from snugfit._journal.journal import Journal, note_holder
@@ -37,6 +37,8 @@ def fit(
     optimizer: torch.optim.Optimizer | None = None,
     dtype: torch.dtype | None = None,
     max_grad_norm: float | None = None,
+    mesh: Any = None,
+    data_parallel: bool | int | str | Sequence[int | str] = False,
 ) -> Any:
     """`model`, made to run within `budget` with the same results. It plans on its first call.
 
@@ -53,13 +55,19 @@ def fit(
     unless it is given. `optimizer` is changed in place; with none, the model is frozen. `dtype` is the one to
     compute in, and `max_grad_norm` clips each step by the global norm.
 
+    With a `mesh`, every rank makes this call, and `device_budget` is for each. The parameters become
+    DTensors. All ranks are given the same inputs and share the work on them, except along the axes that are
+    `data_parallel`: there each has a batch of its own, and gradients are averaged.
+
     A list of modules and functions gives a tuple of fitted ones. They share one `device_budget`, and one that
     another calls is part of that call. A dict of frozen modules gives a mapping of fitted ones that take
     turns: each has the whole `device_budget` while it runs.
 
     Through plugins, `model` may also be a trainer, a diffusers pipeline or a `LightningModule`.
     """
-    given = {name: value for name, value in locals().items() if name != "model"}
+    given = {
+        name: value for name, value in locals().items() if name not in ("model", "mesh", "data_parallel")
+    }
     if not isinstance(fuse, bool | None) or not isinstance(compile, bool):
         raise TypeError(
             f"fuse must be True, False or None and compile a bool, but got {fuse!r} and {compile!r}."
@@ -68,6 +76,13 @@ def fit(
         FitOptions(Budget.parse(budget), parse_outputs(outputs), fuse, compile, HostBudget.parse(host_budget))
     )
     model = unfitted(model)[0]  # Fitting a fitted model again replaces its options.
+    if mesh is not None:
+        check_module(model)
+        given["device_budget"] = "auto" if device_budget is None else device_budget
+        owner = window_onto(model, runtime)
+        return ask("snugfit_fit_mesh", model=owner, mesh=mesh, data_parallel=data_parallel, options=given)
+    if data_parallel is not False:
+        raise ValueError("data_parallel needs a mesh.")
     if (answer := first_answer("snugfit_fit_object", target=model, options=given)) is not None:
         note_holder(answer)
         return answer

@@ -12,11 +12,14 @@ from snugfit._python.objects import Fetched, Lease, Sealed, lease_of
 from snugfit._python.patches import MODULE_CALLS, ThreadPatch, patched_names
 from snugfit._python.switches import Switch
 from snugfit._registry import first_answer
+from snugfit._run.inputs import Inputs
 from snugfit._torch_private import (
     DispatchMode,
     after_backward,
     allow_writes_with_gradients,
+    buffers_of,
     dispatches_itself,
+    has_running_statistics,
     has_storage,
     is_traceable,
     plain_dispatch,

@@ -1,7 +1,9 @@
 """Traces and plans, and the wrappers that run them."""
 
-from snugfit._journal.journal import Journal, ModelState
-from snugfit._plan.budgets import USABLE, Budget, auto_host_bytes
+from snugfit._journal.entry import Way
+from snugfit._journal.journal import Journal, ModelState, name_of
+from snugfit._picture.contents import Placement
+from snugfit._plan.budgets import USABLE, Budget, HostBudget, auto_host_bytes
 from snugfit._plan.cache import contents_of
 from snugfit._plan.choice import Chooser
 from snugfit._plan.hooks import analyse, capture_of, fit_graph

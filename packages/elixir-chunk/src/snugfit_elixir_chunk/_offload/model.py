@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import Sealed
+from snugfit.internal.calls import Inputs, Sealed
 from snugfit.internal.devices import hardware, is_left_on_host
 from snugfit.internal.planning import Budget, Chooser, FitOptions, FitRuntime, Plan, Trace, with_state
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
-from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.neighbours import Neighbours
 from snugfit_elixir_chunk._offload.room import LiveGraph
 from snugfit_elixir_chunk._runtime import scaling

@@ -10,12 +10,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from snugfit.internal.calls import with_leaves
+from snugfit.internal.calls import Inputs, with_leaves
 from snugfit.internal.devices import CPU
 from snugfit.internal.planning import Trace
 from snugfit.plugin import Call
 from snugfit_elixir_chunk._offload.holdings import Holdings
-from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.model import RoomRuntime
 from snugfit_elixir_chunk._offload.problem import Setup
 from snugfit_elixir_chunk._offload.resident_room import ResidentDevice
@@ -24,6 +23,7 @@ from snugfit_elixir_chunk._offload.weights import check_sharing
 from snugfit_elixir_chunk._planning.choice import Division
 from snugfit_elixir_chunk._planning.search import Choice
 from snugfit_elixir_chunk._runtime.own_state import on_device
+from snugfit_elixir_chunk._runtime.scaling import unmarked
 from snugfit_elixir_chunk._torch_private import convert, unscale_before_step
 
 _CLIPPING = WeakKeyDictionary[torch.optim.Optimizer, Any]()
@@ -37,7 +37,7 @@ class ResidentRuntime(RoomRuntime):
 
     def __init__(self, setup: Setup, held: Holdings, example: Call) -> None:
         model, options, self._asked, device, _, limits, neighbours = setup
-        super().__init__(model, options, device, Inputs({}, device), neighbours)
+        super().__init__(model, options, device, Inputs({}, device, unmarked), neighbours)
         self.room = self.chooser.shared_device = ResidentDevice(setup, held)
         self._device_bytes = limits.device.nbytes
         self.host_bytes = limits.for_activations(device, 0)

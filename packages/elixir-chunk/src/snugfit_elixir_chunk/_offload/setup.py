@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from snugfit import SnugfitError
+from snugfit.internal.calls import Inputs
 from snugfit.internal.devices import hardware
 from snugfit.internal.planning import Trace
 from snugfit.plugin import Call
@@ -15,13 +16,12 @@ from snugfit_elixir_chunk._layout import ChunkLayout, Place, WeightSpec
 from snugfit_elixir_chunk._offload.card import OffloadedDevice
 from snugfit_elixir_chunk._offload.fused_optimizer import FusedOptimizer
 from snugfit_elixir_chunk._offload.holdings import Holdings
-from snugfit_elixir_chunk._offload.inputs import Inputs
 from snugfit_elixir_chunk._offload.model import OffloadRuntime
 from snugfit_elixir_chunk._offload.optimizer import hand_over
 from snugfit_elixir_chunk._offload.plain_state import give_plain_state
 from snugfit_elixir_chunk._offload.problem import Setup, divided, problem_of
 from snugfit_elixir_chunk._offload.streamed_optimizer import StreamedOptimizer
-from snugfit_elixir_chunk._offload.takeover import Takeover, cast_buffers, collect_gradients
+from snugfit_elixir_chunk._offload.takeover import Takeover, collect_gradients
 from snugfit_elixir_chunk._offload.weights import describe_weights
 from snugfit_elixir_chunk._planning import profile
 from snugfit_elixir_chunk._planning.choice import Division
@@ -29,6 +29,7 @@ from snugfit_elixir_chunk._runtime.engine import Engine
 from snugfit_elixir_chunk._runtime.lanes import Lanes
 from snugfit_elixir_chunk._runtime.ranks import Ranks
 from snugfit_elixir_chunk._runtime.rules import rule_for
+from snugfit_elixir_chunk._runtime.scaling import unmarked
 from snugfit_elixir_chunk._runtime.schedule import UseOrder
 from snugfit_elixir_chunk._runtime.stores import Bundle
 from snugfit_elixir_chunk._torch_private import state_dict_hooks
@@ -69,7 +70,7 @@ def _offloaded(
     ):
         takeover, runtime = (
             Takeover(model, held, device),
-            OffloadRuntime(model, options, device, Inputs(casts, device), neighbours),
+            OffloadRuntime(model, options, device, Inputs(casts, device, unmarked), neighbours),
         )
         undo.callback(takeover.undo)
         for owner in (
@@ -127,13 +128,7 @@ def _check_that_ranks_agree(ranks: Ranks, model: nn.Module, specs: Sequence[Weig
 
 
 def suited_trace(runtime: OffloadRuntime, example: Call, dtype: torch.dtype | None) -> Trace:
-    """Buffers keep their precision, which rotary frequencies need, unless the model cannot run so."""
-    trace = runtime.trace(example)
-    if dtype is not None and profile.mixes_precisions(trace, dtype):
-        cast_buffers(runtime.model, dtype)
-        trace = runtime.trace(example)
-    if runtime.inputs.keep_what_is_widened(example, trace):
-        trace = runtime.trace(example)
+    trace = runtime.inputs.suited_trace(runtime.model, example, dtype, partial(runtime.trace, example))
     if isinstance(error := getattr(trace.capture, "error", None), TypeError):
         raise SnugfitError(f"The example call fails: {error}") from error
     return trace

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import take_lazy_values
+from snugfit.internal.calls import buffers_of, take_lazy_values
 from snugfit.internal.devices import CPU
 from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._layout import WeightSpec
@@ -96,12 +96,12 @@ class Takeover:
             if id(buffer) not in placed:
                 value = self._lazy[self._buffer_names[id(buffer)]]() if buffer.is_meta else buffer
                 placed[id(buffer)] = value.to(self._device)
-            private.buffers_of(module)[name] = placed[id(buffer)]
+            buffers_of(module)[name] = placed[id(buffer)]
 
     def undo(self) -> None:
         self._changes.close()
         for module, name, buffer in self._buffers:
-            private.buffers_of(module)[name] = buffer
+            buffers_of(module)[name] = buffer
 
     def commit(self, uses_disk: bool) -> None:
         """Lets go of all that would keep a weight's own memory alive."""
@@ -154,15 +154,6 @@ def _make_plain(
         value.requires_grad_(own[1]).__class__ = own[0]
         private.exchange(offloaded, value)
         vars(value)["_handle"] = vars(offloaded).pop("_handle")
-
-
-def cast_buffers(model: nn.Module, dtype: torch.dtype) -> None:
-    """The floating ones, other than running statistics."""
-    cast: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    for module in (each for each in model.modules() if not isinstance(each, private.RUNNING_NORMS)):
-        for name, buffer in _buffers_of(module):
-            if buffer.is_floating_point():
-                private.buffers_of(module)[name] = cast.setdefault(id(buffer), (buffer, buffer.to(dtype)))[1]
 
 
 def is_absent(model: nn.Module) -> bool:

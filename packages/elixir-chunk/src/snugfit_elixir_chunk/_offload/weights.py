@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import dispatches_itself, storage_id
+from snugfit.internal.calls import dispatches_itself, has_running_statistics, storage_id
 from snugfit.internal.memory import step_memory
-from snugfit_elixir_chunk import _torch_private as private
 from snugfit_elixir_chunk._layout import Kind, WeightSpec
 from snugfit_elixir_chunk._offload.holdings import Holdings, in_memory_order, is_wrapper
 from snugfit_elixir_chunk._runtime.own_steps import check_separable
@@ -39,11 +38,7 @@ def describe_weights(
         if any(each.hidden_bytes for each in own_steps.values()):
             name = type(optimizer).__name__
             raise SnugfitError(f"{name} cannot be offloaded: it keeps tensors outside its `state`.")
-    norms = (
-        each
-        for each in model.modules()
-        if isinstance(each, private.RUNNING_NORMS) and each.track_running_stats
-    )
+    norms = (each for each in model.modules() if has_running_statistics(each))
     kept = {id(each) for norm in norms for each in norm.parameters()}
     specs = []
     for name, parameter in held.weights.items():

@@ -9,12 +9,13 @@ from torch import fx
 from snugfit.internal.effects import is_operator
 from snugfit.internal.graphs import NodeInfo, PureCall, Spelled, place_of
 from snugfit.internal.operators import named_arguments
+from snugfit.internal.ranks import is_collective, is_ordered
 from snugfit.plugin import GraphFacts, NodeFacts, TrainingStep
 from snugfit_meta_prop._autodiff import functions
 from snugfit_meta_prop._autodiff.items import itemised
 from snugfit_meta_prop._autodiff.joint import joint_graph, tracked_nodes
 from snugfit_meta_prop._autodiff.opaque import Opaque
-from snugfit_meta_prop._autodiff.plainly import run_plainly
+from snugfit_meta_prop._autodiff.plainly import call_plainly, run_plainly
 from snugfit_meta_prop._autodiff.pure import purified
 from snugfit_meta_prop._tables.derivatives import Form
 
@@ -72,12 +73,15 @@ def pure_call(
     analyse: Callable[[fx.Graph], GraphFacts],
     for_a_step: bool = False,
 ) -> PureCall:
-    pure = purified(graph, facts, analyse, keeps=() if for_a_step else (torch.ops.aten.batch_norm.default,))
+    keeps = () if for_a_step else (torch.ops.aten.batch_norm.default,)
+    pure = purified(graph, facts, analyse, keeps, spells=False if for_a_step else None)
     tracked = tracked_nodes(pure.graph)
     for node in tracked:
         NodeInfo(node).needs_gradient = True
     spelled = _spelled(graph, facts, analyse) if for_a_step else None
-    return PureCall(pure.graph, pure.epilogue, pure.obstacle or _sparse_gradient(tracked), spelled)
+    return PureCall(
+        pure.graph, pure.epilogue, pure.obstacle or _sparse_gradient(tracked), spelled, call_plainly
+    )
 
 
 def _spelled(
@@ -97,6 +101,8 @@ def _spelled(
 
 
 def _sees_gradients(node: fx.Node) -> bool:
+    if is_collective(node.target) and not is_ordered(node.target):
+        return True  # It adds other ranks' gradients, whose losses may be scaled otherwise.
     if NodeInfo(node).own_backward is not None:
         return not functions.is_linear(node)
     is_users = isinstance(node.target, Opaque) and node.target.by_users_code

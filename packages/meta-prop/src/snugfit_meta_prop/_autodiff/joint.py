@@ -21,10 +21,11 @@ from snugfit.internal.graphs import (
 )
 from snugfit.internal.layouts import dense_like, memory_order, same_layout
 from snugfit.internal.operators import COPIES_STORAGE, freeze, infer, instances, substitute
+from snugfit.internal.ranks import is_collective
 from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import Cost, OpCall, TensorMetadata
 from snugfit_meta_prop._autodiff import unmirrored
-from snugfit_meta_prop._autodiff.functions import pulled_back
+from snugfit_meta_prop._autodiff.functions import pulled_back, with_derivative
 from snugfit_meta_prop._autodiff.nodes import StepInfo
 from snugfit_meta_prop._autodiff.tapes import Tapes, describe
 from snugfit_meta_prop._autodiff.versions import carries_gradient, is_inexact, with_gradient_of
@@ -35,6 +36,7 @@ from snugfit_meta_prop._tables.derivatives import Form, Linearised, Site
 from snugfit_meta_prop._tables.operators import REDUCTIONS, is_pointwise
 
 _WHOLE_VIEWS = (aten.reshape.default, aten.permute.default)
+_PASSING = (with_derivative, operator.getitem, aten.constant_pad_nd.default)
 
 # An operator whose result is this many times its inputs is cheaper to delay than to hold.
 _SPREADS = 4
@@ -350,6 +352,8 @@ def _checkpoints(nodes: Sequence[fx.Node]) -> dict[int, range]:
 
 def _is_light(target: Any) -> bool:
     """A weight may be the data, as when an image is optimised, so only such work on it counts as its own."""
+    if is_collective(target) or target in _PASSING:
+        return True
     return is_operator(target) and (target.is_view or is_pointwise(target) or target in REDUCTIONS)
 
 

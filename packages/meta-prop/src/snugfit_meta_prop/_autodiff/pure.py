@@ -55,10 +55,10 @@ def purified(
     facts: Mapping[fx.Node, NodeFacts],
     analyse: AnalyseBody,
     keeps: Container[Any] = (),
-    spells: bool = False,
+    spells: bool | None = False,
 ) -> Pure:
     """The operators in `keeps` go on making their own writes. Unless it `spells` them, the users' `Function`s
-    stay calls of their own code."""
+    stay calls of their own code, if they read Python state. With None, all do."""
     return _Purifier(source, facts, analyse, keeps, spells).run()
 
 
@@ -69,7 +69,7 @@ class _Purifier:
         facts: Mapping[fx.Node, NodeFacts],
         analyse: AnalyseBody,
         keeps: Container[Any],
-        spells: bool,
+        spells: bool | None,
     ) -> None:
         self._spells, self._by_name = spells, {node.name: node for node in source.nodes}
         self._part = cache(self._pure_part)
@@ -238,7 +238,9 @@ class _Purifier:
 
     def _spell(self, node: fx.Node, function: CustomFunction) -> bool:
         backward, versions = function.backward, self._versions
-        if backward is None or not backward.is_pure or (backward.is_current and not self._spells):
+        if backward is None or not backward.is_pure or self._spells is None:
+            return False
+        if backward.is_current and not self._spells:
             return False
         tensors = versions.arguments(node)[0]
         made = spell_out(self._emit, function, tensors, lambda x: versions.read(self._by_name[x]), self._part)

@@ -1,23 +1,30 @@
-"""Gives a call's inputs the device and the dtype that the model now computes in."""
+"""Gives a call's inputs, and the model's buffers, the device and the dtype that the model now computes in."""
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from snugfit.internal.operators import instances
-from snugfit.internal.planning import Trace
-from snugfit.plugin import Call
-from snugfit_elixir_chunk._runtime.scaling import unmarked
+from snugfit._call.call import Call
+from snugfit._graph.nodes import NodeInfo
+from snugfit._operators.values import instances
+from snugfit._plan.traces import Trace
+from snugfit._torch_private import buffers_of, has_running_statistics
 
 
 class Inputs:
-    def __init__(self, casts: Mapping[torch.dtype, torch.dtype], device: torch.device) -> None:
-        self._device = device
+    def __init__(
+        self,
+        casts: Mapping[torch.dtype, torch.dtype],
+        device: torch.device,
+        plain: Callable[[Any], Any] = lambda x: x,
+    ) -> None:
+        """`plain` takes off a tensor what the runtime had put on it."""
+        self._device, self._plain = device, plain
         self._casts = {old: new for old, new in casts.items() if old != new}
         self._kept: set[str | int] = set()
         """The arguments that are not cast."""
@@ -30,7 +37,17 @@ class Inputs:
         cast = [convert(value, name) for name, value in zip(names, args, strict=True)]
         return tuple(cast), {name: convert(value, name) for name, value in kwargs.items()}
 
-    def keep_what_is_widened(self, example: Call, trace: Trace) -> bool:
+    def suited_trace(
+        self, model: torch.nn.Module, example: Call, dtype: torch.dtype | None, traced: Callable[[], Trace]
+    ) -> Trace:
+        """Buffers keep their precision, which rotary frequencies need, unless the model cannot run so."""
+        trace = traced()
+        if dtype is not None and _mixes_precisions(trace, dtype):
+            _cast_buffers(model, dtype)
+            trace = traced()
+        return traced() if self._keep_what_is_widened(example, trace) else trace
+
+    def _keep_what_is_widened(self, example: Call, trace: Trace) -> bool:
         """An argument that the model only ever widens, such as a timestep, needs its precision."""
         names, widened = _names(example.function, len(example.args)), defaultdict(list)
         nodes = trace.graph.find_nodes(op="placeholder")
@@ -47,9 +64,11 @@ class Inputs:
             is_cast = value.dtype in self._casts and name not in self._kept
             moves = device is not None and value.is_cpu
             return (
-                unmarked(value).to(device if moves else None, self._casts[value.dtype] if is_cast else None)
+                self._plain(value).to(
+                    device if moves else None, self._casts[value.dtype] if is_cast else None
+                )
                 if is_cast or moves
-                else unmarked(value)
+                else self._plain(value)
             )
         if type(value) not in (tuple, list, dict):
             return value
@@ -76,3 +95,34 @@ def _is_only_widened(node: fx.Node, trace: Trace, dtype: torch.dtype) -> bool:
     return bool(results) and all(
         each.is_floating_point and each.itemsize > dtype.itemsize for each in results
     )
+
+
+def _mixes_precisions(trace: Trace, dtype: torch.dtype) -> bool:
+    """Whether a wider tensor, such as one that a buffer promoted, meets a weight where that would fail."""
+    if trace.capture.gap is not None and "dtype" in trace.capture.gap.reason:
+        return True
+    facts = trace.facts.nodes
+
+    def is_weight(node: fx.Node) -> bool:
+        return bool(NodeInfo(facts[node].storage).is_parameter) and facts[node].value.dtype == dtype
+
+    def is_wider(node: fx.Node) -> bool:
+        other = getattr(facts[node].value, "dtype", dtype)
+        return other.is_floating_point and other.itemsize > dtype.itemsize and facts[node].value.ndim > 0
+
+    strict = (
+        n
+        for n in trace.graph.nodes
+        if torch.Tag.pointwise not in getattr(n.target, "tags", [torch.Tag.pointwise])
+    )
+    inputs = (node.all_input_nodes for node in strict if facts[node].cost.flops)
+    return any(any(map(is_weight, each)) and any(map(is_wider, each)) for each in inputs)
+
+
+def _cast_buffers(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """The floating ones, other than running statistics."""
+    cast: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for table in (buffers_of(each) for each in model.modules() if not has_running_statistics(each)):
+        for name, buffer in table.items():
+            if buffer is not None and buffer.is_floating_point():
+                table[name] = cast.setdefault(id(buffer), (buffer, buffer.to(dtype)))[1]

@@ -1,0 +1,32 @@
+"""Runs a split call as `fit` runs any other: with the settings of CUDA that a budget needs, and for its
+report."""
+
+from collections.abc import Callable
+from typing import Any
+
+from snugfit.internal.planning import Journal, Ledger, Way, tensors_in
+from snugfit_autoparallel._runtime.room import MeshRoom
+from snugfit_autoparallel._runtime.split_calls import Prepared
+
+
+def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom, journal: Journal) -> Any:
+    assert prepared.plan is not None and prepared.program is not None
+    local, ledger, flow = prepared.fitted, Ledger(), prepared.program.flow
+    fitted, beside = local and local.fitted, room.held_bytes()
+    peak = local.timeline.peak_bytes() if local else prepared.plan.peak_bytes - beside
+    if prepared.is_new:
+        prepared.is_new = False
+        journal.note_trace(cause := "a new call" if journal.traces else "the first call")
+        journal.note_plan(cause)
+    try:
+        ledger.cuda.prepare(flow.device, peak, is_bounded=True)
+        ledger.entry.start(flow.device, flow.trains)
+        result = run()
+        ledger.cuda.resume_in_backward(trained := [x for x in tensors_in([result]) if x.grad_fn is not None])
+    finally:
+        ledger.cuda.restore()
+    ledger.entry.goes(Way.PLANNED if local else Way.AS_IT_IS)
+    ledger.entry.note_graph(local.trace.peak_bytes if local else peak, peak, fitted)
+    room.note_call(peak, beside, local and local.trace, fitted)
+    journal.note_call(name, ledger.entry, trained)
+    return result
