@@ -23,6 +23,7 @@ _PRELOADED = [
     "snugfit_autochunk._plan.inference",
     "snugfit_autochunk._plan.training",
     "snugfit_autoparallel._runtime.sharded",
+    "snugfit_autoparallel._runtime.fitted",
     "snugfit_elixir_chunk._offload.owner",
     "snugfit_fx_tracing._capture",
     "snugfit_meta_prop._analysis.propagate",

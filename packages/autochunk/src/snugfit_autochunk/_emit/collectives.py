@@ -23,9 +23,8 @@ _LONGEST_TAIL, _MOST_SHARE = 8, 8
 
 
 def overlapping(facts: GraphFacts) -> list[fx.Node]:
-    return [
-        node for node, known in facts.nodes.items() if is_collective(node.target) and known.call["overlaps"]
-    ]  # type: ignore[index]
+    calls = ((node, known.call) for node, known in facts.nodes.items() if is_collective(node.target))
+    return [node for node, call in calls if call and call["overlaps"]]
 
 
 def room_to_overlap(facts: GraphFacts, budget: int) -> int:

@@ -12,7 +12,7 @@ from snugfit.internal.graphs import Outcome
 from snugfit.internal.operators import instances
 from snugfit.plugin import Cost, TensorMetadata
 from snugfit_autochunk._generate.indices import Lookup, NotFusibleError
-from snugfit_autochunk._generate.invocation import KernelLaunch, Schedule
+from snugfit_autochunk._generate.invocation import KernelLaunch, LaunchPlan
 from snugfit_autochunk._generate.lowering import Lowered, lowered
 from snugfit_autochunk._generate.overlaps import overlapping
 from snugfit_autochunk._generate.partials import KINDS, merging
@@ -64,7 +64,7 @@ class Design:
         seconds = seconds_of(self.kernel, self.tiling, self.source, hardware(self.device).rates)
         return Outcome(tuple(results), Cost(flops_of(self.kernel, self.tiling), size, seconds))
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> LaunchPlan:
         tiling, source, tensors, shared = self.tiling, self.source, self.kernel.tensors, self.kernel.shared
         own = [x.dtype for at, x in enumerate(tensors) if at not in shared and isinstance(x, TensorMetadata)]
         partials, stages = [torch.float32] * len(source.partials), tuple(range(tiling.stages, 0, -1))
@@ -76,7 +76,7 @@ class Design:
             dtypes = *partials, *(tensors[at].dtype for at in sorted(shared))
             launches.append(KernelLaunch("merge", *code, *shape, _MERGING_OPTIONS, dtypes))
         outputs = tuple((layout, into, at in shared) for at, layout, into in self.outputs)
-        return Schedule(tuple(launches), outputs, tuple(source.partials), self.device)
+        return LaunchPlan(tuple(launches), outputs, tuple(source.partials), self.device)
 
     @property
     def _options(self) -> dict[str, object]:

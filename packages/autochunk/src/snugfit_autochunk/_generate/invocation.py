@@ -34,7 +34,7 @@ class KernelLaunch(NamedTuple):
         return Launcher(partial(_defined, self.name, self.text, self.general), launches, self.options)
 
 
-class Schedule(NamedTuple):
+class LaunchPlan(NamedTuple):
     """Plain data."""
 
     launches: tuple[KernelLaunch, ...]
@@ -46,7 +46,7 @@ class Schedule(NamedTuple):
 
 
 class Invocation:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: LaunchPlan) -> None:
         self._schedule, self._launchers = schedule, [each.launcher() for each in schedule.launches]
 
     @property

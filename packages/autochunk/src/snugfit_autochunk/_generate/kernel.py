@@ -21,7 +21,7 @@ from snugfit.plugin import Cost, TensorMetadata
 from snugfit_autochunk._generate.design import Design
 from snugfit_autochunk._generate.formulas import Formulas
 from snugfit_autochunk._generate.indices import NotFusibleError
-from snugfit_autochunk._generate.invocation import Invocation, Schedule
+from snugfit_autochunk._generate.invocation import Invocation, LaunchPlan
 from snugfit_autochunk._generate.recipe import Inputs, KernelRecipe
 from snugfit_kernels.internal import uses_triton
 
@@ -62,7 +62,7 @@ class Kernel:
         self._device, self._compilation = next(instances(example, TensorMetadata)).device, compilation
         self._invocation, self._formulas = (
             lru_cache(_MOST_LAYOUTS)(self._new_invocation),
-            deque[tuple[list[int], Formulas[Schedule]]](maxlen=_MOST_FORMULAS),
+            deque[tuple[list[int], Formulas[LaunchPlan]]](maxlen=_MOST_FORMULAS),
         )
         self.outcome = lru_cache(_MOST_LAYOUTS)(self._outcome)
 
@@ -90,7 +90,7 @@ class Kernel:
         except NotFusibleError:
             return None
 
-    def _schedule(self, numbers: list[float]) -> Schedule:
+    def _schedule(self, numbers: list[float]) -> LaunchPlan:
         """A design takes 1.5 ms, and a Llama would need 40 for each new length. Formulas take a tenth."""
         example = _numbers_in(x[:2] if isinstance(x, TensorMetadata) else x for x in self._example)
         places = [at for at, (new, old) in enumerate(zip(numbers, example, strict=True)) if new != old]
@@ -99,7 +99,7 @@ class Kernel:
             if its_places == places and (found := formulas.at(changed)):
                 return found
 
-        def designed(given: list[Any]) -> Schedule:
+        def designed(given: list[Any]) -> LaunchPlan:
             chosen = dict(zip(places, given, strict=True))
             return Design.of(
                 self.recipe, self._inputs(chosen.get(*each) for each in enumerate(numbers))

@@ -8,6 +8,7 @@ anew.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from torch import fx
 
@@ -37,13 +38,14 @@ def in_step(team: Team | None, search: Search, host_bytes: int) -> Search:
         assert team is not None and budget is not None
         target = budget
         for attempt in range(_MOST_RETREATS + 2):
-            own, order, refusal = None, None, None
+            own, refusal = None, None
+            order: Any = None
             try:
                 own = search(catalogue, target) if team.is_first else None
                 order = own and _described(own)
             except BudgetError as error:
                 refusal = str(error)
-            order, refusal, peak = team.collect((order, refusal, own and own.facts.peak_bytes))[0]
+            order, refusal, peak = team.collect((order, refusal, own.facts.peak_bytes if own else 0))[0]
             if refusal:
                 raise BudgetError(refusal)
             if order is None:

@@ -7,8 +7,10 @@ gradients home.
 """
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -66,9 +68,7 @@ class Ring(Sealed):
             else:
                 biases.append(part)
                 keeps.append(part > -math.inf)
-        keep = keeps[0] if keeps else None
-        for each in keeps[1:]:
-            keep = keep & each
+        keep = reduce(operator.and_, keeps) if keeps else None
         return biases, keep if keep is None or keep.ndim > 1 else keep[None]
 
 
@@ -90,7 +90,7 @@ def ring_attention(named: dict[str, Any], rank: Rank, axis: int, lengths: tuple[
     return result.flatten(-4, -3)
 
 
-class RingAttention(torch.autograd.Function, Sealed):
+class RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ring: Ring
@@ -99,17 +99,15 @@ class RingAttention(torch.autograd.Function, Sealed):
         for _, operands in ring.turns(key, value, mask):
             part, top, log_total = ours.attention_with_statistics.default(query, *operands)
             del operands
-            merged = (
-                (part.float(), top, log_total.exp2())
-                if merged is None
-                else _merged(*merged, part, top, log_total.exp2())
-            )
+            total = log_total.exp2()
+            merged = (part.float(), top, total) if merged is None else _merged(merged, part, top, total)
         result, top, total = merged
         if mask is not None:  # As in torch, a query that sees no key gives zeros.
             result = result * (top > _HIDDEN / 2)
-        ctx.ring, result = ring, result.to(query.dtype)
-        ctx.save_for_backward(query, key, value, mask, result, top, total.log2())
-        return result
+        output: Tensor = result.to(query.dtype)
+        ctx.ring = ring
+        ctx.save_for_backward(query, key, value, mask, output, top, total.log2())
+        return output
 
     @staticmethod
     @once_differentiable
@@ -132,9 +130,8 @@ class RingAttention(torch.autograd.Function, Sealed):
         return *(each.to(query.dtype) if flag else None for each, flag in pairs), None, None
 
 
-def _merged(
-    result: Tensor, top: Tensor, total: Tensor, part: Tensor, its_top: Tensor, its_total: Tensor
-) -> Any:
+def _merged(so_far: Sequence[Tensor], part: Tensor, its_top: Tensor, its_total: Tensor) -> Any:
+    result, top, total = so_far
     highest = torch.maximum(top, its_top)
     old, new = total * (top - highest).exp(), its_total * (its_top - highest).exp()
     total = old + new

@@ -12,7 +12,7 @@ from snugfit_autoparallel._runtime.split_calls import Prepared
 def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom, journal: Journal) -> Any:
     assert prepared.plan is not None and prepared.program is not None
     local, ledger, flow = prepared.fitted, Ledger(), prepared.program.flow
-    fitted, beside = local and local.fitted, room.held_bytes()
+    fitted, beside = local.fitted if local else None, room.held_bytes()
     peak = local.timeline.peak_bytes() if local else prepared.plan.peak_bytes - beside
     if prepared.is_new:
         prepared.is_new = False
@@ -27,6 +27,6 @@ def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom,
         ledger.cuda.restore()
     ledger.entry.goes(Way.PLANNED if local else Way.AS_IT_IS)
     ledger.entry.note_graph(local.trace.peak_bytes if local else peak, peak, fitted)
-    room.note_call(peak, beside, local and local.trace, fitted)
+    room.note_call(peak, beside, local.trace if local else None, fitted)
     journal.note_call(name, ledger.entry, trained)
     return result

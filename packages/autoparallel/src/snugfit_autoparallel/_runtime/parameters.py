@@ -117,7 +117,7 @@ class Parameters(Sealed):
 
     def check(self) -> None:
         for module, key, real in self.slots:
-            if tensor_tables(module)[0].get(key) is not real or real.dtype != self._dtypes[id(real)]:
+            if real.dtype != self._dtypes[id(real)] or tensor_tables(module)[0].get(key) is not real:
                 raise SnugfitError(
                     f"A parameter {key!r} was replaced or converted after the model was sharded."
                 )

@@ -1,7 +1,7 @@
 """The model that `snugfit.shard` returns."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import torch
@@ -64,7 +64,7 @@ class ShardedRuntime(Sealed):
         factors = {name: each.state_factor for name, each in plan._parameters.items() if each.state_factor}
         return problem_of(flow, self._model, plan.mesh, plan._budget_bytes, self._specs, factors, gathers)
 
-    def terms(self) -> None:
+    def terms(self) -> Hashable:
         return None
 
     def make_way(self, refusal: BudgetError) -> bool:

@@ -189,22 +189,19 @@ class SplitCalls(Sealed):
         strategies = Strategies(flow, problem.mesh, problem.pinned)
         plan = self.plans.get(key)
         # A plan's file may have been edited, or the rules changed since.
-        if plan is None or strategies.named(plan._recipe.strategies) is None:
+        if plan is None or strategies._by_names(plan._recipe.strategies) is None:
             plan = decided_by_first(self._team, lambda: self._planned(problem, strategies))
             if isinstance(plan, tuple):
                 raise BudgetError(plan[0], minimum_bytes=plan[1])
-        chosen, room = strategies.named(plan._recipe.strategies), plan._recipe.room_bytes
+        chosen, room = strategies._by_names(plan._recipe.strategies), plan._recipe.room_bytes
         assert chosen is not None
         program, local = RankProgram(flow, chosen, self._manager, self._rank, gathers, problem.fetches), None
         if room is not None:
+            local, beside = LocalTrace(program, problem.with_gradients), (problem.budget_bytes or room) - room
             try:
-                (local := LocalTrace(program, problem.with_gradients)).fit(room, problem.fitting, self._team)
+                local.fit(room, problem.fitting, self._team)
             except BudgetError as error:
-                least = (
-                    (problem.budget_bytes or room)
-                    - room
-                    + local.trace.with_overheads(error.minimum_bytes or 0)
-                )  # type: ignore[union-attr]
+                least = beside + local.trace.with_overheads(error.minimum_bytes or 0)
                 raise problem.refusal(least, str(error)) from None
         self.plans[key] = prepared.plan = plan
         prepared.program, prepared.fitted, prepared.terms = program, local, key[1]

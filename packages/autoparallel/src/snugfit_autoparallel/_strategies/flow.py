@@ -165,5 +165,5 @@ def _hidden_reads(traced: fx.Graph) -> Iterator[str]:
         if (function := NodeInfo(node).function) is not None:
             read = {each.target for each in function.body.find_nodes(op="placeholder")}
             pairs = zip(node.args, function.apply.slots, strict=False)
-            if weights.intersection(read) - {each.name for each, slot in pairs if slot is not None}:  # type: ignore[union-attr]
+            if weights.intersection(read) - {each.name for each, slot in pairs if slot is not None}:
                 yield f"{title_of(node)} {place_of(node)} reads weights that are not among its arguments"

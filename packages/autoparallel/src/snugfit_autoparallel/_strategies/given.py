@@ -24,7 +24,7 @@ def pins_from(
 ) -> tuple[dict[str, ShardingSpec], dict[int, ShardingSpec]]:
     """Of parameters, by name; and of the call's tensors, by position."""
     model: Any = call.function
-    names, pinned, given = names_of(model), {}, {}
+    names, pinned, given = names_of(model), dict[str, ShardingSpec](), dict[int, ShardingSpec]()
     for name, each in placements.items():
         places = [at for at, path in enumerate(call._paths) if call._name_of(path) == name]
         if name in names:

@@ -73,7 +73,7 @@ class Strategies:
         self._made: dict[Hashable, StrategiesVector] = {}
         self.vectors = {node: self._vector(node) for node in flow.nodes}
 
-    def named(self, names: Sequence[str]) -> dict[fx.Node, ShardingStrategy] | None:
+    def _by_names(self, names: Sequence[str]) -> dict[fx.Node, ShardingStrategy] | None:
         """None unless each node has the strategy that is named for it."""
         pairs = zip(self.vectors.items(), names, strict=False)
         chosen = {node: each for (node, vector), name in pairs for each in vector if each.name == name}
@@ -131,7 +131,7 @@ class Strategies:
                 (call.inputs[0], self._flow.outputs(node)[0]), (axis.inputs[0], axis.output), strict=True
             )
             lengths: Any = tuple(value.shape[place.dim] for value, place in ends)  # type: ignore[union-attr]
-            return (slabs := Slabs.of(axis, lengths, pieces)) and Cut(axis, over, slabs)
+            return Cut(axis, over, slabs) if (slabs := Slabs.of(axis, lengths, pieces)) else None
         if axis.apply is by_ring and (over[1:] or is_idle or not last_shard(call["key"].shape[2], pieces)):
             return None
         return Cut(axis, over, None, is_idle)
