@@ -15,17 +15,11 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed, take_lazy_values
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.layouts import dense_strides
-from snugfit.internal.ranks import Channel
+from snugfit.internal.ranks import Channel, local_of, with_local, wrapper_like
 from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._runtime.agreement import first_ranks_value
 from snugfit_autoparallel._spec import ShardingSpec
-from snugfit_autoparallel._torch_private import (
-    local_of,
-    relist_weights,
-    tensor_tables,
-    with_local,
-    wrapper_like,
-)
+from snugfit_autoparallel._torch_private import relist_weights, tensor_tables
 
 _REPLACED = "_snugfit_replaced"
 

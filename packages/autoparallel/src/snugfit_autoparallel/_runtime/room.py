@@ -11,11 +11,10 @@ from snugfit import BudgetError
 from snugfit.internal.calls import Sealed
 from snugfit.internal.devices import hardware
 from snugfit.internal.planning import USABLE, Analysed, DeviceOptions, HostBudget, tensors_in
-from snugfit.internal.ranks import Channel
+from snugfit.internal.ranks import Channel, local_of
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
 from snugfit_autoparallel._runtime.state import MeshState
-from snugfit_autoparallel._torch_private import local_of
 
 # Where the state takes more of the device than this, some of it starts on the host.
 _MOST_STATE = 0.9

@@ -20,6 +20,7 @@ from snugfit.internal.calls import Sealed, has_running_statistics
 from snugfit.internal.devices import CPU, hardware
 from snugfit.internal.memory import step_memory
 from snugfit.internal.planning import DeviceOptions, Placement
+from snugfit.internal.ranks import local_of, with_local
 from snugfit.plugin import TensorMetadata
 from snugfit_autoparallel._comm.courier import Courier
 from snugfit_autoparallel._comm.operators import stages
@@ -29,7 +30,7 @@ from snugfit_autoparallel._lower.program import Fetch
 from snugfit_autoparallel._runtime.agreement import first_ranks_value
 from snugfit_autoparallel._runtime.parameters import Parameters
 from snugfit_autoparallel._spec import REPLICATED, ShardingSpec, Split
-from snugfit_autoparallel._torch_private import become, has_hooks, local_of, with_local
+from snugfit_autoparallel._torch_private import become, has_hooks
 
 
 class MeshState(Sealed):

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from snugfit.internal.ranks import local_of
 from snugfit_autoparallel._comm.courier import Courier, Purpose
-from snugfit_autoparallel._torch_private import local_of
 
 # As in torch.nn.utils.clip_grad_norm_.
 _EPSILON = 1e-6

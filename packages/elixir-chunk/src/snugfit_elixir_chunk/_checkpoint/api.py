@@ -1,8 +1,9 @@
 """The stages of a save and of a load, in order."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,22 @@ import torch
 from torch import nn
 
 from snugfit import SnugfitError
+from snugfit.internal.devices import CPU
+from snugfit.internal.planning import unwrapped
 from snugfit_elixir_chunk._checkpoint import flat, folder, objects
+from snugfit_elixir_chunk._checkpoint.chunked import LiveChunks
 from snugfit_elixir_chunk._checkpoint.live import Live
 from snugfit_elixir_chunk._checkpoint.manifest import FileEntry, Manifest
+from snugfit_elixir_chunk._checkpoint.rows import LiveRows, is_on_a_mesh
 from snugfit_elixir_chunk._checkpoint.together import Together
-from snugfit_elixir_chunk._offload.model import OffloadRuntime
 from snugfit_elixir_chunk._offload.owner import runtime_of
+from snugfit_elixir_chunk._runtime.ranks import Ranks
 
 
 def save_training_state(
     path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer, extra: Any = None
 ) -> None:
-    """Saves a model and its optimizer, to resume on any world size, budget and dtype.
+    """Saves a model and its optimizer, to resume on any world size, mesh, budget and dtype.
 
     Every rank must call it. A save that fails or is killed leaves the previous one in `path` whole.
 
@@ -35,10 +40,9 @@ def save_training_state(
     Raises:
         SnugfitError: On all ranks, if any could not do its part.
     """
-    with _meeting(model, "save_training_state()") as runtime:
-        ranks = runtime.engine.ranks
+    with _meeting(model, optimizer, "save_training_state()") as (ranks, look):
         together = Together(ranks, f"The training state was not saved to {path}.")
-        root, live = together.run(lambda: (folder.locate(path), Live(runtime, optimizer)))
+        root, live = together.run(lambda: (folder.locate(path), look()))
         others = together.run(lambda: live.objects(extra))
         encoded = together.run(lambda: objects.encode(others) if ranks.rank == 0 else b"")
         generation = root / together.on_first(lambda: folder.start_generation(root))
@@ -62,16 +66,17 @@ def load_training_state(
         SnugfitError: On all ranks, with nothing changed, if the checkpoint is damaged, has a newer format,
             or is of another model or optimizer.
     """
-    with _meeting(model, "load_training_state()") as runtime:
-        ranks = runtime.engine.ranks
+    with _meeting(model, optimizer, "load_training_state()") as (ranks, look):
         together = Together(ranks, f"The training state in {path} was not loaded, and nothing has changed.")
-        root, live = together.run(lambda: (folder.locate(path), Live(runtime, optimizer)))
+        root, live = together.run(lambda: (folder.locate(path), look()))
         manifest = _verified(root, together)
         generation, saved = root / manifest.generation, manifest.state
         others = together.run(lambda: objects.read(generation / folder.OBJECTS))
         together.run(lambda: live.check(saved, others))
         reading = together.run(
-            lambda: flat.FlatReading(generation, manifest.files, live.parts(saved, with_buffers=True))
+            lambda: flat.FlatReading(
+                generation, manifest.files, live.parts(saved, is_saving=False, with_buffers=True)
+            )
         )
         # A module may refuse its extra state, so that goes in while all can still be undone.
         undo = together.run(live.extra_state_undo)
@@ -91,11 +96,18 @@ def load_training_state(
 
 
 @contextmanager
-def _meeting(model: nn.Module, purpose: str) -> Iterator[OffloadRuntime]:
+def _meeting(
+    model: nn.Module, optimizer: torch.optim.Optimizer, purpose: str
+) -> Iterator[tuple[Ranks, Callable[[], Live]]]:
+    with torch.inference_mode(False), torch.no_grad():
+        if is_on_a_mesh(model):
+            (ranks := Ranks(CPU)).meet(purpose)
+            yield ranks, partial(LiveRows, unwrapped(model)[0], optimizer)
+            return
     runtime = runtime_of(model)
     with runtime.engine.lock, torch.inference_mode(False), torch.no_grad():
         runtime.engine.meet(purpose)
-        yield runtime
+        yield runtime.engine.ranks, partial(LiveChunks, runtime, optimizer)
 
 
 def _fill(generation: Path, live: Live, encoded: bytes, together: Together) -> Manifest:
@@ -107,7 +119,7 @@ def _fill(generation: Path, live: Live, encoded: bytes, together: Together) -> M
             raise SnugfitError("Rank 0 writes elsewhere. Give all ranks one folder on a shared file system.")
         if is_first:
             folder.write(generation / folder.OBJECTS, encoded)
-        return live.parts(contents, with_buffers=is_first)
+        return live.parts(contents, is_saving=True, with_buffers=is_first)
 
     def describe() -> dict[str, FileEntry]:
         names = [folder.data_file(ranks.rank), *(folder.METADATA, folder.OBJECTS) * is_first]

@@ -1,46 +1,31 @@
 """A running model and optimizer, seen as a checkpoint sees them: by name, whatever the layout."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from snugfit import SnugfitError
 from snugfit_elixir_chunk._checkpoint import torch_private as private
 from snugfit_elixir_chunk._checkpoint.flat import FlatPart
 from snugfit_elixir_chunk._checkpoint.manifest import ManifestContents, ScaleEntry, WeightEntry
 from snugfit_elixir_chunk._checkpoint.objects import Objects
-from snugfit_elixir_chunk._offload.holdings import is_wrapper
-from snugfit_elixir_chunk._offload.model import OffloadRuntime
-from snugfit_elixir_chunk._offload.optimizer import OffloadedOptimizer
-from snugfit_elixir_chunk._runtime import shards
-from snugfit_elixir_chunk._runtime.scaling import LossScale
-from snugfit_elixir_chunk._runtime.stores import Weight
 
 _MEMBERS = ("params", "param_names")
 
 
-class Live:
-    """The ranks have met, and the caller holds the engine's lock."""
+class Live(ABC):
+    """All but the weights and their optimizer state, which a subclass knows the layout of."""
 
-    def __init__(self, runtime: OffloadRuntime, optimizer: torch.optim.Optimizer) -> None:
-        if not isinstance(optimizer, OffloadedOptimizer) or optimizer._runtime is not runtime:
-            raise SnugfitError(
-                "The optimizer must be the one that snugfit.fit or snugfit.offload was given with this model."
-            )
-        runtime.check_weights()
-        optimizer._check_groups(optimizer.param_groups)
-        self._runtime, self._engine, self._optimizer = runtime, runtime.engine, optimizer
-        weights = runtime.engine.weights
-        self._weights = {
-            name: weights[name] for name in (*runtime.parameters, *sorted(weights)) if name in weights
-        }
-        for bundle in runtime.engine.bundles:
-            bundle.lanes.finish(*bundle.fences)
-        modules = dict(runtime.model.named_modules())
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, others: Mapping[str, Tensor]
+    ) -> None:
+        """`others` are parameters that are stored as buffers are."""
+        self._model, self._optimizer, modules = model, optimizer, dict(model.named_modules())
         self._stateful = {
             path: module
             for path, module in modules.items()
@@ -52,11 +37,7 @@ class Live:
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
             if private.is_persistent(module, name)
         }
-        buffers |= {
-            name: each
-            for name, each in runtime.parameters.items()
-            if name not in weights and not is_wrapper(each)
-        }
+        buffers |= others
         self._shapes = {name: list(each.shape) for name, each in buffers.items()}
         self._sparse = {name: each for name, each in buffers.items() if each.layout is not torch.strided}
         self._dense = {name: each.detach() for name, each in buffers.items() if name not in self._sparse}
@@ -66,35 +47,34 @@ class Live:
             if not each.is_contiguous()
         }
 
-    def contents(self) -> ManifestContents:
-        names = {id(each): name for name, each in self._runtime.parameters.items()}
-        scale = self._engine.scale
-        return ManifestContents(
-            {
-                name: WeightEntry(list(each.spec.shape), each.steps, _rows(each) if each.steps else [])
-                for name, each in self._weights.items()
-            },
-            self._shapes,
-            type(self._optimizer).__name__,
-            [[names[id(each)] for each in group["params"]] for group in self._optimizer.param_groups],
-            ScaleEntry(scale.value, scale.good_steps) if scale.is_dynamic else None,
-        )
+    @abstractmethod
+    def contents(self) -> ManifestContents: ...
+
+    @abstractmethod
+    def _own_states(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _weight_parts(self, contents: ManifestContents, is_saving: bool) -> dict[str, FlatPart]: ...
+
+    def _contents(
+        self, weights: dict[str, WeightEntry], parameters: Mapping[str, Tensor], scale: ScaleEntry | None
+    ) -> ManifestContents:
+        names = {id(each): name for name, each in parameters.items()}
+        groups = [[names[id(each)] for each in group["params"]] for group in self._optimizer.param_groups]
+        return ManifestContents(weights, self._shapes, type(self._optimizer).__name__, groups, scale)
 
     def objects(self, extra: Any) -> Objects:
         groups = [
             {name: _plain(value) for name, value in group.items() if name not in _MEMBERS}
             for group in self._optimizer.param_groups
         ]
-        return Objects(groups, self._extra_states(), self._sparse, extra, self._optimizer.own_states())
+        return Objects(groups, self._extra_states(), self._sparse, extra, self._own_states())
 
-    def parts(self, contents: ManifestContents, *, with_buffers: bool) -> dict[str, FlatPart]:
+    def parts(
+        self, contents: ManifestContents, *, is_saving: bool, with_buffers: bool
+    ) -> dict[str, FlatPart]:
         """Views of the shards and the buffers. Their keys are the format."""
-        parts = {}
-        for name, weight in self._weights.items():
-            owned, stored = weight.owned_by(self._engine.ranks.rank)
-            rows = {f"optimizer/{row}": weight.bundle.state[row] for row in contents.weights[name].rows}
-            for prefix, shard in {"weights": weight.bundle.master, **rows}.items():
-                parts[f"{prefix}/{name}"] = FlatPart(shard[stored], owned.start, weight.numel)
+        parts = self._weight_parts(contents, is_saving)
         for name, buffer in (self._dense | self._copies).items() if with_buffers else ():
             parts[f"buffers/{name}"] = FlatPart(buffer.view(-1), 0, buffer.numel())
         return parts
@@ -119,14 +99,6 @@ class Live:
                     f"It is of another optimizer: {min(odd)!r} is in parameter group {at} only "
                     f"{'there' if min(odd) in there else 'here'}."
                 )
-        for name, weight in self._weights.items():
-            if lacking := [row for row in saved.weights[name].rows if row not in _rows(weight)]:
-                raise SnugfitError(
-                    f"It has {lacking[0]} for {name!r}, and this optimizer has no room for that. Unfreeze "
-                    "the weight, or turn momentum or amsgrad on, before snugfit.offload."
-                )
-        pairs = zip(self._optimizer.param_groups, objects.param_groups, strict=True)
-        self._optimizer._check_groups([here | there for here, there in pairs])
 
     def extra_state_undo(self) -> Callable[[], None]:
         before = copy.deepcopy(self._extra_states())
@@ -136,25 +108,12 @@ class Live:
         for path, module in self._stateful.items():
             module.set_extra_state(states[path])
 
+    @abstractmethod
     def before_reading(self) -> None:
         """Ends all that was computed from the old weights."""
-        for parameter in self._runtime.parameters.values():
-            parameter.grad = None
-        for bundle in self._engine.bundles:
-            self._engine.cache.discard(bundle.values)
-            bundle.lanes.finish(*bundle.fences)
-        torch.autograd.graph.increment_version(list(self._runtime.parameters.values()))
-        self._engine.grad_norm = None
 
     def after_reading(self, saved: ManifestContents, objects: Objects) -> None:
         """Sets all that is not in `parts`."""
-        for name, weight in self._weights.items():
-            bundle, stored = weight.bundle, weight.owned_by(self._engine.ranks.rank)[1]
-            weight.steps = saved.weights[name].steps
-            for row in set(_rows(weight)).difference(saved.weights[name].rows):
-                bundle.state[row][stored].zero_()
-            if bundle.spec.kind.has_master:
-                shards.copy(bundle.values.shard[stored], bundle.master[stored])
         for name, values in self._copies.items():
             # An expanded axis has one element to write.
             once = tuple(slice(None if stride else 1) for stride in self._dense[name].stride())
@@ -162,21 +121,10 @@ class Live:
         for name, buffer in self._sparse.items():
             path, _, attribute = name.rpartition(".")
             value = objects.sparse_buffers[name].to(buffer.device, buffer.dtype)
-            setattr(self._runtime.model.get_submodule(path), attribute, value)
-        if (scale := self._engine.scale).is_dynamic:
-            source = saved.loss_scale or LossScale(is_dynamic=True)
-            scale.value, scale.good_steps = source.value, source.good_steps
-        pairs = zip(objects.param_groups, saved.groups, strict=True)
-        self._optimizer.load_groups(
-            [{**settings, "params": names} for settings, names in pairs], objects.own_states
-        )
+            setattr(self._model.get_submodule(path), attribute, value)
 
     def _extra_states(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self._stateful.items()}
-
-
-def _rows(weight: Weight) -> list[str]:
-    return [name for name in weight.bundle.state if name != "master"]
 
 
 def _plain(setting: Any) -> Any:
