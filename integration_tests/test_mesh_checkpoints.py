@@ -103,3 +103,17 @@ def load_into_another(folder):
 
 def test_another_optimizer_is_refused_with_nothing_changed(tmp_path):
     on_ranks(2, load_into_another, tmp_path)
+
+
+def carry_on():
+    plain, model = Net(0), Net(0)
+    first, second = (OPTIMIZERS["NAdam"](each.parameters()) for each in (plain, model))
+    train(plain, first, range(4))
+    train(model, second, range(2))
+    model = snugfit.fit(model, device="cpu", mesh=2, data_parallel=True, optimizer=second)
+    train(model, second, range(2, 4))
+    assert_close(state_of(model), plain.state_dict())
+
+
+def test_an_optimizer_brings_its_state_onto_a_mesh():
+    on_ranks(2, carry_on)

@@ -17,6 +17,4 @@ def cost_of(call: OpCall, rates: Rates) -> Cost | None:
 
 
 def derivative_of(call: OpCall) -> Derivative | None:
-    if call.op.namespace == ON_DEMAND:
-        return weights.derivative_of(call)
-    return norms.derivative_of(call) if call.op.namespace == norms.NAMESPACE else None
+    return weights.derivative_of(call) if call.op.namespace == ON_DEMAND else None

@@ -17,6 +17,7 @@ from snugfit.internal.ranks import Team, is_ordered
 from snugfit.plugin import Call, FittedGraph
 from snugfit_autoparallel._comm.operators import whole_bytes
 from snugfit_autoparallel._lower.attention import Ring
+from snugfit_autoparallel._lower.norms import Spread
 from snugfit_autoparallel._lower.program import RankProgram
 from snugfit_autoparallel._lower.routes import follow_back
 from snugfit_autoparallel._strategies.consistency import Route
@@ -70,7 +71,7 @@ class LocalTrace:
                     made[key] = capture_of(call).graph
                 backward = Backward([Adjoint(made[key], [0, 0], [0])])  # Nothing reads the anchor.
                 NodeInfo(node).function = replace(function, backward=backward)
-            elif isinstance(given[-1], Ring) and function.backward is not None:
+            elif isinstance(given[-1], Ring | Spread) and function.backward is not None:
                 NodeInfo(node).function = replace(function, backward=Backward(function.backward.adjoints))
 
     @property

@@ -1,155 +1,98 @@
 """Batch, group and instance norm, over an input that is spread across ranks, with the whole input's
 statistics.
 
-Each rank takes the moments of its own piece, and all gather those. The work on the input is ordinary
-operators, so a rank can recompute and chunk them. The work on the statistics is one operator, which keeps the
-graph short.
+Each rank takes the moments of its own piece, and all gather those. The backward pass adds up two sums for
+each channel. The work on the input is done by the operators that one device's plans use for these norms, so a
+rank can recompute, chunk and fuse it.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from snugfit.plugin import Cost, Derivative, OpCall
+import snugfit_kernels.internal  # noqa: F401
+from snugfit.internal.calls import Sealed
+from snugfit.plugin import Cost, OpCall
+from snugfit_autoparallel._comm.operators import communicate
 from snugfit_autoparallel._comm.rank import Rank
-from snugfit_autoparallel._lower.routes import stacked
 
 NAMESPACE = "snugfit_shards"
-# Of the largest operand or result: their float64 copies and products.
-_WORKSPACES = 24
+ours = torch.ops.snugfit
+# Of the gathered moments: their float64 copies and products.
+_WORKSPACES = 8
 
 
-class Spread(NamedTuple):
+@dataclass(frozen=True)
+class Spread(Sealed):
     """Of the elements that one mean is taken over."""
 
-    axes: Sequence[int]
-    shares: Sequence[float]
-    """Those of the ranks on `axes`, in order."""
     rank: Rank
+    axes: tuple[int, ...]
+    counts: tuple[int, ...]
+    """How many of a channel's each rank on `axes` has, in order."""
+    groups: int | None
+    """With None, each channel is normalised across the batch."""
+    eps: float
+
+    def zeros(self, source: Tensor, width: int | None) -> list[Tensor]:
+        """What an empty piece adds to a pair of statistics."""
+        shape = source.shape[1:2] if self.groups is None else (len(source), width or 0)
+        return [source.new_zeros(shape, dtype=torch.promote_types(source.dtype, torch.float32))] * 2
 
 
-def normalised(
-    source: Tensor, groups: int | None, named: dict[str, Any], spread: Spread
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean and the variance. With no `groups`, each channel is normalised across the batch."""
-    wide, space = source.to(torch.promote_types(source.dtype, torch.float32)), source.shape[2:]
-    if groups is None:
-        dims, shape = [0, *range(2, source.ndim)], (1, source.shape[1])
-    else:
-        wide = wide.unflatten(1, (groups, -1))
-        dims, shape = list(range(2, wide.ndim)), (source.shape[0], groups)
-    # An empty shard's zeros need a gradient, as the other ranks' moments do.
-    own = torch.var_mean(wide, dims, correction=0) if source.numel() else [wide.sum(dims)] * 2
-    moments = stacked(torch.stack(own).view(2, *shape), spread.axes, spread.rank)
-    options = list(spread.shares), source.shape[1], named["eps"]
-    scale, shift, mean, variance = _affine(moments, named["weight"], named["bias"], *options)
-    scale, shift = (each.view(*each.shape, *[1] * len(space)) for each in (scale, shift))
-    return torch.addcmul(shift, source, scale).to(source.dtype), mean.detach(), variance.detach()
+class SpreadNorm(torch.autograd.Function):
+    """Gives the result, the biased variance and the mean."""
 
-
-class _Statistics(NamedTuple):
-    """In float64. The last dimension but one counts the groups, and the last their channels."""
-
-    shares: Tensor
-    deviations: Tensor
-    mean: Tensor
-    variance: Tensor
-    weight: Tensor
-
-    @classmethod
-    def of(cls, moments: Tensor, weight: Tensor | None, shares: list[float], channels: int) -> "_Statistics":
-        """The ranks' deviations are combined, so no large sums are subtracted."""
-        variances, means = moments.double().unsqueeze(-1).unbind(1)
-        weights = (
-            torch.tensor(shares, dtype=torch.float64).to(moments.device, non_blocking=True).view(-1, 1, 1, 1)
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, weight: Tensor | None, bias: Tensor | None, spread: Spread) -> Any:
+        is_empty, groups = not source.numel(), spread.groups
+        gathered = torch.stack(
+            spread.zeros(source, groups) if is_empty else ours.norm_moments(source, groups)
         )
-        mean, groups = (weights * means).sum(0), moments.shape[-1]
-        variance = (weights * (variances + (means - mean).square())).sum(0)
-        factors = mean.new_ones(channels) if weight is None else weight.double()
-        return cls(weights, means - mean, mean, variance, factors.view(groups, channels // max(groups, 1)))
+        for axis in reversed(spread.axes):
+            gathered = communicate("all_gather", gathered, axis, spread.rank)
+        moments = _combined(gathered, list(spread.counts), len(spread.axes))
+        ctx.spread, ctx.dtypes = spread, [None if x is None else x.dtype for x in (weight, bias)]
+        ctx.save_for_backward(source, *moments, weight)
+        ctx.mark_non_differentiable(*moments)
+        result = source.clone() if is_empty else ours.normalise(source, *moments, weight, bias, spread.eps)
+        return result, *moments
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        (source, *moments, weight), spread, of_source = ctx.saved_tensors, ctx.spread, None
+        given, is_empty = (gradient, source, *moments), not source.numel()
+        own = spread.zeros(source, source.shape[1]) if is_empty else ours.norm_sums(*given, spread.eps)
+        if ctx.needs_input_grad[0]:
+            totals = torch.stack(own)
+            for axis in spread.axes:
+                totals = communicate("all_reduce", totals, axis, spread.rank)
+            rest = weight, totals[0], totals[1], sum(spread.counts), spread.eps
+            of_source = gradient if is_empty else ours.norm_input_gradient(*given, *rest)
+        wanted = zip(own, ctx.dtypes, ctx.needs_input_grad[1:3], strict=True)
+        summands = ((x.sum(0) if x.ndim > 1 else x).to(dtype) if flag else None for x, dtype, flag in wanted)
+        return of_source, *summands, None
 
 
-@torch.library.custom_op(f"{NAMESPACE}::norm_affine", mutates_args=())
-def _affine(
-    moments: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    shares: list[float],
-    channels: int,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each channel's scale and shift, and each group's mean and variance."""
-    known = _Statistics.of(moments, weight, shares, channels)
-    scale = (known.variance + eps).rsqrt() * known.weight
-    shift = (0 if bias is None else bias.view(known.weight.shape)) - known.mean * scale
-    results = scale, shift, known.mean, known.variance
-    return tuple(each.flatten(1).to(moments.dtype, memory_format=torch.contiguous_format) for each in results)  # type: ignore[return-value]
+@torch.library.custom_op(f"{NAMESPACE}::combined_moments", mutates_args=())
+def _combined(moments: Tensor, counts: list[int], dims: int) -> tuple[Tensor, Tensor]:
+    """The first `dims` count the ranks. Their deviations are combined, so no large sums are subtracted."""
+    variances, means = moments.double().reshape(len(counts), *moments.shape[dims:]).unbind(1)
+    shares = torch.tensor(counts, dtype=torch.float64).div(max(sum(counts), 1))
+    shares = shares.to(moments.device, non_blocking=True).view(-1, *[1] * (means.ndim - 1))
+    mean = (shares * means).sum(0)
+    variance = (shares * (variances + (means - mean).square())).sum(0)
+    return variance.to(moments.dtype), mean.to(moments.dtype)
 
 
-@_affine.register_fake
-def _affine_shapes(moments: Tensor, weight: Any, bias: Any, shares: Any, channels: int, eps: Any) -> Any:
-    rows, groups = moments.shape[2:]
-    return tuple(moments.new_empty(rows, width) for width in (channels, channels, groups, groups))
-
-
-@torch.library.custom_op(f"{NAMESPACE}::norm_affine_gradients", mutates_args=())
-def _gradients(
-    of_scale: Tensor,
-    of_shift: Tensor,
-    moments: Tensor,
-    weight: Tensor | None,
-    shares: list[float],
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the moments, the weight and the bias: this rank's summands."""
-    known = _Statistics.of(moments, weight, shares, of_scale.shape[1])
-    of_scale, of_bias = (x.double().reshape(len(x), *known.weight.shape) for x in (of_scale, of_shift))
-    root = (known.variance + eps).rsqrt()
-    of_weight = (of_scale - known.mean * of_bias) * root
-    of_mean = -(of_bias * root * known.weight).sum(-1, keepdim=True)
-    of_variance = -0.5 * root.square() * (of_weight * known.weight).sum(-1, keepdim=True)
-    of_moments = known.shares * of_variance, known.shares * (of_mean + 2 * of_variance * known.deviations)
-    found = torch.stack(of_moments, 1).squeeze(-1), of_weight.sum(0).flatten(), of_bias.sum(0).flatten()
-    return tuple(each.to(moments.dtype) for each in found)  # type: ignore[return-value]
-
-
-@_gradients.register_fake
-def _gradient_shapes(of_scale: Tensor, of_shift: Tensor, moments: Tensor, *_: Any) -> Any:
-    return moments.new_empty(moments.shape), *(moments.new_empty(of_scale.shape[1]) for _ in range(2))
-
-
-def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.shares, ctx.eps = inputs[3], inputs[5]
-    ctx.save_for_backward(*inputs[:2])
-
-
-@torch.autograd.function.once_differentiable
-def _backward(ctx: Any, of_scale: Tensor, of_shift: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    found = _gradients(of_scale, of_shift, *ctx.saved_tensors, ctx.shares, ctx.eps)
-    return (
-        *(x if flag else None for x, flag in zip(found, ctx.needs_input_grad, strict=False)),
-        None,
-        None,
-        None,
-    )
-
-
-_affine.register_autograd(_backward, setup_context=_keep)
-
-
-def derivative_of(call: OpCall) -> Derivative | None:
-    def backward(emit: Any, named: dict[str, Any], saved: Any, cotangents: Any, wanted: Any) -> list[Any]:
-        op, names = getattr(torch.ops, NAMESPACE).norm_affine_gradients.default, ("moments", "weight", "bias")
-        found = emit(op, *cotangents[:2], named["moments"], named["weight"], named["shares"], named["eps"])
-        given = [(each, call[name].dtype) for name, each in zip(names, found, strict=True) if named[name]]
-        return [emit.cast(*each) if flag else None for each, flag in zip(given, wanted, strict=True)]
-
-    return Derivative(backward, None, Derivative(backward)) if "channels" in call.named() else None
+@_combined.register_fake
+def _combined_shapes(moments: Tensor, counts: list[int], dims: int) -> Any:
+    return tuple(moments.new_empty(moments.shape[dims + 1 :]) for _ in range(2))
 
 
 def cost_of(call: OpCall) -> Cost:
-    channels = call["channels"] if "channels" in call.named() else call["of_scale"].shape[1]
-    elements = max(call["moments"].numel, call["moments"].shape[2] * channels)
-    return Cost(0, _WORKSPACES * max(8 * elements, 512), is_monotonic=True)
+    return Cost(0, _WORKSPACES * max(8 * call["moments"].numel, 512), is_monotonic=True)

@@ -19,7 +19,7 @@ from snugfit.internal.operators import instances, named_arguments, positional, s
 from snugfit.plugin import OpCall, Part, TensorMetadata
 from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._lower.attention import ring_attention
-from snugfit_autoparallel._lower.norms import Spread, normalised
+from snugfit_autoparallel._lower.norms import Spread, SpreadNorm
 from snugfit_autoparallel._lower.routes import follow, redistribute
 from snugfit_autoparallel._lower.seeds import reseed
 from snugfit_autoparallel._lower.windows import rows_of, slab_of
@@ -219,17 +219,16 @@ class RankProgram(Sealed):
         pieces = (spec.local_shape(shape, self.rank.mesh_shape, each) for each in places)
         counts = [math.prod(piece[dim] for dim in dims) for piece in pieces]
         groups = None if is_batch else source.shape[1] * named.get("num_groups", shape[1]) // shape[1]
-        spread, count = Spread(axes, [each / sum(counts) for each in counts], self.rank), sum(counts)
-        result, mean, variance = normalised(source, groups, named, spread)
+        spread = Spread(self.rank, tuple(axes), tuple(counts), groups, named["eps"])
+        result: Tensor
+        result, variance, mean = SpreadNorm.apply(source, named["weight"], named["bias"], spread)
         if named.get("running_mean") is not None:
-            by_channel = self._over(
-                [on for on, each in enumerate(spec.placements) if each == Split(1)], Split(1)
-            )
-            moments = torch.cat([mean, variance * (count / (count - 1))])
-            route = self._manager.route((2, shape[1]), moments.itemsize, by_channel, self.whole)
-            for name, moment in zip(
-                ("running_mean", "running_var"), follow(moments, route, self.rank), strict=True
-            ):
+            moments: Any = mean, variance * (sum(counts) / (sum(counts) - 1))
+            if channels := [on for on, each in enumerate(spec.placements) if each == Split(1)]:
+                by_channel = self._over(channels, Split(1))
+                route = self._manager.route((2, shape[1]), mean.itemsize, by_channel, self.whole)
+                moments = follow(torch.stack(moments), route, self.rank)
+            for name, moment in zip(("running_mean", "running_var"), moments, strict=True):
                 # Torch's own kernel saves these, and its update does not count as a write.
                 named[name].data.lerp_(moment.to(named[name].dtype), named["momentum"])
         return result

@@ -47,11 +47,11 @@ def follow(tensor: Tensor, route: Route, rank: Rank) -> Tensor:
             tensor = _padded(tensor, padded_shape(before, after, old, new, pieces))
             if isinstance(new, Split):
                 length = tensor.shape[new.dim] // pieces
-                tensor = tensor.unflatten(new.dim, (pieces, length)).movedim(new.dim, 0)
+                tensor = _moved(tensor.unflatten(new.dim, (pieces, length)), new.dim, 0)
             tensor = tensor.contiguous()
             tensor = communicate(step.kind, tensor, step.axis, rank)
             if isinstance(old, Split):
-                tensor = tensor.movedim(0, old.dim).contiguous().flatten(old.dim, old.dim + 1)
+                tensor = _moved(tensor, 0, old.dim).contiguous().flatten(old.dim, old.dim + 1)
             tensor, is_view = _trimmed(tensor, after), False
         before = after
     return tensor
@@ -106,6 +106,10 @@ def follow_back(gradient: Tensor, route: Route, rank: Rank) -> Tensor:
     """A gradient may become `.grad`, so it must not pin a larger storage."""
     result = follow(gradient, route, rank)
     return _copied(result) if result.shape != gradient.shape and not route.communicates else result
+
+
+def _moved(tensor: Tensor, old: int, new: int) -> Tensor:
+    return tensor if old == new else tensor.movedim(old, new)
 
 
 def _detached(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed, has_running_statistics
 from snugfit.internal.devices import CPU, hardware
-from snugfit.internal.memory import step_memory
+from snugfit.internal.memory import elementwise_keys, step_memory
 from snugfit.internal.planning import DeviceOptions, Placement
 from snugfit.internal.ranks import local_of, with_local
 from snugfit.plugin import TensorMetadata
@@ -125,14 +125,18 @@ class MeshState(Sealed):
         for name, each in parameters.named.items():
             each.requires_grad_(name in self.factors)
         parameters.show_as(self.dtypes)
-        for group in optimizer.param_groups if optimizer else ():
+        if optimizer is None:
+            return
+        keys = elementwise_keys(optimizer.state.items())
+        for group in optimizer.param_groups:
             for at, old in enumerate(group["params"]):
                 group["params"][at] = new = parameters.named[name := names[id(old)]]
-                if state := optimizer.state.pop(old, None):  # type: ignore[union-attr]
-                    optimizer.state[new] = {key: self._spread(x, name, new) for key, x in state.items()}  # type: ignore[union-attr]
+                if state := optimizer.state.pop(old, None):
+                    spread = {key: self._spread(x, name, new) for key, x in state.items() if key in keys}
+                    optimizer.state[new] = state | spread
 
     def _spread(self, value: Any, name: str, weight: DTensor) -> Any:
-        if not isinstance(value, Tensor) or value.shape != weight.shape or not value.ndim:
+        if not isinstance(value, Tensor) or value.shape != weight.shape:
             return value
         whole = first_ranks_value(value, value.detach, self.device)
         return self.parameters.spread(whole, self.specs[name], weight.dtype, weight.device)

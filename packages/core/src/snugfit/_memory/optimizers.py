@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -149,3 +149,9 @@ def with_update(
     return call.then(
         Timeline().beside({Use.GRADIENTS: sum(gradients), Use.OPTIMIZER_TEMPORARIES: temporaries})
     )
+
+
+def elementwise_keys(states: Iterable[tuple[torch.Tensor, Mapping[str, Any]]]) -> set[str]:
+    """Given weights with their optimizer state. A scalar weight's own would not tell them from a count."""
+    pairs = ((weight, each) for weight, state in states if weight.ndim for each in state.items())
+    return {key for weight, (key, value) in pairs if getattr(value, "shape", None) == weight.shape}

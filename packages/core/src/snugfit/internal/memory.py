@@ -4,6 +4,7 @@ from snugfit._memory.curves import Curve, Point, combined
 from snugfit._memory.launches import LoopCost, launches_in
 from snugfit._memory.optimizers import (
     StepMemory,
+    elementwise_keys,
     plain_tensors,
     replica,
     state_bytes,

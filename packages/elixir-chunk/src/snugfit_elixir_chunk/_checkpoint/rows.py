@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from snugfit import SnugfitError
+from snugfit.internal.memory import elementwise_keys
 from snugfit.internal.ranks import local_of, with_local
 from snugfit_elixir_chunk._checkpoint.flat import FlatPart
 from snugfit_elixir_chunk._checkpoint.live import Live
@@ -77,11 +78,14 @@ class LiveRows(Live):
         states, names = {}, {id(each): name for name, each in self._weights.items()}
         pairs = zip(self._optimizer.param_groups, objects.param_groups, strict=True)
         groups = [{**there, "params": [names[id(x)] for x in here["params"]]} for here, there in pairs]
+        # An offloaded model stores some optimizers' state whole.
+        whole = elementwise_keys((self._weights[name], x) for name, x in objects.own_states.items())
         for name in (name for group in groups for name in group["params"]):
             entry, weight = saved.weights[name], self._weights[name]
             # An offloaded Adam keeps its count only in the manifest.
             counted = {"step": torch.tensor(float(entry.steps))} if "exp_avg" in entry.rows else {}
-            own = {key: _divided(x, weight) for key, x in objects.own_states.get(name, counted).items()}
+            own = objects.own_states.get(name, counted)
+            own = {key: _divided(x, weight) if key in whole else x for key, x in own.items()}
             if state := own | {row: self._rows[name][row] for row in entry.rows}:
                 states[name] = state
         self._optimizer.load_state_dict({"state": states, "param_groups": groups})
@@ -100,8 +104,7 @@ def _place(weight: DTensor) -> tuple[int, bool]:
 
 
 def _divided(value: Any, weight: DTensor) -> Any:
-    """An offloaded model stores some optimizers' state whole."""
-    if not isinstance(value, Tensor) or value.shape != weight.shape or not value.ndim:
+    if not isinstance(value, Tensor) or value.shape != weight.shape:
         return value
     local = local_of(weight)
     own = value.reshape(-1).narrow(0, _place(weight)[0], local.numel())
