@@ -1,6 +1,8 @@
 """Plans shardings on one core, and measures the first rank's peak under a fake process group, with no GPU.
 
 python benchmarks/sharding.py [resnet|llama|peers|evoformer]
+
+`spread.py` measures `snugfit.fit` on a mesh.
 """
 
 import os

@@ -149,6 +149,14 @@ def limit(
     confirm: Annotated[
         bool, Option("--confirm", help="Really run both lengths, measured, and on CUDA under a memory cap.")
     ] = False,
+    mesh: Annotated[
+        str | None,
+        Option(
+            metavar="SHAPE",
+            help="Spread one input over devices, as in 4 or 2x4. --budget is then for all tensors on each.",
+            show_default=False,
+        ),
+    ] = None,
     as_json: opt.Json = False,
 ) -> None:
     """Find the longest input that fits, eager and fitted.
@@ -160,6 +168,10 @@ def limit(
     _check_size(device_memory, "--device-memory")
     _check_size(host_memory, "--host-memory")
     names = (along or "").replace(",", " ").split()
+    if mesh is not None:
+        opt.check_mesh_alone(confirm, host_memory)
+        shape = parse_mesh(mesh)
+        deliver(lambda: _work("limit_on_mesh", request, shape, budget, device_memory, names), as_json)
     deliver(lambda: _work("limit", request, budget, device_memory, host_memory, names, confirm), as_json)
 
 
@@ -188,6 +200,26 @@ def shard(
     _check_size(device_memory, "--device-memory")
     check_writable(save, "--save")
     deliver(lambda: _work("shard", request, shape, budget, device_memory, save), as_json)
+
+
+@app.command()
+@opt.with_request("card", "lora", "quantise", "train", optimizer=(opt.Optimizer, "adamw"))
+def trial(
+    request: opt.Request,
+    budget: Annotated[
+        str | None, Option(metavar="SIZE", help="All tensors on one device.", show_default="FSDP2's peak")
+    ] = None,
+    one_batch: Annotated[
+        bool, Option("--one-batch", help="Split one batch over the ranks, and not give each its own.")
+    ] = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Check and time training on several GPUs, beside FSDP2.
+
+    Start it as `torchrun --nproc-per-node 8 -m snugfit_cli trial MODEL`. The weights are random.
+    """
+    _check_size(budget, "--budget")
+    deliver(lambda: _work("trial", request, budget, one_batch), as_json)
 
 
 app.command()(watch)

@@ -220,8 +220,8 @@ class RankProgram(Sealed):
         counts = [math.prod(piece[dim] for dim in dims) for piece in pieces]
         groups = None if is_batch else source.shape[1] * named.get("num_groups", shape[1]) // shape[1]
         spread = Spread(self.rank, tuple(axes), tuple(counts), groups, named["eps"])
-        result: Tensor
-        result, variance, mean = SpreadNorm.apply(source, named["weight"], named["bias"], spread)
+        found: tuple[Tensor, ...] = SpreadNorm.apply(source, named["weight"], named["bias"], spread)
+        result, variance, mean = found
         if named.get("running_mean") is not None:
             moments: Any = mean, variance * (sum(counts) / (sum(counts) - 1))
             if channels := [on for on, each in enumerate(spec.placements) if each == Split(1)]:

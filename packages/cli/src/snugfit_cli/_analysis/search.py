@@ -8,6 +8,7 @@ search ends when a length that fits and the next, which does not, have both been
 import math
 from collections.abc import Callable
 
+LONGEST = 1 << 30
 _BITS, _MOST_GROWTH, _PATIENCE = 7, 64, 4
 
 

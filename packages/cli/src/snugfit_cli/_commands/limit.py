@@ -9,7 +9,7 @@ from snugfit.internal.planning import Trace, plan_of
 from snugfit.internal.text import forgotten_unit_hint, format_seconds, format_size, parse_size, table
 from snugfit_cli._analysis.confirm import Confirmation, confirm_lengths
 from snugfit_cli._analysis.planning import fit_call, trace_of
-from snugfit_cli._analysis.search import longest
+from snugfit_cli._analysis.search import LONGEST, longest
 from snugfit_cli._predict.comparison import Comparison
 from snugfit_cli._predict.growth import Unpredictable
 from snugfit_cli._predict.state import state_of
@@ -27,8 +27,6 @@ from snugfit_cli._workloads.devices import (
     on_the_named_card,
 )
 from snugfit_cli._workloads.workload import Workload, default_lengths, prepare, source_of
-
-_LONGEST = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -131,7 +129,7 @@ def _for_the_card(ways: Ways, capacity: Capacity) -> Report:
 def _within(workload: Workload, budget: str, along: Sequence[str], confirm: bool) -> Report:
     request, device, budget_bytes = workload.request, workload.device, parse_size(budget)
     stated = [workload.source.max_sizes[name] for name in along if name in workload.source.max_sizes]
-    most = _LONGEST if request.ignore_max else min(stated, default=_LONGEST)
+    most = LONGEST if request.ignore_max else min(stated, default=LONGEST)
     lengths = _Lengths(workload, along)
     found = _search(lengths, budget, workload.sizes[along[0]], most)
     eager, fitted = found["eager"].length, found["fitted"].length
@@ -186,8 +184,8 @@ def _search(lengths: _Lengths, budget: str, start: int, most: int) -> dict[str, 
 
 
 def _notes(workload: Workload, fitted: int, most: int, stated: Sequence[int]) -> list[str]:
-    if fitted == _LONGEST:
-        return [f"The search ends at {_LONGEST:,}, which still fits."]
+    if fitted == LONGEST:
+        return [f"The search ends at {LONGEST:,}, which still fits."]
     if fitted == most:
         return [
             f"{most:,} is the most that the model says it takes, and memory would allow more. If it has no "

@@ -229,3 +229,10 @@ def check_one_question(has_budget: bool, device_memory: str | None, host_memory:
         raise SnugfitError("Give --budget or --device-memory, not both. With a budget, --card names the GPU.")
     if has_budget and host_memory is not None:
         raise SnugfitError("--host-memory is for comparing ways on a whole card. Leave it out, or --budget.")
+
+
+def check_mesh_alone(confirm: bool, host_memory: str | None) -> None:
+    if confirm or host_memory is not None:
+        raise SnugfitError(
+            "--mesh takes neither --confirm nor --host-memory. `snugfit trial` runs on a mesh."
+        )

@@ -120,7 +120,7 @@ class Workload:
         return wants_loss and self.source.make_labels is not None
 
     @property
-    def advised_outputs(self) -> Sequence[str] | None:
+    def advised_outputs(self) -> tuple[str, ...] | None:
         """A training step needs only its loss, and logits that are returned must exist whole."""
         return self.request.outputs or (("loss",) if self.has_labels else None)
 
