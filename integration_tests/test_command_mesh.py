@@ -42,12 +42,20 @@ def step_at(folder, line, length):
     return usage.peak_bytes
 
 
+@pytest.mark.slow
 def test_the_printed_call_runs_the_longest_input_on_the_mesh(tmp_path):
     (tmp_path / "net.py").write_text(FACTORY)
     found = run(f"limit {tmp_path}/net.py:build -i 1xNx16 --train --device cpu --budget 2MiB --mesh 2 --json")
     assert found["fitted"]["length"] > 2**21 // (256 * 4), "one hidden layer would not fit whole"
     peaks = on_ranks(2, step_at, tmp_path, found["line"], found["fitted"]["length"])
     assert 0.7 * 2**21 < max(peaks) <= 2**21
+
+
+def test_a_mesh_takes_the_longest_input_that_the_model_states(tmp_path):
+    config = language_model(layers=1, max_position_embeddings=64, architectures=["LlamaForCausalLM"]).config
+    config.save_pretrained(tmp_path)
+    found = run(f"limit hf:{tmp_path} -s tokens=64 --budget 1GiB --mesh 2 --json")
+    assert found["fitted"]["length"] == 64 and found["fitted"]["at_maximum"] and "mesh=2" in found["line"]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def train(shape, data_parallel, device):
     [
         ((3,), True),
         ((2,), ()),
-        ((2, 2), ("a",)),
+        pytest.param((2, 2), ("a",), marks=pytest.mark.slow),
         pytest.param((2, 2), ("b",), marks=pytest.mark.slow),
         pytest.param((2, 2), True, marks=pytest.mark.slow),
         pytest.param((3,), (), marks=pytest.mark.slow),
@@ -103,7 +103,7 @@ def train_within(data_parallel, share, device):
     assert 0.5 * budget / share < (peak := run(budget)) <= budget, (peak, budget)
 
 
-@pytest.mark.parametrize("data_parallel", [True, False])
+@pytest.mark.parametrize("data_parallel", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize("share", [1, pytest.param(1.5, marks=pytest.mark.slow)])
 def test_the_budget_that_a_refusal_names_holds(data_parallel, share):
     on_ranks(3, train_within, data_parallel, share, "cpu", seconds=500)

@@ -125,10 +125,20 @@ class _Follower:
                 self._move(step, *moved)
             elif step in self._early:
                 self._early.remove(step)
+            elif not is_ordered(step.node.target) and self._awaits_a_collective(step):
+                # Its namesake is another operation. It runs when it is needed.
+                self._effects = sorted({*self._effects, *[step] * step.has_effect}, key=self._latest_first)
             elif step not in self._ran or is_repeatable(step):
                 self._run(step)
         for step in (each for each in program.operations if each not in self._ran):
             self._run(step)
+
+    def _latest_first(self, step: Operation) -> int:
+        return -self._places[step]
+
+    def _awaits_a_collective(self, step: Operation) -> bool:
+        missing = (each for each in self._sources(step) if each not in self._ran)
+        return any(is_ordered(each.node.target) or self._awaits_a_collective(each) for each in missing)
 
     def _move(self, step: Operation, at: int, back: int) -> None:
         storage = step.results[at] if at < len(step.results) else None
@@ -147,7 +157,9 @@ class _Follower:
                 self._run(effect)
         for maker in self._sources(step):
             if maker not in self._ran and is_ordered(maker.node.target):
-                raise SnugfitError("The ranks' programs need their collectives in different orders.")
+                raise SnugfitError(
+                    f"The ranks' programs need {step.node} and {maker.node} in different orders."
+                )
             if maker not in self._ran or self._is_stale(maker):
                 self._early |= {maker} - self._unnamed
                 self._run(maker)
