@@ -31,6 +31,7 @@ from snugfit_autochunk._rewrite.layouts import (
 )
 from snugfit_autochunk._rewrite.losses import REDUCED_LOSS
 from snugfit_autochunk._rewrite.norms import GROUP_NORM
+from snugfit_autochunk._rewrite.packing import pack_together
 from snugfit_autochunk._rewrite.picks import PICKED_FROM_ROWS
 from snugfit_autochunk._rewrite.slices import copy_diagonals, push_slices_up
 from snugfit_autochunk._rewrite.tails import sink_tails
@@ -105,6 +106,7 @@ def prepared(
         run(partial(workspace.applying, _declared("forward") if fuse else []))
         run(push_slices_up)
         run(copy_diagonals)
+    run(pack_together)
     run(sink_tails)
     return graph, rewriter.facts
 

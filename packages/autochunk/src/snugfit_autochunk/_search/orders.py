@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from torch import fx
 
+from snugfit.internal.ranks import is_ordered
 from snugfit_autochunk._search.program import Operation, Program, is_product
 
 # A tensor that is this many times smaller than another does not count beside it.
@@ -65,6 +66,8 @@ class _Laziness:
     def _is_movable(self, step: Operation) -> bool:
         if step.is_barrier or step.has_effect or step.results != (step.node,) or step.node in self._results:
             return False
+        if any(is_ordered(each.node.target) for each in self._readers[step.node]):
+            return False  # It may have been packed early.
         storages = [step.node, *(operand.storage for operand in step.operands)]
         changing = any(
             s in self.program.written or (self._inputs_change and s.op == "placeholder") for s in storages

@@ -1,0 +1,67 @@
+"""The first rank's measured memory on a large mesh, under a fake process group."""
+
+import re
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import snugfit
+from mesh_runs import smallest_budget
+from real_ranks import on_ranks
+
+
+def fake_mesh(size):
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    return init_device_mesh("cpu", (size,))
+
+
+def deep_step():
+    model, batch = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(24))), torch.ones(64, 512)
+    options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": True}
+    with snugfit.watch() as usage:
+        model = snugfit.fit(model, device_budget="12MiB", mesh=fake_mesh(64), **options)
+        model(batch).sum().backward()
+    return usage.peak_bytes, model.plan(batch).code
+
+
+def test_weights_are_gathered_early_and_again_rather_than_kept():
+    """Gathered, they take 24 MiB."""
+    ((peak, code),) = on_ranks(1, deep_step)
+    events = "".join(each[0] for each in re.findall(r"(gather|linear)\.default\(", code))
+    assert peak <= 12 << 20 and events.count("g") > 24
+    assert "ggl" in events, "no weight is on its way while another is in use"
+
+
+class Triangle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.both, self.gate = nn.LayerNorm(32), nn.Linear(32, 64), nn.Linear(32, 32)
+
+    def forward(self, z):
+        for _ in range(2):
+            left, right = self.both(x := self.norm(z)).sigmoid().chunk(2, -1)
+            z = z + torch.einsum("bikc,bjkc->bijc", left, right) * self.gate(x).sigmoid()
+        return z
+
+
+def pair_peak():
+    mesh, peaks = fake_mesh(4), []
+
+    def run(budget):
+        with snugfit.watch() as usage:
+            rows = DTensor.from_local(torch.zeros(1, 64, 256, 32), mesh, [Shard(1)])
+            snugfit.fit(Triangle(), device_budget=budget, mesh=mesh)(rows)
+        peaks.append(usage.peak_bytes / rows.to_local().nbytes)
+
+    run(smallest_budget(run))
+    return peaks[-1]
+
+
+def test_a_pair_tensor_stays_divided():
+    """In shards: the input, the residual, two operands of the product, and one buffer."""
+    assert on_ranks(1, pair_peak)[0] < 5.5
