@@ -72,7 +72,8 @@ class BlockwiseGradient:
             if not saved:
                 torch.sum(slopes, -1, keepdim=True, out=offsets)
             elif wanted is Wanted.QUERY:
-                torch.sum(g.mul_(take(statistics[0], block)), -1, keepdim=True, out=offsets)
+                products = totals[0].copy_(take(statistics[0], block)).mul_(g)
+                torch.sum(products, -1, keepdim=True, out=offsets)
             else:
                 offsets.copy_(take(statistics[0], block))
             slopes.addcmul_(weights, offsets, value=-1)
@@ -130,11 +131,11 @@ def _sum_bytes(problem: AttentionProblem, block: Sizes, device_type: str) -> int
 
 
 def _buffer_shapes(problem: AttentionProblem, wanted: Wanted, block: Sizes) -> list[Sizes]:
-    """Query, key, value, gradient, slopes, weights and offsets of one block, then the running totals."""
+    """Query, key, value, gradient, slopes, weights and offsets of one block, then the terms of its sums."""
     keys, scores = (*block[:-1], problem.key_length), (*block, problem.key_length)
     key, value = (*keys, problem.head_size), (*keys, problem.value_size)
     query, gradient = (*block, problem.head_size), (*block, problem.value_size)
     shapes = [query, key, value, gradient, scores, scores, (*block, 1)]
     if wanted < Wanted.QUERY:
         return [*shapes, tuple(map(min, problem.extras[-1].sizes, scores))]
-    return [*shapes, key, value] if wanted is Wanted.KEY_AND_VALUE else shapes
+    return [*shapes, key, value] if wanted is Wanted.KEY_AND_VALUE else [*shapes, gradient]
