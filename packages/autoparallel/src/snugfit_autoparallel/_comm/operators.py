@@ -103,7 +103,10 @@ def _shape_after(kind: str, tensor: Tensor, size: int) -> tuple[int, ...]:
 def _starter(kind: str, tensor: Tensor, group: str, size: int, step: int) -> Callable[[Tensor], Tensor]:
     functional, total = private.FUNCTIONAL, "max" if tensor.dtype == torch.bool else "sum"
     if kind == "all_gather":
-        return lambda flat: functional.all_gather_into_tensor(flat, size, group)
+        # The form that makes its own result takes a coalesced route, on which gloo crashes with CUDA tensors.
+        return lambda flat: functional.all_gather_into_tensor_out(
+            flat, size, group, out=flat.new_empty(size * len(flat))
+        )
     if kind == "all_reduce":
         return lambda flat: functional.all_reduce(flat, total, group)
     if kind == "reduce_scatter":

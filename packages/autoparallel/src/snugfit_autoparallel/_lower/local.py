@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,19 +39,18 @@ class LocalTrace:
         flow = program.flow
         with unobserved(), torch.inference_mode(False):
             inputs = [_stand_in(program, node) for node in flow.inputs]
-            # Tensors on the meta device are traced as if they were where this one is.
+            # Tensors on the meta device are traced as if they were where the first real one is.
             self._anchor = torch.empty(1, device=flow.device)
         with torch.inference_mode(False), torch.set_grad_enabled(flow.trains), _without_autocast(flow.device):
-            self._call = Call(
-                program, [*inputs, torch.zeros((), dtype=torch.int64, device="cpu"), self._anchor], {}
-            )
+            seed = torch.zeros((), dtype=torch.int64, device="cpu")
+            self._call = Call(partial(_after_anchor, program), [self._anchor, *inputs, seed], {})
             self._call._stays_flat = True
             capture = capture_of(self._call)
             if capture.gap is not None:
                 raise getattr(capture, "error", None) or AssertionError(str(capture.gap))
             with unobserved():
                 self._spell_out_backwards(capture.graph)
-            for node, own in zip(flow.inputs, capture.graph.find_nodes(op="placeholder"), strict=False):
+            for node, own in zip(flow.inputs, capture.graph.find_nodes(op="placeholder")[1:], strict=False):
                 NodeInfo(own).is_parameter = node in flow.parameters
                 NodeInfo(own).has_gradient = flow.parameters.get(node, "") in with_gradients
             self.trace = Trace(self._call, flow.priced.device, capture)
@@ -96,7 +96,7 @@ class LocalTrace:
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         assert self.fitted is not None
-        given = [*(each.contiguous() for each in inputs), self._anchor]
+        given = [self._anchor, *(each.contiguous() for each in inputs)]
         bound = (
             self.trace.capture.bind(Call(self._call.function, given, {})) if self._has_state(given) else given
         )
@@ -106,6 +106,10 @@ class LocalTrace:
     def _has_state(self, given: Sequence[torch.Tensor]) -> bool:
         """A custom `Function` may read tensors that it is not given."""
         return len(self.trace.inputs) > len(given)
+
+
+def _after_anchor(program: RankProgram, _: torch.Tensor, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+    return program(*inputs)
 
 
 def _stand_in(program: RankProgram, node: fx.Node) -> torch.Tensor:

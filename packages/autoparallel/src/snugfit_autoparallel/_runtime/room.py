@@ -36,7 +36,8 @@ class MeshRoom(Sealed):
         self._state, device, channel = state, state.device, Channel.current()
         released = sum(each.nbytes for each in state.parameters.model.parameters() if each.device == device)
         places = channel.collect(_place_of(device))
-        free = hardware(device).free_bytes() // places.count(places[channel.rank]) + released
+        sharers = 1 if channel.is_alone else places.count(places[channel.rank])
+        free = hardware(device).free_bytes() // sharers + released
         self.budget_bytes = min(channel.collect(min(asked.device_bytes or int(free * USABLE), free)))
         self._host_limit = min(channel.collect(HostBudget.parse(asked.host_budget).for_activations(device)))
         self.input_bytes = self.peak_bytes = 0

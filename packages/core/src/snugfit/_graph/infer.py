@@ -15,6 +15,7 @@ from snugfit._hardware.devices import CPU, META, concrete_device
 from snugfit._hardware.settings import Settings
 from snugfit._operators.lazy_views import LazyBits, lazy_bits
 from snugfit._operators.values import OpCall, TensorMetadata, has_strides, instances, operators, substitute
+from snugfit._ranks.collectives import is_collective
 from snugfit._sizes.arithmetic import strides_like
 from snugfit._sizes.symbols import followed, from_torch, in_numbers, sizes_in, symbolic_kernels, to_torch
 from snugfit._torch_private import plain_dispatch, storage_id
@@ -157,7 +158,7 @@ def output_device(call: OpCall) -> torch.device:
         return concrete_device(asked)
     if not call.inputs:
         return CPU
-    if call.op in _FOLLOWS_FIRST_INPUT:
+    if call.op in _FOLLOWS_FIRST_INPUT or is_collective(call.op):
         return call.inputs[0].device
     # A scalar on the CPU mixes with any device.
     devices = {tensor.device for tensor in call.inputs if tensor.shape or tensor.device != CPU}
