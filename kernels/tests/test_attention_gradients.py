@@ -130,6 +130,15 @@ def test_both_routes_save_the_same_statistics(maker, run):
         torch.testing.assert_close(highest + log_total * math.log(2), scores.logsumexp(-1, keepdim=True))
 
 
+def test_saved_statistics_serve_many_blocks(maker):
+    m = maker(torch.float32, "cpu")
+    call = m.call((3, 4, 1031, 16), value=m(1031, 5))
+    gradient, saved = m(3, 4, 1031, 5), ours.attention_with_statistics(*call)
+    found = pull_back(lambda op, *args: op(*args), gradient, call, saved, [True] * 3)
+    summed = [each.sum_to_size(leaf.shape) for each, leaf in zip(found, call, strict=False)]
+    assert_as_accurate_as_eager(summed, call, gradient)
+
+
 def test_a_double_backward_is_refused():
     x = torch.randn(3, 4, requires_grad=True)
     with pytest.raises(NotImplementedError, match="attention has no double backward"):

@@ -80,14 +80,15 @@ class BlockwiseGradient:
             if keep is not None:
                 torch.where(take(keep, block), slopes, zero, out=slopes)
 
+            results = totals
             if wanted is Wanted.QUERY:
-                totals = [torch.matmul(slopes, k, out=q).mul_(scale), offsets]
+                results = [torch.matmul(slopes, k, out=q).mul_(scale), offsets]
             elif wanted is Wanted.KEY_AND_VALUE:
                 _add_product(totals[0], slopes.mT, q.mul_(scale), is_first)
                 _add_product(totals[1], weights.mT, g, is_first)
             else:
                 _add_sum(totals[0], slopes, weights, is_first)
-            for output, total in zip(outputs, totals, strict=True) if is_last else ():
+            for output, total in zip(outputs, results, strict=True) if is_last else ():
                 take(output, block[:-1] if wanted is Wanted.KEY_AND_VALUE else block).copy_(total)
 
     def _blocks(self) -> Iterator[tuple[Block, bool, bool]]:
