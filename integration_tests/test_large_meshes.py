@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import snugfit
 from mesh_runs import smallest_budget
 from real_ranks import on_ranks
+from snugfit_fx_tracing import LazyInitContext
 
 
 def fake_mesh(size):
@@ -65,3 +66,28 @@ def pair_peak():
 def test_a_pair_tensor_stays_divided():
     """In shards: the input, the residual, two operands of the product, and one buffer."""
     assert on_ranks(1, pair_peak)[0] < 5.5
+
+
+def fused_step():
+    mesh, peaks = fake_mesh(2), []
+
+    def run(budget):
+        with snugfit.watch() as usage:
+            with LazyInitContext():
+                model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
+            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+            model = snugfit.fit(model, device_budget=budget, optimizer=optimizer, mesh=mesh)
+            for _ in range(2):
+                model(torch.ones(4, 512)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        peaks.append(usage.peak_bytes)
+
+    run(budget := smallest_budget(run))
+    return peaks[-1], budget
+
+
+def test_a_fused_optimizer_is_given_no_room_for_temporaries():
+    """The state takes 16 MiB, and the plain optimizer's temporaries 1.5 more."""
+    ((peak, budget),) = on_ranks(1, fused_step)
+    assert peak <= budget < 17.5 * 2**20

@@ -54,6 +54,8 @@ class ShardingProblem:
     """Even a program that fits as it is gets a plan, in which its collectives overlap with its work."""
     with_gradients: Collection[str] = ()
     """The parameters whose gradients exist, and are among the idle bytes."""
+    is_fused: bool = False
+    """The optimizer's step makes no temporaries."""
     groups: tuple[str, ...] = ()
     """The first rank's, if it exists. The plan that is tried here is then stored for it."""
 
@@ -78,6 +80,8 @@ class Found:
     """Parameters, optimizer state, buffers, inputs and results."""
     gradients: Sequence[int]
     """The bytes of each trained parameter's."""
+    has_temporaries: bool
+    """In the optimizer's step."""
     seconds: float
     gap: float
     budget_bytes: int | None = None
@@ -85,10 +89,8 @@ class Found:
 
     def with_call(self, call: Timeline) -> Timeline:
         """A device's whole step."""
-        has_temporaries = self.resident[Use.OPTIMIZER_STATE] > 0
-        return with_update(call, self.gradients, self.local.trace.device, has_temporaries).beside(
-            self.resident
-        )
+        step = with_update(call, self.gradients, self.local.trace.device, self.has_temporaries)
+        return step.beside(self.resident)
 
     @property
     def peak_bytes(self) -> int:
@@ -235,6 +237,7 @@ class Search:
             LocalTrace(program, problem.with_gradients),
             resident,
             gradients,
+            resident[Use.OPTIMIZER_STATE] > 0 and not problem.is_fused,
             solution.seconds,
             solution.gap,
         )

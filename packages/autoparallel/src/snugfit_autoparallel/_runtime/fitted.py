@@ -122,6 +122,7 @@ class MeshRuntime(Sealed):
             fitting,
             True,
             set(state.with_gradients()),
+            state.is_fused,
         )
 
     def terms(self) -> Hashable:

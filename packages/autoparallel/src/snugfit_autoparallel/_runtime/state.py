@@ -64,6 +64,8 @@ class MeshState(Sealed):
             if id(x) in steps
         }
         """For each weight that is trained: its optimizer state, as a multiple of itself."""
+        self.is_fused = all(x.get("fused") for x in self.optimizer.param_groups) if self.optimizer else False
+        """The optimizer's step makes no temporaries."""
         self.on_host: list[str] = []
         self.serving_bytes = 0
         """What it takes to serve another rank that needs a weight when this one does not."""
@@ -90,7 +92,9 @@ class MeshState(Sealed):
     def step_bytes(self) -> int:
         """While the optimizer runs."""
         trained = [self._size(name) for name in self.factors if name not in self.on_host]
-        temporaries = self._hardware.update_bytes(trained) * any(self.factors.values())
+        temporaries = self._hardware.update_bytes(trained) * (
+            any(self.factors.values()) and not self.is_fused
+        )
         return sum(each.device_bytes for each in self.placements()) + temporaries
 
     def idle_bytes(self, read: Container[str]) -> int:
