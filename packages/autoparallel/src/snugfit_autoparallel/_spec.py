@@ -6,7 +6,7 @@ import enum
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Final, TypeAlias
+from typing import TYPE_CHECKING, Final, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import Placement as DTensorPlacement
@@ -47,7 +47,19 @@ class Split:
 
     def piece_length(self, length: int, pieces: int) -> int:
         """The length of the first and longest piece."""
-        return min(length, -(-length // (self.unit * pieces)) * self.unit)
+        block = self.unit * pieces
+        return min((length + block - 1) // block * self.unit, length)
+
+
+class Span(NamedTuple):
+    """As a `range`, whose ends cannot be symbols."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
 
 
 Placement: TypeAlias = Whole | Split
@@ -150,20 +162,26 @@ class ShardingSpec:
         self, shape: Sequence[int], mesh_shape: Sequence[int], coordinate: Sequence[int]
     ) -> tuple[range, ...]:
         """For each dimension of a tensor, the indices that the rank at `coordinate` holds."""
+        return tuple(range(*each) for each in self._spans(shape, mesh_shape, coordinate))
+
+    def _spans(
+        self, shape: Sequence[int], mesh_shape: Sequence[int], coordinate: Sequence[int]
+    ) -> list[Span]:
         if len(mesh_shape) != len(self.placements):
             raise ValueError(f"The sharding {self} needs one placement for each axis of {tuple(mesh_shape)}.")
         if len(coordinate) != len(mesh_shape):
             raise ValueError(f"{tuple(coordinate)} is not a coordinate in the mesh {tuple(mesh_shape)}.")
-        held = [range(length) for length in shape]
+        held = [Span(0, length) for length in shape]
         for each, pieces, index in zip(self.placements, mesh_shape, coordinate, strict=True):
             if not 0 <= index < pieces:
                 raise ValueError(f"{tuple(coordinate)} is not a coordinate in the mesh {tuple(mesh_shape)}.")
             if isinstance(each, Split):
                 if each.dim >= len(held):
                     raise ValueError(f"The sharding {self} splits a dimension that {tuple(shape)} lacks.")
-                length = each.piece_length(len(held[each.dim]), pieces)
-                held[each.dim] = held[each.dim][index * length : (index + 1) * length]
-        return tuple(held)
+                start, stop = held[each.dim]
+                first = start + index * (length := each.piece_length(stop - start, pieces))
+                held[each.dim] = Span(min(stop, first), min(stop, first + length))
+        return held
 
     def local_shape(
         self, shape: Sequence[int], mesh_shape: Sequence[int], coordinate: Sequence[int] | None = None
@@ -171,7 +189,7 @@ class ShardingSpec:
         """The shape that the rank at `coordinate` holds. The default is rank 0, whose piece is largest."""
         if coordinate is None:
             coordinate = (0,) * len(mesh_shape)
-        return tuple(map(len, self.ranges(shape, mesh_shape, coordinate)))
+        return tuple([stop - start for start, stop in self._spans(shape, mesh_shape, coordinate)])
 
 
 def result_spec(made: ShardingSpec, gathers: bool) -> ShardingSpec:

@@ -35,7 +35,7 @@ def with_placeholders(
             continue
         if tensor.is_meta or private.is_fake(tensor):
             own = device if tensor.is_meta else tensor.device
-            stand_ins[id(tensor)] = recorder.stand_in(tensor, own, name)
+            stand_ins[id(tensor)] = recorder.stand_in(tensor, own, name, value)
             node = recorder.node_of(stand_ins[id(tensor)])
             if id(tensor) in hidden:
                 recorder.values[node] = hidden[id(tensor)]

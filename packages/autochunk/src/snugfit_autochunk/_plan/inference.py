@@ -88,7 +88,7 @@ def _search(
                 if Timeline.of_graph(facts).peak_bytes(memory=Memory.HOST) > host_bytes:
                     raise BudgetError("The host has no room for the cache.")
             search = partial(_within, is_true_of_any(team, workspace.is_taken), report, host_bytes=host_bytes)
-            if built := searched(graph, facts, budget, in_step(team, search, host_bytes)):
+            if built := searched(graph, facts, budget, in_step(team, search, host_bytes), team):
                 return built, facts
     raise AssertionError("the last try takes no workspace")
 

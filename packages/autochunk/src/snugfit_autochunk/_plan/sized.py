@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 from torch import fx
 
+from snugfit import BudgetError
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.memory import Memory, Timeline, Use
 from snugfit.internal.planning import analyse
+from snugfit.internal.ranks import Team
 from snugfit.internal.sizes import (
     Extent,
     Shapes,
@@ -34,6 +36,7 @@ from snugfit.plugin import FittedGraph, GraphFacts
 from snugfit_autochunk._emit.loop import PIECE_REFUSALS, loops_in
 from snugfit_autochunk._emit.piece_size import is_piece_size
 from snugfit_autochunk._plan import building
+from snugfit_autochunk._plan.teams import Search, largest_of
 from snugfit_autochunk._plan.uneven import Need, UnevenNodes
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
@@ -55,7 +58,8 @@ def searched(
     graph: fx.Graph,
     facts: GraphFacts,
     budget: int | None,
-    search: Callable[[Catalogue, int | None], building.Built | None],
+    search: Search,
+    team: Team | None = None,
 ) -> building.Built | None:
     """What `search` builds, or its decisions built again with the graph's symbols. Raises `BudgetError`."""
     catalogue = Catalogue(Program(graph, facts))
@@ -69,17 +73,15 @@ def searched(
         with only_numbers():
             found = building.held_to(search(numbers, limit), limit)
         built = found and building.built_from(catalogue, found.decisions)
-        if (
-            built is None
-            or found is None
-            or limit is None
-            or budget is None
-            or built.facts.peak_bytes <= budget
-        ):
-            break
+        if built is None or found is None or limit is None or budget is None:
+            return built
+        if (excess := largest_of(team, built.facts.peak_bytes - budget)) <= 0:
+            return built
         # A loop that must suit every size may need a wider halo, or one buffer more.
-        limit = max(int(found.facts.peak_bytes * _RETREAT) - (built.facts.peak_bytes - budget), 1)
-    return building.held_to(built, budget)
+        limit = max(int(largest_of(team, found.facts.peak_bytes) * _RETREAT) - excess, 1)
+    assert built is not None and budget is not None
+    building.held_to(built, budget)
+    raise BudgetError("Another rank's plan is too large.", minimum_bytes=budget + excess)
 
 
 class _Corner(NamedTuple):

@@ -50,7 +50,7 @@ def search(
             partial(_search, catalogue, limit, host_bytes, early, hasty),
         )
 
-    built = searched(graph, facts, budget, in_step(team, within, host_bytes))
+    built = searched(graph, facts, budget, in_step(team, within, host_bytes), team)
     assert built is not None
     return built
 

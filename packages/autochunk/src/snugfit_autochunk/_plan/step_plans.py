@@ -80,6 +80,8 @@ class StepPlans:
         self._unspelled = unspelled and cache(unspelled)
         self.step = step
         self._device, self._team = device, team
+        # Asking takes a trip between the hosts, so it is done once for each plan and size.
+        self._on_any_rank = lru_cache(lambda flag, *_: is_true_of_any(team, flag))
         self._budget, self.host_bytes = budget, host_bytes
         self._fuse = fuse
         self._compile = compile
@@ -181,7 +183,12 @@ class StepPlans:
             return None
         values: Any = current_values()
         bound = made.sized.bound(values.planned) if made.sized else ({}, made.plan.timeline.peak_bytes())
-        if bound is None or (beside_bytes and self._budget and bound[1] + beside_bytes > self._budget):
+        fails = bound is None or bool(
+            beside_bytes and self._budget and bound[1] + beside_bytes > self._budget
+        )
+        if self._team is not None:
+            fails = self._on_any_rank(fails, id(made), repr(values and values.planned), bool(beside_bytes))
+        if bound is None or fails:
             return None
         if made.sized is None:
             return made.plan

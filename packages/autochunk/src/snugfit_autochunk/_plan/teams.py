@@ -31,6 +31,10 @@ def is_true_of_any(team: Team | None, flag: bool) -> bool:
     return flag if team is None else any(team.collect(flag))
 
 
+def largest_of(team: Team | None, number: int) -> int:
+    return number if team is None else max(team.collect(number))
+
+
 def in_step(team: Team | None, search: Search, host_bytes: int) -> Search:
     """On all ranks alike it gives a plan, or None, or raises `BudgetError`."""
 

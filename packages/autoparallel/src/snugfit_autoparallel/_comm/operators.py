@@ -16,6 +16,7 @@ from torch import Tensor
 
 from snugfit import SnugfitError
 from snugfit.internal.ranks import ORDERED, finish, started
+from snugfit.internal.sizes import from_torch, in_numbers
 from snugfit.plugin import Cost, OpCall
 from snugfit_autoparallel import _torch_private as private
 from snugfit_autoparallel._comm.courier import Courier, Errand, Petition, digest
@@ -54,7 +55,8 @@ def communicate(kind: str, tensor: Tensor, axis: int, rank: Rank, step: int = 0)
     """
     size, wide = rank.mesh_shape[axis], _SUMMED_AS.get(tensor.dtype) if kind in _SUMS else None
     given = tensor if wide is None else tensor.to(wide)
-    seconds = rank.seconds(kind, axis, whole_bytes(kind, given.numel() * given.itemsize, size))
+    nbytes = in_numbers(from_torch(given.numel())) * given.itemsize
+    seconds = rank.seconds(kind, axis, whole_bytes(kind, nbytes, size))
     group = rank.groups[axis] if rank.groups else ""
     operator = getattr(getattr(torch.ops, ORDERED), kind).default
     result: Tensor = operator(given, group, axis, size, step, seconds, True, True)

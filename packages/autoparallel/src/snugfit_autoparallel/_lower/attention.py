@@ -19,8 +19,10 @@ from torch.autograd.function import once_differentiable
 
 import snugfit_kernels.internal  # noqa: F401
 from snugfit.internal.calls import Sealed
+from snugfit.internal.sizes import are_equal, from_torch, resolved, to_torch
 from snugfit_autoparallel._comm.operators import communicate
 from snugfit_autoparallel._comm.rank import Rank
+from snugfit_autoparallel._spec import Span
 from snugfit_autoparallel._strategies.windows import shards_of
 
 ours = torch.ops.snugfit
@@ -37,26 +39,24 @@ class Ring(Sealed):
     is_causal: bool
     scale: float
 
-    def shards(self, of_keys: bool) -> list[range]:
-        return shards_of(self.lengths[of_keys], [self.rank.mesh_shape[self.axis]])
+    def shards(self, of_keys: bool) -> list[Span]:
+        return shards_of(to_torch(resolved(self.lengths[of_keys])), [self.rank.mesh_shape[self.axis]])
 
     def turns(self, key: Tensor, value: Tensor, mask: Tensor | None) -> Iterator[tuple[int, list[Any]]]:
         """For each: the operands of `snugfit::attention` after the query."""
         shards, own = self.shards(True), self.rank.coordinate[self.axis]
         for step in range(len(shards)):
-            keys, longest = shards[(own - step) % len(shards)], len(shards[0])
+            keys, longest = shards[(own - step) % len(shards)], shards[0].length
             blocks = (self.passed(x, step) for x in (key, value))
             yield step, [*blocks, *self._masks(keys, longest, mask, key), _HIDDEN, self.scale]
 
     def passed(self, tensor: Tensor, step: int) -> Tensor:
         return communicate("rotate", tensor.contiguous(), self.axis, self.rank, step) if step else tensor
 
-    def _masks(
-        self, keys: range, longest: int, mask: Tensor | None, like: Tensor
-    ) -> tuple[list[Tensor], Any]:
+    def _masks(self, keys: Span, longest: int, mask: Tensor | None, like: Tensor) -> tuple[list[Tensor], Any]:
         """The biases, and which scores are kept. Short shards have been padded."""
         places, biases, keeps = torch.arange(longest, device=like.device) + keys.start, [], []
-        if self.lengths[1] != longest * len(self.shards(True)):
+        if not are_equal(*from_torch((self.shards(True)[-1].length, longest))):
             keeps.append(places < keys.stop)
         if self.is_causal:
             own = self.shards(False)[self.rank.coordinate[self.axis]]
@@ -75,14 +75,16 @@ class Ring(Sealed):
 def padded(tensor: Tensor, dim: int, length: int) -> Tensor:
     """`dim` counts from the end."""
     missing = length - tensor.shape[dim]
-    return torch.constant_pad_nd(tensor, [*[0, 0] * (-dim - 1), 0, missing]) if missing else tensor
+    if are_equal(from_torch(missing), 0):
+        return tensor
+    return torch.constant_pad_nd(tensor, [*[0, 0] * (-dim - 1), 0, missing])
 
 
 def ring_attention(named: dict[str, Any], rank: Rank, axis: int, lengths: tuple[int, int]) -> Tensor:
     query, key, value, mask = (named[name] for name in ("query", "key", "value", "attn_mask"))
     scale = query.shape[-1] ** -0.5 if named["scale"] is None else named["scale"]
     ring = Ring(rank, axis, lengths, named["is_causal"], scale)
-    key, value = (padded(each, -2, len(ring.shards(True)[0])).unsqueeze(-3) for each in (key, value))
+    key, value = (padded(each, -2, ring.shards(True)[0].length).unsqueeze(-3) for each in (key, value))
     grouping = key.shape[-4], query.shape[-3] // key.shape[-4]
     if mask is not None and mask.ndim > 2:
         mask = mask.unflatten(-3, (1, 1) if mask.shape[-3] == 1 else grouping)

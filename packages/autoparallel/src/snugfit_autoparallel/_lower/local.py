@@ -1,9 +1,10 @@
 """A rank's program, traced: its exact peak, and its form within a budget."""
 
 from collections import Counter
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,13 +16,16 @@ from snugfit.internal.memory import Timeline
 from snugfit.internal.planning import Trace, capture_of, fit_graph
 from snugfit.internal.plugins import manager
 from snugfit.internal.ranks import Team, is_ordered
+from snugfit.internal.sizes import SymbolicGraph, Values, followed, in_numbers, only_numbers
 from snugfit.plugin import Call, FittedGraph
 from snugfit_autoparallel._comm.operators import whole_bytes
+from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._lower.attention import Ring
 from snugfit_autoparallel._lower.norms import Spread
 from snugfit_autoparallel._lower.program import RankProgram
 from snugfit_autoparallel._lower.routes import follow_back
 from snugfit_autoparallel._strategies.consistency import Route
+from snugfit_autoparallel._strategies.flow import DataFlow
 
 
 @dataclass(frozen=True)
@@ -36,43 +40,65 @@ class Fitting:
 class LocalTrace:
     def __init__(self, program: RankProgram, with_gradients: Container[str] = ()) -> None:
         """The parameters `with_gradients` have one already."""
-        flow = program.flow
+        self._program, self._with_gradients = program, with_gradients
         with unobserved(), torch.inference_mode(False):
-            inputs = [_stand_in(program, node) for node in flow.inputs]
             # Tensors on the meta device are traced as if they were where the first real one is.
-            self._anchor = torch.empty(1, device=flow.device)
-        with torch.inference_mode(False), torch.set_grad_enabled(flow.trains), _without_autocast(flow.device):
-            seed = torch.zeros((), dtype=torch.int64, device="cpu")
-            self._call = Call(partial(_after_anchor, program), [self._anchor, *inputs, seed], {})
-            self._call._stays_flat = True
-            capture = capture_of(self._call)
+            self._anchor = torch.empty(1, device=program.flow.device)
+        self._capture: Any = None
+        self._call, self._capture = self._captured(program)
+        with _modes_of(program.flow):
+            self.trace = Trace(self._call, program.flow.priced.device, self._capture)
+        self._symbolic: SymbolicGraph | None = None
+        self.fitted: FittedGraph | None = None
+
+    def generalise(self, program: RankProgram, values: Values) -> None:
+        """`program` is the same one with symbols, which are followed. A plan then serves other sizes too."""
+        self._call, self._capture = self._captured(program)
+        self._symbolic = SymbolicGraph(self._capture.graph, values)
+
+    def _captured(self, program: RankProgram) -> tuple[Call, Any]:
+        flow, own = program.flow, self._program
+        with _modes_of(flow):
+            with unobserved():
+                inputs = [_stand_in(own, node) for node in own.flow.inputs]
+                seed = torch.zeros((), dtype=torch.int64, device="cpu")
+            call = Call(partial(_after_anchor, program), [self._anchor, *inputs, seed], {})
+            call._stays_flat = True
+            if self._capture is None:
+                capture: Any = capture_of(call)
+            else:
+                shapes = [self._anchor.shape, *(program.stored(node).shape for node in flow.inputs)]
+                capture = _with_symbols(self._capture, call, shapes)
             if capture.gap is not None:
-                raise getattr(capture, "error", None) or AssertionError(str(capture.gap))
+                raise capture.error or AssertionError(str(capture.gap))
             with unobserved():
                 self._spell_out_backwards(capture.graph)
-            for node, own in zip(flow.inputs, capture.graph.find_nodes(op="placeholder")[1:], strict=False):
-                NodeInfo(own).is_parameter = node in flow.parameters
-                NodeInfo(own).has_gradient = flow.parameters.get(node, "") in with_gradients
-            self.trace = Trace(self._call, flow.priced.device, capture)
-        self.fitted: FittedGraph | None = None
+        for node, twin in zip(flow.inputs, capture.graph.find_nodes(op="placeholder")[1:], strict=False):
+            NodeInfo(twin).is_parameter = node in flow.parameters
+            NodeInfo(twin).has_gradient = flow.parameters.get(node, "") in self._with_gradients
+        return call, capture
 
     def _spell_out_backwards(self, graph: fx.Graph) -> None:
         """Our own `Function`s are then analysed and fitted as ordinary operators, which hold nothing."""
-        made: dict[Hashable, fx.Graph] = {}
+        way_back = cache(self._way_back)
         for node in graph.nodes:
             function = NodeInfo(node).function
             if function is None or not (given := function.apply.args[1:]):
                 continue
             if isinstance(given[0], Route):
                 (value,), (_, route, rank) = NodeInfo(node).tensor_meta, given
-                if (key := (value.shape, value.dtype, route)) not in made:
-                    blanks = torch.empty(value.shape, dtype=value.dtype, device="meta"), self._anchor
-                    call = Call(lambda each, _: follow_back(each, route, rank), blanks, {})  # noqa: B023
-                    made[key] = capture_of(call).graph
-                backward = Backward([Adjoint(made[key], [0, 0], [0])])  # Nothing reads the anchor.
-                NodeInfo(node).function = replace(function, backward=backward)
+                # Nothing reads the anchor.
+                adjoint = Adjoint(way_back(value.shape, value.dtype, route, rank), [0, 0], [0])
+                NodeInfo(node).function = replace(function, backward=Backward([adjoint]))
             elif isinstance(given[-1], Ring | Spread) and function.backward is not None:
                 NodeInfo(node).function = replace(function, backward=Backward(function.backward.adjoints))
+
+    def _way_back(self, shape: Sequence[int], dtype: torch.dtype, route: Route, rank: Rank) -> fx.Graph:
+        blanks = torch.empty(in_numbers(shape), dtype=dtype, device="meta"), self._anchor
+        call = Call(lambda each, _: follow_back(each, route, rank), blanks, {})
+        with only_numbers():
+            capture = capture_of(call)
+        return (_with_symbols(capture, call, [shape, self._anchor.shape]) if followed() else capture).graph
 
     @property
     def timeline(self) -> Timeline:
@@ -88,20 +114,25 @@ class LocalTrace:
     def fit(self, budget_bytes: int, options: Fitting, team: Team | None = None) -> FittedGraph:
         """Chunks and rematerialises. Raises `BudgetError`. All of a `team` do so together."""
         trace, budget = self.trace, max(budget_bytes - self.trace.capture.constant_bytes, 1)
-        NodeInfo(trace.graph.output_node()).team = team
+        NodeInfo((self._symbolic or trace).graph.output_node()).team = team
         self.fitted = fit_graph(
-            trace.graph, trace.facts, budget, options.fuse, options.compile, host_bytes=options.host_bytes
+            trace.graph,
+            trace.facts,
+            budget,
+            options.fuse,
+            options.compile,
+            False,
+            self._symbolic,
+            options.host_bytes,
         )
         return self.fitted
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         assert self.fitted is not None
         given = [self._anchor, *(each.contiguous() for each in inputs)]
-        bound = (
-            self.trace.capture.bind(Call(self._call.function, given, {})) if self._has_state(given) else given
-        )
+        bound = self._capture.bind(Call(self._call.function, given, {})) if self._has_state(given) else given
         outputs = self.fitted.module.forward(*(bound or given))
-        return self.trace.capture.finish(self._call, outputs)  # type: ignore[no-any-return]
+        return self._capture.finish(self._call, outputs)  # type: ignore[no-any-return]
 
     def _has_state(self, given: Sequence[torch.Tensor]) -> bool:
         """A custom `Function` may read tensors that it is not given."""
@@ -127,6 +158,17 @@ def can_be_fitted(program: RankProgram) -> bool:
     )
 
 
-def _without_autocast(device: torch.device) -> Any:
+def _with_symbols(capture: Any, call: Call, shapes: Sequence[Sequence[int]]) -> Any:
+    with unobserved():
+        general = capture.with_symbols(call, [size for shape in shapes for size in shape], None, set())
+    if isinstance(general, str):
+        raise ValueError(general)
+    return general
+
+
+@contextmanager
+def _modes_of(flow: DataFlow) -> Iterator[None]:
     """The graph has its casts already."""
-    return torch.autocast(device.type, enabled=False)
+    without_autocast = torch.autocast(flow.device.type, enabled=False)
+    with torch.inference_mode(False), torch.set_grad_enabled(flow.trains), without_autocast:
+        yield

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 import snugfit_kernels.internal  # noqa: F401
 from snugfit.internal.calls import Sealed
+from snugfit.internal.sizes import resolved, to_torch
 from snugfit.plugin import Cost, OpCall
 from snugfit_autoparallel._comm.operators import communicate
 from snugfit_autoparallel._comm.rank import Rank
@@ -37,9 +38,14 @@ class Spread(Sealed):
     """With None, each channel is normalised across the batch."""
     eps: float
 
+    @property
+    def sizes(self) -> list[int]:
+        """`counts`, as torch takes them."""
+        return to_torch(resolved(list(self.counts)))
+
     def zeros(self, source: Tensor, width: int | None) -> list[Tensor]:
         """What an empty piece adds to a pair of statistics."""
-        shape = source.shape[1:2] if self.groups is None else (len(source), width or 0)
+        shape = source.shape[1:2] if self.groups is None else (source.shape[0], width or 0)
         return [source.new_zeros(shape, dtype=torch.promote_types(source.dtype, torch.float32))] * 2
 
 
@@ -54,7 +60,7 @@ class SpreadNorm(torch.autograd.Function):
         )
         for axis in reversed(spread.axes):
             gathered = communicate("all_gather", gathered, axis, spread.rank)
-        moments = _combined(gathered, list(spread.counts), len(spread.axes))
+        moments = _combined(gathered, spread.sizes, len(spread.axes))
         ctx.spread, ctx.dtypes = spread, [None if x is None else x.dtype for x in (weight, bias)]
         ctx.save_for_backward(source, *moments, weight)
         ctx.mark_non_differentiable(*moments)
@@ -71,7 +77,7 @@ class SpreadNorm(torch.autograd.Function):
             totals = torch.stack(own)
             for axis in spread.axes:
                 totals = communicate("all_reduce", totals, axis, spread.rank)
-            rest = weight, totals[0], totals[1], sum(spread.counts), spread.eps
+            rest = weight, totals[0], totals[1], sum(spread.sizes), spread.eps
             of_source = gradient if is_empty else ours.norm_input_gradient(*given, *rest)
         wanted = zip(own, ctx.dtypes, ctx.needs_input_grad[1:3], strict=True)
         summands = ((x.sum(0) if x.ndim > 1 else x).to(dtype) if flag else None for x, dtype, flag in wanted)

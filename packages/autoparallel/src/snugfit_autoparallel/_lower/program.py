@@ -16,6 +16,7 @@ from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
 from snugfit.internal.graphs import place_of
 from snugfit.internal.operators import instances, named_arguments, positional, substitute
+from snugfit.internal.sizes import from_torch, to_torch
 from snugfit.plugin import OpCall, Part, TensorMetadata
 from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._lower.attention import ring_attention
@@ -31,8 +32,9 @@ from snugfit_autoparallel._strategies.axes import (
     is_over_space,
 )
 from snugfit_autoparallel._strategies.consistency import Route, ShapeConsistencyManager
+from snugfit_autoparallel._strategies.cuts import Cut
 from snugfit_autoparallel._strategies.flow import DataFlow, draws, maker, operands
-from snugfit_autoparallel._strategies.strategies import Cut, ShardingStrategy
+from snugfit_autoparallel._strategies.strategies import ShardingStrategy
 from snugfit_autoparallel._strategies.windows import place_among
 
 Move = tuple[Route, Route | None]
@@ -65,7 +67,7 @@ class RankProgram(Sealed):
         self.flow, self.chosen, self._manager, self.rank = flow, chosen, manager, rank
         self.whole = ShardingSpec.replicated(len(rank.mesh_shape))
         self.result_specs = [result_spec(chosen[maker(n)].output, gathers) for n in flow.results]
-        for node in flow.epilogue.graph.nodes:  # What is written back, or viewed again, is whole.
+        for node in flow.epilogue_graph.nodes:  # What is written back, or viewed again, is whole.
             is_result = node.target is operator.getitem and node.args[0].name == "results"
             if is_result and any(user.op != "output" for user in node.users):
                 self.result_specs[node.args[1]] = self.whole
@@ -145,12 +147,13 @@ class RankProgram(Sealed):
         supply = iter(tensors)
         args, kwargs = substitute((node.args, dict(node.kwargs)), fx.Node, lambda _: next(supply))
         if not strategy.cuts or call is None:
-            return self.flow.call_plainly(node, args, kwargs)
+            return self.flow.call_plainly(node, *to_torch((args, kwargs)))
         outputs = [each._replace(shape=self.local(each, strategy.output)) for each in self.flow.outputs(node)]
         result = self._piece(call, named_arguments(call.op, args, kwargs), strategy, outputs)
         for cut, own in slabs:
             result = rows_of(result, cut.axis.output.dim, own.kept[self._place(cut)])  # type: ignore[union-attr]
-        if (found := [each.shape for each in instances(result, Tensor)]) != [each.shape for each in outputs]:
+        found = from_torch([tuple(each.shape) for each in instances(result, Tensor)])
+        if found != [each.shape for each in outputs]:
             raise SnugfitError(
                 f"The axis rule of {call.op} {place_of(node)} gave {found} for {strategy.name}."
             )
@@ -177,12 +180,14 @@ class RankProgram(Sealed):
                 [outputs[0]._replace(dtype=v.dtype) for v, _ in reduction.state] if reduction else outputs
             )
             tensors = instances(list(named.values()), Tensor)
-            result = _Nothing.apply([(each.shape, each.dtype, each.device) for each in blanks], *tensors)
+            result = _Nothing.apply(
+                to_torch([(each.shape, each.dtype, each.device) for each in blanks]), *tensors
+            )
             result = result if reduction or len(result) > 1 else result[0]
         elif op in SIZE_ARGUMENTS or cut.axis.apply is None:
             sizes = {SIZE_ARGUMENTS[op]: list(outputs[0].shape)} if op in SIZE_ARGUMENTS else {}
             args, kwargs = positional(op, named | sizes)
-            result = op(*args, **kwargs)
+            result = _emit(op, *args, **kwargs)
         else:
             result = cut.axis.apply(_emit, named, part)
         if reduction is None:
@@ -197,8 +202,7 @@ class RankProgram(Sealed):
         if cut.slabs is not None:
             return cut.slabs.steps[self._place(cut)]
         spec = self._over(cut.over, Split(0))
-        (own,) = spec.ranges((cut.axis.size,), self.rank.mesh_shape, self.rank.coordinate)
-        return Part(own.start, own.stop)
+        return Part(*spec._spans((cut.axis.size,), self.rank.mesh_shape, self.rank.coordinate)[0])
 
     def _over(self, axes: Sequence[int], placement: Placement) -> ShardingSpec:
         count = len(self.rank.mesh_shape)
@@ -206,7 +210,7 @@ class RankProgram(Sealed):
 
     def _added(self, piece: Tensor, cut: Cut) -> Tensor:
         """For the totals of a reduction."""
-        size = tuple(piece.shape), piece.dtype.itemsize
+        size = from_torch(tuple(piece.shape)), piece.dtype.itemsize
         forward = self._manager.route(*size, self._over(cut.over, PARTIAL), self.whole)
         return redistribute(piece, forward, self._manager.route(*size, self.whole, self.whole), self.rank)
 
@@ -223,7 +227,7 @@ class RankProgram(Sealed):
         found: tuple[Tensor, ...] = SpreadNorm.apply(source, named["weight"], named["bias"], spread)
         result, variance, mean = found
         if named.get("running_mean") is not None:
-            moments: Any = mean, variance * (sum(counts) / (sum(counts) - 1))
+            moments: Any = mean, variance * to_torch(sum(counts) / (sum(counts) - 1))
             if channels := [on for on, each in enumerate(spec.placements) if each == Split(1)]:
                 by_channel = self._over(channels, Split(1))
                 route = self._manager.route((2, shape[1]), mean.itemsize, by_channel, self.whole)
@@ -239,12 +243,12 @@ class RankProgram(Sealed):
             self.flow.outputs(node)[0].device,
             [self._part(cut).start for cut in self.chosen[node].cuts],
         )
-        following: Tensor = reseed(seed, piece, device.index if device.type == "cuda" else -1)
+        following: Tensor = reseed(seed, to_torch(piece), device.index if device.type == "cuda" else -1)
         return following
 
 
 def _emit(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return op(*args, **kwargs)
+    return op(*to_torch(args), **to_torch(kwargs))
 
 
 class _Nothing(torch.autograd.Function):

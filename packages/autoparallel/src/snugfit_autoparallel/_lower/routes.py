@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from snugfit.internal.calls import Sealed
+from snugfit.internal.sizes import are_equal, from_torch, resolved, to_torch
 from snugfit_autoparallel._comm.operators import communicate
 from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
@@ -25,7 +26,7 @@ def follow(tensor: Tensor, route: Route, rank: Rank) -> Tensor:
     """
     if not route.steps:
         return tensor
-    place = (route.shape, rank.mesh_shape, rank.coordinate)
+    place = (to_torch(resolved(route.shape)), rank.mesh_shape, rank.coordinate)
     before = route.steps[0].before.local_shape(*place)
     if tensor.shape != before:
         raise ValueError(
@@ -60,7 +61,7 @@ def follow(tensor: Tensor, route: Route, rank: Rank) -> Tensor:
 def stacked(tensor: Tensor, axes: Sequence[int], rank: Rank) -> Tensor:
     """The tensors of the ranks on `axes`, along a new first dimension. Each rank's gradient of it is a
     summand."""
-    shape = (math.prod(rank.mesh_shape[axis] for axis in axes), *tensor.shape)
+    shape = (math.prod(rank.mesh_shape[axis] for axis in axes), *from_torch(tuple(tensor.shape)))
 
     def spec(split: Sequence[int], rest: Placement) -> ShardingSpec:
         own = (
@@ -120,8 +121,13 @@ def _copied(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def _has_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """False is always safe, so a program for uneven shards serves even ones too."""
+    return all(map(are_equal, *from_torch((tuple(tensor.shape), shape))))
+
+
 def _padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if tensor.shape == shape:
+    if _has_shape(tensor, shape):
         return tensor
     if tensor.numel() == 0:
         return tensor.new_zeros(shape)
@@ -130,9 +136,9 @@ def _padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _trimmed(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if tensor.shape == shape:
+    if _has_shape(tensor, shape):
         return tensor
     for dim, length in enumerate(shape):
-        if tensor.shape[dim] != length:
+        if not are_equal(*from_torch((tensor.shape[dim], length))):
             tensor = tensor.narrow(dim, 0, length)
     return _copied(tensor)

@@ -10,26 +10,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from snugfit.internal.sizes import to_torch
 from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._lower.routes import stacked
+from snugfit_autoparallel._spec import Span
 from snugfit_autoparallel._strategies.windows import Slabs, place_among
 
 
 def slab_of(tensor: Tensor, dim: int, slabs: Slabs, axes: Sequence[int], rank: Rank) -> Tensor:
-    at, reach = place_among(axes, rank.mesh_shape, rank.coordinate), slabs.reach
+    at = place_among(axes, rank.mesh_shape, rank.coordinate)
     own, wanted = slabs.held[at], slabs.read[at]
     middle = rows_of(
-        tensor, dim, range(max(wanted.start, own.start) - own.start, min(wanted.stop, own.stop) - own.start)
+        tensor, dim, Span(max(wanted.start, own.start) - own.start, min(wanted.stop, own.stop) - own.start)
+    )
+    reach, length, before, after = to_torch(
+        (slabs.reach, own.length, own.start - wanted.start, wanted.stop - own.stop)
     )
     if not reach:
         return middle
-    edges = stacked(torch.stack([tensor.narrow(dim, x, reach) for x in (0, len(own) - reach)]), axes, rank)
-    before, after = own.start - wanted.start, wanted.stop - own.stop
+    edges = stacked(torch.stack([tensor.narrow(dim, x, reach) for x in (0, length - reach)]), axes, rank)
     parts = [edges[at - 1, 1].narrow(dim, reach - before, before)] if before > 0 else []
     parts += [middle, *([edges[at + 1, 0].narrow(dim, 0, after)] if after > 0 else [])]
     # The others wait for this rank in the backward pass, even if it has read nothing of theirs.
     return torch.cat(parts if parts[1:] else [middle, edges[at, 0].narrow(dim, 0, 0)], dim)
 
 
-def rows_of(tensor: Tensor, dim: int, rows: range) -> Tensor:
-    return tensor if len(rows) == tensor.shape[dim] else tensor.narrow(dim, rows.start, len(rows))
+def rows_of(tensor: Tensor, dim: int, rows: Span) -> Tensor:
+    start, length = to_torch((rows.start, rows.length))
+    return tensor if length == tensor.shape[dim] else tensor.narrow(dim, start, length)

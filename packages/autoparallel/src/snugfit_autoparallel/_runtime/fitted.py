@@ -30,6 +30,7 @@ from snugfit_autoparallel._lower.seeds import keeping_generators
 from snugfit_autoparallel._planning.search import ShardingProblem
 from snugfit_autoparallel._runtime.journal import noted
 from snugfit_autoparallel._runtime.layout import MeshLayout
+from snugfit_autoparallel._runtime.lowering import Lowering
 from snugfit_autoparallel._runtime.parameters import Parameters, check_that_ranks_agree
 from snugfit_autoparallel._runtime.passes import forward_pass, watch_backward
 from snugfit_autoparallel._runtime.room import MeshRoom, ShortOfRoom
@@ -80,7 +81,7 @@ class MeshRuntime(Sealed):
         if count := layout.split_axes:
             (mesh, links), team = layout.split(), Teammates(members(layout.device_mesh, range(count)))
             own = Rank(links.shape, rank.coordinate[:count], rank.groups[:count], links)
-            self._split = SplitCalls(self._parameters, self, mesh, own, team, links)
+            self._split = SplitCalls(self._parameters, Lowering(model, self, own, team, links), mesh)
         if (optimizer := asked.optimizer) is not None:
             vars(optimizer).update(grad_norm=None, loss_scale=1.0)
             optimizer.register_step_pre_hook(partial(before_step, self._courier, asked.max_grad_norm))
@@ -187,15 +188,11 @@ class MeshRuntime(Sealed):
             if run is not FitRuntime.method
             else call
         )
-        prepared, go, seed = split.begin(selected, gathers=not has_dtensors(call))
+        prepared, go, key, seed = split.begin(selected, not has_dtensors(call), run is not FitRuntime.plan)
         if not isinstance(flow := prepared.flow, UnsplittableError):
             if run is FitRuntime.plan:
                 return prepared.plan, None, None
-            return (
-                noted(go, prepared, name_of(call.function), self._room, self.journal),
-                flow.fingerprint,
-                None,
-            )
+            return noted(go, prepared, name_of(call.function), self._room, self.journal), key, None
         if run is not FitRuntime.method and "unsplit" not in self.journal.warned:
             self.journal.warned.add("unsplit")
             warn(

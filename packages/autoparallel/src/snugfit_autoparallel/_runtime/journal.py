@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from snugfit.internal.planning import Journal, Ledger, Way, tensors_in
+from snugfit_autoparallel._runtime.lowering import Prepared
 from snugfit_autoparallel._runtime.room import MeshRoom
-from snugfit_autoparallel._runtime.split_calls import Prepared
 
 
 def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom, journal: Journal) -> Any:
@@ -16,7 +16,8 @@ def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom,
     peak = local.timeline.peak_bytes() if local else prepared.plan.peak_bytes - beside
     if prepared.is_new:
         prepared.is_new = False
-        journal.note_trace(cause := "a new call" if journal.traces else "the first call")
+        later = "a new range of sizes" if prepared.is_for_a_range else "a new call"
+        journal.note_trace(cause := later if journal.traces else "the first call")
         journal.note_plan(cause)
     try:
         ledger.cuda.prepare(flow.device, peak, is_bounded=True)
@@ -27,6 +28,7 @@ def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom,
         ledger.cuda.restore()
     ledger.entry.goes(Way.PLANNED if local else Way.AS_IT_IS)
     ledger.entry.note_graph(local.trace.peak_bytes if local else peak, peak, fitted)
+    ledger.entry.is_bound |= prepared.is_for_a_range
     room.note_call(peak, beside, local.trace if local else None, fitted)
     journal.note_call(name, ledger.entry, trained)
     return result

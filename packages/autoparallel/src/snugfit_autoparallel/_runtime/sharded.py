@@ -19,6 +19,7 @@ from snugfit_autoparallel._plan import ShardingPlan, check_model
 from snugfit_autoparallel._planning.planner import problem_of
 from snugfit_autoparallel._planning.search import ShardingProblem
 from snugfit_autoparallel._runtime.layout import check_spans_the_world
+from snugfit_autoparallel._runtime.lowering import Lowering
 from snugfit_autoparallel._runtime.parameters import Parameters, check_that_ranks_agree
 from snugfit_autoparallel._runtime.passes import forward_pass, watch_backward
 from snugfit_autoparallel._runtime.split_calls import SplitCalls
@@ -56,8 +57,9 @@ class ShardedRuntime(Sealed):
         )
         parameters.show_as({})
         team = Teammates(members(device_mesh, range(device_mesh.ndim)))
-        self._calls = SplitCalls(parameters, self, device_mesh, rank, team, plan.mesh)
-        self._calls.plans[plan._recipe.fingerprint, self.terms()] = plan
+        lowering = Lowering(model, self, rank, team, plan.mesh)
+        self._calls = SplitCalls(parameters, lowering, device_mesh)
+        lowering.plans[plan._recipe.fingerprint, self.terms()] = plan
 
     def problem(self, flow: DataFlow, gathers: bool) -> ShardingProblem:
         plan = self._plan
@@ -74,11 +76,11 @@ class ShardedRuntime(Sealed):
         if ACTIVITY.tracing:
             return function(*args, **kwargs)
         with forward_pass(self._courier):
-            prepared, run, _ = self._calls.begin(Call(function, args, kwargs), self._gathers)
+            prepared, run, key, _ = self._calls.begin(Call(function, args, kwargs), self._gathers)
             if isinstance(prepared.flow, UnsplittableError):
                 raise UnsplittableError(str(prepared.flow))
             result = run()
-        watch_backward(self._courier, result, (id(self), prepared.flow.fingerprint))
+        watch_backward(self._courier, result, (id(self), key))
         return result
 
     def method(self, method: types.MethodType, args: Any, kwargs: Any) -> Any:

@@ -2,34 +2,28 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from snugfit import BudgetError, SnugfitError
+from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed, plain_dispatch, with_leaves
-from snugfit.internal.planning import Trace, TraceCache
-from snugfit.plugin import Call
+from snugfit.internal.planning import Families, Member, Trace, TraceCache
+from snugfit.internal.sizes import CallValues, Values, with_values
+from snugfit.plugin import Call, Capture
 from snugfit_autoparallel._comm.courier import Courier, Purpose
-from snugfit_autoparallel._comm.rank import Rank, Teammates
-from snugfit_autoparallel._lower.local import LocalTrace
-from snugfit_autoparallel._lower.program import RankProgram
 from snugfit_autoparallel._lower.routes import redistribute
 from snugfit_autoparallel._lower.seeds import keeping_generators
-from snugfit_autoparallel._mesh import Mesh
-from snugfit_autoparallel._plan import ShardingPlan
-from snugfit_autoparallel._planning.planner import plan_of
-from snugfit_autoparallel._planning.search import Search, ShardingProblem
-from snugfit_autoparallel._runtime.agreement import checksum, decided_by_first, long_digest
+from snugfit_autoparallel._runtime.agreement import checksum, long_digest
+from snugfit_autoparallel._runtime.lowering import Lowering, Prepared
 from snugfit_autoparallel._runtime.parameters import Parameters, distributed, local_part, refuse_replaced
+from snugfit_autoparallel._runtime.ranges import SplitRange
 from snugfit_autoparallel._spec import ShardingSpec
-from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
 from snugfit_autoparallel._strategies.flow import DataFlow, UnsplittableError, forward_trace
-from snugfit_autoparallel._strategies.given import names_of
-from snugfit_autoparallel._strategies.strategies import Strategies
 
+_Traced = tuple[Trace, list[torch.Tensor]]
 _DISAGREEMENTS = (
     "The ranks make different calls: their shapes, numbers, modes or paths through the model differ.",
     "The ranks were given different batches. A sharded model takes the same batch on every rank, or "
@@ -39,68 +33,72 @@ _DISAGREEMENTS = (
 )
 
 
-@dataclass
-class Prepared:
-    flow: DataFlow | UnsplittableError
-    plan: ShardingPlan | None = None
-    program: RankProgram | None = None
-    fitted: LocalTrace | None = None
-    terms: Hashable = None
-    """What it was planned beside."""
-    is_new: bool = True
-
-
-class Owner(Protocol):
-    """Of the model's state, and of the budget."""
-
-    def problem(self, flow: DataFlow, gathers: bool) -> ShardingProblem: ...
-
-    def terms(self) -> Hashable:
-        """A call is planned again if they change."""
-
-    def make_way(self, refusal: BudgetError) -> bool:
-        """Whether state has left the device, so that the call may fit now."""
+class Begun(NamedTuple):
+    prepared: Prepared
+    run: Callable[[], Any]
+    """The call as it is, if it cannot be split."""
+    key: Hashable
+    seed: int
 
 
 class SplitCalls(Sealed):
-    def __init__(
-        self, parameters: Parameters, owner: Owner, device_mesh: Any, rank: Rank, team: Teammates, links: Mesh
-    ) -> None:
-        self._parameters, self._owner, self._mesh, self._rank, self._team = (
-            parameters,
-            owner,
-            device_mesh,
-            rank,
-            team,
-        )
-        self._courier, self._names = Courier.current(), names_of(parameters.model)
-        self._manager, self._traces = ShapeConsistencyManager(links), TraceCache()
+    def __init__(self, parameters: Parameters, lowering: Lowering, device_mesh: Any) -> None:
+        self._parameters, self._lowering, self._mesh = parameters, lowering, device_mesh
+        self._courier, self._traces = Courier.current(), TraceCache()
         self._prepared: dict[int, Prepared] = {}
-        self.plans: dict[Hashable, ShardingPlan] = {}
-        """By the fingerprint of their call, and their terms."""
+        self._ranges = Families(partial(SplitRange, lowering))
 
-    def begin(self, call: Call, gathers: bool) -> tuple[Prepared, Callable[[], Any], int]:
-        """Meets the other ranks and plans. Gives what runs the call, unless it cannot be split; and a
-        seed."""
+    def begin(self, call: Call, gathers: bool, may_vary: bool = False) -> Begun:
+        """Meets the other ranks, and plans. If the call `may_vary`, a plan for other sizes can serve it."""
         shown, real = self._shown(call)
-        trace, inputs, prepared = self._traced(shown, {id(k): _spec_of(v) for k, v in real}, gathers)
+        specs = {id(stand_in): _spec_of(tensor) for stand_in, tensor in real}
+        given = {at: specs[id(each)] for at, each in enumerate(shown.tensors) if id(each) in specs}
+        shown.key = shown.key, tuple(given.items()), gathers
         behind = self._parameters.behind | {id(stand_in): tensor for stand_in, tensor in real}
-        inputs, flow = [behind.get(id(each), each) for each in inputs], prepared.flow
-        if isinstance(flow, UnsplittableError):
-            return prepared, call.run, self._agree(repr(shown._sizes), call.tensors, True, True)
-        key, buffers = (flow.fingerprint, self._owner.terms()), set(map(id, self._parameters.model.buffers()))
-        read = [each for at in flow.places if id(each := inputs[at]) not in buffers]
-        is_ready = prepared.program is not None and prepared.terms == key[1]
-        seed = self._agree(
-            (flow.fingerprint, flow.constants), read, (is_ready, key in self.plans), flow.is_random
-        )
-        while prepared.program is None or prepared.terms != self._owner.terms():
-            try:
-                self._lower(prepared, flow, gathers)
-            except BudgetError as refusal:
-                if not self._owner.make_way(refusal):
-                    raise
-        return prepared, lambda: self._run(trace, shown, inputs, prepared, seed, gathers), seed
+        traced, member = self._look_up(shown, given, gathers, may_vary and gathers)
+        seed = None
+        if member is not None:
+            choice, values, inputs = (
+                member.choice,
+                member.values,
+                [behind.get(id(x), x) for x in member.inputs],
+            )
+            seed = self._agree_on(choice.flow, inputs, values, None)
+            if served := choice.serve(shown, values):
+                run = partial(self._run, choice.sizes.capture, shown, inputs, served.prepared, seed, gathers)
+                key = choice.flow.fingerprint, *values.values()
+                return Begun(served.prepared, partial(_at, served.values, run), key, seed)
+        trace, inputs = traced or self._traced(shown, given, gathers)
+        inputs, prepared = [behind.get(id(each), each) for each in inputs], self._prepared[id(trace)]
+        if isinstance(flow := prepared.flow, UnsplittableError):
+            seed = self._agree(repr(shown._sizes), call.tensors, True, True) if seed is None else seed
+            return Begun(prepared, call.run, call.key, seed)
+        if seed is None:
+            seed = self._agree_on(flow, inputs, {}, self._lowering.progress(prepared, flow))
+        self._lowering.make_ready(prepared, flow, gathers)
+        run = partial(self._run, trace.capture, shown, inputs, prepared, seed, gathers)
+        return Begun(prepared, run, flow.fingerprint, seed)
+
+    def _look_up(
+        self, call: Call, given: dict[int, ShardingSpec], gathers: bool, may_vary: bool
+    ) -> tuple[_Traced | None, Member[SplitRange] | None]:
+        """The call's own trace, unless a range saves making it; and its range, unless it has a plan."""
+        with self._parameters.as_whole():
+            traced = self._traces.find(call)
+            if not may_vary or (traced and self._lowering.is_ready(self._prepared[id(traced[0])])):
+                return traced, None
+            member = self._ranges.find(call, may_guess=False)
+        if traced or member:
+            return traced, member
+        traced = self._traced(call, given, gathers)
+        if isinstance(flow := self._prepared[id(traced[0])].flow, UnsplittableError):
+            return traced, None
+        with self._parameters.as_whole():
+            member = self._ranges.add(call, traced[0].capture)
+        if member is None or member.choice.sizes.has_late_symbols:
+            return traced, None
+        member.choice.flow = flow
+        return traced, member
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """By our own collectives where they serve: over gloo, `full_tensor` crashes on CUDA tensors."""
@@ -109,8 +107,10 @@ class SplitCalls(Sealed):
         if (spec := self._usable_spec(tensor)) is None:
             return tensor.full_tensor()
         size, whole = (tensor.shape, tensor.itemsize), ShardingSpec.replicated(self._mesh.ndim)
-        back = self._manager.route(*size, whole, spec) if tensor.requires_grad else None
-        return redistribute(local_part(tensor), self._manager.route(*size, spec, whole), back, self._rank)
+        back = self._lowering.manager.route(*size, whole, spec) if tensor.requires_grad else None
+        return redistribute(
+            local_part(tensor), self._lowering.manager.route(*size, spec, whole), back, self._lowering.rank
+        )
 
     def _usable_spec(self, tensor: DTensor) -> ShardingSpec | None:
         try:
@@ -145,30 +145,29 @@ class SplitCalls(Sealed):
             int(torch.randint(1 << 62, (), device="cpu")) if is_random else 0,
         ]
         rows = self._courier.meet(Purpose.STARTING_A_CALL, (id(self), facts[0]), facts)
-        ours = [rows[each] for each in self._team.ranks]
+        ours = [rows[each] for each in self._lowering.team.ranks]
         for at, disagreement in enumerate(_DISAGREEMENTS):
             if len({row[at] for row in ours}) > 1:
                 raise SnugfitError(disagreement)
         return ours[0][-1]
 
-    def _traced(
-        self, call: Call, specs: dict[int, ShardingSpec], gathers: bool
-    ) -> tuple[Trace, list[torch.Tensor], Prepared]:
-        given = {at: specs[id(each)] for at, each in enumerate(call.tensors) if id(each) in specs}
-        call.key = call.key, tuple(given.items()), gathers
+    def _agree_on(self, flow: DataFlow, inputs: Sequence[torch.Tensor], values: Values, state: object) -> int:
+        buffers = set(map(id, self._parameters.model.buffers()))
+        read = [each for at in flow.places if id(each := inputs[at]) not in buffers]
+        return self._agree((flow.fingerprint, flow.constants, values), read, state, flow.is_random)
+
+    def _traced(self, call: Call, given: dict[int, ShardingSpec], gathers: bool) -> _Traced:
         with self._parameters.as_whole():
-            if (found := self._traces.find(call)) is None:
-                trace = forward_trace(call, self._parameters.device)
-                if (inputs := trace.capture.bind(call)) is None and trace.capture.gap is None:
-                    raise SnugfitError("The model's state changed while it was traced.")
-                try:
-                    self._prepared[id(trace)] = Prepared(self._flow(trace, inputs or [], given, gathers))
-                except UnsplittableError as obstacle:
-                    self._prepared[id(trace)] = Prepared(obstacle.with_traceback(None))
-                self._traces.add(call, trace)
-                weakref.finalize(trace, self._prepared.pop, id(trace), None)
-                found = trace, inputs or []
-        return *found, self._prepared[id(found[0])]
+            trace = forward_trace(call, self._parameters.device)
+            if (inputs := trace.capture.bind(call)) is None and trace.capture.gap is None:
+                raise SnugfitError("The model's state changed while it was traced.")
+            try:
+                self._prepared[id(trace)] = Prepared(self._flow(trace, inputs or [], given, gathers))
+            except UnsplittableError as obstacle:
+                self._prepared[id(trace)] = Prepared(obstacle.with_traceback(None))
+            self._traces.add(call, trace)
+        weakref.finalize(trace, self._prepared.pop, id(trace), None)
+        return trace, inputs or []
 
     def _flow(
         self, trace: Trace, inputs: list[torch.Tensor], given: dict[int, ShardingSpec], gathers: bool
@@ -178,44 +177,11 @@ class SplitCalls(Sealed):
         refuse_replaced(trace.graph, inputs)
         if trace.capture.has_side_effects and not gathers:
             raise SnugfitError("A call that sets attributes or updates a cache needs gather_outputs=True.")
-        return DataFlow(trace, self._names, given=given)
-
-    def _lower(self, prepared: Prepared, flow: DataFlow, gathers: bool) -> None:
-        """A call that has no plan yet is planned with the parameters where they are."""
-        problem, key = (
-            replace(self._owner.problem(flow, gathers), groups=self._rank.groups),
-            (flow.fingerprint, self._owner.terms()),
-        )
-        strategies = Strategies(flow, problem.mesh, problem.pinned)
-        plan = self.plans.get(key)
-        # A plan's file may have been edited, or the rules changed since.
-        if plan is None or strategies._by_names(plan._recipe.strategies) is None:
-            plan = decided_by_first(self._team, lambda: self._planned(problem, strategies))
-            if isinstance(plan, tuple):
-                raise BudgetError(plan[0], minimum_bytes=plan[1])
-        chosen, room = strategies._by_names(plan._recipe.strategies), plan._recipe.room_bytes
-        assert chosen is not None
-        program, local = RankProgram(flow, chosen, self._manager, self._rank, gathers, problem.fetches), None
-        if room is not None:
-            local, beside = LocalTrace(program, problem.with_gradients), (problem.budget_bytes or room) - room
-            try:
-                local.fit(room, problem.fitting, self._team)
-            except BudgetError as error:
-                least = beside + local.trace.with_overheads(error.minimum_bytes or 0)
-                raise problem.refusal(least, str(error)) from None
-        self.plans[key] = prepared.plan = plan
-        prepared.program, prepared.fitted, prepared.terms = program, local, key[1]
-
-    def _planned(self, problem: ShardingProblem, strategies: Strategies) -> Any:
-        """Or the refusal, which all are to raise as their own."""
-        try:
-            return plan_of(problem, Search(problem, strategies).fastest(), self._parameters.model, strategies)
-        except BudgetError as error:
-            return str(error), error.minimum_bytes
+        return DataFlow(trace, self._lowering.names, given=given)
 
     def _run(
         self,
-        trace: Trace,
+        capture: Capture,
         call: Call,
         inputs: list[torch.Tensor],
         prepared: Prepared,
@@ -242,7 +208,12 @@ class SplitCalls(Sealed):
             found = (layouts.get(id(each), (tuple(each.shape), program.whole)) for each in outputs)
             pairs = zip(outputs, found, strict=True)
             outputs = [distributed(each, shape, spec, self._mesh) for each, (shape, spec) in pairs]
-        return trace.capture.finish(call, outputs)
+        return capture.finish(call, outputs)
+
+
+def _at(values: Values, run: Callable[[], Any]) -> Any:
+    with with_values(CallValues(values)):
+        return run()
 
 
 def has_dtensors(call: Call) -> bool:

@@ -92,9 +92,8 @@ class MeshState(Sealed):
     def step_bytes(self) -> int:
         """While the optimizer runs."""
         trained = [self._size(name) for name in self.factors if name not in self.on_host]
-        temporaries = (
-            0 if self.is_fused else self._hardware.update_bytes(trained) * any(self.factors.values())
-        )
+        has_temporaries = any(self.factors.values()) and not self.is_fused
+        temporaries = self._hardware.update_bytes(trained) * has_temporaries
         return sum(each.device_bytes for each in self.placements()) + temporaries
 
     def idle_bytes(self, read: Container[str]) -> int:

@@ -8,9 +8,10 @@ dimension only if no later axis splits it.
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snugfit.internal.calls import Sealed
+from snugfit.internal.sizes import followed, in_numbers, only_numbers
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
 
@@ -63,6 +64,11 @@ class ShapeConsistencyManager:
 
     def route(self, shape: Sequence[int], itemsize: int, source: ShardingSpec, target: ShardingSpec) -> Route:
         """The cheapest route. `target` may be partial only on axes where `source` is."""
+        if followed():
+            with only_numbers():
+                return replace(
+                    self.route(in_numbers(tuple(shape)), itemsize, source, target), shape=tuple(shape)
+                )
         key = (tuple(shape), itemsize, source, target)
         route = self._routes.get(key)
         if route is None:

@@ -15,7 +15,7 @@ from snugfit.internal.calls import Sealed
 from snugfit.internal.effects import is_operator, is_random, prune
 from snugfit.internal.graphs import NodeInfo, main_device, place_of, retargeted
 from snugfit.internal.operators import instances, substitute
-from snugfit.internal.planning import Trace, analyse, capture_of
+from snugfit.internal.planning import Trace, analyse, as_it_stands, capture_of
 from snugfit.plugin import Call, TensorMetadata
 from snugfit_autoparallel._spec import ShardingSpec
 
@@ -33,14 +33,21 @@ class DataFlow(Sealed):
         names: dict[str, str],
         device: torch.device | None = None,
         given: Mapping[int, ShardingSpec] | None = None,
+        general: fx.Graph | None = None,
     ) -> None:
         """`names` maps each path to a parameter to its name in `named_parameters`. `given` says how those of
-        the call's tensors lie that are not whole on every rank."""
+        the call's tensors lie that are not whole on every rank. `general` is the graph with symbols, while
+        those are followed."""
         if trace.capture.gap is not None:
             raise UnsplittableError(f"Only a call that is traced whole can be split: {trace.capture.gap}.")
-        assert trace.facts.purified is not None
-        pure, self.device = trace.facts.purified(), trace.device
-        self.graph, self.epilogue = pure.forward, fx.GraphModule({}, pure.epilogue)
+        facts = trace.facts if general is None else analyse(general, trace.device)
+        assert facts.purified is not None
+        pure, self.device = facts.purified(), trace.device
+        self.graph, self.epilogue_graph, self.epilogue = (
+            pure.forward,
+            pure.epilogue,
+            as_it_stands(pure.epilogue),
+        )
         obstacles = chain(map(_obstacle, self.graph.nodes), _hidden_reads(trace.graph))
         if obstacle := pure.obstacle or next(filter(None, obstacles), None):
             raise UnsplittableError(f"The call cannot be split: {obstacle}.")

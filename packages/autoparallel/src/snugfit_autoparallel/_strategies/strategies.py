@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -10,34 +10,22 @@ from typing import Any
 from torch import fx
 
 from snugfit.internal.devices import hardware
-from snugfit.plugin import Along, Axis, OpCall, TensorMetadata
+from snugfit.plugin import Axis, OpCall, TensorMetadata
 from snugfit_autoparallel._mesh import Mesh
-from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
+from snugfit_autoparallel._spec import REPLICATED, Placement, ShardingSpec, Split
 from snugfit_autoparallel._strategies.axes import (
     SIZE_ARGUMENTS,
     axes_of,
     by_ring,
     is_batch_norm_in_training,
     is_over_space,
-    is_summed,
 )
+from snugfit_autoparallel._strategies.cuts import Cut, cut_of, specs_of
 from snugfit_autoparallel._strategies.flow import DataFlow, operands, title_of
-from snugfit_autoparallel._strategies.windows import Slabs, last_shard
 
 _LAUNCH_SECONDS = 4e-6
 # A product has two gradients, each as dear as itself. Other operators move about half as much again.
 _BACKWARD_OF_PRODUCTS, _BACKWARD_OF_OTHERS = 2.0, 1.5
-
-
-@dataclass(frozen=True)
-class Cut:
-    """One axis of a call, and the mesh axes that it is spread over."""
-
-    axis: Axis
-    over: tuple[int, ...]
-    slabs: Slabs | None = None
-    """If the axis has a halo."""
-    leaves_one_idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,9 +81,7 @@ class Strategies:
         if (key := (call, tuple(map(flow.learns, operands(node))), flow.learns(node))) not in self._made:
             if (axes := axes_of(call, self.mesh.size)) is None:
                 self._without_rule.add(title_of(node))
-            # A ring gives a mask no gradient.
-            axes = [each for each in axes or () if not (each.apply is by_ring and any(key[1][3:]))]
-            found = (self._strategy(node, call, cuts) for cuts in self._divisions(node, call, axes))
+            found = (self._strategy(node, call, cuts) for cuts in self._divisions(node, call, axes or ()))
             self._made[key] = tuple({each.name: each for each in found}.values())
         return self._made[key]
 
@@ -111,7 +97,7 @@ class Strategies:
     def _divisions(self, node: fx.Node, call: OpCall, axes: Sequence[Axis]) -> Iterator[tuple[Cut, ...]]:
         options, cut = (
             [None, *range(len(axes))],
-            cache(lambda at, over: self._cut(node, call, axes[at], over)),
+            cache(lambda at, over: cut_of(self._flow, node, axes, at, over, self.mesh)),
         )
         for chosen in product(*(options if n > 1 else options[:1] for n in self.mesh.shape)):
             cuts: Any = tuple(
@@ -123,37 +109,9 @@ class Strategies:
             if is_plain and _go_together(call, [each.axis for each in cuts]):
                 yield cuts
 
-    def _cut(self, node: fx.Node, call: OpCall, axis: Axis, over: tuple[int, ...]) -> Cut | None:
-        pieces = [self.mesh.shape[on] for on in over]
-        is_idle = not last_shard(axis.size, pieces)
-        if axis.halo is not None:
-            ends = zip(
-                (call.inputs[0], self._flow.outputs(node)[0]), (axis.inputs[0], axis.output), strict=True
-            )
-            lengths: Any = tuple(value.shape[place.dim] for value, place in ends)  # type: ignore[union-attr]
-            return Cut(axis, over, slabs) if (slabs := Slabs.of(axis, lengths, pieces)) else None
-        if axis.apply is by_ring and (over[1:] or is_idle or not last_shard(call["key"].shape[2], pieces)):
-            return None
-        return Cut(axis, over, None, is_idle)
-
     def _strategy(self, node: fx.Node, call: OpCall, cuts: tuple[Cut, ...]) -> ShardingStrategy:
-        def spec(places: Sequence[Along | None], otherwise: Sequence[Placement]) -> ShardingSpec:
-            placements = list(self._whole.placements)
-            for cut, place, other in zip(cuts, places, otherwise, strict=True):
-                is_even = cut.slabs is not None or cut.axis.size % self._pieces(cut) == 0
-                for on in cut.over:
-                    placements[on] = (
-                        other if place is None else Split(place.dim, 1 if is_even else place.inner)
-                    )
-            return ShardingSpec(tuple(placements))
-
-        places = [[cut.axis.inputs[at] for cut in cuts] for at in range(len(call.inputs))]
-        inputs = tuple(spec(each, [REPLICATED] * len(cuts)) for each in places)
-        gradients = tuple(spec(each, [PARTIAL] * len(cuts)) for each in places)
-        output = spec(
-            [c.axis.output for c in cuts], [PARTIAL if is_summed(c.axis) else REPLICATED for c in cuts]
-        )
-        share = math.prod(-(-cut.axis.size // self._pieces(cut)) / cut.axis.size for cut in cuts)
+        inputs, gradients, output = specs_of(call, cuts, self.mesh)
+        share = math.prod(-(-cut.axis.size // cut.pieces(self.mesh)) / cut.axis.size for cut in cuts)
         cost, learns = self._flow.costs[node], self._flow.learns(node)
         seconds = max(cost.seconds * share, min(cost.seconds, _LAUNCH_SECONDS))
         # The last queries see all the keys.
@@ -184,7 +142,7 @@ class Strategies:
                 seconds += mesh.seconds("all_reduce", on, 2 * output_bytes) * len(cut.axis.reduction.state)
             elif cut.slabs is not None and cut.slabs.reach:
                 own = local_bytes(call.inputs[0], inputs[0], mesh)
-                edges = 2 * cut.slabs.reach * own / len(cut.slabs.held[0]) * mesh.shape[on]
+                edges = 2 * cut.slabs.reach * own / cut.slabs.held[0].length * mesh.shape[on]
                 copy = 2 * own / hardware(self._flow.priced.device).rates.bytes_per_second
                 seconds += (mesh.seconds("all_gather", on, edges) + copy) * (1 + 2 * learns)
             elif (
@@ -194,11 +152,27 @@ class Strategies:
                 seconds += 2 * (mesh.shape[on] - 1) * each * (1 + 3 * learns)
         return seconds
 
-    def _pieces(self, cut: Cut) -> int:
-        return math.prod(self.mesh.shape[on] for on in cut.over)
-
     def _bytes(self, values: Sequence[TensorMetadata], spec: ShardingSpec) -> int:
         return sum(local_bytes(each, spec, self.mesh) for each in values)
+
+
+def carried_over(
+    chosen: Mapping[fx.Node, ShardingStrategy], flow: DataFlow, mesh: Mesh
+) -> dict[fx.Node, ShardingStrategy]:
+    """To the same call's `flow` with symbols, which then have the conditions that these strategies need."""
+    found = {}
+    for (twin, strategy), node in zip(chosen.items(), flow.nodes, strict=True):
+        found[node], call = strategy, flow.facts.nodes[node].call
+        is_same = node.op == twin.op and (call is None or node.target == twin.target)
+        if is_same and call is not None and strategy.cuts:
+            axes = axes_of(call, mesh.size) or ()
+            cuts: Any = tuple(cut_of(flow, node, axes, x.place, x.over, mesh) for x in strategy.cuts)
+            specs = strategy.inputs, strategy.input_gradients, strategy.output
+            is_same = all(cuts) and specs_of(call, cuts, mesh) == specs
+            found[node] = replace(strategy, cuts=cuts)
+        if not is_same:
+            raise ValueError(f"With symbols, {node.name} cannot run as {strategy.name}.")
+    return found
 
 
 def local_bytes(value: TensorMetadata, spec: ShardingSpec, mesh: Mesh) -> int:

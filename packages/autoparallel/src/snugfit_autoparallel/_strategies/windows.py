@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import product
 
 from snugfit.plugin import Axis, Part
-from snugfit_autoparallel._spec import ShardingSpec, Split
+from snugfit_autoparallel._spec import ShardingSpec, Span, Split
 
 
-def shards_of(length: int, pieces: Sequence[int]) -> list[range]:
+def shards_of(length: int, pieces: Sequence[int]) -> list[Span]:
     """Over mesh axes of these sizes, in the order of their coordinates."""
     spec = ShardingSpec((Split(0),) * len(pieces))
-    return [spec.ranges((length,), pieces, each)[0] for each in product(*map(range, pieces))]
+    return [spec._spans((length,), pieces, each)[0] for each in product(*map(range, pieces))]
 
 
 def last_shard(length: int, pieces: Sequence[int]) -> int:
@@ -33,11 +33,11 @@ def place_among(axes: Sequence[int], mesh_shape: Sequence[int], coordinate: Sequ
 class Slabs:
     """Each field has an entry for each rank. The input and the result are both split as DTensor splits."""
 
-    held: Sequence[range]
-    read: Sequence[range]
+    held: Sequence[Span]
+    read: Sequence[Span]
     steps: Sequence[Part]
     """Those of the axis that it reads."""
-    kept: Sequence[range]
+    kept: Sequence[Span]
     """Of the slab's result."""
     reach: int
     """The most rows that any rank reads of a neighbour's."""
@@ -51,7 +51,7 @@ class Slabs:
         held, own = (shards_of(length, pieces) for length in lengths)
         last = axis.size - 1
         needs = [
-            (max(min(x.start // made, last) - before, 0), min(-(-x.stop // made) + after, axis.size))
+            (max(min(x.start // made, last) - before, 0), min((x.stop + made - 1) // made + after, axis.size))
             for x in own
         ]
         width = max(stop - start for start, stop in needs)
@@ -60,13 +60,13 @@ class Slabs:
         ends = (
             lengths[0] if each.stop == axis.size else min(each.stop * taken, lengths[0]) for each in steps
         )
-        read = [range(each.start * taken, end) for each, end in zip(steps, ends, strict=True)]
+        read = [Span(each.start * taken, end) for each, end in zip(steps, ends, strict=True)]
         pairs = list(zip(held, read, strict=True))
         reach = max(max(has.start - reads.start, reads.stop - has.stop, 0) for has, reads in pairs)
         is_near = all(max(has.start, reads.start) < min(has.stop, reads.stop) for has, reads in pairs)
-        if not (all(own) and is_near and reach <= min(map(len, held))):
+        if not (all(each.length for each in own) and is_near and reach <= min(each.length for each in held)):
             return None
         kept = [
-            range(x.start - s.start * made, x.stop - s.start * made) for x, s in zip(own, steps, strict=True)
+            Span(x.start - s.start * made, x.stop - s.start * made) for x, s in zip(own, steps, strict=True)
         ]
         return cls(held, read, steps, kept, reach)

@@ -1,9 +1,9 @@
 """Calls that differ only in their sizes. Once two have been seen, the sizes that differ become symbols."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,8 +12,6 @@ from snugfit._call.call import Call
 from snugfit._call.capture import Capture
 from snugfit._call.varying import CallSizes, Varying, can_vary
 from snugfit._plan.backoff import Backoff
-from snugfit._plan.choice import Chooser
-from snugfit._plan.range_choice import RangeChooser
 from snugfit._plan.ranges import SizeRange
 from snugfit._plan.traces import function_key
 from snugfit._python.interrupts import interruptible
@@ -28,10 +26,19 @@ _GUESSES = (
 )
 
 
-class Member(NamedTuple):
+class _Choice(Protocol):
+    """Of how the calls of one range run."""
+
+    sizes: SizeRange
+
+
+C = TypeVar("C", bound=_Choice)
+
+
+class Member(NamedTuple, Generic[C]):
     """A call, as one of a range."""
 
-    choice: RangeChooser
+    choice: C
     values: Values
     inputs: list[torch.Tensor]
 
@@ -40,7 +47,7 @@ class Member(NamedTuple):
 class _Family:
     seen: deque[tuple[int, ...]] = field(default_factory=lambda: deque(maxlen=_MOST_SEEN))
     """The numbers of the calls that had to be traced."""
-    ranges: list[RangeChooser] = field(default_factory=list)
+    ranges: list[Any] = field(default_factory=list)
     backoff: Backoff = field(default_factory=lambda: Backoff(_MOST_RANGES))
     """A step may have four traces before any is used again: with padding or none, and gradients or none."""
     notes: list[str] = field(default_factory=list)
@@ -53,16 +60,17 @@ class _Family:
     """For a capture with a gap: the answers with which its call was last traced whole."""
     has_tried: bool = False
     """To trace with symbols."""
-    luck: Counter[RangeChooser] = field(default_factory=Counter)
+    luck: Counter[_Choice] = field(default_factory=Counter)
 
 
-class Families:
+class Families(Generic[C]):
     """Not safe to change from two threads, or while another reads it."""
 
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser, self._families = chooser, OrderedDict[Hashable, _Family]()
+    def __init__(self, choice_for: Callable[[SizeRange, Sequence[Values]], C]) -> None:
+        """`choice_for` is given each new range, and the values of the earlier calls that are in it."""
+        self._choice_for, self._families = choice_for, OrderedDict[Hashable, _Family]()
 
-    def find(self, call: Call, may_guess: bool) -> Member | None:
+    def find(self, call: Call, may_guess: bool) -> Member[C] | None:
         if not self._families:
             return None
         key, numbers = _key(call)
@@ -76,7 +84,7 @@ class Families:
                 return member
         return None
 
-    def note_guess(self, call: Call, choice: RangeChooser, was_right: bool) -> None:
+    def note_guess(self, call: Call, choice: C, was_right: bool) -> None:
         """A trace that is wrong more often than right makes way for one with later answers."""
         family = self._families.get(_key(call)[0]) or _Family()
         family.luck[choice] = min(family.luck[choice] + (1 if was_right else -1), _MOST_LUCK)
@@ -98,7 +106,7 @@ class Families:
         self._families.setdefault(key, family := _Family(answers=getattr(capture, "answers", None)))
         family.seen.append(numbers)
 
-    def add(self, call: Call, capture: Capture) -> Member | None:
+    def add(self, call: Call, capture: Capture) -> Member[C] | None:
         """`capture` is of a call that is in no range so far."""
         key, numbers = _key(call)
         family = self._families[key] = self._families.pop(key, _Family())
@@ -126,7 +134,7 @@ class Families:
             family.backoff.note_made(None, numbers)
             return None
         family.answers = sizes.capture.answers if capture.gap else family.answers
-        choice = RangeChooser(sizes, self._chooser, list(filter(None, map(sizes.values_of, earlier))))
+        choice = self._choice_for(sizes, list(filter(None, map(sizes.values_of, earlier))))
         family.backoff.note_made(choice, numbers)
         current = (each for each in family.ranges if each.sizes.capture.is_current())
         family.ranges = [choice, *current][:_MOST_RANGES]
@@ -156,7 +164,7 @@ def _key(call: Call) -> tuple[Hashable, tuple[int, ...]]:
     return (function_key(call.function), family), numbers
 
 
-def _member(choice: RangeChooser, call: Call, numbers: tuple[int, ...]) -> Member | None:
+def _member(choice: C, call: Call, numbers: tuple[int, ...]) -> Member[C] | None:
     if (values := choice.sizes.values_of(numbers)) is None:
         return None
     with with_values(values):

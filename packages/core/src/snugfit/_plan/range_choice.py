@@ -46,7 +46,7 @@ class Served(NamedTuple):
 
 
 class RangeChooser:
-    def __init__(self, sizes: SizeRange, chooser: Chooser, earlier: Sequence[Values]) -> None:
+    def __init__(self, chooser: Chooser, sizes: SizeRange, earlier: Sequence[Values]) -> None:
         """`earlier` calls tell how large later ones may be."""
         self.sizes, self._chooser, self._earlier = sizes, chooser, earlier
         self.failure: str | None = None

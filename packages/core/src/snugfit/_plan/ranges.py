@@ -105,8 +105,9 @@ class SizeRange:
         passes = ((facts.step.eager if facts.step else facts).nodes.values() for facts in found)
         return max((known.cost.temporary_bytes for each in passes for known in each), default=0)
 
-    def grown(self, values: Values, factor: float) -> Values:
-        """Values in the range at which the tensors take up to `factor` times the bytes.
+    def grown(self, values: Values, factor: float, steps: Values | None = None) -> Values:
+        """Values in the range at which the tensors take up to `factor` times the bytes. Each may be asked to
+        grow in `steps`.
 
         They are primes where they can be, and differ from each other, so that a plan that is made for them
         rests on no coincidence.
@@ -123,16 +124,22 @@ class SizeRange:
             scaled = self._with(values, {name: int(values[name] * middle) for name in names})
             low, high = (middle, high) if self.extent(scaled).share_of(own) <= factor else (low, middle)
         for name in names:
-            values = self._towards(values, name, round(values[name] * low))
+            values = self._towards(values, name, round(values[name] * low), (steps or {}).get(name, 1))
         return values
 
-    def _towards(self, values: Values, name: str, target: int) -> Values:
+    def covering(self, values: Values, others: Sequence[Values], steps: Values) -> Values:
+        """`values` grown in `steps` until none is less than in `others`, if that is in the range."""
+        missing = {name: max(each[name] for each in (values, *others)) - values[name] for name in self.free}
+        found = self._with(values, {x: values[x] + n + -n % steps[x] for x, n in missing.items()})
+        return found if self._conditions.hold_at(found) else values
+
+    def _towards(self, values: Values, name: str, target: int, step: int) -> Values:
         from sympy import nextprime, primefactors
 
         if (prime := int(nextprime(target - 1))) <= target * _ROUNDED_UP and target > values[name]:
             target = prime
-        while target > values[name]:
-            window = range(target, max(values[name], target - _WINDOW), -1)
+        while (target := target - (target - values[name]) % step) > values[name]:
+            window = range(target, max(values[name], target - _WINDOW), -step)
             tried = (self._with(values, {name: each}) for each in window if each not in values.values())
             if found := [each for each in tried if self._conditions.hold_at(each)][:_CANDIDATES]:
                 return max(found, key=lambda each: max(primefactors(each[name])))

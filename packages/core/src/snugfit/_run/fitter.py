@@ -28,7 +28,7 @@ from snugfit._plan.choice import Chooser
 from snugfit._plan.families import Families, Member
 from snugfit._plan.hooks import capture_of
 from snugfit._plan.ledger import Ledger
-from snugfit._plan.range_choice import Served
+from snugfit._plan.range_choice import RangeChooser, Served
 from snugfit._plan.report import Plan, describe_plan
 from snugfit._plan.traces import Trace, TraceCache, function_key, key_of
 from snugfit._python.interrupts import ACTIVITY, interruptible
@@ -62,14 +62,14 @@ class _Decision(NamedTuple):
 
 
 class _InRange(NamedTuple):
-    member: Member
+    member: Member[RangeChooser]
     served: Served
 
 
 class Fitter(Sealed):
     def __init__(self, chooser: Chooser, journal: Journal) -> None:
         self._chooser, self._journal, self._causes = chooser, journal, Causes()
-        self._traces, self._families = TraceCache(), Families(chooser)
+        self._traces, self._families = TraceCache(), Families(partial(RangeChooser, chooser))
         self._lock, self._thread, self.warner = SharedLock(), threading.local(), Warner(journal)
         self.net, self._failed = Net(self.warner.about_fault), deque[Hashable](maxlen=_MOST_FAILED)
         self._parts = PartRunner(chooser, self.net)
@@ -273,7 +273,7 @@ class Fitter(Sealed):
         limit = self._chooser.limit(trace, ledger)
         return trace.seen_peak is not None and ledger.fits(2 * trace.seen_peak, limit)
 
-    def _in_range(self, call: Call, member: Member, ledger: Ledger) -> _InRange | None:
+    def _in_range(self, call: Call, member: Member[RangeChooser], ledger: Ledger) -> _InRange | None:
         if (
             ledger.is_part
             and torch.is_grad_enabled()

@@ -14,7 +14,7 @@ from snugfit._sizes.arithmetic import (
     lcm,
     strides_like,
 )
-from snugfit._sizes.conditions import COUNT, READING, Conditions, Values, evaluated, late_names
+from snugfit._sizes.conditions import COUNT, READING, CallValues, Conditions, Values, evaluated, late_names
 from snugfit._sizes.late import LEARNING, NONZERO, READ, UNIQUE
 from snugfit._sizes.symbols import (
     TORCH_NUMBERS,

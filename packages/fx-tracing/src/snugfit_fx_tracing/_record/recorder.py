@@ -210,9 +210,11 @@ class Recorder:
         self._last_placeholder, self.inputs[node] = node, tensor
         return node
 
-    def stand_in(self, tensor: torch.Tensor, device: torch.device, name: str | None) -> torch.Tensor:
-        """An input that looks to the model as if it were on `device`."""
-        metadata = from_torch(TensorMetadata.of(tensor))._replace(device=device)
+    def stand_in(
+        self, tensor: torch.Tensor, device: torch.device, name: str | None, seen: TensorMetadata | None = None
+    ) -> torch.Tensor:
+        """An input that looks to the model as if it were on `device`, and had the sizes of `seen`."""
+        metadata = (seen or from_torch(TensorMetadata.of(tensor)))._replace(device=device)
         node = self.placeholder(tensor, metadata, name)
         return self.wrap(node, metadata, Storage(node, external=True), tensor.requires_grad)
 
