@@ -72,6 +72,15 @@ def beside_fsdp(given):
     print(f"snugfit: {usage.peak_bytes / MIB:,.0f} MiB, {timing}\n{snugfit.report(model)}", flush=True)
     plan = model.plan(tokens, labels=tokens, use_cache=False)
     print(f"Both passes are modelled at {plan.seconds * 1e3:.0f} ms.", *str(plan).splitlines()[-8:], sep="\n")
+    seconds = with_checkpointing(config, given.tokens, tokens.device)
+    print(f"FSDP2's are modelled at {seconds * 1e3:.0f} ms, if its collectives and casts take no time.")
+
+
+def with_checkpointing(config, length, device):
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config).bfloat16()
+    model.gradient_checkpointing_enable()
+    return Trace(Call(Loss([model]), (torch.zeros(1, length, dtype=torch.long),), {}), device).seconds
 
 
 class Pairs(torch.nn.ModuleList):
@@ -100,7 +109,7 @@ def workload(given):
         whole = AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
         return whole.decoder, (torch.empty(1, 4, 256, 256).bfloat16(),), {}
     config = LlamaConfig(**LLAMA_1B | {"num_hidden_layers": min(given.layers, 16)})
-    return Loss([LlamaForCausalLM(config)]), (torch.zeros(1, 131072, dtype=torch.long, device="cpu"),), {}
+    return Loss([LlamaForCausalLM(config)]), (torch.zeros(1, given.context, dtype=torch.long, device="cpu"),), {}
 
 
 def smallest(given):
@@ -117,6 +126,8 @@ def smallest(given):
             snugfit.plan_sharding(model, args, mesh=4, device_budget=1, **options)
         except snugfit.BudgetError as refusal:
             spread = refusal.minimum_bytes
+    if trains:
+        print(f"Without weights and gradients: {(spread - weights / 2) / (alone - 2 * weights):.3f}")
     print(f"{given.job}: {alone / MIB:,.0f} MiB alone, {spread / MIB:,.0f} on 4 ranks: {spread / alone:.3f}")
 
 
@@ -126,5 +137,6 @@ if __name__ == "__main__":
     parser.add_argument("job", choices=["fsdp", "pair", "vae", "llama"])
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--context", type=int, default=131072)
     given = parser.parse_args()
     (beside_fsdp if given.job == "fsdp" else smallest)(given)
