@@ -109,7 +109,11 @@ def workload(given):
         whole = AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
         return whole.decoder, (torch.empty(1, 4, 256, 256).bfloat16(),), {}
     config = LlamaConfig(**LLAMA_1B | {"num_hidden_layers": min(given.layers, 16)})
-    return Loss([LlamaForCausalLM(config)]), (torch.zeros(1, given.context, dtype=torch.long, device="cpu"),), {}
+    return (
+        Loss([LlamaForCausalLM(config)]),
+        (torch.zeros(1, given.context, dtype=torch.long, device="cpu"),),
+        {},
+    )
 
 
 def smallest(given):

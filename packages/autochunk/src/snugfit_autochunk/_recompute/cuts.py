@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.ranks import is_ordered
 from snugfit_autochunk._recompute.chain import LONGEST_REVISIT
 from snugfit_autochunk._recompute.segments import Segment, segments_of, storages_of
 from snugfit_autochunk._search.program import CHEAP_FLOPS_PER_ELEMENT, Operation, Program
@@ -12,6 +13,8 @@ from snugfit_autochunk._search.program import CHEAP_FLOPS_PER_ELEMENT, Operation
 # A cut is dropped if narrower ones lie on both sides, within so many operations of each other. The widths
 # suit a feed-forward block, an attention block and a stage of a small network.
 _REACHES = (8, 24, 72)
+# With its collectives, and attention taken in turns, a layer on a mesh is longer than any of those.
+_REACH_ON_A_MESH = 216
 _NARROWER = 0.85
 _MOST_SEGMENTS, _MOST_UNCUT = 140, 200
 _LARGE = 0.25
@@ -22,7 +25,8 @@ def segmentations(program: Program) -> Iterator[list[Segment]]:
     forward = [step for step in program.operations if not NodeInfo(step.node).backward]
     widths, seen = _widths(program, forward), list[list[int]]()
     candidates = _between_products(program, forward, widths)
-    for reach in reversed(_REACHES):
+    is_on_a_mesh = any(is_ordered(step.node.target) for step in forward)
+    for reach in (*[_REACH_ON_A_MESH] * is_on_a_mesh, *reversed(_REACHES)):
         cuts = [cut for cut in candidates if not _is_dominated(cut, widths, reach)]
         if cuts not in seen and (not seen or len(cuts) < _MOST_SEGMENTS):
             seen.append(cuts)

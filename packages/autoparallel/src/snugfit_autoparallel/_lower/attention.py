@@ -125,7 +125,10 @@ class RingAttention(torch.autograd.Function):
                 *given, [offsets, *statistics], fill, scale, True
             )
             del given, operands
-            found = [of_query.float(), *(ctx.ring.passed(x.sum(-3, keepdim=True), -step) for x in of_keys)]
+            found = [
+                of_query if totals else of_query.float(),
+                *(ctx.ring.passed(x.sum(-3, keepdim=True), -step) for x in of_keys),
+            ]
             totals = [a + b for a, b in zip(totals, found, strict=True)] if totals else found
             del of_query, of_keys, found
         pairs = zip(totals, ctx.needs_input_grad, strict=False)
