@@ -37,7 +37,7 @@ def layers():
 
 JOBS = {
     "tokens": (Loss, tokens_for, 900 << 10, [601, 500, 503, 502, 557]),
-    "images": (images, lambda n: torch.randn(1, 3, n, n - 24), 2 << 20, [144, 120, 168]),
+    "images": (images, lambda n: torch.randn(1, 3, n, n - 24), 3 << 20, [144, 192, 168]),
     "rows": (layers, lambda n: torch.randn(n, 16), 3 << 20, [1000, 1201, 1202, 903, 1400]),
 }
 

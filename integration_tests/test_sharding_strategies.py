@@ -41,13 +41,13 @@ def strategies_that_match(model, inputs, mesh, tolerance=1e-10, fits=False):
     runtime = sharded._fitted_runtime
     core = runtime._calls
     (prepared,) = core._prepared.values()
-    assert list(core.plans.values()) == [runtime._plan], "the example was planned again"
+    assert list(core._lowering.plans.values()) == [runtime._plan], "the example was planned again"
     vectors = Strategies(prepared.flow, runtime._plan.mesh, runtime._specs).vectors
     shuffled = {node: chance.sample(vector, len(vector)) for node, vector in vectors.items()}
     for turn in range(max(map(len, vectors.values()))):
         chosen = {node: vector[turn % len(vector)] for node, vector in shuffled.items()}
         prepared.program, prepared.fitted = (
-            RankProgram(prepared.flow, chosen, core._manager, core._rank),
+            RankProgram(prepared.flow, chosen, core._lowering.manager, core._lowering.rank),
             None,
         )
         with recording() as executed:
@@ -57,8 +57,12 @@ def strategies_that_match(model, inputs, mesh, tolerance=1e-10, fits=False):
         assert fits or Counter(executed) == local.collectives()
         if fits and can_be_fitted(prepared.program):
             with pytest.raises(snugfit.BudgetError) as refusal:
-                local.fit(1, Fitting(), core._team)
-            local.fit(max(core._team.collect(refusal.value.minimum_bytes)) + 4096, Fitting(), core._team)
+                local.fit(1, Fitting(), core._lowering.team)
+            local.fit(
+                max(core._lowering.team.collect(refusal.value.minimum_bytes)) + 4096,
+                Fitting(),
+                core._lowering.team,
+            )
             prepared.fitted = local
             assert_same(sharded, dense, inputs, tolerance)
     return list(vectors.values())
