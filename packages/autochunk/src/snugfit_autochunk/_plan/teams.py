@@ -7,7 +7,7 @@ anew.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import fx
@@ -141,8 +141,18 @@ class _Follower:
         return -self._places[step]
 
     def _awaits_a_collective(self, step: Operation) -> bool:
-        missing = (each for each in self._sources(step) if each not in self._ran)
-        return any(is_ordered(each.node.target) or self._awaits_a_collective(each) for each in missing)
+        missing = self._ancestors(step, lambda each: each not in self._ran)
+        return any(is_ordered(each.node.target) for each in missing)
+
+    def _ancestors(self, step: Operation, counts: Callable[[Operation], bool]) -> Iterator[Operation]:
+        """Those that count, and lead to it through others that do. Each comes once, by however many paths."""
+        seen, waiting = set[Operation](), [step]
+        while waiting:
+            for each in self._sources(waiting.pop()):
+                if each not in seen and counts(each):
+                    seen.add(each)
+                    waiting.append(each)
+                    yield each
 
     def _move(self, step: Operation, at: int, back: int) -> None:
         storage = step.results[at] if at < len(step.results) else None
@@ -179,6 +189,8 @@ class _Follower:
         return [self._makers[each] for each in read if each in self._makers]
 
     def _is_stale(self, step: Operation) -> bool:
-        if step not in self._unnamed or not is_repeatable(step):
-            return False
-        return any(self._ran[each] > self._ran[step] or self._is_stale(each) for each in self._sources(step))
+        def follows(each: Operation) -> bool:
+            return each in self._unnamed and is_repeatable(each)
+
+        steps = [step, *self._ancestors(step, follows)] if follows(step) else []
+        return any(self._ran[source] > self._ran[each] for each in steps for source in self._sources(each))
