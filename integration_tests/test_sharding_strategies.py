@@ -82,7 +82,8 @@ def case(shape, families, *marks):
     ("shape", "families"),
     [
         case((1,), FAMILIES[:1]),
-        case((2,), FAMILIES),
+        case((2,), FAMILIES[::2]),
+        case((2,), FAMILIES[1::2], pytest.mark.slow),
         case((1,), FAMILIES[1:], pytest.mark.slow),
         case((3,), FAMILIES, pytest.mark.slow),
         case((4,), FAMILIES, pytest.mark.slow),
