@@ -105,7 +105,7 @@ def loss_of(result):
 def whole(tensor):
     if not isinstance(tensor, DTensor):
         return tensor
-    if not tensor.is_cuda:
+    if tensor.device_mesh.device_type == "cpu":
         return tensor.full_tensor()
     # Over gloo, full_tensor crashes on CUDA tensors.
     layout = {"run_check": False, "shape": tensor.shape, "stride": tensor.stride()}
