@@ -51,7 +51,7 @@ class Split:
         return min((length + block - 1) // block * self.unit, length)
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     """As a `range`, whose ends cannot be symbols."""
 
     start: int
@@ -166,12 +166,12 @@ class ShardingSpec:
 
     def _spans(
         self, shape: Sequence[int], mesh_shape: Sequence[int], coordinate: Sequence[int]
-    ) -> list[Span]:
+    ) -> list[Interval]:
         if len(mesh_shape) != len(self.placements):
             raise ValueError(f"The sharding {self} needs one placement for each axis of {tuple(mesh_shape)}.")
         if len(coordinate) != len(mesh_shape):
             raise ValueError(f"{tuple(coordinate)} is not a coordinate in the mesh {tuple(mesh_shape)}.")
-        held = [Span(0, length) for length in shape]
+        held = [Interval(0, length) for length in shape]
         for each, pieces, index in zip(self.placements, mesh_shape, coordinate, strict=True):
             if not 0 <= index < pieces:
                 raise ValueError(f"{tuple(coordinate)} is not a coordinate in the mesh {tuple(mesh_shape)}.")
@@ -180,7 +180,7 @@ class ShardingSpec:
                     raise ValueError(f"The sharding {self} splits a dimension that {tuple(shape)} lacks.")
                 start, stop = held[each.dim]
                 first = start + index * (length := each.piece_length(stop - start, pieces))
-                held[each.dim] = Span(min(stop, first), min(stop, first + length))
+                held[each.dim] = Interval(min(stop, first), min(stop, first + length))
         return held
 
     def local_shape(

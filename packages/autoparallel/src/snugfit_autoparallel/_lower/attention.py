@@ -22,7 +22,7 @@ from snugfit.internal.calls import Sealed
 from snugfit.internal.sizes import are_equal, from_torch, resolved, to_torch
 from snugfit_autoparallel._comm.operators import communicate
 from snugfit_autoparallel._comm.rank import Rank
-from snugfit_autoparallel._spec import Span
+from snugfit_autoparallel._spec import Interval
 from snugfit_autoparallel._strategies.windows import shards_of
 
 ours = torch.ops.snugfit
@@ -39,7 +39,7 @@ class Ring(Sealed):
     is_causal: bool
     scale: float
 
-    def shards(self, of_keys: bool) -> list[Span]:
+    def shards(self, of_keys: bool) -> list[Interval]:
         return shards_of(to_torch(resolved(self.lengths[of_keys])), [self.rank.mesh_shape[self.axis]])
 
     def turns(self, key: Tensor, value: Tensor, mask: Tensor | None) -> Iterator[tuple[int, list[Any]]]:
@@ -53,7 +53,9 @@ class Ring(Sealed):
     def passed(self, tensor: Tensor, step: int) -> Tensor:
         return communicate("rotate", tensor.contiguous(), self.axis, self.rank, step) if step else tensor
 
-    def _masks(self, keys: Span, longest: int, mask: Tensor | None, like: Tensor) -> tuple[list[Tensor], Any]:
+    def _masks(
+        self, keys: Interval, longest: int, mask: Tensor | None, like: Tensor
+    ) -> tuple[list[Tensor], Any]:
         """The biases, and which scores are kept. Short shards have been padded."""
         places, biases, keeps = torch.arange(longest, device=like.device) + keys.start, [], []
         if not are_equal(*from_torch((self.shards(True)[-1].length, longest))):

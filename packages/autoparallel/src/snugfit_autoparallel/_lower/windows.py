@@ -13,7 +13,7 @@ from torch import Tensor
 from snugfit.internal.sizes import to_torch
 from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._lower.routes import stacked
-from snugfit_autoparallel._spec import Span
+from snugfit_autoparallel._spec import Interval
 from snugfit_autoparallel._strategies.windows import Slabs, place_among
 
 
@@ -21,7 +21,9 @@ def slab_of(tensor: Tensor, dim: int, slabs: Slabs, axes: Sequence[int], rank: R
     at = place_among(axes, rank.mesh_shape, rank.coordinate)
     own, wanted = slabs.held[at], slabs.read[at]
     middle = rows_of(
-        tensor, dim, Span(max(wanted.start, own.start) - own.start, min(wanted.stop, own.stop) - own.start)
+        tensor,
+        dim,
+        Interval(max(wanted.start, own.start) - own.start, min(wanted.stop, own.stop) - own.start),
     )
     reach, length, before, after = to_torch(
         (slabs.reach, own.length, own.start - wanted.start, wanted.stop - own.stop)
@@ -35,6 +37,6 @@ def slab_of(tensor: Tensor, dim: int, slabs: Slabs, axes: Sequence[int], rank: R
     return torch.cat(parts if parts[1:] else [middle, edges[at, 0].narrow(dim, 0, 0)], dim)
 
 
-def rows_of(tensor: Tensor, dim: int, rows: Span) -> Tensor:
+def rows_of(tensor: Tensor, dim: int, rows: Interval) -> Tensor:
     start, length = to_torch((rows.start, rows.length))
     return tensor if length == tensor.shape[dim] else tensor.narrow(dim, start, length)

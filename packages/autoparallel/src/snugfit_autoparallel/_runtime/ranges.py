@@ -37,7 +37,7 @@ _REPEATS = 8
 _EVENNESS = 64
 
 
-class Served(NamedTuple):
+class ServedCall(NamedTuple):
     prepared: Prepared
     values: Values
 
@@ -61,7 +61,7 @@ class SplitRange(Sealed):
         self._by_any = lru_cache(self._agreed)
         NodeInfo(sizes.capture.graph.output_node()).forward_only = True
 
-    def serve(self, call: Call, values: Values) -> Served | None:
+    def serve(self, call: Call, values: Values) -> ServedCall | None:
         """All of the team ask together. None where the call needs a plan of its own."""
         self._latest, self._repeats = dict(values), self._repeats * (values == self._latest) + 1
         if self._repeats > _REPEATS:
@@ -91,7 +91,7 @@ class SplitRange(Sealed):
             warn(f"Each new size of this call is planned separately, because {cause}. Pad to a few sizes.")
         self._has_warned = True
 
-    def _agreed(self, numbers: Iterable[tuple[str, int]], terms: Hashable) -> Served | None:
+    def _agreed(self, numbers: Iterable[tuple[str, int]], terms: Hashable) -> ServedCall | None:
         values, plans = dict(numbers), [each for each in self._plans if each.prepared.terms == terms]
         plans.sort(key=lambda each: sum(each.corner.extent.nbytes))
         own = [self._values_for(each, values) for each in plans]
@@ -99,7 +99,7 @@ class SplitRange(Sealed):
         for plan, found, *flags in zip(plans, own, *answers, strict=True):
             if found is not None and all(flags):
                 self._backoff.note_use(plan, values)
-                return Served(plan.prepared, found)
+                return ServedCall(plan.prepared, found)
         return None
 
     def _values_for(self, plan: _Plan, values: Values) -> Values | None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from snugfit.plugin import Axis, Part
-from snugfit_autoparallel._spec import ShardingSpec, Span, Split
+from snugfit_autoparallel._spec import Interval, ShardingSpec, Split
 
 
-def shards_of(length: int, pieces: Sequence[int]) -> list[Span]:
+def shards_of(length: int, pieces: Sequence[int]) -> list[Interval]:
     """Over mesh axes of these sizes, in the order of their coordinates."""
     spec = ShardingSpec((Split(0),) * len(pieces))
     return [spec._spans((length,), pieces, each)[0] for each in product(*map(range, pieces))]
@@ -33,11 +33,11 @@ def place_among(axes: Sequence[int], mesh_shape: Sequence[int], coordinate: Sequ
 class Slabs:
     """Each field has an entry for each rank. The input and the result are both split as DTensor splits."""
 
-    held: Sequence[Span]
-    read: Sequence[Span]
+    held: Sequence[Interval]
+    read: Sequence[Interval]
     steps: Sequence[Part]
     """Those of the axis that it reads."""
-    kept: Sequence[Span]
+    kept: Sequence[Interval]
     """Of the slab's result."""
     reach: int
     """The most rows that any rank reads of a neighbour's."""
@@ -60,13 +60,14 @@ class Slabs:
         ends = (
             lengths[0] if each.stop == axis.size else min(each.stop * taken, lengths[0]) for each in steps
         )
-        read = [Span(each.start * taken, end) for each, end in zip(steps, ends, strict=True)]
+        read = [Interval(each.start * taken, end) for each, end in zip(steps, ends, strict=True)]
         pairs = list(zip(held, read, strict=True))
         reach = max(max(has.start - reads.start, reads.stop - has.stop, 0) for has, reads in pairs)
         is_near = all(max(has.start, reads.start) < min(has.stop, reads.stop) for has, reads in pairs)
         if not (all(each.length for each in own) and is_near and reach <= min(each.length for each in held)):
             return None
         kept = [
-            Span(x.start - s.start * made, x.stop - s.start * made) for x, s in zip(own, steps, strict=True)
+            Interval(x.start - s.start * made, x.stop - s.start * made)
+            for x, s in zip(own, steps, strict=True)
         ]
         return cls(held, read, steps, kept, reach)
