@@ -12,7 +12,7 @@ from snugfit._graph.nodes import NodeInfo
 from snugfit._plan.traces import Trace
 from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._lower.routes import follow, redistribute
-from snugfit_autoparallel._mesh import Mesh
+from snugfit_autoparallel._mesh import Mesh, collective_seconds
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, ShardingSpec, Split
 from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
 
@@ -47,7 +47,7 @@ def one_step_seconds(mesh, shape, source, target):
         kind = "all_reduce" if new is REPLICATED else "reduce_scatter"
     if isinstance(new, Split):
         whole[new.dim] = math.ceil(whole[new.dim] / n) * n
-    return mesh.seconds(kind, axis, math.prod(whole) * 4)
+    return collective_seconds(mesh, kind, axis, math.prod(whole) * 4)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,8 @@ _PASSES_AND_POWER = {
 _SMALL_PROBE_BYTES = 1 << 10
 _LARGE_PROBE_BYTES = {"cpu": 4 << 20, "accelerator": 64 << 20}
 _PROBE_REPEATS = 5
+# What a collective took under a fake process group, where nothing travels. It keeps small weights whole.
+_START_SECONDS = 40e-6
 
 
 @dataclass(frozen=True, init=False)
@@ -125,6 +127,11 @@ class Mesh:
         n = self.shape[axis]
         hop_seconds: float = self.latency_seconds[axis] + nbytes / n**power / self.bytes_per_second[axis]
         return passes * (min(n - 1, 1) if kind == "rotate" else n - 1) * hop_seconds
+
+
+def collective_seconds(mesh: Mesh, kind: str, axis: int, nbytes: float) -> float:
+    """`Mesh.seconds`, and the time that a rank takes to start it."""
+    return mesh.seconds(kind, axis, nbytes) + _START_SECONDS * (mesh.shape[axis] > 1)
 
 
 def check_device_mesh(device_mesh: object) -> None:

@@ -22,7 +22,7 @@ from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import SizedGraph, SizedPlan, searched
 from snugfit_autochunk._plan.stored import remembered
-from snugfit_autochunk._plan.teams import in_step, is_true_of_any
+from snugfit_autochunk._plan.teams import is_true_of_any
 from snugfit_autochunk._rewrite import Workspace, prepared, with_kernels
 from snugfit_autochunk._rewrite.caches import leave_cache_on_host
 from snugfit_autochunk._run.fetches import releasing
@@ -88,7 +88,7 @@ def _search(
                 if Timeline.of_graph(facts).peak_bytes(memory=Memory.HOST) > host_bytes:
                     raise BudgetError("The host has no room for the cache.")
             search = partial(_within, is_true_of_any(team, workspace.is_taken), report, host_bytes=host_bytes)
-            if built := searched(graph, facts, budget, in_step(team, search, host_bytes), team):
+            if built := searched(graph, facts, budget, search, team, host_bytes):
                 return built, facts
     raise AssertionError("the last try takes no workspace")
 

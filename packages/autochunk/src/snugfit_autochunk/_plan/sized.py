@@ -36,7 +36,7 @@ from snugfit.plugin import FittedGraph, GraphFacts
 from snugfit_autochunk._emit.loop import PIECE_REFUSALS, loops_in
 from snugfit_autochunk._emit.piece_size import is_piece_size
 from snugfit_autochunk._plan import building
-from snugfit_autochunk._plan.teams import Search, largest_of
+from snugfit_autochunk._plan.teams import Search, in_step, largest_of
 from snugfit_autochunk._plan.uneven import Need, UnevenNodes
 from snugfit_autochunk._search.program import Program
 from snugfit_autochunk._search.select import Catalogue
@@ -60,9 +60,10 @@ def searched(
     budget: int | None,
     search: Search,
     team: Team | None = None,
+    host_bytes: int = 0,
 ) -> building.Built | None:
     """What `search` builds, or its decisions built again with the graph's symbols. Raises `BudgetError`."""
-    catalogue = Catalogue(Program(graph, facts))
+    catalogue, search = Catalogue(Program(graph, facts)), in_step(team, search, host_bytes)
     if not followed():
         return building.held_to(search(catalogue, budget), budget)
     with only_numbers():

@@ -17,7 +17,6 @@ from snugfit_autochunk._plan.fragmentation import insert_releases
 from snugfit_autochunk._plan.planner import Planner
 from snugfit_autochunk._plan.sized import searched
 from snugfit_autochunk._plan.stored import remembered
-from snugfit_autochunk._plan.teams import in_step
 from snugfit_autochunk._recompute.orders import Orders
 from snugfit_autochunk._run.absences import absent_gradients
 from snugfit_autochunk._run.fetches import releasing_step
@@ -50,7 +49,7 @@ def search(
             partial(_search, catalogue, limit, host_bytes, early, hasty),
         )
 
-    built = searched(graph, facts, budget, in_step(team, within, host_bytes), team)
+    built = searched(graph, facts, budget, within, team, host_bytes)
     assert built is not None
     return built
 

@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -125,9 +126,10 @@ class Chain:
         self._crowded: dict[tuple[int, int], Times] = {}
         """From a segment to the last, where so many cells are taken while that one runs."""
         for end in range(len(links)):
+            self._windows.clear()  # They served another end, and would take most of the memory.
             for start in range(end, -1 if end == self._last else max(end - LONGEST_REVISIT, -1), -1):
                 saving = list(self._saving(start, end))
-                self._best[start, end] = self._least([*_added(saving, 0), *self._revisits(start, end)])
+                self._best[start, end] = self._least(chain(_added(saving, 0), self._revisits(start, end)))
                 for each in self._movable(start - 1, end) if start < end else ():
                     taken = self._cells(each.movable_bytes)
                     self._crowded[start, taken] = self._least(_added(saving, taken))

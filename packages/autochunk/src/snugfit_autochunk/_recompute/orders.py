@@ -96,6 +96,7 @@ class Orders:
             bounds[at] = float(chain.seconds[cells])
             if bounds[at] == min(bounds) < to_beat and _all_known(visits := chain.visits(cells)):
                 return _order(self._program, self._chains[at], chain, cells, visits)
+            del chain  # The next one can have its memory, which takes longer to get than to fill.
         return None
 
     def smallest(self) -> Order:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from snugfit.internal.calls import Sealed
 from snugfit.internal.sizes import followed, in_numbers, only_numbers
-from snugfit_autoparallel._mesh import Mesh
+from snugfit_autoparallel._mesh import Mesh, collective_seconds
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
 
 # Added to each edge, far below any latency, so that of two equally fast routes the shorter wins.
@@ -188,7 +188,7 @@ class _Graph:
                 if kind != "slice":
                     padded = padded_shape(before, after, old, new, pieces)
                     nbytes = math.prod(padded) * self._itemsize * (pieces if isinstance(old, Split) else 1)
-                    seconds = self._mesh.seconds(kind, axis, nbytes)
+                    seconds = collective_seconds(self._mesh, kind, axis, nbytes)
                 step = Move(kind, axis, spec, end_spec, nbytes)
                 yield _Edge(node, end, step, seconds)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import fx
 
 from snugfit.internal.devices import hardware
 from snugfit.plugin import Axis, OpCall, TensorMetadata
-from snugfit_autoparallel._mesh import Mesh
+from snugfit_autoparallel._mesh import Mesh, collective_seconds
 from snugfit_autoparallel._spec import REPLICATED, Placement, ShardingSpec, Split
 from snugfit_autoparallel._strategies.axes import (
     SIZE_ARGUMENTS,
@@ -132,23 +132,21 @@ class Strategies:
         output_bytes: int,
         learns: bool,
     ) -> float:
-        seconds, mesh = 0.0, self.mesh
+        seconds, mesh, taken = 0.0, self.mesh, partial(collective_seconds, self.mesh)
         for cut, on in [(each, axis) for each in cuts for axis in each.over]:
             if is_batch_norm_in_training(call) or is_over_space(call, cut.axis):
-                seconds += mesh.seconds("all_gather", on, 8 * call.inputs[0].shape[1] * mesh.shape[on]) * (
-                    1 + learns
-                )
+                moments = 8 * call.inputs[0].shape[1] * mesh.shape[on]
+                seconds += taken("all_gather", on, moments) * (1 + learns)
             elif cut.axis.reduction is not None:
-                seconds += mesh.seconds("all_reduce", on, 2 * output_bytes) * len(cut.axis.reduction.state)
+                seconds += taken("all_reduce", on, 2 * output_bytes) * len(cut.axis.reduction.state)
             elif cut.slabs is not None and cut.slabs.reach:
                 own = local_bytes(call.inputs[0], inputs[0], mesh)
                 edges = 2 * cut.slabs.reach * own / cut.slabs.held[0].length * mesh.shape[on]
                 copy = 2 * own / hardware(self._flow.priced.device).rates.bytes_per_second
-                seconds += (mesh.seconds("all_gather", on, edges) + copy) * (1 + 2 * learns)
-            elif (
-                cut.axis.apply is by_ring
-            ):  # Keys and values travel again in the backward pass, as do their gradients.
-                each = mesh.seconds("rotate", on, local_bytes(call["key"], inputs[1], mesh) * mesh.shape[on])
+                seconds += (taken("all_gather", on, edges) + copy) * (1 + 2 * learns)
+            elif cut.axis.apply is by_ring:
+                # Keys and values travel again in the backward pass, as do their gradients.
+                each = taken("rotate", on, local_bytes(call["key"], inputs[1], mesh) * mesh.shape[on])
                 seconds += 2 * (mesh.shape[on] - 1) * each * (1 + 3 * learns)
         return seconds
 
