@@ -1,10 +1,10 @@
 """Propagates metadata through a graph, and gives each node its storage and cost."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -62,6 +62,16 @@ def _unknown_in_the_backward_pass(forward: Mapping[fx.Node, NodeFacts], joint: G
     ]
 
 
+class _Known(NamedTuple):
+    """What follows from a call alone. Repeated layers share it."""
+
+    found: Any
+    cost: Cost
+    new_bytes: Sequence[int]
+    is_unknown: bool
+    repeated_weight_bytes: int
+
+
 class _Propagation:
     def __init__(self, device: torch.device) -> None:
         self.device, self.price = device, pricer()
@@ -70,6 +80,7 @@ class _Propagation:
         self._items: dict[fx.Node, list[tuple[fx.Node | None, int]]] = {}
         """For a node with several results: the storage that each shares, or the bytes that it takes."""
         self._bodies: dict[fx.Graph, Cost] = {}
+        self._calls: dict[OpCall, _Known] = {}
         self._lazy_items: dict[tuple[Any, ...], LazyBits] = {}
 
     def visit(self, node: fx.Node) -> NodeFacts:
@@ -107,6 +118,17 @@ class _Propagation:
     def _bytes(self, tensor: TensorMetadata, size: int) -> int:
         return hardware(self.device).rounded(size) if tensor.device == self.device else 0
 
+    def _learn(self, call: OpCall) -> _Known:
+        priced = in_numbers(call) if followed() else call
+        found, cost = infer(call), self.price(priced)
+        outputs = list(instances(found.output, TensorMetadata))
+        if all(tensor.device != self.device for tensor in (*outputs, *call.inputs)):
+            cost = replace(cost, temporary_bytes=0, doubtful_bytes=0, is_guess=False)
+        is_unknown = cost.is_guess or (is_foreign(call.op) and declared_cost(priced) is None)
+        results = zip(outputs, found.storage_bytes, found.aliases, strict=True)
+        sizes = [self._bytes(output, size) if alias is None else 0 for output, size, alias in results]
+        return _Known(found, cost, sizes, is_unknown, repeated_weight_bytes(priced))
+
     def _operator(self, node: fx.Node) -> NodeFacts:
         tensors: list[fx.Node] = []
 
@@ -116,22 +138,17 @@ class _Propagation:
             return value
 
         call = OpCall(node.target, *substitute(resolved((node.args, node.kwargs)), fx.Node, value_of))
-        priced = in_numbers(call) if followed() else call
-        found, cost = infer(call), self.price(priced)
-        outputs = list(instances(found.output, TensorMetadata))
-        if all(tensor.device != self.device for tensor in (*outputs, *call.inputs)):
-            cost = replace(cost, temporary_bytes=0, doubtful_bytes=0, is_guess=False)
-        if cost.is_guess or (is_foreign(node.target) and declared_cost(priced) is None):
-            self.unknown.append(node)
+        if (known := self._calls.get(call)) is None:
+            known = self._calls[call] = self._learn(call)
+        found, cost, sizes, is_unknown, repeated = known
+        self.unknown += [node] * is_unknown
         written = instances(written_arguments(node.target, node.args, node.kwargs), fx.Node)
         writes = tuple(self.facts[each].storage for each in written)
-        if (repeated := repeated_weight_bytes(priced)) and not NodeInfo(
-            self.facts[tensors[1]].storage
-        ).requires_grad:
+        if repeated and not NodeInfo(self.facts[tensors[1]].storage).requires_grad:
             cost = _with_more(cost, repeated, repeated)
         storages = [
-            (None, self._bytes(output, size)) if alias is None else (self.facts[tensors[alias]].storage, 0)
-            for output, alias, size in zip(outputs, found.aliases, found.storage_bytes, strict=True)
+            (None, size) if alias is None else (self.facts[tensors[alias]].storage, 0)
+            for alias, size in zip(found.aliases, sizes, strict=True)
         ]
         if call.op in COPIES_STORAGE and _is_tensor(whole := self._values(self.facts[tensors[0]].storage)):
             storages = [(None, max(storages[0][1], self._span(whole)))]
@@ -142,14 +159,14 @@ class _Propagation:
         ]
         if any(map(any, given)) and not (call.op.is_view or call.op in _READS_LAZY_VIEWS):
             # Torch resolves each into a copy, though a product can do without where it is transposed too.
-            lazy = [value for value, each in zip(priced.inputs, given, strict=True) if any(each)]
+            lazy = [value for value, each in zip(in_numbers(call).inputs, given, strict=True) if any(each)]
             copies = sum(self._bytes(value, value.nbytes) for value in lazy)
             cost = _with_more(cost, copies, copies)
         if _is_tensor(found.output):
             return NodeFacts(
                 found.output, call, storages[0][0] or node, storages[0][1], writes, cost, bits[0]
             )
-        if outputs:
+        if sizes:
             places = [(node, at) for at, each in enumerate(found.output) if _is_tensor(each)]
             self._lazy_items.update(zip(places, bits, strict=False))
             supply = iter(storages)
