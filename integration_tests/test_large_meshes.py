@@ -1,7 +1,9 @@
 """The first rank's measured memory on a large mesh, under a fake process group."""
 
 import re
+from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -91,3 +93,30 @@ def test_a_fused_optimizer_is_given_no_room_for_temporaries():
     """The state takes 16 MiB, and the plain optimizer's temporaries 1.5 more."""
     ((peak, budget),) = on_ranks(1, fused_step)
     assert peak <= budget < 17.5 * 2**20
+
+
+class Skip(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def decoder_peaks():
+    def layer(width=16):
+        return nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, width, 3, padding=1)
+
+    def run(budget, **options):
+        model = nn.Sequential(nn.Upsample(scale_factor=4), *layer(), Skip(*layer(), *layer()), *layer(1))
+        with torch.no_grad(), snugfit.watch() as usage:
+            snugfit.fit(model, device_budget=budget, device="cpu", **options)(torch.ones(1, 16, 128, 96))
+        return usage.peak_bytes
+
+    alone = run(smallest_budget(run))
+    spread = partial(run, mesh=fake_mesh(4))
+    with pytest.raises(snugfit.SnugfitError, match="the process group is a fake one"):
+        run("1GiB")
+    return alone, spread(smallest_budget(spread))
+
+
+def test_each_of_four_ranks_decodes_an_image_in_about_a_third_of_the_memory():
+    ((alone, spread),) = on_ranks(1, decoder_peaks)
+    assert spread < 0.35 * alone, (spread, alone)

@@ -15,6 +15,7 @@ import snugfit
 from mesh_runs import language_model, smallest_budget, state_of, tokens_for
 from real_ranks import on_ranks
 from snugfit import SnugfitError
+from snugfit.internal.ranks import Channel
 
 
 def train(shape, data_parallel, device):
@@ -134,3 +135,15 @@ def mistakes():
 
 def test_mistakes_are_named():
     on_ranks(2, mistakes)
+
+
+def tell_each_other():
+    channel = Channel.current()
+    with snugfit.watch() as usage:
+        told = channel.collect("x" * 100_000 * channel.rank)
+    return [len(each) for each in told], usage.peak_bytes
+
+
+def test_what_ranks_tell_each_other_takes_nothing_from_a_budget():
+    for lengths, peak in on_ranks(2, tell_each_other):
+        assert lengths == [0, 100_000] and peak < 4096

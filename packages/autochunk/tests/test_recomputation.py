@@ -5,6 +5,7 @@ import math
 import random
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import snugfit
-from snugfit_autochunk._recompute.chain import Chain, Link, Passes, SavedSet, SetTransfer
+from snugfit_autochunk._recompute.chain import LONGEST_REVISIT, Chain, Link, Passes, SavedSet, SetTransfer
+from snugfit_autochunk._recompute.cuts import segmentations
 from snugfit_autochunk._recompute.saved_sets import SavingProblem, cheapest, worth_saving
 from snugfit_meta_prop._autodiff import joint
 
@@ -217,8 +219,10 @@ def test_cheap_operators_run_again_before_products_and_attention(plan_at):
     assert (products > 24, attention) == (True, 6)
 
 
-def test_attention_that_autograd_differentiates_is_kept_while_its_operands_are_made_again(monkeypatch):
-    """Torch's fused kernels run that way on CUDA. Here the CPU's is made to."""
+def test_attention_that_autograd_differentiates_is_kept_while_its_operands_are_remade(monkeypatch, request):
+    """Torch's fused kernels run that way on CUDA. Here the CPU's is made to, with one thread's buffers."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     spelled_out, fused = joint.linearise, torch.ops.aten.scaled_dot_product_attention.default
     monkeypatch.setattr(joint, "linearise", lambda site: None if site.call.op is fused else spelled_out(site))
     torch.manual_seed(0)
@@ -280,3 +284,23 @@ def test_a_deep_model_keeps_fewer_tensors_than_it_has_layers():
         snugfit.fit(model, budget)(x).sum().backward()
     for weight, once in zip(model.parameters(), expected, strict=True):
         assert (weight.grad - 2 * once).norm() <= 1e-4 * once.norm()
+
+
+def test_a_chain_too_long_to_revisit_is_also_cut_only_between_its_long_layers(monkeypatch):
+    def layer():
+        widths = [4, *[*[64] * 11, 32] * 4, 4]
+        return nn.Sequential(
+            *(x for a, b in itertools.pairwise(widths) for x in (nn.Linear(a, b), nn.Tanh()))
+        )
+
+    class Enough(Exception):
+        pass
+
+    def counted(program):
+        raise Enough([len(segments) for segments in itertools.islice(segmentations(program), 2)])
+
+    monkeypatch.setattr("snugfit_autochunk._recompute.orders.segmentations", counted)
+    with pytest.raises(Enough) as stop:
+        snugfit.fit(nn.Sequential(*(layer() for _ in range(5))), "min").plan(torch.ones(4096, 4))
+    coarsest, coarse = stop.value.args[0]
+    assert coarsest < LONGEST_REVISIT < coarse, (coarsest, coarse)

@@ -41,6 +41,12 @@ def test_batch_norms_communication_has_its_own_column():
     assert "batch norm's" in repr(snugfit.plan_sharding(model, images, mesh=Mesh.preset((4,), "nvlink")))
 
 
+def test_small_weights_stay_whole_as_each_collective_takes_time_to_start():
+    model = nn.Sequential(nn.Conv2d(3, 3, 3), nn.ReLU(), nn.Conv2d(3, 3, 3))
+    plan = snugfit.plan_sharding(model, torch.empty(64, 3, 128, 128, device="meta"), mesh=(2, 4))
+    assert set(plan.placements.values()) == {(Replicate(), Replicate())}
+
+
 def test_a_card_that_is_not_here_is_planned_for():
     """It computes so fast that slow links are not worth using."""
     plan = snugfit.plan_sharding(mlp(), rows(64), mesh=Mesh.preset((4,), "ethernet"), device="cuda")

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from snugfit.internal.graphs import NodeInfo
-from snugfit.internal.ranks import is_ordered
 from snugfit_autochunk._recompute.chain import LONGEST_REVISIT
 from snugfit_autochunk._recompute.segments import Segment, segments_of, storages_of
 from snugfit_autochunk._search.program import CHEAP_FLOPS_PER_ELEMENT, Operation, Program
@@ -13,8 +12,8 @@ from snugfit_autochunk._search.program import CHEAP_FLOPS_PER_ELEMENT, Operation
 # A cut is dropped if narrower ones lie on both sides, within so many operations of each other. The widths
 # suit a feed-forward block, an attention block and a stage of a small network.
 _REACHES = (8, 24, 72)
-# With its collectives, and attention taken in turns, a layer on a mesh is longer than any of those.
-_REACH_ON_A_MESH = 216
+# For a chain that is still too long to revisit. With its collectives, a layer on a mesh is about this long.
+_WIDEST_REACH = 216
 _NARROWER = 0.85
 _MOST_SEGMENTS, _MOST_UNCUT = 140, 200
 _LARGE = 0.25
@@ -25,10 +24,10 @@ def segmentations(program: Program) -> Iterator[list[Segment]]:
     forward = [step for step in program.operations if not NodeInfo(step.node).backward]
     widths, seen = _widths(program, forward), list[list[int]]()
     candidates = _between_products(program, forward, widths)
-    is_on_a_mesh = any(is_ordered(step.node.target) for step in forward)
-    for reach in (*[_REACH_ON_A_MESH] * is_on_a_mesh, *reversed(_REACHES)):
-        cuts = [cut for cut in candidates if not _is_dominated(cut, widths, reach)]
-        if cuts not in seen and (not seen or len(cuts) < _MOST_SEGMENTS):
+    coarse, *finer = (_narrowest(candidates, widths, reach) for reach in reversed(_REACHES))
+    coarsest = _narrowest(coarse, widths, _WIDEST_REACH) if len(coarse) >= LONGEST_REVISIT else coarse
+    for cuts in (coarsest, coarse, *(each for each in finer if len(each) < _MOST_SEGMENTS)):
+        if cuts not in seen:
             seen.append(cuts)
             starts = [NodeInfo(forward[cut].node).origin for cut in cuts]
             yield segments_of(program, starts)
@@ -77,6 +76,10 @@ def _is_product(program: Program, step: Operation) -> bool:
         getattr(program.value(node), "numel", 0) for node in (*step.results, *(o.node for o in step.operands))
     ]
     return step.facts.cost.flops > CHEAP_FLOPS_PER_ELEMENT * max(sizes, default=0)
+
+
+def _narrowest(cuts: Sequence[int], widths: Sequence[int], reach: int) -> list[int]:
+    return [cut for cut in cuts if not _is_dominated(cut, widths, reach)]
 
 
 def _is_dominated(cut: int, widths: Sequence[int], reach: int) -> bool:

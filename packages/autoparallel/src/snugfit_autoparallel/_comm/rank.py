@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import torch.distributed as dist
+from typing import TYPE_CHECKING, TypeVar
 
 from snugfit.internal.calls import Sealed, unobserved
+from snugfit.internal.ranks import gathered_objects
 from snugfit_autoparallel._comm.courier import Courier, Errand, Petition, digest
 from snugfit_autoparallel._mesh import Mesh, check_device_mesh
 
@@ -66,9 +65,8 @@ class Teammates(Sealed):
         self._group = None if courier.channel.is_alone else courier.group(groups, "gloo")
 
     def collect(self, value: T) -> list[T]:
-        values: list[Any] = [value] * len(self.ranks)
-        if self._group is not None:
-            self._courier.ask(Petition(Errand.SHARE, digest(self.ranks), len(self.ranks)))
-            with unobserved(), self._courier.channel.named_faults():
-                dist.all_gather_object(values, value, self._group)
-        return values
+        if self._group is None:
+            return [value] * len(self.ranks)
+        self._courier.ask(Petition(Errand.SHARE, digest(self.ranks), len(self.ranks)))
+        with unobserved(), self._courier.channel.named_faults():
+            return gathered_objects(value, self._group)

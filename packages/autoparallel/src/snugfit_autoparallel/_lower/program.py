@@ -23,7 +23,7 @@ from snugfit_autoparallel._lower.attention import ring_attention
 from snugfit_autoparallel._lower.norms import Spread, SpreadNorm
 from snugfit_autoparallel._lower.routes import follow, redistribute
 from snugfit_autoparallel._lower.seeds import reseed
-from snugfit_autoparallel._lower.windows import rows_of, slab_of
+from snugfit_autoparallel._lower.windows import own_rows, slab_of
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split, result_spec
 from snugfit_autoparallel._strategies.axes import (
     SIZE_ARGUMENTS,
@@ -151,7 +151,7 @@ class RankProgram(Sealed):
         outputs = [each._replace(shape=self.local(each, strategy.output)) for each in self.flow.outputs(node)]
         result = self._piece(call, named_arguments(call.op, args, kwargs), strategy, outputs)
         for cut, own in slabs:
-            result = rows_of(result, cut.axis.output.dim, own.kept[self._place(cut)])  # type: ignore[union-attr]
+            result = own_rows(result, cut.axis.output.dim, own.kept[self._place(cut)])  # type: ignore[union-attr]
         found = from_torch([tuple(each.shape) for each in instances(result, Tensor)])
         if found != [each.shape for each in outputs]:
             raise SnugfitError(

@@ -20,7 +20,7 @@ from snugfit_autoparallel._strategies.windows import Slabs, place_among
 def slab_of(tensor: Tensor, dim: int, slabs: Slabs, axes: Sequence[int], rank: Rank) -> Tensor:
     at = place_among(axes, rank.mesh_shape, rank.coordinate)
     own, wanted = slabs.held[at], slabs.read[at]
-    middle = rows_of(
+    middle = _rows_of(
         tensor,
         dim,
         Interval(max(wanted.start, own.start) - own.start, min(wanted.stop, own.stop) - own.start),
@@ -37,6 +37,12 @@ def slab_of(tensor: Tensor, dim: int, slabs: Slabs, axes: Sequence[int], rank: R
     return torch.cat(parts if parts[1:] else [middle, edges[at, 0].narrow(dim, 0, 0)], dim)
 
 
-def rows_of(tensor: Tensor, dim: int, rows: Interval) -> Tensor:
+def own_rows(result: Tensor, dim: int, rows: Interval) -> Tensor:
+    """With no backward pass they are copied, as a plan can write later results only over a dense tensor."""
+    own = _rows_of(result, dim, rows)
+    return own if own is result or own.requires_grad else own.clone()
+
+
+def _rows_of(tensor: Tensor, dim: int, rows: Interval) -> Tensor:
     start, length = to_torch((rows.start, rows.length))
     return tensor if length == tensor.shape[dim] else tensor.narrow(dim, start, length)

@@ -106,7 +106,8 @@ def problem_of(
                 math.prod(pinned.get(name, whole).local_shape(tuple(each.shape), mesh.shape)) * each.itemsize
             )
             idle += flow.priced.rounded(math.ceil(size * (1 + factors.get(name, 0))))
-    return ShardingProblem(flow, mesh, budget, factors, idle, pinned, gathers)
+    has_state = any(factors.values())
+    return ShardingProblem(flow, mesh, budget, factors, idle, pinned, gathers, has_temporaries=has_state)
 
 
 def _recipe_of(found: Found) -> Recipe:

@@ -54,8 +54,8 @@ class ShardingProblem:
     """Even a program that fits as it is gets a plan, in which its collectives overlap with its work."""
     with_gradients: Collection[str] = ()
     """The parameters whose gradients exist, and are among the idle bytes."""
-    is_fused: bool = False
-    """The optimizer's step makes no temporaries."""
+    has_temporaries: bool = False
+    """In the optimizer's step."""
     groups: tuple[str, ...] = ()
     """The first rank's, if it exists. The plan that is tried here is then stored for it."""
 
@@ -237,7 +237,7 @@ class Search:
             LocalTrace(program, problem.with_gradients),
             resident,
             gradients,
-            resident[Use.OPTIMIZER_STATE] > 0 and not problem.is_fused,
+            problem.has_temporaries,
             solution.seconds,
             solution.gap,
         )

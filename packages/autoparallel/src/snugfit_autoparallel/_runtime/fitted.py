@@ -123,7 +123,7 @@ class MeshRuntime(Sealed):
             fitting,
             True,
             set(state.with_gradients()),
-            state.is_fused,
+            state.has_temporaries,
         )
 
     def terms(self) -> Hashable:

@@ -14,9 +14,10 @@ def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom,
     local, ledger, flow = prepared.fitted, Ledger(), prepared.program.flow
     fitted, beside = local.fitted if local else None, room.held_bytes()
     peak = local.timeline.peak_bytes() if local else prepared.plan.peak_bytes - beside
+    is_for_a_range = fitted is not None and fitted.at_sizes is not None
     if prepared.is_new:
         prepared.is_new = False
-        later = "a new range of sizes" if prepared.is_for_a_range else "a new call"
+        later = "a new range of sizes" if is_for_a_range else "a new call"
         journal.note_trace(cause := later if journal.traces else "the first call")
         journal.note_plan(cause)
     try:
@@ -28,7 +29,7 @@ def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom,
         ledger.cuda.restore()
     ledger.entry.goes(Way.PLANNED if local else Way.AS_IT_IS)
     ledger.entry.note_graph(local.trace.peak_bytes if local else peak, peak, fitted)
-    ledger.entry.is_bound |= prepared.is_for_a_range
+    ledger.entry.is_bound |= is_for_a_range
     room.note_call(peak, beside, local.trace if local else None, fitted)
     journal.note_call(name, ledger.entry, trained)
     return result

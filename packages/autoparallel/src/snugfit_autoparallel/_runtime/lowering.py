@@ -32,7 +32,6 @@ class Prepared:
     terms: Hashable = None
     """What it was planned beside."""
     is_new: bool = True
-    is_for_a_range: bool = False
 
 
 class Owner(Protocol):

@@ -138,7 +138,7 @@ class SplitRange(Sealed):
             return None
         spare = (problem.budget_bytes or 0) / plan.peak_bytes
         self._headroom = min(self._headroom * spare, _MOST_HEADROOM) if spare > _HEADROOM else self._headroom
-        prepared = Prepared(problem.flow, plan, general, local, lowering.owner.terms(), is_for_a_range=True)
+        prepared = Prepared(problem.flow, plan, general, local, lowering.owner.terms())
         return _Plan(corner, prepared, conditions)
 
     def _generalised(

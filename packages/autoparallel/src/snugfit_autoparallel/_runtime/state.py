@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed, has_running_statistics
 from snugfit.internal.devices import CPU, hardware
-from snugfit.internal.memory import elementwise_keys, step_memory
+from snugfit.internal.memory import elementwise_keys, is_fused, step_memory
 from snugfit.internal.planning import DeviceOptions, Placement
 from snugfit.internal.ranks import local_of, with_local
 from snugfit.plugin import TensorMetadata
@@ -64,8 +64,9 @@ class MeshState(Sealed):
             if id(x) in steps
         }
         """For each weight that is trained: its optimizer state, as a multiple of itself."""
-        self.is_fused = all(x.get("fused") for x in self.optimizer.param_groups) if self.optimizer else False
-        """The optimizer's step makes no temporaries."""
+        is_plain = self.optimizer is not None and not is_fused(self.optimizer)
+        self.has_temporaries = is_plain and any(self.factors.values())
+        """In the optimizer's step."""
         self.on_host: list[str] = []
         self.serving_bytes = 0
         """What it takes to serve another rank that needs a weight when this one does not."""
@@ -92,8 +93,7 @@ class MeshState(Sealed):
     def step_bytes(self) -> int:
         """While the optimizer runs."""
         trained = [self._size(name) for name in self.factors if name not in self.on_host]
-        has_temporaries = any(self.factors.values()) and not self.is_fused
-        temporaries = self._hardware.update_bytes(trained) * has_temporaries
+        temporaries = self._hardware.update_bytes(trained) * self.has_temporaries
         return sum(each.device_bytes for each in self.placements()) + temporaries
 
     def idle_bytes(self, read: Container[str]) -> int:

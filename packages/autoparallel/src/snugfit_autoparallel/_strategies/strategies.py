@@ -142,7 +142,8 @@ class Strategies:
             elif cut.slabs is not None and cut.slabs.reach:
                 own = local_bytes(call.inputs[0], inputs[0], mesh)
                 edges = 2 * cut.slabs.reach * own / cut.slabs.held[0].length * mesh.shape[on]
-                copy = 2 * own / hardware(self._flow.priced.device).rates.bytes_per_second
+                copied = own + output_bytes * (not learns)
+                copy = 2 * copied / hardware(self._flow.priced.device).rates.bytes_per_second
                 seconds += (taken("all_gather", on, edges) + copy) * (1 + 2 * learns)
             elif cut.axis.apply is by_ring:
                 # Keys and values travel again in the backward pass, as do their gradients.

@@ -141,6 +141,11 @@ class _Allocations:
         return result
 
 
+def is_fused(optimizer: Optimizer) -> bool:
+    """Its step then makes no temporaries."""
+    return all(group.get("fused") for group in optimizer.param_groups)
+
+
 def with_update(
     call: Timeline, gradients: Sequence[int], device: torch.device, has_temporaries: bool
 ) -> Timeline:

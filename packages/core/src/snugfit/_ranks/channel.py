@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from snugfit._errors import BudgetError, SnugfitError
+from snugfit._ranks.objects import gathered_objects
 from snugfit._torch_private import after_backward, unobserved
 
 T = TypeVar("T")
@@ -210,11 +211,10 @@ class Channel:
             return table.tolist()
 
     def _gathered(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self.size
-        if not self.is_alone:
-            with unobserved(), self.named_faults():
-                dist.all_gather_object(values, value, self._group)
-        return values
+        if self.is_alone:
+            return [value] * self.size
+        with unobserved(), self.named_faults():
+            return gathered_objects(value, self._group)
 
     def _answer_if_busy(self, pause: float) -> None:
         if self._lock.acquire(blocking=False):

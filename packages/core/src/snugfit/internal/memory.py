@@ -5,6 +5,7 @@ from snugfit._memory.launches import LoopCost, launches_in
 from snugfit._memory.optimizers import (
     StepMemory,
     elementwise_keys,
+    is_fused,
     plain_tensors,
     replica,
     state_bytes,

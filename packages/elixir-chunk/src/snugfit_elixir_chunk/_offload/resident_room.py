@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from snugfit.internal.devices import hardware
-from snugfit.internal.memory import Memory, Task, Timeline, Use, plain_tensors, step_memory
+from snugfit.internal.memory import Memory, Task, Timeline, Use, is_fused, plain_tensors, step_memory
 from snugfit.internal.planning import Analysed, Crowded, Ledger, Trace
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
@@ -112,7 +112,7 @@ def _optimizer_bytes(setup: Setup, optimizer: torch.optim.Optimizer) -> tuple[in
     # State is at most a few tensors for each weight, and the allocator rounds each.
     state = sum(size + 3 * (here.rounded(size) - size) for size, *_ in found)
     temporaries, groups = [here.rounded(each.temporary_bytes) for each in found], optimizer.param_groups
-    if all(group.get("fused") for group in groups):
+    if is_fused(optimizer):
         return state, 0
     if setup.device.type == "cuda" or any(group.get("foreach") for group in groups):
         return state, sum(temporaries)

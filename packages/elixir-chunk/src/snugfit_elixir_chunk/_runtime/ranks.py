@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from snugfit import SnugfitError
 from snugfit.internal.ranks import Channel, Topic, join_launched_job
 from snugfit_elixir_chunk._collectives import Group
 
@@ -76,6 +77,11 @@ class Ranks:
         self.control: Any = None
         if self.size == 1:
             return
+        if self.channel.is_alone:  # Making a gloo group on a fake one's store would crash the process.
+            raise SnugfitError(
+                "Offloading needs real ranks, but the process group is a fake one. "
+                "Only snugfit.fit with a mesh, and snugfit.shard, run under that."
+            )
         if Ranks._latest is None or Ranks._latest.channel is not self.channel:
             Ranks._latest = _Shared(self.channel)
         self._shared, self.control = Ranks._latest, Ranks._latest.control
