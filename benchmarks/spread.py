@@ -1,9 +1,10 @@
 """`snugfit.fit` on a mesh, as the first rank sees it under a fake process group, on one GPU.
 
     python benchmarks/spread.py fsdp [--layers N]        an 8B Llama on 8 ranks, beside FSDP2
-    python benchmarks/spread.py pair|vae|llama           the smallest budgets on 1 and on 4 ranks; no GPU
+    python benchmarks/spread.py pair|vae|llama           the smallest budgets on 1 and on 4 ranks
 
-Nothing travels under a fake group, so a step's time is that of its computation alone.
+Nothing travels under a fake group, so a step's time is that of its computation alone. The smallest budgets
+are planned for an H200, which need not be there. With a GPU, the first two jobs also run within them.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 from workloads import LLAMA_1B
@@ -133,6 +134,36 @@ def smallest(given):
     if trains:
         print(f"Without weights and gradients: {(spread - weights / 2) / (alone - 2 * weights):.3f}")
     print(f"{given.job}: {alone / MIB:,.0f} MiB alone, {spread / MIB:,.0f} on 4 ranks: {spread / alone:.3f}")
+    if torch.cuda.is_available() and not trains:
+        alone, spread = (measured(given, "cuda", *each) for each in ((alone, None), (spread, 4)))
+        print(f"Measured: {alone / MIB:,.0f} MiB alone, {spread / MIB:,.0f} on 4 ranks: {spread / alone:.3f}")
+
+
+@torch.no_grad()
+def measured(given, device, budget, ranks):
+    """The peak of one call in that budget, with its weights and inputs."""
+    model, args, placements = workload(given)
+    model.bfloat16().eval()
+    if ranks is None:
+        with snugfit.watch(device=device) as usage:
+            snugfit.fit(model.to(device), "min", host_budget=0)(
+                *(x.normal_().to(device, copy=True) for x in args)
+            )
+        return usage.peak_bytes
+    rows = placements | {name: Shard(0) for name, _ in model.named_parameters()}
+    options = {"device": device, "placements": rows, "gather_outputs": False}
+    blanks = tuple(each.to("meta") for each in args)
+    plan = snugfit.plan_sharding(model, blanks, mesh=ranks, device_budget=budget, **options)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    mesh, (first, *rest) = init_device_mesh(device, (ranks,)), args
+    with snugfit.watch(device=device) as usage:
+        if placements:
+            (split,) = placements.values()
+            own = first.chunk(ranks, split.dim)[0].normal_().to(device, copy=True)
+            first = DTensor.from_local(own, mesh, [split])
+        inputs = first.to(device), *(each.normal_().to(device) for each in rest)
+        snugfit.shard(model, plan, mesh, gather_outputs=False)(*inputs)
+    return usage.peak_bytes
 
 
 if __name__ == "__main__":
