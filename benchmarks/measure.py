@@ -32,7 +32,8 @@ def prepared(case: Case, name: str, way: Way, **known: Any) -> Prepared:
         return case.then(way(*case.args, **case.kwargs))
 
     for _ in range(_TRIES * (way is not case.model)):
-        with suppress(torch.OutOfMemoryError):  # Another process may have the card for a moment.
+        # Another process may have the card for a moment.
+        with suppress(torch.OutOfMemoryError, torch.AcceleratorError):
             known["first_seconds"], known["first_bytes"] = _watched(call, 1)
             break
         release()

@@ -130,7 +130,8 @@ def main() -> None:
         path.touch()
         os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
         os.environ.update(SNUGFIT_CACHE_DIR=tempfile.mkdtemp(dir=folder), SNUGFIT_DISABLE_CACHE="0")
-        calibrate(torch.device("cuda", 0), 1 << 30)  # As a user's first plan does, on an idle card.
+        for _ in range(3):  # As a user's first plans do, on an idle card, until its clock is steady.
+            calibrate(torch.device("cuda", 0), 1 << 30)
         for batch in filter(None, _batches([name for name in names if name != OFFLOAD])):
             all_ran &= _run(batch, path)
         if OFFLOAD in names:

@@ -283,7 +283,7 @@ WORKLOADS = {
         "Evoformer block, 300 × 800, bf16", partial(_evoformer, HALF), HALF, (1000, 600, 700, 2000)
     ),
     "evoformer-fp32": Workload(
-        "Evoformer block, 300 × 800, fp32", partial(_evoformer, FULL), FULL, (2000, 1100, 1400, 4000)
+        "Evoformer block, 300 × 800, fp32", partial(_evoformer, FULL), FULL, (2000, 1100, 1400)
     ),
     "esmfold": Workload("ESMFold block, 1,024 residues, fp32", _esmfold, FULL, (2500, 1500, 5000)),
     "llama": Workload(

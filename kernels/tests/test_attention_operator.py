@@ -77,10 +77,10 @@ def test_mixed_devices_are_refused():
         attention(x, x, x, [torch.ones(3, device="meta")], None, 0.0, 1.0)
 
 
-def test_works_without_triton():
+def test_works_without_triton_or_snugfit():
     program = """
 import sys
-sys.modules["triton"] = None
+sys.modules["triton"] = sys.modules["snugfit"] = None
 import torch
 from snugfit_kernels import attention, attention_twin, attention_workspace
 x = torch.randn(2, 3, 5, 8)

@@ -3,17 +3,22 @@
 It is as fast on a padded source as on an aligned one.
 """
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from snugfit.plugin import TensorMetadata
 from snugfit_kernels._common.alignment import ALIGNED_ELEMENTS, aligned_parts
 from snugfit_kernels._common.operator import define
 from snugfit_kernels._common.sizes import HALF_DTYPES
 from snugfit_kernels._gradients.add_product import cublas_widens, widening_workspace
 from snugfit_kernels._linear.operator import checked_shape
+
+if TYPE_CHECKING:
+    from snugfit.plugin import TensorMetadata
 
 
 def _new_result(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

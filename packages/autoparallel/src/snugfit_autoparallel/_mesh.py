@@ -35,6 +35,8 @@ _LARGE_PROBE_BYTES = {"cpu": 4 << 20, "accelerator": 64 << 20}
 _PROBE_REPEATS = 5
 # What a collective took under a fake process group, where nothing travels. It keeps small weights whole.
 _START_SECONDS = 40e-6
+# Links that are said to be faster than any real ones, in order to force a split, are taken at their word.
+_MOST_START_HOPS = 16
 
 
 @dataclass(frozen=True, init=False)
@@ -131,7 +133,8 @@ class Mesh:
 
 def collective_seconds(mesh: Mesh, kind: str, axis: int, nbytes: float) -> float:
     """`Mesh.seconds`, and the time that a rank takes to start it."""
-    return mesh.seconds(kind, axis, nbytes) + _START_SECONDS * (mesh.shape[axis] > 1)
+    start = min(_START_SECONDS, _MOST_START_HOPS * mesh.latency_seconds[axis])
+    return mesh.seconds(kind, axis, nbytes) + start * (mesh.shape[axis] > 1)
 
 
 def check_device_mesh(device_mesh: object) -> None:

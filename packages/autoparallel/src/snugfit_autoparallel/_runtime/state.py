@@ -202,6 +202,8 @@ def _on_host(tensor: Tensor) -> Any:
 
 def add_gradient(weight: DTensor, local: Tensor) -> None:
     if has_hooks(weight):
+        if weight.grad is None:  # Autograd would copy it, for which torch 2.11 gathers uneven shards.
+            weight.grad = with_local(weight, torch.zeros_like(local))
         weight.backward(with_local(weight, local))
     elif weight.grad is None:
         weight.grad = with_local(weight, local)
