@@ -1,4 +1,4 @@
-"""Convolution and attention on CUDA: measured under torch's settings, and worked out for other cards."""
+"""Convolution and attention, measured under torch's settings, and worked out for other cards."""
 
 import pytest
 import torch
@@ -46,6 +46,32 @@ def test_the_price_is_that_of_the_engine_that_cudnn_chooses(shape, mode):
     with settings(mode):
         predicted, measured = call.predicted(), call.measured()
     assert measured <= predicted <= measured + 3 * MIB
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("image", "weight", "stride", "dilation"),
+    [
+        ((1, 16, 28, 31), (48, 1, 3, 3), 3, 2),
+        ((1, 8, 21, 45), (128, 1, 5, 5), 2, 1),
+        ((1, 64, 40, 33), (32, 2, 2, 2), 1, 1),
+        ((1, 32, 28, 14), (128, 1, 3, 3), 2, 1),
+        ((2, 32, 32, 12), (32, 1, 5, 5), 1, 2),
+        ((2, 32, 39, 48), (512, 1, 5, 5), 3, 1),
+        ((1, 3, 13, 11, 13), (3, 1, 5, 5, 5), 2, 2),
+        ((1, 16, 10, 10, 13), (16, 1, 3, 3, 3), 1, 1),
+    ],
+    ids=str,
+)
+def test_the_cpu_pads_each_of_many_small_groups(image, weight, stride, dilation, dtype):
+    x = torch.zeros(image, dtype=dtype).movedim(1, -1).contiguous().movedim(-1, 1)
+    w, rank = torch.zeros(weight, dtype=dtype), len(image) - 2
+    rest = None, [stride] * rank, [0] * rank, [dilation] * rank, False, [0] * rank, image[1] // weight[1]
+    y, backward = torch.convolution(x, w, *rest), torch.ops.aten.convolution_backward
+    calls = [LibraryCall("result", lambda *tensors: torch.convolution(*tensors, *rest), (x, w))]
+    for mask in ([True, False, False], [False, True, False]):
+        calls.append(LibraryCall(str(mask), lambda *each, mask=mask: backward(*each, *rest, mask), (y, x, w)))
+    assert too_low(calls) == []
 
 
 def test_a_complex_convolution_holds_three_real_ones(device):

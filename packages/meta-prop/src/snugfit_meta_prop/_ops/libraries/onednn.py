@@ -32,6 +32,21 @@ def _has_wide_vectors() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def _is_depthwise(weight: TensorMetadata, groups: int) -> bool:
+    """A volume, or several results for a channel, may be grouped as any other: with each group padded."""
+    return weight.shape[:2] == (groups, 1) and groups > 1 and weight.ndim < 5
+
+
+def _padded_weight(weight: TensorMetadata, groups: int, multiple: int) -> int:
+    of_a_group = weight._replace(shape=(weight.shape[0] // groups, *weight.shape[1:]))
+    return groups * padded_bytes(of_a_group, multiple, (0, 1))
+
+
+def _padded_by_group(tensor: TensorMetadata, groups: int) -> int:
+    of_a_group = tensor._replace(shape=(tensor.shape[0], tensor.shape[1] // groups, *tensor.shape[2:]))
+    return groups * padded_bytes(of_a_group, 16)
+
+
 def _geometry(weight: TensorMetadata, named: dict[str, Any]) -> tuple[list[int], list[int]]:
     """The span of a window, and the padding, along each dimension."""
     rank = weight.ndim - 2
@@ -88,19 +103,21 @@ def onednn_workspace(
     groups, kernel, half = named["groups"], weight.shape[2:], image.dtype in HALF
     strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
     first_layer = groups == 1 and image.shape[1] <= 3 and not (half or transposed or backward)
-    thin = (weight.shape[1] == 1 and not transposed and (groups > 1 or not backward)) or (
-        first_layer and 1 < max(kernel) <= 7
-    )
-    of_a_group = weight._replace(shape=(weight.shape[0] // groups, *weight.shape[1:]))
-    blocked_weight = padded_bytes(weight, 16, (0,)) if thin else groups * padded_bytes(of_a_group, 16, (0, 1))
+    depthwise = _is_depthwise(weight, groups) and not (backward and dilated)
+    one_channel = depthwise or (groups == weight.shape[1] == 1 and not backward)
+    thin = (one_channel and not transposed) or (first_layer and 1 < max(kernel) <= 7)
+    by_group = _padded_weight(weight, groups, 32 if half and groups > 1 else 16)
+    blocked_weight = padded_bytes(weight, 16, (0,)) if thin else by_group
     blocked_image = image.nbytes if first_layer and 1 < max(kernel) <= 7 else padded_bytes(image, 16)
     blocked_output = padded_bytes(output, 16)
     pixels = math.prod(output.shape[2:])
     one_image = 4 * blocked_output // (output.shape[0] * output.dtype.itemsize)
     each_thread = (1 << 16) if half or (strided and dilated) else (1 << 15)
-    if (half and private.cpu_has_amx()) or (groups > 1 and (weight.shape[1] > 1 or len(kernel) == 3)):
+    if (half and private.cpu_has_amx()) or (groups > 1 and not depthwise):
         # These repack a part of the image, at worst as unfolded columns.
         each_thread += min(4 * columns + one_image, 1 << 21)
+    if half and strided and groups > 1 and not depthwise:
+        each_thread += _padded_by_group(image, groups) // image.shape[0]
     each_thread += _staged_for_tiles(output if transposed else image, weight, named)
     if math.prod(kernel) == 1:
         # With a stride it gathers its pixels first; in half precision it may accumulate an image in float32.
@@ -143,9 +160,13 @@ def onednn_weight_workspace(tensors: Tensors, named: dict[str, Any]) -> list[int
     one_sample = sum(images) // image.shape[0]
     sizes = [blocked * (1 + threads * (1 + half)), *images * (not last)]
     each_thread = (1 << 16) + _staged_for_tiles(image, weight, named)
+    if groups > 1 and not _is_depthwise(weight, groups):
+        sizes.append(_padded_weight(weight, groups, 16))
     if half:
         # Rows of both images are transposed, in pairs, with a depthwise channel padded to a whole block.
-        each_thread += one_sample * (40 if depthwise and last else 1) * 3 // 2 + (1 << 17)
+        by_group = (_padded_by_group(image, groups) + _padded_by_group(gradient, groups)) // image.shape[0]
+        rows = one_sample if not last else 40 * one_sample if depthwise else by_group
+        each_thread += rows * 3 // 2 + (1 << 17)
     elif strided and math.prod(kernel) == 1:
         each_thread += images[0] // image.shape[0]
     odd_groups = (max(kernel) > 3 or dilated or len(kernel) != 2) if depthwise else groups > 1
