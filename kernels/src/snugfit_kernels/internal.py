@@ -6,7 +6,7 @@ from snugfit_kernels._common.switch import UnlessItFails, assumed_capability, us
 from snugfit_kernels._gradients.add_product import cublas_widens, widening_workspace
 from snugfit_kernels._gradients.channel_norms import widens_to_sum
 from snugfit_kernels._gradients.keyed_mask import keyed_mask_workspace
-from snugfit_kernels._gradients.recomputed import ATTENTION_GRADIENTS, RECURRENT_GRADIENTS
+from snugfit_kernels._gradients.recomputed import ATTENTION_GRADIENTS, RECURRENT_GRADIENTS, takes_turns
 from snugfit_kernels._gradients.scale import scale_
 from snugfit_kernels._gradients.windows import (
     averages_channels_last,

@@ -49,7 +49,7 @@ def recording() -> Iterator[list[tuple[str, int, int]]]:
 
 
 def communicate(kind: str, tensor: Tensor, axis: int, rank: Rank, step: int = 0) -> Tensor:
-    """`tensor` is contiguous. A gather adds a first dimension, and a scatter or an exchange divides it.
+    """`tensor` is contiguous. A gather joins along the first dimension. For a scatter or an exchange, that counts the ranks.
 
     A "rotate" gives the tensor of the rank that is `step` places before this one.
     """
@@ -98,7 +98,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def _shape_after(kind: str, tensor: Tensor, size: int) -> tuple[int, ...]:
     if kind == "all_gather":
-        return size, *tensor.shape
+        return size * tensor.shape[0], *tensor.shape[1:]
     return tuple(tensor.shape[kind == "reduce_scatter" :])
 
 

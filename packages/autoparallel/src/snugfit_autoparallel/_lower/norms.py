@@ -2,7 +2,7 @@
 statistics.
 
 Each rank takes the moments of its own piece, and all gather those. The backward pass adds up two sums for
-each channel. The work on the input is done by the operators that one device's plans use for these norms, so a
+each channel, which are also the parameters' gradients. The work on the input is done by the operators that one device's plans use for these norms, so a
 rank can recompute, chunk and fuse it.
 """
 
@@ -60,7 +60,7 @@ class SpreadNorm(torch.autograd.Function):
         )
         for axis in reversed(spread.axes):
             gathered = communicate("all_gather", gathered, axis, spread.rank)
-        moments = _combined(gathered, spread.sizes, len(spread.axes))
+        moments = _combined(gathered, spread.sizes)
         ctx.spread, ctx.dtypes = spread, [None if x is None else x.dtype for x in (weight, bias)]
         ctx.save_for_backward(source, *moments, weight)
         ctx.mark_non_differentiable(*moments)
@@ -73,21 +73,25 @@ class SpreadNorm(torch.autograd.Function):
         (source, *moments, weight), spread, of_source = ctx.saved_tensors, ctx.spread, None
         given, is_empty = (gradient, source, *moments), not source.numel()
         own = spread.zeros(source, source.shape[1]) if is_empty else ours.norm_sums(*given, spread.eps)
+        both = torch.stack(own)
+        for axis in spread.axes:
+            both = communicate("all_reduce", both, axis, spread.rank)
+        totals = both[0], both[1]
         if ctx.needs_input_grad[0]:
-            totals = torch.stack(own)
-            for axis in spread.axes:
-                totals = communicate("all_reduce", totals, axis, spread.rank)
-            rest = weight, totals[0], totals[1], sum(spread.sizes), spread.eps
+            rest = weight, *totals, sum(spread.sizes), spread.eps
             of_source = gradient if is_empty else ours.norm_input_gradient(*given, *rest)
-        wanted = zip(own, ctx.dtypes, ctx.needs_input_grad[1:3], strict=True)
-        summands = ((x.sum(0) if x.ndim > 1 else x).to(dtype) if flag else None for x, dtype, flag in wanted)
-        return of_source, *summands, None
+        wanted = zip(totals, ctx.dtypes, ctx.needs_input_grad[1:3], strict=True)
+        of_parameters = (
+            (x.sum(0).to(dtype) if x.ndim > 1 else x.to(dtype, copy=True)) if flag else None
+            for x, dtype, flag in wanted
+        )
+        return of_source, *of_parameters, None
 
 
 @torch.library.custom_op(f"{NAMESPACE}::combined_moments", mutates_args=())
-def _combined(moments: Tensor, counts: list[int], dims: int) -> tuple[Tensor, Tensor]:
-    """The first `dims` count the ranks. Their deviations are combined, so no large sums are subtracted."""
-    variances, means = moments.double().reshape(len(counts), *moments.shape[dims:]).unbind(1)
+def _combined(moments: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+    """Each rank has two rows. Their deviations are combined, so no large sums are subtracted."""
+    variances, means = moments.double().unflatten(0, (len(counts), 2)).unbind(1)
     shares = torch.tensor(counts, dtype=torch.float64).div(max(sum(counts), 1))
     shares = shares.to(moments.device, non_blocking=True).view(-1, *[1] * (means.ndim - 1))
     mean = (shares * means).sum(0)
@@ -96,8 +100,8 @@ def _combined(moments: Tensor, counts: list[int], dims: int) -> tuple[Tensor, Te
 
 
 @_combined.register_fake
-def _combined_shapes(moments: Tensor, counts: list[int], dims: int) -> Any:
-    return tuple(moments.new_empty(moments.shape[dims + 1 :]) for _ in range(2))
+def _combined_shapes(moments: Tensor, counts: list[int]) -> Any:
+    return tuple(moments.new_empty(moments.shape[1:]) for _ in range(2))
 
 
 def cost_of(call: OpCall) -> Cost:

@@ -50,8 +50,11 @@ def follow(tensor: Tensor, route: Route, rank: Rank) -> Tensor:
                 length = tensor.shape[new.dim] // pieces
                 tensor = _moved(tensor.unflatten(new.dim, (pieces, length)), new.dim, 0)
             tensor = tensor.contiguous()
+            # Rows are gathered as one tensor, so that a loop over them can reuse its memory.
+            is_joined = step.kind == "all_gather" and isinstance(old, Split) and old.dim == 0
+            tensor = tensor.unsqueeze(0) if step.kind == "all_gather" and not is_joined else tensor
             tensor = communicate(step.kind, tensor, step.axis, rank)
-            if isinstance(old, Split):
+            if isinstance(old, Split) and not is_joined:
                 tensor = _moved(tensor, 0, old.dim).contiguous().flatten(old.dim, old.dim + 1)
             tensor, is_view = _trimmed(tensor, after), False
         before = after

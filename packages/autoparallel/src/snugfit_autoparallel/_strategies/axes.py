@@ -52,6 +52,11 @@ def axes_of(call: OpCall, devices: int) -> Sequence[Axis] | None:
     return [x for x in found if _is_usable(x) and not (has_enough and (x.halo or is_over_space(call, x)))]
 
 
+def shares_statistics(call: OpCall, axis: Axis) -> bool:
+    """Its pieces add up a norm's statistics in both passes, and with them the parameters' gradients."""
+    return is_over_space(call, axis) or (is_batch_norm_in_training(call) and axis.output != Along(1))
+
+
 def is_over_space(call: OpCall, axis: Axis) -> bool:
     """It divides what a group or instance norm takes its statistics over."""
     return call.op in _SAMPLE_NORMS and axis.output is not None and axis.output.dim > 1

@@ -10,7 +10,7 @@ from torch import fx
 from snugfit.plugin import Along, Axis, OpCall
 from snugfit_autoparallel._mesh import Mesh
 from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingSpec, Split
-from snugfit_autoparallel._strategies.axes import by_ring, is_summed
+from snugfit_autoparallel._strategies.axes import by_ring, is_summed, shares_statistics
 from snugfit_autoparallel._strategies.flow import DataFlow, operands
 from snugfit_autoparallel._strategies.windows import Slabs, last_shard
 
@@ -64,7 +64,8 @@ def specs_of(
 
     places = [[cut.axis.inputs[at] for cut in cuts] for at in range(len(call.inputs))]
     inputs = tuple(spec(each, [REPLICATED] * len(cuts)) for each in places)
-    gradients = tuple(spec(each, [PARTIAL] * len(cuts)) for each in places)
+    summands = [REPLICATED if shares_statistics(call, cut.axis) else PARTIAL for cut in cuts]
+    gradients = tuple(spec(each, summands) for each in places)
     sums = [PARTIAL if is_summed(cut.axis) else REPLICATED for cut in cuts]
     return inputs, gradients, spec([cut.axis.output for cut in cuts], sums)
 

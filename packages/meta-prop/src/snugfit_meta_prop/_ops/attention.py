@@ -13,7 +13,7 @@ from snugfit.internal.graphs import Emitter
 from snugfit.internal.layouts import HALF, dense_strides, has_strides
 from snugfit.internal.operators import Emit, infer, substitute
 from snugfit.plugin import Along, Axis, OpCall, Part, Rates, TensorMetadata
-from snugfit_kernels.internal import ATTENTION_GRADIENTS
+from snugfit_kernels.internal import ATTENTION_GRADIENTS, takes_turns
 from snugfit_meta_prop._derivatives.chain import Composition
 from snugfit_meta_prop._derivatives.spellings import laid_out_like
 from snugfit_meta_prop._derivatives.traced import traced
@@ -33,6 +33,7 @@ from snugfit_meta_prop._tables.costs import (
     Outputs,
     largest,
     perhaps,
+    wide_itemsize,
 )
 from snugfit_meta_prop._tables.derivatives import Form, Gradients, Linearised, Site, derivative
 from snugfit_meta_prop._tables.operators import CPU_FLASH, CPU_FLASH_BACKWARD, entry
@@ -211,6 +212,12 @@ def _forward_of(call: OpCall) -> OpCall:
 @entry(TEMPORARIES, [ATTENTION_GRADIENTS])
 def _gradients_temporaries(call: OpCall, outputs: Outputs) -> list[int]:
     """The forward's result, then its workspace or the backward's. A gradient may be copied at the end."""
+    if takes_turns(call["query"].shape):
+        # A turn's gradients of the key and the value are freed before the results are made of the totals.
+        heads = [infer(OpCall(aten.slice.Tensor, (each, 2, 0, 1))).output for each in call.inputs[:2]]
+        turn = OpCall(call.op, (*heads, *call.inputs[2:], call["is_causal"], call["scale"]))
+        totals = [each.numel * wide_itemsize(each) for each in outputs[1:]]
+        return [*totals, heads[1].nbytes, *_gradients_temporaries(turn, [])]
     forward, wanted = _forward_of(call), (True,) * 3
     result, (saved, backward) = infer(forward).output, taped_attention(forward, wanted)
     ahead = attention_temporaries(forward, result, attention_backend(forward, wanted))
