@@ -114,6 +114,14 @@ def fuzz(session: nox.Session) -> None:
 
 
 @nox.session
+def meshes(session: nox.Session) -> None:
+    """Run the long tests of sharding, with every strategy, on up to four real ranks."""
+    patterns = ("test_mesh*.py", "test_shard*.py", "test_rank_failures.py")
+    files = sorted(path for each in patterns for path in (ROOT / "integration_tests").glob(each))
+    run(session, "pytest", "--slow", "-m", "slow", *files, *session.posargs)
+
+
+@nox.session
 def cards(session: nox.Session) -> None:
     """Compile the kernels for each generation of GPUs, from Ampere to Blackwell. It needs none of them."""
     run(session, "python", "kernels/tests/compile_ahead.py")

@@ -14,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import snugfit
 from mesh_runs import smallest_budget
 from real_ranks import on_ranks
+from snugfit_autoparallel._comm.operators import recording
 from snugfit_fx_tracing import LazyInitContext
 
 
@@ -112,11 +113,57 @@ def decoder_peaks():
 
     alone = run(smallest_budget(run))
     spread = partial(run, mesh=fake_mesh(4))
-    with pytest.raises(snugfit.SnugfitError, match="the process group is a fake one"):
-        run("1GiB")
     return alone, spread(smallest_budget(spread))
 
 
 def test_each_of_four_ranks_decodes_an_image_in_about_a_third_of_the_memory():
     ((alone, spread),) = on_ranks(1, decoder_peaks)
     assert spread < 0.35 * alone, (spread, alone)
+
+
+def offload_alone():
+    fake_mesh(4)
+    with pytest.raises(snugfit.SnugfitError, match="the process group is a fake one"):
+        snugfit.fit(nn.Linear(4, 4), device_budget="1GiB", device="cpu")(torch.ones(4))
+
+
+def test_offloading_refuses_a_fake_group():
+    on_ranks(1, offload_alone)
+
+
+class Scores(nn.Linear):
+    def forward(self, rows, labels):
+        return nn.functional.cross_entropy(super().forward(rows), labels)
+
+
+def table_peak():
+    model, batch = Scores(128, 16_000, bias=False), (torch.ones(40_000, 128), torch.ones(40_000).long())
+    options = {"mesh": 4, "placements": {"weight": Shard(0), "rows": Shard(0)}}
+    mesh, table_bytes = fake_mesh(4), model.weight.nbytes
+    budget = smallest_budget(lambda x: snugfit.plan_sharding(model, batch, device_budget=x, **options))
+    model = snugfit.shard(model, snugfit.plan_sharding(model, batch, device_budget=budget, **options), mesh)
+    rows = DTensor.from_local(batch[0][:10_000], mesh, [Shard(0)])
+    with snugfit.watch() as usage:
+        model(rows, batch[1]).backward()
+    return usage.peak_bytes / table_bytes
+
+
+def test_the_gradient_of_a_gathered_table_is_written_over_it():
+    assert on_ranks(1, table_peak)[0] < 2
+
+
+def norm_collectives():
+    model, mesh = nn.Sequential(nn.BatchNorm2d(4), nn.GroupNorm(2, 4)), fake_mesh(4)
+    image = DTensor.from_local(torch.ones(1, 4, 512, 512), mesh, [Shard(2)])
+    with pytest.raises(TypeError, match=r"placements={'input': \[Shard\(dim=2\)\]}"):
+        snugfit.plan_sharding(model, (image,), mesh=4)
+    options = {"placements": {"input": [Shard(2)]}, "gather_outputs": False}
+    plan = snugfit.plan_sharding(model, (torch.empty(image.shape, device="meta"),), mesh=4, **options)
+    model = snugfit.shard(model, plan, mesh, gather_outputs=False)
+    with recording() as executed:
+        model(image).to_local().sum().backward()
+    return [kind for kind, *_ in executed]
+
+
+def test_a_split_norm_takes_one_collective_in_each_pass():
+    assert on_ranks(1, norm_collectives) == [["all_gather"] * 2 + ["all_reduce"] * 2]

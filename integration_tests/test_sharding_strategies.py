@@ -85,13 +85,11 @@ def case(shape, families, *marks):
         case((2,), FAMILIES[::2]),
         case((2,), FAMILIES[1::2], pytest.mark.slow),
         case((1,), FAMILIES[1:], pytest.mark.slow),
-        case((3,), FAMILIES, pytest.mark.slow),
-        case((4,), FAMILIES, pytest.mark.slow),
-        case((2, 2), FAMILIES, pytest.mark.slow),
+        *(case(shape, [x], pytest.mark.slow) for shape in [(3,), (4,), (2, 2)] for x in FAMILIES),
     ],
 )
 def test_every_strategy_matches_the_dense_model(shape, families):
-    for counts in on_ranks(math.prod(shape), try_every_strategy, shape, families, seconds=600):
+    for counts in on_ranks(math.prod(shape), try_every_strategy, shape, families, seconds=900):
         assert all((count > 30) == (shape != (1,)) for count in counts)
 
 

@@ -169,6 +169,24 @@ def test_cudas_fused_attention_is_divided_in_both_passes(batch, heads, key_heads
     assert peak <= plain // 5
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_a_long_sequences_heads_take_turns_in_the_backward_pass(key_heads):
+    """At once, the kernel's workspace alone would take four times the query's size."""
+
+    def attention(query, key, value):
+        found = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return found[..., ::7, :].float().sin().sum()
+
+    inputs = [r(1, 33_001, n, 64).to("cuda", torch.bfloat16).transpose(1, 2) for n in (16, *[key_heads] * 2)]
+    run(attention, inputs, "cuda", True)
+    expected, _ = run(attention, inputs, "cuda", True)
+    found, peak = run(snugfit.fit(attention, budget := 4 * inputs[0].nbytes), inputs, "cuda", True)
+    for ours, theirs in zip(found[1], expected[1], strict=True):
+        assert (ours - theirs).float().norm() <= theirs.float().norm() * 1e-2
+    assert peak <= budget
+
+
 def with_jitter(x, v):
     kernel = (x @ x.T).tanh() + torch.eye(len(x)) + v[:, 0].diag()
     return kernel.log_softmax(-1)[rows(x), rows(x).flip(0)] + kernel.softmax(-1).diagonal()

@@ -161,16 +161,18 @@ def leaving_room(catalogue: Catalogue, budget: int, search: Callable[[int], Buil
 
 
 def overlapped(built: Built, budget: int | None) -> Built:
-    """With its collectives running beside the other work. Nothing may be reordered afterwards."""
+    """With its collectives running beside the other work. It uses `built` up, and nothing may be reordered
+    afterwards."""
     if not overlapping(built.facts):
         return built
     peak = built.facts.peak_bytes
     limit = peak if budget is None else min(budget, peak + room_to_overlap(built.facts, budget))
     with only_numbers():
-        graph = mapped(built.graph, lambda size: size)
-        overlap_collectives(graph, analyse(graph, built.facts.device), limit)
-        facts = analyse(graph, built.facts.device)
-    return replace(built, graph=graph, facts=facts) if facts.peak_bytes <= limit else built
+        blocking = mapped(built.graph, lambda size: size)
+        overlap_collectives(built.graph, built.facts, limit)
+        if (facts := analyse(built.graph, built.facts.device)).peak_bytes <= limit:
+            return replace(built, facts=facts)
+        return replace(built, graph=blocking, facts=analyse(blocking, built.facts.device))
 
 
 def is_slow(built: Built | None, share: float) -> bool:

@@ -13,9 +13,10 @@ time depends on the bytes left to it, since loops trade time for memory. `T` is 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache, partial
 from itertools import chain
 from typing import NamedTuple, Protocol
 
@@ -28,9 +29,10 @@ Times = NDArray[np.float64]
 
 # A stretch that is revisited has at most this many segments, which keeps the work linear in the depth.
 LONGEST_REVISIT = 14
+_WINDOWS_KEPT = 16 * LONGEST_REVISIT
 
 
-class Timed(Protocol):
+class Timed(Hashable, Protocol):
     def seconds(self, limits: NDArray[np.int64]) -> Times:
         """For rising numbers of bytes, its inputs included. It never rises, and is infinite for too few."""
 
@@ -121,12 +123,12 @@ class Chain:
     ) -> None:
         self._links, self._cell_bytes, self._last = links, cell_bytes, len(links) - 1
         self._limits, self._host_price = np.arange(cells + 1) * cell_bytes, host_price
-        self._windows: dict[tuple[int, int], Times] = {}
+        # Neighbouring stretches share many windows, but all of them would take most of the memory.
+        self._time = lru_cache(_WINDOWS_KEPT)(partial(_time_of, self._limits))
         self._best: dict[tuple[int, int], Times] = {}
         self._crowded: dict[tuple[int, int], Times] = {}
         """From a segment to the last, where so many cells are taken while that one runs."""
         for end in range(len(links)):
-            self._windows.clear()  # They served another end, and would take most of the memory.
             for start in range(end, -1 if end == self._last else max(end - LONGEST_REVISIT, -1), -1):
                 saving = list(self._saving(start, end))
                 self._best[start, end] = self._least(chain(_added(saving, 0), self._revisits(start, end)))
@@ -150,7 +152,10 @@ class Chain:
                 found.append(item)
         return found
 
-    def price_of(self, segment: int, saved_set: SavedSet) -> float:
+    def price_of(self, moved: SetTransfer) -> float:
+        return self._price(moved.segment, self._links[moved.segment].saved_sets[moved.saved_set])
+
+    def _price(self, segment: int, saved_set: SavedSet) -> float:
         """Later segments pay more, so that equal layers do not all give up the host at the same price."""
         return (self._host_price or 0) * saved_set.movable_bytes * (1 + segment / len(self._links))
 
@@ -162,11 +167,6 @@ class Chain:
 
     def _cells(self, size: int) -> int:
         return -(-size // self._cell_bytes)
-
-    def _time(self, window: Timed, beside: int) -> Times:
-        if (id(window), beside) not in self._windows:
-            self._windows[id(window), beside] = window.seconds(self._limits - beside)
-        return self._windows[id(window), beside]
 
     def _forward(self, passes: Passes, segment: int, end: int) -> tuple[Timed, int]:
         if end == self._last:
@@ -196,7 +196,7 @@ class Chain:
 
     def _moving(self, start: int, saved_set: SavedSet) -> Iterator[tuple[Whereabouts, Times]]:
         staying, copy = self._cells(saved_set.saved_bytes - saved_set.movable_bytes), saved_set.copy_seconds
-        fixed = 2 * saved_set.launch_seconds + self.price_of(start, saved_set)
+        fixed = 2 * saved_set.launch_seconds + self._price(start, saved_set)
         yield Whereabouts.HOST, _with_less(self._best[start + 1, self._last], staying) + (fixed + 2 * copy)
         if (rest := self._crowded.get((start + 1, self._cells(saved_set.movable_bytes)))) is not None:
             hidden = sum(min(copy, seconds) for seconds in self._links[start + 1].hiding_seconds)
@@ -206,13 +206,13 @@ class Chain:
     def _revisits(self, start: int, end: int) -> Iterator[tuple[_Choice, Times]]:
         plain = self._links[start].saved_sets[0]
         if start + 2 <= end and plain.forward is not None:
-            opening = self._time(*self._forward(plain.forward, start, end))
-            passed = np.zeros(len(self._limits))
+            ahead = self._time(*self._forward(plain.forward, start, end)).copy()
+            taken = min(self._cells(plain.saved_bytes), len(ahead))
+            ahead[:taken], left = math.inf, len(ahead) - taken
             for k in range(start + 2, min(end, start + LONGEST_REVISIT) + 1):
-                passed += self._time(*self._forward(self._links[k - 1].passing, k - 1, end))
-                times = _with_less(passed + self._best[k, end], self._cells(plain.saved_bytes))
-                times += opening
-                times += self._best[start, k - 1]
+                ahead[taken:] += self._time(*self._forward(self._links[k - 1].passing, k - 1, end))[:left]
+                times = ahead + self._best[start, k - 1]
+                times[taken:] += self._best[k, end][:left]
                 yield _Choice(0, revisit=k), times
 
     def _expand(self, rest: _Rest) -> list[Visit | SetTransfer | _Rest]:
@@ -245,6 +245,10 @@ class Chain:
         if place is Whereabouts.HOST:
             between = [SetTransfer(start, number, False), *between, SetTransfer(start, number, True)]
         return [opening, *moves[:1], *between, *moves[1:], backward]
+
+
+def _time_of(limits: NDArray[np.int64], window: Timed, beside: int) -> Times:
+    return window.seconds(limits - beside)
 
 
 def _added(

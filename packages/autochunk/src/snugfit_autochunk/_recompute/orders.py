@@ -40,6 +40,13 @@ class _Segmentation(NamedTuple):
     links: Sequence[Link]
 
 
+class _Solved(NamedTuple):
+    seconds: float
+    """With the price of the host's memory."""
+    host_price_seconds: float
+    visits: Sequence[Visit | SetTransfer]
+
+
 class Orders:
     def __init__(self, catalogue: Catalogue, early: bool, host_bytes: int) -> None:
         """`early`: the last segment's backward pass does not wait for the caller."""
@@ -89,14 +96,15 @@ class Orders:
         cell_bytes = _cell_bytes(budget)
         cells = budget // cell_bytes
         # Searching a window can only make a chain slower, so a stale figure is a lower bound.
-        bounds = [0.0] * len(self._chains)
+        bounds, solved = [0.0] * len(self._chains), dict[int, _Solved]()
         while (best := min(bounds)) < to_beat:
-            at = bounds.index(best)
-            chain = Chain(self._chains[at].links, cell_bytes, cells, host_price)
-            bounds[at] = float(chain.seconds[cells])
-            if bounds[at] == min(bounds) < to_beat and _all_known(visits := chain.visits(cells)):
-                return _order(self._program, self._chains[at], chain, cells, visits)
-            del chain  # The next one can have its memory, which takes longer to get than to fill.
+            if (at := bounds.index(best)) not in solved:
+                solved[at] = _solved(Chain(self._chains[at].links, cell_bytes, cells, host_price), cells)
+                bounds[at] = solved[at].seconds
+            elif _all_known(solved[at].visits):
+                return _order(self._program, self._chains[at], solved[at])
+            else:
+                solved.clear()
         return None
 
     def smallest(self) -> Order:
@@ -121,16 +129,16 @@ class Orders:
             at = bounds.index(min(bounds))
             cell_bytes = _cell_bytes(ceilings[at])
             chain = Chain(self._chains[at].links, cell_bytes, ceilings[at] // cell_bytes, host_price)
+            cells = int(np.isfinite(chain.seconds).argmax())
             if not np.isfinite(chain.seconds[-1]):
                 bounds[at], ceilings[at] = ceilings[at], 2 * ceilings[at]
-                continue
-            cells = int(np.isfinite(chain.seconds).argmax())
-            if cells < _CELLS // 4 and cell_bytes > 1:
+            elif cells < _CELLS // 4 and cell_bytes > 1:
                 ceilings[at] = 2 * (cells + 1) * cell_bytes
-                continue
-            bounds[at] = cells * cell_bytes
-            if bounds[at] == min(bounds) and _all_known(visits := chain.visits(cells)):
-                return bounds[at], _order(self._program, self._chains[at], chain, cells, visits)
+            else:
+                bounds[at] = cells * cell_bytes
+                if bounds[at] == min(bounds) and _all_known((solved := _solved(chain, cells)).visits):
+                    return bounds[at], _order(self._program, self._chains[at], solved)
+            del chain  # The next one can have its memory, which takes longer to get than to fill.
 
 
 def _seconds(steps: Sequence[Operation]) -> float:
@@ -139,6 +147,13 @@ def _seconds(steps: Sequence[Operation]) -> float:
 
 def _cell_bytes(budget: int) -> int:
     return 1 << max((budget // _CELLS).bit_length() - 1, 0)
+
+
+def _solved(chain: Chain, cells: int) -> _Solved:
+    seconds = float(chain.seconds[cells])
+    visits = chain.visits(cells) if math.isfinite(seconds) else []
+    price = sum(chain.price_of(each) for each in visits if isinstance(each, SetTransfer) and each.back)
+    return _Solved(seconds, price, visits)
 
 
 def _all_known(visits: Sequence[Visit | SetTransfer]) -> bool:
@@ -150,21 +165,14 @@ def _all_known(visits: Sequence[Visit | SetTransfer]) -> bool:
     return not unknown
 
 
-def _order(
-    program: Program,
-    segmentation: _Segmentation,
-    chain: Chain,
-    cells: int,
-    visits: Sequence[Visit | SetTransfer],
-) -> Order:
+def _order(program: Program, segmentation: _Segmentation, solved: _Solved) -> Order:
     steps: list[Operation] = []
-    structure, seconds, moved = {}, float(chain.seconds[cells]), set[fx.Node]()
-    for visit in visits:
+    structure, seconds, moved = {}, solved.seconds - solved.host_price_seconds, set[fx.Node]()
+    for visit in solved.visits:
         segment, windows = segmentation.segments[visit.segment], segmentation.windows[visit.segment]
         if isinstance(visit, SetTransfer):
             storages = list(map(storages_in(segment).__getitem__, windows.movable[visit.saved_set]))
             steps += [program.transfer(storage, visit.back) for storage in storages]
-            seconds -= chain.price_of(visit.segment, windows.saved_sets[visit.saved_set]) * visit.back
             moved.update(storages)
             continue
         window, operations = cast(Window, visit.window), segment.operations

@@ -49,7 +49,8 @@ def recording() -> Iterator[list[tuple[str, int, int]]]:
 
 
 def communicate(kind: str, tensor: Tensor, axis: int, rank: Rank, step: int = 0) -> Tensor:
-    """`tensor` is contiguous. A gather joins along the first dimension. For a scatter or an exchange, that counts the ranks.
+    """`tensor` is contiguous. A gather joins along the first dimension, and a scatter or an exchange
+    has an entry there for each rank.
 
     A "rotate" gives the tensor of the rank that is `step` places before this one.
     """

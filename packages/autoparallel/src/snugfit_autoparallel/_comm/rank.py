@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from snugfit.internal.calls import Sealed, unobserved
-from snugfit.internal.ranks import gathered_objects
+from snugfit.internal.calls import Sealed
 from snugfit_autoparallel._comm.courier import Courier, Errand, Petition, digest
-from snugfit_autoparallel._mesh import Mesh, check_device_mesh
+from snugfit_autoparallel._mesh import Mesh, check_device_mesh, collective_seconds
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -43,7 +42,7 @@ class Rank(Sealed):
         return cls(tuple(layout.shape), coordinate, tuple(each.group_name for each in groups), links)
 
     def seconds(self, kind: str, axis: int, nbytes: int) -> float:
-        return (self.links or Mesh(self.mesh_shape)).seconds(kind, axis, nbytes)
+        return collective_seconds(self.links or Mesh(self.mesh_shape), kind, axis, nbytes)
 
 
 def members(device_mesh: DeviceMesh, axes: Sequence[int]) -> list[list[int]]:
@@ -68,5 +67,4 @@ class Teammates(Sealed):
         if self._group is None:
             return [value] * len(self.ranks)
         self._courier.ask(Petition(Errand.SHARE, digest(self.ranks), len(self.ranks)))
-        with unobserved(), self._courier.channel.named_faults():
-            return gathered_objects(value, self._group)
+        return self._courier.channel.gathered(value, self._group)

@@ -2,8 +2,8 @@
 statistics.
 
 Each rank takes the moments of its own piece, and all gather those. The backward pass adds up two sums for
-each channel, which are also the parameters' gradients. The work on the input is done by the operators that one device's plans use for these norms, so a
-rank can recompute, chunk and fuse it.
+each channel, which are also the parameters' gradients. The work on the input is done by the operators that
+one device's plans use for these norms, so a rank can recompute, chunk and fuse it.
 """
 
 from dataclasses import dataclass

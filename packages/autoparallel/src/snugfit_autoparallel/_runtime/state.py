@@ -27,6 +27,7 @@ from snugfit_autoparallel._comm.operators import stages
 from snugfit_autoparallel._comm.rank import members
 from snugfit_autoparallel._comm.weights import SharedWeight, Sharers, gathered
 from snugfit_autoparallel._lower.program import Fetch
+from snugfit_autoparallel._mesh import Mesh, collective_seconds
 from snugfit_autoparallel._runtime.agreement import first_ranks_value
 from snugfit_autoparallel._runtime.parameters import Parameters
 from snugfit_autoparallel._spec import REPLICATED, ShardingSpec, Split
@@ -156,7 +157,7 @@ class MeshState(Sealed):
         for (name, _), shared in self._shared.items():
             shared.follow(local_of(self.parameters.named[name]))
 
-    def fetches(self, axes: Sequence[int], links: Any) -> dict[str, Fetch]:
+    def fetches(self, axes: Sequence[int], links: Mesh) -> dict[str, Fetch]:
         """What gathers each weight along these axes of the mesh. All ranks ask together."""
         mesh, rank = self.parameters.device_mesh, self.parameters.rank
         group = self._courier.group(members(mesh, axes)).group_name if axes else ""
@@ -170,8 +171,8 @@ class MeshState(Sealed):
             rows = tuple((spec.ranges(weight.shape, rank.mesh_shape, x) or [range(0)])[0] for x in ordered)
             nbytes = len(rows) * max(map(len, rows)) * weight.shape[1:].numel() * dtype.itemsize
             seconds = sum(
-                links.seconds(
-                    "all_gather", on, nbytes / math.prod(rank.mesh_shape[x] for x in axes if x > on)
+                collective_seconds(
+                    links, "all_gather", on, nbytes / math.prod(rank.mesh_shape[x] for x in axes if x > on)
                 )
                 for on in axes
             )

@@ -23,6 +23,15 @@ def pins_from(
     placements: Mapping[str, Any], call: Call, mesh: Mesh
 ) -> tuple[dict[str, ShardingSpec], dict[int, ShardingSpec]]:
     """Of parameters, by name; and of the call's tensors, by position."""
+    from torch.distributed.tensor import DTensor
+
+    for path, each in zip(call._paths, call.tensors, strict=True):
+        if isinstance(each, DTensor):
+            name = call._name_of(path)
+            raise TypeError(
+                f"The example's {name!r} is a DTensor. Pass a plain tensor of its whole shape, which may be "
+                f"on the meta device, and placements={ {name: list(each.placements)} }."
+            )
     model: Any = call.function
     names, pinned, given = names_of(model), dict[str, ShardingSpec](), dict[int, ShardingSpec]()
     for name, each in placements.items():

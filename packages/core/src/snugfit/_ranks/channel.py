@@ -120,7 +120,14 @@ class Channel:
     def collect(self, value: T) -> list[T]:
         with self._lock:
             self.exchange(Topic.OBJECTS)
-            return self._gathered(value)
+            return self.gathered(value, self._group)
+
+    def gathered(self, value: T, group: Any) -> list[T]:
+        """With no round, so the group's ranks must have agreed on it in one."""
+        if self.is_alone:
+            return [value] * self.size
+        with unobserved(), self.named_faults():
+            return gathered_objects(value, group)
 
     def out_of_step(self, doings: Sequence[str]) -> SnugfitError:
         """The error for all ranks to raise."""
@@ -187,7 +194,7 @@ class Channel:
     def _told(self, own: Exception | None) -> SnugfitError:
         """What failed. The largest of the ranks' minimums is the one that works on all."""
         text = own and (str(own) if isinstance(own, SnugfitError) else f"{type(own).__name__}: {own}")
-        reports = self._gathered((text, getattr(own, "minimum_bytes", None)))
+        reports = self.gathered((text, getattr(own, "minimum_bytes", None)), self._group)
         rank = max(
             (at for at, each in enumerate(reports) if each[0] is not None), key=lambda at: reports[at][1] or 0
         )
@@ -209,12 +216,6 @@ class Channel:
             dist.all_to_all_single(table := torch.empty_like(sent), sent, group=self._group)
             self._spoken_at = time.monotonic()
             return table.tolist()
-
-    def _gathered(self, value: T) -> list[T]:
-        if self.is_alone:
-            return [value] * self.size
-        with unobserved(), self.named_faults():
-            return gathered_objects(value, self._group)
 
     def _answer_if_busy(self, pause: float) -> None:
         if self._lock.acquire(blocking=False):

@@ -11,5 +11,4 @@ from snugfit._ranks.collectives import (
     is_ordered,
     started,
 )
-from snugfit._ranks.objects import gathered_objects
 from snugfit._ranks.torch_private import local_of, with_local, wrapper_like

@@ -37,14 +37,10 @@ def _is_depthwise(weight: TensorMetadata, groups: int) -> bool:
     return weight.shape[:2] == (groups, 1) and groups > 1 and weight.ndim < 5
 
 
-def _padded_weight(weight: TensorMetadata, groups: int, multiple: int) -> int:
-    of_a_group = weight._replace(shape=(weight.shape[0] // groups, *weight.shape[1:]))
-    return groups * padded_bytes(of_a_group, multiple, (0, 1))
-
-
-def _padded_by_group(tensor: TensorMetadata, groups: int) -> int:
-    of_a_group = tensor._replace(shape=(tensor.shape[0], tensor.shape[1] // groups, *tensor.shape[2:]))
-    return groups * padded_bytes(of_a_group, 16)
+def _padded_by_group(tensor: TensorMetadata, groups: int, multiple: int = 16, dim: int = 1) -> int:
+    """The groups share out `dim`: a weight's first, and an image's second."""
+    shape = (*tensor.shape[:dim], tensor.shape[dim] // groups, *tensor.shape[dim + 1 :])
+    return groups * padded_bytes(tensor._replace(shape=shape), multiple, (dim, 1))
 
 
 def _geometry(weight: TensorMetadata, named: dict[str, Any]) -> tuple[list[int], list[int]]:
@@ -106,7 +102,7 @@ def onednn_workspace(
     depthwise = _is_depthwise(weight, groups) and not (backward and dilated)
     one_channel = depthwise or (groups == weight.shape[1] == 1 and not backward)
     thin = (one_channel and not transposed) or (first_layer and 1 < max(kernel) <= 7)
-    by_group = _padded_weight(weight, groups, 32 if half and groups > 1 else 16)
+    by_group = _padded_by_group(weight, groups, 32 if half and groups > 1 else 16, dim=0)
     blocked_weight = padded_bytes(weight, 16, (0,)) if thin else by_group
     blocked_image = image.nbytes if first_layer and 1 < max(kernel) <= 7 else padded_bytes(image, 16)
     blocked_output = padded_bytes(output, 16)
@@ -150,9 +146,9 @@ def onednn_workspace(
 def onednn_weight_workspace(tensors: Tensors, named: dict[str, Any]) -> list[int]:
     image, weight, gradient = tensors
     groups, kernel, last = named["groups"], weight.shape[2:], is_channels_last(image)
-    threads, half, depthwise = torch.get_num_threads(), image.dtype in HALF, weight.shape[1] == 1 < groups
+    threads, half, one_channel = torch.get_num_threads(), image.dtype in HALF, weight.shape[1] == 1 < groups
     strided, dilated = (max(named[name]) > 1 for name in ("stride", "dilation"))
-    blocked = padded_bytes(weight, 16, (0,) if depthwise else (0, 1))
+    blocked = padded_bytes(weight, 16, (0,) if one_channel else (0, 1))
     images = [padded_bytes(image, 16), padded_bytes(gradient, 16)]
     first_layer = groups == 1 and image.shape[1] <= 3 and weight.shape[0] >= 16
     if first_layer and 1 < min(kernel) <= max(kernel) <= 7 and not (half or dilated):
@@ -161,19 +157,19 @@ def onednn_weight_workspace(tensors: Tensors, named: dict[str, Any]) -> list[int
     sizes = [blocked * (1 + threads * (1 + half)), *images * (not last)]
     each_thread = (1 << 16) + _staged_for_tiles(image, weight, named)
     if groups > 1 and not _is_depthwise(weight, groups):
-        sizes.append(_padded_weight(weight, groups, 16))
+        sizes.append(_padded_by_group(weight, groups, dim=0))
     if half:
         # Rows of both images are transposed, in pairs, with a depthwise channel padded to a whole block.
         by_group = (_padded_by_group(image, groups) + _padded_by_group(gradient, groups)) // image.shape[0]
-        rows = one_sample if not last else 40 * one_sample if depthwise else by_group
+        rows = one_sample if not last else 40 * one_sample if one_channel else by_group
         each_thread += rows * 3 // 2 + (1 << 17)
     elif strided and math.prod(kernel) == 1:
         each_thread += images[0] // image.shape[0]
-    odd_groups = (max(kernel) > 3 or dilated or len(kernel) != 2) if depthwise else groups > 1
+    odd_groups = (max(kernel) > 3 or dilated or len(kernel) != 2) if one_channel else groups > 1
     if odd_groups or (strided and dilated):
         # With no direct kernel it unfolds the image.
         each_thread += unfolded_elements(gradient, weight) * image.dtype.itemsize + one_sample * (
-            last or not depthwise
+            last or not one_channel
         )
         each_thread += 3 * blocked * (half and strided and dilated)
         sizes += [256 * 4 * weight.numel] * (last and groups > 1)  # Partial weights, at any size.
