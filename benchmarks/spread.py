@@ -29,7 +29,7 @@ from snugfit_cli._analysis.fsdp import with_fsdp
 from snugfit_fx_tracing import LazyInitContext
 
 LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-MIB = 2**20
+MIB, RANKS = 2**20, 4
 
 
 def steps(model, optimizer, tokens):
@@ -117,49 +117,53 @@ def workload(given):
     )
 
 
+def planned(model, args, placements, device, budget):
+    """The weights are divided by rows."""
+    rows = placements | {name: Shard(0) for name, _ in model.named_parameters()}
+    options = {"device": device, "placements": rows, "gather_outputs": False}
+    return snugfit.plan_sharding(model, args, mesh=RANKS, device_budget=budget, **options)
+
+
 def smallest(given):
-    """All tensors on a device count, as `device_budget` has it. The weights are divided by rows."""
+    """All tensors on a device count, as `device_budget` has it."""
     with torch.device("meta"):
         model, args, placements = workload(given)
     weights, trains = sum(each.nbytes for each in model.bfloat16().parameters()), given.job == "llama"
-    placements |= {name: Shard(0) for name, _ in model.named_parameters()}
     with assuming(card_named("H200")), torch.set_grad_enabled(trains):
         alone = plan_of(Trace(Call(model, args, {}), torch.device("cuda", 0)), "min").peak_bytes
         alone += weights + sum(each.nbytes for each in args)
-        options = {"device": "cuda", "placements": placements, "gather_outputs": False}
         try:
-            snugfit.plan_sharding(model, args, mesh=4, device_budget=1, **options)
+            planned(model, args, placements, "cuda", budget=1)
         except snugfit.BudgetError as refusal:
             spread = refusal.minimum_bytes
     if trains:
         print(f"Without weights and gradients: {(spread - weights / 2) / (alone - 2 * weights):.3f}")
     print(f"{given.job}: {alone / MIB:,.0f} MiB alone, {spread / MIB:,.0f} on 4 ranks: {spread / alone:.3f}")
     if torch.cuda.is_available() and not trains:
-        alone, spread = (measured(given, "cuda", *each) for each in ((alone, None), (spread, 4)))
+        alone, spread = peak_alone(given, "cuda"), peak_of_a_rank(given, "cuda", spread)
         print(f"Measured: {alone / MIB:,.0f} MiB alone, {spread / MIB:,.0f} on 4 ranks: {spread / alone:.3f}")
 
 
 @torch.no_grad()
-def measured(given, device, budget, ranks):
-    """The peak of one call in that budget, with its weights and inputs."""
+def peak_alone(given, device):
+    """Of one call in the smallest budget, with its weights and inputs."""
+    model, args, _ = workload(given)
+    with snugfit.watch(device=device) as usage:
+        fitted = snugfit.fit(model.bfloat16().eval().to(device), "min", host_budget=0)
+        fitted(*(each.normal_().to(device, copy=True) for each in args))
+    return usage.peak_bytes
+
+
+@torch.no_grad()
+def peak_of_a_rank(given, device, budget):
     model, args, placements = workload(given)
-    model.bfloat16().eval()
-    if ranks is None:
-        with snugfit.watch(device=device) as usage:
-            snugfit.fit(model.to(device), "min", host_budget=0)(
-                *(x.normal_().to(device, copy=True) for x in args)
-            )
-        return usage.peak_bytes
-    rows = placements | {name: Shard(0) for name, _ in model.named_parameters()}
-    options = {"device": device, "placements": rows, "gather_outputs": False}
-    blanks = tuple(each.to("meta") for each in args)
-    plan = snugfit.plan_sharding(model, blanks, mesh=ranks, device_budget=budget, **options)
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    mesh, (first, *rest) = init_device_mesh(device, (ranks,)), args
+    plan = planned(model.bfloat16().eval(), tuple(x.to("meta") for x in args), placements, device, budget)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
+    mesh, (first, *rest) = init_device_mesh(device, (RANKS,)), args
     with snugfit.watch(device=device) as usage:
         if placements:
             (split,) = placements.values()
-            own = first.chunk(ranks, split.dim)[0].normal_().to(device, copy=True)
+            own = first.chunk(RANKS, split.dim)[0].normal_().to(device, copy=True)
             first = DTensor.from_local(own, mesh, [split])
         inputs = first.to(device), *(each.normal_().to(device) for each in rest)
         snugfit.shard(model, plan, mesh, gather_outputs=False)(*inputs)

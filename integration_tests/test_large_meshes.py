@@ -41,6 +41,20 @@ def test_weights_are_gathered_early_and_again_rather_than_kept():
     assert "ggl" in events, "no weight is on its way while another is in use"
 
 
+class Asks(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.to(self.weight.device, next(self.parameters()).dtype))
+
+
+def gathers_in_inference():
+    model = snugfit.fit(Asks(64, 64, bias=False), mesh=fake_mesh(4), data_parallel=True)
+    return model.plan(torch.ones(3, 64)).code.count("gather.default(")
+
+
+def test_a_weight_is_not_gathered_for_its_device_or_dtype():
+    assert on_ranks(1, gathers_in_inference) == [1]
+
+
 class Triangle(nn.Module):
     def __init__(self):
         super().__init__()
@@ -150,6 +164,33 @@ def table_peak():
 
 def test_the_gradient_of_a_gathered_table_is_written_over_it():
     assert on_ranks(1, table_peak)[0] < 2
+
+
+class ScoresToo(nn.Linear):
+    def forward(self, rows, labels):
+        return nn.functional.cross_entropy(scores := super().forward(rows), labels), scores[None]
+
+
+def peak_in_scores():
+    mesh, batch = fake_mesh(4), (torch.ones(1000, 8), torch.ones(1000).long())
+
+    def run(budget):
+        model = ScoresToo(8, 1000)
+        options = {"mesh": mesh, "optimizer": torch.optim.SGD(model.parameters())}
+        with snugfit.watch() as usage:
+            model = snugfit.fit(model, device_budget=budget, **options)
+            for _ in range(2):
+                loss, scores = model(*batch)
+                loss.backward()
+        assert usage.peak_bytes <= budget
+        return budget / scores.nbytes
+
+    return run(smallest_budget(run))
+
+
+def test_no_room_is_kept_for_a_gradient_of_scores_that_come_with_their_loss():
+    """This step's scores, the previous one's, and this rank's quarter."""
+    assert on_ranks(1, peak_in_scores)[0] < 2.6
 
 
 def norm_collectives():

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import snugfit
@@ -96,3 +98,69 @@ def with_a_fault_on_one_rank():
 
 def test_each_size_is_planned_alone_if_a_rank_cannot_plan_for_many():
     assert on_ranks(2, with_a_fault_on_one_rank) == [((5, 9), [True]), ((5, 9), [])]
+
+
+class Pairs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.both, self.out = nn.LayerNorm(8), nn.Linear(8, 32), nn.Linear(16, 8)
+
+    def forward(self, z):
+        left, right = self.both(self.norm(z)).sigmoid().chunk(2, -1)
+        return z + self.out(torch.einsum("bikc,bjkc->bijc", left, right) / z.shape[1])
+
+
+def divided_pairs(trains, sizes, budget):
+    torch.manual_seed(0)
+    dense, mesh, plans = Pairs(), init_device_mesh("cpu", (dist.get_world_size(),)), []
+    model = copy.deepcopy(dense)
+    optimizer = torch.optim.SGD(model.parameters()) if trains else None
+    model = snugfit.fit(model, device_budget=budget, mesh=mesh, optimizer=optimizer)
+    for z in (torch.randn(1, n, n, 8, requires_grad=trains) for n in sizes):
+        rows = distribute_tensor(z.detach(), mesh, [Shard(1)]).requires_grad_(trains)
+        with torch.set_grad_enabled(trains), snugfit.watch() as usage:
+            result = model(rows)
+            result.to_local().sum().backward() if trains else None
+        assert usage.peak_bytes + rows.to_local().nbytes <= budget
+        assert result.placements != (Replicate(),)
+        assert_close(whole(result), expected := dense(z), atol=2e-5, rtol=1e-4)
+        plans.append(snugfit.report(model).plans)
+        if trains:
+            expected.sum().backward()
+            found = [whole(each.grad) for each in (rows, *model.parameters())]
+            assert_close(found, [each.grad for each in (z, *dense.parameters())], atol=2e-2, rtol=1e-4)
+            model.zero_grad()
+            dense.zero_grad()
+    return plans
+
+
+@pytest.mark.parametrize(
+    ("trains", "budget"), [(False, 3 << 20), pytest.param(True, 6 << 20, marks=pytest.mark.slow)]
+)
+def test_dtensors_of_many_sizes_share_plans_too(trains, budget):
+    sizes = [120, 110, 113, 100, 107, 96, 103, 114]
+    (plans, _) = on_ranks(2, divided_pairs, trains, sizes, budget)
+    assert plans[-1] == plans[2] <= 3
+
+
+def plans_of_a_loop(calls_a_pass, passes_a_step):
+    torch.manual_seed(0)
+    dense, batch, plans = layers(), torch.randn(1000, 16), []
+    optimizer = torch.optim.SGD((model := copy.deepcopy(dense)).parameters())
+    model = snugfit.fit(model, device_budget=4 << 20, optimizer=optimizer, mesh=2, device="cpu")
+    for _ in range(3):
+        for each in (model, dense):
+            each.zero_grad()
+            for _ in range(passes_a_step):
+                sum(each(batch + at).square().mean() for at in range(calls_a_pass)).backward()
+        assert_close([whole(x.grad) for x in model.parameters()], [x.grad for x in dense.parameters()])
+        plans.append(snugfit.report(model).plans)
+    return plans
+
+
+def plans_of_loops():
+    return plans_of_a_loop(1, 3), plans_of_a_loop(2, 1)
+
+
+def test_a_loop_is_not_planned_again_as_its_gradients_and_waiting_calls_come_and_go():
+    assert on_ranks(2, plans_of_loops) == [([2, 2, 2], [2, 2, 2])] * 2

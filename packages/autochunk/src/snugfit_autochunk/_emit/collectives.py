@@ -6,6 +6,7 @@ that reader. The few operators that only finish a gradient and hand it over go d
 
 import operator
 import statistics
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
@@ -79,21 +80,25 @@ class _Scheduler:
                 starts[node], floors[kind] = start, start[0]
             elif kind:
                 floors[kind] = self._places[node] + 1
-        anchors = [self._marker(node) for node in self._nodes]
+        # At one place the waits come first, as the starts count on the memory that they free.
+        waiting, starting = (self._markers(each.values()) for each in (ends, starts))
         for node, (place, heads) in starts.items():
             for each in (*heads, node):
-                anchors[place].prepend(each)
+                starting[place].prepend(each)
         for node, (place, tail) in ends.items():
-            with self._graph.inserting_before(anchors[place]):
+            with self._graph.inserting_before(waiting[place]):
                 self._split(node)
             for each in tail:
-                anchors[place].prepend(each)
-        for each in anchors:
+                waiting[place].prepend(each)
+        for each in (*waiting.values(), *starting.values()):
             self._graph.erase_node(each)
 
-    def _marker(self, node: fx.Node) -> fx.Node:
-        with self._graph.inserting_before(node):
-            return self._graph.call_function(staging)
+    def _markers(self, moves: Iterable[tuple[int, object]]) -> dict[int, fx.Node]:
+        markers = {}
+        for place in {place for place, _ in moves}:
+            with self._graph.inserting_before(self._nodes[place]):
+                markers[place] = self._graph.call_function(staging)
+        return markers
 
     def _hoist(self, node: fx.Node, floor: int) -> tuple[int, list[fx.Node]] | None:
         """With the operators just before it that only prepare a weight for it."""

@@ -89,7 +89,7 @@ class LocalTrace:
                 (value,), (_, route, rank) = NodeInfo(node).tensor_meta, given
                 # Nothing reads the anchor.
                 adjoint = Adjoint(way_back(value.shape, value.dtype, route, rank), [0, 0], [0])
-                NodeInfo(node).function = replace(function, backward=Backward([adjoint]))
+                NodeInfo(node).function = replace(function, backward=Backward([adjoint], only_moves=True))
             elif isinstance(given[-1], Ring | Spread) and function.backward is not None:
                 NodeInfo(node).function = replace(function, backward=Backward(function.backward.adjoints))
 

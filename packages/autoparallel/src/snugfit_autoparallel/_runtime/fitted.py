@@ -107,7 +107,7 @@ class MeshRuntime(Sealed):
         fetches = {name: self._fetches[name] for name in read}
         idle = (
             state.idle_bytes(read)
-            + room.passing_bytes()
+            + room.passing_bytes(gradients := room.planned_gradients())
             + room.serving_bytes * (len(links.shape) < self._layout.device_mesh.ndim)
         )
         fitting = Fitting(self.options.fuse is not False, self.options.compile, room.host_bytes)
@@ -122,12 +122,12 @@ class MeshRuntime(Sealed):
             fetches,
             fitting,
             True,
-            set(state.with_gradients()),
+            set(gradients),
             state.has_temporaries,
         )
 
     def terms(self) -> Hashable:
-        return self._room.passing_bytes(), len(self._state.on_host)
+        return self._room.passing_bytes(self._room.planned_gradients()), len(self._state.on_host)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return self._run(FitRuntime.call, function, args, kwargs)
@@ -179,7 +179,7 @@ class MeshRuntime(Sealed):
             try:
                 return self._whole.run(run, call.function, call.args, call.kwargs)
             except ShortOfRoom as refusal:
-                if not self.make_way(refusal):
+                if not self._move_state(refusal):
                     raise BudgetError(str(refusal), minimum_bytes=refusal.minimum_bytes) from None
 
     def _run_split(self, split: SplitCalls, run: Callable[..., Any], call: Call) -> tuple[Any, Hashable, Any]:
@@ -210,6 +210,9 @@ class MeshRuntime(Sealed):
             )
 
     def make_way(self, refusal: BudgetError) -> bool:
+        return self._room.stop_expecting_gradients() or self._move_state(refusal)
+
+    def _move_state(self, refusal: BudgetError) -> bool:
         if has_moved := self._room.make_way(refusal):
             self._follow_state()
         return has_moved

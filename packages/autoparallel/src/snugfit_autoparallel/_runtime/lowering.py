@@ -1,13 +1,13 @@
 """Gives each rank of a team its program for a call, fitted into the budget."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import nn
 
 from snugfit import BudgetError
-from snugfit.internal.calls import Sealed
+from snugfit.internal.calls import Sealed, without_collections
 from snugfit.internal.ranks import Team
 from snugfit_autoparallel._comm.rank import Rank, Teammates
 from snugfit_autoparallel._lower.local import LocalTrace
@@ -22,6 +22,8 @@ from snugfit_autoparallel._strategies.flow import DataFlow, UnsplittableError
 from snugfit_autoparallel._strategies.given import names_of
 from snugfit_autoparallel._strategies.strategies import Strategies
 
+_MOST_TERMS = 8
+
 
 @dataclass
 class Prepared:
@@ -32,6 +34,16 @@ class Prepared:
     terms: Hashable = None
     """What it was planned beside."""
     is_new: bool = True
+    others: dict[Hashable, tuple[Any, Any, Any]] = field(default_factory=dict)
+    """Its plans for other terms, which come round again: the same three fields."""
+
+    def take(
+        self, terms: Hashable, plan: ShardingPlan, program: RankProgram, fitted: LocalTrace | None
+    ) -> None:
+        if self.program is not None:
+            self.others[self.terms] = self.plan, self.program, self.fitted
+            self.others = dict(list(self.others.items())[-_MOST_TERMS:])
+        self.terms, self.plan, self.program, self.fitted = terms, plan, program, fitted
 
 
 class Owner(Protocol):
@@ -43,7 +55,7 @@ class Owner(Protocol):
         """A call is planned again if they change."""
 
     def make_way(self, refusal: BudgetError) -> bool:
-        """Whether state has left the device, so that the call may fit now."""
+        """Whether the terms have eased, as when state has left the device, so that the call may fit now."""
 
 
 class Lowering(Sealed):
@@ -54,7 +66,10 @@ class Lowering(Sealed):
         """By the fingerprint of their call, and their terms."""
 
     def is_ready(self, prepared: Prepared) -> bool:
-        return prepared.program is not None and prepared.terms == self.owner.terms()
+        """It then has the plan for the present terms."""
+        if (terms := self.owner.terms()) in prepared.others:
+            prepared.take(terms, *prepared.others.pop(terms))
+        return prepared.program is not None and prepared.terms == terms
 
     def progress(self, prepared: Prepared, flow: DataFlow) -> Hashable:
         """All ranks must have come equally far."""
@@ -63,12 +78,12 @@ class Lowering(Sealed):
     def make_ready(self, prepared: Prepared, flow: DataFlow, gathers: bool) -> None:
         while not self.is_ready(prepared):
             try:
-                problem = self.problem(flow, gathers)
-                plan, program, local = self.lowered(problem)
-                if local is not None:
-                    self.fit(problem, plan, local, self.team)
-                prepared.plan, prepared.program, prepared.fitted = plan, program, local
-                prepared.terms = self.owner.terms()
+                with without_collections():
+                    plan, program, local = self.lowered(problem := self.problem(flow, gathers))
+                    if local is not None:
+                        self.fit(problem, plan, local, self.team)
+                prepared.take(self.owner.terms(), plan, program, local)
+                prepared.is_new = True
                 self.plans[flow.fingerprint, prepared.terms] = plan
             except BudgetError as refusal:
                 if not self.owner.make_way(refusal):

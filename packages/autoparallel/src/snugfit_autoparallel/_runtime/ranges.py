@@ -14,8 +14,8 @@ from typing import NamedTuple
 from torch import fx
 
 from snugfit import BudgetError
-from snugfit.internal.calls import Sealed, unobserved
-from snugfit.internal.graphs import NodeInfo
+from snugfit.internal.calls import Sealed, unobserved, without_collections
+from snugfit.internal.graphs import NodeInfo, retargeted
 from snugfit.internal.planning import Backoff, Corner, SizeRange
 from snugfit.internal.sizes import Conditions, Symbols, Values, mapped, sizes_in
 from snugfit.internal.text import warn
@@ -25,6 +25,7 @@ from snugfit_autoparallel._lower.local import LocalTrace
 from snugfit_autoparallel._lower.program import RankProgram
 from snugfit_autoparallel._planning.search import ShardingProblem
 from snugfit_autoparallel._runtime.lowering import Lowering, Prepared
+from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies.flow import DataFlow
 from snugfit_autoparallel._strategies.strategies import carried_over
 
@@ -35,6 +36,15 @@ _SMALLEST_SHARE = 1 / 6
 _REPEATS = 8
 # An image's sides are halved again and again, so a corner keeps this much of the calls' evenness.
 _EVENNESS = 64
+
+
+class Ends(NamedTuple):
+    """How a call's tensors come and go."""
+
+    given: tuple[tuple[int, ShardingSpec], ...]
+    """For each that comes divided: its place among them, and how it lies."""
+    gathers: bool
+    """The results are made whole."""
 
 
 class ServedCall(NamedTuple):
@@ -53,8 +63,8 @@ class SplitRange(Sealed):
     flow: DataFlow
     """Of the call that the range began with."""
 
-    def __init__(self, lowering: Lowering, sizes: SizeRange, earlier: Sequence[Values]) -> None:
-        self.sizes, self._lowering, self._earlier = sizes, lowering, earlier
+    def __init__(self, lowering: Lowering, ends: Ends, sizes: SizeRange, earlier: Sequence[Values]) -> None:
+        self.sizes, self._lowering, self._ends, self._earlier = sizes, lowering, ends, earlier
         self._plans, self._backoff, self._headroom = list[_Plan](), Backoff(_MOST_PLANS), _HEADROOM
         self._latest, self._repeats = dict[str, int](), 0
         self._has_sized_functions, self._has_warned = _gives_sizes_to_functions(sizes.capture.graph), False
@@ -73,7 +83,7 @@ class SplitRange(Sealed):
             return served
         for top in self._tops(values) if self._backoff.is_due() else ():
             try:
-                plan = self._planned(self.sizes.corner(call, top))
+                plan = self._planned(self.sizes.corner(call, top, self.flow.device))
             except BudgetError:
                 self._headroom **= 0.5
                 continue
@@ -121,10 +131,11 @@ class SplitRange(Sealed):
         self._earlier, top = seen[-_MOST_PLANS:], next(near, values)
         return [top, values] if top != values else [values]
 
+    @without_collections()
     def _planned(self, corner: Corner) -> _Plan | None:
         """None if a rank cannot have symbols. Raises `BudgetError`."""
-        lowering = self._lowering
-        problem = lowering.problem(DataFlow(corner, lowering.names), True)
+        lowering, (given, gathers) = self._lowering, self._ends
+        problem = lowering.problem(DataFlow(corner, lowering.names, given=dict(given)), gathers)
         plan, program, local = lowering.lowered(problem)
         if local is None:
             return None
@@ -149,9 +160,14 @@ class SplitRange(Sealed):
         with unobserved(), symbols.followed():
             for name, value in source.values.items():
                 symbols.new(name, value)
-            flow = DataFlow(corner, lowering.names, general=mapped(source.graph, symbols.adopted))
+            graph = mapped(source.graph, symbols.adopted)
+            if corner.graph is not corner.capture.graph:  # All of its tensors were stand-ins.
+                graph = retargeted(graph, corner.device)[0]
+            flow = DataFlow(corner, lowering.names, given=dict(self._ends.given), general=graph)
             chosen = carried_over(program.chosen, flow, problem.mesh)
-            general = RankProgram(flow, chosen, lowering.manager, lowering.rank, True, problem.fetches)
+            general = RankProgram(
+                flow, chosen, lowering.manager, lowering.rank, problem.gathers, problem.fetches
+            )
             local.generalise(general, source.values)
         return general, symbols.conditions()
 

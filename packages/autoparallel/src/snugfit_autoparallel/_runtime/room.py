@@ -2,7 +2,7 @@
 
 import socket
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class MeshRoom(Sealed):
         self.budget_bytes = min(channel.collect(min(asked.device_bytes or int(free * USABLE), free)))
         self._host_limit = min(channel.collect(HostBudget.parse(asked.host_budget).for_activations(device)))
         self.input_bytes = self.peak_bytes = 0
+        self._accumulates = False
         self._waiting, self._latest = weakref.WeakSet[Waiting](), Waiting()
         while (excess := state.step_bytes() - int(self.budget_bytes * _MOST_STATE)) > 0:
             # The step's temporaries and the gradient leave too.
@@ -58,6 +59,7 @@ class MeshRoom(Sealed):
     def start_call(self, tensors: Sequence[torch.Tensor]) -> None:
         own = (local_of(each) if hasattr(each, "placements") else each for each in tensors)
         device, self._latest = self._state.device, Waiting()
+        self._accumulates |= torch.is_grad_enabled() and bool(self._state.with_gradients())
         self.input_bytes = sum(hardware(device).rounded(each.nbytes) for each in own if each.device == device)
 
     def end_call(self, result: Any) -> None:
@@ -70,13 +72,25 @@ class MeshRoom(Sealed):
     def serving_bytes(self) -> int:
         return self._state.serving_bytes
 
-    def passing_bytes(self) -> int:
-        """The gradients so far, and what earlier calls have saved."""
-        return self._state.gradient_bytes() + sum(each.nbytes for each in self._waiting)
+    def planned_gradients(self) -> list[str]:
+        """Once a loop has accumulated gradients, a split call is planned beside them, there or not. One plan
+        then serves all of its micro-batches."""
+        expects = self._accumulates and torch.is_grad_enabled()
+        return list(self._state.factors) if expects else self._state.with_gradients()
+
+    def passing_bytes(self, with_gradients: Iterable[str]) -> int:
+        """Those gradients, and what earlier calls have saved."""
+        return self._state.gradient_bytes(with_gradients) + sum(each.nbytes for each in self._waiting)
+
+    def stop_expecting_gradients(self) -> bool:
+        """Whether that leaves the call more."""
+        before, self._accumulates = self.planned_gradients(), False
+        return before != self.planned_gradients()
 
     def held_bytes(self) -> int:
         weights, _, optimizer_state = self._state.placements()
-        return weights.device_bytes + optimizer_state.device_bytes + self.passing_bytes() + self.input_bytes
+        passing = self.passing_bytes(self._state.with_gradients())
+        return weights.device_bytes + optimizer_state.device_bytes + passing + self.input_bytes
 
     def note_call(self, peak: int, beside: int, source: Analysed | None, fitted: FittedGraph | None) -> None:
         self.peak_bytes = max(self.peak_bytes, peak + beside, self._state.step_bytes())

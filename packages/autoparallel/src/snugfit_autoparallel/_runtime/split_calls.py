@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed, plain_dispatch, with_leaves
 from snugfit.internal.planning import Families, Member, Trace, TraceCache
-from snugfit.internal.sizes import CallValues, Values, with_values
+from snugfit.internal.sizes import CallValues, Values, in_numbers, with_values
 from snugfit.plugin import Call, Capture
 from snugfit_autoparallel._comm.courier import Courier, Purpose
 from snugfit_autoparallel._lower.routes import redistribute
@@ -19,7 +19,7 @@ from snugfit_autoparallel._lower.seeds import keeping_generators
 from snugfit_autoparallel._runtime.agreement import checksum, long_digest
 from snugfit_autoparallel._runtime.lowering import Lowering, Prepared
 from snugfit_autoparallel._runtime.parameters import Parameters, distributed, local_part, refuse_replaced
-from snugfit_autoparallel._runtime.ranges import SplitRange
+from snugfit_autoparallel._runtime.ranges import Ends, SplitRange
 from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies.flow import DataFlow, UnsplittableError, forward_trace
 
@@ -46,16 +46,18 @@ class SplitCalls(Sealed):
         self._parameters, self._lowering, self._mesh = parameters, lowering, device_mesh
         self._courier, self._traces = Courier.current(), TraceCache()
         self._prepared: dict[int, Prepared] = {}
-        self._ranges = Families(partial(SplitRange, lowering))
+        self._ranges = cache(lambda ends: Families(partial(SplitRange, lowering, ends), takes_meta=True))
 
     def begin(self, call: Call, gathers: bool, may_vary: bool = False) -> Begun:
         """Meets the other ranks, and plans. If the call `may_vary`, a plan for other sizes can serve it."""
         shown, real = self._shown(call)
         specs = {id(stand_in): _spec_of(tensor) for stand_in, tensor in real}
-        given = {at: specs[id(each)] for at, each in enumerate(shown.tensors) if id(each) in specs}
-        shown.key = shown.key, tuple(given.items()), gathers
+        ends = Ends(
+            tuple((at, specs[id(x)]) for at, x in enumerate(shown.tensors) if id(x) in specs), gathers
+        )
+        shown.key = shown.key, ends
         behind = self._parameters.behind | {id(stand_in): tensor for stand_in, tensor in real}
-        traced, member = self._look_up(shown, given, gathers, may_vary and gathers)
+        traced, member = self._look_up(shown, ends, may_vary)
         seed = None
         if member is not None:
             choice, values, inputs = (
@@ -68,7 +70,7 @@ class SplitCalls(Sealed):
                 run = partial(self._run, choice.sizes.capture, shown, inputs, served.prepared, seed, gathers)
                 key = choice.flow.fingerprint, *values.values()
                 return Begun(served.prepared, partial(_at, served.values, run), key, seed)
-        trace, inputs = traced or self._traced(shown, given, gathers)
+        trace, inputs = traced or self._traced(shown, ends)
         inputs, prepared = [behind.get(id(each), each) for each in inputs], self._prepared[id(trace)]
         if isinstance(flow := prepared.flow, UnsplittableError):
             seed = self._agree(repr(shown._sizes), call.tensors, True, True) if seed is None else seed
@@ -80,21 +82,21 @@ class SplitCalls(Sealed):
         return Begun(prepared, run, flow.fingerprint, seed)
 
     def _look_up(
-        self, call: Call, given: dict[int, ShardingSpec], gathers: bool, may_vary: bool
+        self, call: Call, ends: Ends, may_vary: bool
     ) -> tuple[_Traced | None, Member[SplitRange] | None]:
         """The call's own trace, unless a range saves making it; and its range, unless it has a plan."""
         with self._parameters.as_whole():
             traced = self._traces.find(call)
             if not may_vary or (traced and self._lowering.is_ready(self._prepared[id(traced[0])])):
                 return traced, None
-            member = self._ranges.find(call, may_guess=False)
+            member = self._ranges(ends).find(call, may_guess=False)
         if traced or member:
             return traced, member
-        traced = self._traced(call, given, gathers)
+        traced = self._traced(call, ends)
         if isinstance(flow := self._prepared[id(traced[0])].flow, UnsplittableError):
             return traced, None
         with self._parameters.as_whole():
-            member = self._ranges.add(call, traced[0].capture)
+            member = self._ranges(ends).add(call, traced[0].capture)
         if member is None or member.choice.sizes.has_late_symbols:
             return traced, None
         member.choice.flow = flow
@@ -156,28 +158,26 @@ class SplitCalls(Sealed):
         read = [each for at in flow.places if id(each := inputs[at]) not in buffers]
         return self._agree((flow.fingerprint, flow.constants, values), read, state, flow.is_random)
 
-    def _traced(self, call: Call, given: dict[int, ShardingSpec], gathers: bool) -> _Traced:
+    def _traced(self, call: Call, ends: Ends) -> _Traced:
         with self._parameters.as_whole():
             trace = forward_trace(call, self._parameters.device)
             if (inputs := trace.capture.bind(call)) is None and trace.capture.gap is None:
                 raise SnugfitError("The model's state changed while it was traced.")
             try:
-                self._prepared[id(trace)] = Prepared(self._flow(trace, inputs or [], given, gathers))
+                self._prepared[id(trace)] = Prepared(self._flow(trace, inputs or [], ends))
             except UnsplittableError as obstacle:
                 self._prepared[id(trace)] = Prepared(obstacle.with_traceback(None))
             self._traces.add(call, trace)
         weakref.finalize(trace, self._prepared.pop, id(trace), None)
         return trace, inputs or []
 
-    def _flow(
-        self, trace: Trace, inputs: list[torch.Tensor], given: dict[int, ShardingSpec], gathers: bool
-    ) -> DataFlow:
+    def _flow(self, trace: Trace, inputs: list[torch.Tensor], ends: Ends) -> DataFlow:
         if trace.device != (device := self._parameters.device):
             raise SnugfitError(f"The call's tensors are on {trace.device}, but the mesh is on {device}.")
         refuse_replaced(trace.graph, inputs)
-        if trace.capture.has_side_effects and not gathers:
+        if trace.capture.has_side_effects and not ends.gathers:
             raise SnugfitError("A call that sets attributes or updates a cache needs gather_outputs=True.")
-        return DataFlow(trace, self._lowering.names, given=given)
+        return DataFlow(trace, self._lowering.names, given=dict(ends.given))
 
     def _run(
         self,
@@ -204,7 +204,7 @@ class SplitCalls(Sealed):
             outputs = flow.epilogue(*local, results)
         if not gathers:
             known = zip(results, flow.results, program.result_specs, strict=True)
-            layouts = {id(each): (flow.value(node).shape, spec) for each, node, spec in known}
+            layouts = {id(each): (in_numbers(flow.value(node).shape), spec) for each, node, spec in known}
             found = (layouts.get(id(each), (tuple(each.shape), program.whole)) for each in outputs)
             pairs = zip(outputs, found, strict=True)
             outputs = [distributed(each, shape, spec, self._mesh) for each, (shape, spec) in pairs]

@@ -6,7 +6,7 @@ is updated there.
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -105,9 +105,9 @@ class MeshState(Sealed):
     def with_gradients(self) -> list[str]:
         return [name for name in self.factors if self.parameters.named[name].grad is not None]
 
-    def gradient_bytes(self) -> int:
-        """Of those that are on the device now."""
-        return sum(map(self._size, set(self.with_gradients()).difference(self.on_host)))
+    def gradient_bytes(self, names: Iterable[str]) -> int:
+        """On the device."""
+        return sum(map(self._size, set(names).difference(self.on_host)))
 
     def leaving(self, wanted_bytes: int, host_bytes: int) -> list[str]:
         """The weights whose move to the host frees that much during a call, or as much as can be."""

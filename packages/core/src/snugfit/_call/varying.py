@@ -33,9 +33,12 @@ class CallSizes(NamedTuple):
         return cls((call._family, *layouts), tuple(numbers))
 
 
-def can_vary(call: Call) -> bool:
+def can_vary(call: Call, takes_meta: bool = False) -> bool:
     """Whether a tensor with symbols can stand in for each of its own."""
-    ordinary = (_has_stand_in(each) and not (each.is_meta or each.is_nested) for each in call.tensors)
+    ordinary = (
+        _has_stand_in(each) and not each.is_nested and (takes_meta or not each.is_meta)
+        for each in call.tensors
+    )
     return all(ordinary) and not any(type(each) is torch.Tensor and vars(each) for each in call.tensors)
 
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from snugfit._graph.nodes import NodeInfo
 from snugfit._operators.values import named_arguments
-from snugfit._ranks.collectives import is_ordered
+from snugfit._ranks.collectives import is_collective, is_ordered
 from snugfit._sizes.late import LEARNING
 
 aten = torch.ops.aten
@@ -87,13 +87,13 @@ def sibling(op: Any, name: str, without: str = "") -> Any:
 
 
 def has_effect(node: fx.Node) -> bool:
-    """A random operator advances its generator, one with no result asserts, and ranks wait for a
-    collective."""
+    """A random operator advances its generator, one with no result asserts, and ranks wait for an
+    ordered collective."""
     op: Any = node.target
     if not is_operator(op):
         return op is not operator.getitem and (not NodeInfo(node).repeatable or NodeInfo(node).draws)
     if (
-        (is_foreign(op) and not NodeInfo(node).repeatable)
+        (is_foreign(op) and not (NodeInfo(node).repeatable or is_collective(op)))
         or is_random(op, node.args, node.kwargs)
         or not op._schema.returns
         or op in LEARNING

@@ -56,6 +56,8 @@ class Backward:
     """They do all that the user's code does. Otherwise they only tell what it costs."""
     is_current: Callable[[], bool] | None = None
     """Whether the Python state that they were traced in still holds. None if they read no such state."""
+    only_moves: bool = False
+    """The `Function` gives its one tensor as it lies over other ranks, much as a view would."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,13 @@ def _class_loss(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
     return [places if each.ndim else () for each in known]
 
 
+def _group_norm(call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape]:
+    shape = call.inputs[0].shape
+    _same(shape[1:2], *(each.shape for each in call.inputs[1:]))
+    _same((shape[1] % call["num_groups"],), (0,))
+    return [shape]
+
+
 def _pool(rank: int, call: OpCall, known: Sequence[TensorMetadata]) -> list[Shape] | None:
     named, shape = call.named(), call.inputs[0].shape
     if named["ceil_mode"]:
@@ -83,5 +90,6 @@ _RULES: dict[Any, Callable[[OpCall, Sequence[TensorMetadata]], list[Shape] | Non
         for n in (1, 2, 3)
         for op in operators(f"max_pool{n}d.default max_pool{n}d_with_indices.default avg_pool{n}d.default")
     },
+    **dict.fromkeys(operators("group_norm.default"), _group_norm),
     **dict.fromkeys(operators("lstm.input gru.input rnn_tanh.input rnn_relu.input"), _recurrent),
 }

@@ -66,8 +66,12 @@ class _Family:
 class Families(Generic[C]):
     """Not safe to change from two threads, or while another reads it."""
 
-    def __init__(self, choice_for: Callable[[SizeRange, Sequence[Values]], C]) -> None:
-        """`choice_for` is given each new range, and the values of the earlier calls that are in it."""
+    def __init__(
+        self, choice_for: Callable[[SizeRange, Sequence[Values]], C], takes_meta: bool = False
+    ) -> None:
+        """`choice_for` is given each new range, and the values of the earlier calls that are in it. With
+        `takes_meta`, a tensor on the meta device stands for one that has data."""
+        self._takes_meta = takes_meta
         self._choice_for, self._families = choice_for, OrderedDict[Hashable, _Family]()
 
     def find(self, call: Call, may_guess: bool) -> Member[C] | None:
@@ -118,7 +122,9 @@ class Families(Generic[C]):
         if not hasattr(capture, "with_symbols"):  # It is a plugin's.
             return None
         answers = family.answers
-        if not (_is_worth_symbols(family, capture, is_new and bool(earlier)) and can_vary(call)):
+        if not (
+            _is_worth_symbols(family, capture, is_new and bool(earlier)) and can_vary(call, self._takes_meta)
+        ):
             return None
         if not family.backoff.is_due():
             return None

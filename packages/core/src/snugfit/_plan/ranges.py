@@ -33,13 +33,13 @@ class Corner(Trace):
 
     keeps_its_plan, cause = True, "a new range of sizes"
 
-    def __init__(self, call: Call, capture: Any, values: Values, extent: Extent, free: Sequence[str]) -> None:
+    def __init__(self, call: Call, sizes: "SizeRange", values: Values, device: torch.device | None) -> None:
         with with_values(values):
-            super().__init__(call, capture=capture.in_numbers())
-        self.values, self.extent = values, extent
+            super().__init__(call, device, sizes.capture.in_numbers())
+        self.values, self.extent = values, sizes.extent(values)
         self.largest_share = 0.0
         """Of its bytes, in a call that it was asked to serve."""
-        self.symbolic = SymbolicGraph(capture.graph, {name: values[name] for name in free})
+        self.symbolic = SymbolicGraph(sizes.capture.graph, {name: values[name] for name in sizes.free})
 
 
 class SizeRange:
@@ -82,8 +82,9 @@ class SizeRange:
     def extent(self, values: Values) -> Extent:
         return self._shapes.at(values)
 
-    def corner(self, call: Call, values: Values) -> Corner:
-        return Corner(call, self.capture, values, self.extent(values), self.free)
+    def corner(self, call: Call, values: Values, device: torch.device | None = None) -> Corner:
+        """It is analysed as if it were on `device`."""
+        return Corner(call, self, values, device)
 
     def is_priced(self, corner: Corner) -> bool:
         """An uneven workspace cannot be priced for a length that is known only as the call runs."""

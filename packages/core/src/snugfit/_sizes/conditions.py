@@ -81,4 +81,5 @@ def evaluated(source: str, values: Mapping[str, Any]) -> Any:
 def _compiled(source: str) -> tuple[CodeType, dict[str, Any]]:
     from snugfit._sizes._torch_private import FUNCTIONS
 
-    return compile(source, "<sizes>", "eval"), dict(FUNCTIONS)
+    # Without a name, a trace would take it for the user's code, and search the heap for its function.
+    return compile(source, "<sizes>", "eval"), {**FUNCTIONS, "__name__": __name__}

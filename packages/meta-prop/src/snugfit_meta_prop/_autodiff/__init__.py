@@ -1,7 +1,8 @@
 """A whole training step: the forward pass, what it saves, and the backward pass."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -118,9 +119,15 @@ def _sparse_gradient(tracked: set[fx.Node]) -> str | None:
 
 
 def _base(node: fx.Node) -> fx.Node:
-    while getattr(node.target, "is_view", False):
-        node = node.all_input_nodes[0]
-    return node
+    """What it is a view of, or was gathered from."""
+    while True:
+        backward = NodeInfo(node.all_input_nodes[0]).own_backward if node.target is operator.getitem else None
+        if backward is not None and backward.only_moves:
+            node = cast(fx.Node, node.all_input_nodes[0].args[1])
+        elif getattr(node.target, "is_view", False):
+            node = node.all_input_nodes[0]
+        else:
+            return node
 
 
 def _is_only(result: fx.Node, scalars: Sequence[fx.Node], tracked: set[fx.Node]) -> bool:
