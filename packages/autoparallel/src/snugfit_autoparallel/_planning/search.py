@@ -34,6 +34,9 @@ _KEPT_SHARES = (0.4, 0.1)
 _MOST_CORRECTIONS, _MARGIN = 3, 0.99
 # Running all of the forward pass again costs a third of a step, so a plan slower than this may gain by it.
 _FORWARD_SHARE, _WORTH_RECOMPUTING, _WORTH_SOLVING = 1 / 3, 1.35, 0.05
+# What all of the memory is worth to a plan that recomputes, as a share of a step. It took ResNet-50's from
+# 4.22 s to 4.07. Ten times as much only added collectives.
+_BYTE_PRICE = 1 / 30
 
 
 @dataclass(frozen=True)
@@ -136,10 +139,14 @@ class Search:
             best = combined(Curve(kept), given, budget, _WORTH_SOLVING * free.seconds, best)
         return self._chunked(budget, free) if best is None or best.choice is None else best.choice
 
-    def _graph(self, share: float) -> CostGraph:
+    def _graph(self, share: float, seconds_a_byte: float = 0.0) -> CostGraph:
         if share not in self._graphs:
-            self._graphs[share] = self.pricing.cost_graph(share).simplify_graph()
+            self._graphs[share] = self.pricing.cost_graph(share, seconds_a_byte).simplify_graph()
         return self._graphs[share]
+
+    def _timed(self, solution: Solution) -> Solution:
+        """Without the prices that only guided the solver."""
+        return replace(solution, seconds=self._graph(1.0).original.seconds(solution.choices))
 
     def _shardings(self, budget: int, free: Solution, kept: Point[float]) -> Curve[Found | None]:
         """The solver's answers for ever smaller targets. The first point is only a bound on their time."""
@@ -147,10 +154,11 @@ class Search:
         def points() -> Iterator[Point[Found | None]]:
             yield Point(budget + 1, free.seconds + kept.seconds, None)
             share, target = kept.choice, budget - self._problem.idle_bytes
+            graph = self._graph(share, _BYTE_PRICE * free.seconds / max(free.peak_bytes, 1))
             with suppress(BudgetError):
                 for _ in range(_MOST_CORRECTIONS):
                     is_ample = share == 1 and free.peak_bytes <= target
-                    solution = free if is_ample else Solver(self._graph(share), target).solve()
+                    solution = free if is_ample else self._timed(Solver(graph, target).solve())
                     found = self.lowered(solution)
                     found = self._fitted(found, budget) if share < 1 and found.peak_bytes > budget else found
                     yield Point(found.peak_bytes, found.seconds, found)
@@ -161,8 +169,7 @@ class Search:
     def _chunked(self, budget: int, free: Solution) -> Found:
         """Its candidates do not depend on the budget, so the minimum that a refusal names works."""
         minimums, fitting = [], []
-        lean = Solver(self.pricing.lean_graph().simplify_graph()).solve()
-        lean = replace(lean, seconds=self._graph(1.0).original.seconds(lean.choices))
+        lean = self._timed(Solver(self.pricing.lean_graph().simplify_graph()).solve())
         for solution in {tuple(each.choices): each for each in (free, lean)}.values():
             try:
                 fitting.append(self._fitted(self.lowered(solution), budget))

@@ -47,9 +47,10 @@ class Pricing:
         self._matrices: dict[Hashable, Any] = {}
         self._kinds = self._find_kinds() if self._turn >= _TIED_FROM else {}
 
-    def cost_graph(self, kept_share: float) -> CostGraph:
-        """`kept_share` of what autograd saves is kept. The rest is left to recomputation."""
-        vertices = [self._vertex(node, kept_share) for node in self._flow.nodes]
+    def cost_graph(self, kept_share: float, seconds_a_byte: float = 0.0) -> CostGraph:
+        """`kept_share` of what autograd saves is kept. The rest is left to recomputation, of which there is
+        `seconds_a_byte` more for what the weights and their optimizer state take."""
+        vertices = [self._vertex(node, kept_share, seconds_a_byte) for node in self._flow.nodes]
         edges = [
             self._edge(source, node, at, kept_share)
             for node in self._flow.nodes
@@ -90,7 +91,7 @@ class Pricing:
             kinds[node] = (general, what, names, seen[path, what]) if "*" in general else None
         return kinds
 
-    def _vertex(self, node: fx.Node, kept_share: float) -> Vertex:
+    def _vertex(self, node: fx.Node, kept_share: float, seconds_a_byte: float) -> Vertex:
         flow, vector, life = self._flow, self.strategies.vectors[node], self.lives[node]
         known, end = flow.facts.nodes[node], 2 * self._turn + 1
         seconds = np.array([s.forward_seconds + s.backward_seconds + s.communication_seconds for s in vector])
@@ -100,6 +101,7 @@ class Pricing:
             name = flow.parameters.get(node, "")
             factor, sizes = 1 + self._factors.get(name, 0), sizes * 0 + self._stored_bytes.get(name, sizes)
             holdings = [_held(sizes * factor, 0, end), _held(sizes * flow.learns(node), first_gradient, end)]
+            seconds = seconds + seconds_a_byte * (sizes - sizes.min()) * factor
             is_trivial = known.value.nbytes < _SMALL_WEIGHT * self._weight_bytes
         else:
             temporary, own = shares * flow.costs[node].temporary_bytes, sizes * (not life.is_view)
