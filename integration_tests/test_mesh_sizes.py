@@ -1,6 +1,7 @@
 """A call that is split over a mesh, and whose sizes change."""
 
 import copy
+import gc
 import math
 import warnings
 
@@ -86,6 +87,18 @@ def compare(job, trains, shape=None):
 def test_a_few_plans_serve_all_sizes_within_the_budget(job, trains, shape):
     ((before, after),) = set(on_ranks(math.prod(shape), compare, job, trains, shape, seconds=500))
     assert after == before <= 1 + math.prod(shape)
+
+
+def heap_searches():
+    searched, search = [], gc.get_referrers
+    gc.get_referrers = lambda code: searched.append(getattr(code, "co_filename", "")) or search(code)
+    assert compare("rows", False)[1] < 5
+    return searched
+
+
+def test_a_sizes_formula_is_not_taken_for_the_users_code():
+    """Looking through the heap for its function took a third of the time to plan a range."""
+    assert all("<sizes>" not in each for each in on_ranks(2, heap_searches))
 
 
 def with_a_fault_on_one_rank():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 
 import snugfit
@@ -64,3 +64,15 @@ def infer_within(shares):
 @pytest.mark.parametrize("shares", [(0.4,), pytest.param((0.4, 0.2), marks=pytest.mark.slow)], ids=str)
 def test_one_input_is_spread_over_four_ranks(shares):
     assert on_ranks(4, infer_within, shares) == [[share < 0.4 for share in shares]] * 4
+
+
+def test_weights_make_way_for_activations_that_would_be_recomputed():
+    """Replicated, they fit too, and save a few collectives."""
+    with torch.device("meta"):
+        model = nn.Sequential(*(x for _ in range(8) for x in (nn.Linear(512, 512, bias=False), nn.Tanh())))
+        rows = torch.empty(32_768, 512)
+    options = {"mesh": 4, "optimizer": torch.optim.AdamW, "device_budget": "170MiB", "gather_outputs": False}
+    whole = {name: Replicate() for name, _ in model.named_parameters()}
+    pins = ({"input": Shard(0)}, {"input": Shard(0), **whole})
+    own, replicated = (snugfit.plan_sharding(model, rows, placements=each, **options) for each in pins)
+    assert own.seconds < 0.99 * replicated.seconds
