@@ -132,3 +132,14 @@ def test_cudnn_attention_is_set_up_only_for_a_length_that_keeps_coming(
     with torch.set_grad_enabled(trains), sdpa_kernel(order, set_priority=True):
         assert [uses_cudnn(length) for length in (2100, 2001, 1777, 2222)] == [True, False, False, False]
         assert any(uses_cudnn(1999) for _ in range(25))
+
+
+def test_positions_that_start_at_a_length_share_a_plan(asked):
+    def waves(x):
+        places = torch.arange(len(x), 2 * len(x), dtype=x.dtype)
+        return (places[:, None] / 1000 * x).sin().sum(1)
+
+    fitted = snugfit.fit(waves, "1MiB")
+    for length in (1000, 1100, 900, 1051, 977):
+        assert_close(fitted(x := torch.randn(length, dtype=torch.float64)), waves(x))
+    assert len(asked.fits) == 2

@@ -164,14 +164,15 @@ def _filled_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
 
 @rule("arange.default arange.start arange.start_step")
 def _arange_axes(call: OpCall, output: TensorMetadata) -> Iterator[Axis]:
-    first, step = call.named().get("start", 0), call.named().get("step", 1)
+    given = call.named().get("start", 0), call.named().get("step", 1)
+    first, step = (each if isinstance(each, int) else int(each) for each in given)  # A size stays a symbol.
     # Steps that a dtype cannot hold exactly would round differently from another start.
     exact = not output.dtype.is_floating_point or (output.dtype.itemsize >= 4 and abs(call["end"]) < 1 << 24)
-    if exact and first == int(first) and step == int(step):
+    if exact and (first, step) == given:
 
         def apply(emit: Emit, named: dict[str, Any], part: Part) -> Any:
-            ends = (end * int(step) + int(first) for end in (part.start, part.stop))
-            return emit(aten.arange.start_step, *ends, int(step), dtype=output.dtype, device=output.device)
+            ends = (end * step + first for end in (part.start, part.stop))
+            return emit(aten.arange.start_step, *ends, step, dtype=output.dtype, device=output.device)
 
         yield Axis(output.numel, [], Along(0), apply, positional=True)
 
