@@ -136,8 +136,7 @@ def test_cudnn_attention_is_set_up_only_for_a_length_that_keeps_coming(
 
 def test_positions_that_start_at_a_length_share_a_plan(asked):
     def waves(x):
-        places = torch.arange(len(x), 2 * len(x), dtype=x.dtype)
-        return (places[:, None] / 1000 * x).sin().sum(1)
+        return (x[:, None] * x).sin().sum(1) + torch.arange(len(x), 2 * len(x))[:4].sum()
 
     fitted = snugfit.fit(waves, "1MiB")
     for length in (1000, 1100, 900, 1051, 977):
