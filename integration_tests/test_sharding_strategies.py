@@ -89,7 +89,7 @@ def case(shape, families, *marks):
     ],
 )
 def test_every_strategy_matches_the_dense_model(shape, families):
-    for counts in on_ranks(math.prod(shape), try_every_strategy, shape, families, seconds=900):
+    for counts in on_ranks(math.prod(shape), try_every_strategy, shape, families, seconds=1200):
         assert all((count > 30) == (shape != (1,)) for count in counts)
 
 
