@@ -13,7 +13,7 @@ from torch import Tensor
 from snugfit_kernels._common.operator import define
 from snugfit_kernels._torch_private import attention_to_differentiate, with_autograd
 
-# One head of so many positions fills a card, so it loses no time by running alone.
+# One head of so many positions is 256 tiles, which is enough to keep a large card busy.
 _LONG = 1 << 15
 
 
