@@ -146,8 +146,9 @@ def test_offloading_refuses_a_fake_group():
 
 
 class Scores(nn.Linear):
-    def forward(self, rows, labels):
-        return nn.functional.cross_entropy(super().forward(rows), labels)
+    def forward(self, rows, labels, with_scores=False):
+        loss = nn.functional.cross_entropy(scores := super().forward(rows), labels)
+        return (loss, scores[None]) if with_scores else loss
 
 
 def table_peak():
@@ -166,21 +167,16 @@ def test_the_gradient_of_a_gathered_table_is_written_over_it():
     assert on_ranks(1, table_peak)[0] < 2
 
 
-class ScoresToo(nn.Linear):
-    def forward(self, rows, labels):
-        return nn.functional.cross_entropy(scores := super().forward(rows), labels), scores[None]
-
-
 def peak_in_scores():
     mesh, batch = fake_mesh(4), (torch.ones(1000, 8), torch.ones(1000).long())
 
     def run(budget):
-        model = ScoresToo(8, 1000)
+        model = Scores(8, 1000)
         options = {"mesh": mesh, "optimizer": torch.optim.SGD(model.parameters())}
         with snugfit.watch() as usage:
             model = snugfit.fit(model, device_budget=budget, **options)
             for _ in range(2):
-                loss, scores = model(*batch)
+                loss, scores = model(*batch, with_scores=True)
                 loss.backward()
         assert usage.peak_bytes <= budget
         return budget / scores.nbytes
@@ -196,8 +192,6 @@ def test_no_room_is_kept_for_a_gradient_of_scores_that_come_with_their_loss():
 def norm_collectives():
     model, mesh = nn.Sequential(nn.BatchNorm2d(4), nn.GroupNorm(2, 4)), fake_mesh(4)
     image = DTensor.from_local(torch.ones(1, 4, 512, 512), mesh, [Shard(2)])
-    with pytest.raises(TypeError, match=r"placements={'input': \[Shard\(dim=2\)\]}"):
-        snugfit.plan_sharding(model, (image,), mesh=4)
     options = {"placements": {"input": [Shard(2)]}, "gather_outputs": False}
     plan = snugfit.plan_sharding(model, (torch.empty(image.shape, device="meta"),), mesh=4, **options)
     model = snugfit.shard(model, plan, mesh, gather_outputs=False)
@@ -208,3 +202,13 @@ def norm_collectives():
 
 def test_a_split_norm_takes_one_collective_in_each_pass():
     assert on_ranks(1, norm_collectives) == [["all_gather"] * 2 + ["all_reduce"] * 2]
+
+
+def plan_for_a_dtensor():
+    rows = DTensor.from_local(torch.ones(3, 8), fake_mesh(4), [Shard(0)])
+    with pytest.raises(TypeError, match=r"placements={'input': \[Shard\(dim=0\)\]}"):
+        snugfit.plan_sharding(nn.Linear(8, 8), (rows,), mesh=4)
+
+
+def test_planning_says_what_to_pass_in_place_of_a_dtensor():
+    on_ranks(1, plan_for_a_dtensor)

@@ -154,26 +154,3 @@ def test_dtensors_of_many_sizes_share_plans_too(trains, budget):
     sizes = [120, 110, 113, 100, 107, 96, 103, 114]
     (plans, _) = on_ranks(2, divided_pairs, trains, sizes, budget)
     assert plans[-1] == plans[2] <= 3
-
-
-def plans_of_a_loop(calls_a_pass, passes_a_step):
-    torch.manual_seed(0)
-    dense, batch, plans = layers(), torch.randn(1000, 16), []
-    optimizer = torch.optim.SGD((model := copy.deepcopy(dense)).parameters())
-    model = snugfit.fit(model, device_budget=4 << 20, optimizer=optimizer, mesh=2, device="cpu")
-    for _ in range(3):
-        for each in (model, dense):
-            each.zero_grad()
-            for _ in range(passes_a_step):
-                sum(each(batch + at).square().mean() for at in range(calls_a_pass)).backward()
-        assert_close([whole(x.grad) for x in model.parameters()], [x.grad for x in dense.parameters()])
-        plans.append(snugfit.report(model).plans)
-    return plans
-
-
-def plans_of_loops():
-    return plans_of_a_loop(1, 3), plans_of_a_loop(2, 1)
-
-
-def test_a_loop_is_not_planned_again_as_its_gradients_and_waiting_calls_come_and_go():
-    assert on_ranks(2, plans_of_loops) == [([2, 2, 2], [2, 2, 2])] * 2

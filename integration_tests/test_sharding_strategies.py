@@ -41,21 +41,20 @@ def strategies_that_match(model, inputs, mesh, tolerance=1e-10, fits=False):
     runtime = sharded._fitted_runtime
     core = runtime._calls
     (prepared,) = core._prepared.values()
+    (lowered,) = prepared.by_terms.values()
     assert list(core._lowering.plans.values()) == [runtime._plan], "the example was planned again"
     vectors = Strategies(prepared.flow, runtime._plan.mesh, runtime._specs).vectors
     shuffled = {node: chance.sample(vector, len(vector)) for node, vector in vectors.items()}
     for turn in range(max(map(len, vectors.values()))):
         chosen = {node: vector[turn % len(vector)] for node, vector in shuffled.items()}
-        prepared.program, prepared.fitted = (
-            RankProgram(prepared.flow, chosen, core._lowering.manager, core._lowering.rank),
-            None,
-        )
+        lowered.program = RankProgram(prepared.flow, chosen, core._lowering.manager, core._lowering.rank)
+        lowered.fitted = None
         with recording() as executed:
             assert_same(sharded, dense, inputs, tolerance)
-        local = LocalTrace(prepared.program)
+        local = LocalTrace(lowered.program)
         # After two like passes the ranks expect a third, and finish its collectives if another comes.
         assert fits or Counter(executed) == local.collectives()
-        if fits and can_be_fitted(prepared.program):
+        if fits and can_be_fitted(lowered.program):
             with pytest.raises(snugfit.BudgetError) as refusal:
                 local.fit(1, Fitting(), core._lowering.team)
             local.fit(
@@ -63,7 +62,7 @@ def strategies_that_match(model, inputs, mesh, tolerance=1e-10, fits=False):
                 Fitting(),
                 core._lowering.team,
             )
-            prepared.fitted = local
+            lowered.fitted = local
             assert_same(sharded, dense, inputs, tolerance)
     return list(vectors.values())
 

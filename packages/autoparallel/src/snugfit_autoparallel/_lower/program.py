@@ -28,8 +28,8 @@ from snugfit_autoparallel._spec import PARTIAL, REPLICATED, Placement, ShardingS
 from snugfit_autoparallel._strategies.axes import (
     SIZE_ARGUMENTS,
     by_ring,
+    divides_a_norm,
     is_batch_norm_in_training,
-    is_over_space,
 )
 from snugfit_autoparallel._strategies.consistency import Route, ShapeConsistencyManager
 from snugfit_autoparallel._strategies.cuts import Cut
@@ -171,7 +171,7 @@ class RankProgram(Sealed):
             zip(strategy.cuts, parts, strict=True), key=lambda each: each[0].axis.apply is not None
         )
         reduction = cut.axis.reduction
-        if is_batch_norm_in_training(call) or any(is_over_space(call, each.axis) for each in strategy.cuts):
+        if any(divides_a_norm(call, each.axis) for each in strategy.cuts):
             return self._norm(call, named, strategy)
         if cut.axis.apply is by_ring:
             return ring_attention(named, self.rank, cut.over[0], (cut.axis.size, call["key"].shape[2]))

@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from torch import fx
 
@@ -129,36 +129,43 @@ class Search:
         return found
 
     def _fastest(self) -> Found:
-        budget, free = self._problem.budget_bytes, Solver(self._graph(1.0)).solve()
+        budget, free = self._problem.budget_bytes, self._free
         if budget is None:
             return self.lowered(free)
-        given = partial(self._shardings, budget, free)
+        given = partial(self._shardings, budget)
         best = given(Point(budget, 0.0, 1.0)).within(budget)
         if self._problem.flow.trains and (best is None or best.seconds > _WORTH_RECOMPUTING * free.seconds):
             kept = (Point(0, (1 - share) * _FORWARD_SHARE * free.seconds, share) for share in _KEPT_SHARES)
             best = combined(Curve(kept), given, budget, _WORTH_SOLVING * free.seconds, best)
-        return self._chunked(budget, free) if best is None or best.choice is None else best.choice
+        return self._chunked(budget) if best is None or best.choice is None else best.choice
 
-    def _graph(self, share: float, seconds_a_byte: float = 0.0) -> CostGraph:
+    def _graph(self, share: float) -> CostGraph:
+        """For a plan that keeps this share of its activations. If it recomputes, memory has a price."""
         if share not in self._graphs:
-            self._graphs[share] = self.pricing.cost_graph(share, seconds_a_byte).simplify_graph()
+            price = _BYTE_PRICE * self._free.seconds / max(self._free.peak_bytes, 1) if share < 1 else 0.0
+            self._graphs[share] = self.pricing.cost_graph(share, price).simplify_graph()
         return self._graphs[share]
+
+    @cached_property
+    def _free(self) -> Solution:
+        """The fastest sharding, whatever its memory."""
+        return Solver(self._graph(1.0)).solve()
 
     def _timed(self, solution: Solution) -> Solution:
         """Without the prices that only guided the solver."""
         return replace(solution, seconds=self._graph(1.0).original.seconds(solution.choices))
 
-    def _shardings(self, budget: int, free: Solution, kept: Point[float]) -> Curve[Found | None]:
+    def _shardings(self, budget: int, kept: Point[float]) -> Curve[Found | None]:
         """The solver's answers for ever smaller targets. The first point is only a bound on their time."""
+        free = self._free
 
         def points() -> Iterator[Point[Found | None]]:
             yield Point(budget + 1, free.seconds + kept.seconds, None)
             share, target = kept.choice, budget - self._problem.idle_bytes
-            graph = self._graph(share, _BYTE_PRICE * free.seconds / max(free.peak_bytes, 1))
             with suppress(BudgetError):
                 for _ in range(_MOST_CORRECTIONS):
                     is_ample = share == 1 and free.peak_bytes <= target
-                    solution = free if is_ample else self._timed(Solver(graph, target).solve())
+                    solution = free if is_ample else self._timed(Solver(self._graph(share), target).solve())
                     found = self.lowered(solution)
                     found = self._fitted(found, budget) if share < 1 and found.peak_bytes > budget else found
                     yield Point(found.peak_bytes, found.seconds, found)
@@ -166,11 +173,11 @@ class Search:
 
         return Curve(points())
 
-    def _chunked(self, budget: int, free: Solution) -> Found:
+    def _chunked(self, budget: int) -> Found:
         """Its candidates do not depend on the budget, so the minimum that a refusal names works."""
         minimums, fitting = [], []
         lean = self._timed(Solver(self.pricing.lean_graph().simplify_graph()).solve())
-        for solution in {tuple(each.choices): each for each in (free, lean)}.values():
+        for solution in {tuple(each.choices): each for each in (self._free, lean)}.values():
             try:
                 fitting.append(self._fitted(self.lowered(solution), budget))
             except BudgetError as error:

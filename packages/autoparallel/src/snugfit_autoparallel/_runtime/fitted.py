@@ -183,20 +183,21 @@ class MeshRuntime(Sealed):
                     raise BudgetError(str(refusal), minimum_bytes=refusal.minimum_bytes) from None
 
     def _run_split(self, split: SplitCalls, run: Callable[..., Any], call: Call) -> tuple[Any, Hashable, Any]:
+        self._room.note_gradients()
         selected = (
             self._whole.runtime.call_of(call.function, call.args, call.kwargs)
             if run is not FitRuntime.method
             else call
         )
-        prepared, go, key, seed = split.begin(selected, not has_dtensors(call), run is not FitRuntime.plan)
-        if not isinstance(flow := prepared.flow, UnsplittableError):
+        lowered, go, key, seed = split.begin(selected, not has_dtensors(call), run is not FitRuntime.plan)
+        if not isinstance(lowered, UnsplittableError):
             if run is FitRuntime.plan:
-                return prepared.plan, None, None
-            return noted(go, prepared, name_of(call.function), self._room, self.journal), key, None
+                return lowered.plan, None, None
+            return noted(go, lowered, name_of(call.function), self._room, self.journal), key, None
         if run is not FitRuntime.method and "unsplit" not in self.journal.warned:
             self.journal.warned.add("unsplit")
             warn(
-                f"{flow} So each rank runs all of this call, and only the model's state is sharded. "
+                f"{lowered} So each rank runs all of this call, and only the model's state is sharded. "
                 "To give each rank a batch of its own instead, pass data_parallel=True."
             )
         with keeping_generators(self._layout.device):  # All ranks are to have the same results.

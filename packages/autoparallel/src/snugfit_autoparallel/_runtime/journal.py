@@ -5,18 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from snugfit.internal.planning import Journal, Ledger, Way, tensors_in
-from snugfit_autoparallel._runtime.lowering import Prepared
+from snugfit_autoparallel._runtime.lowering import Lowered
 from snugfit_autoparallel._runtime.room import MeshRoom
 
 
-def noted(run: Callable[[], Any], prepared: Prepared, name: str, room: MeshRoom, journal: Journal) -> Any:
-    assert prepared.plan is not None and prepared.program is not None
-    local, ledger, flow = prepared.fitted, Ledger(), prepared.program.flow
+def noted(run: Callable[[], Any], lowered: Lowered, name: str, room: MeshRoom, journal: Journal) -> Any:
+    local, ledger, flow = lowered.fitted, Ledger(), lowered.program.flow
     fitted, beside = local.fitted if local else None, room.held_bytes()
-    peak = local.timeline.peak_bytes() if local else prepared.plan.peak_bytes - beside
+    peak = local.timeline.peak_bytes() if local else lowered.plan.peak_bytes - beside
     is_for_a_range = fitted is not None and fitted.at_sizes is not None
-    if prepared.is_new:
-        prepared.is_new = False
+    if lowered.is_new:
+        lowered.is_new = False
         later = "a new range of sizes" if is_for_a_range else "a new call"
         journal.note_trace(cause := later if journal.traces else "the first call")
         journal.note_plan(cause)

@@ -26,24 +26,21 @@ _MOST_TERMS = 8
 
 
 @dataclass
+class Lowered:
+    """What this rank runs for a call."""
+
+    plan: ShardingPlan
+    program: RankProgram
+    fitted: LocalTrace | None
+    is_new: bool = True
+    """It has not run yet."""
+
+
+@dataclass
 class Prepared:
     flow: DataFlow | UnsplittableError
-    plan: ShardingPlan | None = None
-    program: RankProgram | None = None
-    fitted: LocalTrace | None = None
-    terms: Hashable = None
-    """What it was planned beside."""
-    is_new: bool = True
-    others: dict[Hashable, tuple[Any, Any, Any]] = field(default_factory=dict)
-    """Its plans for other terms, which come round again: the same three fields."""
-
-    def take(
-        self, terms: Hashable, plan: ShardingPlan, program: RankProgram, fitted: LocalTrace | None
-    ) -> None:
-        if self.program is not None:
-            self.others[self.terms] = self.plan, self.program, self.fitted
-            self.others = dict(list(self.others.items())[-_MOST_TERMS:])
-        self.terms, self.plan, self.program, self.fitted = terms, plan, program, fitted
+    by_terms: dict[Hashable, Lowered] = field(default_factory=dict)
+    """Terms come round again, as in a loop that calls the model twice before each backward pass."""
 
 
 class Owner(Protocol):
@@ -66,34 +63,31 @@ class Lowering(Sealed):
         """By the fingerprint of their call, and their terms."""
 
     def is_ready(self, prepared: Prepared) -> bool:
-        """It then has the plan for the present terms."""
-        if (terms := self.owner.terms()) in prepared.others:
-            prepared.take(terms, *prepared.others.pop(terms))
-        return prepared.program is not None and prepared.terms == terms
+        return self.owner.terms() in prepared.by_terms
 
     def progress(self, prepared: Prepared, flow: DataFlow) -> Hashable:
         """All ranks must have come equally far."""
         return self.is_ready(prepared), (flow.fingerprint, self.owner.terms()) in self.plans
 
-    def make_ready(self, prepared: Prepared, flow: DataFlow, gathers: bool) -> None:
-        while not self.is_ready(prepared):
+    def made_ready(self, prepared: Prepared, flow: DataFlow, gathers: bool) -> Lowered:
+        while (terms := self.owner.terms()) not in prepared.by_terms:
             try:
                 with without_collections():
-                    plan, program, local = self.lowered(problem := self.problem(flow, gathers))
-                    if local is not None:
-                        self.fit(problem, plan, local, self.team)
-                prepared.take(self.owner.terms(), plan, program, local)
-                prepared.is_new = True
-                self.plans[flow.fingerprint, prepared.terms] = plan
+                    lowered = self.lowered(problem := self.problem(flow, gathers))
+                    if lowered.fitted is not None:
+                        self.fit(problem, lowered.plan, lowered.fitted, self.team)
+                prepared.by_terms = dict([*prepared.by_terms.items(), (terms, lowered)][-_MOST_TERMS:])
+                self.plans[flow.fingerprint, terms] = lowered.plan
             except BudgetError as refusal:
                 if not self.owner.make_way(refusal):
                     raise
+        return prepared.by_terms[terms]
 
     def problem(self, flow: DataFlow, gathers: bool) -> ShardingProblem:
         return replace(self.owner.problem(flow, gathers), groups=self.rank.groups)
 
-    def lowered(self, problem: ShardingProblem) -> tuple[ShardingPlan, RankProgram, LocalTrace | None]:
-        """The last is still to be fitted. A new plan leaves the parameters where they are."""
+    def lowered(self, problem: ShardingProblem) -> Lowered:
+        """Its trace is still to be fitted. A new plan leaves the parameters where they are."""
         flow = problem.flow
         strategies = Strategies(flow, problem.mesh, problem.pinned)
         plan = self.plans.get((flow.fingerprint, self.owner.terms()))
@@ -106,7 +100,7 @@ class Lowering(Sealed):
         assert chosen is not None
         program = RankProgram(flow, chosen, self.manager, self.rank, problem.gathers, problem.fetches)
         is_fitted = plan._recipe.room_bytes is not None
-        return plan, program, LocalTrace(program, problem.with_gradients) if is_fitted else None
+        return Lowered(plan, program, LocalTrace(program, problem.with_gradients) if is_fitted else None)
 
     def fit(self, problem: ShardingProblem, plan: ShardingPlan, local: LocalTrace, team: Team) -> None:
         room = plan._recipe.room_bytes

@@ -24,7 +24,7 @@ from snugfit_autoparallel._comm.attempt import Attempt
 from snugfit_autoparallel._lower.local import LocalTrace
 from snugfit_autoparallel._lower.program import RankProgram
 from snugfit_autoparallel._planning.search import ShardingProblem
-from snugfit_autoparallel._runtime.lowering import Lowering, Prepared
+from snugfit_autoparallel._runtime.lowering import Lowered, Lowering
 from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies.flow import DataFlow
 from snugfit_autoparallel._strategies.strategies import carried_over
@@ -48,14 +48,15 @@ class Ends(NamedTuple):
 
 
 class ServedCall(NamedTuple):
-    prepared: Prepared
+    lowered: Lowered
     values: Values
 
 
 @dataclass(eq=False)
 class _Plan:
     corner: Corner
-    prepared: Prepared
+    terms: Hashable
+    lowered: Lowered
     conditions: Conditions
 
 
@@ -92,7 +93,7 @@ class SplitRange(Sealed):
                 break
             self._plans = [plan, *self._plans][:_MOST_PLANS]
             self._by_any.cache_clear()
-            if served := self._by_any(tuple(values.items()), plan.prepared.terms):
+            if served := self._by_any(tuple(values.items()), plan.terms):
                 return served
         return None
 
@@ -102,19 +103,19 @@ class SplitRange(Sealed):
         self._has_warned = True
 
     def _agreed(self, numbers: Iterable[tuple[str, int]], terms: Hashable) -> ServedCall | None:
-        values, plans = dict(numbers), [each for each in self._plans if each.prepared.terms == terms]
+        values, plans = dict(numbers), [each for each in self._plans if each.terms == terms]
         plans.sort(key=lambda each: sum(each.corner.extent.nbytes))
         own = [self._values_for(each, values) for each in plans]
         answers = self._lowering.team.collect([each is not None for each in own])
         for plan, found, *flags in zip(plans, own, *answers, strict=True):
             if found is not None and all(flags):
                 self._backoff.note_use(plan, values)
-                return ServedCall(plan.prepared, found)
+                return ServedCall(plan.lowered, found)
         return None
 
     def _values_for(self, plan: _Plan, values: Values) -> Values | None:
         """What its code is to run with, if it serves the call on this rank."""
-        extent, local = self.sizes.extent(values), plan.prepared.fitted
+        extent, local = self.sizes.extent(values), plan.lowered.fitted
         is_near = extent.is_within(top := plan.corner.extent) and extent.share_of(top) >= _SMALLEST_SHARE
         if not (is_near and plan.conditions.hold_at(values)):
             return None
@@ -136,11 +137,12 @@ class SplitRange(Sealed):
         """None if a rank cannot have symbols. Raises `BudgetError`."""
         lowering, (given, gathers) = self._lowering, self._ends
         problem = lowering.problem(DataFlow(corner, lowering.names, given=dict(given)), gathers)
-        plan, program, local = lowering.lowered(problem)
+        lowered = lowering.lowered(problem)
+        plan, local = lowered.plan, lowered.fitted
         if local is None:
             return None
         with Attempt(lowering.team) as attempt:
-            general, conditions = self._generalised(corner, problem, program, local)
+            general, conditions = self._generalised(corner, problem, lowered.program, local)
             lowering.fit(problem, plan, local, attempt)
         if attempt.failure is not None:
             if attempt.failure.is_refusal:
@@ -149,8 +151,7 @@ class SplitRange(Sealed):
             return None
         spare = (problem.budget_bytes or 0) / plan.peak_bytes
         self._headroom = min(self._headroom * spare, _MOST_HEADROOM) if spare > _HEADROOM else self._headroom
-        prepared = Prepared(problem.flow, plan, general, local, lowering.owner.terms())
-        return _Plan(corner, prepared, conditions)
+        return _Plan(corner, lowering.owner.terms(), Lowered(plan, general, local), conditions)
 
     def _generalised(
         self, corner: Corner, problem: ShardingProblem, program: RankProgram, local: LocalTrace

@@ -59,7 +59,6 @@ class MeshRoom(Sealed):
     def start_call(self, tensors: Sequence[torch.Tensor]) -> None:
         own = (local_of(each) if hasattr(each, "placements") else each for each in tensors)
         device, self._latest = self._state.device, Waiting()
-        self._accumulates |= torch.is_grad_enabled() and bool(self._state.with_gradients())
         self.input_bytes = sum(hardware(device).rounded(each.nbytes) for each in own if each.device == device)
 
     def end_call(self, result: Any) -> None:
@@ -71,6 +70,11 @@ class MeshRoom(Sealed):
     @property
     def serving_bytes(self) -> int:
         return self._state.serving_bytes
+
+    def note_gradients(self) -> None:
+        """As a split call begins."""
+        if torch.is_grad_enabled() and not self._accumulates:
+            self._accumulates = bool(self._state.with_gradients())
 
     def planned_gradients(self) -> list[str]:
         """Once a loop has accumulated gradients, a split call is planned beside them, there or not. One plan

@@ -76,9 +76,9 @@ class ShardedRuntime(Sealed):
         if ACTIVITY.tracing:
             return function(*args, **kwargs)
         with forward_pass(self._courier):
-            prepared, run, key, _ = self._calls.begin(Call(function, args, kwargs), self._gathers)
-            if isinstance(prepared.flow, UnsplittableError):
-                raise UnsplittableError(str(prepared.flow))
+            lowered, run, key, _ = self._calls.begin(Call(function, args, kwargs), self._gathers)
+            if isinstance(lowered, UnsplittableError):
+                raise UnsplittableError(str(lowered))
             result = run()
         watch_backward(self._courier, result, (id(self), key))
         return result

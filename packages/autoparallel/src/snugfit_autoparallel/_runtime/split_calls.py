@@ -17,7 +17,7 @@ from snugfit_autoparallel._comm.courier import Courier, Purpose
 from snugfit_autoparallel._lower.routes import redistribute
 from snugfit_autoparallel._lower.seeds import keeping_generators
 from snugfit_autoparallel._runtime.agreement import checksum, long_digest
-from snugfit_autoparallel._runtime.lowering import Lowering, Prepared
+from snugfit_autoparallel._runtime.lowering import Lowered, Lowering, Prepared
 from snugfit_autoparallel._runtime.parameters import Parameters, distributed, local_part, refuse_replaced
 from snugfit_autoparallel._runtime.ranges import Ends, SplitRange
 from snugfit_autoparallel._spec import ShardingSpec
@@ -34,7 +34,7 @@ _DISAGREEMENTS = (
 
 
 class Begun(NamedTuple):
-    prepared: Prepared
+    lowered: Lowered | UnsplittableError
     run: Callable[[], Any]
     """The call as it is, if it cannot be split."""
     key: Hashable
@@ -67,19 +67,19 @@ class SplitCalls(Sealed):
             )
             seed = self._agree_on(choice.flow, inputs, values, None)
             if served := choice.serve(shown, values):
-                run = partial(self._run, choice.sizes.capture, shown, inputs, served.prepared, seed, gathers)
+                run = partial(self._run, choice.sizes.capture, shown, inputs, served.lowered, seed, gathers)
                 key = choice.flow.fingerprint, *values.values()
-                return Begun(served.prepared, partial(_at, served.values, run), key, seed)
+                return Begun(served.lowered, partial(_at, served.values, run), key, seed)
         trace, inputs = traced or self._traced(shown, ends)
         inputs, prepared = [behind.get(id(each), each) for each in inputs], self._prepared[id(trace)]
         if isinstance(flow := prepared.flow, UnsplittableError):
             seed = self._agree(repr(shown._sizes), call.tensors, True, True) if seed is None else seed
-            return Begun(prepared, call.run, call.key, seed)
+            return Begun(flow, call.run, call.key, seed)
         if seed is None:
             seed = self._agree_on(flow, inputs, {}, self._lowering.progress(prepared, flow))
-        self._lowering.make_ready(prepared, flow, gathers)
-        run = partial(self._run, trace.capture, shown, inputs, prepared, seed, gathers)
-        return Begun(prepared, run, flow.fingerprint, seed)
+        lowered = self._lowering.made_ready(prepared, flow, gathers)
+        run = partial(self._run, trace.capture, shown, inputs, lowered, seed, gathers)
+        return Begun(lowered, run, flow.fingerprint, seed)
 
     def _look_up(
         self, call: Call, ends: Ends, may_vary: bool
@@ -184,23 +184,19 @@ class SplitCalls(Sealed):
         capture: Capture,
         call: Call,
         inputs: list[torch.Tensor],
-        prepared: Prepared,
+        lowered: Lowered,
         seed: int,
         gathers: bool,
     ) -> Any:
-        program = prepared.program
-        assert program is not None
-        flow, local = (
-            program.flow,
-            [local_part(each) if isinstance(each, DTensor) else each for each in inputs],
-        )
+        program, flow = lowered.program, lowered.program.flow
+        local = [local_part(each) if isinstance(each, DTensor) else each for each in inputs]
         given = [*(local[at] for at in flow.places), torch.tensor(seed, device="cpu")]
         with (
             plain_dispatch(),
             torch.set_grad_enabled(flow.trains),
             keeping_generators(flow.device, flow.is_random),
         ):
-            results = list((prepared.fitted or program)(*given))
+            results = list((lowered.fitted or program)(*given))
             outputs = flow.epilogue(*local, results)
         if not gathers:
             known = zip(results, flow.results, program.result_specs, strict=True)

@@ -52,9 +52,14 @@ def axes_of(call: OpCall, devices: int) -> Sequence[Axis] | None:
     return [x for x in found if _is_usable(x) and not (has_enough and (x.halo or is_over_space(call, x)))]
 
 
+def divides_a_norm(call: OpCall, axis: Axis) -> bool:
+    """Its pieces exchange statistics. Those of a batch norm's channels do so for the running ones."""
+    return is_batch_norm_in_training(call) or is_over_space(call, axis)
+
+
 def shares_statistics(call: OpCall, axis: Axis) -> bool:
     """Its pieces add up a norm's statistics in both passes, and with them the parameters' gradients."""
-    return is_over_space(call, axis) or (is_batch_norm_in_training(call) and axis.output != Along(1))
+    return divides_a_norm(call, axis) and axis.output != Along(1)
 
 
 def is_over_space(call: OpCall, axis: Axis) -> bool:

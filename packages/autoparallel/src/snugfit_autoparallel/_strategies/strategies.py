@@ -13,13 +13,7 @@ from snugfit.internal.devices import hardware
 from snugfit.plugin import Axis, OpCall, TensorMetadata
 from snugfit_autoparallel._mesh import Mesh, collective_seconds
 from snugfit_autoparallel._spec import REPLICATED, Placement, ShardingSpec, Split
-from snugfit_autoparallel._strategies.axes import (
-    SIZE_ARGUMENTS,
-    axes_of,
-    by_ring,
-    is_batch_norm_in_training,
-    is_over_space,
-)
+from snugfit_autoparallel._strategies.axes import SIZE_ARGUMENTS, axes_of, by_ring, divides_a_norm
 from snugfit_autoparallel._strategies.cuts import Cut, cut_of, specs_of
 from snugfit_autoparallel._strategies.flow import DataFlow, operands, title_of
 
@@ -134,7 +128,7 @@ class Strategies:
     ) -> float:
         seconds, mesh, taken = 0.0, self.mesh, partial(collective_seconds, self.mesh)
         for cut, on in [(each, axis) for each in cuts for axis in each.over]:
-            if is_batch_norm_in_training(call) or is_over_space(call, cut.axis):
+            if divides_a_norm(call, cut.axis):
                 moments = 8 * call.inputs[0].shape[1] * mesh.shape[on]
                 seconds += taken("all_gather", on, moments) * (1 + learns)
             elif cut.axis.reduction is not None:

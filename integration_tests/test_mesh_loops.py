@@ -1,0 +1,59 @@
+"""Split calls in loops that accumulate gradients, or call the model several times before a backward pass."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import snugfit
+from mesh_runs import smallest_budget
+from real_ranks import on_ranks
+from sharding_models import whole
+
+
+def pair_of_models(budget):
+    torch.manual_seed(0)
+    dense = nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 1))
+    optimizer = torch.optim.SGD((model := copy.deepcopy(dense)).parameters())
+    options = {"optimizer": optimizer, "mesh": 2, "device": "cpu", "host_budget": 0}
+    return snugfit.fit(model, device_budget=budget, **options), dense
+
+
+def step(models, passes):
+    """Each of `passes` has the rows of the calls that share a backward pass. Gives the plans made so far."""
+    batches = [[torch.randn(rows, 16) for rows in calls] for calls in passes]
+    for model in models:
+        model.zero_grad()
+        for calls in batches:
+            sum(model(each).square().mean() for each in calls).backward()
+    assert_close(*([whole(each.grad) for each in model.parameters()] for model in models))
+    return snugfit.report(models[0]).plans
+
+
+def plans_of_loops(loops):
+    pairs = (pair_of_models(4 << 20) for _ in loops)
+    return [[step(models, each) for each in loop] for models, loop in zip(pairs, loops, strict=True)]
+
+
+def test_a_loop_is_not_planned_again_as_its_gradients_and_waiting_calls_come_and_go():
+    loops = [[[1000]] * 3] * 3, [[[1000, 1000]]] * 3
+    assert on_ranks(2, plans_of_loops, loops) == [[[2, 2, 2]] * 2] * 2
+
+
+def test_one_range_of_sizes_serves_the_first_micro_batch_and_the_later_ones():
+    loop = [[1000], [1100]], [[1040], [960]], [[1080], [1020]]
+    assert on_ranks(2, plans_of_loops, [loop]) == [[[2, 2, 2]]] * 2
+
+
+def large_call_after_accumulating():
+    budget = smallest_budget(lambda each: step(pair_of_models(each), [[20_000]]))
+    step(models := pair_of_models(budget), [[8], [8]])
+    models[0].zero_grad()
+    with snugfit.watch() as usage:
+        models[0](torch.randn(20_000, 16)).sum().backward()
+    assert usage.peak_bytes <= budget
+
+
+def test_a_call_that_fits_only_without_gradients_still_runs_after_a_loop_has_accumulated_them():
+    on_ranks(2, large_call_after_accumulating)
