@@ -46,12 +46,13 @@ def attention_to_differentiate(
     """`attend` is sdpa. Torch 2.11 files cuDNN's backward plans without the cotangent's strides.
 
     A call with other strides than the first of its shape then reads the wrong memory. So the cotangent is
-    laid out as the result, and a dropout of minus zero keeps these plans apart from those of eager calls.
-    A real dropout has no such twin, and is left as eager has it.
+    laid out as the result, and a dropout that is lower in its last bit keeps these plans apart from those
+    of eager calls. For no dropout, that is minus zero.
     """
-    is_kept_apart = query.is_cuda and not dropout_p
-    result = attend(query, key, value, attn_mask, -0.0 if is_kept_apart else dropout_p, *args, **kwargs)
-    if is_kept_apart and result.grad_fn is not None and "Cudnn" in result.grad_fn.name():
+    if query.is_cuda and query.dtype in HALF_DTYPES:
+        dropout_p = dropout_p * (1 - torch.finfo(torch.float32).eps) or -0.0
+    result = attend(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+    if result.grad_fn is not None and "Cudnn" in result.grad_fn.name():
         result.grad_fn.register_prehook(functools.partial(_laid_out, result.stride()))
     return result
 
