@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 import snugfit
 from real_ranks import on_ranks
 from snugfit import SnugfitError
+from snugfit.internal.ranks import Channel
 
 WAYS = {"offloaded": {}, "a batch each": {"mesh": 2, "data_parallel": True}, "one batch": {"mesh": 2}}
 each_way = pytest.mark.parametrize("way", WAYS)
@@ -109,3 +111,40 @@ def refuse_one(way):
 def test_a_refusal_on_one_rank_names_the_same_budget_on_all(way):
     first, second = on_ranks(2, refuse_one, way, seconds=120)
     assert first == second > 8 << 20
+
+
+def refuse_one_of_two_batches(other_rows):
+    os.environ["SNUGFIT_TIMEOUT_SECONDS"] = "60"
+    model = nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 8))
+    options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": 0, "device": "cpu"}
+    model = snugfit.fit(model, device_budget="1MiB", mesh=(2, 2), **options)
+    with pytest.raises(snugfit.BudgetError) as refusal:
+        model(torch.ones(other_rows if dist.get_rank() < 2 else 100_000, 8))
+    model(torch.ones(4, 8)).sum().backward()
+    assert f"{refusal.value.minimum_bytes:,} bytes" in str(refusal.value)
+    return refusal.value.minimum_bytes
+
+
+def refuse_split_batches():
+    """The other batch's ranks are still planning as they hear of it, or are refused too."""
+    return {refuse_one_of_two_batches(rows) for rows in (1000, 50_000)}
+
+
+def test_a_refusal_of_one_split_batch_names_the_same_budget_on_all_and_they_can_go_on():
+    assert len(set.union(*on_ranks(4, refuse_split_batches, seconds=200))) == 1
+
+
+def swallow_another_ranks_error():
+    os.environ["SNUGFIT_TIMEOUT_SECONDS"] = "20"
+    channel = Channel.current()
+    with pytest.raises((SnugfitError, ZeroDivisionError), match="in a hook"), channel.together():
+        if dist.get_rank():
+            broken(None)
+        with suppress(SnugfitError):
+            channel.collect(None)
+        channel.collect(None)
+    return channel.collect(dist.get_rank())
+
+
+def test_a_rank_that_catches_anothers_error_inside_a_call_still_leaves_the_call():
+    assert on_ranks(2, swallow_another_ranks_error, seconds=120) == [[0, 1]] * 2

@@ -79,6 +79,7 @@ class Lowering(Sealed):
                 prepared.by_terms = dict([*prepared.by_terms.items(), (terms, lowered)][-_MOST_TERMS:])
                 self.plans[flow.fingerprint, terms] = lowered.plan
             except BudgetError as refusal:
+                self.team.collect(None)  # It raises if the refusal was of another team's call.
                 if not self.owner.make_way(refusal):
                     raise
         return prepared.by_terms[terms]

@@ -89,6 +89,8 @@ class Channel:
         """How many all ranks know of."""
         self._heard: SnugfitError | None = None
         """One that the thread was told of."""
+        self._standing: SnugfitError | None = None
+        """Another rank's, inside `together`. That rank has left the block, whoever catches its error here."""
         self._group = None if self.is_alone else self.new_group("gloo")
         if not self.is_alone:
             pause = self.timeout.total_seconds() / _BEATS
@@ -105,14 +107,15 @@ class Channel:
         if self.is_alone:
             return [list(row)] * self.size
         with self._lock:
+            if self._standing is not None:
+                raise self._standing
             error, self._heard = self._heard, None
-            if error is not None:
-                self._failures += 1
-                raise error
-            table = self._settled_round(topic, row)
+            table = [] if error else self._settled_round(topic, row)
             if any(each[0] == Topic.FAILED for each in table):
-                self._failures += 1
-                raise self._told(None)
+                error = self._told(None)
+            if error is not None:
+                self._failures, self._standing = self._failures + 1, error if self._busy else None
+                raise error
         if any(each[0] != topic for each in table):
             raise self.out_of_step([_DOINGS[Topic(each[0])] for each in table])
         return [each[1 : 1 + len(row)] for each in table]
@@ -143,13 +146,15 @@ class Channel:
         try:
             yield
         except Exception as error:
-            if isinstance(told := self._fail(error, failures), BudgetError) and isinstance(
-                error, BudgetError
-            ):
+            if self._standing is not None and self._standing is not error:
+                raise self._standing from None
+            told = self._fail(error, failures)
+            if isinstance(error, BudgetError) and isinstance(told, BudgetError):
+                error.args = error.args if told.minimum_bytes == error.minimum_bytes else told.args
                 error.minimum_bytes = told.minimum_bytes
             raise
         finally:
-            self._busy -= 1
+            self._busy, self._standing = self._busy - 1, None
 
     def after_backward(self, callback: Callable[[], None]) -> None:
         """From inside a backward pass. If that raises instead, so do the other ranks."""
