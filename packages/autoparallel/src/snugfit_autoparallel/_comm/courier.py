@@ -89,7 +89,9 @@ class Courier(Sealed):
         self._key: Hashable = None
         self._noted: _Course | None = None
         self._leased = deque[tuple[Petition, Callable[[], object]]]()
-        self._is_serving = False
+        self._is_serving = self._is_forward = False
+        self._read_at, self._clock = dict[int, int](), itertools.count(1)
+        """When a forward pass last gathered each weight."""
 
     def group(self, members: Sequence[Sequence[int]], backend: str | None = None) -> Any:
         """The one of these that has this rank. All ranks ask together."""
@@ -105,12 +107,16 @@ class Courier(Sealed):
     def ask(self, mine: Petition, stand_in: Callable[[], object] | None = None) -> None:
         """Returns once it is this rank's turn. `stand_in` plays its part in the collective, if anything
         can."""
-        if self._is_serving:
-            return
+        if not self._is_serving:
+            self._wait_for_turn(mine, stand_in)
+        if mine.errand == Errand.GATHER and self._is_forward:
+            self._read_at[mine.subject] = next(self._clock)
+
+    def _wait_for_turn(self, mine: Petition, stand_in: Callable[[], object] | None) -> None:
         if self._leased and self._leased[0][0] == mine:
             self._leased.popleft()
             return
-        self._rounds(mine)
+        self._rounds(mine, [self._read_at.get(mine.subject, 0)])
         if mine.errand != Errand.SHARE:
             stand_in = self._server(mine)
         if self._noted is not None and stand_in is not None:
@@ -127,6 +133,7 @@ class Courier(Sealed):
         finish_all()
         self._keep_course()
         self._passes, self._key = self._passes + 1, key
+        self._is_forward = purpose == Purpose.STARTING_A_CALL
         if known is not None and known.number and all(row[0] == known.number for row in rows):
             self._courses.move_to_end(key)
             self._leased.extend(zip(known.petitions, known.stand_ins, strict=True))
@@ -158,23 +165,21 @@ class Courier(Sealed):
         while True:
             try:
                 rows = self.channel.exchange(Topic.MESH, [*mine, *facts, *[0] * (5 - len(facts))])
-                if self._is_granted(mine, [Petition(*row[:3]) for row in rows]):
+                if self._is_granted(mine, rows):
                     return [row[3:] for row in rows]
             except Exception:
                 self._noted = None
                 raise
             self._noted = None
 
-    def _is_granted(self, mine: Petition, posted: list[Petition]) -> bool:
+    def _is_granted(self, mine: Petition, rows: list[list[int]]) -> bool:
+        posted = [Petition(*row[:3]) for row in rows]
         if agreed := {
             each for each in posted if each.errand == Errand.SHARE and posted.count(each) >= each.size
         }:
             return mine in agreed
-        if wishes := [each for each in posted if each.errand in (Errand.GATHER, Errand.REDUCE)]:
-            # A rank that has yet to gather is behind one that reduces. Gradients come in reverse order.
-            first = min(
-                wishes, key=lambda x: (x.errand, x.subject if x.errand == Errand.GATHER else -x.subject)
-            )
+        if wishes := [row for row in rows if row[0] in (Errand.GATHER, Errand.REDUCE)]:
+            first = Petition(*min(wishes, key=_progress)[:3])
             if first != mine:
                 with self._serving():
                     self._server(first)()
@@ -195,6 +200,15 @@ class Courier(Sealed):
                 yield
         finally:
             self._is_serving = False
+
+
+def _progress(row: Sequence[int]) -> tuple[int, int]:
+    """The rank that is furthest behind goes first, so that it catches up.
+
+    One that has yet to gather is behind one that reduces. Gradients come in the reverse order of the reads.
+    """
+    errand, number, _, read_at, *_ = row
+    return errand, number if errand == Errand.GATHER else -read_at
 
 
 def _doing(petition: Petition) -> str:

@@ -118,7 +118,8 @@ class SharedWeight(Sealed):
             self.gather(True)
         else:
             total = self.reduce(self._slots().zero_(), True)
-            self._receive(_averaged(_call, total, TensorMetadata.of(self._shard), len(self.sharers.rows)))
+            own = total[: len(self._shard)] if total.ndim else total
+            self._receive(own.to(self._shard, copy=True).div_(len(self.sharers.rows)))
 
     def _slots(self) -> Tensor:
         return _slots_for(self._shard, len(self.sharers.rows), self.sharers.longest, *self._like[2:])

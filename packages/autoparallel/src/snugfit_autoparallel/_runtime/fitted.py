@@ -105,11 +105,9 @@ class MeshRuntime(Sealed):
         named, read = self._parameters.named, set(flow.parameters.values())
         pinned = {name: rows_spec(each, len(links.shape)) for name, each in named.items()}
         fetches = {name: self._fetches[name] for name in read}
-        idle = (
-            state.idle_bytes(read)
-            + room.passing_bytes(gradients := room.planned_gradients())
-            + room.serving_bytes * (len(links.shape) < self._layout.device_mesh.ndim)
-        )
+        idle = state.idle_bytes(read) + room.passing_bytes(gradients := room.planned_gradients())
+        if len(links.shape) < self._layout.device_mesh.ndim:  # Other ranks have other batches.
+            idle += room.serving_bytes + room.served_gradient_bytes([*read, *gradients]) * flow.trains
         fitting = Fitting(self.options.fuse is not False, self.options.compile, room.host_bytes)
         return ShardingProblem(
             flow,

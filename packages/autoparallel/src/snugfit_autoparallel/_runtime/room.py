@@ -86,6 +86,12 @@ class MeshRoom(Sealed):
         """Those gradients, and what earlier calls have saved."""
         return self._state.gradient_bytes(with_gradients) + sum(each.nbytes for each in self._waiting)
 
+    def served_gradient_bytes(self, counted: Iterable[str] = ()) -> int:
+        """Other ranks' batches may give a gradient to any weight, whether or not this rank's reads it."""
+        return self._state.gradient_bytes(
+            set(self._state.factors).difference(counted, self._state.with_gradients())
+        )
+
     def stop_expecting_gradients(self) -> bool:
         """Whether that leaves the call more."""
         before, self._accumulates = self.planned_gradients(), False
@@ -115,10 +121,11 @@ class MeshRoom(Sealed):
         state = ", ".join(
             f"{x.name} {format_size(x.device_bytes)}" for x in self._state.placements() if x.device_bytes
         )
+        serving = f" Collectives that other ranks ask for take {format_size(self.serving_bytes)} more."
         return (ShortOfRoom if can_start_again else BudgetError)(
             f"The model does not fit in {format_size(self.budget_bytes)} on each device. The smallest "
             f"device_budget that works is {format_size(minimum)} ({minimum:,} bytes). "
-            f"A rank's state takes: {state}.",
+            f"A rank's state takes: {state}.{serving * bool(self.serving_bytes)}",
             minimum_bytes=minimum,
         )
 

@@ -182,12 +182,10 @@ class MeshState(Sealed):
                 self._shared[name, group] = SharedWeight(
                     local_of(weight), sharers, like, partial(add_gradient, weight)
                 )
-                is_staged, own = (
-                    stages(group, self.device),
-                    weight.itemsize * nbytes // len(rows) // dtype.itemsize,
-                )
-                size = sum(map(self._hardware.rounded, (nbytes, nbytes * is_staged, own, own, own)))
-                self.serving_bytes = max(self.serving_bytes, size)
+                # This rank's sum is alive beside the whole and the backend's copy, then beside a cast.
+                rounded, own = self._hardware.rounded, nbytes // len(rows)
+                beside = max(rounded(nbytes) * (1 + stages(group, self.device)), self._size(name))
+                self.serving_bytes = max(self.serving_bytes, rounded(own) + beside)
             read = partial(gathered, sharers=sharers, dtype=dtype, device=self.device)
             found[name] = Fetch(TensorMetadata.of(local_of(weight)), read)
         return found

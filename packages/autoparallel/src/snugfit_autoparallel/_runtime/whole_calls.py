@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from snugfit import SnugfitError
 from snugfit.internal.calls import Sealed
+from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.planning import Analysed, Budget, Chooser, FitOptions, FitRuntime, Ledger, Trace
 from snugfit.internal.ranks import is_collective, local_of
@@ -66,6 +67,7 @@ class WholeCalls(Sealed):
         # Only in a plan do collectives overlap with the work, and are gathered weights dropped.
         chooser.shared_device, chooser.always_plans = self, True
         self.runtime, self._checked = FitRuntime(options, chooser), weakref.WeakSet[Analysed]()
+        self._own_gradient_bytes = weakref.WeakKeyDictionary[Analysed, int]()
         self._shards = {name: _leaf_of(weight) for name, weight in parameters.named.items()}
         names, self._tables = {id(each): name for name, each in parameters.named.items()}, []
         for module in parameters.model.modules():
@@ -113,7 +115,23 @@ class WholeCalls(Sealed):
 
     def _beside_bytes(self, source: Analysed, ledger: Ledger) -> int:
         caller = source.caller_bytes if isinstance(source, Trace) and ledger.is_whole(source) else 0
-        return self._room.held_bytes() + self._room.serving_bytes + caller + ledger.used_bytes
+        served = self._room.serving_bytes + self._served_gradient_bytes(source)
+        return self._room.held_bytes() + served + caller + ledger.used_bytes
+
+    def _served_gradient_bytes(self, source: Analysed) -> int:
+        """The new gradients that its own plan does not count."""
+        if not source.differentiable:
+            return 0
+        if source not in self._own_gradient_bytes:
+            device = self._parameters.device
+            new = (
+                x.tensor_meta
+                for x in source.inputs
+                if x.is_parameter and x.requires_grad and not x.has_gradient
+            )
+            sizes = (hardware(device).rounded(each.nbytes) for each in new if each.device == device)
+            self._own_gradient_bytes[source] = sum(sizes)
+        return max(self._room.served_gradient_bytes() - self._own_gradient_bytes[source], 0)
 
     def offer(self, source: Analysed, ledger: Ledger, wanted_bytes: int) -> None:
         self._offered = self._beside_bytes(source, ledger), ledger.is_part

@@ -1,0 +1,89 @@
+"""Ranks with batches of their own that take other paths through the model, and so serve each other."""
+
+import copy
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing import assert_close
+
+import snugfit
+from mesh_runs import smallest_budget
+from real_ranks import on_ranks
+from sharding_models import whole
+from snugfit_autoparallel._comm.weights import SharedWeight
+
+
+class Tasks(nn.Module):
+    """Only some batches go through its later layers."""
+
+    def __init__(self, depth, width):
+        super().__init__()
+        self.trunk = nn.Sequential(*(each for _ in range(8) for each in (nn.Linear(8, 8), nn.Tanh())))
+        layers = (nn.Linear(width, width, bias=False) for _ in range(depth))
+        self.rest = nn.Sequential(nn.Linear(8, width), *layers)
+
+    def forward(self, x, goes_on):
+        x = self.trunk(x)
+        return (self.rest(x) if goes_on else x).sum()
+
+
+def smallest_budget_and_peak(depth, width, rows, shape=(2,)):
+    """The first batch is small and goes through all the layers. The second has `rows`, and does not."""
+    mesh = init_device_mesh("cpu", shape)
+    is_first = mesh.get_coordinate()[0] == 0
+
+    def run(budget):
+        model, batch = Tasks(depth, width), torch.ones(2 if is_first else rows, 8)
+        options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": 0, "host_budget": 0}
+        model = snugfit.fit(model, device_budget=budget, mesh=mesh, **options)
+        with snugfit.watch() as usage:
+            model(batch, goes_on=is_first).backward()
+        return usage.peak_bytes + batch.nbytes + sum(each.to_local().nbytes for each in model.parameters())
+
+    return (budget := smallest_budget(run)), run(budget)
+
+
+@pytest.mark.parametrize("shape", [(2,), pytest.param((2, 2), marks=pytest.mark.slow)], ids=str)
+def test_gradients_that_only_other_ranks_make_count_against_the_budget(shape):
+    for budget, peak in on_ranks(2 ** len(shape), smallest_budget_and_peak, 24, 256, 12_000, shape):
+        assert peak <= budget
+
+
+def test_serving_a_large_weight_stays_within_the_room_kept_for_it():
+    """In units of that weight: its shard, and 2.5 each for a rank's own collective and for another's."""
+    for budget, peak in on_ranks(2, smallest_budget_and_peak, 1, 1023, 8):
+        assert peak <= budget < 5.6 * 4 * 1024**2
+
+
+class Heads(nn.Module):
+    """Its weights are made in another order than they are read."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(5, 5, bias=False) for _ in range(2))
+        self.trunk = nn.Sequential(*(nn.Linear(5, 5, bias=False) for _ in range(6)))
+
+    def forward(self, x, task):
+        return self.heads[task](self.trunk(x)).sin().sum()
+
+
+def reductions_with_a_head_each():
+    torch.manual_seed(0)
+    model, batch = copy.deepcopy(dense := Heads()), torch.randn(3, 5)
+    options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": True, "device": "cpu"}
+    model = snugfit.fit(model, mesh=2, **options)
+    with patch.object(SharedWeight, "reduce", autospec=True, side_effect=SharedWeight.reduce) as reduce:
+        model(batch, dist.get_rank()).backward()
+    ((dense(batch, 0) + dense(batch, 1)) / 2).backward()
+    assert_close(
+        [whole(each.grad) for each in model.parameters()], [each.grad for each in dense.parameters()]
+    )
+    return reduce.call_count
+
+
+def test_ranks_that_parted_at_their_heads_go_back_through_the_trunk_together():
+    assert on_ranks(2, reductions_with_a_head_each) == [8, 8]
