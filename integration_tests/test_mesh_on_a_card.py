@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import snugfit
 from mesh_runs import state_of
 from real_ranks import on_ranks
-from snugfit.internal.ranks import finish
+from snugfit.internal.ranks import finish, with_local
 from snugfit.plugin import TensorMetadata
 from snugfit_autoparallel._comm.operators import communicate
 from snugfit_autoparallel._comm.rank import Rank
@@ -26,7 +27,7 @@ def alone_over_nccl():
     """With one rank each collective gives its operand back, after the work that is queued before it."""
     dist.destroy_process_group()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    rank, device = Rank.of(init_device_mesh("cuda", (1,))), torch.device("cuda", 0)
+    rank, device = Rank.of(mesh := init_device_mesh("cuda", (1,))), torch.device("cuda", 0)
     for dtype in (torch.float32, torch.bfloat16, torch.bool, torch.int16, torch.complex64):
         for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "rotate"):
             expected = torch.randint(2, (1, 1 << 20), device=device).to(dtype)
@@ -34,7 +35,8 @@ def alone_over_nccl():
             assert torch.equal(communicate(kind, expected.clone(), 0, rank, 1).flatten(), expected[0]), kind
     for shape, home in [((513, 64), device), ((513, 64), "cpu"), ((), device)]:
         shard, like = torch.randn(shape).to(home), TensorMetadata((), (), torch.bfloat16, device)
-        weight = SharedWeight(shard, Sharers(rank.groups[0], 0, (range(513 * bool(shape)),), 0.0), like, None)
+        sharers = Sharers(rank.groups[0], 0, (range(513 * bool(shape)),), 0.0)
+        weight = SharedWeight(with_local(DTensor.from_local(shard, mesh), shard), sharers, like)
         for wait in (False, True):
             finish(whole := weight.gather(wait))
             finish(total := weight.reduce(whole * 2, wait))

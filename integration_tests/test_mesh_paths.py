@@ -87,3 +87,30 @@ def reductions_with_a_head_each():
 
 def test_ranks_that_parted_at_their_heads_go_back_through_the_trunk_together():
     assert on_ranks(2, reductions_with_a_head_each) == [8, 8]
+
+
+class Skipping(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x) if self.uses_both else x).sum()
+
+
+def gradients_after_a_change_of_path(users):
+    """Three like steps, and then only the `users` read the first layer."""
+    torch.manual_seed(0)
+    model, batch = copy.deepcopy(dense := Skipping(nn.Linear(3, 3), nn.Linear(3, 3))), torch.ones(2, 3)
+    options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": True, "device": "cpu"}
+    fitted = snugfit.fit(model, mesh=2, **options)
+    for step in range(4):
+        model.zero_grad()
+        model.uses_both = step < 3 or dist.get_rank() in users
+        fitted(batch).backward()
+    for rank in range(2):
+        dense.uses_both = rank in users
+        (dense(batch) / 2).backward()
+    found = [None if each.grad is None else whole(each.grad) for each in model.parameters()]
+    assert_close(found, [each.grad for each in dense.parameters()])
+
+
+@pytest.mark.parametrize("users", [(), (0,), (1,)], ids=str)
+def test_a_weight_that_was_read_in_earlier_steps_gets_a_gradient_only_if_some_rank_reads_it(users):
+    on_ranks(2, gradients_after_a_change_of_path, users)

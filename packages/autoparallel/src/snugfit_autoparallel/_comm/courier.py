@@ -7,7 +7,7 @@ may have other lengths, plans and paths through the model. A *meeting* begins an
 
 A round costs a trip between the hosts. So once a pass has run twice with no rank waiting for another, its
 collectives are *leased*, and run with no rounds. A rank that leaves that course, or fails, first plays its
-part in the rest of them with zeros.
+part in the rest of them with zeros. What no rank came to gives no weight a gradient.
 """
 
 from __future__ import annotations
@@ -55,7 +55,8 @@ class Petition(NamedTuple):
 
 
 class Servable(Protocol):
-    def serve(self, errand: int) -> None: ...
+    def serve(self, errand: int) -> Callable[[], object] | None:
+        """If the weight is to get its first gradient by this, that happens only when the result is called."""
 
 
 class _Course(NamedTuple):
@@ -150,21 +151,29 @@ class Courier(Sealed):
             if len(self._courses) > _MOST_COURSES:
                 self._courses.popitem(last=False)
 
-    def _leave_course(self) -> None:
-        self._noted = None
+    def _leave_course(self) -> list[Any]:
+        """For each collective that was left: what hands over a first gradient, or None."""
+        self._noted, withheld = None, []
         if self._leased:
             self._courses.pop(self._key, None)
         while self._leased:
+            petition, stand_in = self._leased.popleft()
             with self._serving():
-                self._leased.popleft()[1]()
+                withheld.append(stand_in())
+            if petition.errand == Errand.SHARE:
+                withheld[-1] = None
         finish_all()
+        return withheld
 
     def _rounds(self, mine: Petition, facts: Sequence[int] = ()) -> list[list[int]]:
-        if self._leased:
-            self._leave_course()
+        withheld = self._leave_course() if self._leased else []
         while True:
             try:
-                rows = self.channel.exchange(Topic.MESH, [*mine, *facts, *[0] * (5 - len(facts))])
+                rows = self.channel.exchange(
+                    Topic.MESH, [*mine, *facts, *[0] * (5 - len(facts)), len(withheld)]
+                )
+                self._hand_over(withheld[: len(withheld) - min(row[-1] for row in rows)])
+                withheld = []
                 if self._is_granted(mine, rows):
                     return [row[3:] for row in rows]
             except Exception:
@@ -182,13 +191,19 @@ class Courier(Sealed):
             first = Petition(*min(wishes, key=_progress)[:3])
             if first != mine:
                 with self._serving():
-                    self._server(first)()
+                    withheld = self._server(first)()
+                self._hand_over([withheld])
             return first == mine
         if len(set(posted)) > 1 or mine.errand != Errand.MEET:
             raise self.channel.out_of_step(list(map(_doing, posted)))
         return True
 
-    def _server(self, wish: Petition) -> Callable[[], object]:
+    def _hand_over(self, withheld: Sequence[Callable[[], object] | None]) -> None:
+        for each in filter(None, withheld):
+            with self._serving():
+                each()
+
+    def _server(self, wish: Petition) -> Callable[[], Any]:
         weights = self._weights
         return lambda: weights[wish.subject].serve(wish.errand)
 

@@ -8,7 +8,7 @@ memory and not by a number, as equal calls let repeated layers share one search.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from snugfit.internal.calls import Sealed, storage_id
 from snugfit.internal.devices import hardware
-from snugfit.internal.ranks import ON_DEMAND, finish, started
+from snugfit.internal.ranks import ON_DEMAND, finish, local_of, started, with_local
 from snugfit.plugin import Cost, Derivative, OpCall, Rates, TensorMetadata
 from snugfit_autoparallel import _torch_private as private
 from snugfit_autoparallel._comm.courier import Courier, Errand, Petition
@@ -66,16 +66,17 @@ def gathered(shard: Tensor, sharers: Sharers, dtype: torch.dtype, device: torch.
 class SharedWeight(Sealed):
     """It can take part in its collectives at any time, for as long as it lives."""
 
-    def __init__(self, shard: Tensor, sharers: Sharers, like: TensorMetadata, receive: Any) -> None:
-        """`like` has the dtype and device to compute in. `receive` takes what others add to its gradient."""
-        self.sharers, self._like, self._receive = sharers, like, receive
+    def __init__(self, weight: Tensor, sharers: Sharers, like: TensorMetadata) -> None:
+        """`weight` is a DTensor. `like` has the dtype and device to compute in."""
+        self._weight, self.sharers, self._like = weight, sharers, like
         self._courier = Courier.current()
         self._number = self._courier.enrol(self)
-        self.follow(shard)
+        self.follow()
 
-    def follow(self, shard: Tensor) -> None:
-        self._shard = shard.detach()
-        _BY_STORAGE[storage_id(shard), self.sharers.group] = self
+    def follow(self) -> None:
+        """Once its shard has moved."""
+        self._shard = local_of(self._weight).detach()
+        _BY_STORAGE[storage_id(self._shard), self.sharers.group] = self
 
     def gather(self, wait: bool) -> Tensor:
         shard, group, own, count = self._shard, self.sharers.group, self.sharers.own, len(self.sharers.rows)
@@ -113,16 +114,28 @@ class SharedWeight(Sealed):
             finish(result)
         return result.view(gradient.dtype).view(shape)
 
-    def serve(self, errand: int) -> None:
+    def serve(self, errand: int) -> Callable[[], object] | None:
         if errand == Errand.GATHER:
             self.gather(True)
-        else:
-            total = self.reduce(self._slots().zero_(), True)
-            own = total[: len(self._shard)] if total.ndim else total
-            self._receive(own.to(self._shard, copy=True).div_(len(self.sharers.rows)))
+            return None
+        total = self.reduce(self._slots().zero_(), True)
+        own = (total[: len(self._shard)] if total.ndim else total).to(self._shard, copy=True)
+        receive = partial(add_gradient, self._weight, own.div_(len(self.sharers.rows)))
+        return receive if self._weight.grad is None else receive()
 
     def _slots(self) -> Tensor:
         return _slots_for(self._shard, len(self.sharers.rows), self.sharers.longest, *self._like[2:])
+
+
+def add_gradient(weight: Any, local: Tensor) -> None:
+    if private.has_hooks(weight):
+        if weight.grad is None:  # Autograd would copy it, for which torch 2.11 gathers uneven shards.
+            weight.grad = with_local(weight, torch.zeros_like(local))
+        weight.backward(with_local(weight, local))
+    elif weight.grad is None:
+        weight.grad = with_local(weight, local)
+    else:
+        local_of(weight.grad).add_(local)
 
 
 def _slots_for(shard: Tensor, count: int, longest: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -151,6 +151,9 @@ class MeshRuntime(Sealed):
         if ACTIVITY.tracing or self._whole.runtime.is_bypassed:
             return function(*args, **kwargs)
         with forward_pass(self._courier):
+            self._parameters.refuse_added()
+            if self._state.follow_weights():
+                self._follow_state()
             if not self._has_seen_a_call:
                 self._suit_precision(function, args, kwargs)
             call = Call(function, *self._inputs.cast(function, args, kwargs))

@@ -1,6 +1,7 @@
 """Gives a model DTensors for parameters, and shows a trace their whole shapes."""
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -69,12 +70,13 @@ class Parameters(Sealed):
         self.slots: list[tuple[nn.Module, str, Any]] = []
         self._stand_ins: dict[int, nn.Parameter] = {}
         self._dtypes: dict[int, torch.dtype] = {}
+        self._seen: dict[int, tuple[weakref.ref[torch.Tensor], torch.UntypedStorage]] = {}
+        """Each DTensor's shard, and the empty storage that the DTensor had with it."""
 
     def spread(
         self, whole: torch.Tensor, spec: ShardingSpec, dtype: torch.dtype, device: torch.device
     ) -> Any:
-        own = spec.ranges(tuple(whole.shape), self.rank.mesh_shape, self.rank.coordinate)
-        local = whole[tuple(slice(each.start, each.stop) for each in own)]
+        local = _piece_of(whole, spec, self.rank.mesh_shape, self.rank.coordinate)
         local = local.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         return with_local(distributed(local.to("meta"), tuple(whole.shape), spec, self.device_mesh), local)
 
@@ -92,6 +94,9 @@ class Parameters(Sealed):
             for module, key in places[id(old)]:
                 tensor_tables(module)[0][key] = new
                 self.slots.append((module, key, new))
+            self._has_new_data(new)
+        for module in dict.fromkeys(module for module, _, _ in self.slots):
+            module.register_load_state_dict_pre_hook(_take_own_shards)
         for name, buffer in model.named_buffers():
             placed[id(buffer)] = first_ranks_value(buffer, lazy.get(name, buffer.detach), self.device).to(
                 self.device
@@ -115,6 +120,25 @@ class Parameters(Sealed):
                 raise SnugfitError(
                     f"A parameter {key!r} was replaced or converted after the model was sharded."
                 )
+            if self._has_new_data(real):
+                raise SnugfitError(
+                    f"The .data of a parameter {key!r} was assigned to, which does not change a DTensor's "
+                    "values. Write into it with .data.copy_()."
+                )
+
+    def _has_new_data(self, real: Any) -> bool:
+        """Since it was last asked. `Module.to` also gives it another storage, but with another shard."""
+        before, shard, storage = self._seen.get(id(real)), local_of(real), real.untyped_storage()
+        self._seen[id(real)] = weakref.ref(shard), storage
+        return before is not None and before[0]() is shard and before[1] is not storage
+
+    def refuse_added(self) -> None:
+        for name, each in self.model.named_parameters():
+            if each.requires_grad and id(each) not in self._dtypes:
+                raise SnugfitError(
+                    f"The parameter {name!r} is new since the model was sharded, so the ranks would not "
+                    "train it together. Change the model before snugfit.fit."
+                )
 
     @contextmanager
     def as_whole(self) -> Iterator[None]:
@@ -127,6 +151,24 @@ class Parameters(Sealed):
         finally:
             for module, key, real in self.slots:
                 tensor_tables(module)[0][key] = real
+
+
+def _take_own_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook, so that `load_state_dict` takes whole tensors too. Every rank is given the same."""
+    for key, weight in tensor_tables(module)[0].items():
+        given: Any = state.get(prefix + key)
+        is_whole = isinstance(given, torch.Tensor) and not isinstance(given, DTensor)
+        if is_whole and isinstance(weight, DTensor) and given.shape == weight.shape:
+            rank = tuple(weight.device_mesh.shape), tuple(weight.device_mesh.get_coordinate() or ())
+            own = _piece_of(given.detach(), ShardingSpec.from_dtensor(weight.placements), *rank)
+            state[prefix + key] = with_local(weight, own.to(local_of(weight)))
+
+
+def _piece_of(
+    whole: torch.Tensor, spec: ShardingSpec, mesh_shape: tuple[int, ...], coordinate: tuple[int, ...]
+) -> torch.Tensor:
+    own = spec.ranges(tuple(whole.shape), mesh_shape, coordinate)
+    return whole[tuple(slice(each.start, each.stop) for each in own)]
 
 
 def refuse_replaced(graph: fx.Graph, inputs: Sequence[torch.Tensor]) -> None:

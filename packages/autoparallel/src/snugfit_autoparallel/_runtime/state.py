@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import Sealed, has_running_statistics
+from snugfit.internal.calls import Sealed, has_running_statistics, storage_id
 from snugfit.internal.devices import CPU, hardware
 from snugfit.internal.memory import elementwise_keys, is_fused, step_memory
 from snugfit.internal.planning import DeviceOptions, Placement
@@ -31,7 +31,7 @@ from snugfit_autoparallel._mesh import Mesh, collective_seconds
 from snugfit_autoparallel._runtime.agreement import first_ranks_value
 from snugfit_autoparallel._runtime.parameters import Parameters
 from snugfit_autoparallel._spec import REPLICATED, ShardingSpec, Split
-from snugfit_autoparallel._torch_private import become, has_hooks
+from snugfit_autoparallel._torch_private import become
 
 
 class MeshState(Sealed):
@@ -72,6 +72,7 @@ class MeshState(Sealed):
         self.serving_bytes = 0
         """What it takes to serve another rank that needs a weight when this one does not."""
         self._buffer_bytes = sum(self._hardware.rounded(each.nbytes) for each in model.buffers())
+        self._storages: list[int] = []
         self._shared: dict[tuple[str, str], SharedWeight] = {}
 
     def _size(self, name: str) -> int:
@@ -121,14 +122,14 @@ class MeshState(Sealed):
 
     def take_over(self) -> None:
         parameters, optimizer = self.parameters, self.optimizer
-        places = {name: CPU if name in self.on_host else self.device for name in self._stored}
         names = {id(each): name for name, each in parameters.model.named_parameters()}
         parameters.take_over(
-            {x: (self.specs[x], value.dtype, places[x]) for x, value in self._stored.items()}
+            {x: (self.specs[x], value.dtype, self._place_of(x)) for x, value in self._stored.items()}
         )
         for name, each in parameters.named.items():
             each.requires_grad_(name in self.factors)
         parameters.show_as(self.dtypes)
+        self.follow_weights()
         if optimizer is None:
             return
         keys = elementwise_keys(optimizer.state.items())
@@ -154,8 +155,23 @@ class MeshState(Sealed):
             weight.grad = None if gradient is None else with_local(weight, local_of(gradient).cpu())
             state.update({key: _on_host(each) for key, each in state.items() if isinstance(each, Tensor)})
             self.on_host.append(name)
-        for (name, _), shared in self._shared.items():
-            shared.follow(local_of(self.parameters.named[name]))
+        self.follow_weights()
+
+    def follow_weights(self) -> bool:
+        """Whether any lies in other memory than before, as after `model.cpu()` and back."""
+        shards = {name: local_of(each) for name, each in self.parameters.named.items()}
+        if (storages := list(map(storage_id, shards.values()))) == self._storages:
+            return False
+        for name, shard in shards.items():
+            if shard.device != (place := self._place_of(name)):
+                raise SnugfitError(f"{name!r} was moved to {shard.device}, but its shards belong on {place}.")
+        for shared in self._shared.values():
+            shared.follow()
+        self._storages = storages
+        return True
+
+    def _place_of(self, name: str) -> torch.device:
+        return CPU if name in self.on_host else self.device
 
     def fetches(self, axes: Sequence[int], links: Mesh) -> dict[str, Fetch]:
         """What gathers each weight along these axes of the mesh. All ranks ask together."""
@@ -179,9 +195,7 @@ class MeshState(Sealed):
             sharers = Sharers(group, ordered.index(rank.coordinate), rows, seconds)
             if len(rows) > 1 and (name, group) not in self._shared:
                 like = TensorMetadata((), (), dtype, self.device)
-                self._shared[name, group] = SharedWeight(
-                    local_of(weight), sharers, like, partial(add_gradient, weight)
-                )
+                self._shared[name, group] = SharedWeight(weight, sharers, like)
                 # This rank's sum is alive beside the whole and the backend's copy, then beside a cast.
                 rounded, own = self._hardware.rounded, nbytes // len(rows)
                 beside = max(rounded(nbytes) * (1 + stages(group, self.device)), self._size(name))
@@ -197,17 +211,6 @@ def rows_spec(weight: Tensor, axes: int) -> ShardingSpec:
 
 def _on_host(tensor: Tensor) -> Any:
     return with_local(tensor, local_of(tensor).cpu()) if isinstance(tensor, DTensor) else tensor.cpu()
-
-
-def add_gradient(weight: DTensor, local: Tensor) -> None:
-    if has_hooks(weight):
-        if weight.grad is None:  # Autograd would copy it, for which torch 2.11 gathers uneven shards.
-            weight.grad = with_local(weight, torch.zeros_like(local))
-        weight.backward(with_local(weight, local))
-    elif weight.grad is None:
-        weight.grad = with_local(weight, local)
-    else:
-        local_of(weight.grad).add_(local)
 
 
 def check_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:

@@ -20,10 +20,10 @@ from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.planning import Analysed, Budget, Chooser, FitOptions, FitRuntime, Ledger, Trace
 from snugfit.internal.ranks import is_collective, local_of
 from snugfit.plugin import FittedGraph
+from snugfit_autoparallel._comm.weights import add_gradient
 from snugfit_autoparallel._lower.program import Fetch
 from snugfit_autoparallel._runtime.parameters import Parameters
 from snugfit_autoparallel._runtime.room import MeshRoom
-from snugfit_autoparallel._runtime.state import add_gradient
 from snugfit_autoparallel._torch_private import set_parameter_table, tensor_tables
 
 _UNLIMITED = 1 << 62

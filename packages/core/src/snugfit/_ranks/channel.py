@@ -27,7 +27,7 @@ from snugfit._torch_private import after_backward, unobserved
 
 T = TypeVar("T")
 TIMEOUT_VARIABLE, _DEFAULT_SECONDS = "SNUGFIT_TIMEOUT_SECONDS", 600.0
-_WIDTH, _BEATS = 8, 4
+_WIDTH, _BEATS = 9, 4
 
 
 class Topic(IntEnum):
