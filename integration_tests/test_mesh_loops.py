@@ -1,7 +1,8 @@
-"""Split calls in loops that accumulate gradients, or call the model several times before a backward pass."""
+"""Split calls in loops: that accumulate gradients, share a backward pass, or take their own results."""
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -57,3 +58,24 @@ def large_call_after_accumulating():
 
 def test_a_call_that_fits_only_without_gradients_still_runs_after_a_loop_has_accumulated_them():
     on_ranks(2, large_call_after_accumulating)
+
+
+def sample(shape):
+    """With uneven shards the ranks choose other loops, which round otherwise."""
+    torch.manual_seed(0)
+    dense = nn.Sequential(nn.Linear(7, 33), nn.LayerNorm(33), nn.GELU(), nn.Linear(33, 7)).double()
+    optimizer = torch.optim.SGD((model := copy.deepcopy(dense)).parameters())
+    models = snugfit.fit(model, device_budget="4MiB", optimizer=optimizer, mesh=shape, device="cpu"), dense
+    results = [torch.randn(9, 7).double()] * 2
+    for _ in range(3):
+        results = [x - each(x) / 2 for each, x in zip(models, results, strict=True)]
+    sum(each.sin().sum() for each in results).backward()
+    assert_close(*results)
+    assert_close(*([whole(each.grad) for each in model.parameters()] for model in models))
+    return results[0].tolist()
+
+
+@pytest.mark.parametrize("shape", [(2,), pytest.param((2, 2), marks=pytest.mark.slow)], ids=str)
+def test_all_ranks_get_the_same_bits_so_that_a_result_can_go_back_in(shape):
+    first, *others = on_ranks(2 ** len(shape), sample, shape)
+    assert all(each == first for each in others)

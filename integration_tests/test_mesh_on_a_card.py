@@ -29,7 +29,7 @@ def alone_over_nccl():
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     rank, device = Rank.of(mesh := init_device_mesh("cuda", (1,))), torch.device("cuda", 0)
     for dtype in (torch.float32, torch.bfloat16, torch.bool, torch.int16, torch.complex64):
-        for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "rotate"):
+        for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "rotate", "broadcast"):
             expected = torch.randint(2, (1, 1 << 20), device=device).to(dtype)
             torch.cuda._sleep(10**7)
             assert torch.equal(communicate(kind, expected.clone(), 0, rank, 1).flatten(), expected[0]), kind

@@ -28,6 +28,7 @@ _PASSES_AND_POWER = {
     "all_reduce": (2, 1),
     "all_to_all": (1, 2),
     "rotate": (1, 1),
+    "broadcast": (1, 1),
 }
 
 _SMALL_PROBE_BYTES = 1 << 10

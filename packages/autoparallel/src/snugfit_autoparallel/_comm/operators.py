@@ -52,7 +52,8 @@ def communicate(kind: str, tensor: Tensor, axis: int, rank: Rank, step: int = 0)
     """`tensor` is contiguous. A gather joins along the first dimension, and a scatter or an exchange
     has an entry there for each rank.
 
-    A "rotate" gives the tensor of the rank that is `step` places before this one.
+    A "rotate" gives the tensor of the rank that is `step` places before this one, and a "broadcast"
+    that of the first.
     """
     size, wide = rank.mesh_shape[axis], _SUMMED_AS.get(tensor.dtype) if kind in _SUMS else None
     given = tensor if wide is None else tensor.to(wide)
@@ -66,7 +67,7 @@ def communicate(kind: str, tensor: Tensor, axis: int, rank: Rank, step: int = 0)
 
 def whole_bytes(kind: str, operand_bytes: int, size: int) -> int:
     """As `Mesh.seconds` takes them."""
-    return operand_bytes * (1 if kind in _SUMS else size)
+    return operand_bytes * (1 if kind in (*_SUMS, "broadcast") else size)
 
 
 def stages(group: str, device: torch.device) -> bool:
@@ -114,6 +115,8 @@ def _starter(kind: str, tensor: Tensor, group: str, size: int, step: int) -> Cal
         return lambda flat: functional.all_reduce(flat, total, group)
     if kind == "reduce_scatter":
         return lambda flat: functional.reduce_scatter_tensor(flat, total, size, group)
+    if kind == "broadcast":
+        return lambda flat: functional.broadcast(flat, 0, group)
     taken = sent = [tensor.nbytes // size] * size
     if kind == "rotate":
         own = list(Courier.current().groups[group]).index(dist.get_rank())
@@ -150,7 +153,7 @@ def _fake(kind: str, tensor: Tensor, group: str, axis: int, size: int, *_: Any) 
     return tensor.new_empty(_shape_after(kind, tensor, size))
 
 
-for _kind in ("all_gather", "all_to_all", "rotate", *_SUMS):
+for _kind in ("all_gather", "all_to_all", "rotate", "broadcast", *_SUMS):
     _arguments = (
         "Tensor tensor, str group, int axis, int size, int step, float seconds, bool overlaps, bool wait"
     )

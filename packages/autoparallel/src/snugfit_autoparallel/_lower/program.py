@@ -34,7 +34,7 @@ from snugfit_autoparallel._strategies.axes import (
 from snugfit_autoparallel._strategies.consistency import Route, ShapeConsistencyManager
 from snugfit_autoparallel._strategies.cuts import Cut
 from snugfit_autoparallel._strategies.flow import DataFlow, draws, maker, operands
-from snugfit_autoparallel._strategies.strategies import ShardingStrategy
+from snugfit_autoparallel._strategies.strategies import ShardingStrategy, first_ranks_copy
 from snugfit_autoparallel._strategies.windows import place_among
 
 Move = tuple[Route, Route | None]
@@ -76,7 +76,7 @@ class RankProgram(Sealed):
             specs = zip(operands(node), strategy.inputs, strategy.input_gradients, strict=True)
             self.moves[node] = [self._move(*each, flow.learns(node)) for each in specs]
         results = zip(flow.results, self.result_specs, strict=True)
-        self.moves[flow.graph.output_node()] = [self._move(n, spec, spec, True) for n, spec in results]
+        self.moves[flow.graph.output_node()] = [self._handing_over(*each) for each in results]
         self._last_reader = {source: node for node in flow.graph.nodes for source in node.all_input_nodes}
         self._fetches = {
             node: fetches[name] for node, name in flow.parameters.items() if fetches and name in fetches
@@ -93,6 +93,13 @@ class RankProgram(Sealed):
             else None
         )
         return self._manager.route(*size, have, spec), back
+
+    def _handing_over(self, result: fx.Node, spec: ShardingSpec) -> Move:
+        ahead, back = self._move(result, spec, spec, True)
+        if result not in self.flow.handed_over:
+            return ahead, back
+        first = first_ranks_copy(self.flow.value(result), self.chosen[maker(result)], self._manager.mesh)
+        return Route(ahead.shape, (*first.steps, *ahead.steps), first.seconds + ahead.seconds), back
 
     def local(self, value: TensorMetadata, spec: ShardingSpec) -> tuple[int, ...]:
         return tuple(spec.local_shape(value.shape, self.rank.mesh_shape, self.rank.coordinate))

@@ -2,10 +2,10 @@
 
 import hashlib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import cast
 
 import torch
 from torch import fx
@@ -54,7 +54,7 @@ class DataFlow(Sealed):
         prune(self.graph)
         self.call_plainly, every = pure.call_plainly, list(self.graph.find_nodes(op="placeholder"))
         self.given = {every[at]: spec for at, spec in (given or {}).items()}
-        later = zip(every, pure.epilogue.find_nodes(op="placeholder"), strict=False)
+        later = list(zip(every, pure.epilogue.find_nodes(op="placeholder"), strict=False))
         self.kept_whole = {node for node, twin in later if twin.users}
         """The inputs that the call writes into, or returns."""
         if not self.kept_whole.isdisjoint(self.given):
@@ -65,7 +65,10 @@ class DataFlow(Sealed):
         self.places = list(map({node: at for at, node in enumerate(every)}.__getitem__, self.inputs))
         """Of `inputs`, among the capture's."""
         self.nodes = [n for n in self.graph.nodes if n.op != "output" and n.target is not operator.getitem]
-        self.results: Any = self.graph.output_node().args[0]
+        self.results = cast(Sequence[fx.Node], self.graph.output_node().args[0])
+        own = _only_written_into({twin for node, twin in later if NodeInfo(node).state}, pure.epilogue)
+        self.handed_over = {node for at, node in enumerate(self.results) if at not in own}
+        """The results that the caller gets, and so may pass to another split call."""
         self.parameters = {n: names[path] for n in self.inputs if (path := NodeInfo(n).state or "") in names}
         self.trains = trace.differentiable
         self.is_random = any(map(draws, self.nodes))
@@ -157,6 +160,16 @@ def _in_order_of_use(graph: fx.Graph, kept: set[fx.Node]) -> list[fx.Node]:
     for node in inputs:
         first.prepend(node)
     return inputs
+
+
+def _only_written_into(inputs: set[fx.Node], epilogue: fx.Graph) -> set[object]:
+    """The places of those results."""
+    taken = (node for node in epilogue.nodes if node.target is operator.getitem)
+    return {
+        node.args[1]
+        for node in taken
+        if node.args[0].name == "results" and all(user.args[0] in inputs for user in node.users)
+    }
 
 
 def _obstacle(node: fx.Node) -> str | None:

@@ -18,7 +18,7 @@ from snugfit_autoparallel._spec import ShardingSpec, result_spec
 from snugfit_autoparallel._strategies.consistency import ShapeConsistencyManager
 from snugfit_autoparallel._strategies.flow import maker, operands
 from snugfit_autoparallel._strategies.liveness import GraphAnalyser
-from snugfit_autoparallel._strategies.strategies import Strategies, local_bytes
+from snugfit_autoparallel._strategies.strategies import Strategies, first_ranks_copy, local_bytes
 
 # Below this many nodes the solver needs no help, and repeated blocks may differ.
 _TIED_FROM = 300
@@ -120,6 +120,9 @@ class Pricing:
                 flow.value(result), node, ends, ends if flow.learns(result) else None
             )
             seconds = seconds + gather.diagonal()
+            if result in flow.handed_over:
+                mesh = self.strategies.mesh
+                seconds = seconds + [first_ranks_copy(flow.value(result), s, mesh).seconds for s in vector]
             holdings.append(_held(copy.diagonal(), self._turn, end))
         if kept_share < 1:  # Such a plan is to be fitted.
             seconds = np.where([any(cut.leaves_one_idle for cut in s.cuts) for s in vector], np.inf, seconds)

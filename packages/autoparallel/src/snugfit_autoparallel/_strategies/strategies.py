@@ -10,10 +10,12 @@ from typing import Any
 from torch import fx
 
 from snugfit.internal.devices import hardware
+from snugfit.internal.sizes import in_numbers
 from snugfit.plugin import Axis, OpCall, TensorMetadata
 from snugfit_autoparallel._mesh import Mesh, collective_seconds
 from snugfit_autoparallel._spec import REPLICATED, Placement, ShardingSpec, Split
 from snugfit_autoparallel._strategies.axes import SIZE_ARGUMENTS, axes_of, by_ring, divides_a_norm
+from snugfit_autoparallel._strategies.consistency import Move, Route
 from snugfit_autoparallel._strategies.cuts import Cut, cut_of, specs_of
 from snugfit_autoparallel._strategies.flow import DataFlow, operands, title_of
 
@@ -166,6 +168,17 @@ def carried_over(
         if not is_same:
             raise ValueError(f"With symbols, {node.name} cannot run as {strategy.name}.")
     return found
+
+
+def first_ranks_copy(value: TensorMetadata, strategy: ShardingStrategy, mesh: Mesh) -> Route:
+    """For a result that ranks compute side by side. Their loops, and so their rounding, may differ."""
+    spec, steps = strategy.output, list[Move]()
+    for on, placement in enumerate(spec.placements):
+        is_computed = bool(strategy.inputs) and not any(on in cut.over for cut in strategy.cuts)
+        if is_computed and placement is REPLICATED and mesh.shape[on] > 1:
+            steps.append(Move("broadcast", on, spec, spec, local_bytes(in_numbers(value), spec, mesh)))
+    seconds = sum(collective_seconds(mesh, each.kind, each.axis, each.nbytes) for each in steps)
+    return Route(value.shape, tuple(steps), seconds)
 
 
 def local_bytes(value: TensorMetadata, spec: ShardingSpec, mesh: Mesh) -> int:
