@@ -79,3 +79,19 @@ def sample(shape):
 def test_all_ranks_get_the_same_bits_so_that_a_result_can_go_back_in(shape):
     first, *others = on_ranks(2 ** len(shape), sample, shape)
     assert all(each == first for each in others)
+
+
+def peak_while_accumulating(data_parallel, budget):
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16)))
+    options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": data_parallel}
+    model = snugfit.fit(model, device_budget=budget, mesh=2, device="cpu", **options)
+    with snugfit.watch() as usage:
+        for _ in range(2):
+            model(torch.ones(4, 256)).sum().backward()
+    return usage.peak_bytes + sum(each.to_local().nbytes for each in model.parameters())
+
+
+@pytest.mark.parametrize("data_parallel", [False, True])
+def test_each_new_gradient_is_added_before_the_next_is_made(data_parallel):
+    """A rank's weights take 2 MiB, and so do their gradients."""
+    assert max(on_ranks(2, peak_while_accumulating, data_parallel, budget := 5800 << 10)) <= budget

@@ -33,6 +33,11 @@ def become(tensor: Any, other: Any) -> None:
             setattr(tensor, name, table)
 
 
+def hasten(node: Any) -> None:
+    """Autograd runs the youngest node that is ready. This one then comes first, as a leaf's own does."""
+    node._set_sequence_nr(2**63 - 1)
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

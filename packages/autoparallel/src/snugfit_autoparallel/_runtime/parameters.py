@@ -20,7 +20,7 @@ from snugfit.internal.ranks import Channel, local_of, with_local, wrapper_like
 from snugfit_autoparallel._comm.rank import Rank
 from snugfit_autoparallel._runtime.agreement import first_ranks_value
 from snugfit_autoparallel._spec import ShardingSpec
-from snugfit_autoparallel._torch_private import relist_weights, tensor_tables
+from snugfit_autoparallel._torch_private import hasten, relist_weights, tensor_tables
 
 _REPLACED = "_snugfit_replaced"
 
@@ -31,7 +31,10 @@ def distributed(local: torch.Tensor, shape: tuple[int, ...], spec: ShardingSpec,
 
 
 def local_part(tensor: DTensor) -> torch.Tensor:
+    """Its gradient is passed on as soon as it is made, as a plan expects."""
     result: torch.Tensor = _LocalPart.apply(tensor) if tensor.requires_grad else tensor.to_local()
+    if result.grad_fn is not None:
+        hasten(result.grad_fn)
     return result
 
 
