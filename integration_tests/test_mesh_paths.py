@@ -114,3 +114,20 @@ def gradients_after_a_change_of_path(users):
 @pytest.mark.parametrize("users", [(), (0,), (1,)], ids=str)
 def test_a_weight_that_was_read_in_earlier_steps_gets_a_gradient_only_if_some_rank_reads_it(users):
     on_ranks(2, gradients_after_a_change_of_path, users)
+
+
+def ask_for_chosen_gradients():
+    torch.manual_seed(0)
+    model, batch = copy.deepcopy(dense := Heads()), torch.randn(3, 5, requires_grad=True)
+    options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": True, "device": "cpu"}
+    model, task = snugfit.fit(model, mesh=2, **options), dist.get_rank()
+    assert_close(*(torch.autograd.grad(each(batch, task), batch) for each in (model, dense)))
+    assert all(each.grad is None for each in model.parameters())
+    with pytest.raises(
+        snugfit.SnugfitError, match=r"Call backward\(\), and read \.grad|Its backward pass raised"
+    ):
+        model(batch, task).backward(inputs=list(model.trunk.parameters()))
+
+
+def test_a_pass_for_chosen_tensors_gives_the_inputs_gradient_and_refuses_the_weights():
+    on_ranks(2, ask_for_chosen_gradients)

@@ -38,6 +38,12 @@ def hasten(node: Any) -> None:
     node._set_sequence_nr(2**63 - 1)
 
 
+def is_selective() -> bool:
+    """This backward pass is one of `torch.autograd.grad`, or was given `inputs`."""
+    autograd: Any = torch.autograd
+    return not autograd._is_checkpoint_valid()
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

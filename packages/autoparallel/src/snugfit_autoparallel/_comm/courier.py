@@ -91,6 +91,8 @@ class Courier(Sealed):
         self._noted: _Course | None = None
         self._leased = deque[tuple[Petition, Callable[[], object]]]()
         self._is_serving = self._is_forward = False
+        self.is_selective = False
+        """The latest backward pass is for chosen tensors only, and so leaves the weights' gradients alone."""
         self._read_at, self._clock = dict[int, int](), itertools.count(1)
         """When a forward pass last gathered each weight."""
 

@@ -11,6 +11,7 @@ import torch
 from snugfit import SnugfitError
 from snugfit.internal.planning import tensors_in
 from snugfit_autoparallel._comm.courier import Courier, Purpose
+from snugfit_autoparallel._torch_private import is_selective
 
 Scope = Callable[[], AbstractContextManager[Any]]
 _RUNNING = weakref.WeakKeyDictionary[Courier, "weakref.ref[_Backward]"]()
@@ -50,6 +51,7 @@ def _begin(courier: Courier, key: Hashable, scope: Scope | None, gradients: obje
         )
     if (running := _RUNNING.get(courier, lambda: None)()) is None:
         courier.meet(Purpose.STARTING_A_BACKWARD_PASS, ("backward", key))
+        courier.is_selective = is_selective()
         _RUNNING[courier] = weakref.ref(running := _Backward(courier))
         courier.channel.after_backward(running.end)
     if scope is not None and scope not in running.scopes:

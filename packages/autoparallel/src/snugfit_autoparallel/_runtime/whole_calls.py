@@ -7,22 +7,21 @@ So whatever one device can run, this can: changing sizes, graph breaks, and a ba
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from snugfit import SnugfitError
-from snugfit.internal.calls import Sealed
+from snugfit.internal.calls import Sealed, standing_for_leaf
 from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.planning import Analysed, Budget, Chooser, FitOptions, FitRuntime, Ledger, Trace
 from snugfit.internal.ranks import is_collective, local_of
 from snugfit.plugin import FittedGraph
-from snugfit_autoparallel._comm.weights import add_gradient
+from snugfit_autoparallel._comm.courier import Courier
 from snugfit_autoparallel._lower.program import Fetch
-from snugfit_autoparallel._runtime.parameters import Parameters
+from snugfit_autoparallel._runtime.parameters import Parameters, local_part
 from snugfit_autoparallel._runtime.room import MeshRoom
 from snugfit_autoparallel._torch_private import set_parameter_table, tensor_tables
 
@@ -68,13 +67,12 @@ class WholeCalls(Sealed):
         chooser.shared_device, chooser.always_plans = self, True
         self.runtime, self._checked = FitRuntime(options, chooser), weakref.WeakSet[Analysed]()
         self._own_gradient_bytes = weakref.WeakKeyDictionary[Analysed, int]()
-        self._shards = {name: _leaf_of(weight) for name, weight in parameters.named.items()}
+        self._shards: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        """For a weight and its `requires_grad`: its own piece, and what a call is given for that."""
         names, self._tables = {id(each): name for name, each in parameters.named.items()}, []
         for module in parameters.model.modules():
             if own := tensor_tables(module)[0]:
-                table = _Table(
-                    {key: None if x is None else self._shards[names[id(x)]] for key, x in own.items()}
-                )
+                table = _Table(own)
                 table.reader = _Reader(
                     {key: fetches[names[id(x)]].read for key, x in own.items() if x is not None}
                 )
@@ -97,18 +95,22 @@ class WholeCalls(Sealed):
                 set_parameter_table(module, own)
 
     def run(self, run: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
-        """A trace is shown which gradients exist, as the new ones take no memory where they are added."""
         self._parameters.check()
-        pairs = [(self._shards[name], weight) for name, weight in self._parameters.named.items()]
-        try:
-            for shard, weight in pairs:
-                shard.requires_grad_(weight.requires_grad)
-                shard.grad = None if weight.grad is None else local_of(weight.grad)
-            with self.gathering():
-                return run(self.runtime, function, args, kwargs)
-        finally:
-            for shard, _ in pairs:
-                shard.grad = None
+        for _, own, table in self._tables:
+            table.update({key: self._shard_of(each) for key, each in own.items() if each is not None})
+        with self.gathering():
+            return run(self.runtime, function, args, kwargs)
+
+    def _shard_of(self, weight: Any) -> Tensor:
+        """The same in every call, as a trace knows it by its identity."""
+        known = self._shards.get(key := (id(weight), weight.requires_grad))
+        if known is None or known[0] is not local_of(weight):
+            with torch.inference_mode(False), torch.enable_grad():
+                shard = standing_for_leaf(local_part(weight), weight)
+            if shard.grad_fn is not None:
+                shard.grad_fn.register_prehook(_refuse_if_selected)
+            known = self._shards[key] = local_of(weight), shard
+        return known[1]
 
     def available_bytes(self, source: Analysed, ledger: Ledger, need: int | None) -> int:
         return self._room.budget_bytes - self._beside_bytes(source, ledger)
@@ -149,18 +151,13 @@ class WholeCalls(Sealed):
         self._room.note_call(peak, self._beside_bytes(source, ledger), source, fitted)
 
 
-def _leaf_of(weight: Any) -> nn.Parameter:
-    """On the shard's memory. It passes its gradient on as soon as it has one."""
-    leaf = nn.Parameter(local_of(weight).detach(), weight.is_floating_point())
-    if leaf.requires_grad:
-        leaf.register_post_accumulate_grad_hook(partial(_pass_on, weight))
-    return leaf
-
-
-def _pass_on(weight: Any, leaf: Tensor) -> None:
-    gradient, leaf.grad = leaf.grad, None
-    if gradient is not None:
-        add_gradient(weight, gradient)
+def _refuse_if_selected(_: object) -> None:
+    if Courier.current().is_selective:
+        raise SnugfitError(
+            "With a batch for each rank, torch.autograd.grad and backward(inputs=...) cannot give a weight's "
+            "gradient, as other ranks add to it in their own time. Call backward(), and read .grad. "
+            "To leave weights out, call requires_grad_(False) on them."
+        )
 
 
 def _refuse_writes(source: Analysed) -> None:

@@ -50,6 +50,17 @@ class Lease(Protocol):
         """It bears running twice, or after half a `fetch`."""
 
 
+def standing_for_leaf(tensor: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+    """A trace then takes `tensor` for a parameter, whose gradient is added to the leaf's at once."""
+    vars(tensor).update(_is_param=True, _snugfit_leaf=leaf)
+    return tensor
+
+
+def leaf_behind(tensor: torch.Tensor) -> torch.Tensor:
+    leaf: torch.Tensor = vars(tensor).get("_snugfit_leaf", tensor)
+    return leaf
+
+
 class Fetched(torch.Tensor):
     """A weight that is kept elsewhere. A plan leases it, and any other operator fetches it for itself.
 

@@ -8,7 +8,7 @@ from snugfit._lazy_model import FileRange, file_ranges, take_lazy_values
 from snugfit._python import objects
 from snugfit._python.collector import without_collections
 from snugfit._python.interrupts import ACTIVITY, between, interrupt_behind, interruptible, set_profiler
-from snugfit._python.objects import Fetched, Lease, Sealed, lease_of
+from snugfit._python.objects import Fetched, Lease, Sealed, leaf_behind, lease_of, standing_for_leaf
 from snugfit._python.patches import MODULE_CALLS, ThreadPatch, patched_names
 from snugfit._python.switches import Switch
 from snugfit._registry import first_answer

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from snugfit.internal.calls import Fetched
+from snugfit.internal.calls import Fetched, leaf_behind
 from snugfit.plugin import TensorMetadata
 from snugfit_fx_tracing import _torch_private as private
 from snugfit_fx_tracing._traced import traced_of, value_of
@@ -20,6 +20,7 @@ def metadata_of(tensor: torch.Tensor) -> TensorMetadata:
 
 def gradient_state(tensor: torch.Tensor) -> tuple[bool, bool]:
     """Whether it is a leaf that collects a gradient, and whether it already has one to add to."""
+    tensor = leaf_behind(tensor)
     collects = tensor.requires_grad and tensor.is_leaf
     return collects, collects and (isinstance(tensor, Fetched) or tensor.grad is not None)
 
