@@ -52,7 +52,7 @@ def test_ring_costs(kind, seconds):
         (lambda: Mesh((2,), 0, "fast"), "is a number"),
         (lambda: Mesh.preset((2,), "wifi"), "Choose from nvlink"),
         (lambda: Mesh.measure((2,)), "DeviceMesh"),
-        (lambda: Mesh((2,)).seconds("broadcast", 0, 1), "Choose from all_gather"),
+        (lambda: Mesh((2,)).seconds("scatter", 0, 1), "Choose from all_gather"),
         (lambda: Mesh((2,)).seconds("all_reduce", 1, 1), "no axis 1"),
         (lambda: Split(-1), "dim from 0"),
         (lambda: Split(0, 0), "unit from 1"),

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from snugfit.internal.planning import Journal, Ledger, Way, tensors_in
-from snugfit_autoparallel._runtime.lowering import Lowered
+from snugfit_autoparallel._runtime.lowering import LoweredCall
 from snugfit_autoparallel._runtime.room import MeshRoom
 
 
-def noted(run: Callable[[], Any], lowered: Lowered, name: str, room: MeshRoom, journal: Journal) -> Any:
+def noted(run: Callable[[], Any], lowered: LoweredCall, name: str, room: MeshRoom, journal: Journal) -> Any:
     local, ledger, flow = lowered.fitted, Ledger(), lowered.program.flow
     fitted, beside = local.fitted if local else None, room.held_bytes()
     peak = local.timeline.peak_bytes() if local else lowered.plan.peak_bytes - beside

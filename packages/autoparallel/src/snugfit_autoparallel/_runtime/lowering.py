@@ -26,7 +26,7 @@ _MOST_TERMS = 8
 
 
 @dataclass
-class Lowered:
+class LoweredCall:
     """What this rank runs for a call."""
 
     plan: ShardingPlan
@@ -39,7 +39,7 @@ class Lowered:
 @dataclass
 class Prepared:
     flow: DataFlow | UnsplittableError
-    by_terms: dict[Hashable, Lowered] = field(default_factory=dict)
+    by_terms: dict[Hashable, LoweredCall] = field(default_factory=dict)
     """Terms come round again, as in a loop that calls the model twice before each backward pass."""
 
 
@@ -69,7 +69,7 @@ class Lowering(Sealed):
         """All ranks must have come equally far."""
         return self.is_ready(prepared), (flow.fingerprint, self.owner.terms()) in self.plans
 
-    def made_ready(self, prepared: Prepared, flow: DataFlow, gathers: bool) -> Lowered:
+    def made_ready(self, prepared: Prepared, flow: DataFlow, gathers: bool) -> LoweredCall:
         while (terms := self.owner.terms()) not in prepared.by_terms:
             try:
                 with without_collections():
@@ -87,7 +87,7 @@ class Lowering(Sealed):
     def problem(self, flow: DataFlow, gathers: bool) -> ShardingProblem:
         return replace(self.owner.problem(flow, gathers), groups=self.rank.groups)
 
-    def lowered(self, problem: ShardingProblem) -> Lowered:
+    def lowered(self, problem: ShardingProblem) -> LoweredCall:
         """Its trace is still to be fitted. A new plan leaves the parameters where they are."""
         flow = problem.flow
         strategies = Strategies(flow, problem.mesh, problem.pinned)
@@ -101,7 +101,7 @@ class Lowering(Sealed):
         assert chosen is not None
         program = RankProgram(flow, chosen, self.manager, self.rank, problem.gathers, problem.fetches)
         is_fitted = plan._recipe.room_bytes is not None
-        return Lowered(plan, program, LocalTrace(program, problem.with_gradients) if is_fitted else None)
+        return LoweredCall(plan, program, LocalTrace(program, problem.with_gradients) if is_fitted else None)
 
     def fit(self, problem: ShardingProblem, plan: ShardingPlan, local: LocalTrace, team: Team) -> None:
         room = plan._recipe.room_bytes

@@ -24,7 +24,7 @@ from snugfit_autoparallel._comm.attempt import Attempt
 from snugfit_autoparallel._lower.local import LocalTrace
 from snugfit_autoparallel._lower.program import RankProgram
 from snugfit_autoparallel._planning.search import ShardingProblem
-from snugfit_autoparallel._runtime.lowering import Lowered, Lowering
+from snugfit_autoparallel._runtime.lowering import LoweredCall, Lowering
 from snugfit_autoparallel._spec import ShardingSpec
 from snugfit_autoparallel._strategies.flow import DataFlow
 from snugfit_autoparallel._strategies.strategies import carried_over
@@ -48,7 +48,7 @@ class Ends(NamedTuple):
 
 
 class ServedCall(NamedTuple):
-    lowered: Lowered
+    lowered: LoweredCall
     values: Values
 
 
@@ -56,7 +56,7 @@ class ServedCall(NamedTuple):
 class _Plan:
     corner: Corner
     terms: Hashable
-    lowered: Lowered
+    lowered: LoweredCall
     conditions: Conditions
 
 
@@ -151,7 +151,7 @@ class SplitRange(Sealed):
             return None
         spare = (problem.budget_bytes or 0) / plan.peak_bytes
         self._headroom = min(self._headroom * spare, _MOST_HEADROOM) if spare > _HEADROOM else self._headroom
-        return _Plan(corner, lowering.owner.terms(), Lowered(plan, general, local), conditions)
+        return _Plan(corner, lowering.owner.terms(), LoweredCall(plan, general, local), conditions)
 
     def _generalised(
         self, corner: Corner, problem: ShardingProblem, program: RankProgram, local: LocalTrace

@@ -17,7 +17,7 @@ from snugfit_autoparallel._comm.courier import Courier, Purpose
 from snugfit_autoparallel._lower.routes import redistribute
 from snugfit_autoparallel._lower.seeds import keeping_generators
 from snugfit_autoparallel._runtime.agreement import checksum, long_digest
-from snugfit_autoparallel._runtime.lowering import Lowered, Lowering, Prepared
+from snugfit_autoparallel._runtime.lowering import LoweredCall, Lowering, Prepared
 from snugfit_autoparallel._runtime.parameters import Parameters, distributed, local_part, refuse_replaced
 from snugfit_autoparallel._runtime.ranges import Ends, SplitRange
 from snugfit_autoparallel._spec import ShardingSpec
@@ -34,7 +34,7 @@ _DISAGREEMENTS = (
 
 
 class Begun(NamedTuple):
-    lowered: Lowered | UnsplittableError
+    lowered: LoweredCall | UnsplittableError
     run: Callable[[], Any]
     """The call as it is, if it cannot be split."""
     key: Hashable
@@ -184,7 +184,7 @@ class SplitCalls(Sealed):
         capture: Capture,
         call: Call,
         inputs: list[torch.Tensor],
-        lowered: Lowered,
+        lowered: LoweredCall,
         seed: int,
         gathers: bool,
     ) -> Any:
