@@ -117,6 +117,7 @@ def mistakes():
 
     refused(SnugfitError, "3 devices, but the world 2 ranks", mesh=3)
     refused(ValueError, "axes of the mesh", data_parallel="rows")
+    refused(SnugfitError, 'not "min"', budget="min")
     refused(ValueError, "needs a mesh", mesh=None, data_parallel=True)
     refused(TypeError, "must be a torch.nn.Module", model=len)
     refused(SnugfitError, "only one has", model=nn.Linear(4, 4 + dist.get_rank()))

@@ -38,8 +38,9 @@ def plans_of_loops(loops):
 
 
 def test_a_loop_is_not_planned_again_as_its_gradients_and_waiting_calls_come_and_go():
+    """Two calls that share a backward pass are planned once more, when that pass has shown that they do."""
     loops = [[[1000]] * 3] * 3, [[[1000, 1000]]] * 3
-    assert on_ranks(2, plans_of_loops, loops) == [[[2, 2, 2]] * 2] * 2
+    assert on_ranks(2, plans_of_loops, loops) == [[[2, 2, 2], [2, 4, 4]]] * 2
 
 
 def test_one_range_of_sizes_serves_the_first_micro_batch_and_the_later_ones():
@@ -95,3 +96,58 @@ def peak_while_accumulating(data_parallel, budget):
 def test_each_new_gradient_is_added_before_the_next_is_made(data_parallel):
     """A rank's weights take 2 MiB, and so do their gradients."""
     assert max(on_ranks(2, peak_while_accumulating, data_parallel, budget := 5800 << 10)) <= budget
+
+
+class Deep(nn.Sequential):
+    def __init__(self):
+        layers = (each for _ in range(12) for each in (nn.Linear(192, 192, bias=False), nn.Tanh()))
+        super().__init__(nn.Linear(8, 192), *layers)
+
+    def forward(self, x):
+        return super().forward(x).sum()
+
+
+def deep_model(data_parallel, device_budget, *budget):
+    options = {"optimizer": torch.optim.SGD((model := Deep()).parameters()), "data_parallel": data_parallel}
+    return snugfit.fit(model, *budget, device_budget=device_budget, mesh=2, device="cpu", **options)
+
+
+def peak_of(model, passes):
+    with snugfit.watch() as usage:
+        passes(model, torch.ones(300, 8))
+    model.zero_grad()
+    return usage.peak_bytes + sum(each.to_local().nbytes for each in model.parameters())
+
+
+def back_twice(model, batch):
+    (loss := model(batch)).backward(retain_graph=True)
+    loss.backward()
+
+
+def forward_twice(model, batch):
+    (model(batch) + model(batch)).backward()
+
+
+def go_back_twice(data_parallel):
+    model = deep_model(data_parallel, budget := 4 << 20)
+    with pytest.warns(UserWarning, match="an earlier one has left gradients"):
+        peak_of(model, back_twice)
+    assert peak_of(model, back_twice) <= budget
+
+
+def call_twice(data_parallel):
+    with pytest.raises(snugfit.BudgetError, match="Also give fit a budget for each call"):
+        peak_of(deep_model(data_parallel, budget := 5 << 20), forward_twice)
+    assert peak_of(deep_model(data_parallel, budget, "1900KiB"), forward_twice) <= budget
+    with pytest.raises(snugfit.BudgetError, match=r"in (a budget of )?1 KiB"):
+        peak_of(deep_model(data_parallel, budget, "1KiB"), forward_twice)
+
+
+@pytest.mark.parametrize("data_parallel", [False, True])
+def test_after_a_second_backward_pass_calls_leave_room_for_the_first_ones_gradients(data_parallel):
+    on_ranks(2, go_back_twice, data_parallel)
+
+
+@pytest.mark.parametrize("data_parallel", [False, True])
+def test_a_budget_for_each_call_lets_two_share_a_backward_pass(data_parallel):
+    on_ranks(2, call_twice, data_parallel)

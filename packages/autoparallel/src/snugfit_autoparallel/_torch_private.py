@@ -38,6 +38,10 @@ def hasten(node: Any) -> None:
     node._set_sequence_nr(2**63 - 1)
 
 
+def backward_pass_number() -> int:
+    return torch._C._current_graph_task_id()
+
+
 def is_selective() -> bool:
     """This backward pass is one of `torch.autograd.grad`, or was given `inputs`."""
     autograd: Any = torch.autograd

@@ -35,6 +35,8 @@ class Fitting:
     fuse: bool = True
     compile: bool = False
     host_bytes: int = 0
+    budget_bytes: int | None = None
+    """For one call, if that is to have less than the state leaves."""
 
 
 class LocalTrace:

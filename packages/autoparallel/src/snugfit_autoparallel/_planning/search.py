@@ -61,6 +61,8 @@ class ShardingProblem:
     """In the optimizer's step."""
     groups: tuple[str, ...] = ()
     """The first rank's, if it exists. The plan that is tried here is then stored for it."""
+    advice: str = ""
+    """It ends a refusal."""
 
     def stored_bytes(self, name: str) -> int:
         stored = self.fetches[name].stored
@@ -70,7 +72,7 @@ class ShardingProblem:
         return BudgetError(
             f"The model does not fit in {format_size(self.budget_bytes or 0)} on each device of a mesh of "
             f"{' × '.join(map(str, self.mesh.shape))}. The smallest device_budget that works is "
-            f"{format_size(minimum)} ({minimum:,} bytes). {details}",
+            f"{format_size(minimum)} ({minimum:,} bytes). {details}{self.advice}",
             minimum_bytes=minimum,
         )
 

@@ -52,6 +52,8 @@ def fit_on_mesh(window: Any, mesh: Any, data_parallel: Any, given: Mapping[str, 
     layout = MeshLayout.of(
         mesh, data_parallel, None if given["device"] is None else torch.device(given["device"])
     )
+    if layout.split_axes and options and not options.budget.is_auto and options.budget.fixed_bytes is None:
+        raise SnugfitError('A split call takes a size for its budget, not "min". Try `snugfit limit --mesh`.')
     with (channel := Courier.current().channel).together(), torch.inference_mode(False):
         check_optimizer(plain_model(model), asked.optimizer)
         trained = [name for name, each in model.named_parameters() if each.requires_grad]
@@ -102,13 +104,15 @@ class MeshRuntime(Sealed):
 
     def problem(self, flow: DataFlow, gathers: bool) -> ShardingProblem:
         room, state, links = self._room, self._state, self._layout.split()[1]
-        named, read = self._parameters.named, set(flow.parameters.values())
+        named, read, options = self._parameters.named, set(flow.parameters.values()), self.options
         pinned = {name: rows_spec(each, len(links.shape)) for name, each in named.items()}
         fetches = {name: self._fetches[name] for name in read}
         idle = state.idle_bytes(read) + room.passing_bytes(gradients := room.planned_gradients())
         if len(links.shape) < self._layout.device_mesh.ndim:  # Other ranks have other batches.
             idle += room.serving_bytes + room.served_gradient_bytes([*read, *gradients]) * flow.trains
-        fitting = Fitting(self.options.fuse is not False, self.options.compile, room.host_bytes)
+        fitting = Fitting(
+            options.fuse is not False, options.compile, room.host_bytes, options.budget.fixed_bytes
+        )
         return ShardingProblem(
             flow,
             links,
@@ -122,6 +126,7 @@ class MeshRuntime(Sealed):
             True,
             set(gradients),
             state.has_temporaries,
+            advice=room.advice(),
         )
 
     def terms(self) -> Hashable:
@@ -180,7 +185,7 @@ class MeshRuntime(Sealed):
             try:
                 return self._whole.run(run, call.function, call.args, call.kwargs)
             except ShortOfRoom as refusal:
-                if not self._move_state(refusal):
+                if not self.make_way(refusal):
                     raise BudgetError(str(refusal), minimum_bytes=refusal.minimum_bytes) from None
 
     def _run_split(self, split: SplitCalls, run: Callable[..., Any], call: Call) -> tuple[Any, Hashable, Any]:

@@ -9,6 +9,7 @@ from torch import nn
 from snugfit import BudgetError
 from snugfit.internal.calls import Sealed, without_collections
 from snugfit.internal.ranks import Team
+from snugfit.internal.text import format_size
 from snugfit_autoparallel._comm.rank import Rank, Teammates
 from snugfit_autoparallel._lower.local import LocalTrace
 from snugfit_autoparallel._lower.program import RankProgram
@@ -106,13 +107,18 @@ class Lowering(Sealed):
     def fit(self, problem: ShardingProblem, plan: ShardingPlan, local: LocalTrace, team: Team) -> None:
         room = plan._recipe.room_bytes
         assert room is not None
+        limit = min(room, problem.fitting.budget_bytes or room)
         try:
-            local.fit(room, problem.fitting, team)
+            local.fit(limit, problem.fitting, team)
         except BudgetError as error:
-            least = (
-                (problem.budget_bytes or room) - room + local.trace.with_overheads(error.minimum_bytes or 0)
-            )
-            raise problem.refusal(least, str(error)) from None
+            least = local.trace.with_overheads(error.minimum_bytes or 0)
+            if limit < room:
+                raise BudgetError(
+                    f"A rank's share of the call does not fit in a budget of {format_size(limit)}. The "
+                    f"smallest that works is {format_size(least)} ({least:,} bytes). {error}",
+                    minimum_bytes=least,
+                ) from None
+            raise problem.refusal((problem.budget_bytes or room) - room + least, str(error)) from None
 
     def _planned(self, problem: ShardingProblem, strategies: Strategies) -> Any:
         """Or the refusal, which all are to raise as their own."""

@@ -1,7 +1,6 @@
 """What a rank's state leaves of its device for a call."""
 
 import socket
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,15 +14,10 @@ from snugfit.internal.ranks import Channel, local_of
 from snugfit.internal.text import format_size
 from snugfit.plugin import FittedGraph
 from snugfit_autoparallel._runtime.state import MeshState
+from snugfit_autoparallel._runtime.waiting import WaitingCalls
 
 # Where the state takes more of the device than this, some of it starts on the host.
 _MOST_STATE = 0.9
-
-
-class Waiting:
-    """A call's saved tensors, until its backward pass."""
-
-    nbytes = 0
 
 
 class ShortOfRoom(BudgetError):
@@ -42,7 +36,7 @@ class MeshRoom(Sealed):
         self._host_limit = min(channel.collect(HostBudget.parse(asked.host_budget).for_activations(device)))
         self.input_bytes = self.peak_bytes = 0
         self._accumulates = False
-        self._waiting, self._latest = weakref.WeakSet[Waiting](), Waiting()
+        self.waiting = WaitingCalls()
         while (excess := state.step_bytes() - int(self.budget_bytes * _MOST_STATE)) > 0:
             # The step's temporaries and the gradient leave too.
             if not (leaving := state.leaving(excess // 2 + 1, self._host_limit)):
@@ -58,14 +52,12 @@ class MeshRoom(Sealed):
 
     def start_call(self, tensors: Sequence[torch.Tensor]) -> None:
         own = (local_of(each) if hasattr(each, "placements") else each for each in tensors)
-        device, self._latest = self._state.device, Waiting()
+        device = self._state.device
+        self.waiting.start_call()
         self.input_bytes = sum(hardware(device).rounded(each.nbytes) for each in own if each.device == device)
 
     def end_call(self, result: Any) -> None:
-        self._waiting.add(waiting := self._latest)
-        for node in {each.grad_fn for each in tensors_in([result])} - {None}:
-            node.register_prehook(lambda _: setattr(waiting, "nbytes", 0))  # type: ignore[union-attr]
-        self._latest = Waiting()
+        self.waiting.end_call({each.grad_fn for each in tensors_in([result])} - {None})
 
     @property
     def serving_bytes(self) -> int:
@@ -79,12 +71,12 @@ class MeshRoom(Sealed):
     def planned_gradients(self) -> list[str]:
         """Once a loop has accumulated gradients, a split call is planned beside them, there or not. One plan
         then serves all of its micro-batches."""
-        expects = self._accumulates and torch.is_grad_enabled()
+        expects = (self._accumulates or self.waiting.share_gradients) and torch.is_grad_enabled()
         return list(self._state.factors) if expects else self._state.with_gradients()
 
     def passing_bytes(self, with_gradients: Iterable[str]) -> int:
         """Those gradients, and what earlier calls have saved."""
-        return self._state.gradient_bytes(with_gradients) + sum(each.nbytes for each in self._waiting)
+        return self._state.gradient_bytes(with_gradients) + self.waiting.saved_bytes
 
     def served_gradient_bytes(self, counted: Iterable[str] = ()) -> int:
         """Other ranks' batches may give a gradient to any weight, whether or not this rank's reads it."""
@@ -94,7 +86,8 @@ class MeshRoom(Sealed):
 
     def stop_expecting_gradients(self) -> bool:
         """Whether that leaves the call more."""
-        before, self._accumulates = self.planned_gradients(), False
+        before = self.planned_gradients()
+        self._accumulates = self.waiting.share_gradients = False
         return before != self.planned_gradients()
 
     def held_bytes(self) -> int:
@@ -106,12 +99,17 @@ class MeshRoom(Sealed):
         self.peak_bytes = max(self.peak_bytes, peak + beside, self._state.step_bytes())
         step = source and source.facts.step
         kept = getattr(fitted.account, "kept_bytes", None) if fitted else step.saved_bytes if step else None
-        self._latest.nbytes += peak if kept is None else kept
+        running, short = (
+            self.waiting.running,
+            peak + beside + self.served_gradient_bytes() - self.budget_bytes,
+        )
+        running.saved_bytes += peak if kept is None else kept
+        running.short_bytes = max(running.short_bytes, short)
 
     def make_way(self, refusal: BudgetError) -> bool:
         """Whether any state could move to the host."""
         leaving = self._state.leaving((refusal.minimum_bytes or 0) - self.budget_bytes, self._host_limit)
-        if not leaving or any(each.nbytes for each in self._waiting):
+        if not leaving or self.waiting.saved_bytes:
             return False
         self._state.move_to_host(leaving)
         return True
@@ -125,9 +123,16 @@ class MeshRoom(Sealed):
         return (ShortOfRoom if can_start_again else BudgetError)(
             f"The model does not fit in {format_size(self.budget_bytes)} on each device. The smallest "
             f"device_budget that works is {format_size(minimum)} ({minimum:,} bytes). "
-            f"A rank's state takes: {state}.{serving * bool(self.serving_bytes)}",
+            f"A rank's state takes: {state}.{serving * bool(self.serving_bytes)}{self.advice()}",
             minimum_bytes=minimum,
         )
+
+    def advice(self) -> str:
+        """For a refusal."""
+        return (
+            f" Earlier calls hold {format_size(self.waiting.saved_bytes)} for their backward passes, and "
+            "would hold more in a larger device_budget. Also give fit a budget for each call."
+        ) * bool(self.waiting.saved_bytes)
 
 
 def _place_of(device: torch.device) -> tuple[str, str]:

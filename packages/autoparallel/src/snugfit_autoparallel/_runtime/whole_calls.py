@@ -121,7 +121,7 @@ class WholeCalls(Sealed):
         return self._room.held_bytes() + served + caller + ledger.used_bytes
 
     def _served_gradient_bytes(self, source: Analysed) -> int:
-        """The new gradients that its own plan does not count."""
+        """The new gradients that its own plan does not count, or that may come before it expects them."""
         if not source.differentiable:
             return 0
         if source not in self._own_gradient_bytes:
@@ -133,7 +133,8 @@ class WholeCalls(Sealed):
             )
             sizes = (hardware(device).rounded(each.nbytes) for each in new if each.device == device)
             self._own_gradient_bytes[source] = sum(sizes)
-        return max(self._room.served_gradient_bytes() - self._own_gradient_bytes[source], 0)
+        own = self._own_gradient_bytes[source] * (not self._room.waiting.share_gradients)
+        return max(self._room.served_gradient_bytes() - own, 0)
 
     def offer(self, source: Analysed, ledger: Ledger, wanted_bytes: int) -> None:
         self._offered = self._beside_bytes(source, ledger), ledger.is_part
