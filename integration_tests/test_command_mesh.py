@@ -75,15 +75,10 @@ def trial(folder, options, spoils, device="cpu"):
     """Gradients that are not averaged are what a trial must notice."""
     from snugfit_autoparallel._runtime import whole_calls
 
-    part, is_first = whole_calls.local_part, dist.get_rank() == 0
+    add, is_first = whole_calls.add_gradient, dist.get_rank() == 0
     os.environ["LOCAL_RANK"] = str(dist.get_rank())
-
-    def spoiled(weight):
-        (shard := part(weight)).register_hook(lambda gradient: gradient * (1 + spoils))
-        return shard
-
     with (
-        mock.patch.object(whole_calls, "local_part", spoiled),
+        mock.patch.object(whole_calls, "add_gradient", lambda weight, x: add(weight, x * (1 + spoils))),
         mock.patch.object(dist, "destroy_process_group"),
     ):
         return run(

@@ -131,3 +131,23 @@ def ask_for_chosen_gradients():
 
 def test_a_pass_for_chosen_tensors_gives_the_inputs_gradient_and_refuses_the_weights():
     on_ranks(2, ask_for_chosen_gradients)
+
+
+class TwoOffsets(nn.ParameterList):
+    def forward(self, x):
+        return (x * (self[0] + self[1])).sum()
+
+
+def gradients_of_two_offsets():
+    model = TwoOffsets(torch.ones(2, 4))
+    options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": True, "device": "cpu"}
+    fitted = snugfit.fit(model, mesh=dist.get_world_size(), **options)
+    model[1].register_hook(lambda gradient: gradient * 5) if dist.get_world_size() > 1 else None
+    for _ in range(3):
+        fitted(torch.ones(4)).backward()
+    return [whole(each.grad).tolist() for each in model]
+
+
+def test_weights_with_equal_gradients_accumulate_apart_and_through_their_hooks():
+    assert on_ranks(1, gradients_of_two_offsets) == [[[3] * 4] * 2]
+    assert on_ranks(2, gradients_of_two_offsets) == [[[3] * 4, [15] * 4]] * 2

@@ -122,14 +122,14 @@ class SharedWeight(Sealed):
         if self._courier.is_selective:
             return None
         own = (total[: len(self._shard)] if total.ndim else total).to(self._shard, copy=True)
-        receive = partial(_add_gradient, self._weight, own.div_(len(self.sharers.rows)))
+        receive = partial(add_gradient, self._weight, own.div_(len(self.sharers.rows)))
         return receive if self._weight.grad is None else receive()
 
     def _slots(self) -> Tensor:
         return _slots_for(self._shard, len(self.sharers.rows), self.sharers.longest, *self._like[2:])
 
 
-def _add_gradient(weight: Any, local: Tensor) -> None:
+def add_gradient(weight: Any, local: Tensor) -> None:
     if private.has_hooks(weight):
         if weight.grad is None:  # Autograd would copy it, for which torch 2.11 gathers uneven shards.
             weight.grad = with_local(weight, torch.zeros_like(local))

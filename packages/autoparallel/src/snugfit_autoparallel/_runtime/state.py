@@ -7,7 +7,7 @@ is updated there.
 
 import math
 from collections.abc import Container, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
@@ -59,6 +59,7 @@ class MeshState(Sealed):
             for name, x in given.items()
         }
         """The first rank's, which are the largest."""
+        self._nbytes = {name: self._hardware.rounded(each.nbytes) for name, each in self._stored.items()}
         self.factors = {
             name: steps[id(x)].state_bytes / max(x.numel() * self._stored[name].dtype.itemsize, 1)
             for name, x in given.items()
@@ -72,21 +73,21 @@ class MeshState(Sealed):
         self.serving_bytes = 0
         """What it takes to serve another rank that needs a weight when this one does not."""
         self._buffer_bytes = sum(self._hardware.rounded(each.nbytes) for each in model.buffers())
+        self._placements = lru_cache(1)(self._placed)
         self._storages: list[int] = []
         self._shared: dict[tuple[str, str], SharedWeight] = {}
-
-    def _size(self, name: str) -> int:
-        return self._hardware.rounded(self._stored[name].nbytes)
 
     def _sizes(self, name: str) -> tuple[int, int, int]:
         """Of the weight, its gradient and its optimizer state."""
         factor, size = self.factors.get(name, 0), self._stored[name].nbytes
         rows = math.ceil(factor)
         state = rows * self._hardware.rounded(math.ceil(size * factor / max(rows, 1)))
-        return self._size(name), self._size(name) * (name in self.factors), state
+        return self._nbytes[name], self._nbytes[name] * (name in self.factors), state
 
     def placements(self) -> list[Placement]:
-        away = set(self.on_host)
+        return self._placements(frozenset(self.on_host))
+
+    def _placed(self, away: frozenset[str]) -> list[Placement]:
         sides = ([self._sizes(x) for x in self._stored if (x in away) == side] for side in (False, True))
         device, host = ([sum(each[at] for each in side) for at in range(3)] for side in sides)
         device[0] += self._buffer_bytes
@@ -94,7 +95,7 @@ class MeshState(Sealed):
 
     def step_bytes(self) -> int:
         """While the optimizer runs."""
-        trained = [self._size(name) for name in self.factors if name not in self.on_host]
+        trained = [self._nbytes[name] for name in self.factors if name not in self.on_host]
         temporaries = self._hardware.update_bytes(trained) * self.has_temporaries
         return sum(each.device_bytes for each in self.placements()) + temporaries
 
@@ -108,7 +109,7 @@ class MeshState(Sealed):
 
     def gradient_bytes(self, names: Iterable[str]) -> int:
         """On the device."""
-        return sum(map(self._size, set(names).difference(self.on_host)))
+        return sum(map(self._nbytes.__getitem__, set(names).difference(self.on_host)))
 
     def leaving(self, wanted_bytes: int, host_bytes: int) -> list[str]:
         """The weights whose move to the host frees that much during a call, or as much as can be."""
@@ -198,7 +199,7 @@ class MeshState(Sealed):
                 self._shared[name, group] = SharedWeight(weight, sharers, like)
                 # This rank's sum is alive beside the whole and the backend's copy, then beside a cast.
                 rounded, own = self._hardware.rounded, nbytes // len(rows)
-                beside = max(rounded(nbytes) * (1 + stages(group, self.device)), self._size(name))
+                beside = max(rounded(nbytes) * (1 + stages(group, self.device)), self._nbytes[name])
                 self.serving_bytes = max(self.serving_bytes, rounded(own) + beside)
             read = partial(gathered, sharers=sharers, dtype=dtype, device=self.device)
             found[name] = Fetch(TensorMetadata.of(local_of(weight)), read)

@@ -17,13 +17,14 @@ from snugfit.internal.calls import Sealed, standing_for_leaf
 from snugfit.internal.devices import hardware
 from snugfit.internal.graphs import NodeInfo
 from snugfit.internal.planning import Analysed, Budget, Chooser, FitOptions, FitRuntime, Ledger, Trace
-from snugfit.internal.ranks import is_collective, local_of
+from snugfit.internal.ranks import is_collective, local_of, with_local
 from snugfit.plugin import FittedGraph
 from snugfit_autoparallel._comm.courier import Courier
+from snugfit_autoparallel._comm.weights import add_gradient
 from snugfit_autoparallel._lower.program import Fetch
-from snugfit_autoparallel._runtime.parameters import Parameters, local_part
+from snugfit_autoparallel._runtime.parameters import Parameters
 from snugfit_autoparallel._runtime.room import MeshRoom
-from snugfit_autoparallel._torch_private import set_parameter_table, tensor_tables
+from snugfit_autoparallel._torch_private import has_hooks, hasten, set_parameter_table, tensor_tables
 
 _UNLIMITED = 1 << 62
 
@@ -106,9 +107,9 @@ class WholeCalls(Sealed):
         known = self._shards.get(key := (id(weight), weight.requires_grad))
         if known is None or known[0] is not local_of(weight):
             with torch.inference_mode(False), torch.enable_grad():
-                shard = standing_for_leaf(local_part(weight), weight)
+                shard = standing_for_leaf(_Shard.apply(weight, Courier.current()), weight)
             if shard.grad_fn is not None:
-                shard.grad_fn.register_prehook(_refuse_if_selected)
+                hasten(shard.grad_fn)
             known = self._shards[key] = local_of(weight), shard
         return known[1]
 
@@ -152,13 +153,30 @@ class WholeCalls(Sealed):
         self._room.note_call(peak, self._beside_bytes(source, ledger), source, fitted)
 
 
-def _refuse_if_selected(_: object) -> None:
-    if Courier.current().is_selective:
-        raise SnugfitError(
-            "With a batch for each rank, torch.autograd.grad and backward(inputs=...) cannot give a weight's "
-            "gradient, as other ranks add to it in their own time. Call backward(), and read .grad. "
-            "To leave weights out, call requires_grad_(False) on them."
-        )
+class _Shard(torch.autograd.Function):
+    """A weight's own piece. Autograd comes here in every pass that asks for the weight's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Any, courier: Courier) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.weight, ctx.courier = weight, courier
+        return local_of(weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Any, None]:
+        if ctx.courier.is_selective:
+            raise SnugfitError(
+                "With a batch for each rank, torch.autograd.grad and backward(inputs=...) cannot give a "
+                "weight's gradient, as other ranks add to it in their own time. Call backward(), and read "
+                ".grad. To leave weights out, call requires_grad_(False) on them."
+            )
+        if gradient is None:
+            return None, None
+        # On a single rank no collective has made it, so another tensor's gradient may share its memory.
+        if has_hooks(ctx.weight) or ctx.courier.channel.size == 1:
+            return with_local(ctx.weight, gradient.contiguous()), None
+        add_gradient(ctx.weight, gradient.contiguous())  # Autograd would use DTensor's slower dispatch.
+        return None, None
 
 
 def _refuse_writes(source: Analysed) -> None:
