@@ -133,19 +133,24 @@ def test_a_pass_for_chosen_tensors_gives_the_inputs_gradient_and_refuses_the_wei
     on_ranks(2, ask_for_chosen_gradients)
 
 
-class TwoOffsets(nn.ParameterList):
+class TwoOffsets(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))
+
     def forward(self, x):
-        return (x * (self[0] + self[1])).sum()
+        return (x * (self.first + self.second)).sum()
 
 
 def gradients_of_two_offsets():
-    model = TwoOffsets(torch.ones(2, 4))
+    model = TwoOffsets()
     options = {"optimizer": torch.optim.SGD(model.parameters()), "data_parallel": True, "device": "cpu"}
     fitted = snugfit.fit(model, mesh=dist.get_world_size(), **options)
-    model[1].register_hook(lambda gradient: gradient * 5) if dist.get_world_size() > 1 else None
+    if dist.get_world_size() > 1:
+        model.second.register_hook(lambda gradient: gradient * 5)
     for _ in range(3):
         fitted(torch.ones(4)).backward()
-    return [whole(each.grad).tolist() for each in model]
+    return [whole(each.grad).tolist() for each in model.parameters()]
 
 
 def test_weights_with_equal_gradients_accumulate_apart_and_through_their_hooks():
