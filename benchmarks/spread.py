@@ -34,7 +34,7 @@ MIB, RANKS = 2**20, 4
 
 def steps(model, optimizer, tokens):
     times = []
-    for _ in range(6):
+    for _ in range(20):
         began = time.perf_counter()
         model(tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
